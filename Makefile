@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PACKAGE := pyproject.toml setup.py $(wildcard src/otel_infer/_recording/native/*)
 SERVICES := .cache/services
 SANITIZED := .cache/sanitized
-CORE_TESTS := recorder.py otlp_encoding.py jobs_become_spans.py failures_harm_nothing.py events.py observers.py span_caps.py
+CORE_TESTS := recorder.py bypass.py repeated_profiles.py otlp_encoding.py jobs_become_spans.py failures_harm_nothing.py events.py observers.py span_caps.py
 python_setting = $$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_config_var("$(1)"))')
 
 .PHONY: demo test test-services test-sanitized test-oldest lint bench clean

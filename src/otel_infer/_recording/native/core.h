@@ -1,4 +1,4 @@
-/* The C core. twin.py documents each function, and gives the same results. */
+/* The C core. twin/ documents each function, and gives the same results. */
 #ifndef OTEL_INFER_CORE_H
 #define OTEL_INFER_CORE_H
 
@@ -16,9 +16,10 @@ typedef struct {
 
 #define NO_PARENT (-1)
 
-extern PyTypeObject RecorderType, StopwatchType;
+extern PyTypeObject BypassType, RecorderType, StopwatchType;
 
 PyObject *encode_otlp(PyObject *module, PyObject *args);
 PyObject *encode_chrome(PyObject *module, PyObject *args);
+PyObject *skim_profile(PyObject *module, PyObject *content);
 
 #endif
