@@ -8,6 +8,7 @@ import time
 import weakref
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import onnxruntime as ort
@@ -16,9 +17,10 @@ from opentelemetry import context, trace
 
 import otel_infer as oi
 from otel_infer import testing
+from otel_infer._pipeline import backlog
 from otel_infer._runtimes.onnxruntime import calls, native_switch, switch
 from support.models import reshape_model
-from support.processes import DATA
+from support.processes import DATA, python
 
 DETAILED = "infer tiny\n  ok\n  boom"
 
@@ -140,7 +142,7 @@ def test_the_callers_options_are_respected_and_left_unchanged(captured, session,
     # Were profiling still on, a bare run would write where the last traced one did.
     folders = []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(calls.scratch, "remove_folder", folders.append)
+        patch.setattr(calls.scratch, "release_folder", lambda at, **_: folders.append(Path(at)))
         plainly(session, feeds(), options)
         assert captured.tree() == DETAILED
     (file,) = folders[0].iterdir()
@@ -311,6 +313,74 @@ def test_unread_profiles_are_bounded_and_removed_at_shutdown(configure, http, ba
     assert 30 <= len(list(scratch.iterdir())) <= 33
     assert not telemetry.shutdown(0.2)
     stuck.set()
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+@pytest.mark.parametrize("borrowed", [False, True])
+def test_a_folder_serves_again_unless_another_run_could_write_there(
+    captured, session, scratch, monkeypatch, borrowed
+):
+    monkeypatch.setattr(backlog, "_REST_SECONDS", 60)
+    options = [ort.RunOptions()] * borrowed
+    plainly(session, feeds(), *options)
+    wait_until(captured._exporter.get_finished_spans)
+    kept = set(scratch.iterdir())
+    plainly(session, feeds(5), *options)
+    assert (len(kept), len(kept | set(scratch.iterdir()))) == (not borrowed, 1)
+    shapes = [span.attributes["infer.input.shapes"] for span in captured.spans if span.name == "ok"]
+    assert (shapes, list(scratch.iterdir())) == (["float[4]", "float[5]"], [])
+
+
+def test_spans_end_and_folders_go_without_a_flush(captured, session, scratch):
+    for _ in range(11):
+        plainly(session, feeds())
+    wait_until(lambda: not any(scratch.iterdir()))
+    assert [span.name for span in captured._exporter.get_finished_spans()].count("infer tiny") == 11
+
+
+def test_a_forked_child_shares_no_folder_and_no_id():
+    code = """
+        import os
+        import otel_infer as oi
+        from otel_infer._runtimes.onnxruntime import scratch
+
+        def show():
+            with telemetry.run("m") as run:
+                folder = scratch.take_folder()
+                print(folder, run.span.get_span_context().trace_id, flush=True)
+                return folder
+
+        telemetry = oi.configure()
+        scratch.release_folder(show(), reusable=True)
+        if os.fork():
+            os.wait()
+        os.rmdir(show())
+    """
+    first, child, parent = (line.split() for line in python(code).stdout.splitlines())
+    assert first[0] == parent[0] != child[0]
+    assert len({first[1], child[1], parent[1]}) == 3
+
+
+def test_what_one_run_says_stays_out_of_the_next(configure, http, bare):
+    telemetry = configure(**http.settings, detail=oi.Detail(ratio=0))
+    telemetry.instrument(bare)
+    plainly(bare, feeds())
+    with pytest.raises(Exception, match="reshape"):
+        plainly(bare, feeds(4, 5))
+    plainly(bare, feeds())
+    assert telemetry.flush()
+    usual = {"infer.model.name": "tiny", "infer.runtime.name": "onnxruntime"}
+    assert [(span.attributes == usual, span.failed) for span in http.spans] == [
+        (True, False),
+        (False, True),
+        (True, False),
+    ]
 
 
 def test_folders_that_a_killed_process_left_are_removed(captured, bare, scratch):

@@ -11,6 +11,7 @@ from opentelemetry.trace import Link, SpanContext, Status, StatusCode, TraceFlag
 
 import otel_infer as oi
 from otel_infer._exporters.otlp.encoder import OtlpEncoder
+from otel_infer._exporters.prepared import Prepared
 from otel_infer._ids import job_span_id
 from otel_infer._records import ENTRY, Annotations, Record, SpanEvent
 from otel_infer._threads import Thread
@@ -162,3 +163,15 @@ def test_splitting_keeps_every_span_and_the_limit(core, batch, limit):
         s for part in parts for s in spans_in(ExportTraceServiceRequest.FromString(part.body))
     ]
     assert decoded == list(spans_in(ExportTraceServiceRequest.FromString(whole.body)))
+
+
+def test_prepared_jobs_are_bounded_by_their_size_and_not_their_number():
+    made = []
+    prepared = Prepared(made.append)
+    shapes = [[oi.Job(f"{shape} {node}") for node in range(200)] for shape in range(100)]
+    for jobs in shapes * 2:
+        prepared.of(jobs)
+    assert len(made) == 20_000
+    for _ in range(40):
+        prepared.of([oi.Job("large", attributes={"text": "x" * 20_000}) for _ in range(200)])
+    assert len(prepared) < 2000

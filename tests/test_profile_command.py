@@ -86,7 +86,7 @@ def test_a_terminal_shows_progress(model):
 
 def test_bodies_of_loop_and_if_nest():
     events = profile.decode((DATA / "onnxruntime" / "ort_loop_if_run.json").read_bytes())
-    (run,) = profile.ProfileReader().runs(reversed(events))
+    (run,) = profile.ProfileReader().runs(events[::-1])
     assert [(job.name, parent) for _, _, _, job, parent in run.nodes] == [
         ("loop", -1),
         *[(name, 0) for name in ("body_mm", "body_tanh", "keep") * 2],

@@ -3,14 +3,15 @@
 import random
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 from opentelemetry import baggage, context, trace
 from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter as GrpcExporter
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter as HttpExporter
 from opentelemetry.sdk.resources import Resource
-from opentelemetry.sdk.trace import SpanProcessor, TracerProvider, sampling
-from opentelemetry.sdk.trace.export import BatchSpanProcessor
+from opentelemetry.sdk.trace import SpanLimits, SpanProcessor, TracerProvider, sampling
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 import otel_infer as oi
@@ -149,6 +150,54 @@ def test_the_applications_processors_see_job_spans_as_they_do_any_other(configur
     context.detach(token)
     assert telemetry.flush()
     assert named(app.spans, "a").attributes["tenant"] == "acme"
+
+
+@pytest.mark.parametrize(
+    "limits",
+    [SpanLimits(), SpanLimits(max_span_attributes=6), SpanLimits(max_span_attribute_length=2)],
+)
+def test_spans_handed_over_ended_are_those_that_the_sdk_would_make(
+    configure, make_application, limits
+):
+    rich = oi.Job("rich", "npu", [oi.Operation("Conv", 8), oi.Operation("Relu")], {"list": [1, 2]})
+    state = trace.TraceState([("vendor", "x")])
+    caller = trace.NonRecordingSpan(trace.SpanContext(7, 9, True, trace.TraceFlags(3), state))
+
+    def replayed(*processors):
+        ids = SimpleNamespace(generate_span_id=lambda: 5)
+        app = make_application(resource=Resource({"a": 1}), span_limits=limits, id_generator=ids)
+        for processor in processors:
+            app.provider.add_span_processor(processor)
+        telemetry = configure(tracer_provider=app.provider)
+        with trace.use_span(caller), telemetry.run("m") as run:
+            now = time.monotonic_ns()
+            failed = run.record(A, now, now, error=KeyError())
+            run.record(B, now, now, parent=run.record(rich, now, now, parent=failed))
+        assert telemetry.flush()
+        for span in (spans := app.spans):
+            span.raw.start_time_unix_nano = span.raw.end_time_unix_nano = 0
+        scopes = {span.instrumentation_scope for span in app.exporter.get_finished_spans()}
+        return [(span.raw, span.resource) for span in spans], scopes
+
+    spans, scopes = replayed()
+    assert (len(spans), len(scopes)) == (4, 1)
+    assert (spans, scopes) == replayed(SpanProcessor())
+
+
+def test_a_subclass_of_a_stock_processor_added_later_sees_job_spans_start(configure, app):
+    started = []
+
+    class Watching(SimpleSpanProcessor):
+        def on_start(self, span, parent_context=None):
+            started.append(span.name)
+
+    telemetry = configure(tracer_provider=app.provider)
+    infer(telemetry, 1)
+    assert telemetry.flush()
+    app.provider.add_span_processor(Watching(InMemorySpanExporter()))
+    infer(telemetry, 1, "second")
+    assert telemetry.flush()
+    assert started == ["infer second", "a"]
 
 
 class GatedExporter(InMemorySpanExporter):

@@ -307,6 +307,19 @@ class TestCompile:
         assert all(torch.equal(compiled(x), expected) for _ in range(2))
         assert (len(graphs), captured.tree()) == (1, "infer Net\ninfer Net")
 
+    def test_detail_coming_and_going_compiles_nothing_again(self, net, x, monkeypatch):
+        graphs = []
+        net.rest.compile(backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+        net.rest[0].register_forward_hook(lambda *_: None)  # so that Dynamo meets its interceptor
+        with testing.capture() as captured:
+            captured.telemetry.instrument(net, depth=2)
+            for picked in (False, True, False):
+                policy = captured.telemetry._router.current().policy
+                monkeypatch.setattr(policy, "picks", lambda _, picked=picked: picked)
+                net(x)
+                assert len(graphs) == 1
+        assert captured.tree() == "infer Net\ninfer Net\n  first\n  rest\ninfer Net"
+
     def test_many_models_do_not_share_a_recompile_limit(self, captured, x):
         for number in range(12):
             scope = {}
@@ -339,6 +352,13 @@ class TestCompile:
         backend, options = captured.telemetry.compile_backend(), {"epilogue_fusion": False}
         assert torch.equal(torch.compile(double, backend=backend, options=options)(x), x * 2)
         assert captured.tree() == "infer double\n  subgraph 0"
+
+
+def test_an_instrumented_stranger_is_a_run_within_one_without_detail(model, x):
+    with testing.capture(oi.Detail(ratio=0)) as captured:
+        captured.telemetry.instrument(model)
+        captured.telemetry.instrument(calling(lambda x: model(x)))(x)
+    assert captured.tree() == "infer Calling\n  infer Sequential"
 
 
 def test_the_manuals_examples_run(tmp_path):

@@ -1,5 +1,6 @@
 """What stands in for a tracer provider where the application has none."""
 
+import os
 import socket
 
 from opentelemetry.context import Context
@@ -15,6 +16,24 @@ from otel_infer._limits import Limits
 
 _SAMPLED, _RANDOM_TRACE_ID = 1, 2
 _FLAGS = tuple(map(TraceFlags, range(4)))
+_ROOTS_AT_ONCE = 32
+_roots: list[SpanContext] = []
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_roots.clear)
+
+
+def _new_root() -> SpanContext:
+    """A sampled one. They are made many at once, since the first costs ten times the others."""
+    while True:
+        try:
+            return _roots.pop()
+        except IndexError:
+            flags = _FLAGS[_SAMPLED | _RANDOM_TRACE_ID]
+            _roots.extend(
+                SpanContext(_ids.new_trace_id(), _ids.new_span_id(), False, flags)
+                for _ in range(_ROOTS_AT_ONCE)
+            )
 
 
 class OwnIds(IdGenerator):
@@ -68,14 +87,12 @@ class PrivateProvider:
         self, name: str, context: Context, parent: SpanContext | None
     ) -> tuple[SpanContext, bool]:
         """Also whether it is sampled."""
+        if parent is None and self._keeps_roots:
+            return _new_root(), True
         trace_id = _ids.new_trace_id() if parent is None else parent.trace_id
         flags = _RANDOM_TRACE_ID if parent is None else parent.trace_flags & _RANDOM_TRACE_ID
-        sampled, state = True, None
-        if parent is not None or not self._keeps_roots:
-            result = self._sampler.should_sample(context, trace_id, name)
-            sampled, state = (
-                result.decision is sampling.Decision.RECORD_AND_SAMPLE,
-                result.trace_state,
-            )
+        result = self._sampler.should_sample(context, trace_id, name)
+        sampled = result.decision is sampling.Decision.RECORD_AND_SAMPLE
         own_flags = _FLAGS[flags | _SAMPLED * sampled]
-        return SpanContext(trace_id, _ids.new_span_id(), False, own_flags, state), sampled
+        own = SpanContext(trace_id, _ids.new_span_id(), False, own_flags, result.trace_state)
+        return own, sampled

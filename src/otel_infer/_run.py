@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from types import TracebackType
 from typing import Any, Self
 
@@ -35,10 +36,6 @@ class Run:
 
     begin: Callable[[Job], None] = staticmethod(_ignore)
     end: Callable[[Job], None] = staticmethod(_ignore)
-    _spans: SpanObserver | None = None
-    _recorder: core.Recorder | None = None
-    _entered = 0
-    _deferred = False
 
     def __init__(
         self,
@@ -48,18 +45,24 @@ class Run:
         backends: Mapping[str, Backend],
     ) -> None:
         self.model = request.model
-        self._request = request
+        self._request = replace(request, detail_slows=True) if backends else request
         self._find_route = find_route
         self._subject = subject
         self._backends = backends
         self._device_clocks: dict[int, DeviceClock] = {}
-        if backends:
-            request.detail_slows = True
+        self._spans: SpanObserver | None = None
+        self._recorder: core.Recorder | None = None
+        self._entered = 0
+        self._deferred = False
 
     @property
     def span(self) -> trace.Span:
         """The run's own span, an ordinary one."""
-        return self._spans.span if self._spans else trace.INVALID_SPAN
+        if self._spans is None:
+            return trace.INVALID_SPAN
+        if self._spans.span is trace.INVALID_SPAN:
+            return trace.NonRecordingSpan(self._spans.span_context)
+        return self._spans.span
 
     @property
     def detailed(self) -> bool:

@@ -162,20 +162,10 @@ class Telemetry:
         described.attributes[names.MODEL_NAME] = model
         if runtime is not None:
             described.attributes[names.RUNTIME_NAME] = str(runtime)
-        return RunRequest(model, described.attributes, is_load, memory)
+        return RunRequest(model, described, is_load, memory)
 
-    def _adapter_run(
-        self,
-        model: str,
-        runtime: str,
-        *,
-        detail_slows: bool,
-        has_jobs: bool = True,
-        slowed: bool = False,
-    ) -> Run:
-        described = {names.MODEL_NAME: model, names.RUNTIME_NAME: runtime}
-        request = RunRequest(model, described, False, False, detail_slows, has_jobs, slowed)
-        if context_api.get_value(context_api._SUPPRESS_INSTRUMENTATION_KEY):
+    def _adapter_run(self, request: RunRequest) -> Run:
+        if context_api.get_current().get(context_api._SUPPRESS_INSTRUMENTATION_KEY):
             return Run(request, lambda: self._router.nowhere, Subject(), {})
         return Run(request, self._router.current, self._subject, self._backends)
 

@@ -65,7 +65,7 @@ class Instruments:
         )
 
     def measure_run(self, request: RunRequest, duration_ns: int, error_type: str | None) -> None:
-        runtime = request.attributes.get(names.RUNTIME_NAME)
+        runtime = request.described.attributes.get(names.RUNTIME_NAME)
         attributes = self._runs.of(request.model, runtime, error_type)
         self._duration.record(duration_ns / 1e9, attributes)
         if error_type is not None:

@@ -8,7 +8,9 @@ from otel_infer._records import Annotations, Record
 
 T = TypeVar("T")
 
-_FEWEST_KEPT: Final = 8192
+# Of jobs. An ONNX model has new ones for each input shape: this holds about 180 of MiniLM's.
+_BYTES_KEPT: Final = 24 * 2**20
+_SPARE_JOBS: Final = 1024
 
 
 class Prepared(dict[Job, T]):
@@ -17,17 +19,19 @@ class Prepared(dict[Job, T]):
     def __init__(self, prepare: Callable[[Job], T]) -> None:
         super().__init__()
         self._prepare = prepare
-        self._limit = _FEWEST_KEPT
+        self._bytes = self._largest_run = 0
 
     def __missing__(self, job: Job) -> T:
         prepared = self[job] = self._prepare(job)
+        self._bytes += job._size_in_memory
         return prepared
 
     def of(self, jobs: Sequence[Job]) -> tuple[T, ...]:
-        # The limit follows the largest run, so that a model of any size stays prepared.
-        self._limit = max(self._limit, len(jobs) + _FEWEST_KEPT // 2)
-        if len(self) > self._limit:
+        # A model of any size stays prepared.
+        self._largest_run = max(self._largest_run, len(jobs))
+        if self._bytes > _BYTES_KEPT and len(self) > self._largest_run + _SPARE_JOBS:
             self.clear()
+            self._bytes = 0
         return tuple(map(self.__getitem__, jobs))
 
 

@@ -1,13 +1,15 @@
 """What a run asks for, and what the span observer needs from the pipeline."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from opentelemetry import trace
 from opentelemetry.context import Context
 
+from otel_infer import _attributes as names
 from otel_infer._limits import Limits
-from otel_infer._records import Record
+from otel_infer._records import Annotations, Record
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.resources import Resource
@@ -15,8 +17,10 @@ if TYPE_CHECKING:
 
 @dataclass(slots=True)
 class RunRequest:
+    """Never changed: an adapter makes one for all its runs."""
+
     model: str
-    attributes: dict[str, Any]
+    described: Annotations  # as each run begins
     is_load: bool = False
     memory: bool = False
     # True where job times must be asked for beforehand, and slow the run.
@@ -25,6 +29,11 @@ class RunRequest:
     has_jobs: bool = True
     # True for a run that another's detail slows.
     slowed: bool = False
+
+    @staticmethod
+    def of_adapter(model: str, runtime: str, *, detail_slows: bool) -> "RunRequest":
+        attributes = {names.MODEL_NAME: model, names.RUNTIME_NAME: runtime}
+        return RunRequest(model, Annotations(attributes, shared=True), detail_slows=detail_slows)
 
 
 @dataclass(slots=True)
@@ -38,17 +47,16 @@ class Route(Protocol):
     """Where a run's span comes from and where its record goes."""
 
     tracer: trace.Tracer | None  # None where the application has no provider
+    # Where there is no tracer: from a name, a context and a parent. Also says if it is sampled.
+    new_span_context: Callable[
+        [str, Context, trace.SpanContext | None], tuple[trace.SpanContext, bool]
+    ]
     limits: Limits
     error_messages: bool
     draws_events: bool
 
     @property
     def resource(self) -> "Resource": ...
-
-    def new_span_context(
-        self, name: str, context: Context, parent: trace.SpanContext | None
-    ) -> tuple[trace.SpanContext, bool]:
-        """Where there is no tracer. Also says whether the run is sampled."""
 
     def wants_jobs(self, request: RunRequest, sampled: bool) -> bool | None:
         """None means record them, and let `run_ended` decide."""

@@ -32,21 +32,21 @@ current: Final[ContextVar["SpanObserver | None"]] = ContextVar("otel_infer.run",
 class SpanObserver:
     """Follows one run. The run is a live span; its jobs are entries in `jobs.recorder`."""
 
-    finished = False
-    # Set with `jobs`. The C core reads it when an event ends.
-    recorder: core.Recorder | None = None
     span: trace.Span
-    run: "Run | None" = None  # until it stops
 
     def __init__(self, route: Route, request: RunRequest) -> None:
         self.route = route
+        self.finished = False
+        self.run: Run | None = None  # until it stops
+        # Set with `jobs`. The C core reads it when an event ends.
+        self.recorder: core.Recorder | None = None
         self._process = _ids.process_mark
         self._request = request
         self._name = ("load " if request.is_load else "infer ") + request.model
         # Kept even for a span that the sampler drops, since the files show that run too.
-        self.annotations = Annotations(request.attributes)
+        self._annotations = request.described
         if request.memory:
-            request.attributes[names.MEMORY_BEFORE] = resident_bytes()
+            self.annotations.attributes[names.MEMORY_BEFORE] = resident_bytes()
         self._context = context = context_api.get_current()
         self.thread = current_thread()
 
@@ -78,7 +78,7 @@ class SpanObserver:
             self.span = tracer.start_span(
                 self._name,
                 self._context,
-                attributes=self.annotations.attributes,
+                attributes=dict(self._annotations.attributes),
                 start_time=self.start_ns + self.wall_offset_ns,
             )
         except Exception:
@@ -90,6 +90,14 @@ class SpanObserver:
             trace_id = parent.trace_id or _ids.new_trace_id()
             self.span_context = trace.SpanContext(trace_id, _ids.new_span_id(), is_remote=False)
         self._sampled = self.span_context.trace_flags.sampled
+
+    @property
+    def annotations(self) -> Annotations:
+        """For changing. Shared ones are copied first, perhaps by two threads at once."""
+        if self._annotations.shared:
+            own = Annotations(dict(self._request.described.attributes))
+            self._annotations = self.__dict__.setdefault("_copied", own)
+        return self._annotations
 
     @property
     def jobs(self) -> RunJobs:
@@ -143,16 +151,17 @@ class SpanObserver:
         self.finished = True
         if self._process is not _ids.process_mark:
             return  # Forked in mid-run: the span is the parent's to export.
-        route, span, run = self.route, self.span, self.annotations
+        route, span = self.route, self.span
         try:
             jobs = self.jobs.finish(self) if self.recorder or self.detailed else {}
         finally:
             if route.tracer is not None:
                 span.end(self.end_ns + self.wall_offset_ns)
             else:
-                self.span = trace.NonRecordingSpan(self.span_context)  # It refers back to us.
+                self.span = trace.INVALID_SPAN  # Ours refers back to us.
         if not route.wants_record(self.detailed, self._sampled):
             return
+        run = self._annotations
         if route.tracer is not None:
             run = annotations_of_span(span) or run
         record = Record(

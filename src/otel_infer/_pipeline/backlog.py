@@ -10,6 +10,9 @@ from otel_infer._log import warn
 from otel_infer._pipeline import process
 
 _MOST_WAITING: Final = 32
+# Runs that come fast are taken several at a time, since the first costs double in cold caches.
+_BATCH: Final = 8
+_REST_SECONDS: Final = 0.2
 # Its argument says whether there is time to do it properly. It is always called, once.
 Completion = Callable[[bool], None]
 
@@ -17,18 +20,24 @@ Completion = Callable[[bool], None]
 class Backlog:
     def __init__(self) -> None:
         self._closed = False
+        self._tidiers: frozenset[Callable[[], None]] = frozenset()
         self.after_fork()
 
     def after_fork(self) -> None:
         self._changed = threading.Condition()
         self._waiting: deque[Completion] = deque()
-        self._submitted = self._done = 0
+        self._submitted = self._done = self._awaited = 0
         self._worker: threading.Thread | None = None
 
     @property
     def has_room(self) -> bool:
         """Ask before a run, since a completion is never refused."""
         return not self._closed and len(self._waiting) < _MOST_WAITING
+
+    def when_idle(self, tidy: Callable[[], None]) -> None:
+        """It is called, on any thread, when work pauses, after a wait, and on closing."""
+        with self._changed:
+            self._tidiers |= {tidy}
 
     def submit(self, completion: Completion) -> None:
         with self._changed:
@@ -37,15 +46,19 @@ class Backlog:
             if not self._closed and self._worker is not None:
                 self._waiting.append(completion)
                 self._submitted += 1
-                self._changed.notify_all()
+                if len(self._waiting) in (1, _BATCH):
+                    self._changed.notify_all()
                 return
         _call(completion, False)
 
     def wait(self, deadline: float) -> bool:
         """For what has been submitted so far."""
         with self._changed:
-            mark = self._submitted
-            return self._changed.wait_for(lambda: self._done >= mark, deadline - time.monotonic())
+            mark = self._awaited = self._submitted
+            self._changed.notify_all()
+            done = self._changed.wait_for(lambda: self._done >= mark, deadline - time.monotonic())
+        self._tidy()
+        return done
 
     def close(self) -> None:
         with self._changed:
@@ -55,14 +68,28 @@ class Backlog:
             self._changed.notify_all()
         for completion in abandoned:
             _call(completion, False)
+        self._tidy()
+
+    def _tidy(self) -> None:
+        for tidy in self._tidiers:
+            tidy()
 
     def _work(self) -> None:
-        while self._complete_next():
-            pass
+        while not self._closed:
+            with self._changed:
+                self._changed.wait_for(lambda: self._waiting or self._closed)
+            while self._complete_next():
+                pass
+            with self._changed:
+                self._changed.wait_for(self._batch_is_due, _REST_SECONDS)
+            if not self._waiting:
+                self._tidy()
+
+    def _batch_is_due(self) -> bool:
+        return self._closed or self._awaited > self._done or len(self._waiting) >= _BATCH
 
     def _complete_next(self) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: self._waiting or self._closed)
             if not self._waiting:
                 return False
             completion = self._waiting.popleft()

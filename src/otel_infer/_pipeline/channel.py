@@ -59,8 +59,10 @@ class Channel:
             return Stats(self._exported, self._pending, self._dropped)
 
     def put(self, record: Record) -> None:
-        spans, lost = self._exporter.span_count(record), self._exporter.lost_count(record)
-        capped = self._exporter.capped_count(record)
+        exporter, lost, capped = self._exporter, 0, 0
+        spans = exporter.span_count(record)
+        if record.dropped_jobs or record.capped_jobs:
+            lost, capped = exporter.lost_count(record), exporter.capped_count(record)
         if not (spans or lost or capped):
             return
         size = record.size_in_memory + (self._job_memory.of(record) if record.jobs else 0)

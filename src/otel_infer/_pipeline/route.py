@@ -3,10 +3,9 @@
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any
 
 from opentelemetry import trace
-from opentelemetry.context import Context
 
 from otel_infer import _attributes as names
 from otel_infer._limits import Limits
@@ -52,6 +51,7 @@ class Route:
     ) -> None:
         get_tracer = getattr(provider, "get_tracer", None)
         self.tracer: trace.Tracer | None = get_tracer and get_tracer(names.SCOPE_NAME, __version__)
+        self.new_span_context: Any = getattr(provider, "new_span_context", None)
         self.limits = limits
         self.error_messages = shared.error_messages
         self.draws_events = shared.draws_events
@@ -64,11 +64,6 @@ class Route:
     def resource(self) -> "Resource":
         # Not kept: a provider replaces its resource after a fork.
         return getattr(self._provider, "resource", self._shared.resource)
-
-    def new_span_context(
-        self, name: str, context: Context, parent: trace.SpanContext | None
-    ) -> tuple[trace.SpanContext, bool]:
-        return cast("PrivateProvider", self._provider).new_span_context(name, context, parent)
 
     def wants_jobs(self, request: RunRequest, sampled: bool) -> bool | None:
         # A run whose jobs nobody would get must not use up the budget.

@@ -19,10 +19,9 @@ from otel_infer._records import Annotations, Record
 MAX_REQUEST_BYTES: Final = 4 * 2**20 - 1024
 _ADDED_TO_EACH_JOB: Final = 2  # attributes: the model and the thread
 _JOBS_A_PIECE: Final = 4096
-_thread_fields = lru_cache(maxsize=1024)(messages.thread_fields)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Encoded:
     body: bytes
     spans: int
@@ -30,6 +29,11 @@ class Encoded:
 
 def _field(tag: bytes, size: int) -> bytes:
     return tag + varint(size)
+
+
+@lru_cache(maxsize=1024)
+def _shared_run_fields(limits: Limits, name: str, *attributes: tuple[str, str]) -> bytes:
+    return messages.run_fields(name, limits.applied(Annotations(), dict(attributes)))
 
 
 class OtlpEncoder:
@@ -44,6 +48,11 @@ class OtlpEncoder:
 
     def _job_fields(self, name: str, attributes: dict[str, Any], own: Annotations) -> bytes:
         return messages.job_fields(name, self._limits.applied(own, attributes, _ADDED_TO_EACH_JOB))
+
+    def _run_fields(self, name: str, own: Annotations) -> bytes:
+        if not own.shared:
+            return messages.run_fields(name, self._limits.applied(own, own.attributes))
+        return _shared_run_fields(self._limits, name, *own.attributes.items())
 
     def requests(self, records: Iterable[Record]) -> Iterator[Encoded]:
         """Each is within the size limit, unless one span alone is not."""
@@ -68,9 +77,7 @@ class OtlpEncoder:
     def _pieces(self, record: Record, room: int) -> Iterator[Encoded]:
         """Runs of the `spans` field, parents first."""
         if record.owns_run_span:
-            span = messages.run_span(
-                record, self._limits.applied(record.run, record.run.attributes)
-            )
+            span = messages.place_of_run(record) + self._run_fields(record.name, record.run)
             yield Encoded(_field(b"\x12", len(span)) + span, 1)
         if not record.job_spans:
             return
@@ -78,7 +85,7 @@ class OtlpEncoder:
         prepared = annotated(self._prepared.of(record.jobs), record, self._job_fields)
         if (kept := kept_entries(record)) is not None:
             prepared = tuple(part if i in kept else None for i, part in enumerate(prepared))
-        per_thread = tuple(_thread_fields(thread.id) for thread in record.threads)
+        per_thread = tuple(messages.thread_fields(thread.id) for thread in record.threads)
         common = messages.fields_common_to_jobs(
             record, record.model[: self._limits.span_value_length]
         )

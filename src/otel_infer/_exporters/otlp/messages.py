@@ -1,9 +1,12 @@
-"""The parts of a span that are encoded seldom, by protobuf itself.
+"""The parts of a span that the core does not encode.
 
 Protobuf messages can be joined end to end, so each function encodes only some fields of a Span.
 """
 
+import struct
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from itertools import starmap
 from typing import Any, Final
 
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, InstrumentationScope
@@ -18,7 +21,10 @@ from otel_infer._version import __version__
 
 _REMOTENESS_KNOWN: Final = 0x100
 _REMOTE: Final = 0x200
+_SHORT_TEXT: Final = 256
 _UINT64: Final = 2**64 - 1
+# Each after its tag: trace id, span id, start, end and flags.
+_PLACE: Final = struct.Struct("<2s16s2s8scQcQ2sI")
 
 SCOPE: Final = ScopeSpans(
     scope=InstrumentationScope(name=names.SCOPE_NAME, version=__version__)
@@ -55,23 +61,28 @@ def _add_attributes(target: Any, attributes: Mapping[str, object] | None) -> Non
         _set_value(target.add(key=encodable(key)).value, value)
 
 
+def _encode_attribute(key: str, value: object) -> bytes:
+    span = Span()
+    _add_attributes(span.attributes, {key: value})
+    return span.SerializeToString()
+
+
+_remembered_attribute = lru_cache(maxsize=4096)(_encode_attribute)
+
+
+def _attribute_field(key: str, value: object) -> bytes:
+    """Jobs have most of theirs in common."""
+    plain = type(value) is int or (type(value) is str and len(key) + len(value) < _SHORT_TEXT)
+    return _remembered_attribute(key, value) if plain else _encode_attribute(key, value)
+
+
 def _flags(own: SpanContext, maybe_remote: SpanContext | None) -> int:
     remote = _REMOTE if maybe_remote is not None and maybe_remote.is_remote else 0
     return own.trace_flags & 0xFF | _REMOTENESS_KNOWN | remote
 
 
-def _in_trace(context: SpanContext, parent: SpanContext | None) -> Span:
-    return Span(
-        trace_id=context.trace_id.to_bytes(16),
-        trace_state=context.trace_state.to_header() if context.trace_state else "",
-        flags=_flags(context, parent),
-        kind=Span.SPAN_KIND_INTERNAL,
-    )
-
-
 def _describe(span: Span, name: str, own: Annotations) -> bytes:
     span.name = encodable(name)
-    _add_attributes(span.attributes, own.attributes)
     # The official encoder sends an empty status too.
     span.status.SetInParent()
     if own.status is not None and not own.status.is_unset:
@@ -94,7 +105,7 @@ def _describe(span: Span, name: str, own: Annotations) -> bytes:
     span.dropped_attributes_count = own.dropped_attributes
     span.dropped_events_count = own.dropped_events
     span.dropped_links_count = own.dropped_links
-    return span.SerializeToString()
+    return span.SerializeToString() + b"".join(starmap(_attribute_field, own.attributes.items()))
 
 
 def job_fields(name: str, own: Annotations) -> bytes:
@@ -102,25 +113,37 @@ def job_fields(name: str, own: Annotations) -> bytes:
 
 
 def fields_common_to_jobs(record: Record, model: str) -> bytes:
-    span = _in_trace(record.span_context, None)
-    _add_attributes(span.attributes, {names.MODEL_NAME: model})
-    return span.SerializeToString()
+    context = record.span_context
+    span = Span(
+        trace_id=context.trace_id.to_bytes(16),
+        trace_state=context.trace_state.to_header() if context.trace_state else "",
+        flags=_flags(context, None),
+        kind=Span.SPAN_KIND_INTERNAL,
+    )
+    return span.SerializeToString() + _attribute_field(names.MODEL_NAME, model)
 
 
 def thread_fields(thread_id: int) -> bytes:
-    span = Span()
-    _add_attributes(span.attributes, {names.THREAD_ID: thread_id})
-    return span.SerializeToString()
+    return _attribute_field(names.THREAD_ID, thread_id)
 
 
-def run_span(record: Record, own: Annotations) -> bytes:
-    span = _in_trace(record.span_context, record.parent)
-    span.span_id = record.span_context.span_id.to_bytes(8)
-    if record.parent is not None:
-        span.parent_span_id = record.parent.span_id.to_bytes(8)
-    span.start_time_unix_nano = record.start_ns + record.wall_offset_ns
-    span.end_time_unix_nano = record.end_ns + record.wall_offset_ns
-    return _describe(span, record.name, own)
+def run_fields(name: str, own: Annotations) -> bytes:
+    return _describe(Span(kind=Span.SPAN_KIND_INTERNAL), name, own)
+
+
+def place_of_run(record: Record) -> bytes:
+    """The fields that differ in every run. Packing them costs a fifth of what protobuf does."""
+    context, parent, offset = record.span_context, record.parent, record.wall_offset_ns
+    packed = _PLACE.pack(
+        *(b"\x0a\x10", context.trace_id.to_bytes(16), b"\x12\x08", context.span_id.to_bytes(8)),
+        *(b"\x39", record.start_ns + offset, b"\x41", record.end_ns + offset),
+        *(b"\x85\x01", _flags(context, parent)),
+    )
+    if parent is not None:
+        packed += b"\x22\x08" + parent.span_id.to_bytes(8)
+    if context.trace_state:
+        packed += Span(trace_state=context.trace_state.to_header()).SerializeToString()
+    return packed
 
 
 def resource_fields(resource: Resource) -> bytes:

@@ -1,17 +1,19 @@
 """Replays job spans through the application's own tracer provider."""
 
-import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, Final
 
 from opentelemetry import trace
 from opentelemetry.context import Context
-from opentelemetry.sdk.trace import SpanProcessor, TracerProvider, sampling
+from opentelemetry.sdk.trace import TracerProvider, sampling
 from opentelemetry.sdk.trace.id_generator import IdGenerator
 
 from otel_infer import _attributes as names
 from otel_infer._exporters.prepared import Prepared
+from otel_infer._exporters.replay.ended import EndedSpans
 from otel_infer._exporters.replay.pacing import Pacer
+from otel_infer._exporters.replay.shutdown import watch
 from otel_infer._ids import job_span_id, new_trace_id
 from otel_infer._jobs import span_attributes
 from otel_infer._log import warn
@@ -21,32 +23,6 @@ from otel_infer._records import NO_PARENT, Annotations, Record
 from otel_infer._version import __version__
 
 _NO_ANNOTATIONS: Final = Annotations()
-
-
-class _ShutdownWatch(SpanProcessor):
-    """A provider tells nobody but its processors that it has shut down."""
-
-    shut_down = False
-
-    def shutdown(self) -> None:
-        self.shut_down = True
-
-    def force_flush(self, timeout_millis: int = 30000) -> bool:
-        return True
-
-
-# A processor cannot be removed, so each provider gets one watch, however often it is adopted.
-_watches: "weakref.WeakKeyDictionary[object, _ShutdownWatch]" = weakref.WeakKeyDictionary()
-
-
-def _watch(provider: trace.TracerProvider) -> _ShutdownWatch:
-    add_processor = getattr(provider, "add_span_processor", None)
-    if add_processor is None:
-        return _ShutdownWatch()
-    if provider not in _watches:
-        _watches[provider] = _ShutdownWatch()
-        add_processor(_watches[provider])
-    return _watches[provider]
 
 
 class _GivenIds(IdGenerator):
@@ -66,10 +42,11 @@ class ReplayExporter(Exporter):
 
     def __init__(self, provider: trace.TracerProvider) -> None:
         self._provider = provider
-        self._watch = _watch(provider)
+        self._watch = watch(provider)
         self._ids = _GivenIds()
         self._attributes = Prepared(span_attributes)
         self._tracer: trace.Tracer | None = None
+        self._ended: EndedSpans | None = None
         self._pacer = Pacer(provider)
 
     def span_count(self, record: Record) -> int:
@@ -108,15 +85,16 @@ class ReplayExporter(Exporter):
                 type(provider).__name__,
             )
         tracer: trace.Tracer = provider.get_tracer(names.SCOPE_NAME, __version__)
+        if provider is not self._provider:
+            with suppress(AttributeError):
+                self._ended = EndedSpans(tracer)
         return tracer
 
     def _replay(self, tracer: trace.Tracer, record: Record, delivery: Delivery) -> None:
-        def context_of(span_context: trace.SpanContext) -> Context:
-            return trace.set_span_in_context(trace.NonRecordingSpan(span_context), record.context)
-
+        ended = self._ended if self._ended is not None and self._ended.will_do() else None
         # For a span that a fallback's sampler left out, this holds its parent: no orphans.
         as_parent = {NO_PARENT: record.span_context}
-        attributes, within_caps = self._attributes.of(record.jobs), kept_entries(record)
+        of_jobs, within_caps = self._attributes.of(record.jobs), kept_entries(record)
         for index, (start, end, parent, thread) in enumerate(record.unpacked()):
             if within_caps is not None and index not in within_caps:
                 continue
@@ -127,27 +105,44 @@ class ReplayExporter(Exporter):
                 warn("provider: job spans are dropped, as the tracer provider has shut down")
                 return
             own = record.annotations.get(index, _NO_ANNOTATIONS)
-            self._ids.next_span_id = job_span_id(record.span_context.span_id, index)
-            span = tracer.start_span(
-                own.name or record.jobs[index].name,
-                context_of(as_parent[parent]),
-                attributes={
-                    **attributes[index],
-                    **own.attributes,
-                    names.MODEL_NAME: record.model,
-                    names.THREAD_ID: record.threads[thread].id,
-                },
-                links=own.links,
-                start_time=start + record.wall_offset_ns,
-            )
-            kept = span.is_recording() and span.get_span_context().trace_flags.sampled
-            as_parent[index] = span.get_span_context() if kept else as_parent[parent]
-            for event in own.events:
-                span.add_event(event.name, event.attributes, event.time_unix_ns)
-            if own.status is not None:
-                span.set_status(own.status)
-            span.end(end + record.wall_offset_ns)
-            if kept:
-                delivery.delivered(1)
-            else:
+            name, outer = own.name or record.jobs[index].name, as_parent[parent]
+            span_id = self._ids.next_span_id = job_span_id(record.span_context.span_id, index)
+            attributes = {
+                **of_jobs[index],
+                **own.attributes,
+                names.MODEL_NAME: record.model,
+                names.THREAD_ID: record.threads[thread].id,
+            }
+            times = start + record.wall_offset_ns, end + record.wall_offset_ns
+            made = None
+            if ended is not None and own is _NO_ANNOTATIONS:
+                made = ended.hand_over(name, span_id, outer, attributes, *times)
+            if made is None:
+                context = trace.set_span_in_context(trace.NonRecordingSpan(outer), record.context)
+                made = _start_and_end(tracer, name, context, attributes, own, times)
+            as_parent[index] = made or outer
+            if made is None:
                 warn("provider: its sampler dropped job spans of a run that it had kept")
+            else:
+                delivery.delivered(1)
+
+
+def _start_and_end(
+    tracer: trace.Tracer,
+    name: str,
+    context: Context,
+    attributes: dict[str, Any],
+    own: Annotations,
+    times: tuple[int, int],
+) -> trace.SpanContext | None:
+    """None if the span was not sampled."""
+    span = tracer.start_span(
+        name, context, attributes=attributes, links=own.links, start_time=times[0]
+    )
+    kept = span.is_recording() and span.get_span_context().trace_flags.sampled
+    for event in own.events:
+        span.add_event(event.name, event.attributes, event.time_unix_ns)
+    if own.status is not None:
+        span.set_status(own.status)
+    span.end(times[1])
+    return span.get_span_context() if kept else None

@@ -1,16 +1,19 @@
 """One call of an instrumented session: its run, and its profile if it is detailed."""
 
 import contextvars
+import os
 import threading
 import time
-from pathlib import Path
+from dataclasses import replace
 from typing import Any, Final
 
 import onnxruntime
 
 from otel_infer._log import warn
+from otel_infer._observers.route import RunRequest
 from otel_infer._runtimes.onnxruntime import profile, scratch
 from otel_infer._runtimes.onnxruntime.placing import complete_run
+from otel_infer._runtimes.onnxruntime.repeats import RepeatReader
 from otel_infer._runtimes.onnxruntime.switch import Switch
 from otel_infer._telemetry import Telemetry
 from otel_infer._text import one_line
@@ -30,26 +33,33 @@ class TracedModel:
         self.name = name
         self.switch = switch
         self.backlog = telemetry._destinations.backlog
-        self._reader = profile.ProfileReader()
+        self.backlog.when_idle(scratch.remove_spare_folders)
+        self._reader = RepeatReader()
         self._backed_off_until = 0.0
+        self._with_jobs = RunRequest.of_adapter(name, profile.RUNTIME, detail_slows=True)
+        self._without_jobs = replace(self._with_jobs, has_jobs=False)
+        self._slowed = replace(self._without_jobs, slowed=True)
 
-    def can_profile(self, options: Any) -> bool:
+    def request(self, options: Any) -> RunRequest:
+        if options is not None and id(options) in _borrowed:
+            return self._slowed
+        return self._with_jobs if self._can_profile(options) else self._without_jobs
+
+    def _can_profile(self, options: Any) -> bool:
         if self.switch is None or not self.backlog.has_room:
             return False
         if self._backed_off_until and time.monotonic() < self._backed_off_until:
             return False
         # The layout is proven only for the class itself.
         return options is None or (
-            type(options) is onnxruntime.RunOptions
-            and id(options) not in _borrowed
-            and not self.switch.is_on(options)
+            type(options) is onnxruntime.RunOptions and not self.switch.is_on(options)
         )
 
-    def read(self, folder: Path, thread_id: int, longest_ns: int) -> profile.ProfiledRun | None:
+    def read(self, folder: str, thread_id: int, longest_ns: int) -> profile.ProfiledRun | None:
         """Other runs that shared the caller's options may have left files here too."""
-        files = sorted(folder.iterdir())
+        files = [f"{folder}/{name}" for name in sorted(os.listdir(folder))]
         for file in files:
-            size = file.stat().st_size
+            size = os.stat(file).st_size
             if size > _HUGE_BYTES:
                 seconds = _BACK_OFF_SECONDS * size / _HUGE_BYTES
                 self._backed_off_until = time.monotonic() + seconds
@@ -58,7 +68,8 @@ class TracedModel:
             if not 0 < size <= _UNREADABLE_BYTES:
                 continue
             try:
-                runs = self._reader.runs(profile.decode(file.read_bytes()))
+                with open(file, "rb", buffering=0) as opened:
+                    runs = self._reader.runs(opened.readall())
             except ValueError as error:
                 if len(files) == 1:  # Otherwise it is likely to be another's, still unfinished.
                     warn("a profile of %r cannot be read: %s", self.name, one_line(error))
@@ -78,15 +89,9 @@ class Call:
     def __init__(self, model: TracedModel, options: Any) -> None:
         self.options = options
         self._model = model
-        self._folder: Path | None = None
+        self._folder: str | None = None
         self._borrows = options is not None
-        self.run = model.telemetry._adapter_run(
-            model.name,
-            profile.RUNTIME,
-            detail_slows=True,
-            has_jobs=model.can_profile(options),
-            slowed=self._borrows and id(options) in _borrowed,
-        )
+        self.run = model.telemetry._adapter_run(model.request(options))
 
     def begin(self) -> None:
         self.run.__enter__()
@@ -96,7 +101,7 @@ class Call:
         if self._borrows and _borrowed.setdefault(id(self.options), self) is not self:
             return
         try:
-            self._folder = scratch.make_folder()
+            self._folder = scratch.take_folder()
             options = self.options or onnxruntime.RunOptions()
             switch.enable(options, f"{self._folder}/run")
             self.options = options
@@ -105,7 +110,7 @@ class Call:
             warn("a run of %r cannot be profiled: %s", self._model.name, one_line(error))
             _borrowed.pop(id(self.options), None)
             if self._folder is not None:
-                scratch.remove_folder(self._folder)
+                scratch.release_folder(self._folder, reusable=False)
             self._folder = None
 
     def end(self, error: BaseException | None) -> None:
@@ -123,14 +128,14 @@ class Call:
             )
 
     def _complete(
-        self, folder: Path, thread_id: int, error: BaseException | None, properly: bool
+        self, folder: str, thread_id: int, error: BaseException | None, properly: bool
     ) -> None:
         profiled, spans = None, self.run._spans
         try:
             if properly and spans is not None:
                 profiled = self._model.read(folder, thread_id, spans.end_ns - spans.start_ns)
         finally:
-            scratch.remove_folder(folder)
+            scratch.release_folder(folder, reusable=profiled is not None and not self._borrows)
             complete_run(self.run, profiled, None, error)
 
 

@@ -1,9 +1,10 @@
 """Reads ONNX Runtime's profile events into runs of jobs."""
 
+import functools
 import operator
 import re
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Final, cast
@@ -38,7 +39,7 @@ _ASYNCHRONOUS: Final = frozenset(
 _QUANTIZED: Final = re.compile(r"^Q[A-Z]|Integer|[Qq]uantize|NBits")
 _UNESCAPED_NAME: Final = re.compile(rb'("ph" : "X","name" :")([^\n]*?)(","args" : \{)')
 _ROUNDING_NS: Final = 1000
-_JOBS_KEPT: Final = 16384
+_JOBS_KEPT: Final = 32768
 _NO_SHAPES: Final = msgspec.Raw(b"null")
 
 
@@ -55,7 +56,6 @@ class _Args(msgspec.Struct, gc=False):
 
 class Event(msgspec.Struct, gc=False):
     name: str = ""
-    cat: str = ""
     ts: int = 0
     dur: int = 0
     tid: int = 0
@@ -66,6 +66,9 @@ class Event(msgspec.Struct, gc=False):
 # profile's clock. A plain tuple, because there is one for each operator of each run.
 Node = tuple[int, int, int, Job, int]
 _START: Final = operator.itemgetter(0)
+# Of an event: a node's job, or else whether it is a run.
+Meaning = Job | bool
+_TIMES: Final = operator.attrgetter("ts", "dur", "tid")
 
 
 @dataclass(slots=True)
@@ -116,6 +119,7 @@ def decode(content: bytes) -> list[Event]:
         return _decoder.decode(_UNESCAPED_NAME.sub(_escape_name, content))
 
 
+@functools.lru_cache(maxsize=1024)  # A model's layers repeat them.
 def _shapes(raw: bytes) -> str:
     """Such as `float[1,16,384], int64[2]`."""
     tensors = _shapes_decoder.decode(raw) or ()
@@ -126,6 +130,20 @@ def _shapes(raw: bytes) -> str:
     )
 
 
+def sort_out(
+    meanings: Iterable[Meaning], times: Iterable[tuple[int, ...]]
+) -> tuple[list[ProfiledRun], list[Node]]:
+    """The runs, as yet without nodes, and the nodes."""
+    runs: list[ProfiledRun] = []
+    nodes: list[Node] = []
+    for meaning, (start, duration, thread_id) in zip(meanings, times, strict=True):
+        if meaning is True:
+            runs.append(ProfiledRun(start * 1000, (start + duration) * 1000, thread_id, []))
+        elif meaning is not False:
+            nodes.append((start * 1000, (start + duration) * 1000, thread_id, meaning, NO_PARENT))
+    return runs, nodes
+
+
 class ProfileReader:
     """Gives the same `Job` for the same node in each run, so that it is prepared only once."""
 
@@ -133,31 +151,27 @@ class ProfileReader:
         self._has_subgraphs = False
         self._jobs: dict[tuple[object, ...], Job] = {}
 
-    def split(self, events: Iterable[Event]) -> tuple[list[ProfiledRun], list[Node]]:
-        """The runs, as yet without nodes, and the nodes."""
-        runs: list[ProfiledRun] = []
-        nodes: list[Node] = []
-        known = self._jobs.get
-        for event in events:
-            args, start = event.args, event.ts * 1000
-            if args is not None and event.name.endswith(_NODE_SUFFIX):
-                key = (
-                    event.name,
-                    args.op_name,
-                    args.provider,
-                    args.activation_size,
-                    args.parameter_size,
-                    args.output_size,
-                    bytes(args.input_type_shape),
-                    bytes(args.output_type_shape),
-                )
-                job = known(key) or self._new_job(key, event.name, args)
-                nodes.append((start, start + event.dur * 1000, event.tid, job, NO_PARENT))
-            elif event.name == "model_run":
-                runs.append(ProfiledRun(start, start + event.dur * 1000, event.tid, []))
-        return runs, nodes
+    def meaning(self, event: Event) -> Meaning:
+        args = event.args
+        if args is None or not event.name.endswith(_NODE_SUFFIX):
+            return event.name == "model_run"
+        # native/skim.c puts the same fields in a profile's outline.
+        key = (
+            event.name,
+            args.op_name,
+            args.provider,
+            args.activation_size,
+            args.parameter_size,
+            args.output_size,
+            bytes(args.input_type_shape),
+            bytes(args.output_type_shape),
+        )
+        return self._jobs.get(key) or self._new_job(key, event.name, args)
 
-    def runs(self, events: Iterable[Event]) -> list[ProfiledRun]:
+    def split(self, events: Sequence[Event]) -> tuple[list[ProfiledRun], list[Node]]:
+        return sort_out(map(self.meaning, events), map(_TIMES, events))
+
+    def runs(self, events: Sequence[Event]) -> list[ProfiledRun]:
         """In order of their start. The events may be in any order."""
         return self.gather(*self.split(events))[0]
 

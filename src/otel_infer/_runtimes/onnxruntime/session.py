@@ -22,6 +22,7 @@ from otel_infer._text import encodable
 _BLOCKING_METHODS: Final = ("run", "run_with_iobinding", "run_with_ort_values")
 _ORIGINAL_CLASS: Final = "_otel_infer_original_class"
 _Method = Callable[..., Any]
+_Given = tuple[Any, ...]
 
 
 class _Argument:
@@ -31,15 +32,16 @@ class _Argument:
         self._name = name
         self._position = list(inspect.signature(method).parameters).index(name) - 1
 
-    def get(self, arguments: list[Any], keywords: dict[str, Any]) -> Any:
-        positional = len(arguments) > self._position
-        return arguments[self._position] if positional else keywords.get(self._name)
+    def get(self, given: _Given, keywords: dict[str, Any]) -> Any:
+        return given[self._position] if len(given) > self._position else keywords.get(self._name)
 
-    def set(self, arguments: list[Any], keywords: dict[str, Any], value: Any) -> None:
-        if len(arguments) > self._position:
-            arguments[self._position] = value
-        elif value is not None:
+    def replaced(self, given: _Given, keywords: dict[str, Any], value: Any) -> _Given:
+        """`keywords` is changed in place."""
+        if len(given) > self._position:
+            return (*given[: self._position], value, *given[self._position + 1 :])
+        if value is not None:
             keywords[self._name] = value
+        return given
 
 
 def _traced(method: _Method, model: TracedModel) -> _Method:
@@ -47,12 +49,13 @@ def _traced(method: _Method, model: TracedModel) -> _Method:
 
     @functools.wraps(method)
     def traced(session: Any, *given: Any, **keywords: Any) -> Any:
-        arguments = list(given)
-        call = Call(model, options.get(arguments, keywords))
+        theirs = options.get(given, keywords)
+        call = Call(model, theirs)
         call.begin()
         try:
-            options.set(arguments, keywords, call.options)
-            result = method(session, *arguments, **keywords)
+            if call.options is not theirs:
+                given = options.replaced(given, keywords, call.options)
+            result = method(session, *given, **keywords)
         except BaseException as error:
             call.end(error)
             raise
@@ -67,11 +70,10 @@ def _traced_async(method: _Method, model: TracedModel) -> _Method:
 
     @functools.wraps(method)
     def traced(session: Any, *given: Any, **keywords: Any) -> Any:
-        arguments = list(given)
-        theirs = callback.get(arguments, keywords)
+        theirs = callback.get(given, keywords)
         if not callable(theirs):
             return method(session, *given, **keywords)
-        call = AsyncCall(model, options.get(arguments, keywords))
+        call = AsyncCall(model, options.get(given, keywords))
 
         # It also keeps the options alive, of which ONNX Runtime holds only the address.
         def done(outputs: Any, user_data: Any, message: str) -> Any:
@@ -79,9 +81,9 @@ def _traced_async(method: _Method, model: TracedModel) -> _Method:
             return theirs(outputs, user_data, message)
 
         try:
-            options.set(arguments, keywords, call.options)
-            callback.set(arguments, keywords, done)
-            return method(session, *arguments, **keywords)
+            given = options.replaced(given, keywords, call.options)
+            given = callback.replaced(given, keywords, done)
+            return method(session, *given, **keywords)
         except BaseException as error:
             call.end(error)
             raise

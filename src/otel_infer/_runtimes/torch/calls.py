@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, Final
 from otel_infer import _attributes as names
 from otel_infer._jobs import Job
 from otel_infer._log import warn
+from otel_infer._observers.route import RunRequest
+from otel_infer._recording import core
 from otel_infer._run import Run
 from otel_infer._runtimes.torch import devices
 from otel_infer._runtimes.torch.devices import CPU, device_among
@@ -55,6 +57,7 @@ class Model:
     ) -> None:
         self.telemetry = telemetry
         self.name = name
+        self.request = RunRequest.of_adapter(name, RUNTIME, detail_slows=synchronize)
         self.synchronize = synchronize
         self.automatic = automatic
         self.sites: dict[Interceptor, Site] = {}
@@ -63,14 +66,15 @@ class Model:
 class Outermost:
     """The call that the current context is within. Without a model, it is not traced."""
 
-    __slots__ = ("device", "ended", "model", "run", "takes_jobs", "waits")
+    __slots__ = ("device", "ended", "model", "quiet", "run", "waits")
     run: Run
 
     def __init__(self, model: Model | None) -> None:
         self.model = model
         self.device = CPU
         # A task that the call started keeps its context after it has ended.
-        self.ended = self.takes_jobs = self.waits = False
+        self.ended = self.waits = False
+        self.quiet = True  # while it lasts, if it takes no jobs
 
 
 outermost: Final[ContextVar[Outermost | None]] = ContextVar("otel_infer.torch", default=None)
@@ -82,21 +86,25 @@ class Automatic:
     adopt: Callable[[Any], Model] | None = None
 
 
-class Interceptor:
+class Interceptor(core.Bypass):
     """Sits in a module's `_compiled_call_impl`, which `Module.__call__` prefers when it is set.
 
     Hooks would switch off fused paths, and a wrapped `forward` would make copies of the module
     run the original's weights.
     """
 
-    __slots__ = ("compiled", "model", "module", "users")
+    __slots__ = ("compiled", "model", "users")
 
     def __init__(self, module: Any, compiled: Call | None) -> None:
         # Weak, so that dropping a model frees its weights without waiting for the collector.
-        self.module = weakref.ref(module)
-        self.compiled = compiled  # what `module.compile()` made
-        self.model: Model | None = None  # set if this module is itself instrumented
+        super().__init__(module, "_call_impl", outermost)
         self.users: weakref.WeakSet[Model] = weakref.WeakSet()
+        self.direct(compiled, None)
+
+    def direct(self, compiled: Call | None, model: Model | None) -> None:
+        self.compiled = compiled  # what `module.compile()` made
+        self.model = model  # set if this module is itself instrumented
+        self.bypassable = compiled is None and model is None
 
     def __reduce__(self) -> tuple[type[None], tuple[()]]:
         # `Module` leaves the slot out of copies, but LSTM and GraphModule, for two, do not.
@@ -104,21 +112,21 @@ class Interceptor:
 
     @never_compiled
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        module: Any = self.module()
+        module: Any = self.target()
         call = module._call_impl if self.compiled is None else self.compiled
         if is_inlining():
             return call(*args, **kwargs)
         outer = outermost.get()
         if outer is None or outer.ended:
             return call_outermost(module, self.model, call, args, kwargs)
-        if self.model is None and not outer.takes_jobs:
+        if self.model is None and outer.quiet:
             return call(*args, **kwargs)
         site = None if outer.model is None else outer.model.sites.get(self)
         if site is None:
             # Zero-code mode traces only what is outermost.
             if self.model is not None and not self.model.automatic:
                 return call_outermost(module, self.model, call, args, kwargs)
-        elif outer.takes_jobs:
+        elif not outer.quiet:
             callback = swap_callback(None)
             if callback is None:
                 device = _device_of_call(module, args, outer.device)
@@ -151,7 +159,7 @@ def call_outermost(
         if outer.model is None:
             return _call_within(outer, callback, call, args, kwargs)
         with outer.run as run:
-            outer.takes_jobs = run._takes_jobs
+            outer.quiet = not run._takes_jobs
             outer.waits = outer.model.synchronize and run.detailed
             if not devices.is_asynchronous(outer.device):
                 return _call_within(outer, callback, call, args, kwargs)
@@ -177,9 +185,7 @@ def _prepare(module: Any, model: Model | None, args: Arguments, kwargs: Keywords
             outer.device = device_among(chain(args, kwargs.values()), CPU)
             if outer.device is CPU:  # The model may move its own inputs.
                 outer.device = _device_of_weights(module) or CPU
-            outer.run = model.telemetry._adapter_run(
-                model.name, RUNTIME, detail_slows=model.synchronize
-            )
+            outer.run = model.telemetry._adapter_run(model.request)
     except Exception:
         warn("a call of %s could not be traced", type(module).__name__, traceback=True)
         return Outermost(None)
@@ -206,7 +212,7 @@ def _call_within(
         return call(*args, **kwargs)
     finally:
         swap_callback(None)
-        outer.ended = True
+        outer.ended, outer.quiet = True, False
         outermost.reset(token)
 
 

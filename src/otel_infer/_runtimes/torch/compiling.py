@@ -8,6 +8,7 @@ import torch
 from torch._dynamo.backends.registry import lookup_backend
 
 from otel_infer._log import warn
+from otel_infer._observers.route import RunRequest
 from otel_infer._observers.spans import current
 from otel_infer._runtimes.torch.calls import RUNTIME, Outermost, Site, call_timed, outermost
 from otel_infer._runtimes.torch.devices import CPU, device_among
@@ -72,13 +73,15 @@ def _function_being_compiled() -> str:
 def _timed(
     telemetry: "Telemetry", model: str, site: Site, device: Any, compiled: Callable[..., Any]
 ) -> Callable[..., Any]:
+    request = RunRequest.of_adapter(model, RUNTIME, detail_slows=False)
+
     # Dynamo switches itself off around this call.
     def subgraph(*args: Any) -> Any:
         spans, outer = current.get(), outermost.get()
         run = None if spans is None else spans.run
         if run is None:
             outer = Outermost(None)
-            with telemetry._adapter_run(model, RUNTIME, detail_slows=False) as outer.run:
+            with telemetry._adapter_run(request) as outer.run:
                 return call_timed(outer, site, device, compiled, args, {})
         if outer is None or outer.model is None or outer.run is not run:
             outer = Outermost(None)  # The run is the caller's own.

@@ -86,7 +86,8 @@ def _attach(module: Any, model: Model, depth: int | None) -> None:
             interceptor.users.add(model)
             model.sites[interceptor] = site
         root = _interceptor_of(module)
-        previous, root.model = root.model, model
+        previous = root.model
+        root.direct(root.compiled, model)
         _models.add(model)
         if previous is not None:
             _detach(previous)
@@ -97,8 +98,8 @@ def _detach(model: Model) -> None:
     for interceptor in model.sites:
         interceptor.users.discard(model)
         if interceptor.model is model:
-            interceptor.model = None
-        module = interceptor.module()
+            interceptor.direct(interceptor.compiled, None)
+        module = interceptor.target()
         if module is None or interceptor.users or vars(module).get(_SLOT) is not interceptor:
             continue
         if interceptor.compiled is None:
@@ -111,7 +112,7 @@ def _interceptor_of(module: Any) -> Interceptor:
     # Through `vars`, since compiled and scripted modules pass attributes on to what they wrap.
     found = vars(module).get(_SLOT)
     if isinstance(found, Interceptor):
-        if found.module() is module:
+        if found.target() is module:
             return found
         found = None  # It came with a copy of another module's `__dict__`.
     interceptor = vars(module)[_SLOT] = Interceptor(module, found)
@@ -174,7 +175,8 @@ def _keeping_ours(compile_in_place: Callable[..., None]) -> Callable[..., Any]:
         compile_in_place(module, *args, **kwargs)
         with _lock:
             if isinstance(before, Interceptor):
-                before.compiled, vars(module)[_SLOT] = vars(module)[_SLOT], before
+                before.direct(vars(module)[_SLOT], before.model)
+                vars(module)[_SLOT] = before
             elif Automatic.adopt is not None:
                 _interceptor_of(module)
 
