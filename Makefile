@@ -5,10 +5,11 @@ BIN := $(VENV)/bin
 PACKAGE := pyproject.toml setup.py $(wildcard src/otel_infer/_recording/native/*)
 SERVICES := .cache/services
 SANITIZED := .cache/sanitized
+OLD_TORCH := $(abspath .cache/torch2.5)
 CORE_TESTS := recorder.py bypass.py repeated_profiles.py otlp_encoding.py jobs_become_spans.py failures_harm_nothing.py events.py observers.py span_caps.py
 python_setting = $$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_config_var("$(1)"))')
 
-.PHONY: demo test test-services test-sanitized test-oldest lint bench clean
+.PHONY: demo test test-services test-sanitized test-oldest test-oldest-torch lint bench clean
 
 demo: $(VENV)/.package
 	$(BIN)/otel-infer demo
@@ -31,6 +32,10 @@ test-sanitized: $(VENV)/.test
 
 test-oldest:
 	PIP_CONSTRAINT=$(abspath tests/oldest.txt) $(MAKE) test VENV=.venv-oldest
+
+# From conda-forge, whose build for the CPU is a fraction of the size of the CUDA one.
+test-oldest-torch: $(OLD_TORCH)/.package
+	CONDA_PREFIX=$(OLD_TORCH) $(OLD_TORCH)/bin/pytest tests/test_torch.py $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -56,6 +61,11 @@ $(VENV)/.package: $(VENV)/.pip $(PACKAGE)
 
 $(VENV)/.test $(VENV)/.lint $(VENV)/.torch: $(VENV)/.%: $(VENV)/.package
 	$(BIN)/python -m pip install --quiet --group $*
+	touch $@
+
+$(OLD_TORCH)/.package: $(PACKAGE)
+	test -d $(OLD_TORCH) || micromamba create -q -y -p $(OLD_TORCH) -c conda-forge python=3.11 pytorch-cpu=2.5 pip
+	$(OLD_TORCH)/bin/pip install --quiet --editable . pytest pytest-timeout hypothesis trustme 'transformers<4.50'
 	touch $@
 
 # Touched, because Go leaves a binary alone if it would come out the same.

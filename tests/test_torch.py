@@ -267,6 +267,42 @@ def test_zero_code_traces_outermost_modules_in_eval_mode(captured, everything, m
     assert [module._compiled_call_impl for module in model.modules()] == [None] * 5
 
 
+class TestTorchScript:
+    @pytest.fixture(params=["script", "trace"])
+    def convert(self, request, x):
+        if not hasattr(torch.jit, "script"):
+            pytest.skip("this PyTorch has no TorchScript")
+        return torch.jit.script if request.param == "script" else lambda m: torch.jit.trace(m, x)
+
+    @pytest.mark.parametrize("automatic", [False, True])
+    def test_a_scripted_module_is_a_run(self, captured, request, convert, model, x, automatic):
+        expected, scripted = model(x), convert(model)
+        if automatic:
+            request.getfixturevalue("everything")
+        else:
+            captured.telemetry.instrument(scripted)
+        assert torch.equal(scripted(x), expected)
+        assert captured.tree() == "infer Sequential"
+
+    def test_a_scripted_submodule_is_one_job(self, captured, convert, model, x):
+        captured.telemetry.instrument(nn.Sequential(convert(model[0]), convert(model)))(x)
+        assert captured.tree("infer.operation.type").splitlines()[1:] == [
+            "  0 infer.operation.type=Linear",
+            "  1 infer.operation.type=Sequential",
+        ]
+
+    def test_converting_saving_copying_and_freezing_work(self, captured, convert, model, x):
+        expected, file = model(x), io.BytesIO()
+        scripted = captured.telemetry.instrument(convert(captured.telemetry.instrument(model)))
+        torch.jit.save(scripted, file)
+        file.seek(0)
+        captured.clear()
+        for made in (torch.jit.load(file), copy.deepcopy(scripted), torch.jit.freeze(scripted)):
+            assert torch.allclose(made(x), expected)
+        captured.telemetry.uninstrument(scripted)(x)
+        assert captured.spans == []
+
+
 class TestCompile:
     @pytest.fixture(autouse=True)
     def _reset(self, _torch):
@@ -308,11 +344,13 @@ class TestCompile:
         assert (len(graphs), captured.tree()) == (1, "infer Net\ninfer Net")
 
     def test_detail_coming_and_going_compiles_nothing_again(self, net, x, monkeypatch):
-        graphs = []
+        graphs, inner = [], net.rest
+        net.rest = calling(lambda x: inner(x))
+        net.rest.inner = inner
         net.rest.compile(backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
-        net.rest[0].register_forward_hook(lambda *_: None)  # so that Dynamo meets its interceptor
+        inner[0].register_forward_hook(lambda *_: None)  # so that Dynamo meets its interceptor
         with testing.capture() as captured:
-            captured.telemetry.instrument(net, depth=2)
+            captured.telemetry.instrument(net)
             for picked in (False, True, False):
                 policy = captured.telemetry._router.current().policy
                 monkeypatch.setattr(policy, "picks", lambda _, picked=picked: picked)

@@ -142,8 +142,10 @@ def _is_container(module: Any) -> bool:
 
 
 def _type_of(module: Any) -> str:
-    """The class's name, seen through `torch.compile`."""
-    return type(module._modules.get("_orig_mod", module)).__name__
+    """The class's name, seen through `torch.compile` and TorchScript."""
+    inner = dict(module._modules.items()).get("_orig_mod", module)
+    scripted = isinstance(inner, torch.jit.ScriptModule)
+    return (scripted and getattr(inner, "original_name", "")) or type(inner).__name__
 
 
 def _replace_methods() -> None:
