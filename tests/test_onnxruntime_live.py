@@ -315,6 +315,16 @@ def test_unread_profiles_are_bounded_and_removed_at_shutdown(configure, http, ba
     stuck.set()
 
 
+def test_a_subclass_that_runs_through_another_method_gives_one_run(captured, tmp_path):
+    class Bound(ort.InferenceSession):
+        def run(self, output_names, input_feed, run_options=None):
+            return with_binding(self, input_feed, run_options)
+
+    session = Bound(str(reshape_model(tmp_path / "tiny.onnx")))
+    captured.telemetry.instrument(session).run(None, feeds())
+    assert captured.tree() == DETAILED
+
+
 def wait_until(condition):
     deadline = time.monotonic() + 30
     while not condition():

@@ -11,6 +11,7 @@ import onnxruntime
 
 from otel_infer._log import warn
 from otel_infer._observers.route import RunRequest
+from otel_infer._observers.spans import current
 from otel_infer._runtimes.onnxruntime import profile, scratch
 from otel_infer._runtimes.onnxruntime.placing import complete_run
 from otel_infer._runtimes.onnxruntime.repeats import RepeatReader
@@ -39,6 +40,14 @@ class TracedModel:
         self._with_jobs = RunRequest.of_adapter(name, profile.RUNTIME, detail_slows=True)
         self._without_jobs = replace(self._with_jobs, has_jobs=False)
         self._slowed = replace(self._without_jobs, slowed=True)
+
+    @property
+    def is_running(self) -> bool:
+        """Whether the caller is directly within a run of this model."""
+        spans = current.get()
+        if spans is None or spans.run is None:
+            return False
+        return spans.run._request.described is self._with_jobs.described
 
     def request(self, options: Any) -> RunRequest:
         if options is not None and id(options) in _borrowed:

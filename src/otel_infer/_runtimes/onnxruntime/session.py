@@ -49,6 +49,8 @@ def _traced(method: _Method, model: TracedModel) -> _Method:
 
     @functools.wraps(method)
     def traced(session: Any, *given: Any, **keywords: Any) -> Any:
+        if model.is_running:  # A subclass's method is calling another.
+            return method(session, *given, **keywords)
         theirs = options.get(given, keywords)
         call = Call(model, theirs)
         call.begin()
