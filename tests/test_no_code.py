@@ -2,7 +2,9 @@
 
 import json
 import os
+import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -10,6 +12,7 @@ import pytest
 from support.models import reshape_model
 from support.needs import need_module
 from support.processes import cli, error_line, python, run
+from support.receivers import free_port
 from support.spans import tree
 
 ONNX_PROGRAM = """
@@ -70,6 +73,36 @@ def test_run_flushes_a_program_that_is_terminated(http):
     assert "Relu" in Path("e.json").read_text()
 
 
+@pytest.mark.parametrize("workers", [1, 2])
+def test_run_flushes_uvicorns_workers_when_it_is_terminated(http, workers):
+    Path("served.py").write_text(
+        ONNX_PROGRAM
+        + "import os, fastapi; app = fastapi.FastAPI(); open(f'{os.getpid()}.ready', 'w').close()"
+    )
+    server = f"uvicorn served:app --host 127.0.0.1 --port {free_port()} --workers {workers}"
+    options = ["--otlp-endpoint", http.endpoint, "--summary", "s.md"]
+    command = [sys.executable, "-m", "otel_infer", "run", *options, "--", sys.executable, "-m"]
+    with subprocess.Popen([*command, *server.split()]) as process:
+        try:
+            while len(list(Path().glob("*.ready"))) < workers:
+                assert process.poll() is None
+                time.sleep(0.05)
+        finally:
+            process.terminate()
+    assert tree(http.spans).count("infer tiny") == 30 * workers
+    assert ["|30|ok" in path.read_text() for path in Path().glob("s.*md")] == [True] * workers
+
+
+def test_a_process_that_starts_later_keeps_the_files_of_one_that_has_ended():
+    Path("worker.py").write_text(ONNX_PROGRAM)
+    program = "import subprocess, sys\nfor _ in 1, 2: subprocess.run([sys.executable, 'worker.py'])"
+    for name in ("t.json", "s.md"):
+        Path(name).write_text("[] from an earlier command")
+    otel_infer_run(program, "--chrome-trace", "t.json", "--summary", "s.md")
+    assert ["infer tiny" in path.read_text() for path in Path().glob("t.*json")] == [True] * 2
+    assert ["|30|ok" in path.read_text() for path in Path().glob("s.*md")] == [True] * 2
+
+
 def test_a_program_without_models_imports_no_runtime_and_keeps_its_sitecustomize(tmp_path):
     Path("sitecustomize.py").write_text("print('theirs')")
     result = otel_infer_run(
@@ -84,6 +117,7 @@ def test_a_program_without_models_imports_no_runtime_and_keeps_its_sitecustomize
     [
         (["--", "no-such-program"], "cannot run no-such-program: No such file"),
         (["--ratio", "2", "--", "true"], "ratio must be a number from 0 to 1"),
+        (["--keep-if-slow", "p95", "--", "true"], "seconds, or p99, not 'p95'"),
         (["--exec-time", "tiny.onnx", "--", "true"], "is not an exec-time table"),
         (["--chrome-trace", "tiny.onnx/t.json", "--", "true"], "cannot write"),
         ([], "Missing argument"),

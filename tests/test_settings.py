@@ -121,3 +121,8 @@ def test_a_timeout_may_be_in_the_sdks_seconds_or_milliseconds(configure, http, m
     http.script.append(lambda request: (time.sleep(0.1), request.reply(200)))
     infer(configure(**http.settings))
     assert http.attempts == 1
+
+
+def test_an_unknown_core_is_reported():
+    result = python("import otel_infer; otel_infer.configure()", env={"OTEL_INFER_CORE": "pyton"})
+    assert "expected c or python, not 'pyton'" in result.stderr

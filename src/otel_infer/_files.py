@@ -26,6 +26,29 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         temporary.unlink(missing_ok=True)
 
 
+@contextmanager
+def locked(path: Path, timeout: float) -> Iterator[None]:
+    """Keeps other processes of ours from writing `path`. Raises TimeoutError."""
+    import filelock
+
+    target = path.resolve()
+    make_folder(target.parent)
+    try:
+        with filelock.FileLock(target.with_name(f".{target.name}.lock"), timeout=timeout):
+            yield
+    except filelock.Timeout:
+        raise TimeoutError("another process holds it") from None
+
+
+def written_at(path: Path) -> int:
+    """In Unix nanoseconds. 0 for a file that is missing or empty."""
+    try:
+        status = path.stat()
+    except OSError:
+        return 0
+    return status.st_mtime_ns if status.st_size else 0
+
+
 def check_replaceable(path: Path) -> None:
     """Raise the OSError that `replacing` would, after making the folder."""
     import tempfile
@@ -41,6 +64,10 @@ def make_folder(path: Path) -> None:
         path.mkdir(parents=True, exist_ok=True)
     except FileExistsError:
         raise NotADirectoryError(errno.ENOTDIR, f"{path} is a file, not a folder") from None
+
+
+def of_this_process(path: Path) -> Path:
+    return with_mark(path, f"pid{os.getpid()}")
 
 
 def with_mark(path: Path, mark: object) -> Path:

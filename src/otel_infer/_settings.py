@@ -39,10 +39,17 @@ def _path(value: "str | os.PathLike[str]") -> Path:
     return Path(value).expanduser().absolute()
 
 
+def _seconds_or_p99(text: str) -> object:
+    try:
+        return "p99" if text.lower() == "p99" else float(text)
+    except ValueError:
+        raise ValueError(f"expected a number of seconds, or p99, not {text!r}") from None
+
+
 _DETAIL_FIELDS: Final[dict[str, Callable[[str], object]]] = {
     "ratio": env.number,
     "per_second": env.number,
-    "keep_if_slow": lambda text: "p99" if text.lower() == "p99" else env.number(text),
+    "keep_if_slow": _seconds_or_p99,
     "keep_if_failed": env.boolean,
 }
 

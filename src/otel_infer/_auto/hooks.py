@@ -3,22 +3,22 @@
 import dataclasses
 import importlib
 import os
-import signal
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
-from types import FrameType
-from typing import Final
+from typing import Any, Final
 
 import wrapt
 
+from otel_infer._auto import STARTED_VARIABLE
+from otel_infer._auto.sigterm import call_before_sigterm_kills
 from otel_infer._environment import Sources
 from otel_infer._errors import OtelInferError
+from otel_infer._files import of_this_process, written_at
 from otel_infer._log import logger
 from otel_infer._pipeline.detail import BUDGETED
 from otel_infer._routing import global_provider
-from otel_infer._settings import read_settings, sdk_disabled
+from otel_infer._settings import Settings, read_settings, sdk_disabled
 from otel_infer._telemetry import Telemetry
 
 _ADAPTERS: Final = {
@@ -72,23 +72,20 @@ class Hooks:
         if not self._writes_tables and (settings.exec_time or settings.summary):
             logger.warning("exec time and the summary are written only under `otel-infer run`")
             settings = dataclasses.replace(settings, exec_time=None, summary=None)
-        telemetry = Telemetry(settings, provider)
+        telemetry = Telemetry(_sparing_siblings_files(settings), provider)
         if self._writes_tables:
-            _flush_on_sigterm(telemetry)
+            call_before_sigterm_kills(telemetry._at_exit)
         return telemetry
 
 
-def _flush_on_sigterm(telemetry: Telemetry) -> None:
-    """Servers are stopped by it, and by default it skips all that is done at exit."""
-
-    def flush_and_die(number: int, frame: FrameType | None) -> None:
-        signal.signal(number, signal.SIG_DFL)
-        telemetry._at_exit()
-        os.kill(os.getpid(), number)
-
-    with suppress(ValueError):  # Only the main thread may set a handler.
-        if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
-            signal.signal(signal.SIGTERM, flush_and_die)
+def _sparing_siblings_files(settings: Settings) -> Settings:
+    """A worker that starts after another has ended must not replace what that one wrote."""
+    started = os.environ.get(STARTED_VARIABLE, "")
+    for name in ("chrome_trace", "summary") if started.isdecimal() else ():
+        if (path := getattr(settings, name)) and written_at(path) > int(started):
+            own: dict[str, Any] = {name: of_this_process(path)}
+            settings = dataclasses.replace(settings, **own)
+    return settings
 
 
 _active: Hooks | None = None

@@ -1,11 +1,12 @@
 """otel-infer run"""
 
 import os
+import time
 from pathlib import Path
 
 import click
 
-from otel_infer._auto import startup
+from otel_infer._auto import STARTED_VARIABLE, startup
 from otel_infer._cli.options import otlp_options
 from otel_infer._environment import Sources
 from otel_infer._errors import OtelInferError
@@ -47,6 +48,7 @@ def run(command: tuple[str, ...], **options: str | bool | None) -> None:
         ExecTimeTable(settings.exec_time)
 
     if not settings.disabled:
+        os.environ[STARTED_VARIABLE] = str(time.time_ns())
         search_path = [str(Path(startup.__file__).parent), os.environ.get("PYTHONPATH")]
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))
     try:

@@ -10,7 +10,7 @@ from typing import Final
 from otel_infer._errors import ExecTimeError
 from otel_infer._exec_time import file, rules
 from otel_infer._exec_time.rules import MAX_SIZE, UNSUPPORTED, Key, Times
-from otel_infer._files import check_replaceable, make_folder
+from otel_infer._files import check_replaceable, locked
 from otel_infer._jobs import checked_count, checked_name
 from otel_infer._text import one_line
 
@@ -97,8 +97,6 @@ class ExecTimeTable:
         Raises `ExecTimeError`, and keeps the updates, if the file is corrupt or unwritable, or
         another process holds its lock for more than `timeout` seconds.
         """
-        import filelock
-
         if not self._changed and self.path.exists():
             return
         timeout = 1e6 if timeout is None else min(max(timeout, 0), 1e6)
@@ -106,17 +104,12 @@ class ExecTimeTable:
         if not self._lock.acquire(timeout=timeout):
             raise ExecTimeError(f"cannot write {self.path}: another thread is still writing it")
         try:
-            target = self.path.resolve()
-            make_folder(target.parent)
-            lock_path = target.with_name(f".{target.name}.lock")
-            with filelock.FileLock(lock_path, timeout=max(0.0, deadline - time.monotonic())):
+            with locked(self.path, max(0.0, deadline - time.monotonic())):
                 merged = file.read(self.path)
                 for key, ours in self._changed.items():
                     _merge(merged.setdefault(key, {}), self._stored.get(key, {}), ours)
                 file.write(self.path, merged)
             self._stored, self._changed = merged, {}
-        except filelock.Timeout:
-            raise ExecTimeError(f"cannot write {self.path}: another process holds it") from None
         except OSError as error:
             raise ExecTimeError(f"cannot write {self.path}: {one_line(error)}") from None
         finally:

@@ -1,6 +1,5 @@
 """The Load and Run table of Tizen's inference-engine profiler, in Markdown."""
 
-import os
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +8,7 @@ from typing import Final
 
 from otel_infer import _attributes as names
 from otel_infer._errors import ConfigurationError, OtelInferError
-from otel_infer._files import check_replaceable, replacing, with_mark
+from otel_infer._files import check_replaceable, locked, of_this_process, replacing, written_at
 from otel_infer._log import warn
 from otel_infer._pipeline.exporter import Delivery, Exporter
 from otel_infer._records import Record
@@ -79,7 +78,8 @@ class SummaryExporter(Exporter):
     def __init__(self, path: Path) -> None:
         self.path = path
         self.after_fork()
-        self._forked = False
+        self._taken = False  # whether the path is another process's
+        self._written_at = written_at(path)
         try:
             check_replaceable(path)
         except OSError as error:
@@ -89,7 +89,7 @@ class SummaryExporter(Exporter):
         self._lock = threading.RLock()
         self._models: dict[str, _Model] = {}
         self.unflushed = False
-        self._forked = True
+        self._taken = True
 
     def span_count(self, record: Record) -> int:
         return 1
@@ -117,10 +117,17 @@ class SummaryExporter(Exporter):
                 for title, function in (("Load", model.load), ("Run", model.run)):
                     rows = ((*about, title, *row) for row in function.rows())
                     lines += ["|".join(markdown_cell(str(cell)) for cell in row) for row in rows]
-            path = with_mark(self.path, f"pid{os.getpid()}") if self._forked else self.path
-            try:
-                with replacing(path) as file:
-                    file.write("\n".join([*lines, ""]).encode())
-            except OSError as error:
-                raise OtelInferError(f"cannot write {path}: {one_line(error)}") from None
+            self._write("\n".join([*lines, ""]).encode(), timeout)
             self.unflushed = False
+
+    def _write(self, content: bytes, timeout: float) -> None:
+        path = self.path
+        try:
+            with locked(self.path, timeout):
+                self._taken |= written_at(self.path) not in (0, self._written_at)
+                path = of_this_process(self.path) if self._taken else self.path
+                with replacing(path) as file:
+                    file.write(content)
+                self._written_at = written_at(self.path)
+        except OSError as error:
+            raise OtelInferError(f"cannot write {path}: {one_line(error)}") from None
