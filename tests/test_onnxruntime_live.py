@@ -19,7 +19,7 @@ import otel_infer as oi
 from otel_infer import testing
 from otel_infer._pipeline import backlog
 from otel_infer._runtimes.onnxruntime import calls, native_switch, switch
-from support.models import reshape_model
+from support.models import need_onnx, reshape_model, save_model
 from support.processes import DATA, python
 
 DETAILED = "infer tiny\n  ok\n  boom"
@@ -116,6 +116,17 @@ def test_a_failing_node_is_marked(captured, session, call):
         ("ok", True),
         ("boom", False),
     ]
+
+
+@pytest.mark.parametrize("name", ["", "pick"])
+def test_a_node_that_fails_after_making_its_output_is_marked(captured, tmp_path, name):
+    make = need_onnx().helper.make_node
+    nodes = [make("Relu", ["x"], ["y"]), make("Gather", ["y", "shape"], ["z"], name)]
+    inputs = {"x": ("FLOAT", ["n"]), "shape": ("INT64", [1])}
+    path = save_model(tmp_path / "m.onnx", nodes, inputs, {"z": ("FLOAT", [1])})
+    with pytest.raises(Exception, match="out of data bounds"):
+        plainly(captured.telemetry.instrument(open_session(path)), feeds())
+    assert [span.status.is_ok for span in captured.spans] == [False, True, False]
 
 
 @pytest.mark.parametrize("call", [plainly, with_callback])
@@ -336,7 +347,7 @@ def wait_until(condition):
 def test_a_folder_serves_again_unless_another_run_could_write_there(
     captured, session, scratch, monkeypatch, borrowed
 ):
-    monkeypatch.setattr(backlog, "_REST_SECONDS", 60)
+    monkeypatch.setattr(backlog, "_IDLE_SECONDS", 60)
     options = [ort.RunOptions()] * borrowed
     plainly(session, feeds(), *options)
     wait_until(captured._exporter.get_finished_spans)
@@ -345,6 +356,32 @@ def test_a_folder_serves_again_unless_another_run_could_write_there(
     assert (len(kept), len(kept | set(scratch.iterdir()))) == (not borrowed, 1)
     shapes = [span.attributes["infer.input.shapes"] for span in captured.spans if span.name == "ok"]
     assert (shapes, list(scratch.iterdir())) == (["float[4]", "float[5]"], [])
+
+
+def test_a_folder_whose_profile_never_came_does_not_serve_again(
+    captured, session, scratch, monkeypatch
+):
+    monkeypatch.setattr(backlog, "_IDLE_SECONDS", 60)
+    with pytest.raises(Exception, match="missing"):
+        plainly(session, {})
+    wait_until(captured._exporter.get_finished_spans)
+    assert list(scratch.iterdir()) == []
+    captured.telemetry.shutdown()
+
+
+def test_a_pools_worker_keeps_no_spare_folder():
+    code = """
+        import multiprocessing, os
+        from otel_infer._runtimes.onnxruntime import scratch
+
+        def work():
+            scratch.release_folder(folder := scratch.take_folder(), reusable=True)
+            return os.path.exists(folder)
+
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            print(pool.apply(work))
+    """
+    assert python(code).stdout == "False\n"
 
 
 def test_spans_end_and_folders_go_without_a_flush(captured, session, scratch):

@@ -10,7 +10,14 @@ from opentelemetry import baggage, context, trace
 from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter as GrpcExporter
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter as HttpExporter
 from opentelemetry.sdk.resources import Resource
-from opentelemetry.sdk.trace import SpanLimits, SpanProcessor, TracerProvider, sampling
+from opentelemetry.sdk.trace import (
+    Span,
+    SpanLimits,
+    SpanProcessor,
+    SynchronousMultiSpanProcessor,
+    TracerProvider,
+    sampling,
+)
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
@@ -182,6 +189,36 @@ def test_spans_handed_over_ended_are_those_that_the_sdk_would_make(
     spans, scopes = replayed()
     assert (len(spans), len(scopes)) == (4, 1)
     assert (spans, scopes) == replayed(SpanProcessor())
+
+
+@pytest.mark.parametrize("own", [None, "container", "exporter"])
+def test_job_spans_are_started_unless_all_that_meets_them_is_stock(configure, monkeypatch, own):
+    def maybe_own(part, kind):
+        return type("Own", (kind,), {"__module__": "application"}) if own == part else kind
+
+    started, start = [], Span.start
+    monkeypatch.setattr(Span, "start", lambda s, **k: (started.append(s.name), start(s, **k)))
+    container = maybe_own("container", SynchronousMultiSpanProcessor)()
+    provider = TracerProvider(shutdown_on_exit=False, active_span_processor=container)
+    exporter = maybe_own("exporter", InMemorySpanExporter)()
+    provider.add_span_processor(BatchSpanProcessor(exporter))
+    telemetry = configure(tracer_provider=provider)
+    infer(telemetry, 1)
+    assert telemetry.flush()
+    provider.shutdown()
+    assert (len(exporter.get_finished_spans()), "a" in started) == (2, own is not None)
+
+
+def test_with_a_no_op_provider_a_run_has_no_ids_to_pass_on(configure):
+    with configure(tracer_provider=trace.NoOpTracerProvider()).run("m") as run:
+        assert not run.span.get_span_context().is_valid
+    assert not run.span.get_span_context().is_valid
+
+
+def test_our_own_run_span_keeps_its_ids_after_the_run(configure, http):
+    with configure(**http.settings).run("m") as run:
+        during = run.span.get_span_context()
+    assert (run.span.get_span_context(), during.is_valid) == (during, True)
 
 
 def test_a_subclass_of_a_stock_processor_added_later_sees_job_spans_start(configure, app):

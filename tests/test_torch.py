@@ -1,5 +1,6 @@
 """An instrumented PyTorch module gives a job for each call, and is otherwise as it was."""
 
+import contextvars
 import copy
 import gc
 import io
@@ -397,6 +398,32 @@ def test_an_instrumented_stranger_is_a_run_within_one_without_detail(model, x):
         captured.telemetry.instrument(model)
         captured.telemetry.instrument(calling(lambda x: model(x)))(x)
     assert captured.tree() == "infer Calling\n  infer Sequential"
+
+
+def test_submodules_of_a_run_without_detail_never_enter_python(c_core, model, x, monkeypatch):
+    from otel_infer._runtimes.torch import calls
+
+    if calls.core is not c_core:
+        pytest.skip("OTEL_INFER_CORE picks the twin")
+    entered = []
+    monkeypatch.setattr(calls, "is_inlining", lambda: entered.append(None))
+    with testing.capture(oi.Detail(ratio=0)) as captured:
+        captured.telemetry.instrument(model)(x)
+    assert len(entered) == 1
+
+
+def test_a_task_that_outlives_a_call_traces_what_it_calls(model, x):
+    from otel_infer._runtimes.torch.module import instrument_all
+
+    contexts = []
+    parent = calling(lambda x: contexts.append(contextvars.copy_context()))
+    parent.child = model
+    with testing.capture(oi.Detail(ratio=0)) as captured:
+        undo = instrument_all(captured.telemetry)
+        parent(x)
+        contexts[0].run(model, x)
+        undo()
+    assert [span.name for span in captured.spans] == ["infer Calling", "infer Sequential"]
 
 
 def test_the_manuals_examples_run(tmp_path):

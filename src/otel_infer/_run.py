@@ -60,7 +60,7 @@ class Run:
         """The run's own span, an ordinary one."""
         if self._spans is None:
             return trace.INVALID_SPAN
-        if self._spans.span is trace.INVALID_SPAN:
+        if self._spans.finished and self._spans.route.tracer is None:
             return trace.NonRecordingSpan(self._spans.span_context)
         return self._spans.span
 

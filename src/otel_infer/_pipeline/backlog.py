@@ -10,9 +10,7 @@ from otel_infer._log import warn
 from otel_infer._pipeline import process
 
 _MOST_WAITING: Final = 32
-# Runs that come fast are taken several at a time, since the first costs double in cold caches.
-_BATCH: Final = 8
-_REST_SECONDS: Final = 0.2
+_IDLE_SECONDS: Final = 0.05
 # Its argument says whether there is time to do it properly. It is always called, once.
 Completion = Callable[[bool], None]
 
@@ -26,7 +24,7 @@ class Backlog:
     def after_fork(self) -> None:
         self._changed = threading.Condition()
         self._waiting: deque[Completion] = deque()
-        self._submitted = self._done = self._awaited = 0
+        self._submitted = self._done = 0
         self._worker: threading.Thread | None = None
 
     @property
@@ -46,16 +44,14 @@ class Backlog:
             if not self._closed and self._worker is not None:
                 self._waiting.append(completion)
                 self._submitted += 1
-                if len(self._waiting) in (1, _BATCH):
-                    self._changed.notify_all()
+                self._changed.notify_all()
                 return
         _call(completion, False)
 
     def wait(self, deadline: float) -> bool:
         """For what has been submitted so far."""
         with self._changed:
-            mark = self._awaited = self._submitted
-            self._changed.notify_all()
+            mark = self._submitted
             done = self._changed.wait_for(lambda: self._done >= mark, deadline - time.monotonic())
         self._tidy()
         return done
@@ -76,20 +72,14 @@ class Backlog:
 
     def _work(self) -> None:
         while not self._closed:
-            with self._changed:
-                self._changed.wait_for(lambda: self._waiting or self._closed)
-            while self._complete_next():
-                pass
-            with self._changed:
-                self._changed.wait_for(self._batch_is_due, _REST_SECONDS)
-            if not self._waiting:
+            if not self._complete_next(_IDLE_SECONDS):
                 self._tidy()
+                self._complete_next(None)
+        self._tidy()
 
-    def _batch_is_due(self) -> bool:
-        return self._closed or self._awaited > self._done or len(self._waiting) >= _BATCH
-
-    def _complete_next(self) -> bool:
+    def _complete_next(self, patience_seconds: float | None) -> bool:
         with self._changed:
+            self._changed.wait_for(lambda: self._waiting or self._closed, patience_seconds)
             if not self._waiting:
                 return False
             completion = self._waiting.popleft()

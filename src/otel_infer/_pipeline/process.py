@@ -50,6 +50,11 @@ def start_worker(name: str, work: Callable[[], None]) -> threading.Thread | None
     return worker
 
 
+def is_multiprocessing_child() -> bool:
+    module = sys.modules.get("multiprocessing.process")
+    return module is not None and module.parent_process() is not None
+
+
 def _cover_multiprocessing_exit() -> None:
     """A child of `multiprocessing` may leave by `os._exit`, running only that module's finalizers.
 
@@ -57,7 +62,7 @@ def _cover_multiprocessing_exit() -> None:
     """
     global _covered_pid
     util = sys.modules.get("multiprocessing.util")
-    if util and _covered_pid != os.getpid() and sys.modules["multiprocessing"].parent_process():
+    if util and _covered_pid != os.getpid() and is_multiprocessing_child():
         _covered_pid = os.getpid()
         util.Finalize(None, _run_exit_handlers, exitpriority=0)
 

@@ -1,15 +1,27 @@
 """Hands processors job spans that have already ended, which costs far less than starting them."""
 
-from typing import Any, Final
+from typing import Any
 
-from opentelemetry.sdk.trace import ReadableSpan
+from opentelemetry.sdk.trace import (
+    ConcurrentMultiSpanProcessor,
+    ReadableSpan,
+    SynchronousMultiSpanProcessor,
+)
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SimpleSpanProcessor
 from opentelemetry.trace import SpanContext
 
 from otel_infer._exporters.replay.shutdown import ShutdownWatch
 
-# These only pass ended spans on. Any other, even a subclass, may act as a span starts.
-_PASSIVE: Final = (BatchSpanProcessor, SimpleSpanProcessor, ShutdownWatch)
+
+def _is_stock(processor: Any) -> bool:
+    """Any other, even a subclass, may act as a span starts, or redact through private fields."""
+    kind = type(processor)
+    if kind in (SynchronousMultiSpanProcessor, ConcurrentMultiSpanProcessor):
+        return all(map(_is_stock, getattr(processor, "_span_processors", [None])))
+    if kind in (BatchSpanProcessor, SimpleSpanProcessor):
+        exporter = getattr(processor, "span_exporter", None)
+        return type(exporter).__module__.startswith("opentelemetry.")
+    return kind is ShutdownWatch
 
 
 class EndedSpans:
@@ -24,8 +36,7 @@ class EndedSpans:
 
     def will_do(self) -> bool:
         """Ask for each run, since processors can be added at any time."""
-        processors = getattr(self._processor, "_span_processors", (self._processor,))
-        return not self._cuts_values and all(type(each) in _PASSIVE for each in processors)
+        return not self._cuts_values and _is_stock(self._processor)
 
     def hand_over(
         self,

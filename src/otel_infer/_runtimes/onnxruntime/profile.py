@@ -88,11 +88,10 @@ class ProfiledRun:
         index = len(self.nodes) - 1
         while index != NO_PARENT:
             job = self.nodes[index][3]
-            if (
-                chain
-                or names.OUTPUT_SHAPES not in job.attributes
-                or f"Name:'{job.name}'" in message
-            ):
+            # A node without a name is given one only in the profile.
+            mentions = (f"Name:'{job.name}'", f"running {job.operation_type} node. Name:''")
+            named = any(mention in message for mention in mentions)
+            if chain or named or names.OUTPUT_SHAPES not in job.attributes:
                 chain.append(index)
             index = self.nodes[index][4]
         return chain

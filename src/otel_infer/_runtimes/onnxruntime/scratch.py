@@ -8,6 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Final
 
+from otel_infer._pipeline.process import is_multiprocessing_child
+
 _PREFIX: Final = "otel-infer-run-"
 _STALE_SECONDS: Final = 3600
 
@@ -30,7 +32,8 @@ def release_folder(folder: str, *, reusable: bool) -> None:
     try:
         for name in os.listdir(folder):
             os.unlink(f"{folder}/{name}")
-        if reusable:
+        # A pool kills its workers as soon as their work is done.
+        if reusable and not is_multiprocessing_child():
             _spare.append(folder)
         else:
             os.rmdir(folder)
