@@ -1,5 +1,6 @@
 """Each trace is loaded in Perfetto's own engine."""
 
+import asyncio
 import contextvars
 import gzip
 import json
@@ -16,6 +17,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
 import otel_infer as oi
+from otel_infer._exporters.chrome import lanes
 from support import processes
 from support.perfetto import load_slices, query
 from support.processes import python, start_python
@@ -134,6 +136,31 @@ def test_jobs_that_overlap_in_any_way_all_load(core, configure, path):
     slices = load_slices(path)
     assert len(slices) == 200 * 13
     assert_only_shown_within_parents(slices)
+
+
+def test_a_crowd_of_jobs_and_events_costs_few_searches_and_reuses_its_lanes(
+    configure, path, monkeypatch
+):
+    crowd, searched, take = 300, [], lanes.Lane.take
+    monkeypatch.setattr(lanes.Lane, "take", lambda *given: searched.append(1) or take(*given))
+    telemetry, event = configure(chrome_trace=path), oi.register_event("wait")
+
+    async def task():
+        with run.job(A), event:
+            await asyncio.sleep(0)
+
+    async def all_at_once():
+        await asyncio.gather(*(task() for _ in range(crowd)))
+
+    for _ in range(2):
+        with telemetry.run("m") as run:
+            asyncio.run(all_at_once())
+    assert telemetry.flush()
+    slices = load_slices(path)
+    assert len(slices) == 2 * (1 + 2 * crowd)
+    assert len({row["track"] for row in slices}) == 2 * crowd
+    assert len(searched) <= len(slices) * lanes._LANES_SEARCHED
+    assert_only_shown_within_parents([row for row in slices if row["name"] == "a"])
 
 
 @pytest.mark.parametrize("name", ["trace.json", "trace.json.gz"])
@@ -262,14 +289,20 @@ def test_it_is_an_ordinary_span_exporter(tracer_and_provider, path):
     assert status == {"string_value": "ERROR"}
 
 
-def test_the_span_exporter_takes_spans_that_overlap_in_any_order(tracer_and_provider, path):
+@pytest.mark.parametrize("longest", [20, 2000])
+def test_the_span_exporter_takes_spans_that_overlap_in_any_order(
+    tracer_and_provider, path, longest
+):
     (tracer, provider), generator = tracer_and_provider, random.Random(0)
     origin, spans = time.time_ns(), []
     for _ in range(1500):
         start = origin + generator.randrange(3000)
         context = trace.set_span_in_context(generator.choice(spans)[0]) if spans else None
         spans.append(
-            (tracer.start_span("s", context, start_time=start), start + generator.randrange(20))
+            (
+                tracer.start_span("s", context, start_time=start),
+                start + generator.randrange(longest),
+            )
         )
     generator.shuffle(spans)
     for span, end in spans:

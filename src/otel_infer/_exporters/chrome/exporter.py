@@ -1,5 +1,6 @@
 """Writes records to a Chrome trace."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -15,7 +16,7 @@ from otel_infer._jobs import Job, span_attributes
 from otel_infer._log import warn
 from otel_infer._pipeline.exporter import Delivery, Exporter
 from otel_infer._recording import core
-from otel_infer._records import ENTRY, NO_PARENT, Annotations, Entry, Record
+from otel_infer._records import ENTRY, NO_PARENT, Annotations, Record
 from otel_infer._text import one_line
 
 _JOBS_A_WRITE: Final = 8192
@@ -26,15 +27,23 @@ def _prepare(job: Job) -> bytes:
     return _job_head(job.name, span_attributes(job), Annotations())
 
 
-def _can_hold(record: Record, entries: Sequence[Entry], written: Interval) -> bool:
-    """Whether work already on a lane is a child of this run, and crosses none of its jobs."""
-    start, end, parent_id = written
-    if parent_id is None:
-        return False
-    if not NO_PARENT <= job_index(record.span_context.span_id, parent_id) < len(entries):
-        return False
-    start, end = start - record.wall_offset_ns, end - record.wall_offset_ns
-    return not any(start < job[0] < end or start < job[1] < end for job in entries)
+class _Holder:
+    """Tells whether work already on a lane is a child of a run, and crosses none of its jobs."""
+
+    def __init__(self, record: Record) -> None:
+        self._record = record
+        self._edges: list[int] | None = None  # Most runs have no child, and never need them.
+
+    def can_hold(self, written: Interval) -> bool:
+        record, (start, end, parent_id) = self._record, written
+        if parent_id is None:
+            return False
+        if not NO_PARENT <= job_index(record.span_context.span_id, parent_id) < len(record.jobs):
+            return False
+        if self._edges is None:
+            wall = record.wall_offset_ns
+            self._edges = sorted(time + wall for entry in record.unpacked() for time in entry[:2])
+        return bisect_left(self._edges, end) <= bisect_right(self._edges, start)
 
 
 class ChromeExporter(Exporter):
@@ -103,7 +112,7 @@ class ChromeExporter(Exporter):
             rows = zip(entries, block_of, strict=True)
             packed = b"".join(ENTRY.pack(*entry[:3], block) for entry, block in rows)
 
-        wall, can_hold = record.wall_offset_ns, partial(_can_hold, record, entries)
+        wall, can_hold = record.wall_offset_ns, _Holder(record).can_hold
         # Only the run's own block may later be nested in the run's parent.
         parent_id = record.parent.span_id if record.parent else None
         tracks: list[bytes] = []

@@ -1,14 +1,17 @@
 """Puts slices on lanes where they nest or are disjoint: Perfetto drops any that overlap."""
 
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left, bisect_right, insort
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from heapq import heappop, heappush
 from typing import Final
 
-from otel_infer._records import NO_PARENT, Entry
+from otel_infer._records import NO_PARENT, Entry, EventSlice
 from otel_infer._threads import Thread
 
 _INTERVALS_REMEMBERED: Final = 512
+# Searching every lane for each slice would be quadratic where thousands overlap.
+_LANES_SEARCHED: Final = 32
 # Where a finished piece of work lies, and the id of its parent span.
 Interval = tuple[int, int, int | None]
 
@@ -18,8 +21,8 @@ class Lane:
     """A track. It remembers its outermost slices, since a parent is written after its children."""
 
     tid: int
-    starts: list[int] = field(default_factory=list)
-    intervals: list[Interval] = field(default_factory=list)
+    starts: list[int]
+    intervals: list[Interval]
 
     def take(self, new: Interval, can_hold: Callable[[Interval], bool]) -> bool:
         """Place `new` here, if all that it overlaps is inside it and belongs there."""
@@ -28,9 +31,10 @@ class Lane:
         if first and self.intervals[first - 1][1] > start:
             first -= 1
         last = max(first, bisect_left(self.starts, end))
-        inside = self.intervals[first:last]
-        if not all(start <= old[0] and old[1] <= end and can_hold(old) for old in inside):
-            return False
+        for index in range(first, last):
+            old = self.intervals[index]
+            if old[0] < start or end < old[1] or not can_hold(old):
+                return False
         self.starts[first:last] = [start]
         self.intervals[first:last] = [new]
         if len(self.intervals) > _INTERVALS_REMEMBERED:
@@ -39,6 +43,37 @@ class Lane:
             self.intervals[:2] = [(oldest[0], max(oldest[1], second[1]), parent)]
             del self.starts[1]
         return True
+
+
+class ThreadLanes:
+    """One thread's lanes. Only the first few are searched for gaps, and for children to hold."""
+
+    def __init__(self) -> None:
+        self._searched: list[Lane] = []
+        self._others: list[tuple[int, int]] = []  # sorted: the end of each one's work, and its tid
+
+    def __len__(self) -> int:
+        return len(self._searched) + len(self._others)
+
+    def take(self, work: Interval, can_hold: Callable[[Interval], bool]) -> int | None:
+        """The tid of the lane that now has the work, if one had room."""
+        for lane in self._searched:
+            if lane.take(work, can_hold):
+                return lane.tid
+        start, end, _ = work
+        if not (free := bisect_left(self._others, (start + 1,))):
+            return None
+        # The one that fell free last, which keeps the rest for work that began earlier.
+        _, tid = self._others.pop(free - 1)
+        insort(self._others, (end, tid))
+        return tid
+
+    def add(self, tid: int, work: Interval) -> None:
+        """A new lane, with its first work."""
+        if len(self._searched) < _LANES_SEARCHED:
+            self._searched.append(Lane(tid, [work[0]], [work]))
+        else:
+            insort(self._others, (work[1], tid))
 
 
 @dataclass(slots=True)
@@ -66,28 +101,56 @@ def split_into_blocks(
     """The blocks, `run` first, and the block of each entry."""
     blocks = [run]
     stacks: list[list[tuple[int, int]]] = [[(NO_PARENT, run.end + 1)]]  # open (index, end)
-    spare: dict[Thread, list[int]] = {}
+    # Heaps of each thread's other blocks: the busy by their end, and the idle by their number.
+    spare: dict[Thread, tuple[list[tuple[int, int]], list[int]]] = {}
     block_of = [0] * len(entries)
 
-    def innermost(block: int, now: int, keep: int) -> int | None:
+    def nests(block: int, parent: int, start: int, end: int) -> bool:
         stack = stacks[block]
-        while stack and stack[-1][1] <= now and stack[-1][0] != keep:
+        while stack and stack[-1][1] <= start and stack[-1][0] != parent:
             stack.pop()
-        return stack[-1][0] if stack else None
+        return bool(stack) and stack[-1][0] == parent and end <= stack[-1][1]
+
+    def spare_block(thread: Thread, start: int, end: int) -> int:
+        busy, idle = spare.setdefault(thread, ([], []))
+        while busy and busy[0][0] <= start:
+            heappush(idle, heappop(busy)[1])
+        if idle:
+            block = heappop(idle)
+            blocks[block].end, stacks[block] = end, []
+        else:
+            block = len(blocks)
+            blocks.append(Block(thread, start, end))
+            stacks.append([])
+        heappush(busy, (end, block))
+        return block
 
     # The sort is stable, so a parent stays ahead of a child that starts with it.
     for index in sorted(range(len(entries)), key=lambda index: entries[index][0]):
         start, end, parent, thread_index = entries[index]
         thread = threads[thread_index]
         block = 0 if parent == NO_PARENT else block_of[parent]
-        if blocks[block].thread != thread or innermost(block, start, parent) != parent:
-            others = spare.setdefault(thread, [])
-            block = next((b for b in others if innermost(b, start, index) is None), len(blocks))
-            if block == len(blocks):
-                others.append(block)
-                blocks.append(Block(thread, start, end))
-                stacks.append([])
-            blocks[block].end = max(blocks[block].end, end)
+        if blocks[block].thread != thread or not nests(block, parent, start, end):
+            block = spare_block(thread, start, end)
         stacks[block].append((index, end))
         block_of[index] = block
     return blocks, block_of
+
+
+def split_events(slices: Sequence[EventSlice]) -> list[list[EventSlice]]:
+    """Split one thread's slices into groups, in each of which they nest or are disjoint."""
+    groups: list[list[EventSlice]] = []
+    stacks: list[list[int]] = []  # the open ends of the groups that are searched
+    for one in sorted(slices, key=lambda one: (one.start_ns, -one.end_ns)):
+        for members, open_ends in zip(groups, stacks, strict=False):
+            while open_ends and open_ends[-1] <= one.start_ns:
+                open_ends.pop()
+            if not open_ends or one.end_ns <= open_ends[-1]:
+                members.append(one)
+                open_ends.append(one.end_ns)
+                break
+        else:
+            groups.append([one])
+            if len(stacks) < _LANES_SEARCHED:
+                stacks.append([one.end_ns])
+    return groups

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from otel_infer import _attributes as names
 from otel_infer._exporters.chrome import events
+from otel_infer._exporters.chrome.lanes import split_events
 from otel_infer._exporters.chrome.writer import TraceWriter
 from otel_infer._ids import job_index, job_span_id
 from otel_infer._records import ENTRY, Annotations, EventSlice, Record
@@ -39,23 +40,6 @@ def memory_counter(record: Record, track: bytes, offset: int) -> Iterator[bytes]
             )
 
 
-def _stacked(slices: list[EventSlice]) -> list[list[EventSlice]]:
-    """Split one thread's slices into groups, in each of which they nest or are disjoint."""
-    groups: list[tuple[list[EventSlice], list[int]]] = []
-    for one in sorted(slices, key=lambda one: (one.start_ns, -one.end_ns)):
-        for members, open_ends in groups:  # noqa: B007
-            while open_ends and open_ends[-1] <= one.start_ns:
-                open_ends.pop()
-            if not open_ends or one.end_ns <= open_ends[-1]:
-                break
-        else:
-            members, open_ends = [], []
-            groups.append((members, open_ends))
-        members.append(one)
-        open_ends.append(one.end_ns)
-    return [members for members, _ in groups]
-
-
 def event_slices(record: Record, writer: TraceWriter, offset: int) -> Iterator[bytes]:
     """On tracks of their own, since an event can begin in one job and end in another."""
     by_thread: dict[int, list[EventSlice]] = {}
@@ -65,7 +49,7 @@ def event_slices(record: Record, writer: TraceWriter, offset: int) -> Iterator[b
     context, wall = record.span_context, record.wall_offset_ns
     for thread_index, slices in by_thread.items():
         thread = record.threads[thread_index]
-        for group in _stacked(slices):
+        for group in split_events(slices):
             work = (group[0].start_ns + wall, max(one.end_ns for one in group) + wall, None)
             track = writer.track(Thread(-thread.id, f"{thread.name} events"), work, lambda _: False)
             for one in group:

@@ -3,7 +3,7 @@
 import itertools
 import os
 import re
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import Final
 from otel_infer._errors import ConfigurationError
 from otel_infer._exporters.chrome import events
 from otel_infer._exporters.chrome.file import FileInUseError, TraceFile, begins_with
-from otel_infer._exporters.chrome.lanes import Interval, Lane
+from otel_infer._exporters.chrome.lanes import Interval, ThreadLanes
 from otel_infer._files import with_mark
 from otel_infer._records import CHROME_TRACE_FORMAT
 from otel_infer._text import one_line
@@ -75,10 +75,10 @@ class TraceWriter:
         if len(self.written) > self._max_files:
             self.written.popleft().unlink(missing_ok=True)
         self._base_ns: int | None = None
-        self._lanes: dict[Thread, list[Lane]] = {}
+        self._lanes: defaultdict[Thread, ThreadLanes] = defaultdict(ThreadLanes)
         self._tids_in_use: set[int] = set()
         self._extra_tids = itertools.count(_FIRST_EXTRA_TID)
-        self._unwritten_metadata = b""
+        self._unwritten_metadata = bytearray()
         return self._file
 
     def prepare(self, start_ns: int, end_ns: int, service: str) -> int:
@@ -104,15 +104,13 @@ class TraceWriter:
         if thread not in self._lanes and len(self._lanes) >= _THREADS_REMEMBERED:
             # A forgotten thread may come back, so from now on every lane gets a new id.
             self._lanes.clear()
-        lanes = self._lanes.setdefault(thread, [])
-        lane = next((lane for lane in lanes if lane.take(work, can_hold)), None)
-        if lane is None:
-            lane = Lane(self._new_tid(thread))
-            lane.take(work, can_hold)
-            lanes.append(lane)
+        lanes = self._lanes[thread]
+        if (tid := lanes.take(work, can_hold)) is None:
+            tid = self._new_tid(thread)
+            lanes.add(tid, work)
             name = {"name": thread.name + (f" (lane {len(lanes)})" if len(lanes) > 1 else "")}
-            self._unwritten_metadata += events.metadata("thread_name", self._pid, lane.tid, name)
-        return b',"pid":%d,"tid":%d}' % (self._pid, lane.tid)
+            self._unwritten_metadata += events.metadata("thread_name", self._pid, tid, name)
+        return b',"pid":%d,"tid":%d}' % (self._pid, tid)
 
     def _new_tid(self, thread: Thread) -> int:
         usable = 0 < thread.id < _FIRST_EXTRA_TID and len(self._tids_in_use) < _THREADS_REMEMBERED
@@ -123,8 +121,8 @@ class TraceWriter:
 
     def write(self, text: bytes) -> None:
         file = self._file or self._open()
-        file.append(self._unwritten_metadata + text if self._unwritten_metadata else text)
-        self._unwritten_metadata = b""
+        file.append(bytes(self._unwritten_metadata) + text)
+        self._unwritten_metadata.clear()
 
     def close(self) -> None:
         file, self._file = self._file, None
