@@ -18,7 +18,7 @@ from otel_infer._importers.files import ProfileFile
 from support.models import reshape_model
 from support.needs import need_module
 from support.perfetto import load_slices
-from support.processes import DATA, cli, error_line
+from support.processes import DATA, cli, error_line, python
 from support.receivers import free_port
 from support.spans import tree
 from support.traces import write_runs
@@ -537,3 +537,42 @@ def test_deep_and_non_finite_arguments_convert(tmp_path):
 def test_a_negative_duration_from_onnx_runtime_is_refused(tmp_path):
     with pytest.raises(oi.ProfileError, match="negative duration"):
         read(saved(tmp_path, ORT_SESSION.read_bytes().replace(b'"dur" :33', b'"dur" :-1')))
+
+
+DEEP_PLACES = {
+    "arguments": b'[{"ph": "X", "ts": 1, "args": {"a": "]\\\\", "b": "\\"]", "c": %b}}]',
+    "an unknown field": b'[{"ph": "X", "ts": 1, "other": %b}, {"ph": "X", "ts": 2}]',
+    "a header": b'{"other": %b, "traceEvents": [{"ph": "X", "ts": 1}]}',
+    "ONNX Runtime": b'[{"cat": "Session", "name": "model_run", "args": {"other": %b}}]',
+    "OTLP": json.dumps(otlp(span("a", 1, 0, 0, 1) | {"other": "@"}))
+    .encode()
+    .replace(b'"@"', b"%b"),
+}
+
+
+@pytest.mark.parametrize("place", DEEP_PLACES)
+def test_nesting_has_one_limit_wherever_it_is(tmp_path, place):
+    def nested(levels):
+        return saved(tmp_path, DEEP_PLACES[place] % (b"[" * levels + b"]" * levels))
+
+    assert len(read(nested(194))) == 1
+    for levels in (201, 985):
+        with pytest.raises(oi.ProfileError, match="nested deeper than the limit of 200"):
+            read(nested(levels))
+
+
+def test_nesting_cannot_overflow_the_stack_under_a_raised_recursion_limit(tmp_path):
+    path = saved(tmp_path, DEEP_PLACES["arguments"] % (b"[" * 400_000 + b"]" * 400_000))
+    code = """
+        import sys
+        from otel_infer import analysis
+        sys.setrecursionlimit(10**6)
+        analysis.analyze(sys.argv[1])
+    """
+    assert "nested deeper than the limit of 200" in python(code, path, check=False).stderr
+
+
+def test_brackets_within_names_are_not_nesting(tmp_path):
+    name = '\\"[{' * 300
+    (run,) = read(saved(tmp_path, [{"ph": "X", "name": name, "ts": 1}]))
+    assert run.jobs[0].name == name

@@ -21,6 +21,24 @@ _NOT_FINITE: Final = re.compile(rb"(%b)|NaN|-?Infinity" % _STRING, re.DOTALL)
 _SPACE: Final = re.compile(rb"\s*+")
 _FIRST_KEY: Final = re.compile(rb'\{\s*"[^"\\]{0,40}"')
 _PLACE: Final = re.compile(r" \(byte (\d+)\)| - at `\$\[(\d+)\]([^`]*)`")
+_AS_SQUARE: Final = bytes.maketrans(b"{}", b"[]")
+_NOT_STRUCTURE: Final = bytes(set(range(256)) - set(b'"[]{}'))
+
+
+def _is_shallow(text: bytes) -> bool:
+    """Whether nothing in this piece of JSON can be nested past the limit. Far faster than a walk.
+
+    msgspec recurses in C, and so overflows the stack where a program has raised Python's limit.
+    """
+    if b"\\" in text:
+        text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = text.translate(_AS_SQUARE, _NOT_STRUCTURE).replace(b'""', b"")
+    brackets = b"".join(marks.split(b'"')[::2])
+    for levels in range(MAX_DEPTH):
+        if b"[]" not in brackets:
+            return levels + brackets.count(b"[") <= MAX_DEPTH
+        brackets = brackets.replace(b"[]", b"")
+    return False
 
 
 class CutOffError(Exception):
@@ -33,6 +51,7 @@ class JsonStream:
         self._chunks = source.chunks()
         self._buffer = b""
         self._offset = 0  # of the buffer within the text
+        self._shallow = True
         self.elements = 0
 
     def error(self, cause: str, at: int = 0) -> ProfileError:
@@ -110,6 +129,8 @@ class JsonStream:
         """Elements tend to begin alike. If all before such a beginning decodes, it was one."""
         if len(self._buffer) < 65536:
             self._fill()
+        if not self._shallow:
+            return None
         first_key = _FIRST_KEY.match(self._buffer)
         last = self._buffer.rfind(first_key[0]) if first_key else 0
         # Or the array may end with the buffer.
@@ -199,4 +220,6 @@ class JsonStream:
             if (wanted := wanted - len(chunk)) <= 0:
                 break
         before, self._buffer = len(self._buffer), b"".join(parts)
-        return len(self._buffer) > before
+        if grown := len(self._buffer) > before:
+            self._shallow = _is_shallow(self._buffer)
+        return grown
