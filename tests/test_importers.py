@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import otel_infer as oi
 from otel_infer import analysis
 from otel_infer._exporters.otlp.json_lines import json_lines
-from otel_infer._importers import json_stream, source
+from otel_infer._importers import json_stream, otlp_json, source
 from otel_infer._importers.files import ProfileFile
 from support.models import reshape_model
 from support.needs import need_module
@@ -576,3 +576,11 @@ def test_brackets_within_names_are_not_nesting(tmp_path):
     name = '\\"[{' * 300
     (run,) = read(saved(tmp_path, [{"ph": "X", "name": name, "ts": 1}]))
     assert run.jobs[0].name == name
+
+
+def test_each_of_many_json_lines_is_decoded_once(tmp_path, monkeypatch):
+    lines = [json.dumps(otlp(span("a", n, 0, 0, 1))) for n in range(1, 501)]
+    path, sizes, decode = saved(tmp_path, "\n".join(lines).encode()), [], otlp_json.decode
+    monkeypatch.setattr(otlp_json, "decode", lambda text: sizes.append(len(text)) or decode(text))
+    assert len(read(path)) == 500
+    assert sum(sizes) < 4 * path.stat().st_size

@@ -13,6 +13,7 @@ T = TypeVar("T")
 
 MAX_ELEMENT_BYTES: Final = 256 * 2**20
 MAX_DEPTH: Final = 200
+_LOOKAHEAD_BYTES: Final = 2**16
 _LONGEST_TOKEN: Final = 12  # A cut within `false`, a number or an escape reads as damage.
 _STRING: Final = rb'"(?:[^"\\]++|\\.)*+"'
 _TO_BRACKET: Final = re.compile(rb'(?:[^"\[\]{}]++|%b)*+([\[\]{}])' % _STRING, re.DOTALL)
@@ -25,7 +26,7 @@ _AS_SQUARE: Final = bytes.maketrans(b"{}", b"[]")
 _NOT_STRUCTURE: Final = bytes(set(range(256)) - set(b'"[]{}'))
 
 
-def _is_shallow(text: bytes) -> bool:
+def _is_shallow(text: bytearray) -> bool:
     """Whether nothing in this piece of JSON can be nested past the limit. Far faster than a walk.
 
     msgspec recurses in C, and so overflows the stack where a program has raised Python's limit.
@@ -49,9 +50,9 @@ class JsonStream:
     def __init__(self, source: Source) -> None:
         self._source = source
         self._chunks = source.chunks()
-        self._buffer = b""
+        self._buffer = bytearray()  # which drops its start without copying the rest
         self._offset = 0  # of the buffer within the text
-        self._shallow = True
+        self._may_guess = True
         self.elements = 0
 
     def error(self, cause: str, at: int = 0) -> ProfileError:
@@ -60,9 +61,9 @@ class JsonStream:
     def head(self) -> bytes:
         """The start of what is left, for recognising a format."""
         self.peek()
-        while len(self._buffer) < 65536 and self._fill():
+        while len(self._buffer) < _LOOKAHEAD_BYTES and self._fill():
             pass
-        return self._buffer[:65536]
+        return bytes(self._buffer[:_LOOKAHEAD_BYTES])
 
     def peek(self) -> bytes:
         """The next character that is not white space; empty at the end."""
@@ -70,7 +71,7 @@ class JsonStream:
             space = _SPACE.match(self._buffer)
             self._drop(space.end() if space else 0)
             if self._buffer or not self._fill():
-                return self._buffer[:1]
+                return bytes(self._buffer[:1])
 
     def keys(self) -> Iterator[str]:
         """Those of the object that comes next. After each, take its `value` or its `batches`."""
@@ -105,6 +106,9 @@ class JsonStream:
                 raise self.error(f"element {self.elements + 1} is not an object")
             while (batch := self._guessed_batch(decode)) is None:
                 ends, closed = self._ends(stop_at_first=False)
+                if closed:
+                    # In JSON lines, each guess would copy all the lines that follow, and fail.
+                    self._may_guess = False
                 if ends:
                     batch = self._decode(decode, ends[-1], counted=True)
                     break
@@ -127,9 +131,9 @@ class JsonStream:
 
     def _guessed_batch(self, decode: Callable[[bytes], list[T]]) -> list[T] | None:
         """Elements tend to begin alike. If all before such a beginning decodes, it was one."""
-        if len(self._buffer) < 65536:
+        if len(self._buffer) < _LOOKAHEAD_BYTES:
             self._fill()
-        if not self._shallow:
+        if not self._may_guess:
             return None
         first_key = _FIRST_KEY.match(self._buffer)
         last = self._buffer.rfind(first_key[0]) if first_key else 0
@@ -207,19 +211,18 @@ class JsonStream:
         self._drop(1)
 
     def _drop(self, count: int) -> None:
-        if count:
-            self._buffer, self._offset = self._buffer[count:], self._offset + count
+        del self._buffer[:count]
+        self._offset += count
 
     def _fill(self) -> bool:
         """Doubles the buffer, so that a large element is not scanned over and over."""
         if len(self._buffer) > MAX_ELEMENT_BYTES:
             raise self.error(f"one element is over the limit of {MAX_ELEMENT_BYTES >> 20} MiB")
-        parts, wanted = [self._buffer], max(1, len(self._buffer))
+        before = len(self._buffer)
         for chunk in self._chunks:
-            parts.append(chunk)
-            if (wanted := wanted - len(chunk)) <= 0:
+            self._buffer += chunk
+            if len(self._buffer) >= max(1, 2 * before):
                 break
-        before, self._buffer = len(self._buffer), b"".join(parts)
         if grown := len(self._buffer) > before:
-            self._shallow = _is_shallow(self._buffer)
+            self._may_guess = _is_shallow(self._buffer)
         return grown
