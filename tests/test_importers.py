@@ -584,3 +584,36 @@ def test_each_of_many_json_lines_is_decoded_once(tmp_path, monkeypatch):
     monkeypatch.setattr(otlp_json, "decode", lambda text: sizes.append(len(text)) or decode(text))
     assert len(read(path)) == 500
     assert sum(sizes) < 4 * path.stat().st_size
+
+
+def test_a_compressed_trace_whose_writer_was_killed_at_any_byte_keeps_its_runs(configure, tmp_path):
+    path, states = tmp_path / "t.json.gz", []
+    telemetry = configure(chrome_trace=path)
+    for _ in range(3):
+        with telemetry.run("m") as run, run.job(oi.Job("a")):
+            pass
+        assert telemetry.flush()
+        states.append(path.read_bytes())
+    before, after = states[1:]
+    for written in range(before.rindex(b"\x1f\x8b\x08"), len(after) + 1):
+        # A write begins over the end that the last one left.
+        lines = outline(read(saved(tmp_path, after[:written] + before[written:])))
+        assert lines[:4] == ["infer m", "  a"] * 2
+    assert len(lines) == 6
+    torn = saved(tmp_path, after[: len(before) - 6] + before[-6:])
+    assert "cut off" in cli("convert", torn, "--to", "chrome", "-o", tmp_path / "out").stderr
+    assert outline(read(tmp_path / "out")) == ["infer m", "  a"] * 2
+
+
+@pytest.mark.parametrize("kind", ["chrome", "otlp"])
+def test_the_run_that_a_cut_fell_in_is_the_one_left_out(configure, tmp_path, kind):
+    with configure(chrome_trace=tmp_path / "t.json") as telemetry, telemetry.run("outer") as run:
+        with run.job(oi.Job("first")), telemetry.run("inner"):
+            pass
+        with run.job(oi.Job("lost")):
+            pass
+    content = (tmp_path / "t.json").read_bytes()
+    if kind == "otlp":
+        content = b"".join(json_lines(reversed(read(tmp_path / "t.json"))))
+    report = analysis.analyze(saved(tmp_path, content[: content.index(b"lost")]))
+    assert [model.name for model in report.models] == ["inner"]

@@ -86,6 +86,9 @@ class ChromeReader:
         """The arguments of a metadata event."""
         return next((args for key, args in sorted(self.metadata.items()) if key[0] == name), None)
 
+    def last_read(self) -> Node:
+        return self._slices[-1].node
+
     def slices(self) -> list[Slice]:
         """In an order that does not depend on the file's, and with their threads named."""
         for halves in self._halves.values():

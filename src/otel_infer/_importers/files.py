@@ -166,6 +166,13 @@ class ProfileFile:
             slices, self._model, self._model_was_given, self._source.cut_off
         )
 
+    def _written_last(self, trees: list[Tree]) -> Tree:
+        """Runs with ids are written as they end, so it need not be the last to have begun."""
+        if trees[-1].context is None:
+            return trees[-1]
+        node = self._otlp.spans[-1].node if self._otlp.spans else self._chrome.last_read()
+        return next((tree for tree in reversed(trees) if tree.holds(node)), trees[-1])
+
     def _make_records(self) -> Iterator[Record]:
         if self._onnxruntime is not None:
             self.placed_at_present = True
@@ -176,9 +183,9 @@ class ProfileFile:
         if trees and trees[0].context is None and trees[0].root.start + offset < EARLIEST_UNIX_NS:
             self.placed_at_present = True
             offset = time.time_ns() - max(tree.root.end for tree in trees)
-        if trees and self._source.cut_off and not trees[-1].is_load:
+        if trees and self._source.cut_off and not (last := self._written_last(trees)).is_load:
             # Nothing tells whether all of its jobs were written.
-            trees[-1].root.own.attributes[names.UNFINISHED] = True
+            last.root.own.attributes[names.UNFINISHED] = True
         for tree in trees:
             if not 0 <= tree.root.start + offset <= tree.root.end + offset < 2**63:
                 raise ValueError("a time is out of range")

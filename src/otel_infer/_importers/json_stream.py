@@ -141,7 +141,7 @@ class JsonStream:
         for end in (self._buffer.rfind(b"}", 0, last) + 1, self._buffer.rfind(b"}") + 1):
             if end:
                 try:
-                    batch = decode(b"[%b]" % self._buffer[:end])
+                    batch = decode(b"".join((b"[", self._buffer[:end], b"]")))
                 except (ValueError, RecursionError):
                     continue
                 self._drop(end)

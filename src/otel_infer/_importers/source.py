@@ -14,6 +14,15 @@ MAX_BYTES: Final = 8 * 2**30
 MAX_COMPRESSION: Final = 400
 _JUDGED_FROM_BYTES: Final = 32 * 2**20
 _CHUNK_BYTES: Final = 2**20
+_SHORT_MEMBER_BYTES: Final = 32  # too few to hold an event
+
+
+def _is_whole_member(packed: bytes) -> bool:
+    try:
+        zlib.decompress(packed, wbits=31)
+    except zlib.error:
+        return False
+    return True
 
 
 class Source:
@@ -67,6 +76,12 @@ class Source:
         member, size = zlib.decompressobj(wbits=31), 0
         while chunk:
             if member.eof:
+                while len(chunk) <= _SHORT_MEMBER_BYTES and (more := self._raw()):
+                    chunk += more
+                # Our writer appends over a short last member, so a kill can leave a mix of two.
+                if len(chunk) <= _SHORT_MEMBER_BYTES and not _is_whole_member(chunk):
+                    self.cut_off = True
+                    return
                 member = zlib.decompressobj(wbits=31)
             try:
                 plain = member.decompress(chunk, _CHUNK_BYTES)

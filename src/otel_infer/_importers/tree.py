@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, Final
 
 from opentelemetry.sdk.resources import Resource
@@ -43,6 +44,10 @@ class Tree:
     # The jobs in the order that gives them back their span ids, where there is such an order.
     order: Sequence[Node] | None = None
     events: list[tuple[Node, Node]] = field(default_factory=list)  # each with its owner
+
+    def holds(self, node: Node) -> bool:
+        parts = chain(descendants(self.root), self.events)
+        return node is self.root or any(node is part for part, _ in parts)
 
 
 def shallow(value: Any, levels: int = 8) -> Any:
