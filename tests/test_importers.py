@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import otel_infer as oi
+from otel_infer import _attributes as names
 from otel_infer import analysis
 from otel_infer._exporters.otlp.json_lines import json_lines
 from otel_infer._importers import json_stream, otlp_json, source
@@ -617,3 +618,69 @@ def test_the_run_that_a_cut_fell_in_is_the_one_left_out(configure, tmp_path, kin
         content = b"".join(json_lines(reversed(read(tmp_path / "t.json"))))
     report = analysis.analyze(saved(tmp_path, content[: content.index(b"lost")]))
     assert [model.name for model in report.models] == ["inner"]
+
+
+def own_events(**changes):
+    """Format 1's sample, with the last job's arguments changed."""
+    events = json.loads((DATA / "formats" / "trace-1.json").read_text())
+    [event for event in events if event.get("cat") == "job"][-1]["args"].update(changes)
+    return events
+
+
+def ort_runs(*times):
+    return [{"cat": "Session", "name": "model_run", "ts": ts, "dur": dur} for ts, dur in times]
+
+
+def chrome_with_base(base):
+    return {"baseTimeNanoseconds": base, "traceEvents": [{"ph": "X", "ts": -3 * 10**15}]}
+
+
+LATE_LAUNCH = [
+    {"ph": "X", "cat": "cuda_runtime", "ts": 17 * 10**14, "dur": 1, "args": {"correlation": 1}},
+    {"ph": "X", "cat": "cpu_op", "ts": 17 * 10**14, "dur": 2},
+    {"ph": "X", "cat": "kernel", "name": "gemm", "ts": -5, "dur": 1, "args": {"correlation": 1}},
+]
+BEFORE_1970 = {"otel.events": [{"name": "e", "time_unix_ns": "-1", "attributes": {}}]}
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        (ort_runs((0, 2**64)), "ts or dur is out of range"),
+        (ort_runs((-(2**63), 1)), "ts or dur is out of range"),
+        (ort_runs((0, 1), (3 * 10**15, 1)), "a time of 'infer m' is out of range"),
+        (LATE_LAUNCH, "a time of 'gemm' is out of range"),
+        (chrome_with_base(10**19), "a time of 'infer m' is out of range"),
+        (chrome_with_base("n/a"), "baseTimeNanoseconds is 'n/a', not a whole number"),
+        ([{"ph": "X", "ts": 2**64}], "event 1: its ts is out of range"),
+        ([{"ph": "X", "ts": None}], "event 1: it has no ts"),
+        (own_events(**BEFORE_1970), "time_unix_ns is out of range"),
+        (own_events(**{"infer.operation.size": "big"}), "size is 'big', not a whole number"),
+        (own_events(**{names.DEVICE_NS: -1}), f"{names.DEVICE_NS} is out of range"),
+        (own_events(span_id="xyz"), "'xyz' is not an id"),
+        (otlp(span("a", 1, 0, -1, 4)), "span 1: startTimeUnixNano is out of range"),
+        (otlp(span("a", 1, 0, 1, 2**64)), "span 1: endTimeUnixNano is out of range"),
+        (otlp(span("a", 1, 0, "n/a", 4)), "startTimeUnixNano is 'n/a', not a whole number"),
+        (otlp(span("a", 1, 0, 0, 17 * 10**17)), "span 1: it has no startTimeUnixNano"),
+        (otlp(span("a", 1, 0, 1, 2) | {"kind": "odd"}), "'odd' is none of UNSPECIFIED"),
+        (otlp(span("a", 1, 0, 1, 2) | {"spanId": 7}), "'7' is not an id of 8 bytes"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_number_that_cannot_be_exported_is_refused_by_name(tmp_path, content, said):
+    with pytest.raises(oi.ProfileError) as caught:
+        read(saved(tmp_path, content))
+    assert said in str(caught.value)
+
+
+def test_convert_and_send_refuse_a_time_before_1970_in_one_line(tmp_path, http):
+    path, out = saved(tmp_path, ort_runs((0, 1), (3 * 10**15, 1))), tmp_path / "out"
+    assert "before 1970" in error_line("convert", path, "--to", "otlp-json", "-o", out)
+    assert "before 1970" in error_line("send", path, "--otlp-endpoint", http.endpoint)
+    assert not out.exists()
+    assert not http.spans
+
+
+def test_a_device_time_saved_as_text_is_a_number(tmp_path):
+    run = read(saved(tmp_path, own_events(**{names.DEVICE_NS: "5000"})))[-1]
+    assert run.annotations[1].attributes[names.DEVICE_NS] == 5000

@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from decimal import Decimal, InvalidOperation
+from decimal import Decimal
 from typing import Any, Final
 
 import msgspec
 
-from otel_infer._importers.tree import Node, shallow
+from otel_infer._importers.tree import LARGEST_TIME_NS, Node, shallow
 from otel_infer._records import Annotations
 from otel_infer._threads import Thread
 
@@ -40,15 +40,17 @@ class Slice:
 
 
 def nanoseconds(microseconds: _Time | None, field: str) -> int:
+    if microseconds is None:
+        raise ValueError(f"it has no {field}")
     try:
         if isinstance(microseconds, int):
             time = microseconds * 1000
         else:
             # Through its digits: at the scale of Unix time, a float times 1000 is inexact.
             time = round(Decimal(str(microseconds)) * 1000)
-    except (InvalidOperation, ArithmeticError, ValueError):
+    except (ArithmeticError, ValueError):
         raise ValueError(f"its {field} is {str(microseconds)[:40]!r}, not a number") from None
-    if abs(time) >= 2**61 + 2**60:
+    if abs(time) >= LARGEST_TIME_NS:
         raise ValueError(f"its {field} is out of range")
     return time
 

@@ -22,7 +22,7 @@ from otel_infer._importers import (
 )
 from otel_infer._importers.json_stream import CutOffError, JsonStream
 from otel_infer._importers.source import Source
-from otel_infer._importers.tree import EARLIEST_UNIX_NS, Tree, to_record
+from otel_infer._importers.tree import EARLIEST_UNIX_NS, Tree, to_record, whole_number
 from otel_infer._records import Record
 from otel_infer._runtimes.onnxruntime import profile
 from otel_infer._text import encodable, one_line
@@ -179,7 +179,7 @@ class ProfileFile:
             yield from self._onnxruntime.records(time.time_ns())
             return
         trees = sorted(self._trees(), key=lambda tree: (tree.root.start, tree.root.end, tree.model))
-        offset = int(self._header.get("baseTimeNanoseconds", 0))
+        offset = whole_number(self._header.get("baseTimeNanoseconds", 0), "baseTimeNanoseconds")
         if trees and trees[0].context is None and trees[0].root.start + offset < EARLIEST_UNIX_NS:
             self.placed_at_present = True
             offset = time.time_ns() - max(tree.root.end for tree in trees)
@@ -187,8 +187,6 @@ class ProfileFile:
             # Nothing tells whether all of its jobs were written.
             last.root.own.attributes[names.UNFINISHED] = True
         for tree in trees:
-            if not 0 <= tree.root.start + offset <= tree.root.end + offset < 2**63:
-                raise ValueError("a time is out of range")
             if self.placed_at_present:
                 tree.root.own.attributes[names.PLACED_AT_IMPORT] = True
             yield to_record(tree, offset)

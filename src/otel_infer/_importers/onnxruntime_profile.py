@@ -9,7 +9,7 @@ from typing import Final, cast
 from opentelemetry.trace import Status, StatusCode
 
 from otel_infer import _attributes as names
-from otel_infer._importers.tree import new_context, service
+from otel_infer._importers.tree import LARGEST_TIME_NS, check_times, new_context, service
 from otel_infer._records import ENTRY, Annotations, Record
 from otel_infer._runtimes.onnxruntime import profile
 from otel_infer._runtimes.onnxruntime.profile import ProfiledRun
@@ -35,8 +35,11 @@ class OnnxRuntimeReader:
         self._loading: list[profile.Event] = []
 
     def add(self, events: list[profile.Event]) -> None:
-        if min(map(attrgetter("dur"), events), default=0) < 0:
+        starts, durations = (list(map(attrgetter(field), events)) or [0] for field in ("ts", "dur"))
+        if min(durations) < 0:
             raise ValueError("an event has a negative duration")
+        if max(-min(starts), max(starts), max(durations)) * 1000 >= LARGEST_TIME_NS:
+            raise ValueError("an event's ts or dur is out of range")
         runs, nodes = self._reader.split(events)
         self._runs += runs
         self._nodes += nodes
@@ -68,6 +71,9 @@ class OnnxRuntimeReader:
 
     def _record(self, run: ProfiledRun, offset: int, is_load: bool) -> Record:
         nodes, model = run.nodes, self._model
+        name = f"{'load' if is_load else 'infer'} {model}"
+        end = max(run.end, nodes[-1][1]) if nodes else run.end
+        check_times(name, run.start, end, offset)
         thread_ids = list(map(itemgetter(2), nodes))
         threads = {id: n for n, id in enumerate(dict.fromkeys([run.thread_id, *thread_ids]))}
         columns: list[Iterable[int]] = [map(itemgetter(field), nodes) for field in (0, 1, 4)]
@@ -79,14 +85,14 @@ class OnnxRuntimeReader:
             names.PLACED_AT_IMPORT: True,
         }
         return Record(
-            name=f"{'load' if is_load else 'infer'} {model}",
+            name=name,
             model=model,
             span_context=new_context(),
             parent=None,
             resource=self._resource,
             thread=_thread(run.thread_id),
             start_ns=run.start,
-            end_ns=max(run.end, nodes[-1][1]) if nodes else run.end,
+            end_ns=end,
             wall_offset_ns=offset,
             run=Annotations(attributes),
             is_load=is_load,

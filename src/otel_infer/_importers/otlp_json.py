@@ -10,7 +10,7 @@ from opentelemetry.trace import Link, Status, StatusCode
 
 from otel_infer import _attributes as names
 from otel_infer._importers.spans import Span, context
-from otel_infer._importers.tree import Node, shallow
+from otel_infer._importers.tree import EARLIEST_UNIX_NS, Node, natural_number, shallow, whole_number
 from otel_infer._records import Annotations, SpanEvent
 from otel_infer._threads import Thread
 
@@ -31,9 +31,13 @@ def _get(message: dict[str, Any], name: str, default: Any = None) -> Any:
 
 def _id(text: str, size: int) -> int:
     """Hex, as OTLP says, or base64, as protobuf's own JSON has it."""
-    raw = bytes.fromhex(text) if len(text) == 2 * size else base64.b64decode(text, validate=True)
-    if len(raw) not in (0, size):
-        raise ValueError(f"{text[:40]!r} is not an id of {size} bytes")
+    try:
+        is_hex = len(text) == 2 * size
+        raw = bytes.fromhex(text) if is_hex else base64.b64decode(text, validate=True)
+    except (ValueError, TypeError):
+        raw = None
+    if raw is None or len(raw) not in (0, size):
+        raise ValueError(f"{str(text)[:40]!r} is not an id of {size} bytes")
     return int.from_bytes(raw)
 
 
@@ -43,7 +47,7 @@ def _value(value: dict[str, Any]) -> Any:
             case "string":
                 return str(content)
             case "int":
-                return int(content)
+                return whole_number(content, "an intValue")
             case "double":
                 return float(content)
             case "bool":
@@ -62,17 +66,19 @@ def _attributes(pairs: Any) -> dict[str, Any]:
 
 
 def _enum(value: Any, words: tuple[str, ...]) -> int:
-    word = str(value).rpartition("_")[2]
-    number = words.index(word) if word in words else int(value)
-    if not 0 <= number < len(words):
-        raise ValueError(f"{value!r} is none of {', '.join(words)}")
-    return number
+    name = str(value).rpartition("_")[2]
+    for number, word in enumerate(words):
+        if name in (word, str(number)) or value == number:
+            return number
+    raise ValueError(f"{value!r} is none of {', '.join(words)}")
 
 
 def _time(message: dict[str, Any], name: str) -> int:
-    if not 0 <= (time := int(_get(message, name, 0))) < 2**62:
-        raise ValueError(f"{name} is out of range")
-    return time
+    return natural_number(_get(message, name, 0), name)
+
+
+def _uint32(message: dict[str, Any], name: str) -> int:
+    return whole_number(_get(message, name, 0), name) % 2**32
 
 
 def _annotations(span: dict[str, Any]) -> Annotations:
@@ -96,28 +102,27 @@ def _annotations(span: dict[str, Any]) -> Annotations:
             )
             for link in _get(span, "links", ())
         ),
-        dropped_attributes=int(_get(span, "droppedAttributesCount", 0)) % 2**32,
-        dropped_events=int(_get(span, "droppedEventsCount", 0)) % 2**32,
-        dropped_links=int(_get(span, "droppedLinksCount", 0)) % 2**32,
+        dropped_attributes=_uint32(span, "droppedAttributesCount"),
+        dropped_events=_uint32(span, "droppedEventsCount"),
+        dropped_links=_uint32(span, "droppedLinksCount"),
         kind=kind if kind > 1 else None,
     )
 
 
 def _span(span: dict[str, Any], resource: Resource) -> Span:
-    start, end, own = (
-        _time(span, "startTimeUnixNano"),
-        _time(span, "endTimeUnixNano"),
-        _annotations(span),
-    )
+    start, end = _time(span, "startTimeUnixNano"), _time(span, "endTimeUnixNano")
+    if not start and end >= EARLIEST_UNIX_NS:
+        raise ValueError("it has no startTimeUnixNano")
     if end < start:
         raise ValueError("it ends before it starts")
     trace_id, span_id = _id(_get(span, "traceId", ""), 16), _id(_get(span, "spanId", ""), 8)
     if not trace_id or not span_id:
         raise ValueError("it has no id")
+    own = _annotations(span)
     number = own.attributes.get(names.THREAD_ID)
     thread = Thread(number, f"thread {number}") if isinstance(number, int) else Thread(0, "spans")
     node = Node(str(_get(span, "name", "")), start, end, thread, own)
-    parent_id, flags = _id(_get(span, "parentSpanId", ""), 8), int(_get(span, "flags", 0))
+    parent_id, flags = _id(_get(span, "parentSpanId", ""), 8), _uint32(span, "flags")
     return Span(
         node, trace_id, span_id, parent_id, resource, flags, str(_get(span, "traceState", ""))
     )

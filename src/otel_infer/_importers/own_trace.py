@@ -1,13 +1,14 @@
 """Our own Chrome trace."""
 
 import re
+from contextlib import suppress
 from typing import Any
 
 from opentelemetry.trace import Link, Status, StatusCode
 
 from otel_infer._importers import spans
 from otel_infer._importers.chrome import ChromeReader, Slice
-from otel_infer._importers.tree import Tree, service
+from otel_infer._importers.tree import Tree, natural_number, service, whole_number
 from otel_infer._records import CHROME_TRACE_FORMAT, Annotations, SpanEvent
 from otel_infer._threads import Thread
 
@@ -19,7 +20,11 @@ def _restore(own: Annotations) -> None:
     if code in ("OK", "ERROR"):
         own.status = Status(StatusCode[code], str(message) if message and code == "ERROR" else None)
     own.events = tuple(
-        SpanEvent(str(event["name"]), int(event["time_unix_ns"]), dict(event["attributes"]))
+        SpanEvent(
+            str(event["name"]),
+            natural_number(event["time_unix_ns"], "an event's time_unix_ns"),
+            dict(event["attributes"]),
+        )
         for event in take("otel.events", ())
     )
     own.links = tuple(
@@ -32,23 +37,23 @@ def _restore(own: Annotations) -> None:
 
 
 def _id(text: Any, bits: int) -> int:
-    if not 0 <= (number := int(str(text), 16)) < 2**bits:
-        raise ValueError(f"{text!r} is not an id")
-    return number
+    with suppress(ValueError):
+        if 0 <= (number := int(str(text), 16)) < 2**bits:
+            return number
+    raise ValueError(f"{str(text)[:40]!r} is not an id")
 
 
 def to_trees(reader: ChromeReader, slices: list[Slice], about: dict[str, Any]) -> list[Tree]:
-    if int(about.get("format", 0)) > CHROME_TRACE_FORMAT:
+    if whole_number(about.get("format", 0), "format") > CHROME_TRACE_FORMAT:
         raise ValueError(f"a newer otel-infer wrote it, in format {about['format']}")
-    base = int((reader.about("otel_infer_clock") or {}).get("base_time_unix_ns", 0))
+    clock = reader.about("otel_infer_clock") or {}
+    base = whole_number(clock.get("base_time_unix_ns", 0), "base_time_unix_ns")
     resource = service(str((reader.about("process_name") or {}).get("name", "otel-infer")))
     first_lanes = {one.node.thread.name: one.node.thread for one in reversed(slices)}
     found: tuple[list[spans.Span], list[spans.Span]] = [], []
     for one in slices:
         node, is_event = one.node, one.category == "event"
         node.start, node.end = node.start + base, node.end + base
-        if not 0 <= node.start <= node.end < 2**63:
-            raise ValueError("a time is out of range")
         name = re.sub(r" \(lane \d+\)$", "", node.thread.name)
         name = name.removesuffix(" events") if is_event else name
         node.thread = first_lanes.get(name) or Thread(node.thread.id, name)

@@ -9,7 +9,15 @@ from opentelemetry.trace import Link, SpanContext, TraceState
 
 from otel_infer import _attributes as names
 from otel_infer._ids import job_index, job_span_id
-from otel_infer._importers.tree import SAMPLED, Jobs, Node, Tree, descendants, made_up_run
+from otel_infer._importers.tree import (
+    SAMPLED,
+    Jobs,
+    Node,
+    Tree,
+    descendants,
+    made_up_run,
+    natural_number,
+)
 from otel_infer._jobs import Job, Operation
 
 _CONSTANT: Final = (names.INPUT_SHAPES, names.OUTPUT_SHAPES, names.TIME_KIND)
@@ -47,8 +55,10 @@ def _job_of(node: Node, jobs: Jobs) -> Job:
     quantized = take(names.OPERATION_QUANTIZED, False) in (True, "true")
     take(names.MODEL_NAME, None)
     take(names.THREAD_ID, None)
+    if (device_ns := take(names.DEVICE_NS, None)) is not None:
+        node.own.attributes[names.DEVICE_NS] = natural_number(device_ns, names.DEVICE_NS)
     operations = [
-        Operation(str(kind) or "(unnamed)", int(size), quantized)
+        Operation(str(kind) or "(unnamed)", natural_number(size, names.OPERATION_SIZE), quantized)
         for kind, size in zip(kinds, sizes, strict=True)
     ]
     constant = {key: str(take(key)) for key in _CONSTANT if key in node.own.attributes}

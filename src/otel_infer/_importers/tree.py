@@ -17,6 +17,8 @@ from otel_infer._threads import Thread
 SAMPLED: Final = TraceFlags(TraceFlags.SAMPLED)
 # A time after 2001 is taken to count from 1970, and an earlier one from some unknown origin.
 EARLIEST_UNIX_NS: Final = 10**18
+# Small enough that a start, a duration and the present add up within 64 bits.
+LARGEST_TIME_NS: Final = 2**61 + 2**60
 
 
 @dataclass(slots=True, eq=False)
@@ -59,6 +61,26 @@ def shallow(value: Any, levels: int = 8) -> Any:
     if isinstance(value, dict):
         return {key: shallow(item, levels - 1) for key, item in value.items()}
     return [shallow(item, levels - 1) for item in value]
+
+
+def whole_number(value: Any, field: str) -> int:
+    try:
+        return int(value)
+    except (ValueError, TypeError, OverflowError):
+        raise ValueError(f"{field} is {str(value)[:40]!r}, not a whole number") from None
+
+
+def natural_number(value: Any, field: str) -> int:
+    """Such as a Unix time or a duration."""
+    if not 0 <= (number := whole_number(value, field)) < 2**63:
+        raise ValueError(f"{field} is out of range")
+    return number
+
+
+def check_times(name: str, start: int, end: int, wall_offset_ns: int) -> None:
+    """Records hold times in 64 bits, and no exporter can write one from before 1970."""
+    if not 0 <= start + wall_offset_ns <= end + wall_offset_ns < 2**63 or wall_offset_ns >= 2**63:
+        raise ValueError(f"a time of {name[:80]!r} is out of range: before 1970 or after 2262")
 
 
 def new_context() -> SpanContext:
@@ -127,6 +149,8 @@ def descendants(root: Node) -> Iterator[tuple[Node, Node]]:
 def to_record(tree: Tree, wall_offset_ns: int = 0) -> Record:
     root, parents = tree.root, dict(descendants(tree.root))
     nodes = list(parents) if tree.order is None else tree.order
+    for node in (root, *nodes, *(event for event, _ in tree.events)):
+        check_times(node.name, node.start, node.end, wall_offset_ns)
     index = {root: NO_PARENT} | {node: position for position, node in enumerate(nodes)}
     threads = {root.thread: 0}
 
