@@ -684,3 +684,25 @@ def test_convert_and_send_refuse_a_time_before_1970_in_one_line(tmp_path, http):
 def test_a_device_time_saved_as_text_is_a_number(tmp_path):
     run = read(saved(tmp_path, own_events(**{names.DEVICE_NS: "5000"})))[-1]
     assert run.annotations[1].attributes[names.DEVICE_NS] == 5000
+
+
+def torch_events(*slices):
+    keys = ("name", "ts", "dur", "pid")
+    return [dict(zip(keys, one, strict=True), ph="X", cat="cpu_op") for one in slices]
+
+
+def test_the_overlapping_steps_of_two_processes_are_a_run_each(tmp_path):
+    events = torch_events(
+        *(("ProfilerStep#1", 0, 20, 1), ("aten::mm", 1, 5, 1)),
+        *(("ProfilerStep#1", 10, 20, 2), ("aten::add", 11, 5, 2)),
+    )
+    assert outline(read(saved(tmp_path, events))) == [
+        *("infer m", "  aten::mm", "infer m", "  aten::add"),
+    ]
+
+
+def test_an_operator_that_ends_as_a_step_begins_is_kept(tmp_path):
+    events = torch_events(("aten::ones", 5, 5, 1), ("ProfilerStep#1", 10, 20, 1))
+    assert outline(read(saved(tmp_path, events))) == [
+        *("infer m (outside any step)", "  aten::ones", "infer m"),
+    ]

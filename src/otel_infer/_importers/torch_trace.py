@@ -41,21 +41,42 @@ def _shapes(args: dict[str, Any]) -> dict[str, str]:
     return {names.INPUT_SHAPES: ", ".join(tensors)} if tensors else {}
 
 
+def _parents(roots: list[Node]) -> dict[Node, Node]:
+    return {node: parent for root in roots for node, parent in descendants(root)}
+
+
 def _attach_kernels(
     roots: list[Node], launches: dict[str, Node], kernels: list[tuple[str, Node]]
 ) -> list[Node]:
     """Put each beneath the operator around its launch. Returns those that have none."""
-    top = Node("", 0, 0, roots[0].thread if roots else kernels[0][1].thread, children=roots)
-    parents, strays = dict(descendants(top)), []
+    parents, strays = _parents(roots), []
     for correlation, kernel in kernels:
         launch = launches.get(correlation)
         if launch is None:
             strays.append(kernel)
             continue
-        launcher = launch if parents[launch] is top else parents[launch]
+        launcher = parents.get(launch, launch)
         launcher.children.append(kernel)
         launcher.own.attributes[names.TIME_KIND] = names.LAUNCH_TIME
     return strays
+
+
+def _beside_steps(roots: list[Node], steps: set[Node]) -> list[Node]:
+    """The outermost nodes that are not steps, nor within one, nor an annotation around one."""
+    parents = _parents(roots)
+    around: set[Node] = set()
+    for node in steps:
+        while node in parents and parents[node] not in around:
+            around.add(node := parents[node])
+    beside, waiting = [], list(roots)
+    for node in waiting:
+        if node in steps:
+            continue
+        if node in around:
+            waiting += node.children
+        else:
+            beside.append(node)
+    return beside
 
 
 def to_trees(slices: list[Slice], model: str) -> list[Tree]:
@@ -87,15 +108,10 @@ def to_trees(slices: list[Slice], model: str) -> list[Tree]:
         return [Tree(made_up_run(roots, model, "pytorch"), model, service(model))]
     starts = [step.start for step in steps]
     outside: list[Node] = []
-    for root in roots:
-        last = steps[bisect_right(starts, root.end) - 1]
-        if root.thread == last.thread and root.start <= last.start <= root.end:
-            # It is a step, or an annotation around steps, beside which there may be more.
-            roots += [] if root.name.startswith("ProfilerStep#") else root.children
-            continue
-        # Such as the backward pass, which has a thread of its own.
-        step = steps[bisect_right(starts, root.start) - 1]
-        (step.children if step.start <= root.start < step.end else outside).append(root)
+    # Such as the backward pass, which has a thread of its own.
+    for node in _beside_steps(roots, set(steps)):
+        step = steps[bisect_right(starts, node.start) - 1]
+        (step.children if step.start <= node.start < step.end else outside).append(node)
     trees = [Tree(as_run(step, model, "pytorch"), model, service(model)) for step in steps]
     if outside:
         rest = f"{model} (outside any step)"
