@@ -706,3 +706,8 @@ def test_an_operator_that_ends_as_a_step_begins_is_kept(tmp_path):
     assert outline(read(saved(tmp_path, events))) == [
         *("infer m (outside any step)", "  aten::ones", "infer m"),
     ]
+
+
+def test_otlp_lines_gathered_into_an_array_are_read(tmp_path):
+    requests = [otlp(span("GET", 1, 0, 0, 9)), otlp(span("call", 2, 1, 1, 8))]
+    assert outline(read(saved(tmp_path, requests))) == ["GET", "  call"]

@@ -86,7 +86,10 @@ class ProfileFile:
             raise stream.error(f"not {_FORMATS}" if stream.peek() else "the file is empty")
         recognised = stream.peek() == b"["
         try:
-            if recognised:
+            if otlp_json.is_array_of_requests(stream.head()):
+                for _ in stream.items():
+                    self._read_object(stream)
+            elif recognised:
                 self._read_events(stream)
             while stream.peek() == b"{":
                 recognised |= self._read_object(stream)

@@ -83,6 +83,12 @@ class JsonStream:
             self._expect(b":")
             yield key
 
+    def items(self) -> Iterator[None]:
+        """Steps to each item of the array that comes next. At each, take its `keys` or `value`."""
+        self._expect(b"[")
+        while self._next_in(b"]"):
+            yield
+
     def value(self) -> Any:
         first = self.peek()
         if first and first in b",:]}":

@@ -1,6 +1,7 @@
-"""OTLP JSON: one request, or one a line."""
+"""OTLP JSON: one request, one a line, or an array of them."""
 
 import base64
+import re
 from collections.abc import Iterator
 from typing import Any, Final
 
@@ -19,6 +20,12 @@ KEYS: Final = ("resourceSpans", "resource_spans", "batches")
 AROUND_A_SPAN: Final = b"{[{["
 _KINDS: Final = ("UNSPECIFIED", "INTERNAL", "SERVER", "CLIENT", "PRODUCER", "CONSUMER")
 decode: Final = msgspec.json.Decoder(list[dict[str, Any]]).decode
+
+
+def is_array_of_requests(head: bytes) -> bool:
+    """As `jq --slurp` makes of JSON lines."""
+    first_key = re.match(rb'\[\s*\{\s*"(\w+)"', head)
+    return first_key is not None and first_key[1].decode() in KEYS
 
 
 def _get(message: dict[str, Any], name: str, default: Any = None) -> Any:
