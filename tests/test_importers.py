@@ -711,3 +711,9 @@ def test_an_operator_that_ends_as_a_step_begins_is_kept(tmp_path):
 def test_otlp_lines_gathered_into_an_array_are_read(tmp_path):
     requests = [otlp(span("GET", 1, 0, 0, 9)), otlp(span("call", 2, 1, 1, 8))]
     assert outline(read(saved(tmp_path, requests))) == ["GET", "  call"]
+
+
+@pytest.mark.parametrize("kind", ["chrome", "otlp-json"])
+def test_an_output_named_gz_in_any_case_is_compressed(tmp_path, kind):
+    cli("convert", ORT_SESSION, "--to", kind, "-o", tmp_path / "OUT.GZ")
+    assert b"Softmax" in gzip.decompress((tmp_path / "OUT.GZ").read_bytes())

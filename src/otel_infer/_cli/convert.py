@@ -54,9 +54,10 @@ def _to_chrome(records: list[Record], output: Path, source: Path) -> list[Path]:
 def _to_otlp_json(records: list[Record], output: Path, source: Path) -> list[Path]:
     from otel_infer._exporters.otlp.json_lines import json_lines
 
+    compressed = output.suffix.lower() == ".gz"
     with replacing(output) as file:
         for line in json_lines(records):
-            file.write(zlib.compress(line, wbits=31) if output.suffix == ".gz" else line)
+            file.write(zlib.compress(line, wbits=31) if compressed else line)
     return [output]
 
 
