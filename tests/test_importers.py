@@ -462,6 +462,11 @@ def test_any_odd_value_is_read_or_refused_in_one_line(tmp_path, data):
         (b'[{"ph": "X", "ts"', "cut off before its first whole event"),
         (b"\x1f\x8b" + b"x" * 20, "broken gzip data"),
         (b'[{"args": ' + b"[" * 100_000, "nested deeper than the limit of 200"),
+        (otlp(span("a", 1, 0, 4, 5) | {"status": 2}), "span 1: a field has the wrong type"),
+        (
+            otlp(span("a", 2, 1, 4, 5, infer_operation_type="A", infer_operation_types="AB")),
+            "differ in length",
+        ),
         (otlp(span("a", 1, 0, 5, 4)), "span 1: it ends before it starts"),
         (otlp(span("a", 1, 2, 4, 4), span("b", 2, 1, 4, 4)), "some spans are their own ancestors"),
     ],

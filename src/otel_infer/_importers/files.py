@@ -78,7 +78,11 @@ class ProfileFile:
         try:
             yield
         except _MALFORMED as error:
-            cause = f"{error} is missing" if isinstance(error, KeyError) else one_line(error)
+            cause = one_line(error)
+            if isinstance(error, KeyError):
+                cause = f"{error} is missing"
+            elif isinstance(error, TypeError | AttributeError):
+                cause = f"a field has the wrong type ({cause})"
             raise self._source.error(place(), cause) from None
 
     def _read(self, stream: JsonStream) -> None:

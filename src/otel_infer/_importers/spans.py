@@ -52,6 +52,8 @@ def _job_of(node: Node, jobs: Jobs) -> Job:
     take = node.own.attributes.pop
     kind, size = take(names.OPERATION_TYPE, node.name), take(names.OPERATION_SIZE, 0)
     kinds, sizes = take(names.OPERATION_TYPES, [kind]), take(names.OPERATION_SIZES, [size])
+    if len(kinds) != len(sizes):
+        raise ValueError(f"{names.OPERATION_TYPES} and {names.OPERATION_SIZES} differ in length")
     quantized = take(names.OPERATION_QUANTIZED, False) in (True, "true")
     take(names.MODEL_NAME, None)
     take(names.THREAD_ID, None)
