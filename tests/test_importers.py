@@ -11,14 +11,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import otel_infer as oi
+from otel_infer import _attributes as names
 from otel_infer import analysis
 from otel_infer._exporters.otlp.json_lines import json_lines
-from otel_infer._importers import json_stream, source
+from otel_infer._importers import json_stream, otlp_json, source
 from otel_infer._importers.files import ProfileFile
 from support.models import reshape_model
 from support.needs import need_module
 from support.perfetto import load_slices
-from support.processes import DATA, cli, error_line
+from support.processes import DATA, cli, error_line, python
 from support.receivers import free_port
 from support.spans import tree
 from support.traces import write_runs
@@ -461,6 +462,11 @@ def test_any_odd_value_is_read_or_refused_in_one_line(tmp_path, data):
         (b'[{"ph": "X", "ts"', "cut off before its first whole event"),
         (b"\x1f\x8b" + b"x" * 20, "broken gzip data"),
         (b'[{"args": ' + b"[" * 100_000, "nested deeper than the limit of 200"),
+        (otlp(span("a", 1, 0, 4, 5) | {"status": 2}), "span 1: a field has the wrong type"),
+        (
+            otlp(span("a", 2, 1, 4, 5, infer_operation_type="A", infer_operation_types="AB")),
+            "differ in length",
+        ),
         (otlp(span("a", 1, 0, 5, 4)), "span 1: it ends before it starts"),
         (otlp(span("a", 1, 2, 4, 4), span("b", 2, 1, 4, 4)), "some spans are their own ancestors"),
     ],
@@ -537,3 +543,182 @@ def test_deep_and_non_finite_arguments_convert(tmp_path):
 def test_a_negative_duration_from_onnx_runtime_is_refused(tmp_path):
     with pytest.raises(oi.ProfileError, match="negative duration"):
         read(saved(tmp_path, ORT_SESSION.read_bytes().replace(b'"dur" :33', b'"dur" :-1')))
+
+
+DEEP_PLACES = {
+    "arguments": b'[{"ph": "X", "ts": 1, "args": {"a": "]\\\\", "b": "\\"]", "c": %b}}]',
+    "an unknown field": b'[{"ph": "X", "ts": 1, "other": %b}, {"ph": "X", "ts": 2}]',
+    "a header": b'{"other": %b, "traceEvents": [{"ph": "X", "ts": 1}]}',
+    "ONNX Runtime": b'[{"cat": "Session", "name": "model_run", "args": {"other": %b}}]',
+    "OTLP": json.dumps(otlp(span("a", 1, 0, 0, 1) | {"other": "@"}))
+    .encode()
+    .replace(b'"@"', b"%b"),
+}
+
+
+@pytest.mark.parametrize("place", DEEP_PLACES)
+def test_nesting_has_one_limit_wherever_it_is(tmp_path, place):
+    def nested(levels):
+        return saved(tmp_path, DEEP_PLACES[place] % (b"[" * levels + b"]" * levels))
+
+    assert len(read(nested(194))) == 1
+    for levels in (201, 985):
+        with pytest.raises(oi.ProfileError, match="nested deeper than the limit of 200"):
+            read(nested(levels))
+
+
+def test_nesting_cannot_overflow_the_stack_under_a_raised_recursion_limit(tmp_path):
+    path = saved(tmp_path, DEEP_PLACES["arguments"] % (b"[" * 400_000 + b"]" * 400_000))
+    code = """
+        import sys
+        from otel_infer import analysis
+        sys.setrecursionlimit(10**6)
+        analysis.analyze(sys.argv[1])
+    """
+    assert "nested deeper than the limit of 200" in python(code, path, check=False).stderr
+
+
+def test_brackets_within_names_are_not_nesting(tmp_path):
+    name = '\\"[{' * 300
+    (run,) = read(saved(tmp_path, [{"ph": "X", "name": name, "ts": 1}]))
+    assert run.jobs[0].name == name
+
+
+def test_each_of_many_json_lines_is_decoded_once(tmp_path, monkeypatch):
+    lines = [json.dumps(otlp(span("a", n, 0, 0, 1))) for n in range(1, 501)]
+    path, sizes, decode = saved(tmp_path, "\n".join(lines).encode()), [], otlp_json.decode
+    monkeypatch.setattr(otlp_json, "decode", lambda text: sizes.append(len(text)) or decode(text))
+    assert len(read(path)) == 500
+    assert sum(sizes) < 4 * path.stat().st_size
+
+
+def test_a_compressed_trace_whose_writer_was_killed_at_any_byte_keeps_its_runs(configure, tmp_path):
+    path, states = tmp_path / "t.json.gz", []
+    telemetry = configure(chrome_trace=path)
+    for _ in range(3):
+        with telemetry.run("m") as run, run.job(oi.Job("a")):
+            pass
+        assert telemetry.flush()
+        states.append(path.read_bytes())
+    before, after = states[1:]
+    for written in range(before.rindex(b"\x1f\x8b\x08"), len(after) + 1):
+        # A write begins over the end that the last one left.
+        lines = outline(read(saved(tmp_path, after[:written] + before[written:])))
+        assert lines[:4] == ["infer m", "  a"] * 2
+    assert len(lines) == 6
+    torn = saved(tmp_path, after[: len(before) - 6] + before[-6:])
+    assert "cut off" in cli("convert", torn, "--to", "chrome", "-o", tmp_path / "out").stderr
+    assert outline(read(tmp_path / "out")) == ["infer m", "  a"] * 2
+
+
+@pytest.mark.parametrize("kind", ["chrome", "otlp"])
+def test_the_run_that_a_cut_fell_in_is_the_one_left_out(configure, tmp_path, kind):
+    with configure(chrome_trace=tmp_path / "t.json") as telemetry, telemetry.run("outer") as run:
+        with run.job(oi.Job("first")), telemetry.run("inner"):
+            pass
+        with run.job(oi.Job("lost")):
+            pass
+    content = (tmp_path / "t.json").read_bytes()
+    if kind == "otlp":
+        content = b"".join(json_lines(reversed(read(tmp_path / "t.json"))))
+    report = analysis.analyze(saved(tmp_path, content[: content.index(b"lost")]))
+    assert [model.name for model in report.models] == ["inner"]
+
+
+def own_events(**changes):
+    """Format 1's sample, with the last job's arguments changed."""
+    events = json.loads((DATA / "formats" / "trace-1.json").read_text())
+    [event for event in events if event.get("cat") == "job"][-1]["args"].update(changes)
+    return events
+
+
+def ort_runs(*times):
+    return [{"cat": "Session", "name": "model_run", "ts": ts, "dur": dur} for ts, dur in times]
+
+
+def chrome_with_base(base):
+    return {"baseTimeNanoseconds": base, "traceEvents": [{"ph": "X", "ts": -3 * 10**15}]}
+
+
+LATE_LAUNCH = [
+    {"ph": "X", "cat": "cuda_runtime", "ts": 17 * 10**14, "dur": 1, "args": {"correlation": 1}},
+    {"ph": "X", "cat": "cpu_op", "ts": 17 * 10**14, "dur": 2},
+    {"ph": "X", "cat": "kernel", "name": "gemm", "ts": -5, "dur": 1, "args": {"correlation": 1}},
+]
+BEFORE_1970 = {"otel.events": [{"name": "e", "time_unix_ns": "-1", "attributes": {}}]}
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        (ort_runs((0, 2**64)), "ts or dur is out of range"),
+        (ort_runs((-(2**63), 1)), "ts or dur is out of range"),
+        (ort_runs((0, 1), (3 * 10**15, 1)), "a time of 'infer m' is out of range"),
+        (LATE_LAUNCH, "a time of 'gemm' is out of range"),
+        (chrome_with_base(10**19), "a time of 'infer m' is out of range"),
+        (chrome_with_base("n/a"), "baseTimeNanoseconds is 'n/a', not a whole number"),
+        ([{"ph": "X", "ts": 2**64}], "event 1: its ts is out of range"),
+        ([{"ph": "X", "ts": None}], "event 1: it has no ts"),
+        (own_events(**BEFORE_1970), "time_unix_ns is out of range"),
+        (own_events(**{"infer.operation.size": "big"}), "size is 'big', not a whole number"),
+        (own_events(**{names.DEVICE_NS: -1}), f"{names.DEVICE_NS} is out of range"),
+        (own_events(span_id="xyz"), "'xyz' is not an id"),
+        (otlp(span("a", 1, 0, -1, 4)), "span 1: startTimeUnixNano is out of range"),
+        (otlp(span("a", 1, 0, 1, 2**64)), "span 1: endTimeUnixNano is out of range"),
+        (otlp(span("a", 1, 0, "n/a", 4)), "startTimeUnixNano is 'n/a', not a whole number"),
+        (otlp(span("a", 1, 0, 0, 17 * 10**17)), "span 1: it has no startTimeUnixNano"),
+        (otlp(span("a", 1, 0, 1, 2) | {"kind": "odd"}), "'odd' is none of UNSPECIFIED"),
+        (otlp(span("a", 1, 0, 1, 2) | {"spanId": 7}), "'7' is not an id of 8 bytes"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_number_that_cannot_be_exported_is_refused_by_name(tmp_path, content, said):
+    with pytest.raises(oi.ProfileError) as caught:
+        read(saved(tmp_path, content))
+    assert said in str(caught.value)
+
+
+def test_convert_and_send_refuse_a_time_before_1970_in_one_line(tmp_path, http):
+    path, out = saved(tmp_path, ort_runs((0, 1), (3 * 10**15, 1))), tmp_path / "out"
+    assert "before 1970" in error_line("convert", path, "--to", "otlp-json", "-o", out)
+    assert "before 1970" in error_line("send", path, "--otlp-endpoint", http.endpoint)
+    assert not out.exists()
+    assert not http.spans
+
+
+def test_a_device_time_saved_as_text_is_a_number(tmp_path):
+    run = read(saved(tmp_path, own_events(**{names.DEVICE_NS: "5000"})))[-1]
+    assert run.annotations[1].attributes[names.DEVICE_NS] == 5000
+
+
+def torch_events(*slices):
+    keys = ("name", "ts", "dur", "pid")
+    return [dict(zip(keys, one, strict=True), ph="X", cat="cpu_op") for one in slices]
+
+
+def test_the_overlapping_steps_of_two_processes_are_a_run_each(tmp_path):
+    events = torch_events(
+        *(("ProfilerStep#1", 0, 20, 1), ("aten::mm", 1, 5, 1)),
+        *(("ProfilerStep#1", 10, 20, 2), ("aten::add", 11, 5, 2)),
+    )
+    assert outline(read(saved(tmp_path, events))) == [
+        *("infer m", "  aten::mm", "infer m", "  aten::add"),
+    ]
+
+
+def test_an_operator_that_ends_as_a_step_begins_is_kept(tmp_path):
+    events = torch_events(("aten::ones", 5, 5, 1), ("ProfilerStep#1", 10, 20, 1))
+    assert outline(read(saved(tmp_path, events))) == [
+        *("infer m (outside any step)", "  aten::ones", "infer m"),
+    ]
+
+
+def test_otlp_lines_gathered_into_an_array_are_read(tmp_path):
+    requests = [otlp(span("GET", 1, 0, 0, 9)), otlp(span("call", 2, 1, 1, 8))]
+    assert outline(read(saved(tmp_path, requests))) == ["GET", "  call"]
+
+
+@pytest.mark.parametrize("kind", ["chrome", "otlp-json"])
+def test_an_output_named_gz_in_any_case_is_compressed(tmp_path, kind):
+    cli("convert", ORT_SESSION, "--to", kind, "-o", tmp_path / "OUT.GZ")
+    assert b"Softmax" in gzip.decompress((tmp_path / "OUT.GZ").read_bytes())

@@ -22,7 +22,7 @@ from otel_infer._importers import (
 )
 from otel_infer._importers.json_stream import CutOffError, JsonStream
 from otel_infer._importers.source import Source
-from otel_infer._importers.tree import EARLIEST_UNIX_NS, Tree, to_record
+from otel_infer._importers.tree import EARLIEST_UNIX_NS, Tree, to_record, whole_number
 from otel_infer._records import Record
 from otel_infer._runtimes.onnxruntime import profile
 from otel_infer._text import encodable, one_line
@@ -78,7 +78,11 @@ class ProfileFile:
         try:
             yield
         except _MALFORMED as error:
-            cause = f"{error} is missing" if isinstance(error, KeyError) else one_line(error)
+            cause = one_line(error)
+            if isinstance(error, KeyError):
+                cause = f"{error} is missing"
+            elif isinstance(error, TypeError | AttributeError):
+                cause = f"a field has the wrong type ({cause})"
             raise self._source.error(place(), cause) from None
 
     def _read(self, stream: JsonStream) -> None:
@@ -86,7 +90,10 @@ class ProfileFile:
             raise stream.error(f"not {_FORMATS}" if stream.peek() else "the file is empty")
         recognised = stream.peek() == b"["
         try:
-            if recognised:
+            if otlp_json.is_array_of_requests(stream.head()):
+                for _ in stream.items():
+                    self._read_object(stream)
+            elif recognised:
                 self._read_events(stream)
             while stream.peek() == b"{":
                 recognised |= self._read_object(stream)
@@ -166,22 +173,27 @@ class ProfileFile:
             slices, self._model, self._model_was_given, self._source.cut_off
         )
 
+    def _written_last(self, trees: list[Tree]) -> Tree:
+        """Runs with ids are written as they end, so it need not be the last to have begun."""
+        if trees[-1].context is None:
+            return trees[-1]
+        node = self._otlp.spans[-1].node if self._otlp.spans else self._chrome.last_read()
+        return next((tree for tree in reversed(trees) if tree.holds(node)), trees[-1])
+
     def _make_records(self) -> Iterator[Record]:
         if self._onnxruntime is not None:
             self.placed_at_present = True
             yield from self._onnxruntime.records(time.time_ns())
             return
         trees = sorted(self._trees(), key=lambda tree: (tree.root.start, tree.root.end, tree.model))
-        offset = int(self._header.get("baseTimeNanoseconds", 0))
+        offset = whole_number(self._header.get("baseTimeNanoseconds", 0), "baseTimeNanoseconds")
         if trees and trees[0].context is None and trees[0].root.start + offset < EARLIEST_UNIX_NS:
             self.placed_at_present = True
             offset = time.time_ns() - max(tree.root.end for tree in trees)
-        if trees and self._source.cut_off and not trees[-1].is_load:
+        if trees and self._source.cut_off and not (last := self._written_last(trees)).is_load:
             # Nothing tells whether all of its jobs were written.
-            trees[-1].root.own.attributes[names.UNFINISHED] = True
+            last.root.own.attributes[names.UNFINISHED] = True
         for tree in trees:
-            if not 0 <= tree.root.start + offset <= tree.root.end + offset < 2**63:
-                raise ValueError("a time is out of range")
             if self.placed_at_present:
                 tree.root.own.attributes[names.PLACED_AT_IMPORT] = True
             yield to_record(tree, offset)
