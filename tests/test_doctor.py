@@ -12,6 +12,11 @@ from support.spans import tree
 each_transport = pytest.mark.parametrize("kind", [HttpReceiver, GrpcReceiver])
 
 
+@pytest.fixture(autouse=True)
+def _grpc_logs_as_for_a_user(monkeypatch):
+    monkeypatch.delenv("GRPC_VERBOSITY")
+
+
 def likely_cause(endpoint, protocol, **variables):
     result = cli(
         "doctor",
@@ -23,6 +28,7 @@ def likely_cause(endpoint, protocol, **variables):
         check=False,
     )
     assert result.returncode == 1, result.stdout + result.stderr
+    assert result.stderr == ""
     return re.search(r"likely cause +(.*)", result.stdout)[1]
 
 

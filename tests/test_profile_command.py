@@ -188,7 +188,10 @@ def test_undelivered_spans_fail_the_command_after_the_report(model):
         (["tiny.onnx", "--input", "y=doubles.npy"], "no such input; the model has x, shape"),
         (["tiny.onnx", "--input", "x=doubles.npy"], "holds float64; the model takes float32"),
         (["tiny.onnx", "--input", "x=square.npy"], "has shape [2, 2]; the model takes ['n']"),
-        (["tiny.onnx", "--input", "x=broken.onnx"], "cannot read broken.onnx as a .npy file"),
+        (
+            ["tiny.onnx", "--input", "x=broken.onnx"],
+            "cannot read broken.onnx as a .npy file: it is not one",
+        ),
         (["tiny.onnx", "--provider", "abacus"], "--provider abacus: this ONNX Runtime has only"),
         (["tiny.onnx", "--runs", "0"], "Invalid value for '--runs'"),
         (["tiny.onnx", "--out", "broken.onnx"], "--out: cannot write in broken.onnx"),

@@ -1,3 +1,4 @@
+import contextlib
 import csv
 import io
 import json
@@ -211,3 +212,32 @@ def test_a_slow_tail_is_a_regression_and_more_failures_are_said(tmp_path):
         "model: more runs fail, 0 before and 1 after"
         in analysis.compare(good, tmp_path / "c.json").warnings
     )
+
+
+def two_models(path, failing=""):
+    with oi.configure(chrome_trace=path) as telemetry:
+        for model in "ab" * 20:
+            with contextlib.suppress(KeyError), telemetry.run(model):
+                if model in failing:
+                    raise KeyError
+    return path
+
+
+def test_a_model_that_always_fails_is_not_called_gone_or_paired_with_another(tmp_path):
+    both, only_a, only_b = (two_models(tmp_path / f"{x}_.json", x) for x in ("", "b", "a"))
+    assert "b: every run fails after" in analysis.compare(both, only_a).warnings
+    assert "b: every run fails before" in analysis.compare(only_a, both).warnings
+    with pytest.raises(oi.ProfileError, match="no model is in both"):
+        analysis.compare(only_a, only_b)
+
+
+def test_time_in_no_job_is_not_counted_as_a_job(tmp_path):
+    before, after = (write_runs(tmp_path / f"{n}.json", [{"a": n, "b": 5}] * 30) for n in (10, 20))
+    assert "1 of 2 jobs changed" in cli("diff", before, after).stdout
+
+
+def test_a_folder_with_more_traces_than_are_read_earns_a_warning(tmp_path):
+    write_runs(tmp_path / "trace.json", [{"a": 1}])
+    assert cli("report", tmp_path).stderr == ""
+    write_runs(tmp_path / "trace.pid7.json", [{"a": 1}])
+    assert "1 rotated or other processes' traces are not read" in cli("report", tmp_path).stderr

@@ -138,15 +138,18 @@ def _compare(
 
 def make_comparison(before: Samples, after: Samples, limit: float | None) -> Comparison:
     old, new = ({n: m for n, m in side.models.items() if m.durations} for side in (before, after))
-    if len(old) == len(new) == 1:
+    if len(old) == len(new) == 1 and not before.models.keys() & after.models.keys():
         old = dict(zip(new, old.values(), strict=True))  # Often named after their files.
     if not old.keys() & new.keys():
         found = [", ".join(side) or "no successful run" for side in (old, new)]
         raise ProfileError(f"no model is in both: the first has {found[0]}; the second {found[1]}")
     warnings = [*before.warnings, *after.warnings]
-    warnings += [
-        f"{name}: {'new' if name in new else 'gone'}" for name in sorted(old.keys() ^ new.keys())
-    ]
+    for name in sorted(old.keys() ^ new.keys()):
+        side, other = ("before", before) if name in new else ("after", after)
+        if name in other.models and other.models[name].failures:
+            warnings.append(f"{name}: every run fails {side}")
+        else:
+            warnings.append(f"{name}: {'new' if name in new else 'gone'}")
     models = [_compare(name, old[name], new[name], limit, warnings) for name in new if name in old]
     regressed = any(change.over_limit for model in models for change in (model.run, *model.jobs))
     return Comparison(models, warnings, regressed)

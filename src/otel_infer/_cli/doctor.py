@@ -105,6 +105,7 @@ def _send_test_trace(settings: Settings, otlp: OtlpSettings) -> tuple[bool, list
 @otlp_options
 def doctor(**arguments: str | None) -> None:
     """Find out why no spans arrive. Exits with 1 if none would."""
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # The diagnosis fails handshakes on purpose.
     sources = Sources()
     settings = read_settings(arguments, False, sources)
     _section("Settings", list(_setting_rows(settings, sources)))

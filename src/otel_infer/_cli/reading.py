@@ -45,6 +45,10 @@ def terminal_width() -> int:
 def reading(paths: Sequence[Path]) -> Iterator[Callable[[int], None]]:
     from otel_infer._importers.files import resolve
 
+    for folder in filter(Path.is_dir, paths):
+        if others := len(list(folder.glob("trace.*.json"))):
+            unread = f"{others} rotated or other processes' traces are not read"
+            print_warnings([f"{folder}: {unread}; name them, as in {folder / 'trace*.json'}"])
     # Millions of objects that all stay alive would have the collector walk them again and again.
     gc.disable()
     size = sum(file.stat().st_size for file in map(resolve, paths) if file.exists())

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Final, NamedTuple
 
+from otel_infer._analysis.breakdown import UNACCOUNTED
 from otel_infer._analysis.comparison import Comparison
 from otel_infer._analysis.report import ModelReport, Row, SlowRuns
 from otel_infer._reports.units import duration
@@ -163,6 +164,5 @@ def comparison_sections(comparison: Comparison, top: int) -> Iterator[Section]:
             "Changes, by effect on the run", columns, rows, _rest(len(shown), len(changed))
         )
         counts = f"{model.runs_before} runs before, {model.runs_after} after"
-        yield Section(
-            model.name, f"{counts}; {len(changed)} of {len(model.jobs)} jobs changed", [table]
-        )
+        some, of = (sum(job.name != UNACCOUNTED for job in jobs) for jobs in (changed, model.jobs))
+        yield Section(model.name, f"{counts}; {some} of {of} jobs changed", [table])

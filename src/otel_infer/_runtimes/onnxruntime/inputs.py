@@ -86,6 +86,8 @@ def _load(declared: Any, path: Path, sizes: dict[str, int]) -> NDArray[Any]:
             array: NDArray[Any] = np.lib.format.read_array(file, allow_pickle=False)
     except Exception as error:  # NumPy's header parser raises several kinds.
         cause = one_line(error)
+        if "magic string" in cause:
+            cause = "it is not one; write it with numpy.save"
         raise ConfigurationError(f"{place}: cannot read {path} as a .npy file: {cause}") from None
 
     dtype = _dtype(declared)
