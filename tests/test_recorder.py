@@ -18,6 +18,7 @@ from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_a
 import otel_infer as oi
 from otel_infer._recording import twin
 from otel_infer._recording.settle import settle
+from otel_infer._recording.twin.skim import SKIMMED_TIMES
 from otel_infer._records import ENTRY
 from otel_infer._threads import Thread, current_thread
 
@@ -48,6 +49,9 @@ class Driver:
             job, length, parent, thread = argument
             now = time.monotonic_ns()
             return recorder.add(job, now - length, now, parent, thread)
+        if method == "add_skimmed":
+            times = b"".join(SKIMMED_TIMES.pack(ts, dur, 0) for _, ts, dur in argument)
+            return recorder.add_skimmed(tuple(row[0] for row in argument), times, 7, OTHER_THREAD)
         if method == "tally":
             return recorder.tally(argument, 5, 12), [
                 row[:2] + row[3:] for row in recorder.timings()
@@ -67,6 +71,7 @@ class Driver:
 
 jobs = st.sampled_from([*JOBS, *JOBS, None, "a", 3])
 indexes = st.integers(-2, 13) | st.just(2**80)
+micros = st.sampled_from([0, 5, -1, 10**15])
 added = st.tuples(
     jobs,
     st.sampled_from([0, -1, 10**12, 2**70]),
@@ -78,6 +83,7 @@ calls = st.one_of(
     st.tuples(st.sampled_from(["begin", "end"]), st.sampled_from(JOBS)),
     st.tuples(st.sampled_from(["close", "stacked_within"]), indexes),
     st.tuples(st.just("add"), added),
+    st.tuples(st.just("add_skimmed"), st.lists(st.tuples(jobs, micros, micros), max_size=3)),
     st.tuples(
         st.sampled_from(["innermost", "open_entries", "has_room"] * 5 + ["finish"]), st.just(...)
     ),
@@ -211,6 +217,7 @@ def test_the_c_core_leaks_no_references(c_core):
                 driver.call(*call)
             for times in ((1, 2), (2, 1), (0, 2**70)):
                 driver.recorder.add(job, *times, None, thread)
+            driver.recorder.add_skimmed((job, text), bytes(48), 0, thread)
             with event, event:
                 (
                     driver.recorder.stacked_within(0),

@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 
 import pytest
 from hypothesis import given, settings
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 
 from otel_infer._jobs import span_attributes
 from otel_infer._runtimes.onnxruntime import profile, repeats
+from otel_infer._runtimes.onnxruntime.placing import complete_run
 from support.processes import DATA
 
 REAL = {path.name: path.read_bytes() for path in sorted((DATA / "onnxruntime").glob("*.json"))}
@@ -58,6 +60,33 @@ def test_a_change_to_any_field_that_is_read_is_noticed(reader, field):
     assert described(reader.runs(changed)) == decoded(changed) != first
 
 
+@pytest.mark.parametrize(
+    ("name", "change", "stays"),
+    [
+        ("ort_mlp_run.json", b"", True),
+        ("ort_mlp_run.json", b"1", False),  # One node is on another thread.
+        ("ort_loop_if_run.json", b"", False),
+        ("ort_mlp_session.json", b"", False),
+    ],
+)
+def test_a_run_that_stays_skimmed_gives_the_same_spans(captured, core, reader, name, change, stays):
+    content, shown = REAL[name].replace(b'"tid" :', b'"tid" :' + change, 1), []
+    for may in (False, True):
+        profiled = reader.runs(content, may_stay_skimmed=may)[-1]
+        assert (profiled.skimmed is not None) == (may and stays)
+        with captured.telemetry.run("m") as run:
+            run._defer()
+            time.sleep((profiled.end - profiled.start) / 1e9 + 0.001)
+        complete_run(run, profiled, None, None)
+        whole, *jobs = captured.spans
+        origin = whole.start_time
+        shown.append(
+            [(s.name, s.attributes, s.start_time - origin, s.end_time - origin) for s in jobs]
+        )
+        captured.clear()
+    assert shown[0] == shown[1] != []
+
+
 def test_no_unfinished_file_passes_for_a_repeat(c_core):
     whole = SMALL.rstrip()
     assert c_core.skim_profile(whole) is not None
@@ -93,11 +122,11 @@ def test_whatever_decodes_is_read_the_same(reader, edits):
 def test_the_smallest_events_fit(c_core):
     content = b"[%b]" % b",".join([b'{"ts":1,"dur":2,"tid":3}'] * 500)
     _, times = c_core.skim_profile(content)
-    assert set(repeats._TIMES.iter_unpack(times)) == {(1, 2, 3)}
+    assert set(repeats.SKIMMED_TIMES.iter_unpack(times)) == {(1, 2, 3)}
 
 
 def test_what_is_remembered_is_bounded(reader, monkeypatch):
     monkeypatch.setattr(repeats, "_OUTLINE_BYTES_KEPT", 2000)
     for number in range(100):
         reader.runs(SMALL.replace(b"_kernel_time", b"%d_kernel_time" % number))
-    assert 0 < sum(map(len, reader._meanings)) <= 2000
+    assert 0 < sum(map(len, reader._known)) <= 2000

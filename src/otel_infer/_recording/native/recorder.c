@@ -168,6 +168,23 @@ static PyObject *Recorder_close(Recorder *self, PyObject *argument)
     Py_RETURN_FALSE;
 }
 
+static inline Py_ssize_t add_entry(Recorder *self, PyObject *job, int64_t start, int64_t end,
+                                   int32_t parent, Py_ssize_t thread, int64_t now)
+{
+    Entry *entry = append(self, job, parent, thread);
+    if (entry == NULL)
+        return NOT_RECORDED;
+    entry->start = start;
+    entry->end = end;
+    int64_t earliest = parent < 0 ? self->start_ns : self->entries[parent].start;
+    int64_t latest = parent < 0 ? STILL_OPEN : self->entries[parent].end;
+    if (start < earliest || end > (latest != STILL_OPEN ? latest : now))
+        self->tidy = 0;
+    if (end > self->latest_end)
+        self->latest_end = end;
+    return self->count - 1;
+}
+
 static PyObject *Recorder_add(Recorder *self, PyObject *args)
 {
     PyObject *job, *start_object, *end_object, *parent_object, *thread_object;
@@ -192,19 +209,37 @@ static PyObject *Recorder_add(Recorder *self, PyObject *args)
         parent = innermost(self, caller);
     else if (parent < NO_PARENT || parent >= self->count)
         return index_or_error(misuse(self, "parent", job));
+    return index_or_error(add_entry(self, job, start, end, (int32_t)parent, thread, now_ns()));
+}
 
-    Entry *entry = append(self, job, (int32_t)parent, thread);
-    if (entry == NULL)
-        return index_or_error(NOT_RECORDED);
-    entry->start = start;
-    entry->end = end;
-    int64_t earliest = parent < 0 ? self->start_ns : self->entries[parent].start;
-    int64_t latest = parent < 0 ? STILL_OPEN : self->entries[parent].end;
-    if (start < earliest || end > (latest != STILL_OPEN ? latest : now_ns()))
-        self->tidy = 0;
-    if (end > self->latest_end)
-        self->latest_end = end;
-    return index_or_error(self->count - 1);
+static PyObject *Recorder_add_skimmed(Recorder *self, PyObject *args)
+{
+    PyObject *jobs, *times, *thread_object;
+    long long origin;
+    if (!PyArg_ParseTuple(args, "O!SLO", &PyTuple_Type, &jobs, &times, &origin, &thread_object))
+        return NULL;
+    int64_t row[3]; /* ts, dur, tid */
+    if (PyBytes_GET_SIZE(times) != PyTuple_GET_SIZE(jobs) * (Py_ssize_t)sizeof(row)) {
+        PyErr_SetString(PyExc_ValueError, "there must be as many times as jobs");
+        return NULL;
+    }
+    Py_ssize_t thread = thread_index(self, thread_object);
+    if (thread < 0)
+        return NULL;
+    int64_t now = now_ns();
+    for (Py_ssize_t at = 0; at < PyTuple_GET_SIZE(jobs) && !self->finished; at++) {
+        PyObject *job = PyTuple_GET_ITEM(jobs, at);
+        if (!PyObject_TypeCheck(job, self->job_type))
+            continue;
+        memcpy(row, PyBytes_AS_STRING(times) + at * (Py_ssize_t)sizeof(row), sizeof(row));
+        int64_t start = (int64_t)((uint64_t)origin + (uint64_t)row[0] * 1000);
+        int64_t end = (int64_t)((uint64_t)start + (uint64_t)row[1] * 1000);
+        if (start != STILL_OPEN && start <= end)
+            add_entry(self, job, start, end, NO_PARENT, thread, now);
+        else if (misuse(self, "times", job) == FAILED)
+            return NULL;
+    }
+    Py_RETURN_NONE;
 }
 
 static PyObject *Recorder_innermost(Recorder *self, PyObject *Py_UNUSED(none))
@@ -335,6 +370,7 @@ static PyMethodDef methods[] = {
     {"find", (PyCFunction)Recorder_find, METH_O, NULL},
     {"close", (PyCFunction)Recorder_close, METH_O, NULL},
     {"add", (PyCFunction)Recorder_add, METH_VARARGS, NULL},
+    {"add_skimmed", (PyCFunction)Recorder_add_skimmed, METH_VARARGS, NULL},
     {"innermost", (PyCFunction)Recorder_innermost, METH_NOARGS, NULL},
     {"entry", (PyCFunction)Recorder_entry, METH_O, NULL},
     {"stacked_within", (PyCFunction)Recorder_stacked_within, METH_O, NULL},

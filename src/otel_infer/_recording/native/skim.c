@@ -88,7 +88,7 @@ static Cursor past_event(Cursor at, char **outline, char **times)
     int64_t numbers[NAME] = {0};
     for (int field = TS; field < NAME; field++) {
         Text text = found[field];
-        if (text.size == 0 || text.size > 18 || *text.start < '0' || *text.start > '9')
+        if (text.size == 0 || text.size > 15 || *text.start < '0' || *text.start > '9')
             return NULL;
         for (size_t digit = 0; digit < text.size; digit++)
             numbers[field] = numbers[field] * 10 + (text.start[digit] - '0');

@@ -2,7 +2,6 @@
 
 import struct
 from collections.abc import Sequence
-from functools import cache
 from typing import Final
 
 from otel_infer._ids import job_span_id, job_span_ids
@@ -49,18 +48,22 @@ def encode_otlp(
     An entry whose prepared part is None is left out.
     """
     pack, fixed = _OTLP_IDS_AND_TIMES.pack, len(common) + _OTLP_IDS_AND_TIMES.size
-    head = cache(lambda size: b"\x12" + varint(fixed + size) + common)
-    parent_id = cache(lambda parent: job_span_id(run_span_id, parent).to_bytes(8))
+    heads: dict[int, bytes] = {}
     parts: list[bytes] = []
+    last_parent, parent_id = None, b""
     for span_id, own, (start, end, parent, thread) in _rows(entries, prepared, first, run_span_id):
-        if own is not None:
-            start, end = start + offset_ns & _MASK, end + offset_ns & _MASK
-            own += per_thread[thread]
-            ids = span_id.to_bytes(8)
-            packed = pack(
-                b"\x12\x08", ids, b"\x22\x08", parent_id(parent), b"\x39", start, b"\x41", end
-            )
-            parts += (head(len(own)), packed, own)
+        if own is None:
+            continue
+        if parent != last_parent:
+            last_parent, parent_id = parent, job_span_id(run_span_id, parent).to_bytes(8)
+        tail = per_thread[thread]
+        size = len(own) + len(tail)
+        if size not in heads:
+            heads[size] = b"\x12" + varint(fixed + size) + common
+        start, end = start + offset_ns & _MASK, end + offset_ns & _MASK
+        ids = span_id.to_bytes(8)
+        packed = pack(b"\x12\x08", ids, b"\x22\x08", parent_id, b"\x39", start, b"\x41", end)
+        parts += (heads[size], packed, own, tail)
     return b"".join(parts)
 
 

@@ -8,6 +8,7 @@ from time import monotonic_ns
 from typing import Any, Final
 
 from otel_infer._jobs import Job
+from otel_infer._recording.twin.skim import SKIMMED_TIMES
 from otel_infer._records import ENTRY, NO_PARENT
 from otel_infer._threads import Thread
 
@@ -173,6 +174,19 @@ class Recorder:
             self._jobs.append(job)
             self._entries.append([start_ns, end_ns, parent, thread_index])
             return index
+
+    def add_skimmed(
+        self, jobs: tuple[object, ...], times: bytes, origin_ns: int, thread: Thread, /
+    ) -> None:
+        """Append outermost entries, with times from `skim_profile`. What is no job is skipped."""
+        if len(times) != len(jobs) * SKIMMED_TIMES.size:
+            raise ValueError("there must be as many times as jobs")
+        with self._lock:
+            self._thread_index(thread)
+            for job, (ts, dur, _) in zip(jobs, SKIMMED_TIMES.iter_unpack(times), strict=True):
+                if isinstance(job, self._job_type) and not self._finished:
+                    start_ns = origin_ns + ts * 1000
+                    self.add(job, start_ns, start_ns + dur * 1000, NO_PARENT, thread)
 
     def innermost(self) -> int:
         """The entry that a job begun now, by this caller, would be a child of."""

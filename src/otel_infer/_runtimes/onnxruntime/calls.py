@@ -64,21 +64,19 @@ class TracedModel:
             type(options) is onnxruntime.RunOptions and not self.switch.is_on(options)
         )
 
-    def read(self, folder: str, thread_id: int, longest_ns: int) -> profile.ProfiledRun | None:
-        """Other runs that shared the caller's options may have left files here too."""
-        files = [f"{folder}/{name}" for name in sorted(os.listdir(folder))]
+    def read(
+        self, folder: str, thread_id: int, longest_ns: int, plain: bool
+    ) -> profile.ProfiledRun | None:
+        """Other runs that shared the caller's options may have left files here too.
+
+        Nobody needs the nodes of a `plain` run one by one.
+        """
+        files = sorted(os.listdir(folder))
         for file in files:
-            size = os.stat(file).st_size
-            if size > _HUGE_BYTES:
-                seconds = _BACK_OFF_SECONDS * size / _HUGE_BYTES
-                self._backed_off_until = time.monotonic() + seconds
-                message = "a run of %r wrote a profile of %d MiB; none is profiled for %.0f s"
-                warn(message, self.name, size >> 20, seconds)
-            if not 0 < size <= _UNREADABLE_BYTES:
+            if not (content := self._content(f"{folder}/{file}")):
                 continue
             try:
-                with open(file, "rb", buffering=0) as opened:
-                    runs = self._reader.runs(opened.readall())
+                runs = self._reader.runs(content, may_stay_skimmed=plain)
             except ValueError as error:
                 if len(files) == 1:  # Otherwise it is likely to be another's, still unfinished.
                     warn("a profile of %r cannot be read: %s", self.name, one_line(error))
@@ -88,6 +86,19 @@ class TracedModel:
                 if (alone or run.thread_id == thread_id) and run.end - run.start <= longest_ns:
                     return run
         return None
+
+    def _content(self, path: str) -> bytes:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            size = os.fstat(descriptor).st_size
+            if size > _HUGE_BYTES:
+                seconds = _BACK_OFF_SECONDS * size / _HUGE_BYTES
+                self._backed_off_until = time.monotonic() + seconds
+                message = "a run of %r wrote a profile of %d MiB; none is profiled for %.0f s"
+                warn(message, self.name, size >> 20, seconds)
+            return os.read(descriptor, size) if size <= _UNREADABLE_BYTES else b""
+        finally:
+            os.close(descriptor)
 
 
 class Call:
@@ -142,7 +153,8 @@ class Call:
         profiled, spans = None, self.run._spans
         try:
             if properly and spans is not None:
-                profiled = self._model.read(folder, thread_id, spans.end_ns - spans.start_ns)
+                plain = error is None and not self.run._subject.observers
+                profiled = self._model.read(folder, thread_id, spans.end_ns - spans.start_ns, plain)
         finally:
             scratch.release_folder(folder, reusable=profiled is not None and not self._borrows)
             complete_run(self.run, profiled, None, error)

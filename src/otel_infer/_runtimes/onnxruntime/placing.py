@@ -2,6 +2,7 @@
 
 from otel_infer import _attributes as names
 from otel_infer._observers.failures import error_message
+from otel_infer._observers.spans import SpanObserver
 from otel_infer._run import Run
 from otel_infer._runtimes.onnxruntime.profile import ProfiledRun
 from otel_infer._threads import Thread
@@ -12,16 +13,25 @@ def complete_run(
 ) -> None:
     """`origin_unix_ns` is the zero of the profile's clock, where that is known."""
     spans = run._spans
-    if spans is None or profiled is None or not profiled.nodes:
+    if spans is None or profiled is None or not (profiled.nodes or profiled.skimmed):
         run._complete({})
         return
-    last_end = max(profiled.end, profiled.nodes[-1][1])
+    last_end = max(profiled.end, profiled.nodes[-1][1]) if profiled.nodes else profiled.end
     earliest, latest = spans.start_ns - profiled.start, spans.end_ns - last_end
     origin = None if origin_unix_ns is None else origin_unix_ns - spans.wall_offset_ns
     estimated = origin is None or not earliest <= origin <= latest
     if origin is None or estimated:
         origin = earliest  # ONNX Runtime does far less before its clock starts than after.
+    if profiled.skimmed:
+        spans.jobs.recorder.add_skimmed(*profiled.skimmed, origin, spans.thread)
+    else:
+        _add_nodes(run, spans, profiled, origin, error)
+    run._complete({names.ESTIMATED_START: True} if estimated else {})
 
+
+def _add_nodes(
+    run: Run, spans: SpanObserver, profiled: ProfiledRun, origin: int, error: BaseException | None
+) -> None:
     failed = profiled.failed_nodes(error_message(error)) if error is not None else ()
     threads = {profiled.thread_id: spans.thread}
     for thread_id in {node[2] for node in profiled.nodes} - {profiled.thread_id}:
@@ -34,4 +44,3 @@ def complete_run(
         else:
             own_error = error if index in failed else None
             run._record(job, origin + start, origin + end, parent, own_error, threads[thread_id])
-    run._complete({names.ESTIMATED_START: True} if estimated else {})

@@ -77,6 +77,8 @@ class ProfiledRun:
     end: int
     thread_id: int
     nodes: list[Node]  # parents first
+    # In their place, for a flat run on one thread: each event's meaning, and its skimmed times.
+    skimmed: tuple[tuple[Meaning, ...], bytes] | None = None
 
     def failed_nodes(self, message: str) -> list[int]:
         """In a run that failed with this message: the node that did, then those around it.
@@ -205,7 +207,7 @@ class ProfileReader:
             return nodes
         nested: list[Node] = []
         stacks: dict[int, list[int]] = {}
-        ordered = sorted(nodes, key=lambda node: (node[0], not _holds_subgraph(node[3]), -node[1]))
+        ordered = sorted(nodes, key=lambda node: (node[0], not holds_subgraph(node[3]), -node[1]))
         for start, end, thread_id, job, parent in ordered:
             stack = stacks.setdefault(thread_id, [])
             while stack and nested[stack[-1]][1] <= start:
@@ -213,7 +215,7 @@ class ProfileReader:
             if stack:
                 # Rounding down start and duration apart can leave a child 1 µs past its parent.
                 parent, end = stack[-1], min(end, nested[stack[-1]][1])
-            if _holds_subgraph(job):
+            if holds_subgraph(job):
                 stack.append(len(nested))
             nested.append((start, end, thread_id, job, parent))
         return nested
@@ -251,5 +253,5 @@ def _deal(nodes: list[Node], runs: list[ProfiledRun]) -> list[Node]:
     return sorted(strays + nodes[:last], key=_START)
 
 
-def _holds_subgraph(job: Job) -> bool:
+def holds_subgraph(job: Job) -> bool:
     return job.operations[0].type in _HAS_SUBGRAPH
