@@ -384,6 +384,14 @@ class TestCompile:
         assert first == "infer Net\n  subgraph 0\n  subgraph 1"
         assert re.fullmatch(r"(\n  subgraph \d){2}", second)
 
+    def test_subgraphs_of_a_run_without_detail_make_no_spans(self, configure, http, net, x, caplog):
+        telemetry, expected = configure(**http.settings, detail=oi.Detail(ratio=0)), net(x)
+        net.compile(backend=telemetry.compile_backend("eager"))
+        assert torch.equal(telemetry.instrument(net)(x), expected)
+        assert telemetry.flush()
+        assert [span.name for span in http.spans] == ["infer Net"]
+        assert not [record for record in caplog.records if record.name == "otel_infer"]
+
     def test_inductor_with_options_and_no_run(self, captured, x):
         def double(x):
             return x * 2

@@ -4,16 +4,23 @@ import os
 import random
 from typing import Final
 
+from opentelemetry.trace import SpanContext, TraceFlags
+
 # Our own generator: `random.seed(0)` must not repeat ids, nor tracing advance the user's numbers.
 generator: Final = random.Random()
 # A new object in each forked child.
 process_mark = object()
+
+RANDOM_TRACE_ID: Final = 2  # W3C's flag
+_ROOTS_AT_ONCE: Final = 32
+_roots: Final[list[SpanContext]] = []
 
 
 def _after_fork() -> None:
     global process_mark
     process_mark = object()
     generator.seed()
+    _roots.clear()
 
 
 if hasattr(os, "register_at_fork"):
@@ -31,6 +38,19 @@ def new_trace_id() -> int:
 
 def new_span_id() -> int:
     return generator.getrandbits(64) or 1
+
+
+def new_root() -> SpanContext:
+    """A sampled one. They are made many at once, since the first costs ten times the others."""
+    while True:
+        try:
+            return _roots.pop()
+        except IndexError:
+            flags = TraceFlags(TraceFlags.SAMPLED | RANDOM_TRACE_ID)
+            _roots.extend(
+                SpanContext(new_trace_id(), new_span_id(), False, flags)
+                for _ in range(_ROOTS_AT_ONCE)
+            )
 
 
 def job_span_id(run_span_id: int, index: int) -> int:

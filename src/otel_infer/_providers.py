@@ -1,6 +1,5 @@
 """What stands in for a tracer provider where the application has none."""
 
-import os
 import socket
 
 from opentelemetry.context import Context
@@ -12,28 +11,10 @@ from opentelemetry.trace import SpanContext, TraceFlags
 from otel_infer import _attributes as names
 from otel_infer import _ids
 from otel_infer._errors import ConfigurationError
+from otel_infer._ids import RANDOM_TRACE_ID
 from otel_infer._limits import Limits
 
-_SAMPLED, _RANDOM_TRACE_ID = 1, 2
 _FLAGS = tuple(map(TraceFlags, range(4)))
-_ROOTS_AT_ONCE = 32
-_roots: list[SpanContext] = []
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_roots.clear)
-
-
-def _new_root() -> SpanContext:
-    """A sampled one. They are made many at once, since the first costs ten times the others."""
-    while True:
-        try:
-            return _roots.pop()
-        except IndexError:
-            flags = _FLAGS[_SAMPLED | _RANDOM_TRACE_ID]
-            _roots.extend(
-                SpanContext(_ids.new_trace_id(), _ids.new_span_id(), False, flags)
-                for _ in range(_ROOTS_AT_ONCE)
-            )
 
 
 class OwnIds(IdGenerator):
@@ -77,7 +58,7 @@ class PrivateProvider:
         # The SDK's provider reads the sampler's variables, and renews the resource after a fork.
         self._sdk = TracerProvider(resource=resource, shutdown_on_exit=False)
         self._sampler = self._sdk.sampler
-        self._keeps_roots = self._sampler in (sampling.DEFAULT_ON, sampling.ALWAYS_ON)
+        self.keeps_roots = self._sampler in (sampling.DEFAULT_ON, sampling.ALWAYS_ON)
 
     @property
     def resource(self) -> Resource:
@@ -87,12 +68,12 @@ class PrivateProvider:
         self, name: str, context: Context, parent: SpanContext | None
     ) -> tuple[SpanContext, bool]:
         """Also whether it is sampled."""
-        if parent is None and self._keeps_roots:
-            return _new_root(), True
+        if parent is None and self.keeps_roots:
+            return _ids.new_root(), True
         trace_id = _ids.new_trace_id() if parent is None else parent.trace_id
-        flags = _RANDOM_TRACE_ID if parent is None else parent.trace_flags & _RANDOM_TRACE_ID
+        flags = RANDOM_TRACE_ID if parent is None else parent.trace_flags & RANDOM_TRACE_ID
         result = self._sampler.should_sample(context, trace_id, name)
         sampled = result.decision is sampling.Decision.RECORD_AND_SAMPLE
-        own_flags = _FLAGS[flags | _SAMPLED * sampled]
+        own_flags = _FLAGS[flags | TraceFlags.SAMPLED * sampled]
         own = SpanContext(trace_id, _ids.new_span_id(), False, own_flags, result.trace_state)
         return own, sampled

@@ -1,5 +1,6 @@
 """`configure`, and the `Telemetry` that ties observers, pipeline and exporters together."""
 
+import dataclasses
 import importlib
 import os
 import threading
@@ -18,12 +19,15 @@ from otel_infer._environment import Sources
 from otel_infer._errors import ConfigurationError
 from otel_infer._jobs import checked_count, checked_name
 from otel_infer._limits import NO_LIMITS
+from otel_infer._log import warn
 from otel_infer._observers.protocol import ExecutionObserver
 from otel_infer._observers.route import RunRequest
+from otel_infer._observers.spans import current
 from otel_infer._observers.subject import Subject
 from otel_infer._pipeline import process
 from otel_infer._pipeline.channel import Stats
 from otel_infer._pipeline.detail import Detail
+from otel_infer._plain_run import PlainRun
 from otel_infer._records import Annotations
 from otel_infer._routing import Router, global_provider
 from otel_infer._run import Run
@@ -165,8 +169,19 @@ class Telemetry:
         return RunRequest(model, described, is_load, memory)
 
     def _adapter_run(self, request: RunRequest) -> Run:
-        if context_api.get_current().get(context_api._SUPPRESS_INSTRUMENTATION_KEY):
-            return Run(request, lambda: self._router.nowhere, Subject(), {})
+        context = context_api.get_current()
+        if context:
+            if context.get(context_api._SUPPRESS_INSTRUMENTATION_KEY):
+                return Run(request, lambda: self._router.nowhere, Subject(), {})
+        elif not (self._subject.observers or self._backends or current.get()):
+            try:
+                route = self._router.current()
+                if channel := route.plain_channel():
+                    if not (request.has_jobs and route.policy.picks(request.model)):
+                        return PlainRun(route, request, context, channel)  # type: ignore[return-value]
+                    request = dataclasses.replace(request, picked=True)
+            except Exception:
+                warn("a run of %r could not be traced", request.model, traceback=True)
         return Run(request, self._router.current, self._subject, self._backends)
 
     def compile_backend(self, backend: Any = "inductor") -> Callable[..., Any]:

@@ -29,6 +29,8 @@ class RunRequest:
     has_jobs: bool = True
     # True for a run that another's detail slows.
     slowed: bool = False
+    # True if the policy has already been asked, and picked it.
+    picked: bool = False
 
     @staticmethod
     def of_adapter(model: str, runtime: str, *, detail_slows: bool) -> "RunRequest":

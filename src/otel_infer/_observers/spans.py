@@ -42,7 +42,6 @@ class SpanObserver:
         self.recorder: core.Recorder | None = None
         self._process = _ids.process_mark
         self._request = request
-        self._name = ("load " if request.is_load else "infer ") + request.model
         # Kept even for a span that the sampler drops, since the files show that run too.
         self._annotations = request.described
         if request.memory:
@@ -90,6 +89,10 @@ class SpanObserver:
             trace_id = parent.trace_id or _ids.new_trace_id()
             self.span_context = trace.SpanContext(trace_id, _ids.new_span_id(), is_remote=False)
         self._sampled = self.span_context.trace_flags.sampled
+
+    @property
+    def _name(self) -> str:
+        return ("load " if self._request.is_load else "infer ") + self._request.model
 
     @property
     def annotations(self) -> Annotations:
@@ -159,12 +162,14 @@ class SpanObserver:
                 span.end(self.end_ns + self.wall_offset_ns)
             else:
                 self.span = trace.INVALID_SPAN  # Ours refers back to us.
-        if not route.wants_record(self.detailed, self._sampled):
-            return
-        run = self._annotations
+        if route.wants_record(self.detailed, self._sampled):
+            route.submit(self.record(**jobs), self._sampled)
+
+    def record(self, **jobs: Any) -> Record:
+        route, run = self.route, self._annotations
         if route.tracer is not None:
-            run = annotations_of_span(span) or run
-        record = Record(
+            run = annotations_of_span(self.span) or run
+        return Record(
             run.name or self._name,
             self._request.model,
             self.span_context,
@@ -181,4 +186,3 @@ class SpanObserver:
             self._context,
             **jobs,
         )
-        route.submit(record, self._sampled)

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Final
 
@@ -16,6 +17,8 @@ from otel_infer._records import Record
 
 _BATCH_BYTES: Final = 512 * 1024  # of records, which is about 3 MiB encoded
 _SHORTEST_PAUSE_SECONDS: Final = 0.1
+_UNMADE_BYTES: Final = 1024
+_Item = Record | Callable[[], Record]
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +44,7 @@ class Channel:
         # Re-entrant, as by default, so that a signal handler may flush.
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
-        self._queue: deque[tuple[Record, int, int]] = deque()  # with its spans and its bytes
+        self._queue: deque[tuple[_Item, int, int]] = deque()  # with its spans and its bytes
         self._queued_bytes = self._sending_bytes = self._sending_spans = 0
         self._exported = self._pending = self._dropped = self._dropped_at_last_flush = 0
         # Running totals of records, by which a flush knows that its own have gone.
@@ -83,6 +86,17 @@ class Channel:
             warn("%s: the span caps left out %d jobs of a run", self.name, capped, topic=self.name)
         if refusal:
             warn("%s: dropped a run's %d spans: %s", self.name, spans, refusal, topic=self.name)
+
+    def put_unmade(self, make: Callable[[], Record]) -> None:
+        """For a small record of one span. If it can just join a batch, the worker makes it."""
+        with self._lock:
+            if self._queue and self._queued_bytes < _BATCH_BYTES - _UNMADE_BYTES:
+                self._queue.append((make, 1, _UNMADE_BYTES))
+                self._pending += 1
+                self._accepted += 1
+                self._queued_bytes += _UNMADE_BYTES
+                return
+        self.put(make())
 
     def _refusal(self, spans: int, size: int) -> str | None:
         if self._closed:
@@ -175,7 +189,7 @@ class Channel:
         if not records:
             return False
         try:
-            self._exporter.export(records, self)
+            self._exporter.export([r if isinstance(r, Record) else r() for r in records], self)
         except Exception:
             warn("%s: the exporter failed", self.name, topic=self.name, traceback=True)
         with self._changed:
@@ -187,9 +201,9 @@ class Channel:
                 self._changed.notify_all()
         return True
 
-    def _take_batch(self) -> list[Record]:
+    def _take_batch(self) -> list[_Item]:
         """Empty only once the channel is closed."""
-        records: list[Record] = []
+        records: list[_Item] = []
         with self._changed:
             self._changed.wait_for(lambda: self._queue or self._closed)
             self._changed.wait_for(self._batch_is_due, self._exporter.linger_seconds)

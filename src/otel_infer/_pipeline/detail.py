@@ -94,6 +94,8 @@ class DetailPolicy:
         self._detail = detail
         self.looks_back = detail.keep_if_slow is not None or bool(detail.keep_if_failed)
         self._ratio = float(not self.looks_back) if detail.ratio is None else detail.ratio
+        picks_all = self._ratio >= 1 and detail.per_second is None
+        self.leaves_some_plain = not (picks_all or self.looks_back)
         self.after_fork()
 
     def after_fork(self) -> None:

@@ -59,6 +59,13 @@ class Route:
         self._provider = provider
         self._shared = shared
         self._spans = spans
+        keeps_roots = self.tracer is None and getattr(provider, "keeps_roots", False)
+        self._plain = spans if keeps_roots and policy.leaves_some_plain else None
+
+    def plain_channel(self) -> Channel | None:
+        """If a root run that is not picked needs only its span put there."""
+        shared = self._shared
+        return None if shared.measure_run or shared.every else self._plain
 
     @property
     def resource(self) -> "Resource":
@@ -69,7 +76,7 @@ class Route:
         # A run whose jobs nobody would get must not use up the budget.
         if not request.has_jobs or not (self._shared.local or (sampled and self._spans)):
             return False
-        if request.is_load or self.policy.picks(request.model):
+        if request.is_load or request.picked or self.policy.picks(request.model):
             return True
         return None if self.policy.looks_back and not request.detail_slows else False
 

@@ -44,12 +44,13 @@ class _Argument:
         return given
 
 
-def _traced(method: _Method, model: TracedModel) -> _Method:
+def _traced(method: _Method, model: TracedModel, subclassed: bool) -> _Method:
     options = _Argument(method, "run_options")
 
     @functools.wraps(method)
     def traced(session: Any, *given: Any, **keywords: Any) -> Any:
-        if model.is_running:  # A subclass's method is calling another.
+        if subclassed and model.is_running:
+            # A subclass's method is calling another.
             return method(session, *given, **keywords)
         theirs = options.get(given, keywords)
         call = Call(model, theirs)
@@ -124,8 +125,12 @@ def instrument(
     members["__reduce_ex__"] = reduce_as_original
     for method in (*_BLOCKING_METHODS, "run_async"):
         try:
-            wrap = _traced if method in _BLOCKING_METHODS else _traced_async
-            members[method] = wrap(getattr(original, method), model)
+            theirs = getattr(original, method)
+            if method in _BLOCKING_METHODS:
+                subclassed = original is not onnxruntime.InferenceSession
+                members[method] = _traced(theirs, model, subclassed)
+            else:
+                members[method] = _traced_async(theirs, model)
         except ValueError:
             warn("%s.%s is not traced: it takes no run_options", original.__name__, method)
     session.__class__ = type(original.__name__, (original,), members)
