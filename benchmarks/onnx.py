@@ -102,8 +102,8 @@ def _sdk_alone(receiver: Receiver, session: Any, run: Callable[[], object]) -> R
                 for span in jobs:
                     provider._active_span_processor.on_end(span)
 
-        theirs, bare = alternate(in_a_span, run, provider.force_flush, _BLOCKS, 200)
-    receiver.expect(_BLOCKS * 200 + seconds * len(jobs))
+        theirs, bare = alternate(in_a_span, run, provider.force_flush, _BLOCKS, 400)
+    receiver.expect(_BLOCKS * 400 + seconds * len(jobs))
     return Result("The same spans through the SDK alone, for comparison", theirs, "bare", bare)
 
 
@@ -133,7 +133,7 @@ def results(receiver: Receiver) -> Iterator[Result]:
 
     ours, rival = _measure(receiver, session, oi.Detail(ratio=0.01), bare, 300)
     yield Result("ONNX Runtime MiniLM, detail on 1% of runs", ours, "bare", rival, at_most=1.04)
-    ours, rival = _measure(receiver, session, None, bare, 200)
+    ours, rival = _measure(receiver, session, None, bare, 400)
     yield Result("ONNX Runtime MiniLM, replayed at the default budget", ours, "bare", rival, 1.06)
     yield _sdk_alone(receiver, session, bare)
     with tempfile.TemporaryDirectory() as folder:

@@ -134,7 +134,7 @@ def results(receiver: Receiver) -> Iterator[Result]:
     cases = (
         ("every module of every run", oi.Detail(), 5, 30, 1.10),
         ("detail on 1% of runs", oi.Detail(ratio=0.01), 9, 200, 1.02),
-        ("replayed at the default budget", None, 5, 100, 1.06),
+        ("replayed at the default budget", None, 7, 200, 1.06),
     )
     for case, detail, blocks, runs, at_most in cases:
         with torch.inference_mode():

@@ -1,6 +1,6 @@
 """Hands records to a function, for use within the process."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 
 from otel_infer._pipeline.exporter import Delivery, Exporter
 from otel_infer._records import Record
@@ -13,7 +13,7 @@ class CallbackExporter(Exporter):
     def span_count(self, record: Record) -> int:
         return 1 + len(record.jobs)
 
-    def export(self, records: Sequence[Record], delivery: Delivery) -> None:
+    def export(self, records: Iterable[Record], delivery: Delivery) -> None:
         for record in records:
             self._receive(record)
             delivery.delivered(self.span_count(record))

@@ -1,6 +1,6 @@
 """Feeds successful jobs to an exec-time table. It never writes the file."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 from otel_infer import _attributes as names
 from otel_infer._exec_time.rules import MAX_SIZE, UNSUPPORTED, Key
@@ -26,7 +26,7 @@ class ExecTimeExporter(Exporter):
     def span_count(self, record: Record) -> int:
         return len(record.jobs) - sum(not own.measured for own in record.annotations.values())
 
-    def export(self, records: Sequence[Record], delivery: Delivery) -> None:
+    def export(self, records: Iterable[Record], delivery: Delivery) -> None:
         for record in records:
             rows = zip(self._places.of(record.jobs), record.unpacked(), strict=True)
             for index, ((key, size, kind), (start, end, _, _)) in enumerate(rows):

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Final
 
 from opentelemetry import metrics
@@ -104,7 +104,7 @@ class MetricsExporter(Exporter):
     def span_count(self, record: Record) -> int:
         return len(record.jobs)
 
-    def export(self, records: Sequence[Record], delivery: Delivery) -> None:
+    def export(self, records: Iterable[Record], delivery: Delivery) -> None:
         totals: dict[str, dict[tuple[str, str], list[int]]] = {}
         for record in records:
             of_model = totals.setdefault(record.model, {})

@@ -1,7 +1,7 @@
 """The Load and Run table of Tizen's inference-engine profiler, in Markdown."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Final
@@ -97,7 +97,7 @@ class SummaryExporter(Exporter):
     def lost_count(self, record: Record) -> int:
         return 0
 
-    def export(self, records: Sequence[Record], delivery: Delivery) -> None:
+    def export(self, records: Iterable[Record], delivery: Delivery) -> None:
         with self._lock:
             for record in records:
                 if record.model not in self._models and len(self._models) >= _MOST_MODELS:

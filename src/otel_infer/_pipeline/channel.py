@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Final
 
@@ -15,8 +15,11 @@ from otel_infer._pipeline.exporter import Exporter
 from otel_infer._pipeline.job_memory import JobMemory
 from otel_infer._records import Record
 
-_BATCH_BYTES: Final = 512 * 1024  # of records, which is about 3 MiB encoded
+_BATCH_BYTES: Final = 256 * 1024  # of records, which is about 1.5 MiB encoded
 _SHORTEST_PAUSE_SECONDS: Final = 0.1
+# A worker that holds the GIL stalls inference, so a batch's work is spread over many runs.
+_WORK_SECONDS: Final = 0.001
+_REST_SECONDS: Final = 0.01
 _UNMADE_BYTES: Final = 1024
 _Item = Record | Callable[[], Record]
 
@@ -189,7 +192,7 @@ class Channel:
         if not records:
             return False
         try:
-            self._exporter.export([r if isinstance(r, Record) else r() for r in records], self)
+            self._exporter.export(self._paced(records), self)
         except Exception:
             warn("%s: the exporter failed", self.name, topic=self.name, traceback=True)
         with self._changed:
@@ -200,6 +203,16 @@ class Channel:
                 self._settled += len(records)
                 self._changed.notify_all()
         return True
+
+    def _paced(self, items: list[_Item]) -> Iterator[Record]:
+        """It does not rest during a flush, or once it is falling behind."""
+        rest_at = time.monotonic() + _WORK_SECONDS
+        for item in items:
+            if time.monotonic() > rest_at:
+                with self._changed:
+                    self._changed.wait_for(self._batch_is_due, _REST_SECONDS)
+                rest_at = time.monotonic() + _WORK_SECONDS
+            yield item if isinstance(item, Record) else item()
 
     def _take_batch(self) -> list[_Item]:
         """Empty only once the channel is closed."""

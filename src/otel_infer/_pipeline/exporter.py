@@ -2,7 +2,7 @@
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Protocol
 
 from otel_infer._records import Record
@@ -41,7 +41,8 @@ class Exporter(ABC):
         return 0
 
     @abstractmethod
-    def export(self, records: Sequence[Record], delivery: Delivery) -> None: ...
+    def export(self, records: Iterable[Record], delivery: Delivery) -> None:
+        """Take each record only when ready for it: the worker rests between them."""
 
     def close(self) -> None:  # noqa: B027
         """Release files and connections."""

@@ -1,7 +1,7 @@
 """Writes records to a Chrome trace."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Final
@@ -59,7 +59,7 @@ class ChromeExporter(Exporter):
     def span_count(self, record: Record) -> int:
         return 1 + len(record.jobs)
 
-    def export(self, records: Sequence[Record], delivery: Delivery) -> None:
+    def export(self, records: Iterable[Record], delivery: Delivery) -> None:
         for record in records:
             try:
                 self._write(record, delivery)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any, Final
 
 from otel_infer._exporters.otlp import messages
@@ -57,14 +57,15 @@ class OtlpEncoder:
     def requests(self, records: Iterable[Record]) -> Iterator[Encoded]:
         """Each is within the size limit, unless one span alone is not."""
         for _, group in groupby(records, key=lambda record: id(record.resource)):
-            yield from self._requests_of_one_resource(list(group))
+            yield from self._requests_of_one_resource(group)
 
-    def _requests_of_one_resource(self, records: list[Record]) -> Iterator[Encoded]:
-        resource = messages.resource_fields(records[0].resource)
+    def _requests_of_one_resource(self, records: Iterator[Record]) -> Iterator[Encoded]:
+        first = next(records)
+        resource = messages.resource_fields(first.resource)
         room = self._max_request_bytes - len(resource) - len(messages.SCOPE) - 12
         pieces: list[Encoded] = []
         size = 0
-        for record in records:
+        for record in chain([first], records):
             for piece in self._pieces(record, room):
                 if pieces and size + len(piece.body) > room:
                     yield _request(resource, pieces, size)

@@ -1,6 +1,6 @@
 """Sends records to an OTLP endpoint, and retries as the specification says."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Final
 
 from otel_infer import _ids
@@ -44,7 +44,7 @@ class OtlpExporter(Exporter):
     def capped_count(self, record: Record) -> int:
         return record.capped_jobs
 
-    def export(self, records: Sequence[Record], delivery: Delivery) -> None:
+    def export(self, records: Iterable[Record], delivery: Delivery) -> None:
         for request in self._encoder.requests(records):
             if not delivery.abandoned:
                 self._deliver(request, delivery)

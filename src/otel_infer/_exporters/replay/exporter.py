@@ -1,6 +1,6 @@
 """Replays job spans through the application's own tracer provider."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, Final
 
@@ -58,7 +58,7 @@ class ReplayExporter(Exporter):
     def after_fork(self) -> None:
         self._tracer = None  # The provider's resource may have changed.
 
-    def export(self, records: Sequence[Record], delivery: Delivery) -> None:
+    def export(self, records: Iterable[Record], delivery: Delivery) -> None:
         self._tracer = self._tracer or self._make_tracer()
         for record in records:
             self._replay(self._tracer, record, delivery)

@@ -1,0 +1,46 @@
+"""A worker rests between records, unless someone waits for them or more are piling up."""
+
+import queue
+import threading
+import time
+
+import pytest
+
+from otel_infer._exporters.callback import CallbackExporter
+from otel_infer._pipeline import channel
+from support.inference import infer
+
+
+@pytest.fixture
+def resting(configure, monkeypatch):
+    """Telemetry whose worker has taken one run and begun an endless rest, and what it exports."""
+    monkeypatch.setattr(channel, "_WORK_SECONDS", -1)
+    monkeypatch.setattr(channel, "_REST_SECONDS", 1000)
+    exported, exporting = queue.SimpleQueue(), threading.Event()
+
+    class Announcing(CallbackExporter):
+        linger_seconds = 0
+
+        def export(self, records, delivery):
+            exporting.set()
+            super().export(records, delivery)
+
+    telemetry = configure()
+    telemetry._destinations.add_local("mine", Announcing(exported.put))
+    infer(telemetry, 1, "first")
+    assert exporting.wait(60)
+    time.sleep(0.05)  # time enough to export it, were there no rest
+    assert exported.empty()
+    return telemetry, exported
+
+
+def test_a_flush_ends_the_rest(resting):
+    telemetry, exported = resting
+    assert telemetry.flush(60)
+    assert exported.get_nowait().model == "first"
+
+
+def test_a_full_batch_behind_it_ends_the_rest(resting):
+    telemetry, exported = resting
+    infer(telemetry, 10_000)
+    assert exported.get(timeout=60).model == "first"
