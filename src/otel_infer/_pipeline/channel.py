@@ -17,6 +17,7 @@ from otel_infer._records import Record
 
 _BATCH_BYTES: Final = 256 * 1024  # of records, which is about 1.5 MiB encoded
 _SHORTEST_PAUSE_SECONDS: Final = 0.1
+_LARGEST_BATCH_BYTES: Final = 2 * _BATCH_BYTES  # for a worker that is behind
 # A worker that holds the GIL stalls inference, so a batch's work is spread over many runs.
 _WORK_SECONDS: Final = 0.001
 _REST_SECONDS: Final = 0.01
@@ -220,7 +221,7 @@ class Channel:
         with self._changed:
             self._changed.wait_for(lambda: self._queue or self._closed)
             self._changed.wait_for(self._batch_is_due, self._exporter.linger_seconds)
-            while self._queue and self._sending_bytes < _BATCH_BYTES:
+            while self._queue and self._sending_bytes < _LARGEST_BATCH_BYTES:
                 record, spans, size = self._queue.popleft()
                 records.append(record)
                 self._queued_bytes -= size
