@@ -1,7 +1,6 @@
-"""The commonest run in production, on a path short enough for cold caches.
+"""An adapter's run that has no parent, no provider, no observer and no detail.
 
-It is an adapter's run that has no parent, no provider, no observer and no detail. As a `Run`, it
-would cost half as much again.
+In the cold caches after a model, it would cost half as much again as a `Run`.
 """
 
 from time import monotonic_ns, time_ns
