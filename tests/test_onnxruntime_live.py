@@ -348,12 +348,13 @@ def test_a_folder_serves_again_unless_another_run_could_write_there(
     captured, session, scratch, monkeypatch, borrowed
 ):
     monkeypatch.setattr(backlog, "_IDLE_SECONDS", 60)
+    folders, take = [], calls.scratch.take_folder
+    monkeypatch.setattr(calls.scratch, "take_folder", lambda: folders.append(take()) or folders[-1])
     options = [ort.RunOptions()] * borrowed
     plainly(session, feeds(), *options)
     wait_until(captured._exporter.get_finished_spans)
-    kept = set(scratch.iterdir())
     plainly(session, feeds(5), *options)
-    assert (len(kept), len(kept | set(scratch.iterdir()))) == (not borrowed, 1)
+    assert (folders[0] == folders[1]) == (not borrowed)
     shapes = [span.attributes["infer.input.shapes"] for span in captured.spans if span.name == "ok"]
     assert (shapes, list(scratch.iterdir())) == (["float[4]", "float[5]"], [])
 
