@@ -41,7 +41,7 @@ def new_span_id() -> int:
 
 
 def new_root() -> SpanContext:
-    """A sampled one. They are made many at once, since the first costs ten times the others."""
+    """A sampled one. They are made many at once, since only the first meets cold caches."""
     while True:
         try:
             return _roots.pop()

@@ -1,6 +1,6 @@
 """An adapter's run that has no parent, no provider, no observer and no detail.
 
-In the cold caches after a model, it would cost half as much again as a `Run`.
+In the cold caches after a model, a `Run` costs half as much again as this.
 """
 
 from time import monotonic_ns, time_ns

@@ -26,7 +26,7 @@ Entry = tuple[int, int, int, int]
 CHROME_TRACE_FORMAT: Final = 1
 
 # Rough sizes in memory, for bounding queues.
-_RECORD_BYTES: Final = 1024
+RECORD_BYTES: Final = 1024
 _ENTRY_BYTES: Final = ENTRY.size + 8
 _SLICE_BYTES: Final = 160
 _ANNOTATIONS_BYTES: Final = 512
@@ -117,7 +117,7 @@ class Record(NamedTuple):
 
     @property
     def size_in_memory(self) -> int:
-        size = _RECORD_BYTES if self.run.shared else _RECORD_BYTES + _size_of(self.run)
+        size = RECORD_BYTES if self.run.shared else RECORD_BYTES + _size_of(self.run)
         if self.detailed:
             size += _ENTRY_BYTES * len(self.jobs) + _SLICE_BYTES * len(self.events)
             size += sum(map(_size_of, self.annotations.values()))

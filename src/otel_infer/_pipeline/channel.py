@@ -13,7 +13,7 @@ from otel_infer._log import warn
 from otel_infer._pipeline import process
 from otel_infer._pipeline.exporter import Exporter
 from otel_infer._pipeline.job_memory import JobMemory
-from otel_infer._records import Record
+from otel_infer._records import RECORD_BYTES, Record
 
 _BATCH_BYTES: Final = 256 * 1024  # of records, which is about 1.5 MiB encoded
 _SHORTEST_PAUSE_SECONDS: Final = 0.1
@@ -21,7 +21,6 @@ _LARGEST_BATCH_BYTES: Final = 2 * _BATCH_BYTES  # for a worker that is behind
 # A worker that holds the GIL stalls inference, so a batch's work is spread over many runs.
 _WORK_SECONDS: Final = 0.001
 _REST_SECONDS: Final = 0.01
-_UNMADE_BYTES: Final = 1024
 _Item = Record | Callable[[], Record]
 
 
@@ -94,11 +93,11 @@ class Channel:
     def put_unmade(self, make: Callable[[], Record]) -> None:
         """For a small record of one span. If it can just join a batch, the worker makes it."""
         with self._lock:
-            if self._queue and self._queued_bytes < _BATCH_BYTES - _UNMADE_BYTES:
-                self._queue.append((make, 1, _UNMADE_BYTES))
+            if self._queue and self._queued_bytes < _BATCH_BYTES - RECORD_BYTES:
+                self._queue.append((make, 1, RECORD_BYTES))
                 self._pending += 1
                 self._accepted += 1
-                self._queued_bytes += _UNMADE_BYTES
+                self._queued_bytes += RECORD_BYTES
                 return
         self.put(make())
 

@@ -13,7 +13,7 @@ from otel_infer._errors import ConfigurationError
 from otel_infer._exporters.chrome import events
 from otel_infer._exporters.chrome.file import FileInUseError, TraceFile, begins_with
 from otel_infer._exporters.chrome.lanes import Interval, ThreadLanes
-from otel_infer._files import with_mark
+from otel_infer._files import of_this_process, with_mark
 from otel_infer._records import CHROME_TRACE_FORMAT
 from otel_infer._text import one_line
 from otel_infer._threads import Thread
@@ -54,7 +54,7 @@ class TraceWriter:
 
     def _candidates(self) -> Iterator[Path]:
         yield self._first_path
-        yield with_mark(self._path, f"pid{self._pid}")
+        yield of_this_process(self._path)
         for attempt in itertools.count(2):
             yield with_mark(self._path, f"pid{self._pid}-{attempt}")
 
@@ -134,5 +134,5 @@ class TraceWriter:
         if self._file is not None:
             self._file.abandon()
         self._file, self._pid, self._number = None, os.getpid(), 0
-        self._first_path = with_mark(self._path, f"pid{self._pid}")
+        self._first_path = of_this_process(self._path)
         self.written.clear()

@@ -132,7 +132,7 @@ def run_fields(name: str, own: Annotations) -> bytes:
 
 
 def place_of_run(record: Record) -> bytes:
-    """The fields that differ in every run. Packing them costs a fifth of what protobuf does."""
+    """The fields that differ in every run. Packing them is cheaper than building a message."""
     context, parent, offset = record.span_context, record.parent, record.wall_offset_ns
     packed = _PLACE.pack(
         *(b"\x0a\x10", context.trace_id.to_bytes(16), b"\x12\x08", context.span_id.to_bytes(8)),
