@@ -2,14 +2,14 @@ PYTHON ?= python3
 VENV ?= .venv
 EXTRAS ?= [onnx]
 BIN := $(VENV)/bin
-PACKAGE := pyproject.toml setup.py $(wildcard src/otel_infer/_recording/native/*)
+PACKAGE := pyproject.toml setup.py $(wildcard src/otel_infer/_core/native/* src/otel_infer/_runtimes/*/native/*)
 SERVICES := .cache/services
 SANITIZED := .cache/sanitized
 OLD_TORCH := $(abspath .cache/torch2.5)
-CORE_TESTS := recorder.py bypass.py repeated_profiles.py otlp_encoding.py jobs_become_spans.py failures_harm_nothing.py events.py observers.py span_caps.py
-python_setting = $$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_config_var("$(1)"))')
+CORE_TESTS := recorder.py bypass.py buffer.py onnxruntime_hook.py onnxruntime_live.py otlp_encoding.py jobs_become_spans.py failures_harm_nothing.py events.py observers.py span_caps.py
+SANITIZE := -g -O1 -Wall -Wextra -Werror -fsanitize=address,undefined -fno-sanitize-recover=all
 
-.PHONY: demo test test-services test-sanitized test-oldest test-oldest-torch lint bench clean
+.PHONY: demo test test-python-core test-services test-sanitized test-oldest test-oldest-torch lint bench clean
 
 demo: $(VENV)/.package
 	$(BIN)/otel-infer demo
@@ -17,17 +17,20 @@ demo: $(VENV)/.package
 test: $(VENV)/.test
 	$(BIN)/pytest --ignore=tests/services $(ARGS)
 
+test-python-core:
+	OTEL_INFER_CORE=python $(MAKE) test
+
 test-services: $(VENV)/.test $(SERVICES)/otelcol $(SERVICES)/jaeger
 	$(BIN)/pytest tests/services $(ARGS)
 
-# A copy of the package, with the C core built under AddressSanitizer and UBSan.
+# A copy of the package, with its native parts built under AddressSanitizer and UBSan.
 test-sanitized: $(VENV)/.test
 	rm -rf $(SANITIZED) && mkdir -p $(SANITIZED) && cp -r src/otel_infer $(SANITIZED)
-	$(CC) -shared -fPIC -g -O1 -Wall -Wextra -Werror -fsanitize=address,undefined -fno-sanitize-recover=all \
-	  -I$(call python_setting,INCLUDEPY) src/otel_infer/_recording/native/*.c \
-	  -o $(SANITIZED)/otel_infer/_recording/_core$(call python_setting,EXT_SUFFIX)
+	find $(SANITIZED) -name '*.so' -delete
+	CFLAGS='$(SANITIZE)' CXXFLAGS='$(SANITIZE)' $(BIN)/python setup.py --quiet build_ext \
+	  --build-lib $(SANITIZED) --build-temp $(SANITIZED)/objects
 	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
-	  ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc PYTHONPATH=$(abspath $(SANITIZED)) \
+	  CI=true ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc PYTHONPATH=$(abspath $(SANITIZED)) \
 	  $(BIN)/pytest --capture=sys $(addprefix tests/test_,$(CORE_TESTS)) $(ARGS)
 
 test-oldest:
@@ -47,7 +50,8 @@ bench: $(VENV)/.test $(VENV)/.torch
 	$(BIN)/python -m benchmarks $(ARGS)
 
 clean:
-	rm -rf $(VENV) .venv-* .cache build dist src/*.egg-info src/otel_infer/_recording/*.so
+	rm -rf $(VENV) .venv-* .cache build dist src/*.egg-info
+	find src -name '*.so' -delete
 
 $(VENV)/.pip:
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "otel-infer needs Python 3.11 or later: try make PYTHON=python3.12")'

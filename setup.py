@@ -1,17 +1,34 @@
-"""Declares the C core. It is optional: where it cannot be built, its Python twin is used."""
+"""Declares the native parts. Where one cannot be built, the package does without it."""
+
+import sys
+from pathlib import Path
 
 from setuptools import Extension, setup
 
-CORE = "src/otel_infer/_recording/native"
-SOURCES = ("module", "recorder", "events", "bypass", "encode", "skim")
+CORE = Path("src/otel_infer/_core/native")
+HAS_HOOKS = sys.platform == "linux"
 
-setup(
-    ext_modules=[
-        Extension(
-            "otel_infer._recording._core",
-            sources=[f"{CORE}/{name}.c" for name in SOURCES],
-            depends=[f"{CORE}/core.h", f"{CORE}/recorder.h"],
-            optional=True,
-        )
-    ]
-)
+
+def extension(name: str, *flags: str) -> Extension:
+    """From the folder `native` in the module's package."""
+    folder = Path("src", *name.split(".")[:-1], "native")
+    sources = [file for file in folder.glob("*.c*") if HAS_HOOKS or "buffer" not in file.name]
+    return Extension(
+        name,
+        sources=sorted(map(Path.as_posix, sources)),
+        depends=sorted(map(Path.as_posix, {*folder.glob("*.h"), *CORE.glob("*.h")})),
+        include_dirs=[CORE.as_posix()],
+        # Hidden, so that no name of ours can be confused with one of a runtime's.
+        extra_compile_args=[*flags, "-fvisibility=hidden"] if HAS_HOOKS else [],
+        optional=True,
+    )
+
+
+extensions = [
+    extension("otel_infer._core._native"),
+    extension("otel_infer._runtimes.torch._bypass"),
+]
+if HAS_HOOKS:
+    extensions.append(extension("otel_infer._runtimes.onnxruntime._step_hook", "-std=c++17"))
+
+setup(ext_modules=extensions)

@@ -8,8 +8,8 @@ import sys
 
 from benchmarks.measuring import Result
 from benchmarks.receiver import running_receiver
-from otel_infer._recording import core
-from otel_infer._reports.units import duration
+from otel_infer._core import core
+from otel_infer._offline.reports.units import duration
 
 GROUPS = ("spans", "hot_path", "events", "pytorch", "onnx", "report", "stress", "endurance")
 

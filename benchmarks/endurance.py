@@ -1,32 +1,34 @@
-"""Whether anything grows."""
+"""Whether anything grows, in a service that sends every node of every run."""
 
 import gc
 from collections.abc import Iterator
 
 import psutil
 
-import otel_infer as oi
 from benchmarks.measuring import Result
-from benchmarks.onnx import FEEDS, load_session
+from benchmarks.onnx import MINILM_NODES, feeds_of, load_session
 from benchmarks.receiver import Receiver
+from benchmarks.service import Service
+
+_BLOCKS, _RUNS = 101, 1000
 
 
 def results(receiver: Receiver) -> Iterator[Result]:
-    session, arrived = load_session(), 0
-    process, memory, files = psutil.Process(), [], []
-    with oi.configure(otlp_endpoint=receiver.endpoint) as telemetry:
-        telemetry.instrument(session)
-        for _ in range(11):
-            for _ in range(1000):
-                session.run(None, FEEDS)
-            telemetry.flush(60)
+    process, memory, files, arrived = psutil.Process(), [], [], 0
+    with Service(receiver, {"otlp_endpoint": receiver.endpoint}) as service:
+        session, feeds = service.telemetry.instrument(load_session()), feeds_of(4)
+        service.call = lambda: session.run(None, feeds)
+        for _ in range(_BLOCKS):
+            for _ in range(_RUNS):
+                service.request()
+            service.flush()
             arrived += receiver.take_count()
             gc.collect()
             memory.append(process.memory_info().rss / 2**20)
             files.append(process.num_fds())
-        if telemetry.stats()["otlp"] != oi.Stats(arrived) or arrived < 11_000 * 180:
-            raise SystemExit("not every run was detailed and exported: the measurement is void")
-    after = "after 10,000 more detailed runs"
+    if arrived != service.spans or arrived < _BLOCKS * _RUNS * MINILM_NODES:
+        raise SystemExit("not every run was detailed and exported: the measurement is void")
+    after = "after 100,000 more detailed runs"
     yield Result(
         f"ONNX Runtime, memory {after}", memory[-1:], "before", memory[:1], 1.02, unit="MiB"
     )

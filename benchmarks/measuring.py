@@ -50,30 +50,3 @@ class Result:
         if self.times_cheaper is not None:
             return 1 / self.ratio >= self.times_cheaper
         return None if self.at_most is None else self.ratio <= self.at_most
-
-
-def alternate(
-    ours: Callable[[], object],
-    rival: Callable[[], object],
-    flush: Callable[[], object],
-    blocks: int,
-    runs: int,
-) -> tuple[list[float], list[float]]:
-    """The mean cost of a call in each block: ours, then the rival's. They alternate call by call.
-
-    Means, because a median would leave out the few runs that are detailed. Export may happen
-    during either's turn, so all the CPU of other threads is charged to us.
-    """
-    our_costs, rival_costs = [], []
-    for _ in range(blocks):
-        rival_ns, started = 0, time.process_time_ns()
-        for number in range(runs):
-            for call in (rival, ours) if number % 2 else (ours, rival):
-                before = time.thread_time_ns()
-                call()
-                if call is rival:
-                    rival_ns += time.thread_time_ns() - before
-        flush()
-        our_costs.append((time.process_time_ns() - started - rival_ns) / runs)
-        rival_costs.append(rival_ns / runs)
-    return our_costs, rival_costs

@@ -1,144 +1,127 @@
-"""MiniLM on ONNX Runtime, at 16 tokens and on one thread."""
+"""MiniLM on ONNX Runtime, on one thread; and how true a run's own times are."""
 
-import functools
 import itertools
+import os
 import random
-import tempfile
+import statistics
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import onnxruntime
 from huggingface_hub import hf_hub_download
+from onnx import TensorProto, helper
 
 import otel_infer as oi
-from benchmarks.measuring import Result, alternate
+from benchmarks.measuring import Result
 from benchmarks.receiver import Receiver
-from benchmarks.spans import stock_provider
+from benchmarks.service import HAND_WRITTEN, Service, alternate
 from otel_infer import testing
-from otel_infer._runtimes.onnxruntime.switch import find_switch
 
 _BARE_RUN = onnxruntime.InferenceSession.run
-_BURST, _BLOCKS = 15, 9
-_IDS = np.arange(1000, 1016)[None]
-FEEDS = {"input_ids": _IDS, "attention_mask": np.ones_like(_IDS), "token_type_ids": 0 * _IDS}
+_BLOCKS = 9
+MINILM_NODES = 180  # or more, by the version's optimiser
 
 
-def load_session(profile_prefix: str | None = None) -> Any:
+def feeds_of(tokens: int) -> dict[str, Any]:
+    ids = np.arange(1000, 1000 + tokens)[None]
+    return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids}
+
+
+def load_session(model: bytes | None = None) -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
-    if profile_prefix:
-        options.enable_profiling, options.profile_file_prefix = True, profile_prefix
-    path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
-    return onnxruntime.InferenceSession(path, options)
+    source = model or hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    return onnxruntime.InferenceSession(source, options)
 
 
-def _profiling(folder: str) -> Any:
-    switch, options = find_switch(), onnxruntime.RunOptions()
-    assert not isinstance(switch, str), switch
-    switch.enable(options, f"{folder}/run")
-    return options
-
-
-def _checked(session: Any, run: Callable[[], Any]) -> Callable[[], None]:
-    expected = _BARE_RUN(session, None, FEEDS)[0].tobytes()
+def _checked(session: Any, run: Callable[..., Any], lengths: list[int]) -> Callable[[], None]:
+    feeds = map(feeds_of, lengths)
+    cases = itertools.cycle([(one, _BARE_RUN(session, None, one)[0].tobytes()) for one in feeds])
 
     def call() -> None:
-        if run()[0].tobytes() != expected:
+        given, expected = next(cases)
+        if run(session, None, given)[0].tobytes() != expected:
             raise SystemExit("an output changed: the measurement is void")
 
     return call
 
 
 def _measure(
-    receiver: Receiver,
-    session: Any,
-    detail: oi.Detail | None,
-    rival: Callable[[], Any],
-    runs: int,
+    receiver: Receiver, session: Any, settings: dict[str, Any], runs: int, lengths: list[int]
 ) -> tuple[list[float], list[float]]:
-    """Without a `detail`, spans are replayed through a stock provider at the default budget.
-
-    One session serves both rivals, since two differ by where their weights lie in memory.
-    """
-    ours, rival = _checked(session, lambda: session.run(None, FEEDS)), _checked(session, rival)
-    with ExitStack() as stack:
-        provider = None if detail else stock_provider(receiver, stack)
-        settings = {"otlp_endpoint": receiver.endpoint, "detail": detail} if detail else {}
-        telemetry = stack.enter_context(oi.configure(tracer_provider=provider, **settings))
-        telemetry.instrument(session)
-
-        def flush() -> None:
-            if not telemetry.flush(60) or (provider and not provider.force_flush()):
-                raise SystemExit("spans were dropped: the measurement is void")
-
-        alternate(ours, rival, flush, 1, _BURST)  # the first burst
-        costs = alternate(ours, rival, flush, _BLOCKS, runs)
-    exported = telemetry.stats()["otlp" if detail else "provider"].exported
-    receiver.expect(exported if detail else exported + _BURST + _BLOCKS * runs)
+    """One session serves both rivals, since two differ by where their weights lie in memory."""
+    with Service(receiver, settings) as ours, Service(receiver) as theirs:
+        ours.call = _checked(session, type(ours.telemetry.instrument(session)).run, lengths)
+        theirs.call = _checked(session, _BARE_RUN, lengths)
+        costs = alternate(ours, theirs, _BLOCKS, runs)
+    receiver.expect(ours.spans + theirs.spans)
+    if list(settings) == ["otlp_endpoint"] and ours.job_spans < _BLOCKS * runs * MINILM_NODES:
+        raise SystemExit("not every run has its nodes: the measurement is void")
     return costs
 
 
-def _sdk_alone(receiver: Receiver, session: Any, run: Callable[[], object]) -> Result:
-    """The floor under replay, with no code of ours running: a stock span for each run, and each
-    second the export of one run's job spans, which were made beforehand.
-    """
+def _spans_and_bare_times(session: Any, feeds: Any, runs: int) -> tuple[list[Any], list[float]]:
+    """With every run detailed, beneath a request's span."""
+    bare: list[float] = []
     with testing.capture() as captured:
-        captured.telemetry.instrument(session).run(None, FEEDS)
-    jobs = [span for span in captured.spans if span.parent is not None]
-    with ExitStack() as stack:
-        provider = stock_provider(receiver, stack)
-        tracer, attributes = provider.get_tracer("stock"), {"model": "m", "runtime": "r"}
-        started, seconds = time.monotonic(), 0
-
-        def in_a_span() -> None:
-            nonlocal seconds
-            with tracer.start_as_current_span("infer model", attributes=attributes):
-                run()
-            if time.monotonic() > started + seconds + 1:
-                seconds += 1
-                for span in jobs:
-                    provider._active_span_processor.on_end(span)
-
-        theirs, bare = alternate(in_a_span, run, provider.force_flush, _BLOCKS, 400)
-    receiver.expect(_BLOCKS * 400 + seconds * len(jobs))
-    return Result("The same spans through the SDK alone, for comparison", theirs, "bare", bare)
+        captured.telemetry.instrument(session)
+        for _ in range(runs):
+            with captured.tracer.start_as_current_span("request"):
+                started = time.monotonic_ns()
+                _BARE_RUN(session, None, feeds)
+                bare.append(time.monotonic_ns() - started)
+            with captured.tracer.start_as_current_span("request"):
+                session.run(None, feeds)
+    return [span for span in captured.spans if span.name != "request"], bare
 
 
-def _many_shapes(receiver: Receiver, session: Any, folder: str) -> Result:
-    """As in a service. Each length makes jobs of its own, which the first block meets."""
-    lengths = random.Random(0).sample(range(4, 68), 64)
-    feeds = [{name: np.resize(ids, (1, n)) for name, ids in FEEDS.items()} for n in lengths]
-    for_us, for_rival, options = itertools.cycle(feeds), itertools.cycle(feeds), _profiling(folder)
-    with oi.configure(otlp_endpoint=receiver.endpoint) as telemetry:
-        telemetry.instrument(session)
-        ours, rival = alternate(
-            lambda: session.run(None, next(for_us)),
-            lambda: _BARE_RUN(session, None, next(for_rival), options),
-            telemetry.flush,
-            6,
-            len(feeds),
-        )
-    receiver.expect(telemetry.stats()["otlp"].exported)
-    return Result("The same, at 64 lengths from 4 to 67 tokens", ours[1:], "the same", rival[1:])
+def _tiny_nodes() -> Result:
+    kinds, tensor = itertools.cycle(["Sin", "Cos", "Tanh"]), helper.make_tensor_value_info
+    nodes = [helper.make_node(next(kinds), [f"t{n}"], [f"t{n + 1}"]) for n in range(60)]
+    ends = ([tensor(name, TensorProto.FLOAT, [8])] for name in ("t0", "t60"))
+    graph, opsets = helper.make_graph(nodes, "tiny", *ends), [helper.make_opsetid("", 17)]
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=8).SerializeToString()
+    spans, bare = _spans_and_bare_times(load_session(model), {"t0": np.ones(8, np.float32)}, 1000)
+    if len(spans) != 61 * len(bare):
+        raise SystemExit("not every run has its nodes: the measurement is void")
+    own = statistics.median(s.end_time - s.start_time for s in spans if s.name == "infer tiny")
+    measure = "ONNX Runtime, the median run span of 60 tiny nodes"
+    return Result(measure, [own], "the bare call", [statistics.median(bare)], at_most=1.25)
+
+
+def _uncovered(session: Any) -> Result:
+    whole: dict[int, float] = {}
+    outside: dict[int, float] = {}
+    for span in _spans_and_bare_times(session, feeds_of(16), 100)[0]:
+        trace, duration = span.context.trace_id, span.end_time - span.start_time
+        if span.name == "infer model":
+            whole[trace] = outside[trace] = duration
+        else:
+            outside[trace] -= duration
+    measure = "ONNX Runtime MiniLM, time in no node"
+    return Result(measure, list(outside.values()), "the run's span", list(whole.values()), 0.05)
 
 
 def results(receiver: Receiver) -> Iterator[Result]:
-    session = load_session()
-
-    def bare() -> object:
-        return _BARE_RUN(session, None, FEEDS)
-
-    ours, rival = _measure(receiver, session, oi.Detail(ratio=0.01), bare, 300)
-    yield Result("ONNX Runtime MiniLM, detail on 1% of runs", ours, "bare", rival, at_most=1.04)
-    ours, rival = _measure(receiver, session, None, bare, 400)
-    yield Result("ONNX Runtime MiniLM, replayed at the default budget", ours, "bare", rival, 1.06)
-    yield _sdk_alone(receiver, session, bare)
-    with tempfile.TemporaryDirectory() as folder:
-        profiled = functools.partial(_BARE_RUN, session, None, FEEDS, _profiling(folder))
-        ours, rival = _measure(receiver, session, oi.Detail(), profiled, 50)
-        name = "ONNX Runtime MiniLM, a detailed run"
-        yield Result(name, ours, "its per-run profiler", rival, at_most=1.15)
-        yield _many_shapes(receiver, session, folder)
+    session, direct = load_session(), {"otlp_endpoint": receiver.endpoint}
+    looking_back = oi.Detail(keep_if_slow="p99", keep_if_failed=True, per_second=1)
+    many = random.Random(0).sample(range(4, 68), 64)
+    cases = (
+        ("every node of every run, sent directly", direct, 200, [16], 1.15),
+        ("the same at 64 lengths from 4 to 67 tokens", direct, 64, many, None),
+        ("slow and failed runs, replayed", {"detail": looking_back}, 300, [16], None),
+        ("1% of runs, sent directly", {**direct, "detail": oi.Detail(ratio=0.01)}, 300, [16], 1.04),
+        ("replayed at the default budget", {}, 400, [16], 1.06),
+    )
+    for case, settings, runs, lengths, at_most in cases:
+        ours, rival = _measure(receiver, session, settings, runs, lengths)
+        yield Result(f"ONNX Runtime MiniLM, {case}", ours, HAND_WRITTEN, rival, at_most)
+    with patch.dict(os.environ, OTEL_INFER_NATIVE_HOOKS="false"):
+        ours, rival = _measure(receiver, session, direct, 50, [16])
+    measure = "ONNX Runtime MiniLM, every run, without the step hook"
+    yield Result(measure, ours, HAND_WRITTEN, rival)
+    yield _uncovered(session)
+    yield _tiny_nodes()

@@ -5,19 +5,17 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
 from typing import Any
 
 import torch
 
 import otel_infer as oi
-from benchmarks.measuring import Result, alternate
+from benchmarks.measuring import Result
 from benchmarks.receiver import Receiver
-from benchmarks.spans import stock_provider
-from otel_infer._observers.spans import current
+from benchmarks.service import HAND_WRITTEN, Service, alternate
+from otel_infer._adapters import current_run
 
 _TOKENS = 16
-_BURST = 10
 
 
 def load_model() -> Any:
@@ -66,83 +64,77 @@ class _Rival:
 
     def _count(self, *_: object) -> None:
         self.runs += 1
-        self.detailed += (run := current.get()) is not None and run.detailed
+        self.detailed += (run := current_run()) is not None and run.detailed
 
 
-def _compare(
-    bare: Any, traced: Any, flush: Callable[[], object], blocks: int, runs: int
-) -> tuple[list[float], list[float]]:
+def _checked(model: Any, bare: Any) -> Callable[[], None]:
     inputs = make_input()
     expected = bare(**inputs).last_hidden_state
 
-    def checked(model: Any) -> Callable[[], None]:
-        def call() -> None:
-            if not torch.equal(model(**inputs).last_hidden_state, expected):
-                raise SystemExit("tracing changed an output: the measurement is void")
+    def call() -> None:
+        if not torch.equal(model(**inputs).last_hidden_state, expected):
+            raise SystemExit("tracing changed an output: the measurement is void")
 
-        return call
-
-    return alternate(checked(traced), checked(bare), flush, blocks, runs)
+    return call
 
 
 def _measure(
-    receiver: Receiver, model: Any, detail: oi.Detail | None, blocks: int, runs: int
+    receiver: Receiver, model: Any, settings: dict[str, Any], blocks: int, runs: int
 ) -> tuple[list[float], list[float]]:
-    """Without a `detail`, spans are replayed through a stock provider at the default budget.
-
-    The budget is by the clock, and the traced model runs half of the time, so it gets twice the
-    detailed runs for each call that a busy server would.
-    """
-    with ExitStack() as stack:
-        provider = None if detail else stock_provider(receiver, stack)
-        settings = {"otlp_endpoint": receiver.endpoint, "detail": detail} if detail else {}
-        telemetry = stack.enter_context(oi.configure(tracer_provider=provider, **settings))
-
-        def flush() -> None:
-            telemetry.flush(60)
-            if provider is not None:
-                provider.force_flush()
-
-        bare, traced = _Rival(model), _Rival(model, telemetry)
-        _compare(bare.model, traced.model, flush, 1, _BURST + 5)
-        costs = _compare(bare.model, traced.model, flush, blocks, runs)
-    receiver.expect(traced.runs + traced.detailed * (_count_calls(model) - 1))
+    with Service(receiver, settings) as ours, Service(receiver) as theirs:
+        traced = _Rival(model, ours.telemetry)
+        ours.call, theirs.call = _checked(traced.model, model), _checked(_Rival(model).model, model)
+        costs = alternate(ours, theirs, blocks, runs)
+    receiver.expect(ours.spans + theirs.spans)
+    if ours.job_spans != traced.detailed * (_count_calls(model) - 1):
+        raise SystemExit("not every module has its span: the measurement is void")
     return costs
 
 
 def _tail_latency(receiver: Receiver, model: Any) -> Result:
     """Wall time, so that a worker which holds the GIL shows. They take turns in blocks, each
-    ended by a flush, or an export would delay the bare model too.
+    ended by a flush, or one's export would delay the other too.
     """
-    inputs, times = make_input(), {"bare": [], "traced": []}
-    with oi.configure(otlp_endpoint=receiver.endpoint) as telemetry, torch.inference_mode():
-        rivals = {"bare": _Rival(model), "traced": _Rival(model, telemetry)}
+    direct = {"otlp_endpoint": receiver.endpoint}
+    with Service(receiver, direct) as ours, Service(receiver) as theirs:
+        times: dict[Service, list[int]] = {ours: [], theirs: []}
+        for service in times:
+            service.call = _checked(_Rival(model, service.telemetry).model, model)
         for block in range(9):
-            for name, rival in rivals.items():
+            for service in times:
                 for _ in range(150 if block else 10):
                     started = time.perf_counter_ns()
-                    rival.model(**inputs)
-                    times[name] += [time.perf_counter_ns() - started] * bool(block)
-                telemetry.flush(60)
-    receiver.expect(rivals["traced"].runs * _count_calls(model))
-    bare, traced = ([statistics.quantiles(times[name], n=100)[98]] for name in rivals)
-    return Result("PyTorch MiniLM, every module, p99 latency", traced, "bare", bare, at_most=1.15)
+                    service.request()
+                    times[service] += [time.perf_counter_ns() - started] * bool(block)
+                service.flush()
+    receiver.expect(ours.spans + theirs.spans)
+    traced, rival = ([statistics.quantiles(own, n=100)[98]] for own in times.values())
+    return Result("PyTorch MiniLM, every module, p99 latency", traced, HAND_WRITTEN, rival, 1.15)
+
+
+def _under_the_profiler(receiver: Receiver, model: Any) -> Result:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Service(receiver) as one,
+        Service(receiver) as two,
+    ):
+        one.call, two.call = _checked(_profiled(model, folder), model), _checked(model, model)
+        profiled, rival = alternate(one, two, 3, 10)
+    receiver.expect(one.spans + two.spans)
+    measure = "PyTorch MiniLM under `torch.profiler`, for comparison"
+    return Result(measure, profiled, HAND_WRITTEN, rival)
 
 
 def results(receiver: Receiver) -> Iterator[Result]:
-    model = load_model()
+    model, direct = load_model(), {"otlp_endpoint": receiver.endpoint}
     cases = (
-        ("every module of every run", oi.Detail(), 5, 30, 1.10),
-        ("detail on 1% of runs", oi.Detail(ratio=0.01), 9, 200, 1.02),
-        ("replayed at the default budget", None, 7, 200, 1.06),
+        ("every module of every run, sent directly", direct, 5, 30, 1.10),
+        ("1% of runs, sent directly", {**direct, "detail": oi.Detail(ratio=0.01)}, 9, 200, 1.02),
+        ("replayed at the default budget", {}, 7, 200, 1.06),
     )
-    for case, detail, blocks, runs, at_most in cases:
-        with torch.inference_mode():
-            ours, bare = _measure(receiver, model, detail, blocks, runs)
-        yield Result(f"PyTorch MiniLM, {case}", ours, "bare", bare, at_most=at_most)
-    yield _tail_latency(receiver, model)
-    with torch.inference_mode(), tempfile.TemporaryDirectory() as directory:
-        profiled = _profiled(model, directory)
-        profiled(**make_input())
-        theirs, bare = _compare(model, profiled, lambda: None, 3, 10)
-    yield Result("PyTorch MiniLM under `torch.profiler`, for comparison", theirs, "bare", bare)
+    with torch.inference_mode():
+        for case, settings, blocks, runs, at_most in cases:
+            ours, rival = _measure(receiver, model, settings, blocks, runs)
+            yield Result(f"PyTorch MiniLM, {case}", ours, HAND_WRITTEN, rival, at_most=at_most)
+        yield _tail_latency(receiver, model)
+        yield _under_the_profiler(receiver, model)

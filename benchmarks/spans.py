@@ -14,8 +14,8 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 import otel_infer as oi
 from benchmarks.measuring import Result, Round, cpu_ns, interleave
 from benchmarks.receiver import Receiver
-from otel_infer._jobs import span_attributes
-from otel_infer._recording import twin
+from otel_infer._core import twin
+from otel_infer._model.jobs import span_attributes
 
 _LEVEL = 1.25  # what counts as staying level
 
@@ -90,7 +90,7 @@ def our_round(
 def pure_python() -> Iterator[None]:
     """What `OTEL_INFER_CORE=python` gives, but in this process, so that rivals can take turns."""
     with ExitStack() as stack:
-        for user in ("_observers.jobs", "_exporters.otlp.encoder", "_exporters.chrome.exporter"):
+        for user in ("_run.recording", "_exporters.otlp.encoder", "_exporters.chrome.exporter"):
             stack.enter_context(patch.object(import_module(f"otel_infer.{user}"), "core", twin))
         yield
 

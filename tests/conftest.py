@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import sys
 from contextlib import ExitStack
 
 import pytest
@@ -9,10 +10,10 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 import otel_infer as oi
-from otel_infer import _log, testing
-from otel_infer._recording import twin
+from otel_infer import testing
+from otel_infer._util import log
 from support.models import need_onnx
-from support.needs import need_download, need_module
+from support.needs import need, need_download, need_module
 from support.receivers import GrpcReceiver, HttpReceiver
 from support.spans import from_sdk
 
@@ -34,29 +35,34 @@ settings.load_profile("seeded")
 
 # These import ONNX Runtime outright. Without it they are left out, except in CI.
 if not os.environ.get("CI") and importlib.util.find_spec("onnxruntime") is None:
-    collect_ignore = ["test_onnxruntime_live.py", "test_profile_command.py"]
-
-USERS_OF_THE_CORE = ("_observers.jobs", "_exporters.otlp.encoder", "_exporters.chrome.exporter")
+    collect_ignore = ["test_profile_command.py"]
+    collect_ignore_glob = ["test_onnxruntime_*.py"]
 
 
 @pytest.fixture(autouse=True)
 def _fresh_log_limits():
-    _log._last_logged.clear()
-    _log._held_back.clear()
+    log._last_logged.clear()
+    log._held_back.clear()
 
 
 @pytest.fixture
 def c_core():
-    return need_module("otel_infer._recording._core", "the C core, and so a C compiler")
+    return need_module("otel_infer._core._native", "the C core, and so a C compiler")
 
 
-@pytest.fixture(params=["c", "python"])
-def core(request, monkeypatch):
-    """Runs a test on the C core, and again on its twin."""
-    chosen = twin if request.param == "python" else request.getfixturevalue("c_core")
-    for name in USERS_OF_THE_CORE:
-        monkeypatch.setattr(importlib.import_module(f"otel_infer.{name}"), "core", chosen)
-    return chosen
+@pytest.fixture
+def native():
+    """For what the pure-Python core goes without, such as native hooks."""
+    if os.environ.get("OTEL_INFER_CORE") == "python":
+        pytest.skip("OTEL_INFER_CORE picks the pure-Python core")
+    return need_module("otel_infer._core._native", "the C core, and so a C compiler")
+
+
+@pytest.fixture
+def step_hook(native):
+    need_onnx()
+    need(sys.platform == "linux", "Linux")
+    return need_module("otel_infer._runtimes.onnxruntime._step_hook", "a C++ compiler")
 
 
 @pytest.fixture
@@ -125,8 +131,8 @@ class Traced:
 
 
 @pytest.fixture(params=["private", "replay", "direct"])
-def traced(request, core, configure, http, app):
-    """Telemetry on each of the three routes, with each core."""
+def traced(request, configure, http, app):
+    """Telemetry on each of the three routes."""
     arguments = {
         "private": http.settings,
         "replay": {"tracer_provider": app.provider, "detail": oi.Detail()},

@@ -57,7 +57,7 @@ def test_runs_without_job_spans_are_never_synchronised(configure, http):
 
 
 @pytest.mark.parametrize(("reading", "clipped"), [(7000, False), (10**12, True)])
-def test_a_timers_reading_is_the_jobs_time(core, configure, http, tmp_path, reading, clipped):
+def test_a_timers_reading_is_the_jobs_time(configure, http, tmp_path, reading, clipped):
     telemetry = configure(**http.settings, exec_time=tmp_path / "e.json")
     telemetry.add_backend(oi.Backend("npu", timer=timer_reading(reading)))
     oi.ParallelExecutor(telemetry, "m", [oi.CallableJob("conv", time.sleep, backend="npu")]).run(

@@ -1,4 +1,4 @@
-"""The C core passes a quiet call straight on, and leaves every other to Python."""
+"""The bypass in C passes a quiet call straight on, and leaves every other to Python."""
 
 import gc
 import inspect
@@ -7,6 +7,8 @@ from contextvars import ContextVar
 from types import SimpleNamespace
 
 import pytest
+
+from support.needs import need_module
 
 
 class Target:
@@ -17,8 +19,10 @@ class Target:
 
 
 @pytest.fixture
-def kind(c_core):
-    class Before(c_core.Bypass):
+def kind():
+    in_c = need_module("otel_infer._runtimes.torch._bypass", "a C compiler")
+
+    class Before(in_c.Bypass):
         def __call__(self, *arguments, **keywords):
             return "python", arguments, keywords
 

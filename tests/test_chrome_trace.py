@@ -42,7 +42,7 @@ def path(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["trace.json", "trace.json.gz"])
-def test_a_thousand_back_to_back_jobs_and_awkward_names_all_load(core, configure, tmp_path, name):
+def test_a_thousand_back_to_back_jobs_and_awkward_names_all_load(configure, tmp_path, name):
     telemetry = configure(chrome_trace=tmp_path / name, service_name=AWKWARD[0])
     with telemetry.run(AWKWARD[0], attributes={"nan": float("nan"), "span_id": "mine"}) as run:
         for awkward in AWKWARD:
@@ -64,7 +64,7 @@ def test_a_thousand_back_to_back_jobs_and_awkward_names_all_load(core, configure
     assert {row["track"] for row in slices} == {"MainThread"}
 
 
-def test_ids_and_times_are_those_of_the_exported_spans(core, configure, http, path):
+def test_ids_and_times_are_those_of_the_exported_spans(configure, http, path):
     telemetry = configure(chrome_trace=path, **http.settings)
     with telemetry.run("m") as run, run.job(A), run.job(B):
         pass
@@ -79,7 +79,7 @@ def test_ids_and_times_are_those_of_the_exported_spans(core, configure, http, pa
     ] == [(s.trace_id, s.span_id, s.parent_id, s.start, s.end - s.start) for s in http.spans]
 
 
-def test_threads_get_named_tracks(core, configure, path):
+def test_threads_get_named_tracks(configure, path):
     telemetry, together = configure(chrome_trace=path), threading.Barrier(2)
 
     def work(_):
@@ -124,7 +124,7 @@ def assert_only_shown_within_parents(slices):
     assert wrong == []
 
 
-def test_jobs_that_overlap_in_any_way_all_load(core, configure, path):
+def test_jobs_that_overlap_in_any_way_all_load(configure, path):
     telemetry, generator = configure(chrome_trace=path), random.Random(0)
     for _ in range(200):
         with telemetry.run("m") as run:

@@ -6,7 +6,7 @@ from opentelemetry.sdk.trace import sampling
 
 import otel_infer as oi
 from otel_infer import testing
-from otel_infer._observers import spans as span_observer
+from otel_infer._run import run as run_module
 
 A = oi.Job("a", "npu")
 
@@ -22,7 +22,7 @@ def infer(monkeypatch):
             return time.monotonic_ns() + self.ahead
 
     clock = Clock()
-    monkeypatch.setattr(span_observer, "time", clock)
+    monkeypatch.setattr(run_module, "time", clock)
 
     def run_for(telemetry, seconds, error=None, model="m"):
         clock.ahead = 0
@@ -107,3 +107,18 @@ def test_the_run_span_follows_the_sampler_whatever_detail_says(configure, make_a
 def test_a_bad_threshold_is_refused(slow):
     with pytest.raises(oi.ConfigurationError, match='keep_if_slow must be seconds, or "p99"'):
         oi.Detail(keep_if_slow=slow)
+
+
+def test_a_profiled_run_is_judged_but_stays_out_of_the_p99(infer):
+    class Profiling(oi.ExecutionObserver):
+        def on_run_begin(self, run):
+            run.mark_profiled()
+
+    with testing.capture(oi.Detail(keep_if_slow="p99")) as captured:
+        telemetry, profiling = captured.telemetry, Profiling()
+        for n in range(100):
+            infer(telemetry, 100 - n)
+        telemetry.add_observer(profiling)
+        assert all(infer(telemetry, 1000) for _ in range(300))
+        telemetry.remove_observer(profiling)
+        assert infer(telemetry, 200)

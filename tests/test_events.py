@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import otel_infer as oi
-from otel_infer._observers import jobs as run_jobs
+from otel_infer._run import recording
 from support.perfetto import load_slices
 from support.spans import named
 
@@ -68,9 +68,7 @@ def test_totals_become_attributes_of_the_innermost_job_or_run_by_every_route(tra
     assert totals(named(spans, "b"), "decode") == {"count": 1, "value": 9}
 
 
-def test_a_run_without_job_spans_takes_its_jobs_events_even_from_a_bare_thread(
-    core, configure, http
-):
+def test_a_run_without_job_spans_takes_its_jobs_events_even_from_a_bare_thread(configure, http):
     def work():
         with run.job(A), tokenize:
             pass
@@ -167,9 +165,7 @@ def test_misuse_is_logged_and_never_raised(captured, caplog):
     assert "not a finite number" in caplog.text
 
 
-def test_timed_events_are_slices_even_where_they_cross_jobs_and_each_other(
-    core, configure, tmp_path
-):
+def test_timed_events_are_slices_even_where_they_cross_jobs_and_each_other(configure, tmp_path):
     telemetry = configure(chrome_trace=tmp_path / "t.json")
     with telemetry.run("m") as run:
         with run.job(A), tokenize:
@@ -189,8 +185,8 @@ def test_timed_events_are_slices_even_where_they_cross_jobs_and_each_other(
     assert written["tokenize"]["value"] == written["a"]["infer.event.tokenize.value"] == 7
 
 
-def test_totals_stay_true_past_the_limit_on_slices(core, configure, tmp_path, monkeypatch):
-    monkeypatch.setattr(run_jobs, "_MOST_EVENT_SLICES", 5)
+def test_totals_stay_true_past_the_limit_on_slices(configure, tmp_path, monkeypatch):
+    monkeypatch.setattr(recording, "_MOST_EVENT_SLICES", 5)
     telemetry = configure(chrome_trace=tmp_path / "t.json")
     with telemetry.run("m"):
         for _ in range(100):
@@ -285,7 +281,7 @@ def test_tasks_and_workers_add_to_the_timing_that_started_them(captured):
     ] == [(1, 3), (2, 4)]
 
 
-def test_past_the_limit_on_job_totals_events_count_toward_the_run(core, configure, http):
+def test_past_the_limit_on_job_totals_events_count_toward_the_run(configure, http):
     telemetry = configure(**http.settings, max_spans_per_run=1)
     with telemetry.run("m") as run:
         for _ in range(16384 + 10):

@@ -46,7 +46,7 @@ def test_it_reads_what_onert_wrote_and_keeps_it(path):
     assert stored(path) == {**before, "npu": {"Softmax": {"1": [[64, 3]]}}}
 
 
-def test_only_successful_whole_jobs_are_stored_each_under_its_joined_name(core, configure, path):
+def test_only_successful_whole_jobs_are_stored_each_under_its_joined_name(configure, path):
     fused = oi.Job("c", "npu", [oi.Operation("Conv2D", 4096, True), oi.Operation("ReLU", 1024)])
     telemetry = configure(exec_time=path)
     with telemetry.run("m") as run:
@@ -337,3 +337,22 @@ def test_a_dead_collector_leaves_time_to_wait_for_the_lock(configure, http, path
     assert not telemetry.flush(1)
     assert written[0] > 0
     assert list(stored(path)["cpu"]) == ["a"]
+
+
+def test_a_profiled_time_stands_only_until_there_is_a_true_one(configure, tmp_path):
+    path, job = tmp_path / "exec_time.json", oi.Job("a")
+
+    def stored_after(telemetry, time_us, profiled):
+        with telemetry.run("m") as run:
+            if profiled:
+                run.mark_profiled()
+            start = time.monotonic_ns()
+            time.sleep(0.002)
+            run.record(job, start, start + time_us * 1000)
+        assert telemetry.flush()
+        return oi.ExecTimeTable(path).lookup("cpu", "a", False, 0)
+
+    first = configure(exec_time=path)
+    runs = [(900, True), (700, True), (100, False), (900, True), (200, False)]
+    assert [stored_after(first, *run) for run in runs] == [900, 800, 100, 100, 150]
+    assert stored_after(configure(exec_time=path), 900, True) == 150

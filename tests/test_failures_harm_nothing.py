@@ -9,7 +9,7 @@ from opentelemetry import trace
 from opentelemetry.sdk.trace import sampling
 
 import otel_infer as oi
-from otel_infer._observers import jobs as run_jobs
+from otel_infer._run import recording
 from support.spans import named, tree
 
 A, B, C = (oi.Job(name) for name in "abc")
@@ -163,8 +163,8 @@ def test_a_generator_closed_from_another_context_ends_its_run_quietly(traced, ca
     assert caplog.messages == []
 
 
-def test_a_run_that_never_ends_is_bounded(core, configure, http, monkeypatch):
-    monkeypatch.setattr(run_jobs, "MOST_JOBS_A_RUN", 10)
+def test_a_run_that_never_ends_is_bounded(configure, http, monkeypatch):
+    monkeypatch.setattr(recording, "MOST_JOBS_A_RUN", 10)
     telemetry = configure(**http.settings)
     with telemetry.run("m") as run:
         run.begin(A)
@@ -232,7 +232,7 @@ def test_large_attributes_count_against_the_queue(configure, http):
 def test_an_endless_supply_of_new_jobs_is_bounded_everywhere(
     configure, http, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("otel_infer._exec_time.table._MOST_ENTRIES", 50)
+    monkeypatch.setattr("otel_infer._exporters.exec_time.table._MOST_ENTRIES", 50)
     http.open.clear()
     telemetry = configure(**http.settings, exec_time=tmp_path / "e.json")
     for number in range(600):

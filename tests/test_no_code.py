@@ -69,7 +69,8 @@ def test_run_flushes_a_program_that_is_terminated(http):
     program = ONNX_PROGRAM + "import os, time; os.kill(os.getpid(), 15); time.sleep(30)"
     options = ("--otlp-endpoint", http.endpoint, "--exec-time", "e.json", "--keep-if-slow", "0")
     assert otel_infer_run(program, *options, check=False).returncode == -15
-    assert tree(http.spans)[:3] == ["infer tiny", "infer tiny", "  ok"]
+    lines = tree(http.spans)
+    assert (lines.count("infer tiny"), "  ok" in lines) == (30, True)
     assert "Relu" in Path("e.json").read_text()
 
 

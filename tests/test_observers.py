@@ -4,6 +4,7 @@ import pytest
 from opentelemetry import trace
 
 import otel_infer as oi
+from otel_infer._core import core
 from support.spans import named, tree
 
 A, B = oi.Job("a"), oi.Job("b")
@@ -48,7 +49,7 @@ def test_an_observer_hears_everything_in_order_with_the_spans_own_times(traced):
     assert log.outcomes["b"].duration_ns == named(spans, "b").end - named(spans, "b").start
 
 
-def test_an_observer_gets_the_exception_for_each_open_job(core, configure):
+def test_an_observer_gets_the_exception_for_each_open_job(configure):
     telemetry = configure()
     log, error = observed(telemetry), KeyError()
     with pytest.raises(KeyError), telemetry.run("m") as run:
@@ -59,7 +60,7 @@ def test_an_observer_gets_the_exception_for_each_open_job(core, configure):
     assert [outcome.error for outcome in log.outcomes.values()] == [error] * 3
 
 
-def test_an_observer_hears_runs_that_get_no_job_spans(core, configure, app):
+def test_an_observer_hears_runs_that_get_no_job_spans(configure, app):
     telemetry = configure(tracer_provider=app.provider, detail=oi.Detail(ratio=0))
     log = observed(telemetry)
     with telemetry.run("m") as run, run.job(A), app.tracer.start_as_current_span("inside"):
@@ -118,7 +119,7 @@ def test_a_class_is_refused_in_place_of_an_observer(configure):
         configure().add_observer(Log)
 
 
-def test_without_observers_begin_and_end_are_the_cores_own(core, configure, http):
+def test_without_observers_begin_and_end_are_the_cores_own(configure, http):
     with configure(**http.settings).run("m") as run:
         assert isinstance(run.begin.__self__, core.Recorder)
         assert isinstance(run.end.__self__, core.Recorder)

@@ -1,14 +1,14 @@
+"""What holds both through the step hook and, without it, through the profiler."""
+
 import copy
 import gc
 import os
-import queue
 import tempfile
 import threading
 import time
 import weakref
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import onnxruntime as ort
@@ -17,24 +17,32 @@ from opentelemetry import context, trace
 
 import otel_infer as oi
 from otel_infer import testing
-from otel_infer._pipeline import backlog
-from otel_infer._runtimes.onnxruntime import calls, native_switch, switch
+from otel_infer._runtimes.onnxruntime import access, run_profiles
 from support.models import need_onnx, reshape_model, save_model
 from support.processes import DATA, python
+from support.sessions import (
+    each_way,
+    feeds,
+    open_session,
+    plainly,
+    tokens,
+    with_binding,
+    with_callback,
+)
 
 DETAILED = "infer tiny\n  ok\n  boom"
 
 
-def feeds(n=4, shape=None):
-    return {"x": np.arange(n, dtype=np.float32) - 1, "shape": np.array([shape or n])}
+@pytest.fixture(autouse=True, params=[True, False], ids=["hook", "profiler"])
+def hooked(request, monkeypatch):
+    if request.param:
+        request.getfixturevalue("step_hook")
+    monkeypatch.setenv("OTEL_INFER_NATIVE_HOOKS", str(request.param))
+    assert (access.find_access(request.param).hook is not None) == request.param
+    return request.param
 
 
-def open_session(path, threads=2, **settings):
-    options = ort.SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads = 4, threads
-    for name, value in settings.items():
-        setattr(options, name, value)
-    return ort.InferenceSession(str(path), options)
+without_the_hook = pytest.mark.parametrize("hooked", [False], indirect=True)
 
 
 @pytest.fixture(autouse=True)
@@ -57,40 +65,11 @@ def session(captured, bare):
     return captured.telemetry.instrument(bare)
 
 
-def with_binding(session, inputs, *options):
-    binding = session.io_binding()
-    for name, value in inputs.items():
-        binding.bind_cpu_input(name, value)
-    binding.bind_output("z")
-    session.run_with_iobinding(binding, *options)
-    return binding.copy_outputs_to_cpu()[0]
-
-
-def with_values(session, inputs, *options):
-    values = {name: ort.OrtValue.ortvalue_from_numpy(value) for name, value in inputs.items()}
-    return session.run_with_ort_values(None, values, *options)[0].numpy()
-
-
-def with_callback(session, inputs, *options):
-    answers = queue.Queue()
-    session.run_async(None, inputs, lambda *answer: answers.put(answer), "mine", *options)
-    outputs, user_data, error = answers.get(timeout=30)
-    assert user_data == "mine"
-    if error:
-        raise RuntimeError(error)
-    return outputs[0]
-
-
-def plainly(session, inputs, *options):
-    return session.run(None, inputs, **({"run_options": options[0]} if options else {}))[0]
-
-
-each_way = pytest.mark.parametrize("call", [plainly, with_binding, with_values, with_callback])
-
-
 @each_way
 @pytest.mark.parametrize("own_options", [0, 1])
-def test_each_way_to_run_gives_jobs_under_the_callers_span(captured, session, call, own_options):
+def test_each_way_to_run_gives_jobs_under_the_callers_span(
+    captured, session, call, own_options, hooked
+):
     with captured.tracer.start_as_current_span("request") as request:
         assert call(session, feeds(), *[ort.RunOptions()] * own_options).tolist() == [0, 0, 1, 2]
         assert trace.get_current_span() is request
@@ -104,7 +83,8 @@ def test_each_way_to_run_gives_jobs_under_the_callers_span(captured, session, ca
         "infer.output.shapes": "float[4]",
         "infer.time.kind": "host",
     }
-    assert captured.span("infer tiny").attributes["infer.time.estimated_start"] is True
+    run = captured.span("infer tiny").attributes
+    assert (run["infer.time.profiled"], "infer.time.estimated_start" in run) == (True, not hooked)
 
 
 @each_way
@@ -153,8 +133,8 @@ def test_the_callers_options_are_respected_and_left_unchanged(captured, session,
     # Were profiling still on, a bare run would write where the last traced one did.
     folders = []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(calls.scratch, "release_folder", lambda at, **_: folders.append(Path(at)))
-        plainly(session, feeds(), options)
+        patch.setattr(run_profiles.scratch, "remove_folder", folders.append)
+        plainly(session, feeds(5), options)
         assert captured.tree() == DETAILED
     (file,) = folders[0].iterdir()
     assert folders[0].stat().st_mode & 0o777 == 0o700
@@ -180,8 +160,9 @@ def test_concurrent_callers_get_only_their_own_jobs(captured, session, share_opt
     spans = captured.spans
     requests = {span.context.trace_id: span.name for span in spans if span.parent is None}
     relus = [span for span in spans if span.name == "ok"]
-    assert all(s.attributes["infer.input.shapes"] == requests[s.context.trace_id] for s in relus)
-    assert len(relus) >= (1 if share_options else 120)
+    shaped = [span for span in relus if "infer.input.shapes" in span.attributes]
+    assert all(s.attributes["infer.input.shapes"] == requests[s.context.trace_id] for s in shaped)
+    assert len(shaped) >= (1 if share_options else 120)
 
 
 def test_loop_and_if_bodies_nest(captured):
@@ -197,8 +178,7 @@ def test_loop_and_if_bodies_nest(captured):
 
 def test_minilms_outputs_are_bit_identical_even_in_parallel_mode(captured, minilm_onnx):
     session = open_session(minilm_onnx, execution_mode=ort.ExecutionMode.ORT_PARALLEL)
-    ids = np.arange(100, 116)[None]
-    inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids}
+    inputs = tokens(16)
     expected = session.run(None, inputs)[0].tobytes()
     assert captured.telemetry.instrument(session).run(None, inputs)[0].tobytes() == expected
     assert len(captured.spans) > 100
@@ -240,50 +220,7 @@ def test_suppressed_instrumentation_makes_no_span(captured, session):
     assert captured.spans == []
 
 
-@pytest.fixture
-def _unproven():
-    switch.find_switch.cache_clear()
-    yield
-    switch.find_switch.cache_clear()
-
-
-@pytest.mark.usefixtures("_unproven")
-def test_a_wrong_layout_crashes_only_the_trial_and_is_said_once(
-    captured, bare, tmp_path, monkeypatch, caplog
-):
-    wrong = tmp_path / "wrong_layout.py"
-    source = (DATA.parents[1] / native_switch.__file__).read_text()
-    wrong.write_text(
-        source.replace("object.__basicsize__).value", "object.__basicsize__).value % 64")
-    )
-    monkeypatch.setattr(native_switch, "__file__", str(wrong))
-    for _ in range(2):
-        plainly(captured.telemetry.instrument(bare), feeds())
-    assert captured.tree("infer.detailed") == "infer tiny\ninfer tiny"
-    (message,) = caplog.messages
-    assert "no job spans" in message
-    assert "crashed a trial process" in message
-
-
-@pytest.mark.usefixtures("_unproven")
-def test_a_python_attribute_is_preferred_if_one_appears(captured, bare, monkeypatch):
-    native, state = switch.find_switch(), {"prefix": "theirs", "on": False}
-    switch.find_switch.cache_clear()
-
-    def turn(options, on):
-        state["on"] = on
-        native.enable(options, state["prefix"]) if on else native.disable(options)
-
-    prefix = property(lambda _: state["prefix"], lambda _, value: state.update(prefix=value))
-    monkeypatch.setattr(ort.RunOptions, "profile_file_prefix", prefix, raising=False)
-    monkeypatch.setattr(
-        ort.RunOptions, "enable_profiling", property(lambda _: state["on"], turn), raising=False
-    )
-    plainly(captured.telemetry.instrument(bare), feeds(), ort.RunOptions())
-    assert isinstance(switch.find_switch(), switch.AttributeSwitch)
-    assert (captured.tree(), state) == (DETAILED, {"prefix": "theirs", "on": False})
-
-
+@without_the_hook
 def test_a_session_with_its_own_profiler_keeps_run_spans(captured, tmp_path, caplog):
     profiling = {"enable_profiling": True, "profile_file_prefix": str(tmp_path / "own")}
     session = open_session(reshape_model(tmp_path / "tiny.onnx"), **profiling)
@@ -291,21 +228,28 @@ def test_a_session_with_its_own_profiler_keeps_run_spans(captured, tmp_path, cap
     assert (captured.tree(), "enable_profiling" in caplog.text) == ("infer tiny", True)
 
 
-def test_an_unusable_temporary_folder_costs_only_the_jobs(captured, session, monkeypatch, tmp_path):
+def test_an_unusable_temporary_folder_costs_only_what_the_profile_tells(
+    captured, session, monkeypatch, tmp_path, hooked
+):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
     options = ort.RunOptions()
     assert len(plainly(session, feeds(), options)) == 4
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "scratch"))
     plainly(session, feeds(), options)
-    assert captured.tree() == f"infer tiny\n{DETAILED}"
+    assert captured.tree() == f"{DETAILED if hooked else 'infer tiny'}\n{DETAILED}"
+    assert [s.name for s in captured.spans if "infer.input.shapes" in s.attributes] == [
+        "ok",
+        "boom",
+    ]
 
 
 def test_a_model_whose_profiles_are_huge_is_backed_off(captured, session, monkeypatch, caplog):
-    monkeypatch.setattr(calls, "_HUGE_BYTES", 100)
-    for _ in range(2):
-        plainly(session, feeds())
+    monkeypatch.setattr(run_profiles, "_HUGE_BYTES", 100)
+    for size in (4, 5):
+        plainly(session, feeds(size))
         assert captured.telemetry.flush()
-    assert captured.tree() == f"{DETAILED}\ninfer tiny"
+    runs = [span for span in captured.spans if span.parent is None]
+    assert ["infer.time.profiled" in run.attributes for run in runs] == [True, False]
     assert "none is profiled for" in caplog.text
 
 
@@ -314,13 +258,14 @@ def test_unread_profiles_are_bounded_and_removed_at_shutdown(configure, http, ba
 
     class Stuck(oi.ExecutionObserver):
         def on_job_end(self, run, job, outcome):
-            stuck.wait(30)
+            if threading.current_thread() is not threading.main_thread():
+                stuck.wait(30)
 
     telemetry = configure(**http.settings)
     telemetry.add_observer(Stuck())
     telemetry.instrument(bare)
-    for _ in range(100):
-        plainly(bare, feeds())
+    for size in range(1, 101):
+        plainly(bare, feeds(size))
     assert 30 <= len(list(scratch.iterdir())) <= 33
     assert not telemetry.shutdown(0.2)
     stuck.set()
@@ -343,76 +288,40 @@ def wait_until(condition):
         time.sleep(0.005)
 
 
-@pytest.mark.parametrize("borrowed", [False, True])
-def test_a_folder_serves_again_unless_another_run_could_write_there(
-    captured, session, scratch, monkeypatch, borrowed
-):
-    monkeypatch.setattr(backlog, "_IDLE_SECONDS", 60)
-    folders, take = [], calls.scratch.take_folder
-    monkeypatch.setattr(calls.scratch, "take_folder", lambda: folders.append(take()) or folders[-1])
-    options = [ort.RunOptions()] * borrowed
-    plainly(session, feeds(), *options)
-    wait_until(captured._exporter.get_finished_spans)
-    plainly(session, feeds(5), *options)
-    assert (folders[0] == folders[1]) == (not borrowed)
-    shapes = [span.attributes["infer.input.shapes"] for span in captured.spans if span.name == "ok"]
-    assert (shapes, list(scratch.iterdir())) == (["float[4]", "float[5]"], [])
-
-
-def test_a_folder_whose_profile_never_came_does_not_serve_again(
-    captured, session, scratch, monkeypatch
-):
-    monkeypatch.setattr(backlog, "_IDLE_SECONDS", 60)
-    with pytest.raises(Exception, match="missing"):
-        plainly(session, {})
-    wait_until(captured._exporter.get_finished_spans)
-    assert list(scratch.iterdir()) == []
-    captured.telemetry.shutdown()
-
-
-def test_a_pools_worker_keeps_no_spare_folder():
-    code = """
-        import multiprocessing, os
-        from otel_infer._runtimes.onnxruntime import scratch
-
-        def work():
-            scratch.release_folder(folder := scratch.take_folder(), reusable=True)
-            return os.path.exists(folder)
-
-        with multiprocessing.get_context("fork").Pool(1) as pool:
-            print(pool.apply(work))
-    """
-    assert python(code).stdout == "False\n"
-
-
 def test_spans_end_and_folders_go_without_a_flush(captured, session, scratch):
     for _ in range(11):
         plainly(session, feeds())
     wait_until(lambda: not any(scratch.iterdir()))
-    assert [span.name for span in captured._exporter.get_finished_spans()].count("infer tiny") == 11
+    wait_until(lambda: len(captured._exporter.get_finished_spans()) == 33)
 
 
-def test_a_forked_child_shares_no_folder_and_no_id():
+def test_options_that_were_borrowed_at_a_fork_are_given_back_in_the_child(tmp_path):
     code = """
-        import os
-        import otel_infer as oi
-        from otel_infer._runtimes.onnxruntime import scratch
+        import os, sys, tempfile, threading
+        import numpy as np, onnxruntime as ort
+        from otel_infer import testing
 
-        def show():
-            with telemetry.run("m") as run:
-                folder = scratch.take_folder()
-                print(folder, run.span.get_span_context().trace_id, flush=True)
-                return folder
+        class Stalled(ort.InferenceSession):
+            def run(self, output_names, input_feed, run_options=None):
+                inside.set()
+                forked.wait()
 
-        telemetry = oi.configure()
-        scratch.release_folder(show(), reusable=True)
-        if os.fork():
+        inside, forked, options = threading.Event(), threading.Event(), ort.RunOptions()
+        tempfile.tempdir, bare = sys.argv[2], ort.InferenceSession(sys.argv[1])
+        with testing.capture() as captured:
+            session = captured.telemetry.instrument(Stalled(sys.argv[1]))
+            (thread := threading.Thread(target=session.run, args=(None, {}, options))).start()
+            inside.wait()
+            if os.fork() == 0:
+                bare.run(None, {"x": np.ones(1, "f"), "shape": np.array([1])}, options)
+                print([files for _, _, files in os.walk(sys.argv[2])], flush=True)
+                os._exit(0)
             os.wait()
-        os.rmdir(show())
+            forked.set()
+            thread.join()
     """
-    first, child, parent = (line.split() for line in python(code).stdout.splitlines())
-    assert first[0] == parent[0] != child[0]
-    assert len({first[1], child[1], parent[1]}) == 3
+    model = reshape_model(tmp_path / "tiny.onnx")
+    assert python(code, model, tmp_path / "scratch").stdout == "[[], []]\n"
 
 
 def test_what_one_run_says_stays_out_of_the_next(configure, http, bare):
@@ -439,6 +348,7 @@ def test_folders_that_a_killed_process_left_are_removed(captured, bare, scratch)
     assert not stale.exists()
 
 
+@without_the_hook
 def test_a_slow_run_arms_the_next_three_which_arm_no_others(bare):
     with testing.capture(oi.Detail(keep_if_slow=0)) as captured:
         captured.telemetry.instrument(bare)

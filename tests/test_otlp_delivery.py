@@ -9,7 +9,7 @@ from google.rpc.status_pb2 import Status
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
 import otel_infer as oi
-from otel_infer._pipeline.channel import Channel
+from otel_infer._delivery.channel import Channel
 from support.inference import infer
 from support.receivers import GrpcReceiver, HttpReceiver, free_port
 from support.spans import named, tree
@@ -27,7 +27,7 @@ def answer(receiver, body):
     receiver.script.append(lambda request: body if is_grpc else request.reply(200, body))
 
 
-def test_spans_and_headers_arrive(core, configure, receiver):
+def test_spans_and_headers_arrive(configure, receiver):
     telemetry = configure(**receiver.settings, otlp_headers={"X-Key": "open sesame"})
     infer(telemetry, 2)
     assert telemetry.flush()
@@ -43,7 +43,7 @@ def test_spans_arrive_without_a_flush(configure, http):
     assert arrived.wait(30)
 
 
-def test_a_huge_run_is_split_into_requests_under_four_mebibytes(core, configure, receiver):
+def test_a_huge_run_is_split_into_requests_under_four_mebibytes(configure, receiver):
     uncapped = {"max_spans_per_run": 10**6, "max_spans_per_trace": 10**6}
     telemetry = configure(**receiver.settings, **uncapped)
     infer(telemetry, 50_000)

@@ -12,9 +12,9 @@ from opentelemetry.trace import Link, SpanContext, Status, StatusCode, TraceFlag
 import otel_infer as oi
 from otel_infer._exporters.otlp.encoder import OtlpEncoder
 from otel_infer._exporters.prepared import Prepared
-from otel_infer._ids import job_span_id
-from otel_infer._records import ENTRY, Annotations, Record, SpanEvent
-from otel_infer._threads import Thread
+from otel_infer._model.ids import job_span_id
+from otel_infer._model.records import ENTRY, Annotations, Record, SpanEvent
+from otel_infer._util.threads import Thread
 
 names = st.text(min_size=1, max_size=12) | st.sampled_from(["x" * 200, "🙂" * 5000])
 scalars = st.one_of(
@@ -139,7 +139,7 @@ def spans_in(request):
 
 
 @given(batch=batches)
-def test_our_bytes_decode_to_what_the_official_encoder_gives(core, batch):
+def test_our_bytes_decode_to_what_the_official_encoder_gives(batch):
     spans = [span for record in batch for span in sdk_spans(record)]
     official = encode_spans(spans)
     # The one difference: we set the W3C flag bits, which OTLP specifies and it leaves out.
@@ -155,7 +155,7 @@ def test_our_bytes_decode_to_what_the_official_encoder_gives(core, batch):
 
 
 @given(batch=batches, limit=st.integers(200, 3000))
-def test_splitting_keeps_every_span_and_the_limit(core, batch, limit):
+def test_splitting_keeps_every_span_and_the_limit(batch, limit):
     (whole,) = OtlpEncoder().requests(batch)
     parts = list(OtlpEncoder(limit).requests(batch))
     assert all(len(part.body) <= limit or part.spans == 1 for part in parts)

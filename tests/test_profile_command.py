@@ -11,7 +11,7 @@ import pytest
 from onnx import helper
 
 from otel_infer._cli.measuring import Measurement
-from otel_infer._runtimes.onnxruntime import profile, profiler
+from otel_infer._runtimes.onnxruntime import measuring, profile
 from support.models import reshape_model, save_model
 from support.perfetto import load_slices
 from support.processes import DATA, cli, error_line
@@ -29,12 +29,11 @@ def model(tmp_path):
     return reshape_model(tmp_path / "tiny.onnx")
 
 
-def test_minilm_end_to_end(c_core, minilm_onnx, receiver, tmp_path):
+def test_minilm_end_to_end(step_hook, minilm_onnx, receiver, tmp_path):
     result = cli(
         *("profile", minilm_onnx, "--runs", 20, "--out", "out", "--threads", 1),
         *("--dim", "batch_size=1", "--dim", "sequence_length=16"),
         *("--otlp-endpoint", receiver.endpoint, "--otlp-protocol", receiver.protocol),
-        env={"OTEL_INFER_CORE": ""},
     )
     load, *spans = receiver.spans
     assert tree(spans).count("infer model") == 20
@@ -43,7 +42,8 @@ def test_minilm_end_to_end(c_core, minilm_onnx, receiver, tmp_path):
     assert re.search(r"^onnxruntime\|CPUExecutionProvider\|model\|Run\|.*\|20\|ok$", summary, re.M)
     (spans_a_run,) = set(Counter(span.trace_id for span in spans).values())
     assert spans_a_run > 100
-    assert not any("infer.time.clipped" in span.attributes for span in spans)
+    doubts = {f"infer.time.{word}" for word in ("clipped", "profiled", "estimated_start")}
+    assert not any(doubts & span.attributes.keys() for span in spans)
     dense = next(s for s in spans if s.name == "/encoder/layer.0/intermediate/dense/MatMul")
     assert dense.attributes["infer.backend"] == "CPUExecutionProvider"
     assert dense.attributes["infer.output.shapes"] == "float[1,16,1536]"
@@ -63,6 +63,24 @@ def test_minilm_end_to_end(c_core, minilm_onnx, receiver, tmp_path):
     assert re.search(rf"^MatMul +{len(matmuls)} .* {share(matmuls):.1%}", result.stdout, re.M)
     assert re.search(rf"\(in no job\) +20 .* {1 - share(jobs):.1%}", result.stdout)
     assert f"Sent {len(spans) + 1} spans" in result.stdout
+
+
+def test_without_the_hook_it_says_that_the_profiler_slowed_the_runs(model, http):
+    result = cli(
+        "profile",
+        model,
+        "--runs",
+        2,
+        "--otlp-endpoint",
+        http.endpoint,
+        env={"OTEL_INFER_NATIVE_HOOKS": "false"},
+    )
+    assert tree(http.spans) == ["load tiny", *["infer tiny", "  ok", "  boom"] * 2]
+    assert [s.attributes["infer.time.profiled"] for s in http.spans if s.name == "infer tiny"] == [
+        True
+    ] * 2
+    assert "include the profiler's work" in result.stderr
+    assert "a profiler slowed 2 of 2 runs" in cli("report", "otel-infer-out").stderr
 
 
 def test_demo_builds_its_model_and_says_how_to_view_the_result(tmp_path):
@@ -154,11 +172,17 @@ def test_a_broken_model_gets_one_line_and_still_its_files(tmp_path):
     assert json.loads((tmp_path / "exec_time.json").read_text()) == {}
 
 
-def test_a_long_measurement_spans_sessions_and_loses_no_run(model, monkeypatch, http, tmp_path):
-    monkeypatch.setattr(profiler, "_EVENTS_A_SESSION", 200)
+@pytest.mark.parametrize("hooks", [True, False])
+def test_a_long_measurement_takes_batches_and_loses_no_run(
+    request, model, monkeypatch, http, tmp_path, hooks
+):
+    if hooks:
+        request.getfixturevalue("step_hook")
+    monkeypatch.setattr(measuring, "_NODES_A_BATCH", 200)
+    monkeypatch.setenv("OTEL_INFER_NATIVE_HOOKS", str(hooks))
     Measurement("tiny", 250, 3, 1, tmp_path / "out", http.endpoint, None).run(model)
     lines = tree(http.spans)
-    assert lines.count("load tiny") > 2
+    assert (lines.count("load tiny") == 1) == hooks
     assert [line for line in lines if line != "load tiny"] == ["infer tiny", "  ok", "  boom"] * 250
 
 

@@ -16,14 +16,18 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
 
 import otel_infer as oi
-from otel_infer._recording import twin
-from otel_infer._recording.settle import settle
-from otel_infer._recording.twin.skim import SKIMMED_TIMES
-from otel_infer._records import ENTRY
-from otel_infer._threads import Thread, current_thread
+from otel_infer._core import twin
+from otel_infer._model.records import ENTRY
+from otel_infer._run.settle import settle
+from otel_infer._util.threads import Thread, current_thread
 
 JOBS = [oi.Job(name) for name in "abc"]
 OTHER_THREAD = Thread(7, "device")
+
+
+@pytest.fixture(params=["c", "python"])
+def core(request):
+    return twin if request.param == "python" else request.getfixturevalue("c_core")
 
 
 class Driver:
@@ -33,7 +37,6 @@ class Driver:
             oi.Job,
             capacity,
             2,
-            self.start,
             self.scope,
             current_thread,
             lambda *m: self.misuse.append(m),
@@ -46,12 +49,16 @@ class Driver:
                 self.scope.set(index)
             return index
         if method == "add":
-            job, length, parent, thread = argument
+            job, length, parent = argument
             now = time.monotonic_ns()
-            return recorder.add(job, now - length, now, parent, thread)
-        if method == "add_skimmed":
-            times = b"".join(SKIMMED_TIMES.pack(ts, dur, 0) for _, ts, dur in argument)
-            return recorder.add_skimmed(tuple(row[0] for row in argument), times, 7, OTHER_THREAD)
+            return recorder.add(job, now - length, now, parent)
+        if method == "extend":
+            packed = b"".join(ENTRY.pack(*row[1:]) for row in argument)
+            threads = (OTHER_THREAD, current_thread())
+            try:
+                return recorder.extend(tuple(row[0] for row in argument), packed, threads, 1)
+            except ValueError as error:
+                return str(error)
         if method == "tally":
             return recorder.tally(argument, 5, 12), [
                 row[:2] + row[3:] for row in recorder.timings()
@@ -62,7 +69,7 @@ class Driver:
 
     def finish(self):
         end = time.monotonic_ns()
-        jobs, packed, threads, dropped, tidy = self.recorder.finish(end)
+        jobs, packed, threads, dropped, tidy = self.recorder.finish(self.start, end)
         if tidy:
             assert settle(packed, self.start, end) == (packed, [])
         shape = [(parent, threads[thread]) for _, _, parent, thread in ENTRY.iter_unpack(packed)]
@@ -71,19 +78,24 @@ class Driver:
 
 jobs = st.sampled_from([*JOBS, *JOBS, None, "a", 3])
 indexes = st.integers(-2, 13) | st.just(2**80)
-micros = st.sampled_from([0, 5, -1, 10**15])
+timed = st.tuples(
+    st.sampled_from([*JOBS * 5, None]),
+    st.sampled_from([0, 5]),
+    st.sampled_from([3, 5, 9, 9, 2**62]),
+    st.sampled_from([-1, -1, -1, 0, 0, 1, -2]),
+    st.sampled_from([0, 0, 0, 1, 1, 2]),
+)
 added = st.tuples(
     jobs,
     st.sampled_from([0, -1, 10**12, 2**70]),
     st.none() | indexes,
-    st.sampled_from([None, OTHER_THREAD]),
 )
 calls = st.one_of(
     st.tuples(st.sampled_from(["begin", "begin", "end", "scoped", "find", "tally"]), jobs),
     st.tuples(st.sampled_from(["begin", "end"]), st.sampled_from(JOBS)),
     st.tuples(st.sampled_from(["close", "stacked_within"]), indexes),
     st.tuples(st.just("add"), added),
-    st.tuples(st.just("add_skimmed"), st.lists(st.tuples(jobs, micros, micros), max_size=3)),
+    st.tuples(st.just("extend"), st.lists(timed, max_size=3)),
     st.tuples(
         st.sampled_from(["innermost", "open_entries", "has_room"] * 5 + ["finish"]), st.just(...)
     ),
@@ -205,7 +217,7 @@ def test_the_c_core_leaks_no_references(c_core):
 
     def exercise():
         driver = Driver(c_core)
-        token = current_run.set(SimpleNamespace(recorder=driver.recorder))
+        token = current_run.set(SimpleNamespace(_recorder=driver.recorder))
         for _ in range(2):  # the second time, after the end
             for call in [
                 ("begin", job),
@@ -216,8 +228,10 @@ def test_the_c_core_leaks_no_references(c_core):
             ]:
                 driver.call(*call)
             for times in ((1, 2), (2, 1), (0, 2**70)):
-                driver.recorder.add(job, *times, None, thread)
-            driver.recorder.add_skimmed((job, text), bytes(48), 0, thread)
+                driver.recorder.add(job, *times, None)
+            driver.recorder.extend((job,), ENTRY.pack(0, 1, -1, 0), (thread,), 0)
+            with contextlib.suppress(ValueError):
+                driver.recorder.extend((job, text), bytes(48), (thread,), 0)
             with event, event:
                 (
                     driver.recorder.stacked_within(0),
@@ -225,7 +239,7 @@ def test_the_c_core_leaks_no_references(c_core):
                     driver.recorder.entry(0),
                 )
             driver.recorder.end(job)
-            _, entries, *_ = driver.recorder.finish(time.monotonic_ns())
+            _, entries, *_ = driver.recorder.finish(0, time.monotonic_ns())
         current_run.reset(token)
         for encode in (c_core.encode_otlp, c_core.encode_chrome):
             encode(entries, 0, (text, None), (text, text), text, 1, 0)

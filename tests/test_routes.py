@@ -337,13 +337,15 @@ def test_at_exit_jobs_reach_a_provider_that_was_made_after_us(http):
 
 def test_a_run_whose_jobs_are_known_only_later_still_takes_attributes(traced):
     run = traced.run("m")
-    run._defer()
-    with run:
-        start, end = time.monotonic_ns(), time.monotonic_ns()
+    run.prepare()
+    run.start()
+    start, end = time.monotonic_ns(), time.monotonic_ns()
+    run.stop(None)
     left = time.time_ns()
     assert traced.spans() == []
     run.record(A, start, end)
-    run._complete({"known": "later"})
+    run.set_attribute("known", "later")
+    run.finish()
     spans = traced.spans()
     assert tree(spans) == ["infer m", "  a"]
     assert named(spans, "infer m").attributes["known"] == "later"

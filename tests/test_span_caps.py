@@ -18,7 +18,7 @@ def capped(request, configure, app, http):
     return make
 
 
-def test_the_outermost_and_longest_are_kept_and_the_rest_counted(core, capped, app, http, tmp_path):
+def test_the_outermost_and_longest_are_kept_and_the_rest_counted(capped, app, http, tmp_path):
     telemetry = capped(max_spans_per_run=4, chrome_trace=tmp_path / "t.json")
     with telemetry.run("m") as run:
         origin = time.monotonic_ns()

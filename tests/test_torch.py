@@ -62,9 +62,9 @@ def x():
 
 @pytest.fixture
 def everything(captured):
-    from otel_infer._runtimes.torch.module import instrument_all
+    from otel_infer._runtimes.torch.adapter import instrument_all
 
-    undo = instrument_all(captured.telemetry)
+    undo = instrument_all(captured.telemetry._host)
     yield undo
     undo()
 
@@ -222,7 +222,7 @@ def test_a_failure_marks_and_closes_what_was_open(captured, model, x, kind):
 
 def test_a_tracing_fault_does_not_reach_the_caller(captured, model, x, monkeypatch, caplog):
     expected = model(x)
-    monkeypatch.setattr(captured.telemetry, "_adapter_run", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(oi.Run, "__init__", lambda *_: 1 / 0)
     assert torch.equal(captured.telemetry.instrument(model)(x), expected)
     assert "could not be traced" in caplog.text
 
@@ -353,7 +353,7 @@ class TestCompile:
         with testing.capture() as captured:
             captured.telemetry.instrument(net)
             for picked in (False, True, False):
-                policy = captured.telemetry._router.current().policy
+                policy = captured.telemetry._route.policy
                 monkeypatch.setattr(policy, "picks", lambda _, picked=picked: picked)
                 net(x)
                 assert len(graphs) == 1
@@ -408,11 +408,9 @@ def test_an_instrumented_stranger_is_a_run_within_one_without_detail(model, x):
     assert captured.tree() == "infer Calling\n  infer Sequential"
 
 
-def test_submodules_of_a_run_without_detail_never_enter_python(c_core, model, x, monkeypatch):
+def test_submodules_of_a_run_without_detail_never_enter_python(native, model, x, monkeypatch):
     from otel_infer._runtimes.torch import calls
 
-    if calls.core is not c_core:
-        pytest.skip("OTEL_INFER_CORE picks the twin")
     entered = []
     monkeypatch.setattr(calls, "is_inlining", lambda: entered.append(None))
     with testing.capture(oi.Detail(ratio=0)) as captured:
@@ -421,13 +419,13 @@ def test_submodules_of_a_run_without_detail_never_enter_python(c_core, model, x,
 
 
 def test_a_task_that_outlives_a_call_traces_what_it_calls(model, x):
-    from otel_infer._runtimes.torch.module import instrument_all
+    from otel_infer._runtimes.torch.adapter import instrument_all
 
     contexts = []
     parent = calling(lambda x: contexts.append(contextvars.copy_context()))
     parent.child = model
     with testing.capture(oi.Detail(ratio=0)) as captured:
-        undo = instrument_all(captured.telemetry)
+        undo = instrument_all(captured.telemetry._host)
         parent(x)
         contexts[0].run(model, x)
         undo()

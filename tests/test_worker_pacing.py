@@ -6,8 +6,8 @@ import time
 
 import pytest
 
+from otel_infer._delivery import channel
 from otel_infer._exporters.callback import CallbackExporter
-from otel_infer._pipeline import channel
 from support.inference import infer
 
 

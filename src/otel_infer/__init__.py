@@ -37,38 +37,45 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from otel_infer._backends import Backend, Timer
-    from otel_infer._errors import ConfigurationError, ExecTimeError, OtelInferError, ProfileError
-    from otel_infer._events.event import Event, event_name, register_event
-    from otel_infer._events.listener import EventListener
-    from otel_infer._events.statistics import EventStatistics, EventSummary
-    from otel_infer._exec_time.table import ExecTimeTable
+    from otel_infer._delivery.channel import Stats
+    from otel_infer._delivery.detail import Detail
     from otel_infer._executors.executors import DataflowExecutor, LinearExecutor, ParallelExecutor
     from otel_infer._executors.graph import CallableJob
     from otel_infer._exporters.chrome.span_exporter import ChromeTraceExporter
-    from otel_infer._jobs import Job, Operation
-    from otel_infer._observers.protocol import ExecutionObserver, Outcome
-    from otel_infer._pipeline.channel import Stats
-    from otel_infer._pipeline.detail import Detail
-    from otel_infer._run import Run
-    from otel_infer._telemetry import Telemetry, configure
+    from otel_infer._exporters.exec_time.table import ExecTimeTable
+    from otel_infer._model.jobs import Job, Operation
+    from otel_infer._run.backends import Backend, Timer
+    from otel_infer._run.events.event import Event, event_name, register_event
+    from otel_infer._run.events.listener import EventListener
+    from otel_infer._run.events.statistics import EventStatistics, EventSummary
+    from otel_infer._run.observer import ExecutionObserver
+    from otel_infer._run.outcome import Outcome
+    from otel_infer._run.run import Run
+    from otel_infer._setup.telemetry import Telemetry, configure
+    from otel_infer._util.errors import (
+        ConfigurationError,
+        ExecTimeError,
+        OtelInferError,
+        ProfileError,
+    )
 else:
     # Each is loaded when first used, so a process that traces nothing pays for nothing.
     _HOMES = {
-        "_backends": "Backend Timer",
-        "_errors": "ConfigurationError ExecTimeError OtelInferError ProfileError",
-        "_events.event": "Event event_name register_event",
-        "_events.listener": "EventListener",
-        "_events.statistics": "EventStatistics EventSummary",
-        "_exec_time.table": "ExecTimeTable",
+        "_run.backends": "Backend Timer",
+        "_util.errors": "ConfigurationError ExecTimeError OtelInferError ProfileError",
+        "_run.events.event": "Event event_name register_event",
+        "_run.events.listener": "EventListener",
+        "_run.events.statistics": "EventStatistics EventSummary",
+        "_exporters.exec_time.table": "ExecTimeTable",
         "_executors.executors": "DataflowExecutor LinearExecutor ParallelExecutor",
         "_executors.graph": "CallableJob",
-        "_jobs": "Job Operation",
-        "_observers.protocol": "ExecutionObserver Outcome",
-        "_pipeline.channel": "Stats",
-        "_pipeline.detail": "Detail",
-        "_run": "Run",
-        "_telemetry": "Telemetry configure",
+        "_model.jobs": "Job Operation",
+        "_run.observer": "ExecutionObserver",
+        "_run.outcome": "Outcome",
+        "_delivery.channel": "Stats",
+        "_delivery.detail": "Detail",
+        "_run.run": "Run",
+        "_setup.telemetry": "Telemetry configure",
         "_exporters.chrome.span_exporter": "ChromeTraceExporter",
     }
 

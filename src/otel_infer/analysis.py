@@ -3,11 +3,24 @@
 import os
 from pathlib import Path
 
-from otel_infer._analysis.breakdown import make_report
-from otel_infer._analysis.comparison import Change, Comparison, ModelComparison, make_comparison
-from otel_infer._analysis.loading import load_samples
-from otel_infer._analysis.report import Cause, EventRow, Frame, ModelReport, Report, Row, SlowRuns
-from otel_infer._reports.formats import render
+from otel_infer._offline.analysis.breakdown import make_report
+from otel_infer._offline.analysis.comparison import (
+    Change,
+    Comparison,
+    ModelComparison,
+    make_comparison,
+)
+from otel_infer._offline.analysis.loading import load_samples
+from otel_infer._offline.analysis.report import (
+    Cause,
+    EventRow,
+    Frame,
+    ModelReport,
+    Report,
+    Row,
+    SlowRuns,
+)
+from otel_infer._offline.reports.formats import render
 
 __all__ = [
     "Cause",

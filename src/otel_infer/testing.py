@@ -10,12 +10,12 @@ from opentelemetry.sdk.trace import ReadableSpan, TracerProvider, sampling
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-from otel_infer import _attributes as names
-from otel_infer._pipeline.detail import EVERY_RUN, Detail
-from otel_infer._providers import OwnIds
-from otel_infer._settings import Settings
-from otel_infer._telemetry import Telemetry
-from otel_infer._text import printable
+from otel_infer._delivery.detail import EVERY_RUN, Detail
+from otel_infer._model import attributes as names
+from otel_infer._setup.providers import OwnIds
+from otel_infer._setup.settings import Settings
+from otel_infer._setup.telemetry import Telemetry
+from otel_infer._util.text import printable
 
 __all__ = ["Capture", "capture", "span_tree"]
 

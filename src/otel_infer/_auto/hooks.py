@@ -1,30 +1,25 @@
 """Instruments each runtime when, and only if, the program imports it."""
 
 import dataclasses
-import importlib
 import os
 import threading
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Final
+from typing import Any
 
 import wrapt
 
+from otel_infer._adapters.registry import REGISTRY, Registration
 from otel_infer._auto import STARTED_VARIABLE
 from otel_infer._auto.sigterm import call_before_sigterm_kills
-from otel_infer._environment import Sources
-from otel_infer._errors import OtelInferError
-from otel_infer._files import of_this_process, written_at
-from otel_infer._log import logger
-from otel_infer._pipeline.detail import BUDGETED
-from otel_infer._routing import global_provider
-from otel_infer._settings import Settings, read_settings, sdk_disabled
-from otel_infer._telemetry import Telemetry
-
-_ADAPTERS: Final = {
-    "onnxruntime": "otel_infer._runtimes.onnxruntime.session",
-    "torch": "otel_infer._runtimes.torch.module",
-}
+from otel_infer._delivery.detail import BUDGETED
+from otel_infer._setup.routing import global_provider
+from otel_infer._setup.settings import Settings, read_settings, sdk_disabled
+from otel_infer._setup.telemetry import Telemetry
+from otel_infer._util.environment import Sources
+from otel_infer._util.errors import OtelInferError
+from otel_infer._util.files import of_this_process, written_at
+from otel_infer._util.log import logger
 
 
 class Hooks:
@@ -38,8 +33,8 @@ class Hooks:
         self._stopped = False
 
     def install(self) -> None:
-        for runtime in _ADAPTERS:
-            wrapt.register_post_import_hook(partial(self._imported, runtime), runtime)
+        for entry in REGISTRY:
+            wrapt.register_post_import_hook(partial(self._imported, entry), entry.runtime)
 
     def remove(self) -> None:
         with self._lock:
@@ -49,16 +44,17 @@ class Hooks:
             if self._telemetry is not None:
                 self._telemetry.shutdown()
 
-    def _imported(self, runtime: str, module: object) -> None:
+    def _imported(self, entry: Registration, module: object) -> None:
         try:
             with self._lock:
                 if not self._stopped:
                     self._telemetry = self._telemetry or self._configure()
-                    adapter = importlib.import_module(_ADAPTERS[runtime])
-                    self._undo.append(adapter.instrument_all(self._telemetry))
+                    self._undo.append(entry.load().instrument_all(self._telemetry._host))
         except Exception as error:
             ours = isinstance(error, OtelInferError)
-            logger.warning("otel-infer cannot trace %s: %s", runtime, error, exc_info=not ours)
+            logger.warning(
+                "otel-infer cannot trace %s: %s", entry.runtime, error, exc_info=not ours
+            )
 
     def _configure(self) -> Telemetry:
         provider = global_provider()

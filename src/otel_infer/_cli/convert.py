@@ -8,11 +8,11 @@ from pathlib import Path
 import click
 
 from otel_infer._cli import reading
-from otel_infer._errors import OtelInferError
-from otel_infer._exec_time.table import ExecTimeTable
-from otel_infer._files import replacing
-from otel_infer._pipeline.exporter import Exporter
-from otel_infer._records import Record
+from otel_infer._delivery.exporter import Exporter
+from otel_infer._exporters.exec_time.table import ExecTimeTable
+from otel_infer._model.records import Record
+from otel_infer._util.errors import OtelInferError
+from otel_infer._util.files import replacing
 
 
 class _Count:
@@ -62,7 +62,7 @@ def _to_otlp_json(records: list[Record], output: Path, source: Path) -> list[Pat
 
 
 def _to_exec_time(records: list[Record], output: Path, source: Path) -> list[Path]:
-    from otel_infer._exporters.exec_time import ExecTimeExporter
+    from otel_infer._exporters.exec_time.exporter import ExecTimeExporter
 
     table = ExecTimeTable(output)
     _export_all(ExecTimeExporter(table), records, output)

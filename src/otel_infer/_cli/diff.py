@@ -34,9 +34,9 @@ def diff(
     before: Path, after: Path, fail_over: float | None, format: str, warmup: int, top: int
 ) -> None:
     """Show what became slower, faster, new or gone."""
-    from otel_infer._analysis.comparison import make_comparison
-    from otel_infer._analysis.loading import load_samples
-    from otel_infer._reports.formats import render
+    from otel_infer._offline.analysis.comparison import make_comparison
+    from otel_infer._offline.analysis.loading import load_samples
+    from otel_infer._offline.reports.formats import render
 
     with reading.reading([before, after]) as advance:
         old, new = (

@@ -9,16 +9,17 @@ from collections.abc import Iterator
 
 import click
 
+from otel_infer._adapters.registry import REGISTRY, Registration
 from otel_infer._cli.options import otlp_options
-from otel_infer._environment import Sources
+from otel_infer._core import core
 from otel_infer._exporters.callback import CallbackExporter
 from otel_infer._exporters.otlp.settings import OtlpSettings
-from otel_infer._jobs import Job
-from otel_infer._recording import core
-from otel_infer._records import Record
-from otel_infer._settings import Settings, read_settings
-from otel_infer._telemetry import Telemetry
-from otel_infer._text import one_line, printable
+from otel_infer._model.jobs import Job
+from otel_infer._model.records import Record
+from otel_infer._setup.settings import Settings, read_settings
+from otel_infer._setup.telemetry import Telemetry
+from otel_infer._util.environment import Sources
+from otel_infer._util.text import one_line, printable
 from otel_infer._version import __version__
 
 _READ_BY_THE_SDK = (
@@ -54,27 +55,15 @@ def _setting_rows(settings: Settings, sources: Sources) -> Iterator[tuple[str, s
             yield name, f"{text.rpartition('@')[2]}  (environment)"
 
 
-def _onnxruntime() -> str:
-    if importlib.util.find_spec("onnxruntime") is None:
+def _state_of(entry: Registration, settings: Settings) -> str:
+    if importlib.util.find_spec(entry.runtime) is None:
         return "not installed"
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     try:
-        import onnxruntime
-
-        from otel_infer._runtimes.onnxruntime.switch import find_switch
+        if entry.hook_check is None:
+            return importlib.metadata.version(entry.runtime)  # Importing it can take seconds.
+        return str(importlib.import_module(entry.hook_check).describe(settings.native_hooks))
     except Exception as error:
         return f"installed, but fails to import: {one_line(error)}"
-    switch = find_switch()
-    return (
-        switch if isinstance(switch, str) else f"{onnxruntime.__version__}, per-run profiling works"
-    )
-
-
-def _version_of(package: str) -> str:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return "not installed"
 
 
 def _send_test_trace(settings: Settings, otlp: OtlpSettings) -> tuple[bool, list[tuple[str, str]]]:
@@ -106,6 +95,7 @@ def _send_test_trace(settings: Settings, otlp: OtlpSettings) -> tuple[bool, list
 def doctor(**arguments: str | None) -> None:
     """Find out why no spans arrive. Exits with 1 if none would."""
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # The diagnosis fails handshakes on purpose.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     sources = Sources()
     settings = read_settings(arguments, False, sources)
     _section("Settings", list(_setting_rows(settings, sources)))
@@ -113,9 +103,8 @@ def doctor(**arguments: str | None) -> None:
         "Installed",
         [
             ("otel-infer", f"{__version__}, {core.NAME}, Python {platform.python_version()}"),
-            ("opentelemetry-sdk", _version_of("opentelemetry-sdk")),
-            ("onnxruntime", _onnxruntime()),
-            ("torch", _version_of("torch")),
+            ("opentelemetry-sdk", importlib.metadata.version("opentelemetry-sdk")),
+            *((entry.runtime, _state_of(entry, settings)) for entry in REGISTRY),
         ],
     )
     if settings.otlp is not None:

@@ -1,33 +1,30 @@
 """The entry point. Every error is one line, and exit status 2."""
 
+import importlib
 import logging
 import sys
 from typing import NoReturn
 
 import click
 
-from otel_infer._cli.convert import convert
-from otel_infer._cli.demo import demo
-from otel_infer._cli.diff import diff
-from otel_infer._cli.doctor import doctor
-from otel_infer._cli.profile import profile
-from otel_infer._cli.report import report
-from otel_infer._cli.run import run
-from otel_infer._cli.send import send
-from otel_infer._errors import OtelInferError
-from otel_infer._log import logger
-from otel_infer._recording import core
-from otel_infer._text import one_line, printable
+from otel_infer._util.errors import OtelInferError
+from otel_infer._util.log import logger
+from otel_infer._util.text import one_line, printable
 from otel_infer._version import __version__
 
+_COMMANDS = ("convert", "demo", "diff", "doctor", "profile", "report", "run", "send")
 
-@click.group(
-    commands=[convert, demo, diff, doctor, profile, report, run, send],
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-@click.version_option(__version__, message=f"otel-infer %(version)s ({core.NAME})")
-def program() -> None:
-    """Show which operator made an inference slow."""
+
+def _program() -> click.Group:
+    """Loading the core can be refused, so it waits until errors are caught."""
+    from otel_infer._core import core
+
+    group = click.Group(
+        commands=[getattr(importlib.import_module(f"otel_infer._cli.{n}"), n) for n in _COMMANDS],
+        context_settings={"help_option_names": ["-h", "--help"]},
+        help="Show which operator made an inference slow.",
+    )
+    return click.version_option(__version__, message=f"otel-infer %(version)s ({core.NAME})")(group)
 
 
 def _fail(message: str, status: int = 2) -> NoReturn:
@@ -42,7 +39,7 @@ def main() -> NoReturn:
     if reconfigure := getattr(sys.stdout, "reconfigure", None):
         reconfigure(errors="backslashreplace")  # Not every terminal can show every name.
     try:
-        sys.exit(program(prog_name="otel-infer", standalone_mode=False))
+        sys.exit(_program()(prog_name="otel-infer", standalone_mode=False))
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
         sys.exit(2)

@@ -10,23 +10,24 @@ from typing import TYPE_CHECKING
 
 import click
 
-from otel_infer._analysis.breakdown import make_report
-from otel_infer._analysis.samples import Samples
 from otel_infer._cli import reading
 from otel_infer._cli.progress import progress
-from otel_infer._environment import Sources
-from otel_infer._errors import ConfigurationError, ModelError, OtelInferError
-from otel_infer._exec_time.table import ExecTimeTable
+from otel_infer._delivery.detail import EVERY_RUN
 from otel_infer._exporters.callback import CallbackExporter
-from otel_infer._files import check_replaceable
-from otel_infer._pipeline.detail import EVERY_RUN
-from otel_infer._reports.formats import render
-from otel_infer._settings import Settings, read_settings
-from otel_infer._telemetry import Telemetry
-from otel_infer._text import one_line, printable
+from otel_infer._exporters.exec_time.table import ExecTimeTable
+from otel_infer._offline.analysis.breakdown import make_report
+from otel_infer._offline.analysis.samples import Samples
+from otel_infer._offline.reports.formats import render
+from otel_infer._setup.settings import Settings, read_settings
+from otel_infer._setup.telemetry import Telemetry
+from otel_infer._util.environment import Sources
+from otel_infer._util.errors import ConfigurationError, ModelError, OtelInferError
+from otel_infer._util.files import check_replaceable
+from otel_infer._util.log import logger
+from otel_infer._util.text import one_line, printable
 
 if TYPE_CHECKING:
-    from otel_infer._runtimes.onnxruntime.profiler import ModelFile
+    from otel_infer._runtimes.onnxruntime.model_file import ModelFile
 
 
 @contextmanager
@@ -86,15 +87,17 @@ class Measurement:
 
     def run(self, path: Path) -> None:
         with onnx_extra():
-            from otel_infer._runtimes.onnxruntime import profiler
-        providers = profiler.resolve_providers(self.providers)
+            from otel_infer._runtimes.onnxruntime.access import find_access
+            from otel_infer._runtimes.onnxruntime.model_file import ModelFile, resolve_providers
+        providers = resolve_providers(self.providers)
         settings = self.check()
         samples = Samples()
         telemetry = Telemetry(settings, None, open_files=False)
         telemetry._destinations.add_local("report", CallbackExporter(samples.add))
         try:
             with tempfile.TemporaryDirectory(prefix="otel-infer-") as scratch:
-                model = profiler.ModelFile(path, self.name, providers, self.threads, Path(scratch))
+                folder = None if find_access(settings.native_hooks).hook else Path(scratch)
+                model = ModelFile(path, self.name, providers, self.threads, folder)
                 self._measure(model, telemetry, settings)
         finally:
             telemetry._destinations.wait_for_files()
@@ -102,31 +105,57 @@ class Measurement:
         self._report(samples, telemetry, settings, complete)
 
     def _measure(self, model: "ModelFile", telemetry: Telemetry, settings: Settings) -> None:
+        from otel_infer._runtimes.onnxruntime.access import find_access
         from otel_infer._runtimes.onnxruntime.inputs import make_inputs
-        from otel_infer._runtimes.onnxruntime.profiler import Profiler
+        from otel_infer._runtimes.onnxruntime.measuring import (
+            Plan,
+            measure_hooked,
+            measure_profiled,
+        )
 
         def keep_load() -> None:
             telemetry._destinations.open_files(settings)
-            load._complete({})
+            load.finish()
+
+        def reload() -> object:
+            with telemetry.load(**model.described):
+                return model.load()
 
         # A wrong --dim shows only once the model is loaded, and must not cost earlier results.
         load = telemetry.load(**model.described)
-        load._defer()
+        load.prepare()
+        load.start()
         try:
-            with load:
-                session = model.load()
-        except ModelError:
+            session = model.load()
+        except ModelError as error:
+            load.stop(error)
             keep_load()
             raise
+        load.stop(None)
         inputs = make_inputs(session.get_inputs(), self.dims, self.files)
         keep_load()
 
         doing = f"Measuring {self.name}: {self.warmup} warm-up and {self.runs} measured runs"
         if inputs.defaulted_dims:
             doing += f", with {' and '.join(inputs.defaulted_dims)} at 1 (see --dim)"
+        switch, hook, problem = find_access(settings.native_hooks)
+        if hook is None:
+            logger.warning(
+                "these times include the profiler's work, for want of the step hook: %s", problem
+            )
         with progress(printable(doing), self.runs) as advance:
-            profiler = Profiler(telemetry, model, inputs.feeds, self.warmup, lambda: advance(1))
-            profiler.measure(session, self.runs)
+            plan = Plan(
+                model,
+                inputs.feeds,
+                self.warmup,
+                lambda: telemetry.run(**model.described, memory=True),
+                lambda: advance(1),
+                telemetry._destinations.wait_for_files,
+            )
+            if hook is not None and switch is not None:
+                measure_hooked(plan, session, self.runs, hook, switch)
+            else:
+                measure_profiled(plan, session, self.runs, reload)
 
     def _report(
         self, samples: Samples, telemetry: Telemetry, settings: Settings, complete: bool

@@ -10,10 +10,10 @@ from pathlib import Path
 import click
 
 from otel_infer._cli.progress import progress
-from otel_infer._errors import OtelInferError, ProfileError
-from otel_infer._files import make_folder, replacing
-from otel_infer._records import Record
-from otel_infer._text import one_line, printable
+from otel_infer._model.records import Record
+from otel_infer._util.errors import OtelInferError, ProfileError
+from otel_infer._util.files import make_folder, replacing
+from otel_infer._util.text import one_line, printable
 
 PROFILE = click.Path(exists=True, path_type=Path)
 OUTPUT = click.Path(dir_okay=False, path_type=Path)
@@ -43,7 +43,7 @@ def terminal_width() -> int:
 
 @contextmanager
 def reading(paths: Sequence[Path]) -> Iterator[Callable[[int], None]]:
-    from otel_infer._importers.files import resolve
+    from otel_infer._offline.importers.files import resolve
 
     for folder in filter(Path.is_dir, paths):
         if others := len(list(folder.glob("trace.*.json"))):
@@ -60,7 +60,7 @@ def reading(paths: Sequence[Path]) -> Iterator[Callable[[int], None]]:
 
 
 def read_records(path: Path, model: str | None) -> list[Record]:
-    from otel_infer._importers.files import ProfileFile
+    from otel_infer._offline.importers.files import ProfileFile
 
     file = ProfileFile(path, model)
     with reading([path]) as advance:
@@ -84,7 +84,7 @@ def writing(output: Path) -> Iterator[None]:
 
 
 def check_output(output: Path, inputs: Iterable[Path]) -> None:
-    from otel_infer._importers.files import resolve
+    from otel_infer._offline.importers.files import resolve
 
     if output.exists():
         if any(file.exists() and output.samefile(file) for file in map(resolve, inputs)):

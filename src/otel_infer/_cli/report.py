@@ -25,9 +25,9 @@ def report(
     model: str | None,
 ) -> None:
     """Show where the time went, and why the slow runs were slow."""
-    from otel_infer._analysis.breakdown import make_report
-    from otel_infer._analysis.loading import load_samples
-    from otel_infer._reports.formats import render
+    from otel_infer._offline.analysis.breakdown import make_report
+    from otel_infer._offline.analysis.loading import load_samples
+    from otel_infer._offline.reports.formats import render
 
     if output is not None:
         reading.check_output(output, files)

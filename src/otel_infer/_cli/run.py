@@ -8,12 +8,12 @@ import click
 
 from otel_infer._auto import STARTED_VARIABLE, startup
 from otel_infer._cli.options import otlp_options
-from otel_infer._environment import Sources
-from otel_infer._errors import OtelInferError
-from otel_infer._exec_time.table import ExecTimeTable
-from otel_infer._files import check_replaceable
-from otel_infer._settings import read_settings
-from otel_infer._text import one_line
+from otel_infer._exporters.exec_time.table import ExecTimeTable
+from otel_infer._setup.settings import read_settings
+from otel_infer._util.environment import Sources
+from otel_infer._util.errors import OtelInferError
+from otel_infer._util.files import check_replaceable
+from otel_infer._util.text import one_line
 
 _PATHS = ("chrome_trace", "exec_time", "summary")
 

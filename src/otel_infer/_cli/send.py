@@ -8,11 +8,11 @@ import click
 
 from otel_infer._cli import reading
 from otel_infer._cli.options import otlp_options
-from otel_infer._environment import Sources
-from otel_infer._errors import ConfigurationError, OtelInferError
+from otel_infer._delivery.channel import Channel
 from otel_infer._exporters.otlp.settings import read_otlp_settings
-from otel_infer._limits import NO_LIMITS
-from otel_infer._pipeline.channel import Channel
+from otel_infer._model.limits import NO_LIMITS
+from otel_infer._util.environment import Sources
+from otel_infer._util.errors import ConfigurationError, OtelInferError
 
 
 @click.command(context_settings={"show_default": True})

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any, Self
 
 from opentelemetry.trace import SpanContext
 
-from otel_infer import _attributes as names
 from otel_infer._executors.graph import CallableJob, Graph
-from otel_infer._jobs import checked_name
-from otel_infer._observers.own_spans import JobSpan
-from otel_infer._pipeline import process
-from otel_infer._run import Run
-from otel_infer._telemetry import Telemetry
+from otel_infer._model import attributes as names
+from otel_infer._model.jobs import checked_name
+from otel_infer._run.own_spans import JobSpan
+from otel_infer._run.run import Run
+from otel_infer._setup.telemetry import Telemetry
+from otel_infer._util import process
 
 if TYPE_CHECKING:
     from concurrent.futures import Future, ThreadPoolExecutor
@@ -69,7 +69,7 @@ class _Executor:
             if execution.errors:
                 ran = execution.results | execution.errors
                 if skipped := [name for name in self._graph.jobs if name not in ran]:
-                    run._set_attribute(names.JOBS_SKIPPED, skipped)
+                    run.set_attribute(names.JOBS_SKIPPED, skipped)
                 raise next(iter(execution.errors.values()))
         return {name: execution.results[name] for name in self._graph.jobs}
 

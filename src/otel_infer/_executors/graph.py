@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from otel_infer._errors import ConfigurationError
-from otel_infer._jobs import Job, Operation
+from otel_infer._model.jobs import Job, Operation
+from otel_infer._util.errors import ConfigurationError
 
 
 @dataclass(frozen=True, slots=True, eq=False, init=False)

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterable
 
-from otel_infer._pipeline.exporter import Delivery, Exporter
-from otel_infer._records import Record
+from otel_infer._delivery.exporter import Delivery, Exporter
+from otel_infer._model.records import Record
 
 
 class CallbackExporter(Exporter):

@@ -7,13 +7,13 @@ from typing import Final
 
 from opentelemetry import metrics
 
-from otel_infer import _attributes as names
+from otel_infer._delivery.channel import Stats
+from otel_infer._delivery.exporter import Delivery, Exporter
 from otel_infer._exporters.prepared import Prepared
-from otel_infer._observers.route import RunRequest
-from otel_infer._pipeline.channel import Stats
-from otel_infer._pipeline.exporter import Delivery, Exporter
-from otel_infer._records import Record
-from otel_infer._self_time import self_times
+from otel_infer._model import attributes as names
+from otel_infer._model.records import Record
+from otel_infer._model.request import RunRequest
+from otel_infer._model.self_time import self_times
 from otel_infer._version import __version__
 
 # From 100 µs to a minute. The default buckets are meant for milliseconds, and start at 5.

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Final, TypeVar
 
-from otel_infer._jobs import Job, span_attributes
-from otel_infer._records import Annotations, Record
+from otel_infer._model.jobs import Job, span_attributes
+from otel_infer._model.records import Annotations, Record
 
 T = TypeVar("T")
 

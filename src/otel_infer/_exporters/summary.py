@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Final
 
-from otel_infer import _attributes as names
-from otel_infer._errors import ConfigurationError, OtelInferError
-from otel_infer._files import check_replaceable, locked, of_this_process, replacing, written_at
-from otel_infer._log import warn
-from otel_infer._pipeline.exporter import Delivery, Exporter
-from otel_infer._records import Record
-from otel_infer._text import markdown_cell, one_line
+from otel_infer._delivery.exporter import Delivery, Exporter
+from otel_infer._model import attributes as names
+from otel_infer._model.records import Record
+from otel_infer._util.errors import ConfigurationError, OtelInferError
+from otel_infer._util.files import check_replaceable, locked, of_this_process, replacing, written_at
+from otel_infer._util.log import warn
+from otel_infer._util.text import markdown_cell, one_line
 
 _COLUMNS: Final = (
     *("backend", "target devices", "model name", "Function name", "Latency(ms)"),

@@ -18,7 +18,7 @@ def _run_the_one_we_hide() -> None:
 def _start() -> None:
     try:
         from otel_infer._auto import hooks
-    except ImportError as error:
+    except (ImportError, ValueError) as error:  # The second is a ConfigurationError.
         print(f"otel-infer: {sys.executable} is not traced: {error}", file=sys.stderr)
     else:
         hooks.start(writes_tables=True)

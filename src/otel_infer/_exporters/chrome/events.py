@@ -5,8 +5,8 @@ from typing import Any, Final
 
 import msgspec
 
-from otel_infer._records import Annotations
-from otel_infer._text import encodable
+from otel_infer._model.records import Annotations
+from otel_infer._util.text import encodable
 
 _LARGEST_EXACT_INTEGER: Final = 2**63 - 1
 

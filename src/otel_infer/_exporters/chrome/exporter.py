@@ -6,18 +6,18 @@ from functools import partial
 from pathlib import Path
 from typing import Final
 
-from otel_infer import _attributes as names
+from otel_infer._core import core
+from otel_infer._delivery.exporter import Delivery, Exporter
 from otel_infer._exporters.chrome import events, overlays
 from otel_infer._exporters.chrome.lanes import Block, Interval, is_one_block, split_into_blocks
 from otel_infer._exporters.chrome.writer import TraceWriter
 from otel_infer._exporters.prepared import Prepared, annotated
-from otel_infer._ids import job_index
-from otel_infer._jobs import Job, span_attributes
-from otel_infer._log import warn
-from otel_infer._pipeline.exporter import Delivery, Exporter
-from otel_infer._recording import core
-from otel_infer._records import ENTRY, NO_PARENT, Annotations, Record
-from otel_infer._text import one_line
+from otel_infer._model import attributes as names
+from otel_infer._model.ids import job_index
+from otel_infer._model.jobs import Job, span_attributes
+from otel_infer._model.records import ENTRY, NO_PARENT, Annotations, Record
+from otel_infer._util.log import warn
+from otel_infer._util.text import one_line
 
 _JOBS_A_WRITE: Final = 8192
 _job_head = partial(events.slice_head, "job")

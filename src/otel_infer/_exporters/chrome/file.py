@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Final
 
-from otel_infer._files import make_folder
+from otel_infer._util.files import make_folder
 
 _END: Final = b"\n]\n"
 

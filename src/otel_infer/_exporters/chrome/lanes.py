@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from heapq import heappop, heappush
 from typing import Final
 
-from otel_infer._records import NO_PARENT, Entry, EventSlice
-from otel_infer._threads import Thread
+from otel_infer._model.records import NO_PARENT, Entry, EventSlice
+from otel_infer._util.threads import Thread
 
 _INTERVALS_REMEMBERED: Final = 512
 # Searching every lane for each slice would be quadratic where thousands overlap.

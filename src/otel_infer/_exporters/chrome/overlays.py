@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
-from otel_infer import _attributes as names
 from otel_infer._exporters.chrome import events
 from otel_infer._exporters.chrome.lanes import split_events
 from otel_infer._exporters.chrome.writer import TraceWriter
-from otel_infer._ids import job_index, job_span_id
-from otel_infer._records import ENTRY, Annotations, EventSlice, Record
-from otel_infer._threads import Thread
+from otel_infer._model import attributes as names
+from otel_infer._model.ids import job_index, job_span_id
+from otel_infer._model.records import ENTRY, Annotations, EventSlice, Record
+from otel_infer._util.threads import Thread
 
 
 def flows(record: Record, entries: bytes, tracks: Sequence[bytes], offset: int) -> Iterator[bytes]:

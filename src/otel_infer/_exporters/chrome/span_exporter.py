@@ -8,15 +8,15 @@ from pathlib import Path
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 
-from otel_infer import _attributes as names
-from otel_infer._environment import Sources, positive_integer
 from otel_infer._exporters.chrome import CHROME_TRACE_MAX_BYTES, CHROME_TRACE_MAX_FILES, events
 from otel_infer._exporters.chrome.writer import TraceWriter
-from otel_infer._log import warn
-from otel_infer._pipeline import process
-from otel_infer._records import Annotations, annotations_of_span
-from otel_infer._text import one_line
-from otel_infer._threads import Thread
+from otel_infer._model import attributes as names
+from otel_infer._model.records import Annotations, annotations_of_span
+from otel_infer._util import process
+from otel_infer._util.environment import Sources, positive_integer
+from otel_infer._util.log import warn
+from otel_infer._util.text import one_line
+from otel_infer._util.threads import Thread
 
 _NO_THREAD = Thread(0, "spans")
 

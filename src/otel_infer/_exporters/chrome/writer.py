@@ -9,14 +9,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Final
 
-from otel_infer._errors import ConfigurationError
 from otel_infer._exporters.chrome import events
 from otel_infer._exporters.chrome.file import FileInUseError, TraceFile, begins_with
 from otel_infer._exporters.chrome.lanes import Interval, ThreadLanes
-from otel_infer._files import of_this_process, with_mark
-from otel_infer._records import CHROME_TRACE_FORMAT
-from otel_infer._text import one_line
-from otel_infer._threads import Thread
+from otel_infer._model.records import CHROME_TRACE_FORMAT
+from otel_infer._util.errors import ConfigurationError
+from otel_infer._util.files import of_this_process, with_mark
+from otel_infer._util.text import one_line
+from otel_infer._util.threads import Thread
 from otel_infer._version import __version__
 
 _HOUR_NS: Final = 3600 * 10**9

@@ -6,14 +6,14 @@ from functools import lru_cache
 from itertools import chain, groupby
 from typing import Any, Final
 
+from otel_infer._core import core
+from otel_infer._core.twin.encode import varint
+from otel_infer._delivery.caps import kept_entries
 from otel_infer._exporters.otlp import messages
 from otel_infer._exporters.prepared import Prepared, annotated
-from otel_infer._jobs import span_attributes
-from otel_infer._limits import Limits
-from otel_infer._pipeline.caps import kept_entries
-from otel_infer._recording import core
-from otel_infer._recording.twin.encode import varint
-from otel_infer._records import Annotations, Record
+from otel_infer._model.jobs import span_attributes
+from otel_infer._model.limits import Limits
+from otel_infer._model.records import Annotations, Record
 
 # The Collector takes 4 MiB over gRPC.
 MAX_REQUEST_BYTES: Final = 4 * 2**20 - 1024

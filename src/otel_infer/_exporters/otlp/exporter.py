@@ -3,14 +3,14 @@
 from collections.abc import Iterable
 from typing import Final
 
-from otel_infer import _ids
+from otel_infer._delivery.exporter import Delivery, Exporter
 from otel_infer._exporters.otlp.encoder import Encoded, OtlpEncoder
 from otel_infer._exporters.otlp.settings import GRPC, OtlpSettings
 from otel_infer._exporters.otlp.transport import Accepted, Transport
-from otel_infer._limits import Limits
-from otel_infer._log import warn
-from otel_infer._pipeline.exporter import Delivery, Exporter
-from otel_infer._records import Record
+from otel_infer._model import ids
+from otel_infer._model.limits import Limits
+from otel_infer._model.records import Record
+from otel_infer._util.log import warn
 
 _FIRST_BACKOFF_SECONDS: Final = 0.25
 _LONGEST_BACKOFF_SECONDS: Final = 15.0
@@ -68,7 +68,7 @@ class OtlpExporter(Exporter):
                 warn("otlp: %s refused %d spans (%s)", address, request.spans, reason)
                 return
             warn("otlp: cannot deliver to %s (%s); retrying", address, reason)
-            seconds = backoff * _ids.generator.uniform(0.5, 1.0)
+            seconds = backoff * ids.generator.uniform(0.5, 1.0)
             if asked := answer.retry_after_seconds:
                 seconds = min(max(asked, _FIRST_BACKOFF_SECONDS), _LONGEST_RETRY_AFTER_SECONDS)
             if not delivery.pause(seconds, firm=bool(asked)):

@@ -12,7 +12,7 @@ from google.rpc.status_pb2 import Status
 
 from otel_infer._exporters.otlp.settings import OtlpSettings
 from otel_infer._exporters.otlp.transport import USER_AGENT, Accepted, Refused, read_response
-from otel_infer._text import one_line
+from otel_infer._util.text import one_line
 
 _LONGEST_ANSWER_BYTES: Final = 64 * 1024
 _RETRYABLE: Final = (429, 502, 503, 504)

@@ -9,8 +9,8 @@ from google.protobuf.json_format import MessageToDict
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from otel_infer._exporters.otlp.encoder import OtlpEncoder
-from otel_infer._limits import NO_LIMITS
-from otel_infer._records import Record
+from otel_infer._model.limits import NO_LIMITS
+from otel_infer._model.records import Record
 
 
 def _ids_to_hex(message: dict[str, Any]) -> None:

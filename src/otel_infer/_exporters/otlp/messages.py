@@ -14,9 +14,9 @@ from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans, ScopeSpans, Sp
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.trace import SpanContext
 
-from otel_infer import _attributes as names
-from otel_infer._records import Annotations, Record
-from otel_infer._text import encodable
+from otel_infer._model import attributes as names
+from otel_infer._model.records import Annotations, Record
+from otel_infer._util.text import encodable
 from otel_infer._version import __version__
 
 _REMOTENESS_KNOWN: Final = 0x100

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, Final, TypeVar
 from urllib.parse import SplitResult, unquote, urlsplit
 
-from otel_infer import _environment as env
-from otel_infer._errors import ConfigurationError
-from otel_infer._text import one_line, printable
+from otel_infer._util import environment as env
+from otel_infer._util.errors import ConfigurationError
+from otel_infer._util.text import one_line, printable
 
 T = TypeVar("T")
 

@@ -9,17 +9,17 @@ from opentelemetry.context import Context
 from opentelemetry.sdk.trace import TracerProvider, sampling
 from opentelemetry.sdk.trace.id_generator import IdGenerator
 
-from otel_infer import _attributes as names
+from otel_infer._delivery.caps import kept_entries
+from otel_infer._delivery.exporter import Delivery, Exporter
 from otel_infer._exporters.prepared import Prepared
 from otel_infer._exporters.replay.ended import EndedSpans
 from otel_infer._exporters.replay.pacing import Pacer
 from otel_infer._exporters.replay.shutdown import watch
-from otel_infer._ids import job_span_id, new_trace_id
-from otel_infer._jobs import span_attributes
-from otel_infer._log import warn
-from otel_infer._pipeline.caps import kept_entries
-from otel_infer._pipeline.exporter import Delivery, Exporter
-from otel_infer._records import NO_PARENT, Annotations, Record
+from otel_infer._model import attributes as names
+from otel_infer._model.ids import job_span_id, new_trace_id
+from otel_infer._model.jobs import span_attributes
+from otel_infer._model.records import NO_PARENT, Annotations, Record
+from otel_infer._util.log import warn
 from otel_infer._version import __version__
 
 _NO_ANNOTATIONS: Final = Annotations()

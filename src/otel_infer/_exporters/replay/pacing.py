@@ -5,7 +5,7 @@ from typing import Any, Final, NamedTuple
 
 from opentelemetry.sdk.trace import SpanProcessor
 
-from otel_infer._pipeline.exporter import Delivery
+from otel_infer._delivery.exporter import Delivery
 
 # An eighth of a default BatchSpanProcessor's queue.
 _SPANS_BETWEEN_LOOKS: Final = 256

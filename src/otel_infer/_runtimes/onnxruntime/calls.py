@@ -1,172 +1,213 @@
-"""One call of an instrumented session: its run, and its profile if it is detailed."""
+"""One call of an instrumented session: its run, its nodes, and perhaps its profile."""
 
 import contextvars
 import os
-import threading
-import time
+import weakref
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Final
 
 import onnxruntime
 
-from otel_infer._log import warn
-from otel_infer._observers.route import RunRequest
-from otel_infer._observers.spans import current
-from otel_infer._runtimes.onnxruntime import profile, scratch
-from otel_infer._runtimes.onnxruntime.placing import complete_run
-from otel_infer._runtimes.onnxruntime.repeats import RepeatReader
-from otel_infer._runtimes.onnxruntime.switch import Switch
-from otel_infer._telemetry import Telemetry
-from otel_infer._text import one_line
+from otel_infer._adapters import Host, RunRequest, current_run
+from otel_infer._runtimes.onnxruntime import profile
+from otel_infer._runtimes.onnxruntime.access import Access
+from otel_infer._runtimes.onnxruntime.nodes import Nodes, Recorded, Tap
+from otel_infer._runtimes.onnxruntime.placing import place_nodes
+from otel_infer._runtimes.onnxruntime.run_profiles import RunProfile, RunProfiler, is_profiling
+from otel_infer._runtimes.onnxruntime.signatures import Signature
+from otel_infer._util.log import warn
 
-_HUGE_BYTES: Final = 8 * 2**20  # about 12,000 nodes
-_UNREADABLE_BYTES: Final = 64 * 2**20
-_BACK_OFF_SECONDS: Final = 60  # for each _HUGE_BYTES
+_MOST_PROFILES_WAITING: Final = 32
+_MOST_RUNS_WAITING: Final = 256
 
-# Callers' RunOptions that have profiling switched on, by id. They cannot be copied, since their
-# entries and adapters cannot be listed and `terminate` must reach the run. So we borrow them.
-_borrowed: dict[int, "Call"] = {}
+# For each of the callers' RunOptions, the calls under way that were given it.
+_sharing: Final["weakref.WeakKeyDictionary[object, list[Call]]"] = weakref.WeakKeyDictionary()
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_sharing.clear)
 
 
 class TracedModel:
-    def __init__(self, telemetry: Telemetry, name: str, switch: Switch | None) -> None:
-        self.telemetry = telemetry
+    def __init__(self, host: Host, name: str, access: Access) -> None:
+        self.host = host
         self.name = name
-        self.switch = switch
-        self.backlog = telemetry._destinations.backlog
-        self.backlog.when_idle(scratch.remove_spare_folders)
-        self._reader = RepeatReader()
-        self._backed_off_until = 0.0
-        self._with_jobs = RunRequest.of_adapter(name, profile.RUNTIME, detail_slows=True)
+        self.hook = access.hook
+        self.profiler = RunProfiler(name, access.switch) if access.switch else None
+        self.session_profiles = False  # while the session's own profiler is on
+        self._nodes: Nodes | None = None
+        slows = access.hook is None
+        self._with_jobs = RunRequest.of_adapter(name, profile.RUNTIME, detail_slows=slows)
         self._without_jobs = replace(self._with_jobs, has_jobs=False)
-        self._slowed = replace(self._without_jobs, slowed=True)
 
     @property
     def is_running(self) -> bool:
         """Whether the caller is directly within a run of this model."""
-        spans = current.get()
-        if spans is None or spans.run is None:
-            return False
-        return spans.run._request.described is self._with_jobs.described
+        run = current_run()
+        return run is not None and run.request.described is self._with_jobs.described
 
     def request(self, options: Any) -> RunRequest:
-        if options is not None and id(options) in _borrowed:
-            return self._slowed
-        return self._with_jobs if self._can_profile(options) else self._without_jobs
-
-    def _can_profile(self, options: Any) -> bool:
-        if self.switch is None or not self.backlog.has_room:
-            return False
-        if self._backed_off_until and time.monotonic() < self._backed_off_until:
-            return False
         # The layout is proven only for the class itself.
-        return options is None or (
-            type(options) is onnxruntime.RunOptions and not self.switch.is_on(options)
-        )
+        known = options is None or type(options) is onnxruntime.RunOptions
+        has_jobs = known and (self.hook is not None or self.can_profile(options))
+        return self._with_jobs if has_jobs else self._without_jobs
 
-    def read(
-        self, folder: str, thread_id: int, longest_ns: int, plain: bool
-    ) -> profile.ProfiledRun | None:
-        """Other runs that shared the caller's options may have left files here too.
+    def can_profile(self, options: Any) -> bool:
+        if self.profiler is None or self.session_profiles:
+            return False
+        has_room = self.host.backlog.has_room(_MOST_PROFILES_WAITING)
+        return has_room and self.profiler.can_profile(options)
 
-        Nobody needs the nodes of a `plain` run one by one.
-        """
-        files = sorted(os.listdir(folder))
-        for file in files:
-            if not (content := self._content(f"{folder}/{file}")):
-                continue
-            try:
-                runs = self._reader.runs(content, may_stay_skimmed=plain)
-            except ValueError as error:
-                if len(files) == 1:  # Otherwise it is likely to be another's, still unfinished.
-                    warn("a profile of %r cannot be read: %s", self.name, one_line(error))
-                continue
-            for run in runs:
-                alone = len(files) == 1 and not thread_id
-                if (alone or run.thread_id == thread_id) and run.end - run.start <= longest_ns:
-                    return run
-        return None
-
-    def _content(self, path: str) -> bytes:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            size = os.fstat(descriptor).st_size
-            if size > _HUGE_BYTES:
-                seconds = _BACK_OFF_SECONDS * size / _HUGE_BYTES
-                self._backed_off_until = time.monotonic() + seconds
-                message = "a run of %r wrote a profile of %d MiB; none is profiled for %.0f s"
-                warn(message, self.name, size >> 20, seconds)
-            return os.read(descriptor, size) if size <= _UNREADABLE_BYTES else b""
-        finally:
-            os.close(descriptor)
+    def nodes_of(self, session: Any) -> Nodes | None:
+        nodes = self._nodes
+        if self.hook is not None and (nodes is None or nodes.session() is not session._sess):
+            nodes = self._nodes = Nodes(self.hook, session, self.name)
+        return nodes
 
 
 class Call:
     """`begin`, run with `options`, then `end`, which may be on another thread."""
 
-    __slots__ = ("_borrows", "_folder", "_model", "options", "run")
+    _nodes: Nodes | None = None
+    _signature: Signature = None
+    _tap: Tap | None = None
+    _profile: RunProfile | None = None
+    _sharers: list["Call"] | None = None
+    _overlapped = False
 
-    def __init__(self, model: TracedModel, options: Any) -> None:
-        self.options = options
+    def __init__(
+        self, model: TracedModel, options: Any, blocking: bool = True, copies_options: bool = False
+    ) -> None:
+        self.options = self._theirs = options
         self._model = model
-        self._folder: str | None = None
-        self._borrows = options is not None
-        self.run = model.telemetry._adapter_run(model.request(options))
+        self._blocking = blocking
+        self._copies_options = copies_options
+        self._run = model.host.run(model.request(options))
 
-    def begin(self) -> None:
-        self.run.__enter__()
-        switch = self._model.switch
-        if not self.run.detailed or switch is None:
-            return
-        if self._borrows and _borrowed.setdefault(id(self.options), self) is not self:
-            return
+    def begin(self, session: Any, signature: Callable[[], Signature]) -> None:
+        run, model = self._run, self._model
+        run.prepare()
         try:
-            self._folder = scratch.take_folder()
-            options = self.options or onnxruntime.RunOptions()
-            switch.enable(options, f"{self._folder}/run")
-            self.options = options
-            self.run._defer()
-        except Exception as error:
-            warn("a run of %r cannot be profiled: %s", self._model.name, one_line(error))
-            _borrowed.pop(id(self.options), None)
-            if self._folder is not None:
-                scratch.release_folder(self._folder, reusable=False)
-            self._folder = None
+            if self._theirs is not None and run.request.has_jobs:
+                self._join_sharers()
+            if model.session_profiles or is_profiling(self._theirs):
+                run.mark_profiled()
+            if run.takes_jobs and run.request.has_jobs:
+                self._listen(session, signature)
+        except Exception:
+            warn("the nodes of a run of %r cannot be recorded", model.name, traceback=True)
+        run.start()
+
+    def _join_sharers(self) -> None:
+        self._sharers = sharers = _sharing.setdefault(self._theirs, [])
+        sharers.append(self)
+        for call in sharers[-2:] if len(sharers) > 1 else ():
+            call._overlapped = True
+
+    def _listen(self, session: Any, signature: Callable[[], Signature]) -> None:
+        run, model = self._run, self._model
+        options = self._theirs or onnxruntime.RunOptions()
+        profiles = run.detailed
+        if nodes := model.nodes_of(session):
+            self._nodes, self._signature = nodes, signature()
+            self._tap = nodes.tap(None if self._copies_options else options, self._blocking)
+            profiles = (
+                (run.detailed or run.tentative)
+                and model.can_profile(self._theirs)
+                and nodes.schedule.take_turn(self._signature, run.detailed)
+            )
+        self.options = options
+        if profiles and model.profiler is not None:
+            self._profile = model.profiler.start(options)
+            if self._profile is not None:
+                run.mark_profiled()
+            elif nodes is not None:
+                nodes.schedule.turn_ended(self._signature, failed=False)
 
     def end(self, error: BaseException | None) -> None:
-        folder, switch = self._folder, self._model.switch
-        if folder is not None and switch is not None:
-            switch.disable(self.options)
-            _borrowed.pop(id(self.options), None)
-        self.run.__exit__(None, error, None)
-        if folder is not None:
-            thread_id = threading.get_native_id() if self._borrows else 0
-            # A copy, because the exception's frames hold the caller's tensors.
-            failure = None if error is None else _without_frames(error)
-            self._model.backlog.submit(
-                lambda properly: self._complete(folder, thread_id, failure, properly)
-            )
+        run, later = self._run, False
+        run.stop(error)
+        try:
+            later = self._collect(error)
+        except Exception:
+            warn("the nodes of a run of %r could not be read", self._model.name, traceback=True)
+        finally:
+            if not later:
+                run.finish()
+
+    def _collect(self, error: BaseException | None) -> bool:
+        """True if a worker will finish the run, as there is a profile to read or a job to make."""
+        model, nodes, signature = self._model, self._nodes, self._signature
+        if self._sharers is not None:
+            self._sharers.remove(self)
+        if self._profile is not None:
+            self._profile.stop(borrowed=self._theirs is not None)
+        recorded = self._recorded()
+        if nodes is not None and recorded is not None and self._profile is None:
+            jobs = nodes.known_jobs(signature, recorded)
+            waits = jobs is None and (nodes.schedule.under_way or not nodes.has_met(recorded))
+            if not (waits and model.host.backlog.has_room(_MOST_RUNS_WAITING)):
+                recorded.give_to(self._run, jobs or nodes.jobs(signature, recorded), error)
+                return False
+        elif self._profile is None:
+            return False
+        if nodes is not None and self._profile is not None:
+            nodes.schedule.under_way.add(self)
+        # A copy, because the exception's frames hold the caller's tensors.
+        failure = None if error is None else _without_frames(error)
+        model.host.backlog.submit(lambda properly: self._complete(recorded, failure, properly))
+        return True
+
+    def _recorded(self) -> Recorded | None:
+        """None if nobody wants the nodes, or they cannot be trusted."""
+        nodes, tap, self._tap = self._nodes, self._tap, None
+        if nodes is None or tap is None:
+            return None
+        nodes.schedule.saw(self._signature, tap.close())
+        # A provider that fails has the session made again in mid-run, at addresses that may repeat.
+        if not (self._run.takes_jobs or self._profile) or nodes.session() is None:
+            return None
+        recorded = tap.read()
+        # No thread waits for an asynchronous run, so only its options tell it from another.
+        is_shared = not self._blocking and self._theirs is not None
+        if not (is_shared or self._copies_options):
+            return recorded
+        if not (is_shared and self._overlapped) and nodes.is_one_run(recorded):
+            return recorded
+        warn(
+            "a run of %r has no job spans, as its nodes cannot be told from another's:"
+            " do calls of run_async share a RunOptions?",
+            self._model.name,
+        )
+        return None
 
     def _complete(
-        self, folder: str, thread_id: int, error: BaseException | None, properly: bool
+        self, recorded: Recorded | None, error: BaseException | None, properly: bool
     ) -> None:
-        profiled, spans = None, self.run._spans
+        run, nodes, profiler, profiled = self._run, self._nodes, self._model.profiler, None
         try:
-            if properly and spans is not None:
-                plain = error is None and not self.run._subject.observers
-                profiled = self._model.read(folder, thread_id, spans.end_ns - spans.start_ns, plain)
+            if self._profile is not None and profiler is not None:
+                profiled = profiler.take(self._profile, run.end_ns - run.start_ns, properly)
+            if self._model.hook is None:
+                place_nodes(run, profiled, None, error)
+            elif nodes is not None and recorded is not None:
+                recorded.give_to(run, nodes.learn(self._signature, recorded, profiled), error)
         finally:
-            scratch.release_folder(folder, reusable=profiled is not None and not self._borrows)
-            complete_run(self.run, profiled, None, error)
+            if nodes is not None and self._profile is not None:
+                nodes.schedule.turn_ended(self._signature, failed=error is not None)
+                nodes.schedule.under_way.discard(self)
+            run.finish()
 
 
 class AsyncCall:
     """A call that ends in a callback. Its run is current in a context of its own."""
 
-    def __init__(self, model: TracedModel, options: Any) -> None:
+    def __init__(
+        self, model: TracedModel, options: Any, session: Any, signature: Callable[[], Signature]
+    ) -> None:
         self._context = contextvars.copy_context()
-        self._call = self._context.run(Call, model, options)
-        self._context.run(self._call.begin)
+        self._call = self._context.run(Call, model, options, blocking=False)
+        self._context.run(self._call.begin, session, signature)
         self.options = self._call.options
 
     def end(self, error: BaseException | None) -> None:

@@ -9,8 +9,8 @@ from typing import Any, Final
 import numpy as np
 from numpy.typing import NDArray
 
-from otel_infer._errors import ConfigurationError
-from otel_infer._text import one_line
+from otel_infer._util.errors import ConfigurationError
+from otel_infer._util.text import one_line
 
 _INTEGERS: Final = (f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 _DTYPES: Final = {

@@ -1,46 +1,29 @@
-"""Gives a run that has ended the jobs that its profile tells of."""
+"""Without the step hook, gives a run that has stopped the jobs that its profile tells of."""
 
-from otel_infer import _attributes as names
-from otel_infer._observers.failures import error_message
-from otel_infer._observers.spans import SpanObserver
-from otel_infer._run import Run
-from otel_infer._runtimes.onnxruntime.profile import ProfiledRun
-from otel_infer._threads import Thread
+from otel_infer._adapters import Run, TimedJobs, error_message
+from otel_infer._model import attributes as names
+from otel_infer._model.records import ENTRY
+from otel_infer._runtimes.onnxruntime.profile import ProfiledRun, thread_named
 
 
-def complete_run(
+def place_nodes(
     run: Run, profiled: ProfiledRun | None, origin_unix_ns: int | None, error: BaseException | None
 ) -> None:
     """`origin_unix_ns` is the zero of the profile's clock, where that is known."""
-    spans = run._spans
-    if spans is None or profiled is None or not (profiled.nodes or profiled.skimmed):
-        run._complete({})
+    if profiled is None or not profiled.nodes:
         return
-    last_end = max(profiled.end, profiled.nodes[-1][1]) if profiled.nodes else profiled.end
-    earliest, latest = spans.start_ns - profiled.start, spans.end_ns - last_end
-    origin = None if origin_unix_ns is None else origin_unix_ns - spans.wall_offset_ns
-    estimated = origin is None or not earliest <= origin <= latest
-    if origin is None or estimated:
+    last_end = max(profiled.end, profiled.nodes[-1][1])
+    earliest, latest = run.start_ns - profiled.start, run.end_ns - last_end
+    origin = None if origin_unix_ns is None else origin_unix_ns - run.wall_offset_ns
+    if origin is None or not earliest <= origin <= latest:
         origin = earliest  # ONNX Runtime does far less before its clock starts than after.
-    if profiled.skimmed:
-        spans.jobs.recorder.add_skimmed(*profiled.skimmed, origin, spans.thread)
-    else:
-        _add_nodes(run, spans, profiled, origin, error)
-    run._complete({names.ESTIMATED_START: True} if estimated else {})
-
-
-def _add_nodes(
-    run: Run, spans: SpanObserver, profiled: ProfiledRun, origin: int, error: BaseException | None
-) -> None:
+        run.set_attribute(names.ESTIMATED_START, True)
+    places = {id: n for n, id in enumerate(dict.fromkeys(node[2] for node in profiled.nodes))}
+    entries = b"".join(
+        ENTRY.pack(origin + start, origin + end, parent, places[thread_id])
+        for start, end, thread_id, _, parent in profiled.nodes
+    )
+    threads = tuple(run.thread if id == profiled.thread_id else thread_named(id) for id in places)
     failed = profiled.failed_nodes(error_message(error)) if error is not None else ()
-    threads = {profiled.thread_id: spans.thread}
-    for thread_id in {node[2] for node in profiled.nodes} - {profiled.thread_id}:
-        threads[thread_id] = Thread(thread_id, f"onnxruntime {thread_id}")
-    # The run has no other jobs, so a node's index is its handle.
-    add, plain = spans.jobs.recorder.add, not (failed or run._subject.observers)
-    for index, (start, end, thread_id, job, parent) in enumerate(profiled.nodes):
-        if plain:
-            add(job, origin + start, origin + end, parent, threads[thread_id])
-        else:
-            own_error = error if index in failed else None
-            run._record(job, origin + start, origin + end, parent, own_error, threads[thread_id])
+    jobs = tuple(node[3] for node in profiled.nodes)
+    run.add_jobs(TimedJobs(jobs, entries, threads, failed), error)

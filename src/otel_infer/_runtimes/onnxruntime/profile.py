@@ -4,16 +4,17 @@ import functools
 import operator
 import re
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Final, cast
 
 import msgspec
 
-from otel_infer import _attributes as names
-from otel_infer._jobs import Job, Operation
-from otel_infer._records import NO_PARENT
+from otel_infer._model import attributes as names
+from otel_infer._model.jobs import Job, Operation
+from otel_infer._model.records import NO_PARENT
+from otel_infer._util.threads import Thread
 
 RUNTIME: Final = "onnxruntime"
 
@@ -66,9 +67,6 @@ class Event(msgspec.Struct, gc=False):
 # profile's clock. A plain tuple, because there is one for each operator of each run.
 Node = tuple[int, int, int, Job, int]
 _START: Final = operator.itemgetter(0)
-# Of an event: a node's job, or else whether it is a run.
-Meaning = Job | bool
-_TIMES: Final = operator.attrgetter("ts", "dur", "tid")
 
 
 @dataclass(slots=True)
@@ -77,8 +75,6 @@ class ProfiledRun:
     end: int
     thread_id: int
     nodes: list[Node]  # parents first
-    # In their place, for a flat run on one thread: each event's meaning, and its skimmed times.
-    skimmed: tuple[tuple[Meaning, ...], bytes] | None = None
 
     def failed_nodes(self, message: str) -> list[int]:
         """In a run that failed with this message: the node that did, then those around it.
@@ -131,18 +127,25 @@ def _shapes(raw: bytes) -> str:
     )
 
 
-def sort_out(
-    meanings: Iterable[Meaning], times: Iterable[tuple[int, ...]]
-) -> tuple[list[ProfiledRun], list[Node]]:
-    """The runs, as yet without nodes, and the nodes."""
-    runs: list[ProfiledRun] = []
-    nodes: list[Node] = []
-    for meaning, (start, duration, thread_id) in zip(meanings, times, strict=True):
-        if meaning is True:
-            runs.append(ProfiledRun(start * 1000, (start + duration) * 1000, thread_id, []))
-        elif meaning is not False:
-            nodes.append((start * 1000, (start + duration) * 1000, thread_id, meaning, NO_PARENT))
-    return runs, nodes
+def thread_named(thread_id: int) -> Thread:
+    """One of ONNX Runtime's own."""
+    return Thread(thread_id, f"onnxruntime {thread_id}")
+
+
+def _job(
+    name: str, kind: str, providers: Sequence[str], size: int, attributes: dict[str, object]
+) -> Job:
+    """`providers` are those that may have run it."""
+    if not _ASYNCHRONOUS.isdisjoint(providers):
+        attributes[names.TIME_KIND] = names.LAUNCH_TIME
+    backend = providers[0] if len(providers) == 1 else "unknown"
+    operation = Operation(kind, size, bool(_QUANTIZED.search(kind)))
+    return Job(name, backend, [operation], {k: value for k, value in attributes.items() if value})
+
+
+def unsized_job(name: str, kind: str, providers: Sequence[str]) -> Job:
+    """For a node in a run whose shapes no profile has told."""
+    return _job(name, kind, providers, 0, {names.SIZE_UNKNOWN: True})
 
 
 class ProfileReader:
@@ -152,11 +155,7 @@ class ProfileReader:
         self._has_subgraphs = False
         self._jobs: dict[tuple[object, ...], Job] = {}
 
-    def meaning(self, event: Event) -> Meaning:
-        args = event.args
-        if args is None or not event.name.endswith(_NODE_SUFFIX):
-            return event.name == "model_run"
-        # native/skim.c puts the same fields in a profile's outline.
+    def _job_of(self, event: Event, args: _Args) -> Job:
         key = (
             event.name,
             args.op_name,
@@ -170,7 +169,16 @@ class ProfileReader:
         return self._jobs.get(key) or self._new_job(key, event.name, args)
 
     def split(self, events: Sequence[Event]) -> tuple[list[ProfiledRun], list[Node]]:
-        return sort_out(map(self.meaning, events), map(_TIMES, events))
+        """The runs, as yet without nodes, and the nodes."""
+        runs: list[ProfiledRun] = []
+        nodes: list[Node] = []
+        for event in events:
+            start, end, args = event.ts * 1000, (event.ts + event.dur) * 1000, event.args
+            if args is not None and event.name.endswith(_NODE_SUFFIX):
+                nodes.append((start, end, event.tid, self._job_of(event, args), NO_PARENT))
+            elif event.name == "model_run":
+                runs.append(ProfiledRun(start, end, event.tid, []))
+        return runs, nodes
 
     def runs(self, events: Sequence[Event]) -> list[ProfiledRun]:
         """In order of their start. The events may be in any order."""
@@ -226,17 +234,12 @@ class ProfileReader:
         kind = args.op_name or "unknown"
         self._has_subgraphs |= kind in _HAS_SUBGRAPH
         size = int(args.activation_size) + int(args.parameter_size) + int(args.output_size)
-        attributes = {
+        shapes: dict[str, object] = {
             names.INPUT_SHAPES: _shapes(bytes(args.input_type_shape)),
             names.OUTPUT_SHAPES: _shapes(bytes(args.output_type_shape)),
-            names.TIME_KIND: names.LAUNCH_TIME if args.provider in _ASYNCHRONOUS else "",
         }
-        job = self._jobs[key] = Job(
-            name.removesuffix(_NODE_SUFFIX) or kind,
-            args.provider or "unknown",
-            [Operation(kind, max(size, 0), bool(_QUANTIZED.search(kind)))],
-            {key: text for key, text in attributes.items() if text},
-        )
+        name = name.removesuffix(_NODE_SUFFIX) or kind
+        job = self._jobs[key] = _job(name, kind, [args.provider or "unknown"], max(size, 0), shapes)
         return job
 
 

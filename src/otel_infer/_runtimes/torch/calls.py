@@ -4,15 +4,13 @@ import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
 from itertools import chain
-from typing import TYPE_CHECKING, Any, Final
+from typing import Any, Final
 
-from otel_infer import _attributes as names
-from otel_infer._jobs import Job
-from otel_infer._log import warn
-from otel_infer._observers.route import RunRequest
-from otel_infer._recording import core
-from otel_infer._run import Run
+from otel_infer._adapters import Host, Run, RunRequest
+from otel_infer._model import attributes as names
+from otel_infer._model.jobs import Job
 from otel_infer._runtimes.torch import devices
+from otel_infer._runtimes.torch.bypass import Bypass
 from otel_infer._runtimes.torch.devices import CPU, device_among
 from otel_infer._runtimes.torch.dynamo import (
     is_capturing,
@@ -20,9 +18,7 @@ from otel_infer._runtimes.torch.dynamo import (
     never_compiled,
     swap_callback,
 )
-
-if TYPE_CHECKING:
-    from otel_infer._telemetry import Telemetry
+from otel_infer._util.log import warn
 
 RUNTIME: Final = "pytorch"
 
@@ -52,10 +48,8 @@ class Site:
 class Model:
     """The settings of one instrumented module. It keeps no module alive."""
 
-    def __init__(
-        self, telemetry: "Telemetry", name: str, synchronize: bool, automatic: bool
-    ) -> None:
-        self.telemetry = telemetry
+    def __init__(self, host: Host, name: str, synchronize: bool, automatic: bool) -> None:
+        self.host = host
         self.name = name
         self.request = RunRequest.of_adapter(name, RUNTIME, detail_slows=synchronize)
         self.synchronize = synchronize
@@ -86,7 +80,7 @@ class Automatic:
     adopt: Callable[[Any], Model] | None = None
 
 
-class Interceptor(core.Bypass):
+class Interceptor(Bypass):
     """Sits in a module's `_compiled_call_impl`, which `Module.__call__` prefers when it is set.
 
     Hooks would switch off fused paths, and a wrapped `forward` would make copies of the module
@@ -159,7 +153,7 @@ def call_outermost(
         if outer.model is None:
             return _call_within(outer, callback, call, args, kwargs)
         with outer.run as run:
-            outer.quiet = not run._takes_jobs
+            outer.quiet = not run.takes_jobs
             outer.waits = outer.model.synchronize and run.detailed
             if not devices.is_asynchronous(outer.device):
                 return _call_within(outer, callback, call, args, kwargs)
@@ -169,7 +163,7 @@ def call_outermost(
                 waited = outer.waits and devices.wait_for(outer.device)
                 return output
             finally:
-                run._set_attribute(names.TIME_KIND, devices.time_kind(outer.device, waited))
+                run.set_attribute(names.TIME_KIND, devices.time_kind(outer.device, waited))
     finally:
         swap_callback(callback)
 
@@ -185,7 +179,7 @@ def _prepare(module: Any, model: Model | None, args: Arguments, kwargs: Keywords
             outer.device = device_among(chain(args, kwargs.values()), CPU)
             if outer.device is CPU:  # The model may move its own inputs.
                 outer.device = _device_of_weights(module) or CPU
-            outer.run = model.telemetry._adapter_run(model.request)
+            outer.run = model.host.run(model.request)
     except Exception:
         warn("a call of %s could not be traced", type(module).__name__, traceback=True)
         return Outermost(None)
@@ -238,17 +232,11 @@ def call_timed(
     try:
         output = call(*args, **kwargs)
         if waited and not devices.wait_for(device):
-            _mark_as_launch(run, job)
+            run.set_job_attribute(job, names.TIME_KIND, names.LAUNCH_TIME)
     except BaseException as error:
         if waited:
-            _mark_as_launch(run, job)
+            run.set_job_attribute(job, names.TIME_KIND, names.LAUNCH_TIME)
         run.fail(job, error)
         raise
     run.end(job)
     return output
-
-
-def _mark_as_launch(run: Run, job: Job) -> None:
-    """For a job that began as synchronized, and ends without the wait."""
-    if run._spans is not None and (index := run._spans.jobs.recorder.find(job)) >= 0:
-        run._spans.jobs.set_time_kind(index, names.LAUNCH_TIME, None)

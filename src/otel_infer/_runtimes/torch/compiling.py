@@ -2,32 +2,28 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Final
+from typing import Any, Final
 
 import torch
 from torch._dynamo.backends.registry import lookup_backend
 
-from otel_infer._log import warn
-from otel_infer._observers.route import RunRequest
-from otel_infer._observers.spans import current
+from otel_infer._adapters import Host, RunRequest, current_run
 from otel_infer._runtimes.torch.calls import RUNTIME, Outermost, Site, call_timed, outermost
 from otel_infer._runtimes.torch.devices import CPU, device_among
-
-if TYPE_CHECKING:
-    from otel_infer._telemetry import Telemetry
+from otel_infer._util.log import warn
 
 _OPERATION_TYPE: Final = "CompiledSubgraph"
 
 
-def make_backend(telemetry: "Telemetry", backend: Any) -> Callable[..., Any]:
+def make_backend(host: Host, backend: Any) -> Callable[..., Any]:
     """`backend` is a name or a callable, as `torch.compile` takes."""
-    return _Backend(telemetry, backend)
+    return _Backend(host, backend)
 
 
 class _Backend:
-    def __init__(self, telemetry: "Telemetry", backend: Any) -> None:
+    def __init__(self, host: Host, backend: Any) -> None:
         self.__name__ = "otel_infer"
-        self._telemetry = telemetry
+        self._host = host
         self._wrapped = backend
         self._is_inductor = backend == "inductor"
         self._compile = lookup_backend(backend)
@@ -44,7 +40,7 @@ class _Backend:
             found = (device_among([value], CPU) for value in inputs)
             device = next((each for each in found if each is not CPU), CPU)
             site = Site(f"subgraph {next(self._numbers)}", _OPERATION_TYPE)
-            return _timed(self._telemetry, _function_being_compiled(), site, device, compiled)
+            return _timed(self._host, _function_being_compiled(), site, device, compiled)
         except Exception:
             warn("a compiled subgraph could not be traced", traceback=True)
             return compiled
@@ -71,17 +67,16 @@ def _function_being_compiled() -> str:
 
 
 def _timed(
-    telemetry: "Telemetry", model: str, site: Site, device: Any, compiled: Callable[..., Any]
+    host: Host, model: str, site: Site, device: Any, compiled: Callable[..., Any]
 ) -> Callable[..., Any]:
-    request = RunRequest.of_adapter(model, RUNTIME, detail_slows=False)
+    request = RunRequest.of_adapter(model, RUNTIME)
 
     # Dynamo switches itself off around this call.
     def subgraph(*args: Any) -> Any:
-        spans, outer = current.get(), outermost.get()
-        run = None if spans is None else spans.run
+        run, outer = current_run(), outermost.get()
         if run is None:
             outer = Outermost(None)
-            with telemetry._adapter_run(request) as outer.run:
+            with host.run(request) as outer.run:
                 return call_timed(outer, site, device, compiled, args, {})
         if outer is None or outer.model is None or outer.run is not run:
             outer = Outermost(None)  # The run is the caller's own.

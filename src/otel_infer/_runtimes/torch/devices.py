@@ -5,9 +5,9 @@ from typing import Any, Final
 
 import torch
 
-from otel_infer import _attributes as names
-from otel_infer._jobs import Job, Operation
-from otel_infer._log import warn
+from otel_infer._model import attributes as names
+from otel_infer._model.jobs import Job, Operation
+from otel_infer._util.log import warn
 
 CPU: Final = torch.device("cpu")
 

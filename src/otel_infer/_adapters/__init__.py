@@ -1,0 +1,60 @@
+"""What an adapter is, and all that it may use of the layers below.
+
+An adapter connects one runtime: it makes the runs, and has the runtime write their jobs.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from otel_infer._core import native
+from otel_infer._delivery.backlog import Backlog
+from otel_infer._model.request import RunRequest
+from otel_infer._run.failures import error_message
+from otel_infer._run.recording import TimedJobs
+from otel_infer._run.run import Run, current_run
+
+__all__ = [
+    "Adapter",
+    "Host",
+    "Options",
+    "Run",
+    "RunRequest",
+    "TimedJobs",
+    "current_run",
+    "error_message",
+    "native",
+]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Host:
+    """One `Telemetry`, as an adapter sees it."""
+
+    run: Callable[[RunRequest], Run]
+    backlog: Backlog  # finishes runs off the inference thread, and a flush waits for it
+    native_hooks: bool  # whether a hook into the runtime's private layout may be used
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    """The arguments of `Telemetry.instrument`. An adapter that lacks one raises TypeError."""
+
+    name: str | None = None
+    depth: int | None = None
+    synchronize: bool = False
+
+
+class Adapter(Protocol):
+    """A module with these functions. It is imported only once its runtime has been."""
+
+    def accepts(self, target: object) -> bool: ...
+
+    def instrument(self, host: Host, target: Any, options: Options) -> None:
+        """Trace the target, in place of any earlier instrumenting."""
+
+    def uninstrument(self, target: Any) -> None:
+        """Undo `instrument`, if it was done."""
+
+    def instrument_all(self, host: Host) -> Callable[[], None]:
+        """Instrument each model that the program makes or calls. Returns the undo."""

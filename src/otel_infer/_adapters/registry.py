@@ -1,0 +1,44 @@
+"""The one list of adapters, which `instrument`, `otel-infer run` and `doctor` all read."""
+
+import importlib
+import sys
+from typing import Final, NamedTuple, cast
+
+from otel_infer._adapters import Adapter
+
+
+class Registration(NamedTuple):
+    runtime: str  # the package that a program imports
+    takes: str  # what it accepts, in words
+    module: str  # named, not imported, since importing it imports the runtime
+    # For an adapter with a native hook, the module whose `describe` says if it works here.
+    hook_check: str | None = None
+
+    def load(self) -> Adapter:
+        return cast(Adapter, importlib.import_module(self.module))
+
+
+REGISTRY: Final = (
+    Registration(
+        "onnxruntime",
+        "onnxruntime.InferenceSession",
+        "otel_infer._runtimes.onnxruntime.adapter",
+        "otel_infer._runtimes.onnxruntime.access",
+    ),
+    Registration("torch", "torch.nn.Module", "otel_infer._runtimes.torch.adapter"),
+)
+
+
+def adapter_for(target: object) -> Adapter:
+    """Imports no runtime that the program has not. One that is broken does not hide another."""
+    broken: Exception | None = None
+    for entry in REGISTRY:
+        try:
+            if sys.modules.get(entry.runtime) and (adapter := entry.load()).accepts(target):
+                return adapter
+        except Exception as error:
+            broken = error
+    supported = " and ".join(entry.takes for entry in REGISTRY)
+    raise TypeError(
+        f"cannot instrument a {type(target).__qualname__}: supported are {supported}"
+    ) from broken

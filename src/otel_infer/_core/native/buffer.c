@@ -1,0 +1,266 @@
+/* The memory that native hooks write jobs into. It knows nothing of Python.
+ *
+ * A buffer is a list of chunks from one fixed pool, and each chunk has one writing thread. The
+ * pool is never unmapped, so a stale index can always be read; a pin, and then a look at the
+ * chunk's owner, tell whether it can be trusted. With no lock, a fork can leave none held.
+ */
+#define _GNU_SOURCE
+#include "buffer.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+#define MOST_BUFFERS 8192
+#define MOST_CHUNKS 16384 /* 64 MiB, of which only what has been used is resident */
+#define CHUNKS_A_BUFFER 1536
+#define SLOTS 169 /* so that a chunk is a page */
+/* A long loop must leave room for the jobs that come after it, and for other runs. */
+#define FOR_NESTED_JOBS(limit) ((limit) / 4 * 3)
+
+#define LOAD(atomic) atomic_load_explicit(&(atomic), memory_order_acquire)
+#define STORE(atomic, value) atomic_store_explicit(&(atomic), value, memory_order_release)
+/* A word whose high half is a generation, so that a stale compare-and-swap fails. */
+#define TAGGED(generation, value) ((uint64_t)(uint32_t)(generation) << 32 | (value))
+#define GENERATION(word) ((uint32_t)((word) >> 32))
+#define VALUE(word) ((uint32_t)(word))
+
+typedef struct {
+    int64_t start;
+    _Atomic int64_t ended; /* 0 while open; then twice the time, plus 1 if it failed */
+    uint32_t job;
+    otel_infer_mark parent;
+} Slot;
+
+typedef struct {
+    _Alignas(4096) _Atomic uint32_t pins; /* its buffer's, and one for each open job */
+    _Atomic uint32_t count;
+    _Atomic otel_infer_buffer owner;
+    _Atomic uint32_t thread, older, place_in_buffer;
+    uint32_t first_index, count_at_close; /* the reader's */
+    Slot slots[SLOTS];
+} Chunk;
+
+typedef struct {
+    _Alignas(64) _Atomic uint64_t newest_chunk;
+    _Atomic uint64_t dropped;
+} Buffer;
+
+/* Hands out indexes from 1, the last returned first, as its memory is the warmest. */
+typedef struct {
+    _Atomic uint64_t top;
+    _Atomic uint32_t ever_used, in_use;
+    _Atomic uint32_t below[MOST_CHUNKS + 1];
+} Pool;
+
+static Chunk chunks[MOST_CHUNKS + 1];
+static Buffer buffers[MOST_BUFFERS + 1];
+static Pool chunk_pool, buffer_pool;
+static _Thread_local uint32_t own_thread;
+
+static uint32_t take(Pool *pool, uint32_t most)
+{
+    if (atomic_fetch_add(&pool->in_use, 1) >= most) {
+        atomic_fetch_sub(&pool->in_use, 1);
+        return 0;
+    }
+    for (;;) { /* The count has reserved one, which is either returned or not yet used. */
+        uint64_t top = LOAD(pool->top);
+        uint32_t used = LOAD(pool->ever_used);
+        if (VALUE(top)) {
+            uint64_t next = TAGGED(GENERATION(top) + 1, LOAD(pool->below[VALUE(top)]));
+            if (atomic_compare_exchange_weak(&pool->top, &top, next))
+                return VALUE(top);
+        } else if (used < most && atomic_compare_exchange_weak(&pool->ever_used, &used, used + 1)) {
+            return used + 1;
+        }
+    }
+}
+
+static void give_back(Pool *pool, uint32_t index)
+{
+    uint64_t top = LOAD(pool->top);
+    do
+        STORE(pool->below[index], VALUE(top));
+    while (!atomic_compare_exchange_weak(&pool->top, &top, TAGGED(GENERATION(top) + 1, index)));
+    atomic_fetch_sub(&pool->in_use, 1);
+}
+
+static void unpin(uint32_t index)
+{
+    if (atomic_fetch_sub(&chunks[index].pins, 1) == 1)
+        give_back(&chunk_pool, index);
+}
+
+static int pin(uint32_t index)
+{
+    uint32_t pins = LOAD(chunks[index].pins);
+    while (pins && !atomic_compare_exchange_weak(&chunks[index].pins, &pins, pins + 1)) {
+    }
+    return pins != 0;
+}
+
+static int is_own(uint32_t index, otel_infer_buffer buffer)
+{
+    return LOAD(chunks[index].owner) == buffer && LOAD(chunks[index].thread) == own_thread;
+}
+
+/* The calling thread's latest chunk, pinned, if it has room. Otherwise 0. */
+static uint32_t own_chunk(otel_infer_buffer buffer, uint32_t index)
+{
+    /* Counted, because the links of a buffer that has just been closed can lead anywhere. */
+    for (int steps = 0; index && !is_own(index, buffer) && steps < CHUNKS_A_BUFFER; steps++)
+        index = LOAD(chunks[index].older);
+    if (!index || !pin(index))
+        return 0;
+    if (is_own(index, buffer) && LOAD(chunks[index].count) < SLOTS)
+        return index;
+    unpin(index);
+    return 0;
+}
+
+/* Pinned, or 0. */
+static uint32_t new_chunk(otel_infer_buffer buffer, int nested)
+{
+    if (nested && LOAD(chunk_pool.in_use) >= FOR_NESTED_JOBS(MOST_CHUNKS))
+        return 0;
+    uint32_t index = take(&chunk_pool, MOST_CHUNKS);
+    if (!index)
+        return 0;
+    Chunk *chunk = &chunks[index];
+    STORE(chunk->count, 0);
+    STORE(chunk->thread, own_thread);
+    STORE(chunk->owner, buffer);
+    STORE(chunk->pins, 2);
+    _Atomic uint64_t *list = &buffers[VALUE(buffer)].newest_chunk;
+    for (uint64_t newest = LOAD(*list); GENERATION(newest) == GENERATION(buffer);) {
+        uint32_t place = VALUE(newest) ? LOAD(chunks[VALUE(newest)].place_in_buffer) + 1 : 0;
+        if (place >= (nested ? FOR_NESTED_JOBS(CHUNKS_A_BUFFER) : CHUNKS_A_BUFFER))
+            break;
+        STORE(chunk->place_in_buffer, place);
+        STORE(chunk->older, VALUE(newest));
+        if (atomic_compare_exchange_weak(list, &newest, TAGGED(GENERATION(buffer), index)))
+            return index;
+    }
+    unpin(index);
+    unpin(index);
+    return 0;
+}
+
+static otel_infer_mark drop(otel_infer_buffer buffer)
+{
+    _Atomic uint64_t *count = &buffers[VALUE(buffer)].dropped;
+    uint64_t before = LOAD(*count);
+    while (GENERATION(before) == GENERATION(buffer) && VALUE(before) < UINT32_MAX
+           && !atomic_compare_exchange_weak(count, &before, before + 1)) {
+    }
+    return OTEL_INFER_DROPPED;
+}
+
+/* The clock of Python's time.monotonic_ns(). */
+static int64_t now(void)
+{
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return (int64_t)time.tv_sec * 1000000000 + time.tv_nsec;
+}
+
+#define CHUNK_OF(mark) ((mark) >> 8)
+#define SLOT_OF(mark) ((mark) & 255)
+
+static otel_infer_mark begin(otel_infer_buffer buffer, uint32_t job, otel_infer_mark parent)
+{
+    if (!VALUE(buffer) || VALUE(buffer) > MOST_BUFFERS)
+        return OTEL_INFER_DROPPED;
+    if (!own_thread)
+        own_thread = (uint32_t)syscall(SYS_gettid);
+    Buffer *state = &buffers[VALUE(buffer)];
+    uint64_t newest = LOAD(state->newest_chunk);
+    /* After one drop, the room that is left is for outermost jobs. */
+    if (GENERATION(newest) != GENERATION(buffer) || (parent && VALUE(LOAD(state->dropped))))
+        return drop(buffer);
+    uint32_t index = own_chunk(buffer, VALUE(newest));
+    if (!index && !(index = new_chunk(buffer, parent != OTEL_INFER_OUTERMOST)))
+        return drop(buffer);
+
+    uint32_t above = CHUNK_OF(parent), count = LOAD(chunks[index].count);
+    int has_parent = above && above <= MOST_CHUNKS && is_own(above, buffer)
+                     && SLOT_OF(parent) < LOAD(chunks[above].count);
+    Slot *slot = &chunks[index].slots[count];
+    slot->job = job;
+    slot->parent = has_parent ? parent : OTEL_INFER_OUTERMOST;
+    STORE(slot->ended, 0);
+    slot->start = now();
+    STORE(chunks[index].count, count + 1);
+    return index << 8 | count;
+}
+
+static void end(otel_infer_mark mark, int failed)
+{
+    if (CHUNK_OF(mark)) {
+        STORE(chunks[CHUNK_OF(mark)].slots[SLOT_OF(mark)].ended, now() * 2 + (failed != 0));
+        unpin(CHUNK_OF(mark));
+    }
+}
+
+const otel_infer_api buffer_api = {OTEL_INFER_API_VERSION, sizeof(otel_infer_api), begin, end};
+
+static void forget_thread(void)
+{
+    own_thread = 0;
+}
+
+__attribute__((constructor)) static void watch_forks(void)
+{
+    pthread_atfork(NULL, NULL, forget_thread);
+}
+
+otel_infer_buffer buffer_open(void)
+{
+    uint32_t index = take(&buffer_pool, MOST_BUFFERS);
+    return index ? TAGGED(GENERATION(LOAD(buffers[index].newest_chunk)), index) : 0;
+}
+
+Contents buffer_close(otel_infer_buffer buffer)
+{
+    Buffer *state = &buffers[VALUE(buffer)];
+    uint64_t renewed = TAGGED(GENERATION(buffer) + 1, 0);
+    Contents contents = {.newest_chunk = VALUE(atomic_exchange(&state->newest_chunk, renewed))};
+    contents.dropped = VALUE(atomic_exchange(&state->dropped, renewed));
+    give_back(&buffer_pool, VALUE(buffer));
+    /* Newest first, so that no job is counted without its parent. */
+    for (uint32_t at = contents.newest_chunk; at; at = LOAD(chunks[at].older))
+        contents.count += chunks[at].count_at_close = LOAD(chunks[at].count);
+    contents.closed_at = now();
+    return contents;
+}
+
+void buffer_read(Contents contents, Entry *entries, uint32_t *jobs, char *failed)
+{
+    uint32_t before = contents.count;
+    for (uint32_t at = contents.newest_chunk; at; at = LOAD(chunks[at].older))
+        chunks[at].first_index = before -= chunks[at].count_at_close;
+    for (uint32_t at = contents.newest_chunk; at; at = LOAD(chunks[at].older)) {
+        Chunk *chunk = &chunks[at];
+        for (uint32_t n = 0, index = chunk->first_index; n < chunk->count_at_close; n++, index++) {
+            Slot *slot = &chunk->slots[n];
+            int64_t ended = LOAD(slot->ended);
+            int in_time = ended && ended / 2 <= contents.closed_at;
+            uint32_t parent = chunks[CHUNK_OF(slot->parent)].first_index + SLOT_OF(slot->parent);
+            entries[index] = (Entry){slot->start, in_time ? ended / 2 : contents.closed_at,
+                                     slot->parent ? (int32_t)parent : NO_PARENT, LOAD(chunk->thread)};
+            jobs[index] = slot->job;
+            failed[index] = in_time && ended % 2;
+        }
+    }
+}
+
+void buffer_recycle(Contents contents)
+{
+    for (uint32_t at = contents.newest_chunk, older; at; at = older) {
+        older = LOAD(chunks[at].older);
+        unpin(at);
+    }
+}

@@ -1,0 +1,36 @@
+/* The reader's side of a run's buffer. otel_infer.h is the writers'. */
+#ifndef OTEL_INFER_BUFFER_H
+#define OTEL_INFER_BUFFER_H
+
+#include "otel_infer.h"
+
+/* The layout of ENTRY in _model/records.py. */
+typedef struct {
+    int64_t start;
+    int64_t end;
+    int32_t parent;
+    uint32_t thread;
+} Entry;
+
+#define NO_PARENT (-1)
+
+/* What a buffer held when it was closed. */
+typedef struct {
+    uint32_t newest_chunk;
+    uint32_t count;
+    uint32_t dropped;
+    int64_t closed_at;
+} Contents;
+
+extern const otel_infer_api buffer_api;
+
+/* 0 if too many are open. */
+otel_infer_buffer buffer_open(void);
+/* Call it once for each buffer, and then `buffer_recycle`. Writers may still be at work. */
+Contents buffer_close(otel_infer_buffer buffer);
+/* Fills `count` items of each array, parents first, with the system's ids of the threads.
+ * A job that is still open ends where the buffer was closed. */
+void buffer_read(Contents contents, Entry *entries, uint32_t *jobs, char *failed);
+void buffer_recycle(Contents contents);
+
+#endif

@@ -1,0 +1,22 @@
+/* The C core. twin/ documents each function, and gives the same results. */
+#ifndef OTEL_INFER_CORE_H
+#define OTEL_INFER_CORE_H
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "buffer.h"
+
+extern PyTypeObject BufferType, RecorderType, StopwatchType;
+
+static inline Entry entry_at(PyObject *entries, Py_ssize_t index)
+{
+    Entry entry;
+    memcpy(&entry, PyBytes_AS_STRING(entries) + (size_t)index * sizeof(Entry), sizeof(Entry));
+    return entry;
+}
+
+PyObject *encode_otlp(PyObject *module, PyObject *args);
+PyObject *encode_chrome(PyObject *module, PyObject *args);
+
+#endif

@@ -1,0 +1,39 @@
+#include "core.h"
+
+static PyMethodDef functions[] = {
+    {"encode_otlp", encode_otlp, METH_VARARGS, NULL},
+    {"encode_chrome", encode_chrome, METH_VARARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT,
+    .m_name = "otel_infer._core._native",
+    .m_size = -1,
+    .m_methods = functions,
+};
+
+/* Only Linux has native hooks, and so the buffer that they write to. */
+static int add_buffer(PyObject *module)
+{
+#ifdef __linux__
+    PyObject *api = PyCapsule_New((void *)&buffer_api, OTEL_INFER_API_CAPSULE, NULL);
+    int failed = PyModule_AddObjectRef(module, "API", api) || PyModule_AddType(module, &BufferType);
+    Py_XDECREF(api);
+    return -failed;
+#else
+    (void)module;
+    return 0;
+#endif
+}
+
+PyMODINIT_FUNC PyInit__native(void)
+{
+    PyObject *module = PyModule_Create(&definition);
+    if (module == NULL)
+        return NULL;
+    if (PyModule_AddType(module, &RecorderType) < 0 || PyModule_AddType(module, &StopwatchType) < 0
+        || add_buffer(module) < 0 || PyModule_AddStringConstant(module, "NAME", "C core") < 0)
+        Py_CLEAR(module);
+    return module;
+}

@@ -1,0 +1,128 @@
+/* One run's entries, shared by recorder.c (jobs) and events.c.
+ *
+ * The GIL is the lock. Calling into Python or allocating an object can let another thread in, so
+ * each method does those before it reads the entries or after it has finished changing them.
+ */
+#ifndef OTEL_INFER_RECORDER_H
+#define OTEL_INFER_RECORDER_H
+
+#include "core.h"
+
+#define STILL_OPEN INT64_MIN
+#define MERGED INT64_MIN
+#define NOT_RECORDED (-1)
+#define FAILED (-2) /* with a Python exception set */
+
+enum { STACKED, DETACHED, SCOPED };
+
+typedef struct {
+    int32_t index;
+    int32_t kind;
+} OpenEntry;
+
+/* One occurrence of an event or, where start is MERGED, the total of several. */
+typedef struct {
+    int64_t start, duration, count;
+    int32_t owner;
+    uint32_t thread;
+} Timing;
+
+typedef struct {
+    PyObject_HEAD
+    PyTypeObject *job_type;
+    PyObject *scope, *current_thread, *on_misuse;
+    PyObject *jobs;    /* list: the job of each entry */
+    PyObject *threads; /* dict: thread to index */
+    Entry *entries;
+    OpenEntry *open; /* oldest first */
+    Py_ssize_t count, entries_room, open_count, open_room, capacity, dropped, dropped_open;
+    PyObject *events; /* list: the event of each timing */
+    Timing *timings;
+    Py_ssize_t timings_room, slice_capacity;
+    int64_t earliest_start, latest_end;
+    uint64_t last_thread_state; /* with last_thread, saves asking Python on every call */
+    Py_ssize_t last_thread;
+    int any_scoped, tidy, finished;
+} Recorder;
+
+/* The clock of time.monotonic_ns(). */
+static inline int64_t now_ns(void)
+{
+#if defined(__linux__)
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
+#elif PY_VERSION_HEX >= 0x030D0000
+    PyTime_t now;
+    (void)PyTime_MonotonicRaw(&now);
+    return now;
+#else
+    return _PyTime_GetMonotonicClock();
+#endif
+}
+
+/* Returns the array with room for one more item, or NULL. */
+static inline void *with_room(void *items, Py_ssize_t used, Py_ssize_t *room, size_t item_size)
+{
+    if (used < *room)
+        return items;
+    Py_ssize_t larger = *room ? *room * 2 : 64;
+    void *moved = PyMem_Realloc(items, (size_t)larger * item_size);
+    if (moved != NULL)
+        *room = larger;
+    return moved;
+}
+
+static inline Py_ssize_t thread_index(Recorder *self, PyObject *thread)
+{
+    PyObject *next = PyLong_FromSsize_t(PyDict_GET_SIZE(self->threads));
+    if (next == NULL)
+        return FAILED;
+    PyObject *known = PyDict_SetDefault(self->threads, thread, next);
+    Py_ssize_t index = known == NULL ? FAILED : PyLong_AsSsize_t(known);
+    Py_DECREF(next);
+    return index;
+}
+
+static inline Py_ssize_t calling_thread(Recorder *self)
+{
+    uint64_t state = PyThreadState_Get()->id;
+    if (state == self->last_thread_state)
+        return self->last_thread;
+    PyObject *thread = PyObject_CallNoArgs(self->current_thread);
+    if (thread == NULL)
+        return FAILED;
+    Py_ssize_t index = thread_index(self, thread);
+    Py_DECREF(thread);
+    if (index >= 0) {
+        self->last_thread_state = state;
+        self->last_thread = index;
+    }
+    return index;
+}
+
+static inline int32_t innermost(Recorder *self, Py_ssize_t thread)
+{
+    int32_t scoped = NO_PARENT;
+    PyObject *value = NULL;
+    if (self->any_scoped && PyContextVar_Get(self->scope, NULL, &value) == 0 && value != NULL) {
+        int overflow;
+        long index = PyLong_CheckExact(value) ? PyLong_AsLongAndOverflow(value, &overflow) : -1;
+        Py_DECREF(value);
+        if (index >= 0 && index < self->count)
+            scoped = (int32_t)index;
+        while (scoped >= 0 && self->entries[scoped].end != STILL_OPEN)
+            scoped = self->entries[scoped].parent;
+    }
+    for (Py_ssize_t at = self->open_count - 1; at >= 0 && self->open[at].index > scoped; at--) {
+        int32_t index = self->open[at].index;
+        if (self->open[at].kind == STACKED && self->entries[index].thread == thread)
+            return index;
+    }
+    return scoped;
+}
+
+PyObject *Recorder_tally(Recorder *self, PyObject *args);
+PyObject *Recorder_timings(Recorder *self, PyObject *none);
+
+#endif

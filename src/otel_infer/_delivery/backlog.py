@@ -1,0 +1,77 @@
+"""Finishes, off the inference thread, the runs whose jobs are known only afterwards."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+
+from otel_infer._util import process
+from otel_infer._util.log import warn
+
+# Its argument says whether there is time to do it properly. It is always called, once.
+Completion = Callable[[bool], None]
+
+
+class Backlog:
+    def __init__(self) -> None:
+        self._closed = False
+        self.after_fork()
+
+    def after_fork(self) -> None:
+        self._changed = threading.Condition()
+        self._waiting: deque[Completion] = deque()
+        self._submitted = self._done = 0
+        self._worker: threading.Thread | None = None
+
+    def has_room(self, most_waiting: int) -> bool:
+        """Ask before a run, since a completion is never refused."""
+        return not self._closed and len(self._waiting) < most_waiting
+
+    def submit(self, completion: Completion) -> None:
+        with self._changed:
+            if not self._closed:
+                self._worker = self._worker or process.start_worker("profiles", self._work)
+            if not self._closed and self._worker is not None:
+                self._waiting.append(completion)
+                self._submitted += 1
+                self._changed.notify_all()
+                return
+        _call(completion, False)
+
+    def wait(self, deadline: float) -> bool:
+        """For what has been submitted so far."""
+        with self._changed:
+            mark = self._submitted
+            return self._changed.wait_for(lambda: self._done >= mark, deadline - time.monotonic())
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            abandoned, self._waiting = self._waiting, deque()
+            self._done += len(abandoned)
+            self._changed.notify_all()
+        for completion in abandoned:
+            _call(completion, False)
+
+    def _work(self) -> None:
+        while self._complete_next():
+            pass
+
+    def _complete_next(self) -> bool:
+        with self._changed:
+            self._changed.wait_for(lambda: self._waiting or self._closed)
+            if not self._waiting:
+                return False
+            completion = self._waiting.popleft()
+        _call(completion, True)
+        with self._changed:
+            self._done += 1
+            self._changed.notify_all()
+        return True
+
+
+def _call(completion: Completion, properly: bool) -> None:
+    try:
+        completion(properly)
+    except Exception:
+        warn("a run's jobs could not be read", traceback=True)

@@ -1,0 +1,68 @@
+"""Keeps exported traces to a size that back ends accept."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Final
+
+from otel_infer._model.records import NO_PARENT, Entry, Record
+
+_TRACES_REMEMBERED: Final = 8192
+
+
+@dataclass(slots=True)
+class Grant:
+    """How many job spans the caps have promised one run."""
+
+    spans: int = 0
+
+
+class SpanCaps:
+    """Shares out job spans, first come first served within a trace."""
+
+    def __init__(self, per_run: int, per_trace: int) -> None:
+        self._per_run = per_run
+        self._per_trace = per_trace
+        self.after_fork()
+
+    def after_fork(self) -> None:
+        self._lock = threading.RLock()
+        self._used: OrderedDict[int, int] = OrderedDict()
+
+    def grant(self, trace_id: int, grant: Grant, wanted: int) -> None:
+        """Raise a run's grant toward `wanted` job spans."""
+        with self._lock:
+            used = self._used.pop(trace_id, 0)
+            more = max(0, min(min(wanted, self._per_run) - grant.spans, self._per_trace - used))
+            grant.spans += more
+            self._used[trace_id] = used + more
+            if len(self._used) > _TRACES_REMEMBERED:
+                self._used.popitem(last=False)
+
+
+def _with_ancestors(indexes: Iterable[int], entries: list[Entry]) -> set[int]:
+    found: set[int] = set()
+    for index in indexes:
+        while index != NO_PARENT and index not in found:
+            found.add(index)
+            index = entries[index][2]
+    return found
+
+
+def kept_entries(record: Record) -> set[int] | None:
+    """The entries that become exported spans, or None for all. Each one's parent is among them.
+
+    First come those that other spans refer to, then failures, then the longest. A parent is at
+    least as long as its child, and comes before it.
+    """
+    if not record.capped_jobs:
+        return None
+    entries = list(record.unpacked())
+    referred_to = _with_ancestors(record.referred_to, entries)
+    failed = _with_ancestors((i for i, own in record.annotations.items() if own.failed), entries)
+
+    def rank(index: int) -> tuple[bool, bool, int]:
+        return index not in referred_to, index not in failed, entries[index][0] - entries[index][1]
+
+    return set(sorted(range(len(entries)), key=rank)[: record.job_spans])

@@ -1,0 +1,227 @@
+"""A bounded queue and a worker for one destination."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Final
+
+from opentelemetry import context as context_api
+
+from otel_infer._delivery.exporter import Exporter
+from otel_infer._delivery.job_memory import JobMemory
+from otel_infer._model.records import Record
+from otel_infer._util import process
+from otel_infer._util.log import warn
+
+_BATCH_BYTES: Final = 256 * 1024  # of records, which is about 1.5 MiB encoded
+_SHORTEST_PAUSE_SECONDS: Final = 0.1
+_LARGEST_BATCH_BYTES: Final = 2 * _BATCH_BYTES  # for a worker that is behind
+# A worker that holds the GIL stalls inference, so a batch's work is spread over many runs.
+_WORK_SECONDS: Final = 0.001
+_REST_SECONDS: Final = 0.01
+
+
+@dataclass(frozen=True, slots=True)
+class Stats:
+    """Spans, by what became of them. Each span is in exactly one of the three."""
+
+    exported: int = 0
+    pending: int = 0
+    dropped: int = 0
+
+
+class Channel:
+    """`put` never blocks: a record that does not fit is dropped whole, and counted."""
+
+    def __init__(self, name: str, exporter: Exporter) -> None:
+        self.name = name
+        self._exporter = exporter
+        self._job_memory = JobMemory()
+        self._closed = False
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        # Re-entrant, as by default, so that a signal handler may flush.
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
+        self._queue: deque[tuple[Record, int, int]] = deque()  # with its spans and its bytes
+        self._queued_bytes = self._sending_bytes = self._sending_spans = 0
+        self._exported = self._pending = self._dropped = self._dropped_at_last_flush = 0
+        # Running totals of records, by which a flush knows that its own have gone.
+        self._accepted = self._settled = self._flush_target = 0
+        self._flushes_waiting = 0
+        self._worker: threading.Thread | None = None
+
+    def after_fork(self) -> None:
+        """The parent exports what was queued."""
+        self._start_afresh()
+        self._exporter.after_fork()
+
+    def stats(self) -> Stats:
+        with self._changed:
+            return Stats(self._exported, self._pending, self._dropped)
+
+    def put(self, record: Record) -> None:
+        exporter, lost, capped = self._exporter, 0, 0
+        spans = exporter.span_count(record)
+        if record.dropped_jobs or record.capped_jobs:
+            lost, capped = exporter.lost_count(record), exporter.capped_count(record)
+        if not (spans or lost or capped):
+            return
+        size = record.size_in_memory + (self._job_memory.of(record) if record.jobs else 0)
+        with self._lock:
+            self._dropped += lost + capped
+            self._dropped_at_last_flush += capped
+            refusal = self._refusal(spans, size) if spans else None
+            if refusal:
+                self._dropped += spans
+            elif spans:
+                self._queue.append((record, spans, size))
+                self._pending += spans
+                self._accepted += 1
+                self._queued_bytes += size
+                if len(self._queue) == 1 or 0 <= self._queued_bytes - _BATCH_BYTES < size:
+                    self._changed.notify_all()
+        if capped:
+            warn("%s: the span caps left out %d jobs of a run", self.name, capped, topic=self.name)
+        if refusal:
+            warn("%s: dropped a run's %d spans: %s", self.name, spans, refusal, topic=self.name)
+
+    def _refusal(self, spans: int, size: int) -> str | None:
+        if self._closed:
+            return "telemetry has shut down"
+        held = self._queued_bytes + self._sending_bytes
+        too_many = self._pending + spans > self._exporter.queue_spans
+        if held and (too_many or held + size > self._exporter.queue_bytes):
+            return "the queue is full, as the destination cannot keep up"
+        # Started late, so that a server that configures and then forks has no threads yet.
+        self._worker = self._worker or process.start_worker(self.name, self._work)
+        return None if self._worker else "no thread could be started"
+
+    def start_flush(self) -> int:
+        """Hurry what is queued now. Returns the mark to give `finish_flush`."""
+        with self._changed:
+            self._flush_target = self._accepted
+            self._flushes_waiting += 1
+            self._changed.notify_all()
+            return self._accepted
+
+    def finish_flush(self, mark: int, deadline: float) -> bool:
+        """True if all up to `mark` has gone, and nothing was dropped since the last flush."""
+        with self._changed:
+            try:
+                gone = self._changed.wait_for(
+                    lambda: self._settled >= mark, deadline - time.monotonic()
+                )
+            finally:
+                self._flushes_waiting -= 1
+            whole = self._dropped == self._dropped_at_last_flush
+            if not self._flushes_waiting:
+                self._dropped_at_last_flush = self._dropped
+            return gone and whole
+
+    def wait_until_idle(self, deadline: float) -> None:
+        """Unlike a flush, this leaves any drops for the next flush to report."""
+        with self._changed:
+            self._flush_target = self._accepted
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: not self._pending, deadline - time.monotonic())
+
+    def close(self, deadline: float) -> bool:
+        """Stop, and count what is still pending as dropped. True if there was none."""
+        with self._changed:
+            if self._closed:
+                return True
+            self._closed = True
+            lost, self._pending = self._pending, 0
+            self._dropped += lost
+            self._settled = self._accepted
+            self._queue.clear()
+            self._changed.notify_all()
+        if lost:
+            warn("%s: %d spans were not delivered by shutdown", self.name, lost, topic=self.name)
+        if self._worker is None:
+            self._close_exporter()
+        elif self._worker is not threading.current_thread():
+            self._worker.join(max(0.0, deadline - time.monotonic()))
+        return not lost
+
+    @property
+    def abandoned(self) -> bool:
+        return self._closed
+
+    def delivered(self, spans: int) -> None:
+        with self._changed:
+            if not self._closed:
+                self._sending_spans -= spans
+                self._pending -= spans
+                self._exported += spans
+
+    def pause(self, seconds: float, *, firm: bool) -> bool:
+        shortest = seconds if firm else min(seconds, _SHORTEST_PAUSE_SECONDS)
+        with self._changed:
+            self._changed.wait_for(lambda: self._closed, shortest)
+            self._changed.wait_for(
+                lambda: self._closed or self._flushes_waiting, seconds - shortest
+            )
+            return not self._closed
+
+    def _work(self) -> None:
+        # Otherwise an instrumented HTTP or gRPC client would trace each export.
+        context_api.attach(context_api.set_value(context_api._SUPPRESS_INSTRUMENTATION_KEY, True))
+        while self._export_next_batch():
+            pass
+        self._close_exporter()
+
+    def _export_next_batch(self) -> bool:
+        records = self._take_batch()
+        if not records:
+            return False
+        try:
+            self._exporter.export(self._paced(records), self)
+        except Exception:
+            warn("%s: the exporter failed", self.name, topic=self.name, traceback=True)
+        with self._changed:
+            if not self._closed:
+                self._pending -= self._sending_spans
+                self._dropped += self._sending_spans
+                self._sending_spans = self._sending_bytes = 0
+                self._settled += len(records)
+                self._changed.notify_all()
+        return True
+
+    def _paced(self, records: list[Record]) -> Iterator[Record]:
+        """It does not rest during a flush, or once it is falling behind."""
+        rest_at = time.monotonic() + _WORK_SECONDS
+        for record in records:
+            if time.monotonic() > rest_at:
+                with self._changed:
+                    self._changed.wait_for(self._batch_is_due, _REST_SECONDS)
+                rest_at = time.monotonic() + _WORK_SECONDS
+            yield record
+
+    def _take_batch(self) -> list[Record]:
+        """Empty only once the channel is closed."""
+        records: list[Record] = []
+        with self._changed:
+            self._changed.wait_for(lambda: self._queue or self._closed)
+            self._changed.wait_for(self._batch_is_due, self._exporter.linger_seconds)
+            while self._queue and self._sending_bytes < _LARGEST_BATCH_BYTES:
+                record, spans, size = self._queue.popleft()
+                records.append(record)
+                self._queued_bytes -= size
+                self._sending_bytes += size
+                self._sending_spans += spans
+        return records
+
+    def _batch_is_due(self) -> bool:
+        hurried = self._closed or self._flush_target > self._settled
+        return hurried or self._queued_bytes >= _BATCH_BYTES
+
+    def _close_exporter(self) -> None:
+        try:
+            self._exporter.close()
+        except Exception:
+            warn("%s: the exporter could not be closed", self.name, topic=self.name, traceback=True)

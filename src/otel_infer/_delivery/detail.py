@@ -1,0 +1,142 @@
+"""Which runs get job spans."""
+
+import math
+import threading
+import time
+from dataclasses import dataclass
+from numbers import Real
+from typing import Final, Literal
+
+from otel_infer._model import ids
+from otel_infer._util.errors import ConfigurationError
+from otel_infer._util.histogram import Histogram
+
+_BURST: Final = 10
+_RUNS_ARMED: Final = 3
+_MOST_MODELS: Final = 1024
+_RUNS_BETWEEN_ESTIMATES: Final = 100
+_RUNS_A_WINDOW: Final = 2000
+
+
+@dataclass(frozen=True, slots=True)
+class Detail:
+    """Chooses which runs get job spans.
+
+    `ratio` is the share of runs picked at random: by default all, or none if a `keep_if_` is set.
+    `keep_if_slow` is a time in seconds, or "p99" for the model's own. `per_second` limits all the
+    picked runs of each model, after a first burst of ten.
+    """
+
+    ratio: float | None = None
+    per_second: float | None = None
+    keep_if_slow: float | Literal["p99"] | None = None
+    keep_if_failed: bool = False
+
+    def __post_init__(self) -> None:
+        _check_number("ratio", self.ratio, 1, "a number from 0 to 1")
+        _check_number("per_second", self.per_second, math.inf, "a number from 0 up")
+        if self.keep_if_slow != "p99":
+            _check_number("keep_if_slow", self.keep_if_slow, math.inf, 'seconds, or "p99"')
+
+
+def _check_number(name: str, value: object, most: float, allowed: str) -> None:
+    if value is None:
+        return
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) <= most:
+        raise ConfigurationError(f"Detail's {name} must be {allowed}, not {value!r}")
+
+
+EVERY_RUN: Final = Detail()
+BUDGETED: Final = Detail(per_second=1.0)
+
+
+class _Model:
+    """One model's token bucket, and what counts as slow for it."""
+
+    def __init__(self, detail: Detail) -> None:
+        self.armed = 0
+        self._per_second = detail.per_second
+        self._tokens = self._most = max(_BURST, detail.per_second) if detail.per_second else 0.0
+        self._counted_at = time.monotonic()
+        slow = detail.keep_if_slow
+        self._slow_ns = math.inf if slow is None or slow == "p99" else slow * 1e9
+        self._durations = Histogram() if slow == "p99" else None
+        self._windows = 0
+
+    def take_token(self, leaving_share: float = 0.0) -> bool:
+        if self._per_second is None or self._per_second == math.inf:
+            return True
+        now = time.monotonic()
+        self._tokens = min(self._most, self._tokens + (now - self._counted_at) * self._per_second)
+        self._counted_at = now
+        if self._tokens < 1 + leaving_share * self._most:
+            return False
+        self._tokens -= 1
+        return True
+
+    def is_slow(self, duration_ns: int, learns: bool) -> bool:
+        """Also `learns` the p99: at first as runs come, and then from each window of them."""
+        slow, durations = duration_ns > self._slow_ns, self._durations
+        if durations is not None and learns:
+            durations.add(duration_ns)
+            full = durations.count >= _RUNS_A_WINDOW
+            if full or (not self._windows and durations.count % _RUNS_BETWEEN_ESTIMATES == 0):
+                self._slow_ns = durations.percentile(0.99)
+            if full:
+                self._durations, self._windows = Histogram(), self._windows + 1
+        return slow
+
+
+class DetailPolicy:
+    """Applies a `Detail` to runs, as they begin and as they end."""
+
+    def __init__(self, detail: Detail) -> None:
+        self._detail = detail
+        self.looks_back = detail.keep_if_slow is not None or bool(detail.keep_if_failed)
+        self._ratio = float(not self.looks_back) if detail.ratio is None else detail.ratio
+        self.after_fork()
+
+    def after_fork(self) -> None:
+        self._lock = threading.RLock()
+        self._models: dict[str, _Model] = {}
+
+    def picks(self, model: str) -> bool:
+        at_random = self._ratio >= 1 or ids.generator.random() < self._ratio
+        if not self.looks_back and (not at_random or self._detail.per_second is None):
+            return at_random
+        with self._lock:
+            state = self._state(model)
+            if state.armed:
+                state.armed -= 1
+                return state.take_token()
+            # Ordinary runs must not use up the budget that a slow one will need.
+            return at_random and state.take_token(0.5 if self.looks_back else 0.0)
+
+    def keeps(
+        self,
+        model: str,
+        duration_ns: int,
+        failed: bool,
+        *,
+        recorded: bool,
+        arms: bool,
+        learns: bool,
+    ) -> bool:
+        """Judge a run. True if its jobs were `recorded` and are wanted.
+
+        With `arms`, a slow or failed run gets the next few picked. Unless it `learns` from this
+        run, what counts as slow stays as it is.
+        """
+        with self._lock:
+            state = self._state(model)
+            notable = self._detail.keep_if_failed if failed else state.is_slow(duration_ns, learns)
+            if failed and isinstance(self._detail.keep_if_slow, Real):
+                notable = notable or state.is_slow(duration_ns, learns)
+            if notable and arms:
+                state.armed = _RUNS_ARMED
+            return bool(notable) and recorded and state.take_token()
+
+    def _state(self, model: str) -> _Model:
+        if model not in self._models and len(self._models) >= _MOST_MODELS:
+            model = ""  # Endless new names share one budget, or each would get a burst.
+        return self._models.get(model) or self._models.setdefault(model, _Model(self._detail))

@@ -1,0 +1,107 @@
+"""The way that runs take: where a span comes from, who gets job spans, and where records go."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from opentelemetry import trace
+from opentelemetry.context import Context
+
+from otel_infer._delivery.caps import Grant, SpanCaps
+from otel_infer._delivery.channel import Channel
+from otel_infer._delivery.detail import EVERY_RUN, DetailPolicy
+from otel_infer._delivery.misuse import MisuseCounter
+from otel_infer._model.limits import Limits
+from otel_infer._model.records import Record
+from otel_infer._model.request import RunRequest
+
+if TYPE_CHECKING:
+    from opentelemetry.sdk.resources import Resource
+
+# From a run's name, context and parent: its span's context, with the sampler's decision.
+NewSpanContext = Callable[[str, Context, trace.SpanContext | None], trace.SpanContext]
+
+
+@dataclass(slots=True)
+class Route:
+    """By default it leads nowhere. A run keeps the route on which it began."""
+
+    default_resource: "Resource"
+    caps: SpanCaps
+    error_messages: bool = False
+    draws_events: bool = False
+    provider: object = None
+    # Exactly one of these is set: the application's tracer, or else what stands in for it.
+    tracer: trace.Tracer | None = field(default_factory=trace.NoOpTracer)
+    new_span_context: NewSpanContext | None = None
+    limits: Limits = field(default_factory=Limits)
+    policy: DetailPolicy = field(default_factory=lambda: DetailPolicy(EVERY_RUN))
+    spans: Channel | None = None  # takes the runs that the sampler keeps
+    local: list[Channel] = field(default_factory=list)  # take detailed runs, sampled or not
+    every: list[Channel] = field(default_factory=list)  # take all runs
+    misuse: MisuseCounter = field(default_factory=MisuseCounter)
+    measure_run: Callable[[RunRequest, int, str | None], None] | None = None
+
+    @property
+    def resource(self) -> "Resource":
+        # Not kept: a provider replaces its resource after a fork.
+        return getattr(self.provider, "resource", self.default_resource)
+
+    def wants_jobs(self, request: RunRequest, sampled: bool) -> bool | None:
+        """None means record them, and let `run_ended` decide."""
+        # A run whose jobs nobody would get must not use up the budget.
+        if not request.has_jobs or not (self.local or (sampled and self.spans)):
+            return False
+        if request.is_load or self.policy.picks(request.model):
+            return True
+        return None if self.policy.looks_back and not request.detail_slows else False
+
+    def run_ended(
+        self,
+        request: RunRequest,
+        duration_ns: int,
+        error_type: str | None,
+        tentative: bool,
+        slowed: bool,
+    ) -> bool:
+        """Whether a tentative run keeps its jobs. `slowed` is by a profiler, or by detail."""
+        if request.is_load:
+            return False
+        if self.measure_run is not None:
+            self.measure_run(request, duration_ns, error_type)
+        if not self.policy.looks_back or (slowed and not tentative):
+            return False
+        return self.policy.keeps(
+            request.model,
+            duration_ns,
+            error_type is not None,
+            recorded=tentative,
+            arms=request.detail_slows,
+            learns=not slowed,
+        )
+
+    def grant_spans(self, context: trace.SpanContext, grant: Grant, wanted: int) -> None:
+        if self.spans is not None and context.trace_flags.sampled:
+            self.caps.grant(context.trace_id, grant, wanted)
+        else:
+            grant.spans = sys.maxsize
+
+    def wants_record(self, detailed: bool, sampled: bool) -> bool:
+        if self.every or (detailed and self.local):
+            return True
+        return sampled and self.spans is not None and (detailed or self.tracer is None)
+
+    def submit(self, record: Record, sampled: bool) -> None:
+        if sampled and self.spans is not None:
+            self.spans.put(record)
+        if record.detailed:
+            for channel in self.local:
+                channel.put(record)
+        for channel in self.every:
+            channel.put(record)
+
+    def after_fork(self) -> None:
+        self.misuse.after_fork()
+        self.caps.after_fork()
+        self.policy.after_fork()

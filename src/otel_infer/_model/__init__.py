@@ -1,0 +1,1 @@
+"""The words that every layer shares: jobs, records, ids and attribute names."""

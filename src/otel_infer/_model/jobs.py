@@ -1,0 +1,143 @@
+"""What a runtime executes: jobs, and the operations they are made of."""
+
+import operator
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import Any, ClassVar
+
+from opentelemetry.attributes import BoundedAttributes
+
+from otel_infer._model import attributes as names
+from otel_infer._util.text import encodable, within_attribute_limit
+
+_JOB_BYTES, _OPERATION_BYTES, _VALUE_BYTES = 250, 80, 64  # rough, in memory
+_MAX_SIZE = 2**63 - 1  # OTLP's integers
+
+
+def size_of_values(values: Iterable[object]) -> int:
+    size = 0
+    for value in values:
+        if isinstance(value, (str, bytes)):
+            size += len(value)
+        elif isinstance(value, (tuple, list, dict)):
+            size += size_of_values(value.values() if isinstance(value, dict) else value)
+        size += _VALUE_BYTES
+    return size
+
+
+def checked_name(value: object, what: str) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{what} must be a string, not {type(value).__name__}")
+    if not value:
+        raise ValueError(f"{what} must not be empty")
+    return encodable(value)
+
+
+def checked_count(value: Any, what: str, most: int) -> int:
+    """Take any integer type, NumPy's included."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{what} must be an integer, not {type(value).__name__}") from None
+    if not 0 <= number <= most:
+        raise ValueError(f"{what} must be between 0 and {most}, not {number}")
+    return number
+
+
+@dataclass(frozen=True, slots=True)
+class Operation:
+    """One operator. `size` is the bytes of its inputs, weights included, and outputs."""
+
+    type: str
+    size: int = 0
+    quantized: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "type", checked_name(self.type, "an operation's type"))
+        object.__setattr__(self, "size", checked_count(self.size, "an operation's size", _MAX_SIZE))
+        object.__setattr__(self, "quantized", bool(self.quantized))
+
+
+# Compared by identity, so that the hot path and the exporters' caches never hash its contents.
+@dataclass(frozen=True, slots=True, eq=False, init=False)
+class Job:
+    """A subgraph of one or more operations on one backend. Make it once and use it in every run.
+
+    Without `operations`, it is one operation whose type is the job's name.
+    """
+
+    name: str
+    backend: str
+    operations: tuple[Operation, ...]
+    attributes: Mapping[str, Any]
+    _size_in_memory: int = field(repr=False)
+    _made: ClassVar[int] = 0  # how many jobs this process has made
+
+    def __init__(
+        self,
+        name: str,
+        backend: str = "cpu",
+        operations: Iterable[Operation] = (),
+        attributes: Mapping[str, Any] | None = None,
+    ) -> None:
+        object.__setattr__(self, "name", checked_name(name, "a job's name"))
+        object.__setattr__(self, "backend", checked_name(backend, "a job's backend"))
+        object.__setattr__(self, "operations", tuple(operations) or (Operation(name),))
+        for operation in self.operations:
+            if not isinstance(operation, Operation):
+                raise TypeError(f"job {name!r}: {operation!r} is not an Operation")
+        checked_count(self.size, "a job's size", _MAX_SIZE)
+        cleaned = dict(BoundedAttributes(attributes=attributes)) if attributes else {}
+        object.__setattr__(self, "attributes", MappingProxyType(cleaned))
+        texts = (name, *(operation.type for operation in self.operations), *cleaned.values())
+        size = _JOB_BYTES + _OPERATION_BYTES * len(self.operations) + size_of_values(texts)
+        object.__setattr__(self, "_size_in_memory", size)
+        Job._made += 1
+
+    def __reduce__(self) -> tuple[type["Job"], tuple[object, ...]]:
+        return Job, (self.name, self.backend, self.operations, dict(self.attributes))
+
+    @staticmethod
+    def transfer(source: str, destination: str, size: int, quantized: bool = False) -> "Job":
+        """A copy between backends, which the exec-time table stores as onert does."""
+        operation = Operation(destination, size, quantized)
+        return Job(f"{source} to {destination}", source, [operation])
+
+    @property
+    def operation_type(self) -> str:
+        """The types of its operations, joined: `Conv2D+ReLU`."""
+        return "+".join(operation.type for operation in self.operations)
+
+    @property
+    def size(self) -> int:
+        """The sum of its operations' sizes."""
+        return sum(operation.size for operation in self.operations)
+
+    @property
+    def quantized(self) -> bool:
+        """Whether any of its operations is quantized."""
+        return any(operation.quantized for operation in self.operations)
+
+
+def span_attributes(job: Job, own: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """What every span of this job says, with one span's `own` attributes on top."""
+    attributes: dict[str, Any] = {
+        names.TIME_KIND: names.HOST_TIME,
+        **job.attributes,
+        names.BACKEND: job.backend,
+        names.OPERATION_TYPE: within_attribute_limit(job.operation_type),
+        names.OPERATION_SIZE: job.size,
+    }
+    if job.quantized:
+        attributes[names.OPERATION_QUANTIZED] = True
+    if len(job.operations) > 1:
+        attributes[names.OPERATION_TYPES] = tuple(op.type for op in job.operations)
+        attributes[names.OPERATION_SIZES] = tuple(op.size for op in job.operations)
+    attributes.update(own or {})
+    if names.SIZE_UNKNOWN in attributes:
+        del attributes[names.OPERATION_SIZE]
+    # Each destination adds these for the run, and a key must not occur twice.
+    attributes.pop(names.MODEL_NAME, None)
+    attributes.pop(names.THREAD_ID, None)
+    return attributes

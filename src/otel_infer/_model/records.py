@@ -1,0 +1,156 @@
+"""The finished data of one run: what every exporter and report reads."""
+
+import struct
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, Final, NamedTuple
+
+from opentelemetry.context import Context
+from opentelemetry.trace import Link, SpanContext, Status, StatusCode
+
+from otel_infer._model import attributes as names
+from otel_infer._model.jobs import Job, size_of_values
+from otel_infer._util.threads import Thread
+
+if TYPE_CHECKING:
+    from opentelemetry.sdk.resources import Resource
+
+# One execution of a job: start, end, the parent's index and the thread's index. A parent comes
+# before its children. _core/native/buffer.h declares the same layout.
+ENTRY: Final = struct.Struct("=qqiI")
+NO_PARENT: Final = -1
+Entry = tuple[int, int, int, int]
+
+# The version of the form in which a Chrome trace stores records.
+CHROME_TRACE_FORMAT: Final = 1
+
+# Rough sizes in memory, for bounding queues.
+_RECORD_BYTES: Final = 1024
+_ENTRY_BYTES: Final = ENTRY.size + 8
+_SLICE_BYTES: Final = 160
+_ANNOTATIONS_BYTES: Final = 512
+
+
+@dataclass(frozen=True, slots=True)
+class SpanEvent:
+    name: str
+    time_unix_ns: int
+    attributes: Mapping[str, Any]
+
+
+class EventSlice(NamedTuple):
+    """One timing of a custom event."""
+
+    name: str
+    start_ns: int
+    end_ns: int
+    thread: int
+    owner: int
+    value: float | None
+
+
+@dataclass(slots=True)
+class Annotations:
+    """What is known about one span, beyond its times and its job."""
+
+    attributes: dict[str, Any] = field(default_factory=dict)
+    status: Status | None = None
+    events: Sequence[SpanEvent] = ()
+    links: Sequence[Link] = ()
+    name: str | None = None
+    dropped_attributes: int = 0
+    dropped_events: int = 0
+    dropped_links: int = 0
+    kind: int | None = None  # OTLP's number, for an imported span that is not internal
+    shared: bool = False  # by many runs: it is never changed, and costs a queue no memory
+
+    @property
+    def failed(self) -> bool:
+        return self.status is not None and self.status.status_code is StatusCode.ERROR
+
+    @property
+    def measured(self) -> bool:
+        """Whether the span's duration is that of a whole, successful execution."""
+        clipped = names.CLIPPED in self.attributes and names.DEVICE_NS not in self.attributes
+        cut = clipped or names.UNFINISHED in self.attributes
+        return not (cut or self.failed)
+
+
+class Record(NamedTuple):
+    """One run. Its times are monotonic; adding `wall_offset_ns` gives Unix time."""
+
+    name: str
+    model: str
+    span_context: SpanContext
+    parent: SpanContext | None
+    resource: "Resource"
+    thread: Thread
+    start_ns: int
+    end_ns: int
+    wall_offset_ns: int
+    run: Annotations
+    is_load: bool = False
+    detailed: bool = False
+    # True if no provider of the application's exports the run span, so that we must.
+    owns_run_span: bool = True
+    # The caller's context, whose baggage the application's span processors may want.
+    context: Context | None = None
+    # `jobs[i]` is the job of entry i, and `annotations` is keyed by the same index.
+    jobs: Sequence[Job] = ()
+    entries: bytes = b""
+    threads: Sequence[Thread] = ()
+    annotations: Mapping[int, Annotations] = MappingProxyType({})
+    dropped_jobs: int = 0
+    events: Sequence[EventSlice] = ()
+    # How many jobs the caps keep out of the exported trace, and the entries that they must not.
+    capped_jobs: int = 0
+    referred_to: Collection[int] = ()
+    has_own_ids: bool = True  # False if an importer made them up
+
+    def unpacked(self) -> Iterator[Entry]:
+        return ENTRY.iter_unpack(self.entries)
+
+    @property
+    def job_spans(self) -> int:
+        return len(self.jobs) - self.capped_jobs
+
+    @property
+    def size_in_memory(self) -> int:
+        size = _RECORD_BYTES if self.run.shared else _RECORD_BYTES + _size_of(self.run)
+        if self.detailed:
+            size += _ENTRY_BYTES * len(self.jobs) + _SLICE_BYTES * len(self.events)
+            size += sum(map(_size_of, self.annotations.values()))
+        return size
+
+
+def _size_of(own: Annotations) -> int:
+    size = _ANNOTATIONS_BYTES + size_of_values(own.attributes.values())
+    if own.status or own.events or own.links:
+        parts: tuple[SpanEvent | Link, ...] = (*own.events, *own.links)
+        size += size_of_values([own.status and own.status.description])
+        size += sum(
+            _ANNOTATIONS_BYTES + size_of_values((p.attributes or {}).values()) for p in parts
+        )
+    return size
+
+
+def annotations_of_span(span: Any) -> Annotations | None:
+    """Copy what an ended SDK span holds. None for a span that recorded nothing.
+
+    The SDK does not check names and times, and one that cannot be encoded would cost a batch.
+    """
+    if not hasattr(span, "dropped_attributes"):
+        return None
+    return Annotations(
+        attributes=dict(span.attributes or {}),
+        status=span.status if isinstance(span.status, Status) else None,
+        events=[
+            SpanEvent(str(e.name), int(e.timestamp), dict(e.attributes or {})) for e in span.events
+        ],
+        links=span.links,
+        name=str(span.name),
+        dropped_attributes=span.dropped_attributes,
+        dropped_events=span.dropped_events,
+        dropped_links=span.dropped_links,
+    )

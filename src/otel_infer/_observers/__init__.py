@@ -1,1 +1,0 @@
-"""Turns runs and jobs into spans, and tells users' observers of them."""

@@ -1,0 +1,162 @@
+"""OTLP JSON: one request, one a line, or an array of them."""
+
+import base64
+import re
+from collections.abc import Iterator
+from typing import Any, Final
+
+import msgspec
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.trace import Link, Status, StatusCode
+
+from otel_infer._model import attributes as names
+from otel_infer._model.records import Annotations, SpanEvent
+from otel_infer._offline.importers.spans import Span, context
+from otel_infer._offline.importers.tree import (
+    EARLIEST_UNIX_NS,
+    Node,
+    natural_number,
+    shallow,
+    whole_number,
+)
+from otel_infer._util.threads import Thread
+
+# Tempo's API says "batches".
+KEYS: Final = ("resourceSpans", "resource_spans", "batches")
+AROUND_A_SPAN: Final = b"{[{["
+_KINDS: Final = ("UNSPECIFIED", "INTERNAL", "SERVER", "CLIENT", "PRODUCER", "CONSUMER")
+decode: Final = msgspec.json.Decoder(list[dict[str, Any]]).decode
+
+
+def is_array_of_requests(head: bytes) -> bool:
+    """As `jq --slurp` makes of JSON lines."""
+    first_key = re.match(rb'\[\s*\{\s*"(\w+)"', head)
+    return first_key is not None and first_key[1].decode() in KEYS
+
+
+def _get(message: dict[str, Any], name: str, default: Any = None) -> Any:
+    """Protobuf's JSON allows a field's original name beside its lowerCamelCase one."""
+    value = message.get(name)
+    if value is None:
+        value = message.get("".join(f"_{c.lower()}" if c.isupper() else c for c in name))
+    return default if value is None else value
+
+
+def _id(text: str, size: int) -> int:
+    """Hex, as OTLP says, or base64, as protobuf's own JSON has it."""
+    try:
+        is_hex = len(text) == 2 * size
+        raw = bytes.fromhex(text) if is_hex else base64.b64decode(text, validate=True)
+    except (ValueError, TypeError):
+        raw = None
+    if raw is None or len(raw) not in (0, size):
+        raise ValueError(f"{str(text)[:40]!r} is not an id of {size} bytes")
+    return int.from_bytes(raw)
+
+
+def _value(value: dict[str, Any]) -> Any:
+    for kind, content in value.items():
+        match kind.replace("_v", "V").removesuffix("Value"):
+            case "string":
+                return str(content)
+            case "int":
+                return whole_number(content, "an intValue")
+            case "double":
+                return float(content)
+            case "bool":
+                return content in (True, "true")
+            case "bytes":
+                return base64.b64decode(content)
+            case "array":
+                return tuple(map(_value, _get(content, "values", ())))
+            case "kvlist":
+                return _attributes(_get(content, "values", ()))
+    return None
+
+
+def _attributes(pairs: Any) -> dict[str, Any]:
+    return {str(pair["key"]): shallow(_value(_get(pair, "value", {}))) for pair in pairs or ()}
+
+
+def _enum(value: Any, words: tuple[str, ...]) -> int:
+    name = str(value).rpartition("_")[2]
+    for number, word in enumerate(words):
+        if name in (word, str(number)) or value == number:
+            return number
+    raise ValueError(f"{value!r} is none of {', '.join(words)}")
+
+
+def _time(message: dict[str, Any], name: str) -> int:
+    return natural_number(_get(message, name, 0), name)
+
+
+def _uint32(message: dict[str, Any], name: str) -> int:
+    return whole_number(_get(message, name, 0), name) % 2**32
+
+
+def _annotations(span: dict[str, Any]) -> Annotations:
+    status = _get(span, "status", {})
+    code = StatusCode(_enum(_get(status, "code", 0), ("UNSET", "OK", "ERROR")))
+    message = str(_get(status, "message", "")) if code is StatusCode.ERROR else None
+    kind = _enum(_get(span, "kind", 1), _KINDS)
+    return Annotations(
+        _attributes(span.get("attributes")),
+        None if code is StatusCode.UNSET else Status(code, message),
+        tuple(
+            SpanEvent(
+                str(_get(e, "name", "")), _time(e, "timeUnixNano"), _attributes(e.get("attributes"))
+            )
+            for e in _get(span, "events", ())
+        ),
+        tuple(
+            Link(
+                context(_id(_get(link, "traceId", ""), 16), _id(_get(link, "spanId", ""), 8)),
+                _attributes(link.get("attributes")),
+            )
+            for link in _get(span, "links", ())
+        ),
+        dropped_attributes=_uint32(span, "droppedAttributesCount"),
+        dropped_events=_uint32(span, "droppedEventsCount"),
+        dropped_links=_uint32(span, "droppedLinksCount"),
+        kind=kind if kind > 1 else None,
+    )
+
+
+def _span(span: dict[str, Any], resource: Resource) -> Span:
+    start, end = _time(span, "startTimeUnixNano"), _time(span, "endTimeUnixNano")
+    if not start and end >= EARLIEST_UNIX_NS:
+        raise ValueError("it has no startTimeUnixNano")
+    if end < start:
+        raise ValueError("it ends before it starts")
+    trace_id, span_id = _id(_get(span, "traceId", ""), 16), _id(_get(span, "spanId", ""), 8)
+    if not trace_id or not span_id:
+        raise ValueError("it has no id")
+    own = _annotations(span)
+    number = own.attributes.get(names.THREAD_ID)
+    thread = Thread(number, f"thread {number}") if isinstance(number, int) else Thread(0, "spans")
+    node = Node(str(_get(span, "name", "")), start, end, thread, own)
+    parent_id, flags = _id(_get(span, "parentSpanId", ""), 8), _uint32(span, "flags")
+    return Span(
+        node, trace_id, span_id, parent_id, resource, flags, str(_get(span, "traceState", ""))
+    )
+
+
+class OtlpReader:
+    """Raises ValueError, TypeError, KeyError or AttributeError for what is not OTLP."""
+
+    def __init__(self) -> None:
+        self.spans: list[Span] = []
+        self._resources: dict[str, Resource] = {}
+
+    def add(self, batch: list[dict[str, Any]]) -> None:
+        for resource_spans in batch:
+            attributes = _attributes(_get(resource_spans, "resource", {}).get("attributes"))
+            if (key := repr(sorted(attributes.items()))) not in self._resources:
+                self._resources[key] = Resource(attributes)
+            for span in self._spans_in(resource_spans):
+                self.spans.append(_span(span, self._resources[key]))
+
+    def _spans_in(self, resource_spans: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        for name in ("scopeSpans", "instrumentationLibrarySpans"):
+            for scope in _get(resource_spans, name, ()):
+                yield from _get(scope, "spans", ())

@@ -1,0 +1,156 @@
+"""Spans with ids, from OTLP or from our Chrome trace, as runs."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Final
+
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.trace import Link, SpanContext, TraceState
+
+from otel_infer._model import attributes as names
+from otel_infer._model.ids import job_index, job_span_id
+from otel_infer._model.jobs import Job, Operation
+from otel_infer._offline.importers.tree import (
+    SAMPLED,
+    Jobs,
+    Node,
+    Tree,
+    descendants,
+    made_up_run,
+    natural_number,
+)
+
+_CONSTANT: Final = (names.INPUT_SHAPES, names.OUTPUT_SHAPES, names.TIME_KIND)
+_Key = tuple[int, int]  # a trace id and a span id
+
+
+@dataclass(slots=True, eq=False)
+class Span:
+    node: Node
+    trace_id: int
+    span_id: int
+    parent_id: int  # 0 if it has none
+    resource: Resource
+    flags: int = 0
+    state: str = ""
+
+    @property
+    def key(self) -> _Key:
+        return self.trace_id, self.span_id
+
+    @property
+    def parent_key(self) -> _Key:
+        return self.trace_id, self.parent_id
+
+
+def context(trace_id: int, span_id: int, remote: bool = False) -> SpanContext:
+    return SpanContext(trace_id, span_id, remote, SAMPLED)
+
+
+def _job_of(node: Node, jobs: Jobs) -> Job:
+    """Moves what is constant about a job out of the span's attributes."""
+    take = node.own.attributes.pop
+    kind, size = take(names.OPERATION_TYPE, node.name), take(names.OPERATION_SIZE, 0)
+    kinds, sizes = take(names.OPERATION_TYPES, [kind]), take(names.OPERATION_SIZES, [size])
+    if len(kinds) != len(sizes):
+        raise ValueError(f"{names.OPERATION_TYPES} and {names.OPERATION_SIZES} differ in length")
+    quantized = take(names.OPERATION_QUANTIZED, False) in (True, "true")
+    take(names.MODEL_NAME, None)
+    take(names.THREAD_ID, None)
+    if (device_ns := take(names.DEVICE_NS, None)) is not None:
+        node.own.attributes[names.DEVICE_NS] = natural_number(device_ns, names.DEVICE_NS)
+    operations = [
+        Operation(str(kind) or "(unnamed)", natural_number(size, names.OPERATION_SIZE), quantized)
+        for kind, size in zip(kinds, sizes, strict=True)
+    ]
+    constant = {key: str(take(key)) for key in _CONSTANT if key in node.own.attributes}
+    return jobs.get(node.name, str(take(names.BACKEND, "unknown")), *operations, **constant)
+
+
+def _is_job(span: Span, parent: Span | None, any_of_ours: bool) -> bool:
+    if names.OPERATION_TYPE in span.node.own.attributes:
+        return bool(span.parent_id)
+    if any_of_ours or parent is None or parent.resource is not span.resource:
+        return False
+    return parent.node.start <= span.node.start and span.node.end <= parent.node.end
+
+
+def to_trees(given: Iterable[Span], events: Sequence[Span] = ()) -> list[Tree]:
+    """Beside our runs, the application's spans are kept as records without jobs. In a file with
+    none of ours, each span that no parent holds is a run, and those within it are its jobs.
+    """
+    spans = {span.key: span for span in given}  # A span that was sent twice counts once.
+    any_of_ours = any(names.MODEL_NAME in span.node.own.attributes for span in spans.values())
+    job_spans = {s for s in spans.values() if _is_job(s, spans.get(s.parent_key), any_of_ours)}
+    trees = {s.key: _tree(s, any_of_ours) for s in spans.values() if s not in job_spans}
+
+    orphans: dict[_Key, list[Span]] = {}
+    for span in filter(job_spans.__contains__, spans.values()):
+        if parent := spans.get(span.parent_key):
+            parent.node.children.append(span.node)
+        else:
+            orphans.setdefault(span.parent_key, []).append(span)
+    for key, siblings in orphans.items():
+        # On the direct route, the run's span went by another way.
+        model = str(siblings[0].node.own.attributes.get(names.MODEL_NAME, "unknown"))
+        root = made_up_run([span.node for span in siblings], model)
+        trees[key] = Tree(root, model, siblings[0].resource, context(*key), owns_run_span=False)
+
+    owners = _give_jobs(trees, {span.node: span for span in job_spans})
+    if len(owners) != len(job_spans) + len(trees):
+        raise ValueError("some spans are their own ancestors")
+    for event in events:
+        if owner := owners.get(event.parent_key):
+            owner[0].events.append((event.node, owner[1]))
+    _follow_new_ids(trees.values(), owners)
+    return list(trees.values())
+
+
+def _tree(span: Span, any_of_ours: bool) -> Tree:
+    model = span.node.own.attributes.get(names.MODEL_NAME)
+    flags, state = type(SAMPLED)(span.flags & 0xFF | SAMPLED), TraceState.from_header([span.state])
+    return Tree(
+        span.node,
+        # No model marks a span that reports pass over.
+        str(model) if model is not None else "" if any_of_ours else span.node.name or "(unnamed)",
+        span.resource,
+        SpanContext(span.trace_id, span.span_id, False, flags, state),
+        context(*span.parent_key, bool(span.flags & 0x200)) if span.parent_id else None,
+        is_load=model is not None and span.node.name == f"load {model}",
+    )
+
+
+_Owner = tuple[Tree, Node, int]  # a span's run, its node, and the id that it will be exported with
+
+
+def _give_jobs(trees: dict[_Key, Tree], spans: dict[Node, Span]) -> dict[_Key, _Owner]:
+    jobs, owners = Jobs(), {}
+    for (trace_id, run_id), tree in trees.items():
+        owners[trace_id, run_id] = (tree, tree.root, run_id)
+        parents = dict(descendants(tree.root))
+        indexes = {node: job_index(run_id, spans[node].span_id) for node in parents}
+        whole = sorted(indexes.values()) == list(range(len(parents)))
+        if whole and all(
+            indexes.get(parent, -1) < indexes[node] for node, parent in parents.items()
+        ):
+            tree.order = sorted(parents, key=indexes.__getitem__)
+        for index, node in enumerate(tree.order or parents):
+            node.job = _job_of(node, jobs)
+            owners[spans[node].key] = (tree, node, job_span_id(run_id, index))
+    return owners
+
+
+def _follow_new_ids(trees: Iterable[Tree], owners: dict[_Key, _Owner]) -> None:
+    """A job's id is derived from its place, so parents and links must follow where it changes."""
+
+    def renamed(old: SpanContext) -> SpanContext:
+        owner = owners.get((old.trace_id, old.span_id))
+        return context(old.trace_id, owner[2], old.is_remote) if owner else old
+
+    for tree in trees:
+        tree.parent = tree.parent and renamed(tree.parent)
+    for _, node, _ in owners.values():
+        if node.own.links:
+            node.own.links = [
+                Link(renamed(link.context), link.attributes) for link in node.own.links
+            ]

@@ -1,0 +1,1 @@
+"""One `Run`, its observers and its events."""

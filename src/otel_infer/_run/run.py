@@ -1,0 +1,377 @@
+"""One execution of a model: its span, its clock and its jobs.
+
+A model leaves the processor's caches cold, so each line here costs many times its usual. A run
+without jobs should reach as few as it can, which is why most of its state has a class's default.
+"""
+
+import operator
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from types import TracebackType
+from typing import Any, Self, cast
+
+from opentelemetry import context as context_api
+from opentelemetry import trace
+
+from otel_infer._core import core
+from otel_infer._delivery.route import Route
+from otel_infer._model import attributes as names
+from otel_infer._model import ids
+from otel_infer._model.jobs import Job
+from otel_infer._model.records import Annotations, Record, annotations_of_span
+from otel_infer._model.request import RunRequest
+from otel_infer._run import failures
+from otel_infer._run.backends import Backend
+from otel_infer._run.current import current
+from otel_infer._run.events.event import FORWARD, LOAD
+from otel_infer._run.job_scope import JobScope
+from otel_infer._run.outcome import Outcome
+from otel_infer._run.own_spans import RunSpan
+from otel_infer._run.recording import Recording, TimedJobs
+from otel_infer._util.log import warn
+from otel_infer._util.memory import resident_bytes
+from otel_infer._util.threads import current_thread
+
+_UNTRACED = "a run of %r could not be traced"
+
+
+def _ignore(job: Job, /) -> None:
+    pass
+
+
+class Run:
+    """A context manager, made by `Telemetry.run`. No tracing fault is raised from its methods.
+
+    `begin(job)` and `end(job)` time a job in a hot loop. The job is a child of the innermost one
+    open on its thread, but does not become the current span, as it does under `job()`.
+
+    The `with` block is four steps, which an adapter may take itself: `prepare`, `start`, `stop`
+    and `finish`. That keeps its own work out of the run's time, and lets it add jobs afterwards.
+    """
+
+    begin: Callable[[Job], None] = staticmethod(_ignore)
+    end: Callable[[Job], None] = staticmethod(_ignore)
+    detailed = False  # whether its jobs become spans; it turns true as a run that is kept stops
+    tentative = False  # whether its jobs are recorded in case it turns out slow, or fails
+    takes_jobs = False  # whether anyone may want its jobs; if not, an adapter need not find them
+    start_ns = end_ns = wall_offset_ns = 0
+
+    _route: Route
+    _span_context: trace.SpanContext
+    _span: trace.Span = trace.INVALID_SPAN
+    _recorder: core.Recorder | None = None  # The C core reads it when an event ends.
+    _entered = 0
+    _running = _slowed = False
+    _finished = True  # also before it is prepared, and if it cannot be
+
+    def __init__(
+        self,
+        request: RunRequest,
+        find_route: Callable[[], Route],
+        observers: Sequence[object],
+        backends: Mapping[str, Backend],
+    ) -> None:
+        self.model = request.model
+        self.request = replace(request, detail_slows=True) if backends else request
+        self._find_route = find_route
+        self._observers = observers
+        self._backends = backends
+        # Kept even for a span that the sampler drops, since the files show that run too.
+        self._annotations = request.described
+
+    @property
+    def span(self) -> trace.Span:
+        """The run's own span, an ordinary one."""
+        if self._finished and self.start_ns and self._route.tracer is None:
+            return trace.NonRecordingSpan(self._span_context)
+        return self._span
+
+    def __enter__(self) -> Self:
+        self._entered += 1
+        if self.start_ns:
+            warn("a run of %r was entered twice: call telemetry.run() for each run", self.model)
+            return self
+        self.prepare()
+        if self.takes_jobs and self._recorder is None:
+            recorder = self._record_jobs().recorder
+            self.begin, self.end = recorder.begin, recorder.end
+        self.start()
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._entered -= 1
+        if not self._entered:
+            try:
+                self.stop(error)
+            finally:
+                self.finish()
+
+    def job(self, job: Job) -> JobScope:
+        """A context manager that times a job and makes it the current span, which it returns."""
+        return JobScope(self, job)
+
+    def fail(self, job: Job, error: BaseException) -> None:
+        """End a job that `begin` started, as failed, in a run that goes on."""
+        if self.takes_jobs:
+            recording = self._record_jobs()
+            recording.close(recording.recorder.find(job), error)
+
+    def record(
+        self,
+        job: Job,
+        start_ns: int,
+        end_ns: int,
+        *,
+        parent: int | None = None,
+        error: BaseException | None = None,
+    ) -> int | None:
+        """Add a job that was timed elsewhere, on the clock of `time.monotonic_ns()`.
+
+        Returns a handle to give as the `parent` of jobs within it, or None if it is not recorded.
+        """
+        if not self.takes_jobs:
+            return None
+        try:
+            start_ns, end_ns = int(start_ns), int(end_ns)
+            parent = None if parent is None else operator.index(parent)
+        except (TypeError, ValueError, OverflowError):
+            self._route.misuse.report("times", job)
+            return None
+        recording = self._record_jobs()
+        index = recording.recorder.add(job, start_ns, end_ns, parent)
+        if index < 0:
+            return None
+        recording.ended(index, error)
+        return index
+
+    # The rest is for adapters.
+
+    def prepare(self) -> None:
+        """Make the run's span current, and settle whether its jobs are recorded."""
+        try:
+            self._route = route = self._find_route()
+            self._process, self.thread = ids.process_mark, current_thread()
+            if self.request.memory:
+                self._own_annotations().attributes[names.MEMORY_BEFORE] = resident_bytes()
+            self._open_span(route)
+            wanted = route.wants_jobs(self.request, self._sampled)
+            self.detailed, self.tentative = wanted is True, wanted is None
+            self.takes_jobs = wanted is not False or bool(self._observers)
+            if not wanted:
+                self._backends = {}  # Synchronising would slow the run for nothing.
+            if self._observers or self._backends:
+                recording = self._record_jobs()
+                self.begin, self.end = recording.begin, recording.end
+            inside = trace.set_span_in_context(self._span, self._context)
+            self._tokens = context_api.attach(inside), current.set(self)
+            self._running, self._finished = True, False
+        except Exception:
+            self.detailed = self.takes_jobs = False
+            warn(_UNTRACED, self.model, traceback=True)
+
+    def _open_span(self, route: Route) -> None:
+        self._context = context = context_api.get_current()
+        parent = trace.get_current_span(context).get_span_context() if context else None
+        self._parent = parent = parent if parent is not None and parent.is_valid else None
+        self._name = ("load " if self.request.is_load else "infer ") + self.model
+        # Reading the wall clock first keeps the run inside a parent timed by that clock.
+        wall_ns, now_ns, outer = time.time_ns(), time.monotonic_ns(), current.get()
+        self.wall_offset_ns = (
+            wall_ns - now_ns if outer is None or outer._finished else outer.wall_offset_ns
+        )
+        if route.new_span_context is not None:
+            own = route.new_span_context(self._name, context, parent)
+            self._span = RunSpan(self)
+        else:
+            own = self._start_providers_span(now_ns + self.wall_offset_ns)
+        self._span_context, self._sampled = own, own.trace_flags.sampled
+        self.start_ns = self.end_ns = now_ns
+
+    def _start_providers_span(self, start_unix_ns: int) -> trace.SpanContext:
+        parent = self._parent or trace.INVALID_SPAN_CONTEXT
+        try:
+            self._span = cast(trace.Tracer, self._route.tracer).start_span(
+                self._name,
+                self._context,
+                attributes=dict(self._annotations.attributes),
+                start_time=start_unix_ns,
+            )
+        except Exception:
+            warn("the tracer provider could not start a run's span", traceback=True)
+            self._span = trace.NonRecordingSpan(parent)
+        own = self._span.get_span_context()
+        if own.span_id in (0, parent.span_id):
+            # A no-op provider makes no ids, and the Chrome trace still needs them.
+            trace_id = parent.trace_id or ids.new_trace_id()
+            return trace.SpanContext(trace_id, ids.new_span_id(), is_remote=False)
+        return own
+
+    def start(self) -> None:
+        """Start the clock, so that making the span is no part of the run's time."""
+        if not self._running:
+            return
+        # The API cannot move a span's start. Any but the SDK's keeps the one that it was given.
+        state, given = getattr(self._span, "__dict__", {}), self.start_ns + self.wall_offset_ns
+        self.start_ns = self.end_ns = time.monotonic_ns()
+        if state.get("_start_time") == given:
+            state["_start_time"] = self.start_ns + self.wall_offset_ns
+        if self._observers:
+            self._notify("on_run_begin")
+
+    def stop(self, error: BaseException | None) -> None:
+        """Stop the clock, settle whether the run is detailed, and leave its context."""
+        if not self._running:
+            return
+        self._running = False
+        try:
+            try:
+                error = None if error is None else failures.as_failure(error)
+                if self._recorder is not None:
+                    self._record_jobs().close_all(error, self.model)
+                self.end_ns = time.monotonic_ns()
+                self._judge(error)
+            finally:
+                self._leave_context()
+        except Exception:
+            warn(_UNTRACED, self.model, traceback=True)
+
+    def _judge(self, error: BaseException | None) -> None:
+        request, duration_ns = self.request, self.end_ns - self.start_ns
+        if request.memory:
+            self.set_attribute(names.MEMORY_AFTER, resident_bytes())
+        kind = None if error is None else self._mark_failed(error)
+        slowed = self._slowed or (self.detailed and request.detail_slows)
+        if self._route.run_ended(request, duration_ns, kind, self.tentative, slowed):
+            self.detailed = True
+        self.takes_jobs = self.takes_jobs and (self.detailed or self._recorder is not None)
+        reserved = LOAD if request.is_load else FORWARD
+        if reserved._listeners and error is None:
+            reserved._notify(duration_ns, None)
+        if self._observers:
+            self._notify("on_run_end", Outcome(self.start_ns, self.end_ns, error))
+
+    def _mark_failed(self, error: BaseException) -> str:
+        kind, with_message = failures.error_type(error), self._route.error_messages
+        status = self._own_annotations().status = failures.error_status(error, with_message)
+        self._span.set_status(status)
+        self.set_attribute(names.ERROR_TYPE, kind)
+        if self._span.is_recording():
+            described = failures.exception_attributes(error, with_message)
+            self._span.add_event("exception", described, self.end_ns + self.wall_offset_ns)
+        return kind
+
+    def _leave_context(self) -> None:
+        context_token, current_token = self._tokens
+        del self._tokens  # They hold all the caller's context variables.
+        try:
+            current.reset(current_token)
+        except ValueError:
+            return  # A generator was closed from another context, which never held the run.
+        context_api.detach(context_token)
+
+    def finish(self) -> None:
+        """End the span and hand on the record. Any thread may do this, once the run has stopped."""
+        if self._finished:
+            return
+        self._finished = True
+        if self._process is not ids.process_mark:
+            return  # Forked in mid-run: the span is the parent's to export.
+        route = self._route
+        jobs: dict[str, Any] = {}
+        try:
+            try:
+                if self.detailed or self._recorder is not None:
+                    recording = self._record_jobs()
+                    attributes, jobs = recording.finish(self.start_ns, self.end_ns, self.detailed)
+                    for key, value in attributes.items():
+                        self.set_attribute(key, value)
+            finally:
+                self._span.end(self.end_ns + self.wall_offset_ns)
+            if route.tracer is None:
+                self._span = trace.INVALID_SPAN  # Ours refers back to us.
+            if route.wants_record(self.detailed, self._sampled):
+                route.submit(self._as_record(jobs), self._sampled)
+        except Exception:
+            warn(_UNTRACED, self.model, traceback=True)
+
+    def _as_record(self, jobs: dict[str, Any]) -> Record:
+        route, run = self._route, self._annotations
+        if route.tracer is not None:
+            run = annotations_of_span(self._span) or run
+        return Record(
+            run.name or self._name,
+            self.model,
+            self._span_context,
+            self._parent,
+            route.resource,
+            self.thread,
+            self.start_ns,
+            self.end_ns,
+            self.wall_offset_ns,
+            run,
+            self.request.is_load,
+            self.detailed,
+            route.tracer is None,
+            self._context,
+            **jobs,
+        )
+
+    def set_attribute(self, key: str, value: Any) -> None:
+        """Set an attribute of ours, which needs no cleaning."""
+        if self.start_ns:
+            self._own_annotations().attributes[key] = value
+            if self._route.tracer is not None:
+                self._span.set_attribute(key, value)
+
+    def set_job_attribute(self, job: Job, key: str, value: Any) -> None:
+        """The same, on a job that `begin` has left open."""
+        if self.takes_jobs and (index := self._record_jobs().recorder.find(job)) >= 0:
+            self._record_jobs().annotations_of(index).attributes[key] = value
+
+    def mark_profiled(self) -> None:
+        """Say that a profiler slows this run, so that nothing takes its times as ordinary."""
+        self._slowed = True
+        self.set_attribute(names.PROFILED, True)
+
+    def add_jobs(self, timed: TimedJobs, error: BaseException | None) -> None:
+        """Add a run's jobs all at once. Those that failed did so with `error`."""
+        if self.takes_jobs:
+            self._record_jobs().add_all(timed, error)
+
+    def _own_annotations(self) -> Annotations:
+        """For changing. Shared ones are copied first, perhaps by two threads at once."""
+        if self._annotations.shared:
+            own = Annotations(dict(self.request.described.attributes))
+            self._annotations = self.__dict__.setdefault("_copied", own)
+        return self._annotations
+
+    def _record_jobs(self) -> Recording:
+        """Made when first needed, perhaps by two threads at once."""
+        recording: Recording | None = self.__dict__.get("_recording")
+        if recording is None:
+            draws = self._route.draws_events and (self.detailed or self.tentative)
+            notify = self._notify if self._observers else None
+            made = Recording(self._route, self._span_context, draws, self._backends, notify)
+            recording = self.__dict__.setdefault("_recording", made)
+            self._recorder = recording.recorder
+        return recording
+
+    def _notify(self, hook: str, *arguments: object) -> None:
+        for observer in self._observers:
+            try:
+                getattr(observer, hook)(self, *arguments)
+            except Exception:
+                culprit = f"{type(observer).__qualname__}.{hook}"
+                warn("observer %s raised", culprit, topic=culprit, traceback=True)
+
+
+def current_run() -> Run | None:
+    """The run that the caller is directly within, unless it has stopped."""
+    run = cast(Run | None, current.get())
+    return run if run is not None and run._running else None

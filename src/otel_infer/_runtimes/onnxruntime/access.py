@@ -1,0 +1,141 @@
+"""Finds the safe ways into ONNX Runtime, and says why any is shut."""
+
+import functools
+import importlib
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any, Final, NamedTuple, Protocol
+
+import onnxruntime
+
+from otel_infer._adapters import native
+from otel_infer._runtimes.onnxruntime import private_api
+from otel_infer._runtimes.onnxruntime.private_api import CApi, StepHook
+from otel_infer._util.log import logger
+from otel_infer._util.text import one_line
+
+_TRIAL: Final = Path(__file__).with_name("trial.py")
+_TRIAL_SECONDS: Final = 60
+_HOOK_MODULE: Final = "otel_infer._runtimes.onnxruntime._step_hook"
+
+
+class Switch(Protocol):
+    """Turns the profiler on for single runs."""
+
+    def is_on(self, options: Any) -> bool: ...
+    def enable(self, options: Any, prefix: str) -> None: ...
+    def disable(self, options: Any) -> None: ...
+
+
+class AttributeSwitch:
+    """For a version whose Python package has the attributes that SessionOptions has."""
+
+    def __init__(self) -> None:
+        self._prefixes: dict[int, str] = {}
+
+    def is_on(self, options: Any) -> bool:
+        return bool(options.enable_profiling)
+
+    def enable(self, options: Any, prefix: str) -> None:
+        self._prefixes[id(options)] = options.profile_file_prefix
+        options.profile_file_prefix, options.enable_profiling = prefix, True
+
+    def disable(self, options: Any) -> None:
+        options.enable_profiling = False
+        options.profile_file_prefix = self._prefixes.pop(id(options), options.profile_file_prefix)
+
+
+class Access(NamedTuple):
+    """There is never a hook without a switch. `problem` says why there is no hook."""
+
+    switch: Switch | None
+    hook: StepHook | None
+    problem: str = ""
+
+
+def _hook_module(wanted: bool) -> Any:
+    """Raises RuntimeError."""
+    if not wanted:
+        raise RuntimeError("OTEL_INFER_NATIVE_HOOKS is false")
+    if sys.platform != "linux":
+        raise RuntimeError("the hook is for Linux only")
+    if native is None:
+        raise RuntimeError("the hook needs the C core")
+    try:
+        return importlib.import_module(_HOOK_MODULE)
+    except ImportError as error:
+        raise RuntimeError(f"the hook needs a C++ compiler at installation: {error}") from None
+
+
+def _run_trial(natives: list[str]) -> tuple[str, str]:
+    """What it printed, and why it stopped early if it did."""
+    if getattr(sys, "frozen", False) or not Path(sys.executable or "").name.startswith("python"):
+        return "", "there is no Python interpreter to check it in"
+    given = [onnxruntime.__file__, list(map(str, sys.path)), private_api.__file__, natives]
+    try:
+        result = subprocess.run(
+            # Isolated, so that it runs no start-up hooks, ours included.
+            [sys.executable, "-I", "-S", _TRIAL, json.dumps(given)],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_TRIAL_SECONDS,
+            env={**os.environ, "ORT_DISABLE_TELEMETRY": "1"},
+        )
+    except subprocess.TimeoutExpired as error:
+        return (error.stdout or b"").decode(errors="replace"), "checking it hung a trial process"
+    except OSError as error:
+        return "", one_line(error)
+    if result.returncode < 0:
+        # A crash on the way out may be the hook's doing too.
+        return result.stdout.partition("proven hook")[0], "checking it crashed a trial process"
+    return result.stdout, result.stderr.strip().rpartition("\n")[2]
+
+
+@functools.cache
+def find_access(native_hooks: bool) -> Access:
+    """Nothing private is touched here until a trial process has come through it."""
+    module, no_hook = None, ""
+    try:
+        module = _hook_module(native_hooks)
+    except RuntimeError as error:
+        no_hook = str(error)
+    printed, stopped = _run_trial([native.__file__, module.__file__] if module else [])
+    switch: Switch | None = None
+    if all(hasattr(onnxruntime.RunOptions, a) for a in ("enable_profiling", "profile_file_prefix")):
+        switch = AttributeSwitch()
+    try:
+        if "proven profiler" not in printed:
+            raise RuntimeError(stopped)
+        api = CApi(onnxruntime)
+        switch = switch or api
+        if not (proven := re.search(r"proven hook (\d+)", printed)):
+            raise RuntimeError(no_hook or stopped)
+        return Access(switch, StepHook(api, native, module, int(proven[1])))
+    except (RuntimeError, OSError) as error:
+        return Access(switch, None, one_line(error))
+
+
+def describe(native_hooks: bool) -> str:
+    """For `doctor`, and for the warning."""
+    access, version = find_access(native_hooks), onnxruntime.__version__
+    if access.hook is not None:
+        return f"{version}, the step hook and per-run profiling work"
+    if access.switch is not None:
+        return (
+            f"{version} has no step hook ({access.problem}), but per-run profiling works: it slows"
+            " each detailed run, and a slow or failed run gets no job spans of its own"
+        )
+    return f"{version} cannot profile one run ({access.problem}), so runs have no job spans"
+
+
+@functools.cache
+def access_or_warn(native_hooks: bool) -> Access:
+    if (access := find_access(native_hooks)).hook is None:
+        logger.warning("ONNX Runtime %s", describe(native_hooks))
+    return access

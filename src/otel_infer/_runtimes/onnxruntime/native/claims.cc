@@ -1,0 +1,94 @@
+// The table in which a step finds its run, with no lock.
+#include <pthread.h>
+
+#include "hook.h"
+
+namespace {
+
+constexpr size_t kBuckets = 64, kDepth = 512;
+
+// By depth first, so that the claims of a quiet process lie together.
+Claim claims[kDepth * kBuckets];
+std::atomic<uint32_t> depth_in_use[kBuckets];
+uint64_t last_serial;
+// Never destroyed, since a step may be under way as the process exits.
+std::shared_ptr<Graphs> *kept_graphs[kDepth * kBuckets];
+
+size_t bucket_of(const bool *terminate) {
+    return (reinterpret_cast<uintptr_t>(terminate) * UINT64_C(0x9E3779B97F4A7C15) >> 32) % kBuckets;
+}
+
+struct Stack {
+    uintptr_t low = 0, high = 0;
+
+    Stack() {
+        pthread_attr_t attributes;
+        if (pthread_getattr_np(pthread_self(), &attributes) != 0) return;
+        void *start;
+        size_t size;
+        if (pthread_attr_getstack(&attributes, &start, &size) == 0)
+            high = (low = reinterpret_cast<uintptr_t>(start)) + size;
+        pthread_attr_destroy(&attributes);
+    }
+};
+
+// 0 if the step is not this claim's. A blocking call's claim beats any other, and then the latest.
+uint64_t rank(const Claim &claim, uint64_t serial, const bool *terminate, uintptr_t context) {
+    if (serial == 0 || claim.terminate != terminate) return 0;
+    if (claim.thread == 0) return serial;
+    bool its_own = claim.thread == (uintptr_t)pthread_self() ||
+                   (claim.stack_low <= context && context < claim.stack_high);
+    return its_own ? serial | UINT64_C(1) << 63 : 0;
+}
+
+}  // namespace
+
+Claim *claim(const bool *terminate, bool blocking, otel_infer_buffer buffer, std::shared_ptr<Graphs> graphs) {
+    static thread_local const Stack stack;
+    size_t bucket = bucket_of(terminate);
+    for (uint32_t depth = 0; depth < kDepth; depth++) {
+        size_t place = depth * kBuckets + bucket;
+        Claim &claim = claims[place];
+        if (claim.serial != 0 || claim.users != 0) continue;
+        if (!kept_graphs[place]) kept_graphs[place] = new std::shared_ptr<Graphs>;
+        claim.buffer = buffer;
+        claim.graphs = graphs.get();
+        *kept_graphs[place] = std::move(graphs);
+        claim.terminate = terminate;
+        claim.thread = blocking ? (uintptr_t)pthread_self() : 0;
+        claim.stack_low = stack.low;
+        claim.stack_high = stack.high;
+        claim.serial = ++last_serial;
+        if (depth >= depth_in_use[bucket]) depth_in_use[bucket] = depth + 1;
+        return &claim;
+    }
+    return nullptr;
+}
+
+void release(Claim *claim) {
+    size_t place = claim - claims, bucket = place % kBuckets;
+    claim->serial = 0;
+    // Another run that shares the RunOptions may be using it. The next claim then lets go of these.
+    if (claim->users == 0) kept_graphs[place]->reset();
+    uint32_t depth = depth_in_use[bucket];
+    while (depth > 0 && claims[(depth - 1) * kBuckets + bucket].serial == 0) depth--;
+    depth_in_use[bucket] = depth;
+}
+
+Claim *use_claim(const bool *terminate, const void *context) {
+    size_t bucket = bucket_of(terminate);
+    for (;;) {
+        Claim *best = nullptr;
+        uint64_t best_rank = 0, best_serial = 0;
+        for (uint32_t depth = depth_in_use[bucket]; depth-- > 0;) {
+            Claim &claim = claims[depth * kBuckets + bucket];
+            uint64_t serial = claim.serial;
+            uint64_t its_rank = rank(claim, serial, terminate, reinterpret_cast<uintptr_t>(context));
+            if (its_rank > best_rank) best = &claim, best_rank = its_rank, best_serial = serial;
+        }
+        if (best == nullptr) return nullptr;
+        best->users++;
+        if (best->serial == best_serial) return best;
+        best->users--;  // It changed hands as we looked.
+    }
+}

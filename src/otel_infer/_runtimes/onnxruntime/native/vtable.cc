@@ -1,0 +1,80 @@
+// Finds LaunchKernelStep's table of virtual functions by its type information, since the library
+// exports no symbol for it, and replaces one slot.
+#include <link.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cstring>
+
+#include "hook.h"
+
+namespace {
+
+// The package's libonnxruntime.so is a second copy, which Python does not run.
+constexpr char kLibrary[] = "onnxruntime_pybind11_state";
+constexpr char kTypeName[] = "N11onnxruntime16LaunchKernelStepE";
+// A table is: 0, type information, two destructors, Execute, ToString.
+constexpr size_t kWordsFromTypeToExecute = 3;
+
+struct Search {
+    int libraries = 0;
+    std::vector<uintptr_t *> slots;
+    uintptr_t read_only_from = 0, read_only_to = 0;
+};
+
+std::vector<uintptr_t *> words_holding(const dl_phdr_info &library, uintptr_t value) {
+    std::vector<uintptr_t *> found;
+    for (int number = 0; number < library.dlpi_phnum; number++) {
+        const auto &segment = library.dlpi_phdr[number];
+        if (segment.p_type != PT_LOAD || !(segment.p_flags & PF_W)) continue;
+        uintptr_t start = library.dlpi_addr + segment.p_vaddr;
+        auto *word = reinterpret_cast<uintptr_t *>(start - start % sizeof start) + 2;
+        auto *end = reinterpret_cast<uintptr_t *>(start + segment.p_filesz) - kWordsFromTypeToExecute - 1;
+        for (; word < end; word++)
+            if (*word == value) found.push_back(word);
+    }
+    return found;
+}
+
+int search_library(dl_phdr_info *library, size_t, void *state) {
+    auto &search = *static_cast<Search *>(state);
+    if (std::strstr(library->dlpi_name, kLibrary) == nullptr) return 0;
+    search.libraries++;
+    void *name = nullptr;
+    for (int number = 0; number < library->dlpi_phnum; number++) {
+        const auto &segment = library->dlpi_phdr[number];
+        uintptr_t start = library->dlpi_addr + segment.p_vaddr;
+        if (segment.p_type == PT_GNU_RELRO) {
+            search.read_only_from = start;
+            search.read_only_to = start + segment.p_memsz;
+        } else if (segment.p_type == PT_LOAD && (segment.p_flags & PF_R) && name == nullptr) {
+            name = memmem(reinterpret_cast<void *>(start), segment.p_filesz, kTypeName, sizeof kTypeName);
+        }
+    }
+    if (name == nullptr) return 0;
+    // Type information has its name in its second word.
+    for (uintptr_t *naming : words_holding(*library, reinterpret_cast<uintptr_t>(name)))
+        for (uintptr_t *typed : words_holding(*library, reinterpret_cast<uintptr_t>(naming - 1)))
+            if (typed[-1] == 0) search.slots.push_back(typed + kWordsFromTypeToExecute);
+    return 0;
+}
+
+}  // namespace
+
+const char *replace_execute(void *replacement, std::atomic<void *> &original) {
+    Search search;
+    dl_iterate_phdr(search_library, &search);
+    if (search.libraries != 1) return "there is not exactly one copy of its library in the process";
+    if (search.slots.size() != 1) return "its library has no step that launches kernels";
+
+    uintptr_t *slot = search.slots[0], size = sysconf(_SC_PAGESIZE);
+    uintptr_t page = reinterpret_cast<uintptr_t>(slot) / size * size;
+    // The loader protects only the pages that end within the segment.
+    bool is_protected = search.read_only_from < page + size && page + size <= search.read_only_to;
+    if (is_protected && mprotect(reinterpret_cast<void *>(page), size, PROT_READ | PROT_WRITE) != 0)
+        return "the system does not let its library be changed";
+    original = reinterpret_cast<void *>(*slot);
+    __atomic_store_n(slot, reinterpret_cast<uintptr_t>(replacement), __ATOMIC_SEQ_CST);
+    if (is_protected) mprotect(reinterpret_cast<void *>(page), size, PROT_READ);
+    return nullptr;
+}

@@ -1,0 +1,76 @@
+"""The shapes of a call's inputs. Runs with the same signature can share what a profile told."""
+
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import onnxruntime
+
+Shape = tuple[int, ...]
+# None where a shape cannot be told, as of a list or a sparse tensor.
+Signature = tuple[tuple[str, Shape], ...] | None
+
+_TENSORS = (onnxruntime.OrtValue, onnxruntime.capi.onnxruntime_pybind11_state.OrtValue)
+
+
+def _shape_of(value: Any) -> Shape | None:
+    if isinstance(value, np.ndarray):
+        return tuple(value.shape)
+    return tuple(value.shape()) if isinstance(value, _TENSORS) and value.is_tensor() else None
+
+
+def _signature(shapes: Iterable[tuple[str, Any]]) -> Signature:
+    found = tuple(shapes)
+    return None if any(shape is None for _, shape in found) else found
+
+
+def of_feed(feed: Any) -> Signature:
+    return _signature([(name, _shape_of(value)) for name, value in feed.items()])
+
+
+def of_vector(feed_names: Any, feeds: Any) -> Signature:
+    return _signature(zip(feed_names, map(_shape_of, feeds), strict=True))
+
+
+def of_binding(binding: Any) -> Signature:
+    return _signature(_bound[binding].items()) if binding in _bound else None
+
+
+_bound: "weakref.WeakKeyDictionary[Any, dict[str, Shape | None]]" = weakref.WeakKeyDictionary()
+
+
+class _NotingBinding(onnxruntime.IOBinding):  # type: ignore[misc]
+    """ONNX Runtime's own cannot be asked what is bound to it."""
+
+    def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
+        super().bind_cpu_input(name, arr_on_cpu)
+        _bound[self][name] = _shape_of(arr_on_cpu)
+
+    def bind_ortvalue_input(self, name: str, ortvalue: Any) -> None:
+        super().bind_ortvalue_input(name, ortvalue)
+        _bound[self][name] = _shape_of(ortvalue)
+
+    def bind_input(
+        self,
+        name: str,
+        device_type: str,
+        device_id: int,
+        element_type: Any,
+        shape: Any,
+        buffer_ptr: int,
+    ) -> None:
+        super().bind_input(name, device_type, device_id, element_type, shape, buffer_ptr)
+        _bound[self][name] = tuple(map(int, shape))
+
+    def clear_binding_inputs(self) -> None:
+        super().clear_binding_inputs()
+        _bound[self].clear()
+
+
+def noting_shapes(binding: Any) -> Any:
+    """Have a new IOBinding note the shapes of its inputs."""
+    if type(binding) is onnxruntime.IOBinding:
+        _bound[binding] = {}
+        binding.__class__ = _NotingBinding
+    return binding

@@ -1,0 +1,136 @@
+"""The channels of one `Telemetry`, and the files that are written only on a flush."""
+
+import sys
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Final
+
+from otel_infer._delivery.backlog import Backlog
+from otel_infer._delivery.channel import Channel
+from otel_infer._delivery.exporter import Exporter
+from otel_infer._exporters.exec_time.table import ExecTimeTable
+from otel_infer._model.limits import Limits
+from otel_infer._setup.settings import Settings
+from otel_infer._util.errors import OtelInferError
+from otel_infer._util.log import logger, warn
+
+if TYPE_CHECKING:
+    from otel_infer._exporters.chrome.exporter import ChromeExporter
+    from otel_infer._exporters.summary import SummaryExporter
+
+LONGEST_WAIT_SECONDS: Final = 1e6  # locks refuse an infinite timeout
+
+
+class Destinations:
+    """Each exporter is imported only if it is wanted."""
+
+    def __init__(self, settings: Settings, limits: Limits) -> None:
+        self.channels: dict[str, Channel] = {}
+        self.local: list[Channel] = []
+        self.every: list[Channel] = []
+        self.backlog = Backlog()
+        self.closed = False
+        self._lossless = settings.lossless
+        self._chrome: ChromeExporter | None = None
+        self._table: ExecTimeTable | None = None
+        self._summary: SummaryExporter | None = None
+        if settings.otlp:
+            from otel_infer._exporters.otlp.exporter import OtlpExporter
+
+            self.add("otlp", OtlpExporter(settings.otlp, limits))
+
+    def open_files(self, settings: Settings) -> None:
+        if settings.exec_time:
+            from otel_infer._exporters.exec_time.exporter import ExecTimeExporter
+
+            self._table = ExecTimeTable(settings.exec_time)
+            self.add_local("exec_time", ExecTimeExporter(self._table))
+        if settings.summary:
+            from otel_infer._exporters.summary import SummaryExporter
+
+            self._summary = SummaryExporter(settings.summary)
+            self.every.append(self.add("summary", self._summary))
+        # Last, because opening it replaces a file, and the others may yet refuse.
+        if settings.chrome_trace:
+            from otel_infer._exporters.chrome.exporter import ChromeExporter
+
+            limits = settings.chrome_trace_max_bytes, settings.chrome_trace_max_files
+            self._chrome = ChromeExporter(settings.chrome_trace, *limits)
+            self.add_local("chrome_trace", self._chrome)
+
+    @property
+    def written(self) -> list[Path]:
+        """The files that are up to date, traces first."""
+        tables = [file.path for file in (self._table, self._summary) if file and not file.unflushed]
+        return [*(self._chrome.files if self._chrome else ()), *tables]
+
+    def add(self, name: str, exporter: Exporter) -> Channel:
+        if self._lossless:
+            exporter.queue_bytes = exporter.queue_spans = sys.maxsize
+        channel = Channel(name, exporter)
+        # Replaced, not changed: another thread may be going through it.
+        self.channels = {**self.channels, name: channel}
+        if self.closed:
+            channel.close(0)
+        return channel
+
+    def add_local(self, name: str, exporter: Exporter) -> None:
+        self.local.append(self.add(name, exporter))
+
+    def drain(self, deadline: float) -> bool:
+        return self.backlog.wait(deadline) & self._finish_flush(self._start_flush(), deadline)
+
+    def flush(self, deadline: float) -> bool:
+        complete = self.backlog.wait(deadline)
+        marks = self._start_flush()
+        # Files first, or a dead collector would use up the time that they need.
+        of_files = {
+            channel: marks.pop(channel)
+            for channel in (*self.local, *self.every)
+            if channel in marks
+        }
+        whole = self._finish_flush(of_files, deadline) & self._write_files(deadline)
+        return self._finish_flush(marks, deadline) and whole and complete
+
+    def _start_flush(self) -> dict[Channel, int]:
+        return {channel: channel.start_flush() for channel in self.channels.values()}
+
+    def _finish_flush(self, marks: dict[Channel, int], deadline: float) -> bool:
+        delivered = [channel.finish_flush(mark, deadline) for channel, mark in marks.items()]
+        return all(delivered)
+
+    def _write_files(self, deadline: float) -> bool:
+        whole = True
+        for name, file in (("exec_time", self._table), ("summary", self._summary)):
+            try:
+                if file is not None:
+                    file.flush(max(0.0, deadline - time.monotonic()))
+            except OtelInferError as error:
+                warn("%s", error, topic=name)
+                whole = False
+        return whole
+
+    def wait_for_files(self) -> None:
+        """However long it takes. For a command, which would rather wait than drop."""
+        for channel in (*self.local, *self.every):
+            channel.wait_until_idle(time.monotonic() + LONGEST_WAIT_SECONDS)
+
+    def close(self, deadline: float) -> bool:
+        self.closed = True
+        self.backlog.close()
+        emptied = [channel.close(deadline) for channel in self.channels.values()]
+        return all(emptied)
+
+    def after_fork(self) -> None:
+        self.backlog.after_fork()
+        for channel in self.channels.values():
+            channel.after_fork()
+
+    def warn_of_unwritten(self) -> None:
+        for what, file in (("exec times", self._table), ("summary rows", self._summary)):
+            if file is not None and file.unflushed:
+                logger.warning(
+                    "%s were not written to %s: call flush() or shutdown() before exit",
+                    what,
+                    file.path,
+                )

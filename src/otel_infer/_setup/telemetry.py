@@ -1,0 +1,295 @@
+"""`configure`, and the `Telemetry` that ties observers, pipeline and exporters together."""
+
+import importlib
+import os
+import threading
+import time
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Final, Self, TypeVar
+
+from opentelemetry import context as context_api
+from opentelemetry import trace
+
+from otel_infer._adapters import Host, Options
+from otel_infer._adapters.registry import adapter_for
+from otel_infer._delivery.caps import SpanCaps
+from otel_infer._delivery.channel import Stats
+from otel_infer._delivery.detail import Detail
+from otel_infer._delivery.route import Route
+from otel_infer._model import attributes as names
+from otel_infer._model.jobs import checked_count, checked_name
+from otel_infer._model.limits import NO_LIMITS
+from otel_infer._model.records import Annotations
+from otel_infer._model.request import RunRequest
+from otel_infer._run.backends import Backend
+from otel_infer._run.observer import ExecutionObserver
+from otel_infer._run.run import Run
+from otel_infer._setup.destinations import LONGEST_WAIT_SECONDS, Destinations
+from otel_infer._setup.routing import global_provider, route_through
+from otel_infer._setup.settings import Settings, read_settings
+from otel_infer._util import process
+from otel_infer._util.environment import Sources
+from otel_infer._util.errors import ConfigurationError
+
+if TYPE_CHECKING:
+    from opentelemetry.metrics import MeterProvider
+
+Model = TypeVar("Model")
+
+_FLUSH_SECONDS: Final = 10.0
+_EXIT_SECONDS: Final = 5.0
+
+
+def configure(
+    *,
+    service_name: str | None = None,
+    otlp_endpoint: str | None = None,
+    otlp_protocol: str | None = None,
+    otlp_headers: Mapping[str, str] | None = None,
+    chrome_trace: str | os.PathLike[str] | None = None,
+    chrome_trace_max_bytes: int | None = None,
+    chrome_trace_max_files: int | None = None,
+    exec_time: str | os.PathLike[str] | None = None,
+    summary: str | os.PathLike[str] | None = None,
+    tracer_provider: trace.TracerProvider | None = None,
+    meter_provider: "MeterProvider | None" = None,
+    detail: Detail | None = None,
+    max_spans_per_run: int | None = None,
+    max_spans_per_trace: int | None = None,
+    error_messages: bool | None = None,
+) -> "Telemetry":
+    """Set up tracing. Arguments beat environment variables, which beat defaults.
+
+    Raises `ConfigurationError` for a setting that cannot be used, and `ExecTimeError` for an
+    exec-time file that cannot be read or written.
+    """
+    arguments = dict(locals())
+    if isinstance(tracer_provider, trace.ProxyTracerProvider):
+        tracer_provider = None  # It stands for the global provider, which is not set yet.
+    for name, method in (("tracer_provider", "get_tracer"), ("meter_provider", "get_meter")):
+        if arguments[name] is not None and not hasattr(arguments[name], method):
+            expected, given = name.title().replace("_", ""), type(arguments[name]).__name__
+            raise ConfigurationError(f"{name}: expected a {expected}, not {given}")
+    provider = tracer_provider or global_provider()
+    settings = read_settings(arguments, provider is not None, Sources())
+    return Telemetry(settings, provider, meter_provider)
+
+
+def _deadline(timeout: float | None) -> float:
+    longest = LONGEST_WAIT_SECONDS
+    return time.monotonic() + (longest if timeout is None else min(timeout, longest))
+
+
+class Telemetry:
+    """Starts runs and exports them. Made by `configure`; leaving its `with` block shuts it down."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        provider: trace.TracerProvider | None,
+        meter_provider: "MeterProvider | None" = None,
+        open_files: bool = True,
+    ) -> None:
+        from opentelemetry import metrics
+
+        from otel_infer._setup.providers import default_resource, limits_of
+
+        self._settings = settings
+        self._lock = threading.RLock()
+        # Replaced, not changed, so that an observer hears all of a run or none of it.
+        self._observers: tuple[ExecutionObserver, ...] = ()
+        self._backends: dict[str, Backend] = {}
+        self._destinations = Destinations(settings, limits_of(provider))
+        if open_files:
+            self._destinations.open_files(settings)
+        self._host = Host(self._adapter_run, self._destinations.backlog, settings.native_hooks)
+
+        caps = SpanCaps(settings.max_spans_per_run, settings.max_spans_per_trace)
+        self._route = self._nowhere = Route(default_resource(settings.service_name), caps)
+        if not settings.disabled:
+            self._route = route_through(provider, settings, self._destinations, self._route)
+        self._awaits_provider = provider is None and not settings.disabled
+        self._awaits_meters = not settings.disabled
+        self._find_meters: Callable[[], MeterProvider] = (
+            (lambda: meter_provider) if meter_provider else metrics.get_meter_provider
+        )
+        self._last_meters: object = None
+        self._meter_globals = vars(getattr(metrics, "_internal", metrics))
+        self._adopt_providers()
+        process.watch_forks(self)
+        self._exit_first()
+
+    def run(
+        self,
+        model: str,
+        *,
+        runtime: str | None = None,
+        attributes: Mapping[str, Any] | None = None,
+        memory: bool = False,
+    ) -> Run:
+        """A context manager for one execution of a model. `memory` records resident memory."""
+        request = self._request(model, runtime, attributes, is_load=False, memory=memory)
+        return Run(request, self._current_route, self._observers, self._backends)
+
+    def load(
+        self, model: str, *, runtime: str | None = None, attributes: Mapping[str, Any] | None = None
+    ) -> Run:
+        """A context manager for loading a model: a span, with resident memory before and after."""
+        request = self._request(model, runtime, attributes, is_load=True, memory=True)
+        return Run(request, self._current_route, (), self._backends)
+
+    def instrument(
+        self,
+        target: Model,
+        *,
+        name: str | None = None,
+        depth: int | None = None,
+        synchronize: bool = False,
+    ) -> Model:
+        """Trace an ONNX Runtime session or a PyTorch module. Returns the object to call.
+
+        For a module, `depth` limits how far down submodules become jobs, and `synchronize` waits
+        for the GPU around each job of a detailed run. Instrumenting again replaces the settings.
+        """
+        name = None if name is None else checked_name(name, "a model's name")
+        depth = None if depth is None else checked_count(depth, "depth", 2**31)
+        adapter = adapter_for(target)
+        if not self._settings.disabled:
+            adapter.instrument(self._host, target, Options(name, depth, synchronize))
+        return target
+
+    def uninstrument(self, target: Model) -> Model:
+        """Restore what `instrument` changed, if anything."""
+        adapter_for(target).uninstrument(target)
+        return target
+
+    def _request(
+        self,
+        model: str,
+        runtime: str | None,
+        attributes: Mapping[str, Any] | None,
+        is_load: bool,
+        memory: bool,
+    ) -> RunRequest:
+        model = checked_name(model, "a model's name")
+        described = Annotations()
+        if attributes:
+            NO_LIMITS.add_attributes(described, attributes)
+        described.attributes[names.MODEL_NAME] = model
+        if runtime is not None:
+            described.attributes[names.RUNTIME_NAME] = str(runtime)
+        return RunRequest(model, described, is_load, memory)
+
+    def _adapter_run(self, request: RunRequest) -> Run:
+        if context_api.get_current().get(context_api._SUPPRESS_INSTRUMENTATION_KEY):
+            return Run(request, lambda: self._nowhere, (), {})
+        return Run(request, self._current_route, self._observers, self._backends)
+
+    def _current_route(self) -> Route:
+        # Asking the API reads the environment. Should these private names go, we always ask.
+        if (self._awaits_provider and vars(trace).get("_TRACER_PROVIDER", True)) or (
+            self._awaits_meters and self._meter_globals.get("_METER_PROVIDER", True)
+        ):
+            self._adopt_providers()
+        return self._route
+
+    def _adopt_providers(self) -> None:
+        """The application may set its global providers after `configure`."""
+        if self._awaits_provider and (provider := global_provider()) is not None:
+            with self._lock:
+                if self._awaits_provider:
+                    self._route = route_through(
+                        provider, self._settings, self._destinations, self._route
+                    )
+                    self._awaits_provider = False
+                    self._exit_first()
+        if self._awaits_meters and (meters := self._find_meters()) is not self._last_meters:
+            with self._lock:
+                self._last_meters = meters
+                # The API's stand-in and its no-op provider have nothing to shut down.
+                if self._awaits_meters and hasattr(meters, "shutdown"):
+                    self._awaits_meters = False
+                    self._adopt_meters(meters)
+
+    def _adopt_meters(self, provider: "MeterProvider") -> None:
+        from otel_infer._exporters.metrics import MetricsExporter, instruments_of
+
+        instruments = instruments_of(provider)
+        instruments.stats_sources.append(self.stats)
+        self._route.measure_run = instruments.measure_run
+        self._destinations.add_local("metrics", MetricsExporter(instruments))
+        self._exit_first()
+
+    def compile_backend(self, backend: Any = "inductor") -> Callable[..., Any]:
+        """A backend for `torch.compile` that makes a job of each subgraph `backend` compiles."""
+        compiling = importlib.import_module("otel_infer._runtimes.torch.compiling")
+        wrapped: Callable[..., Any] = compiling.make_backend(self._host, backend)
+        return wrapped
+
+    def add_backend(self, backend: Backend) -> None:
+        """Say how to time the jobs of an asynchronous device, in runs made from now on."""
+        if not isinstance(backend, Backend):
+            raise TypeError(f"expected a Backend, not {backend!r}")
+        with self._lock:
+            self._backends = {**self._backends, backend.name: backend}
+
+    def add_observer(self, observer: ExecutionObserver) -> None:
+        """Tell an observer of every run that is made from now on."""
+        if not isinstance(observer, ExecutionObserver):
+            raise TypeError(f"expected an instance of ExecutionObserver, not {observer!r}")
+        with self._lock:
+            others = (other for other in self._observers if other is not observer)
+            self._observers = (*others, observer)
+
+    def remove_observer(self, observer: ExecutionObserver) -> None:
+        """It still hears the end of runs that are under way."""
+        with self._lock:
+            self._observers = tuple(other for other in self._observers if other is not observer)
+
+    def stats(self) -> dict[str, Stats]:
+        """Spans by destination. Under `"recorder"`, `dropped` counts calls that made no span."""
+        counted = {name: channel.stats() for name, channel in self._destinations.channels.items()}
+        return {**counted, "recorder": Stats(dropped=self._route.misuse.count)}
+
+    def flush(self, timeout: float | None = _FLUSH_SECONDS) -> bool:
+        """Deliver the finished runs and write exec time, within `timeout` seconds.
+
+        True only if everything was delivered, and nothing was dropped since the last flush.
+        """
+        deadline = _deadline(timeout)
+        return self._destinations.flush(deadline)
+
+    def shutdown(self, timeout: float | None = _FLUSH_SECONDS) -> bool:
+        """Flush, then stop. What is not delivered by then, or comes later, counts as dropped."""
+        deadline = _deadline(timeout)
+        delivered = self._destinations.flush(deadline)
+        return self._close(deadline) and delivered
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.shutdown()
+
+    def _exit_first(self) -> None:
+        """Our exit handler must run before that of any provider that we feed."""
+        if not self._destinations.closed:
+            process.call_first_at_exit(self._at_exit)
+
+    def _close(self, deadline: float) -> bool:
+        process.cancel_at_exit(self._at_exit)
+        return self._destinations.close(deadline)
+
+    def _at_exit(self) -> None:
+        deadline = _deadline(_EXIT_SECONDS)
+        if self._settings.flush_at_exit:
+            self._destinations.flush(deadline)
+        else:
+            self._destinations.drain(deadline)
+        self._close(deadline)
+        self._destinations.warn_of_unwritten()
+
+    def _after_fork(self) -> None:
+        self._lock = threading.RLock()
+        self._route.after_fork()
+        self._destinations.after_fork()
