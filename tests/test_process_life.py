@@ -184,3 +184,27 @@ def test_a_fork_during_a_stalled_grpc_request_leaves_both_able_to_export(grpc_re
     grpc_receiver.script.append(stall)
     python(code, grpc_receiver.endpoint)
     assert sorted(tree(grpc_receiver.spans)) == ["infer child", "infer parent"]
+
+
+@pytest.mark.parametrize(
+    "setup",
+    [
+        "oi.configure(tracer_provider=(provider := TracerProvider(resource=Resource({}))))",
+        "from otel_infer.testing import Capture; kept = Capture(oi.Detail());"
+        " import concurrent.futures.thread",
+    ],
+)
+def test_setting_up_does_not_make_a_provider_deadlock_in_a_forked_child(setup):
+    code = f"""
+        import os, signal
+        os.register_at_fork(after_in_child=lambda: signal.alarm(20))
+        from opentelemetry.sdk.resources import Resource
+        from opentelemetry.sdk.trace import TracerProvider
+        import otel_infer as oi
+
+        {setup}
+        if os.fork() == 0:
+            os._exit(0)
+        print(os.wait()[1])
+    """
+    assert python(code).stdout == "0\n"

@@ -1,5 +1,6 @@
 """For tests of instrumented code: spans captured in memory, and shown as a tree."""
 
+import concurrent.futures.thread  # noqa: F401  A provider older than this deadlocks in a fork.
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 

@@ -105,7 +105,10 @@ class Telemetry:
         self._host = Host(self._adapter_run, self._destinations.backlog, settings.native_hooks)
 
         caps = SpanCaps(settings.max_spans_per_run, settings.max_spans_per_trace)
-        self._route = self._nowhere = Route(default_resource(settings.service_name), caps)
+        # Making a resource imports thread pools, and a provider that is older than that import
+        # deadlocks in a forked child. So the application's own resource is used where it has one.
+        resource = getattr(provider, "resource", None) or default_resource(settings.service_name)
+        self._route = self._nowhere = Route(resource, caps)
         if not settings.disabled:
             self._route = route_through(provider, settings, self._destinations, self._route)
         self._awaits_provider = provider is None and not settings.disabled
