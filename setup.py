@@ -1,6 +1,7 @@
 """Declares the native parts. Where one cannot be built, the package does without it."""
 
 import sys
+import sysconfig
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -31,4 +32,5 @@ extensions = [
 if HAS_HOOKS:
     extensions.append(extension("otel_infer._runtimes.onnxruntime._step_hook", "-std=c++17"))
 
-setup(ext_modules=extensions)
+# The recorder relies on the GIL, and loading it would turn that back on.
+setup(ext_modules=[] if sysconfig.get_config_var("Py_GIL_DISABLED") else extensions)

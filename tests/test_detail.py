@@ -1,4 +1,5 @@
 import contextlib
+import random
 import time
 
 import pytest
@@ -6,6 +7,7 @@ from opentelemetry.sdk.trace import sampling
 
 import otel_infer as oi
 from otel_infer import testing
+from otel_infer._delivery.detail import DetailPolicy
 from otel_infer._run import run as run_module
 
 A = oi.Job("a", "npu")
@@ -122,3 +124,19 @@ def test_a_profiled_run_is_judged_but_stays_out_of_the_p99(infer):
         assert all(infer(telemetry, 1000) for _ in range(300))
         telemetry.remove_observer(profiling)
         assert infer(telemetry, 200)
+
+
+def test_a_backend_changes_nothing_for_a_model_that_has_no_job_on_it(infer):
+    with testing.capture(oi.Detail(keep_if_slow=10)) as captured:
+        captured.telemetry.add_backend(oi.Backend("gpu", synchronize=int))
+        assert [infer(captured.telemetry, s) for s in (0, 11, 0)] == [False, True, False]
+
+
+@pytest.mark.parametrize("typical_ns", [5_000_000 + 11_000 * step for step in range(5)])
+def test_p99_keeps_few_of_a_steady_model_wherever_it_falls_in_a_bucket(typical_ns):
+    policy, chance = DetailPolicy(oi.Detail(keep_if_slow="p99")), random.Random(0)
+    durations = [typical_ns + chance.randrange(5000) for _ in range(2000)]
+    kept = [
+        policy.keeps("m", one, False, recorded=True, arms=False, learns=True) for one in durations
+    ]
+    assert sum(kept) <= 40

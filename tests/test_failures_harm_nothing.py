@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import contextvars
 import gc
 import time
@@ -10,7 +11,7 @@ from opentelemetry.sdk.trace import sampling
 
 import otel_infer as oi
 from otel_infer._run import recording
-from support.spans import named, tree
+from support.spans import attributes_of, named, tree
 
 A, B, C = (oi.Job(name) for name in "abc")
 
@@ -242,3 +243,34 @@ def test_an_endless_supply_of_new_jobs_is_bounded_everywhere(
     assert 200 < telemetry.stats()["otlp"].pending / 2 < 400
     telemetry.flush(1)
     assert (tmp_path / "e.json").read_text().count("[[") == 50
+
+
+def failed_run(traced, fail):
+    with contextlib.suppress(Exception), traced.run("m"):
+        fail()
+    (run,) = traced.spans()
+    return run, attributes_of(run.raw.events[0])["exception.stacktrace"]
+
+
+@pytest.mark.parametrize("padding", [0, 5000])
+def test_a_stack_trace_has_its_exception_line_its_causes_and_its_frames(traced, padding):
+    def load_weights():
+        try:
+            raise OSError("no disk" + "." * padding)
+        except OSError as error:
+            raise ValueError("no weights" + "." * padding) from error
+
+    _, stack = failed_run(traced, load_weights)
+    wanted = ["OSError: no disk", "direct cause", "in load_weights", "ValueError: no weights"]
+    assert ([part for part in wanted if part in stack], len(stack) <= 2048) == (wanted, True)
+
+
+@pytest.mark.parametrize(
+    ("message", "status"), [("", ""), ("bad", "ValueError: bad"), ("ValueError: bad",) * 2]
+)
+def test_a_status_does_not_repeat_the_type(traced, message, status):
+    def fail():
+        raise ValueError(message)
+
+    run, _ = failed_run(traced, fail)
+    assert (run.failed, run.message, run.attributes["error.type"]) == (True, status, "ValueError")

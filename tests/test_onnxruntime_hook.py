@@ -262,6 +262,25 @@ def test_a_session_run_within_a_run_is_not_recorded(captured, path):
     assert captured.tree().splitlines() == DETAILED
 
 
+def test_nor_is_one_that_is_given_the_runs_own_options(captured, path):
+    stranger = open_session(reshape_model(path.with_name("other.onnx"), "stranger"))
+
+    class Chained(ort.InferenceSession):
+        def run(self, output_names, input_feed, run_options=None):
+            plainly(stranger, input_feed, run_options)
+            return super().run(output_names, input_feed, run_options)
+
+    plainly(captured.telemetry.instrument(Chained(str(path))), feeds())
+    assert captured.tree() == "infer tiny"
+
+
+def test_a_backend_of_another_runtime_does_not_stop_the_recording(path):
+    with testing.capture(oi.Detail(keep_if_slow=0)) as captured:
+        captured.telemetry.add_backend(oi.Backend("npu"))
+        plainly(captured.telemetry.instrument(open_session(path)), feeds())
+    assert captured.tree().splitlines() == DETAILED
+
+
 def test_nor_is_one_within_a_run_whose_options_are_copied(captured, path):
     stranger = open_session(reshape_model(path.with_name("other.onnx"), "stranger"))
 

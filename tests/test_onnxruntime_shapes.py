@@ -1,8 +1,11 @@
 """Shapes and sizes come from as few profiled runs as will do, and are never another run's."""
 
+import copy
 import json
+import threading
 
 import numpy as np
+import onnx
 import onnxruntime as ort
 import pytest
 from onnx import helper, numpy_helper
@@ -164,15 +167,99 @@ def test_a_subclass_that_changes_the_inputs_borrows_none(captured, path):
     assert outcomes(captured) == [(True, "float[2]"), (False, None)]
 
 
-def test_bad_requests_do_not_keep_a_signature_from_being_learned(captured, path):
+@pytest.mark.parametrize("bad", [feeds(4, shape=3), feeds() | {"x": np.zeros(4)}])
+def test_bad_requests_are_profiled_once_and_leave_the_budget_to_good_ones(captured, path, bad):
     session = captured.telemetry.instrument(open_session(path))
     for _ in range(6):
-        with pytest.raises(Exception, match="boom"):
-            plainly(session, feeds(4, shape=3))
-        captured.clear()
-    for _ in range(2):
+        with pytest.raises(Exception, match=r"boom|data type"):
+            plainly(session, bad)
+        assert captured.telemetry.flush()
+    for _ in range(3):
         plainly(session, feeds())
-    assert outcomes(captured) == [(True, "float[4]"), (False, "float[4]")]
+    assert [profiled for profiled, _ in outcomes(captured)[:6]] == [True] + [False] * 5
+    assert outcomes(captured)[-2:] == [(True, "float[4]"), (False, "float[4]")]
+
+
+def test_profiled_runs_leave_the_budget_that_is_held_for_slow_ones(path):
+    with testing.capture(
+        oi.Detail(keep_if_slow=0, keep_if_failed=True, per_second=1e-9)
+    ) as captured:
+        session = captured.telemetry.instrument(
+            open_session(path, enable_profiling=True, profile_file_prefix=str(path))
+        )
+        for _ in range(20):
+            plainly(session, feeds())
+        session.end_profiling()
+        plainly(session, feeds(9))
+    assert captured.tree().count("boom") == 5 + 1
+
+
+def test_a_branch_with_no_nodes_hides_which_was_taken(captured, tmp_path):
+    def branch(size):
+        given = helper.make_tensor_value_info(f"c{size}", 1, [size])
+        return helper.make_graph([constant(f"c{size}", np.ones(size, "f"))], "b", [], [given])
+
+    graph = [node("If", "c", then_branch=branch(3), else_branch=branch(50)), node("Sin", "If")]
+    model = save_model(tmp_path / "m.onnx", graph, {"c": ("BOOL", [])}, {"Sin": ("FLOAT", [None])})
+    session = captured.telemetry.instrument(open_session(model))
+    for taken in (True, False):
+        plainly(session, {"c": np.array(taken)})
+    assert [s.attributes.get(SHAPES) for s in captured.spans if s.name == "Sin"] == [
+        "float[3]",
+        None,
+    ]
+
+
+def test_options_that_may_hold_an_adapter_borrow_no_shapes(captured, tmp_path):
+    model = onnx.load(
+        save_model(
+            tmp_path / "m.onnx",
+            [helper.make_node("Sin", ["w"], ["z"], "ok")],
+            {"w": ("FLOAT", ["n"])},
+            {"z": ("FLOAT", ["n"])},
+        )
+    )
+    model.graph.initializer.append(numpy_helper.from_array(np.ones(2, "f"), "w"))
+    onnx.save(model, tmp_path / "m.onnx")
+    session = captured.telemetry.instrument(open_session(tmp_path / "m.onnx"))
+    for options in ([], [], [ort.RunOptions()], [ort.RunOptions()]):
+        plainly(session, {}, *options)
+    assert [shapes for _, shapes in outcomes(captured)] == ["float[2]"] * 3 + [None]
+
+
+def test_a_run_that_shares_options_with_a_later_profiled_one_says_so(captured, path):
+    class Waiting(ort.InferenceSession):
+        def run(self, output_names, input_feed, run_options=None):
+            began.set()
+            assert go_on.wait(30)
+
+    began, go_on, options = threading.Event(), threading.Event(), ort.RunOptions()
+    with testing.capture(oi.Detail(ratio=0)) as other:
+        waiting = other.telemetry.instrument(Waiting(str(path)))
+        (thread := threading.Thread(target=waiting.run, args=(None, {}, options))).start()
+        assert began.wait(30)
+        plainly(captured.telemetry.instrument(open_session(path)), feeds(), options)
+        go_on.set()
+        thread.join()
+    assert outcomes(other) == [(True, None)]
+
+
+def test_a_copied_binding_and_a_subclasss_own_arguments_still_work(captured, path):
+    class Own(ort.InferenceSession):
+        def io_binding(self, device=None):
+            return super().io_binding()
+
+        def end_profiling(self, answer):
+            return answer
+
+    session = captured.telemetry.instrument(Own(str(path)))
+    binding = session.io_binding(device="cpu")
+    for name, value in feeds(5).items():
+        copy.copy(binding).bind_cpu_input(name, value)
+    binding.bind_output("z")
+    for _ in range(2):
+        session.run_with_iobinding(binding)
+    assert (outcomes(captured)[1], session.end_profiling(7)) == ((False, "float[5]"), 7)
 
 
 def test_endless_signatures_are_profiled_within_a_budget_and_in_bounded_memory(

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from otel_infer._core import native
+from otel_infer._core import core, native
 from otel_infer._delivery.backlog import Backlog
 from otel_infer._model.request import RunRequest
 from otel_infer._run.failures import error_message
@@ -23,8 +23,11 @@ __all__ = [
     "TimedJobs",
     "current_run",
     "error_message",
+    "insisting",
     "native",
 ]
+
+insisting = core.insisting
 
 
 @dataclass(frozen=True, slots=True, eq=False)

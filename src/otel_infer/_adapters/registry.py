@@ -5,6 +5,7 @@ import sys
 from typing import Final, NamedTuple, cast
 
 from otel_infer._adapters import Adapter
+from otel_infer._util.interrupts import pass_on_interruption
 
 
 class Registration(NamedTuple):
@@ -37,6 +38,7 @@ def adapter_for(target: object) -> Adapter:
             if sys.modules.get(entry.runtime) and (adapter := entry.load()).accepts(target):
                 return adapter
         except Exception as error:
+            pass_on_interruption()
             broken = error
     supported = " and ".join(entry.takes for entry in REGISTRY)
     raise TypeError(

@@ -37,7 +37,7 @@ def send(file: Path, model: str | None, timeout: float, **arguments: str | None)
     exporter.queue_bytes = sys.maxsize
     channel = Channel("otlp", exporter)
     for record in records:
-        channel.put(record)
+        channel.put(record, {})
     pending = sys.maxsize
     while 0 < channel.stats().pending < pending:
         pending = channel.stats().pending

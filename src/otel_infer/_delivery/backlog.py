@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from otel_infer._util import process
 from otel_infer._util.log import warn
+from otel_infer._util.wakeups import Wakeups
 
 # Its argument says whether there is time to do it properly. It is always called, once.
 Completion = Callable[[bool], None]
@@ -18,7 +19,9 @@ class Backlog:
         self.after_fork()
 
     def after_fork(self) -> None:
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
+        self._changed = Wakeups(self._lock)
+        self._has_worker = False
         self._waiting: deque[Completion] = deque()
         self._submitted = self._done = 0
         self._worker: threading.Thread | None = None
@@ -28,45 +31,49 @@ class Backlog:
         return not self._closed and len(self._waiting) < most_waiting
 
     def submit(self, completion: Completion) -> None:
-        with self._changed:
+        with self._lock:
             if not self._closed:
                 self._worker = self._worker or process.start_worker("profiles", self._work)
             if not self._closed and self._worker is not None:
-                self._waiting.append(completion)
                 self._submitted += 1
-                self._changed.notify_all()
+                self._waiting.append(completion)
+                self._changed.notify()
                 return
         _call(completion, False)
 
     def wait(self, deadline: float) -> bool:
         """For what has been submitted so far."""
-        with self._changed:
-            mark = self._submitted
-            return self._changed.wait_for(lambda: self._done >= mark, deadline - time.monotonic())
+        mark = self._submitted
+        self._changed.notify()
+        return self._changed.wait_for(lambda: self._done >= mark, deadline - time.monotonic())
 
     def close(self) -> None:
-        with self._changed:
+        with self._lock:
             self._closed = True
             abandoned, self._waiting = self._waiting, deque()
             self._done += len(abandoned)
-            self._changed.notify_all()
+            self._changed.notify()
         for completion in abandoned:
             _call(completion, False)
 
     def _work(self) -> None:
+        with self._lock:
+            if self._has_worker:
+                return  # A signal cut the first one's start short, so a second was started.
+            self._has_worker = True
         while self._complete_next():
             pass
 
     def _complete_next(self) -> bool:
-        with self._changed:
-            self._changed.wait_for(lambda: self._waiting or self._closed)
+        self._changed.wait_for(lambda: self._waiting or self._closed)
+        with self._lock:
             if not self._waiting:
                 return False
             completion = self._waiting.popleft()
         _call(completion, True)
-        with self._changed:
+        with self._lock:
             self._done += 1
-            self._changed.notify_all()
+            self._changed.notify()
         return True
 
 

@@ -2,6 +2,7 @@
 
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from otel_infer._delivery.job_memory import JobMemory
 from otel_infer._model.records import Record
 from otel_infer._util import process
 from otel_infer._util.log import warn
+from otel_infer._util.wakeups import Wakeups
 
 _BATCH_BYTES: Final = 256 * 1024  # of records, which is about 1.5 MiB encoded
 _SHORTEST_PAUSE_SECONDS: Final = 0.1
@@ -32,8 +34,18 @@ class Stats:
     dropped: int = 0
 
 
+@dataclass(eq=False)
+class Flush:
+    """A flush counts as waiting while this lives, so one that is cut short leaves no trace."""
+
+    mark: int  # how many records had been accepted
+
+
 class Channel:
-    """`put` never blocks: a record that does not fit is dropped whole, and counted."""
+    """`put` never blocks: a record that does not fit is dropped whole, and counted.
+
+    A signal handler can raise after any call, so none comes between counts that belong together.
+    """
 
     def __init__(self, name: str, exporter: Exporter) -> None:
         self.name = name
@@ -45,13 +57,14 @@ class Channel:
     def _start_afresh(self) -> None:
         # Re-entrant, as by default, so that a signal handler may flush.
         self._lock = threading.RLock()
-        self._changed = threading.Condition(self._lock)
+        self._changed = Wakeups(self._lock)
         self._queue: deque[tuple[Record, int, int]] = deque()  # with its spans and its bytes
         self._queued_bytes = self._sending_bytes = self._sending_spans = 0
         self._exported = self._pending = self._dropped = self._dropped_at_last_flush = 0
         # Running totals of records, by which a flush knows that its own have gone.
         self._accepted = self._settled = self._flush_target = 0
-        self._flushes_waiting = 0
+        self._flushes: weakref.WeakSet[Flush] = weakref.WeakSet()
+        self._has_worker = False
         self._worker: threading.Thread | None = None
 
     def after_fork(self) -> None:
@@ -60,10 +73,13 @@ class Channel:
         self._exporter.after_fork()
 
     def stats(self) -> Stats:
-        with self._changed:
+        with self._lock:
             return Stats(self._exported, self._pending, self._dropped)
 
-    def put(self, record: Record) -> None:
+    def put(self, record: Record, reached: dict["Channel", bool]) -> None:
+        if self in reached:
+            self._changed.notify()
+            return
         exporter, lost, capped = self._exporter, 0, 0
         spans = exporter.span_count(record)
         if record.dropped_jobs or record.capped_jobs:
@@ -72,18 +88,19 @@ class Channel:
             return
         size = record.size_in_memory + (self._job_memory.of(record) if record.jobs else 0)
         with self._lock:
+            refusal = self._refusal(spans, size) if spans else None
+            reached[self] = True
             self._dropped += lost + capped
             self._dropped_at_last_flush += capped
-            refusal = self._refusal(spans, size) if spans else None
             if refusal:
                 self._dropped += spans
             elif spans:
-                self._queue.append((record, spans, size))
                 self._pending += spans
                 self._accepted += 1
                 self._queued_bytes += size
+                self._queue.append((record, spans, size))
                 if len(self._queue) == 1 or 0 <= self._queued_bytes - _BATCH_BYTES < size:
-                    self._changed.notify_all()
+                    self._changed.notify()
         if capped:
             warn("%s: the span caps left out %d jobs of a run", self.name, capped, topic=self.name)
         if refusal:
@@ -97,41 +114,40 @@ class Channel:
         if held and (too_many or held + size > self._exporter.queue_bytes):
             return "the queue is full, as the destination cannot keep up"
         # Started late, so that a server that configures and then forks has no threads yet.
-        self._worker = self._worker or process.start_worker(self.name, self._work)
+        if self._worker is None:
+            self._worker = process.start_worker(self.name, self._work)
         return None if self._worker else "no thread could be started"
 
-    def start_flush(self) -> int:
-        """Hurry what is queued now. Returns the mark to give `finish_flush`."""
-        with self._changed:
+    def start_flush(self) -> Flush:
+        """Hurry what is queued now."""
+        with self._lock:
             self._flush_target = self._accepted
-            self._flushes_waiting += 1
-            self._changed.notify_all()
-            return self._accepted
+            self._flushes.add(flush := Flush(self._accepted))
+            self._changed.notify()
+            return flush
 
-    def finish_flush(self, mark: int, deadline: float) -> bool:
-        """True if all up to `mark` has gone, and nothing was dropped since the last flush."""
-        with self._changed:
-            try:
-                gone = self._changed.wait_for(
-                    lambda: self._settled >= mark, deadline - time.monotonic()
-                )
-            finally:
-                self._flushes_waiting -= 1
+    def finish_flush(self, flush: Flush, deadline: float) -> bool:
+        """True if its records have gone, and nothing was dropped since the last flush."""
+        gone = self._changed.wait_for(
+            lambda: self._settled >= flush.mark, deadline - time.monotonic()
+        )
+        with self._lock:
+            self._flushes.discard(flush)
             whole = self._dropped == self._dropped_at_last_flush
-            if not self._flushes_waiting:
+            if not self._flushes:
                 self._dropped_at_last_flush = self._dropped
             return gone and whole
 
     def wait_until_idle(self, deadline: float) -> None:
         """Unlike a flush, this leaves any drops for the next flush to report."""
-        with self._changed:
+        with self._lock:
             self._flush_target = self._accepted
-            self._changed.notify_all()
-            self._changed.wait_for(lambda: not self._pending, deadline - time.monotonic())
+            self._changed.notify()
+        self._changed.wait_for(lambda: not self._pending, deadline - time.monotonic())
 
     def close(self, deadline: float) -> bool:
         """Stop, and count what is still pending as dropped. True if there was none."""
-        with self._changed:
+        with self._lock:
             if self._closed:
                 return True
             self._closed = True
@@ -139,7 +155,7 @@ class Channel:
             self._dropped += lost
             self._settled = self._accepted
             self._queue.clear()
-            self._changed.notify_all()
+            self._changed.notify()
         if lost:
             warn("%s: %d spans were not delivered by shutdown", self.name, lost, topic=self.name)
         if self._worker is None:
@@ -153,7 +169,7 @@ class Channel:
         return self._closed
 
     def delivered(self, spans: int) -> None:
-        with self._changed:
+        with self._lock:
             if not self._closed:
                 self._sending_spans -= spans
                 self._pending -= spans
@@ -161,14 +177,15 @@ class Channel:
 
     def pause(self, seconds: float, *, firm: bool) -> bool:
         shortest = seconds if firm else min(seconds, _SHORTEST_PAUSE_SECONDS)
-        with self._changed:
-            self._changed.wait_for(lambda: self._closed, shortest)
-            self._changed.wait_for(
-                lambda: self._closed or self._flushes_waiting, seconds - shortest
-            )
-            return not self._closed
+        self._changed.wait_for(lambda: self._closed, shortest)
+        self._changed.wait_for(lambda: self._closed or self._flushes, seconds - shortest)
+        return not self._closed
 
     def _work(self) -> None:
+        with self._lock:
+            if self._has_worker:
+                return  # A signal cut the first one's start short, so a second was started.
+            self._has_worker, self._worker = True, threading.current_thread()
         # Otherwise an instrumented HTTP or gRPC client would trace each export.
         context_api.attach(context_api.set_value(context_api._SUPPRESS_INSTRUMENTATION_KEY, True))
         while self._export_next_batch():
@@ -183,13 +200,13 @@ class Channel:
             self._exporter.export(self._paced(records), self)
         except Exception:
             warn("%s: the exporter failed", self.name, topic=self.name, traceback=True)
-        with self._changed:
+        with self._lock:
             if not self._closed:
                 self._pending -= self._sending_spans
                 self._dropped += self._sending_spans
                 self._sending_spans = self._sending_bytes = 0
                 self._settled += len(records)
-                self._changed.notify_all()
+                self._changed.notify()
         return True
 
     def _paced(self, records: list[Record]) -> Iterator[Record]:
@@ -197,17 +214,16 @@ class Channel:
         rest_at = time.monotonic() + _WORK_SECONDS
         for record in records:
             if time.monotonic() > rest_at:
-                with self._changed:
-                    self._changed.wait_for(self._batch_is_due, _REST_SECONDS)
+                self._changed.wait_for(self._batch_is_due, _REST_SECONDS)
                 rest_at = time.monotonic() + _WORK_SECONDS
             yield record
 
     def _take_batch(self) -> list[Record]:
         """Empty only once the channel is closed."""
         records: list[Record] = []
-        with self._changed:
-            self._changed.wait_for(lambda: self._queue or self._closed)
-            self._changed.wait_for(self._batch_is_due, self._exporter.linger_seconds)
+        self._changed.wait_for(lambda: self._queue or self._closed)
+        self._changed.wait_for(self._batch_is_due, self._exporter.linger_seconds)
+        with self._lock:
             while self._queue and self._sending_bytes < _LARGEST_BATCH_BYTES:
                 record, spans, size = self._queue.popleft()
                 records.append(record)

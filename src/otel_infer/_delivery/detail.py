@@ -12,6 +12,7 @@ from otel_infer._util.errors import ConfigurationError
 from otel_infer._util.histogram import Histogram
 
 _BURST: Final = 10
+_RESERVE: Final = 0.5  # of the burst, for slow and failed runs
 _RUNS_ARMED: Final = 3
 _MOST_MODELS: Final = 1024
 _RUNS_BETWEEN_ESTIMATES: Final = 100
@@ -81,7 +82,7 @@ class _Model:
             durations.add(duration_ns)
             full = durations.count >= _RUNS_A_WINDOW
             if full or (not self._windows and durations.count % _RUNS_BETWEEN_ESTIMATES == 0):
-                self._slow_ns = durations.percentile(0.99)
+                self._slow_ns = durations.ceiling(0.99)
             if full:
                 self._durations, self._windows = Histogram(), self._windows + 1
         return slow
@@ -110,7 +111,7 @@ class DetailPolicy:
                 state.armed -= 1
                 return state.take_token()
             # Ordinary runs must not use up the budget that a slow one will need.
-            return at_random and state.take_token(0.5 if self.looks_back else 0.0)
+            return at_random and state.take_token(_RESERVE if self.looks_back else 0.0)
 
     def keeps(
         self,
@@ -134,7 +135,9 @@ class DetailPolicy:
                 notable = notable or state.is_slow(duration_ns, learns)
             if notable and arms:
                 state.armed = _RUNS_ARMED
-            return bool(notable) and recorded and state.take_token()
+            # A run that may be slow only for being profiled must not use the others' reserve.
+            reserve = 0.0 if learns or failed else _RESERVE
+            return bool(notable) and recorded and state.take_token(reserve)
 
     def _state(self, model: str) -> _Model:
         if model not in self._models and len(self._models) >= _MOST_MODELS:

@@ -64,6 +64,7 @@ class Route:
         error_type: str | None,
         tentative: bool,
         slowed: bool,
+        detail_slows: bool,
     ) -> bool:
         """Whether a tentative run keeps its jobs. `slowed` is by a profiler, or by detail."""
         if request.is_load:
@@ -76,8 +77,8 @@ class Route:
             request.model,
             duration_ns,
             error_type is not None,
-            recorded=tentative,
-            arms=request.detail_slows,
+            recorded=tentative and not detail_slows,
+            arms=detail_slows,
             learns=not slowed,
         )
 
@@ -92,14 +93,15 @@ class Route:
             return True
         return sampled and self.spans is not None and (detailed or self.tracer is None)
 
-    def submit(self, record: Record, sampled: bool) -> None:
+    def submit(self, record: Record, sampled: bool, reached: dict[Channel, bool]) -> None:
+        """It can be repeated, since each channel notes in `reached` that it has the record."""
         if sampled and self.spans is not None:
-            self.spans.put(record)
+            self.spans.put(record, reached)
         if record.detailed:
             for channel in self.local:
-                channel.put(record)
+                channel.put(record, reached)
         for channel in self.every:
-            channel.put(record)
+            channel.put(record, reached)
 
     def after_fork(self) -> None:
         self.misuse.after_fork()

@@ -15,6 +15,7 @@ from otel_infer._run.own_spans import JobSpan
 from otel_infer._run.run import Run
 from otel_infer._setup.telemetry import Telemetry
 from otel_infer._util import process
+from otel_infer._util.interrupts import pass_on_interruption
 
 if TYPE_CHECKING:
     from concurrent.futures import Future, ThreadPoolExecutor
@@ -46,6 +47,7 @@ class _Execution:
                             span.add_link(self._spans[need])
                 self.results[name] = job.function(*arguments)
         except Exception as error:
+            pass_on_interruption()
             self.errors[name] = error
         return name in self.results
 

@@ -94,7 +94,7 @@ class Record(NamedTuple):
     detailed: bool = False
     # True if no provider of the application's exports the run span, so that we must.
     owns_run_span: bool = True
-    # The caller's context, whose baggage the application's span processors may want.
+    # The caller's context without its span. The application's processors may want its baggage.
     context: Context | None = None
     # `jobs[i]` is the job of entry i, and `annotations` is keyed by the same index.
     jobs: Sequence[Job] = ()

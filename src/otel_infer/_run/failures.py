@@ -2,7 +2,10 @@
 
 from opentelemetry.trace import Status, StatusCode
 
-from otel_infer._util.text import encodable, within_attribute_limit
+from otel_infer._util.interrupts import pass_on_interruption
+from otel_infer._util.text import ATTRIBUTE_BYTES, encodable, within_attribute_limit, within_bytes
+
+_PART_BYTES = 512
 
 
 def as_failure(error: BaseException | None) -> BaseException | None:
@@ -20,13 +23,16 @@ def error_message(error: BaseException) -> str:
     try:
         return within_attribute_limit(str(error))
     except Exception:
+        pass_on_interruption()
         return "<the exception's __str__ raised>"
 
 
 def error_status(error: BaseException, with_message: bool) -> Status:
     name = type(error).__name__
     message = error_message(error) if with_message else ""
-    return Status(StatusCode.ERROR, f"{name}: {message}" if message else name)
+    # The SDK's form. `error.type` has the type too, so it is never said alone, nor twice.
+    described = message if not message or message.startswith(name) else f"{name}: {message}"
+    return Status(StatusCode.ERROR, described or None)
 
 
 def exception_attributes(error: BaseException, with_message: bool) -> dict[str, str]:
@@ -36,7 +42,7 @@ def exception_attributes(error: BaseException, with_message: bool) -> dict[str, 
         import traceback
 
         attributes["exception.message"] = error_message(error)
-        # Its end has the frames nearest the fault, and the message could crowd them out.
-        frames = "".join(traceback.format_tb(error.__traceback__))
-        attributes["exception.stacktrace"] = within_attribute_limit(frames, keep_end=True)
+        # Each message is one part, and a long one must not crowd out the frames.
+        parts = (within_bytes(part, _PART_BYTES) for part in traceback.format_exception(error))
+        attributes["exception.stacktrace"] = within_bytes("".join(parts), ATTRIBUTE_BYTES)
     return attributes

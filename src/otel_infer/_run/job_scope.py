@@ -7,16 +7,18 @@ from typing import Any
 from opentelemetry import context as context_api
 from opentelemetry import trace
 
+from otel_infer._core import core
 from otel_infer._model.jobs import Job
 from otel_infer._run.current import OpenRun, current
 from otel_infer._run.failures import as_failure
 from otel_infer._run.own_spans import JobSpan
+from otel_infer._run.presence import Presence, restore
 
 
 class JobScope:
     """Times a job, and makes it current."""
 
-    __slots__ = ("_context_token", "_index", "_job", "_run", "_span", "_tokens")
+    __slots__ = ("_index", "_job", "_presence", "_run", "_span", "_tokens")
 
     def __init__(self, run: OpenRun, job: Job) -> None:
         self._run = run
@@ -24,13 +26,21 @@ class JobScope:
         self._index = -1
         self._span: JobSpan | None = None
         self._tokens: list[Token[Any]] = []
-        self._context_token: Token[context_api.Context] | None = None
+        self._presence: Presence | None = None
 
     def __enter__(self) -> trace.Span:
+        try:
+            self._begin()
+        except BaseException as error:
+            self.__exit__(None, error, None)
+            raise
+        return self._span or trace.INVALID_SPAN
+
+    def _begin(self) -> None:
         run = self._run
         self._index = run._record_jobs().open(self._job, scoped=True) if run.takes_jobs else -1
         if run._finished:
-            return trace.INVALID_SPAN
+            return
         # As on a thread that was started without the run's context.
         elsewhere = current.get() is not run
         if elsewhere:
@@ -45,9 +55,10 @@ class JobScope:
             if run.detailed and recording.assure(self._index):
                 parent = self._span
         if parent is not None:
-            self._context_token = context_api.attach(trace.set_span_in_context(parent))
-        return self._span or trace.INVALID_SPAN
+            self._presence = Presence(parent, context_api.get_current())
+            self._presence.enter()
 
+    @core.insisting
     def __exit__(
         self,
         kind: type[BaseException] | None,
@@ -58,12 +69,8 @@ class JobScope:
             self._run._record_jobs().close(self._index, as_failure(error))
         if self._span is not None:
             self._span.ended = True
-        context_token, self._context_token, self._span = self._context_token, None, None
-        try:
-            while self._tokens:
-                token = self._tokens.pop()
-                token.var.reset(token)
-        except ValueError:
-            return  # A generator was closed from another context, which never held the job.
-        if context_token is not None:
-            context_api.detach(context_token)
+        while self._tokens:
+            restore(self._tokens.pop())
+        if self._presence is not None:
+            self._presence.leave()
+        self._presence = self._span = None

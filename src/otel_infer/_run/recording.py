@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping
 from contextvars import ContextVar
+from operator import attrgetter
 from typing import Any, Final, NamedTuple
 
 from opentelemetry.trace import SpanContext
@@ -23,6 +24,7 @@ from otel_infer._util.threads import Thread, current_thread
 # These bound a run that never ends.
 MOST_JOBS_A_RUN: Final = 2**18
 _MOST_EVENT_SLICES: Final = 2**15
+_BACKEND: Final = attrgetter("backend")
 
 
 class TimedJobs(NamedTuple):
@@ -74,6 +76,9 @@ class Recording:
     def note_reference(self, index: int) -> None:
         if index < self._grant.spans:
             self._referred_to.add(index)
+
+    def has_jobs_on(self, backends: Mapping[str, Backend]) -> bool:
+        return not backends.keys().isdisjoint(map(_BACKEND, self.recorder.jobs()))
 
     def begin(self, job: Job, /) -> None:
         self.open(job, scoped=False)

@@ -1,13 +1,16 @@
 """One execution of a model: its span, its clock and its jobs.
 
 A model leaves the processor's caches cold, so each line here costs many times its usual. A run
-without jobs should reach as few as it can, which is why most of its state has a class's default.
+without jobs should reach as few as it can.
+
+A signal handler can raise between any two calls. So each step that ends a run can be repeated, and
+goes on from where it was cut short.
 """
 
 import operator
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from contextvars import Token
 from types import TracebackType
 from typing import Any, Self, cast
 
@@ -15,6 +18,7 @@ from opentelemetry import context as context_api
 from opentelemetry import trace
 
 from otel_infer._core import core
+from otel_infer._delivery.channel import Channel
 from otel_infer._delivery.route import Route
 from otel_infer._model import attributes as names
 from otel_infer._model import ids
@@ -28,7 +32,9 @@ from otel_infer._run.events.event import FORWARD, LOAD
 from otel_infer._run.job_scope import JobScope
 from otel_infer._run.outcome import Outcome
 from otel_infer._run.own_spans import RunSpan
+from otel_infer._run.presence import Presence, restore
 from otel_infer._run.recording import Recording, TimedJobs
+from otel_infer._util.interrupts import pass_on_interruption
 from otel_infer._util.log import warn
 from otel_infer._util.memory import resident_bytes
 from otel_infer._util.threads import current_thread
@@ -50,20 +56,43 @@ class Run:
     and `finish`. That keeps its own work out of the run's time, and lets it add jobs afterwards.
     """
 
-    begin: Callable[[Job], None] = staticmethod(_ignore)
-    end: Callable[[Job], None] = staticmethod(_ignore)
-    detailed = False  # whether its jobs become spans; it turns true as a run that is kept stops
-    tentative = False  # whether its jobs are recorded in case it turns out slow, or fails
-    takes_jobs = False  # whether anyone may want its jobs; if not, an adapter need not find them
-    start_ns = end_ns = wall_offset_ns = 0
-
-    _route: Route
-    _span_context: trace.SpanContext
-    _span: trace.Span = trace.INVALID_SPAN
-    _recorder: core.Recorder | None = None  # The C core reads it when an event ends.
-    _entered = 0
-    _running = _slowed = False
-    _finished = True  # also before it is prepared, and if it cannot be
+    __slots__ = [
+        "__dict__",
+        "__weakref__",
+        "_annotations",
+        "_backends",
+        "_context",
+        "_entered",
+        "_find_route",
+        "_finished",
+        "_judged",
+        "_name",
+        "_observers",
+        "_parent",
+        "_presence",
+        "_process",
+        "_reached",
+        "_recorder",
+        "_route",
+        "_running",
+        "_sampled",
+        "_slowed",
+        "_span",
+        "_span_context",
+        "_span_ended",
+        "_token",
+        "begin",
+        "detailed",
+        "end",
+        "end_ns",
+        "model",
+        "request",
+        "start_ns",
+        "takes_jobs",
+        "tentative",
+        "thread",
+        "wall_offset_ns",
+    ]
 
     def __init__(
         self,
@@ -73,7 +102,20 @@ class Run:
         backends: Mapping[str, Backend],
     ) -> None:
         self.model = request.model
-        self.request = replace(request, detail_slows=True) if backends else request
+        self.request = request
+        self.begin: Callable[[Job], None] = _ignore
+        self.end: Callable[[Job], None] = _ignore
+        self.detailed = False  # whether its jobs become spans; it turns true if the run is kept
+        self.tentative = False  # whether its jobs are recorded in case it is slow, or fails
+        self.takes_jobs = False  # whether anyone may want its jobs
+        self.start_ns = self.end_ns = self.wall_offset_ns = self._entered = 0
+        self._span: trace.Span = trace.INVALID_SPAN
+        self._recorder: core.Recorder | None = None  # The C core reads it when an event ends.
+        self._presence: Presence | None = None
+        self._token: Token[Any] | None = None
+        self._running = self._judged = self._slowed = self._span_ended = False
+        self._finished = True  # also before it is prepared, and if it cannot be
+        self._reached: dict[Channel, bool] | None = None  # from `prepare` until it is handed on
         self._find_route = find_route
         self._observers = observers
         self._backends = backends
@@ -92,25 +134,29 @@ class Run:
         if self.start_ns:
             warn("a run of %r was entered twice: call telemetry.run() for each run", self.model)
             return self
-        self.prepare()
-        if self.takes_jobs and self._recorder is None:
-            recorder = self._record_jobs().recorder
-            self.begin, self.end = recorder.begin, recorder.end
-        self.start()
+        try:
+            self.prepare()
+            if self.takes_jobs and self._recorder is None:
+                recorder = self._record_jobs().recorder
+                self.begin, self.end = recorder.begin, recorder.end
+            self.start()
+        except BaseException as error:
+            self.__exit__(None, error, None)
+            raise
         return self
 
+    @core.insisting
     def __exit__(
         self,
         kind: type[BaseException] | None,
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._entered -= 1
-        if not self._entered:
-            try:
-                self.stop(error)
-            finally:
-                self.finish()
+        if self._entered > 1:
+            self._entered -= 1
+        else:
+            self.stop(error)
+            self.finish()
 
     def job(self, job: Job) -> JobScope:
         """A context manager that times a job and makes it the current span, which it returns."""
@@ -141,6 +187,7 @@ class Run:
             start_ns, end_ns = int(start_ns), int(end_ns)
             parent = None if parent is None else operator.index(parent)
         except (TypeError, ValueError, OverflowError):
+            pass_on_interruption()
             self._route.misuse.report("times", job)
             return None
         recording = self._record_jobs()
@@ -160,19 +207,17 @@ class Run:
             if self.request.memory:
                 self._own_annotations().attributes[names.MEMORY_BEFORE] = resident_bytes()
             self._open_span(route)
+            self._running, self._finished, self._reached = True, False, {}
             wanted = route.wants_jobs(self.request, self._sampled)
             self.detailed, self.tentative = wanted is True, wanted is None
             self.takes_jobs = wanted is not False or bool(self._observers)
-            if not wanted:
-                self._backends = {}  # Synchronising would slow the run for nothing.
-            if self._observers or self._backends:
+            if self._observers or (wanted and self._backends):
                 recording = self._record_jobs()
                 self.begin, self.end = recording.begin, recording.end
-            inside = trace.set_span_in_context(self._span, self._context)
-            self._tokens = context_api.attach(inside), current.set(self)
-            self._running, self._finished = True, False
+            self._presence = Presence(self._span, self._context)
+            self._presence.enter()
+            self._token = current.set(self)
         except Exception:
-            self.detailed = self.takes_jobs = False
             warn(_UNTRACED, self.model, traceback=True)
 
     def _open_span(self, route: Route) -> None:
@@ -190,7 +235,8 @@ class Run:
             self._span = RunSpan(self)
         else:
             own = self._start_providers_span(now_ns + self.wall_offset_ns)
-        self._span_context, self._sampled = own, own.trace_flags.sampled
+        self._span_context = own
+        self._sampled: bool = own.trace_flags.sampled
         self.start_ns = self.end_ns = now_ns
 
     def _start_providers_span(self, start_unix_ns: int) -> trace.SpanContext:
@@ -228,26 +274,32 @@ class Run:
         """Stop the clock, settle whether the run is detailed, and leave its context."""
         if not self._running:
             return
-        self._running = False
         try:
-            try:
-                error = None if error is None else failures.as_failure(error)
+            error = None if error is None else failures.as_failure(error)
+            if not self._judged:
                 if self._recorder is not None:
                     self._record_jobs().close_all(error, self.model)
-                self.end_ns = time.monotonic_ns()
+                self.end_ns, self._judged = time.monotonic_ns(), True
                 self._judge(error)
-            finally:
-                self._leave_context()
         except Exception:
             warn(_UNTRACED, self.model, traceback=True)
+        token, self._token = self._token, None  # It holds all the caller's context variables.
+        restore(token)
+        if self._presence is not None:
+            self._presence.leave()
+        self._presence, self._running = None, False
 
     def _judge(self, error: BaseException | None) -> None:
         request, duration_ns = self.request, self.end_ns - self.start_ns
         if request.memory:
             self.set_attribute(names.MEMORY_AFTER, resident_bytes())
         kind = None if error is None else self._mark_failed(error)
-        slowed = self._slowed or (self.detailed and request.detail_slows)
-        if self._route.run_ended(request, duration_ns, kind, self.tentative, slowed):
+        # Only a model that has jobs on an asynchronous backend is slowed by waiting for it.
+        detail_slows = request.detail_slows or bool(
+            self._backends and self._recorder and self._record_jobs().has_jobs_on(self._backends)
+        )
+        slowed = self._slowed or (self.detailed and detail_slows)
+        if self._route.run_ended(request, duration_ns, kind, self.tentative, slowed, detail_slows):
             self.detailed = True
         self.takes_jobs = self.takes_jobs and (self.detailed or self._recorder is not None)
         reserved = LOAD if request.is_load else FORWARD
@@ -266,44 +318,40 @@ class Run:
             self._span.add_event("exception", described, self.end_ns + self.wall_offset_ns)
         return kind
 
-    def _leave_context(self) -> None:
-        context_token, current_token = self._tokens
-        del self._tokens  # They hold all the caller's context variables.
-        try:
-            current.reset(current_token)
-        except ValueError:
-            return  # A generator was closed from another context, which never held the run.
-        context_api.detach(context_token)
-
     def finish(self) -> None:
         """End the span and hand on the record. Any thread may do this, once the run has stopped."""
-        if self._finished:
+        reached, self._finished = self._reached, True
+        # After a fork in mid-run, the span is the parent's to export.
+        if reached is None or self._process is not ids.process_mark:
             return
-        self._finished = True
-        if self._process is not ids.process_mark:
-            return  # Forked in mid-run: the span is the parent's to export.
         route = self._route
         jobs: dict[str, Any] = {}
         try:
-            try:
-                if self.detailed or self._recorder is not None:
-                    recording = self._record_jobs()
-                    attributes, jobs = recording.finish(self.start_ns, self.end_ns, self.detailed)
-                    for key, value in attributes.items():
-                        self.set_attribute(key, value)
-            finally:
-                self._span.end(self.end_ns + self.wall_offset_ns)
-            if route.tracer is None:
-                self._span = trace.INVALID_SPAN  # Ours refers back to us.
-            if route.wants_record(self.detailed, self._sampled):
-                route.submit(self._as_record(jobs), self._sampled)
+            if self.detailed or self._recorder is not None:
+                recording = self._record_jobs()
+                attributes, jobs = recording.finish(self.start_ns, self.end_ns, self.detailed)
+                for key, value in attributes.items():
+                    self.set_attribute(key, value)
         except Exception:
             warn(_UNTRACED, self.model, traceback=True)
+        try:
+            if route.tracer is None:
+                self._span = trace.INVALID_SPAN  # Ours refers back to us.
+            elif not self._span_ended:
+                self._span.end(self.end_ns + self.wall_offset_ns)
+                self._span_ended = True
+            if route.wants_record(self.detailed, self._sampled):
+                route.submit(self._as_record(jobs), self._sampled, reached)
+        except Exception:
+            warn(_UNTRACED, self.model, traceback=True)
+        self._reached = None
 
     def _as_record(self, jobs: dict[str, Any]) -> Record:
-        route, run = self._route, self._annotations
+        route, run, context = self._route, self._annotations, None
         if route.tracer is not None:
             run = annotations_of_span(self._span) or run
+            # Without the request's span, which a waiting record must not keep alive.
+            context = trace.set_span_in_context(trace.INVALID_SPAN, self._context)
         return Record(
             run.name or self._name,
             self.model,
@@ -318,7 +366,7 @@ class Run:
             self.request.is_load,
             self.detailed,
             route.tracer is None,
-            self._context,
+            context,
             **jobs,
         )
 
@@ -326,7 +374,7 @@ class Run:
         """Set an attribute of ours, which needs no cleaning."""
         if self.start_ns:
             self._own_annotations().attributes[key] = value
-            if self._route.tracer is not None:
+            if self._route.tracer is not None and not self._span_ended:
                 self._span.set_attribute(key, value)
 
     def set_job_attribute(self, job: Job, key: str, value: Any) -> None:
@@ -357,7 +405,9 @@ class Run:
         if recording is None:
             draws = self._route.draws_events and (self.detailed or self.tentative)
             notify = self._notify if self._observers else None
-            made = Recording(self._route, self._span_context, draws, self._backends, notify)
+            # Synchronising would slow any but a detailed run for nothing.
+            backends = self._backends if self.detailed else {}
+            made = Recording(self._route, self._span_context, draws, backends, notify)
             recording = self.__dict__.setdefault("_recording", made)
             self._recorder = recording.recorder
         return recording
@@ -374,4 +424,4 @@ class Run:
 def current_run() -> Run | None:
     """The run that the caller is directly within, unless it has stopped."""
     run = cast(Run | None, current.get())
-    return run if run is not None and run._running else None
+    return run if run is not None and not run._judged else None

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Final
 
 from otel_infer._delivery.backlog import Backlog
-from otel_infer._delivery.channel import Channel
+from otel_infer._delivery.channel import Channel, Flush
 from otel_infer._delivery.exporter import Exporter
 from otel_infer._exporters.exec_time.table import ExecTimeTable
 from otel_infer._model.limits import Limits
@@ -92,10 +92,10 @@ class Destinations:
         whole = self._finish_flush(of_files, deadline) & self._write_files(deadline)
         return self._finish_flush(marks, deadline) and whole and complete
 
-    def _start_flush(self) -> dict[Channel, int]:
+    def _start_flush(self) -> dict[Channel, Flush]:
         return {channel: channel.start_flush() for channel in self.channels.values()}
 
-    def _finish_flush(self, marks: dict[Channel, int], deadline: float) -> bool:
+    def _finish_flush(self, marks: dict[Channel, Flush], deadline: float) -> bool:
         delivered = [channel.finish_flush(mark, deadline) for channel, mark in marks.items()]
         return all(delivered)
 

@@ -20,10 +20,20 @@ class Histogram:
         self._buckets[bucket] = self._buckets.get(bucket, 0) + 1
 
     def percentile(self, share: float) -> int:
-        """The least duration that this share of the samples do not exceed."""
-        remaining = math.ceil(share * self.count)
+        """About the least duration that this share of the samples do not exceed."""
+        return self._duration_at(self._bucket_of(share))
+
+    def ceiling(self, share: float) -> int:
+        """A duration that this share of the samples surely do not exceed."""
+        return self._duration_at(self._bucket_of(share) + 0.5)
+
+    def _bucket_of(self, share: float) -> int:
+        remaining, bucket = math.ceil(share * self.count), 0
         for bucket in sorted(self._buckets):
             remaining -= self._buckets[bucket]
             if remaining <= 0:
-                return min(max(round(2 ** (bucket / _BUCKETS_A_DOUBLING)), self.least), self.most)
-        return self.most
+                break
+        return bucket
+
+    def _duration_at(self, place: float) -> int:
+        return min(max(round(2 ** (place / _BUCKETS_A_DOUBLING)), self.least), self.most)

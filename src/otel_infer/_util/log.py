@@ -3,6 +3,8 @@
 import logging
 import time
 
+from otel_infer._util.interrupts import pass_on_interruption
+
 logger = logging.getLogger("otel_infer")
 
 _QUIET_SECONDS = 60.0
@@ -11,7 +13,13 @@ _held_back: dict[tuple[str, str], int] = {}
 
 
 def warn(message: str, *args: object, topic: str = "", traceback: bool = False) -> None:
-    """Log at most one warning a minute for each message template and topic."""
+    """Log at most one warning a minute for each message template and topic.
+
+    `traceback` is for an exception that is being swallowed. One from a signal handler is no fault
+    of ours, and is raised again.
+    """
+    if traceback:
+        pass_on_interruption()
     key = (message, topic)
     now = time.monotonic()
     if key in _last_logged and now - _last_logged[key] < _QUIET_SECONDS:

@@ -1,5 +1,7 @@
 """This process's resident memory."""
 
+from otel_infer._util.interrupts import pass_on_interruption
+
 
 def resident_bytes() -> int:
     """0 where the system will not tell, as in some sandboxes."""
@@ -8,4 +10,5 @@ def resident_bytes() -> int:
     try:
         return psutil.Process().memory_info().rss
     except (psutil.Error, OSError):
+        pass_on_interruption()
         return 0

@@ -2,6 +2,7 @@
 
 import re
 
+ATTRIBUTE_BYTES = 2048  # Tempo cuts an attribute there, wherever that falls.
 # An underscore within a word, as in most names, has no meaning.
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])|:(?=//)")
 
@@ -27,9 +28,16 @@ def markdown_cell(text: str) -> str:
     return _MARKDOWN.sub(r"\\\g<0>", printable(text))
 
 
-def within_attribute_limit(text: str, *, keep_end: bool = False) -> str:
-    """Tempo cuts an attribute at 2,048 bytes, wherever that falls."""
+def within_attribute_limit(text: str) -> str:
     encoded = encodable(text).encode()
-    if len(encoded) > 2048:
-        encoded = b"..." + encoded[-2045:] if keep_end else encoded[:2045] + b"..."
+    if len(encoded) > ATTRIBUTE_BYTES:
+        encoded = encoded[: ATTRIBUTE_BYTES - 3] + b"..."
+    return encoded.decode(errors="ignore")
+
+
+def within_bytes(text: str, most: int) -> str:
+    """Cuts out the middle. A stack trace begins with its first cause, and ends at the fault."""
+    encoded = encodable(text).encode()
+    if len(encoded) > most:
+        encoded = encoded[: most // 3] + b"..." + encoded[most // 3 + 3 - most :]
     return encoded.decode(errors="ignore")

@@ -16,6 +16,7 @@ static inline Entry entry_at(PyObject *entries, Py_ssize_t index)
     return entry;
 }
 
+PyObject *insisting(PyObject *module, PyObject *method);
 PyObject *encode_otlp(PyObject *module, PyObject *args);
 PyObject *encode_chrome(PyObject *module, PyObject *args);
 

@@ -3,6 +3,7 @@
 static PyMethodDef functions[] = {
     {"encode_otlp", encode_otlp, METH_VARARGS, NULL},
     {"encode_chrome", encode_chrome, METH_VARARGS, NULL},
+    {"insisting", insisting, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };
 

@@ -134,6 +134,11 @@ static PyObject *Recorder_end(Recorder *self, PyObject *job)
     Py_RETURN_NONE;
 }
 
+static PyObject *Recorder_jobs(Recorder *self, PyObject *Py_UNUSED(none))
+{
+    return PyList_AsTuple(self->jobs);
+}
+
 static PyObject *Recorder_has_room(Recorder *self, PyObject *Py_UNUSED(none))
 {
     return PyBool_FromLong(!self->finished && self->count < self->capacity);
@@ -380,6 +385,7 @@ static PyMethodDef methods[] = {
     {"begin", (PyCFunction)Recorder_begin, METH_O, NULL},
     {"end", (PyCFunction)Recorder_end, METH_O, NULL},
     {"has_room", (PyCFunction)Recorder_has_room, METH_NOARGS, NULL},
+    {"jobs", (PyCFunction)Recorder_jobs, METH_NOARGS, NULL},
     {"open", (PyCFunction)Recorder_open, METH_VARARGS, NULL},
     {"find", (PyCFunction)Recorder_find, METH_O, NULL},
     {"close", (PyCFunction)Recorder_close, METH_O, NULL},

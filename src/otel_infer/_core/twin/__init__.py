@@ -6,9 +6,10 @@ Every name here has a namesake in `native/` that gives the same results.
 from typing import Final
 
 from otel_infer._core.twin.encode import encode_chrome, encode_otlp
+from otel_infer._core.twin.insisting import insisting
 from otel_infer._core.twin.recorder import Recorder
 from otel_infer._core.twin.stopwatch import Stopwatch
 
 NAME: Final = "pure-Python core"
 
-__all__ = ["NAME", "Recorder", "Stopwatch", "encode_chrome", "encode_otlp"]
+__all__ = ["NAME", "Recorder", "Stopwatch", "encode_chrome", "encode_otlp", "insisting"]

@@ -57,6 +57,7 @@ class Recorder:
         self._finished = False
 
     # `begin` is `open`, and `end` is `find` and `close`, each with its usual case written out.
+    # A signal handler can raise after any call, so none comes between changes that belong together.
 
     def begin(self, job: Job, /) -> None:
         with self._lock:
@@ -65,22 +66,27 @@ class Recorder:
                 self.open(job, False)
             else:
                 parent = self._innermost(thread) if self._open else NO_PARENT
-                self._jobs.append(job)
+                self._entries += ([monotonic_ns(), _STILL_OPEN, parent, thread],)
                 self._open[index] = _STACKED
-                self._entries.append([monotonic_ns(), _STILL_OPEN, parent, thread])
+                self._jobs.append(job)
 
     def end(self, job: Job, /) -> None:
         with self._lock:
-            if self._open:
-                index, kind = self._open.popitem()
+            index = len(self._jobs) - 1
+            if index not in self._open and self._open:
+                index = next(reversed(self._open))
+            if index in self._open and self._open[index] != _SCOPED:
                 entry = self._entries[index]
-                if self._jobs[index] is job and entry[3] == self._local.thread and kind != _SCOPED:
+                if self._jobs[index] is job and entry[3] == self._local.thread:
                     entry[1] = now = monotonic_ns()
+                    del self._open[index]
                     if now > self._latest_end:
                         self._latest_end = now
                     return
-                self._open[index] = kind
             self.close(self.find(job))
+
+    def jobs(self) -> tuple[Job, ...]:
+        return tuple(self._jobs)
 
     def has_room(self) -> bool:
         return not self._finished and len(self._jobs) < self._capacity
@@ -97,9 +103,9 @@ class Recorder:
                 return -1
             thread = self._local.thread = self._thread_index(self._current_thread())
             parent = self._innermost(thread)
-            self._jobs.append(job)
+            self._entries += ([monotonic_ns(), _STILL_OPEN, parent, thread],)
             self._open[index] = _SCOPED if scoped else _STACKED
-            self._entries.append([monotonic_ns(), _STILL_OPEN, parent, thread])
+            self._jobs.append(job)
             return index
 
     def find(self, job: Job, /) -> int:
@@ -195,8 +201,8 @@ class Recorder:
                 self._tidy = False
         self._earliest_start = min(self._earliest_start, start_ns)
         self._latest_end = max(self._latest_end, end_ns)
+        self._entries += ([start_ns, end_ns, parent, thread],)
         self._jobs.append(job)
-        self._entries.append([start_ns, end_ns, parent, thread])
 
     def innermost(self) -> int:
         """The entry that a job begun now, by this caller, would be a child of."""

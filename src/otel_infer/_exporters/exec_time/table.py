@@ -12,6 +12,7 @@ from otel_infer._exporters.exec_time.rules import MAX_SIZE, UNSUPPORTED, Key, Ti
 from otel_infer._model.jobs import checked_count, checked_name
 from otel_infer._util.errors import ExecTimeError
 from otel_infer._util.files import check_replaceable, locked
+from otel_infer._util.interrupts import pass_on_interruption
 from otel_infer._util.text import one_line
 
 _MOST_ENTRIES: Final = 20_000  # that runs may add
@@ -112,6 +113,7 @@ class ExecTimeTable:
                 file.write(self.path, merged)
             self._stored, self._changed = merged, {}
         except OSError as error:
+            pass_on_interruption()
             raise ExecTimeError(f"cannot write {self.path}: {one_line(error)}") from None
         finally:
             self._lock.release()
@@ -145,6 +147,7 @@ class ExecTimeTable:
         try:
             check_replaceable(self.path)
         except OSError as error:
+            pass_on_interruption()
             raise ExecTimeError(f"cannot write {self.path}: {one_line(error)}") from None
 
     def _after_fork(self) -> None:

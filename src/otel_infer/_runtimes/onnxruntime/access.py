@@ -15,6 +15,7 @@ import onnxruntime
 from otel_infer._adapters import native
 from otel_infer._runtimes.onnxruntime import private_api
 from otel_infer._runtimes.onnxruntime.private_api import CApi, StepHook
+from otel_infer._util.interrupts import pass_on_interruption
 from otel_infer._util.log import logger
 from otel_infer._util.text import one_line
 
@@ -90,6 +91,7 @@ def _run_trial(natives: list[str]) -> tuple[str, str]:
     except subprocess.TimeoutExpired as error:
         return (error.stdout or b"").decode(errors="replace"), "checking it hung a trial process"
     except OSError as error:
+        pass_on_interruption()
         return "", one_line(error)
     if result.returncode < 0:
         # A crash on the way out may be the hook's doing too.
@@ -104,6 +106,7 @@ def find_access(native_hooks: bool) -> Access:
     try:
         module = _hook_module(native_hooks)
     except RuntimeError as error:
+        pass_on_interruption()
         no_hook = str(error)
     printed, stopped = _run_trial([native.__file__, module.__file__] if module else [])
     switch: Switch | None = None
@@ -118,6 +121,7 @@ def find_access(native_hooks: bool) -> Access:
             raise RuntimeError(no_hook or stopped)
         return Access(switch, StepHook(api, native, module, int(proven[1])))
     except (RuntimeError, OSError) as error:
+        pass_on_interruption()
         return Access(switch, None, one_line(error))
 
 

@@ -17,6 +17,7 @@ from otel_infer._runtimes.onnxruntime import scratch, signatures
 from otel_infer._runtimes.onnxruntime.access import access_or_warn
 from otel_infer._runtimes.onnxruntime.calls import AsyncCall, Call, TracedModel
 from otel_infer._runtimes.onnxruntime.signatures import Signature
+from otel_infer._util.interrupts import pass_on_interruption
 from otel_infer._util.log import logger, warn
 from otel_infer._util.text import encodable
 
@@ -62,31 +63,32 @@ def _signature_reader(name: str, method: _Method) -> Callable[[_Given, dict[str,
         try:
             return read(*[argument.get(given, keywords) for argument in arguments])
         except Exception:
+            pass_on_interruption()
             return None  # The inputs are wrong, which is for ONNX Runtime to say.
 
     return signature
 
 
-def _traced(name: str, method: _Method, model: TracedModel, subclassed: bool) -> _Method:
+def _traced(name: str, method: _Method, model: TracedModel) -> _Method:
     options, signature = _Argument(method, "run_options"), _signature_reader(name, method)
     copies_options = name == "run_with_ortvaluevector"
 
     @functools.wraps(method)
     def traced(session: Any, *given: Any, **keywords: Any) -> Any:
-        if subclassed and model.is_running:
+        if model.subclassed and model.is_running:
             # A subclass's method is calling another.
             return method(session, *given, **keywords)
         theirs = options.get(given, keywords)
         call = Call(model, theirs, copies_options=copies_options)
-        call.begin(session, lambda: signature(given, keywords))
         try:
+            call.begin(session, lambda: signature(given, keywords))
             if call.options is not theirs:
                 given = options.replaced(given, keywords, call.options)
             result = method(session, *given, **keywords)
+            call.end(None)
         except BaseException as error:
             call.end(error)
             raise
-        call.end(None)
         return result
 
     return traced
@@ -101,8 +103,7 @@ def _traced_async(method: _Method, model: TracedModel) -> _Method:
         theirs = callback.get(given, keywords)
         if not callable(theirs):
             return method(session, *given, **keywords)
-        given_options = options.get(given, keywords)
-        call = AsyncCall(model, given_options, session, lambda: signature(given, keywords))
+        call = AsyncCall(model, options.get(given, keywords))
 
         # It also keeps the options alive, of which ONNX Runtime holds only the address.
         def done(outputs: Any, user_data: Any, message: str) -> Any:
@@ -110,6 +111,7 @@ def _traced_async(method: _Method, model: TracedModel) -> _Method:
             return theirs(outputs, user_data, message)
 
         try:
+            call.begin(session, lambda: signature(given, keywords))
             given = options.replaced(given, keywords, call.options)
             given = callback.replaced(given, keywords, done)
             return method(session, *given, **keywords)
@@ -151,23 +153,23 @@ def instrument(host: Host, session: Any, options: Options) -> None:
             make, arguments = copyreg._reconstructor, (original, object, None)  # type: ignore[attr-defined]
         return make, arguments, *rest
 
-    def io_binding(self: Any) -> Any:
-        return signatures.noting_shapes(original.io_binding(self))
+    def io_binding(self: Any, *given: Any, **keywords: Any) -> Any:
+        return signatures.noting_shapes(original.io_binding(self, *given, **keywords))
 
-    def end_profiling(self: Any) -> Any:
+    def end_profiling(self: Any, *given: Any, **keywords: Any) -> Any:
         model.session_profiles = False
-        return original.end_profiling(self)
+        return original.end_profiling(self, *given, **keywords)
 
     members = {_ORIGINAL_CLASS: original, "__module__": original.__module__, "__slots__": ()}
     members["__reduce_ex__"] = reduce_as_original
     members |= {"io_binding": io_binding, "end_profiling": end_profiling}
-    subclassed = original is not onnxruntime.InferenceSession
+    model.subclassed = original is not onnxruntime.InferenceSession
     for method in _METHODS:
         try:
             if method == "run_async":
                 members[method] = _traced_async(original.run_async, model)
             else:
-                members[method] = _traced(method, getattr(original, method), model, subclassed)
+                members[method] = _traced(method, getattr(original, method), model)
         except ValueError:
             warn("%s.%s is not traced: it takes no run_options", original.__name__, method)
     session.__class__ = type(original.__name__, (original,), members)

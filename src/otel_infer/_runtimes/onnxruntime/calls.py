@@ -2,30 +2,31 @@
 
 import contextvars
 import os
-import weakref
+import threading
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Final
 
 import onnxruntime
 
-from otel_infer._adapters import Host, RunRequest, current_run
+from otel_infer._adapters import Host, RunRequest, current_run, insisting
 from otel_infer._runtimes.onnxruntime import profile
 from otel_infer._runtimes.onnxruntime.access import Access
 from otel_infer._runtimes.onnxruntime.nodes import Nodes, Recorded, Tap
 from otel_infer._runtimes.onnxruntime.placing import place_nodes
 from otel_infer._runtimes.onnxruntime.run_profiles import RunProfile, RunProfiler, is_profiling
 from otel_infer._runtimes.onnxruntime.signatures import Signature
+from otel_infer._util.interrupts import pass_on_interruption
 from otel_infer._util.log import warn
 
 _MOST_PROFILES_WAITING: Final = 32
 _MOST_RUNS_WAITING: Final = 256
 
-# For each of the callers' RunOptions, the calls under way that were given it.
-_sharing: Final["weakref.WeakKeyDictionary[object, list[Call]]"] = weakref.WeakKeyDictionary()
+# The calls under way that were given RunOptions, which their callers may share.
+_with_options: Final[set["Call"]] = set()
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_sharing.clear)
+    os.register_at_fork(after_in_child=_with_options.clear)
 
 
 class TracedModel:
@@ -34,6 +35,7 @@ class TracedModel:
         self.name = name
         self.hook = access.hook
         self.profiler = RunProfiler(name, access.switch) if access.switch else None
+        self.subclassed = False  # whether code of the user's stands between us and the runtime
         self.session_profiles = False  # while the session's own profiler is on
         self._nodes: Nodes | None = None
         slows = access.hook is None
@@ -72,8 +74,7 @@ class Call:
     _signature: Signature = None
     _tap: Tap | None = None
     _profile: RunProfile | None = None
-    _sharers: list["Call"] | None = None
-    _overlapped = False
+    _overlapped = _beside_profile = _handed_over = False
 
     def __init__(
         self, model: TracedModel, options: Any, blocking: bool = True, copies_options: bool = False
@@ -99,20 +100,26 @@ class Call:
         run.start()
 
     def _join_sharers(self) -> None:
-        self._sharers = sharers = _sharing.setdefault(self._theirs, [])
-        sharers.append(self)
-        for call in sharers[-2:] if len(sharers) > 1 else ():
-            call._overlapped = True
+        _with_options.add(self)
+        for call in self._sharers():
+            self._overlapped = call._overlapped = True
+
+    def _sharers(self) -> list["Call"]:
+        others = _with_options - {self}
+        return [call for call in others if call._theirs is self._theirs]
 
     def _listen(self, session: Any, signature: Callable[[], Signature]) -> None:
         run, model = self._run, self._model
         options = self._theirs or onnxruntime.RunOptions()
         profiles = run.detailed
         if nodes := model.nodes_of(session):
-            self._nodes, self._signature = nodes, signature()
+            self._nodes = nodes
+            if self._theirs is None or not nodes.takes_adapters:
+                self._signature = signature()
             self._tap = nodes.tap(None if self._copies_options else options, self._blocking)
             profiles = (
                 (run.detailed or run.tentative)
+                and (self._blocking or not self._overlapped)
                 and model.can_profile(self._theirs)
                 and nodes.schedule.take_turn(self._signature, run.detailed)
             )
@@ -121,62 +128,68 @@ class Call:
             self._profile = model.profiler.start(options)
             if self._profile is not None:
                 run.mark_profiled()
+                # ONNX Runtime may not have read their options yet.
+                for call in self._sharers():
+                    call._beside_profile = True
             elif nodes is not None:
                 nodes.schedule.turn_ended(self._signature, failed=False)
 
+    @insisting
     def end(self, error: BaseException | None) -> None:
-        run, later = self._run, False
+        run = self._run
+        if self._beside_profile:
+            run.mark_profiled()
         run.stop(error)
         try:
-            later = self._collect(error)
+            self._collect(error)
         except Exception:
             warn("the nodes of a run of %r could not be read", self._model.name, traceback=True)
-        finally:
-            if not later:
-                run.finish()
+        if not self._handed_over:
+            run.finish()
 
-    def _collect(self, error: BaseException | None) -> bool:
-        """True if a worker will finish the run, as there is a profile to read or a job to make."""
+    def _collect(self, error: BaseException | None) -> None:
+        """Hands the run over to a worker if there is a profile to read, or a job to make."""
+        if self._handed_over:
+            return
         model, nodes, signature = self._model, self._nodes, self._signature
-        if self._sharers is not None:
-            self._sharers.remove(self)
+        _with_options.discard(self)
         if self._profile is not None:
             self._profile.stop(borrowed=self._theirs is not None)
-        recorded = self._recorded()
+        recorded = self._recorded(failed=error is not None)
         if nodes is not None and recorded is not None and self._profile is None:
             jobs = nodes.known_jobs(signature, recorded)
             waits = jobs is None and (nodes.schedule.under_way or not nodes.has_met(recorded))
             if not (waits and model.host.backlog.has_room(_MOST_RUNS_WAITING)):
                 recorded.give_to(self._run, jobs or nodes.jobs(signature, recorded), error)
-                return False
+                return
         elif self._profile is None:
-            return False
+            return
         if nodes is not None and self._profile is not None:
             nodes.schedule.under_way.add(self)
         # A copy, because the exception's frames hold the caller's tensors.
         failure = None if error is None else _without_frames(error)
         model.host.backlog.submit(lambda properly: self._complete(recorded, failure, properly))
-        return True
+        self._handed_over = True
 
-    def _recorded(self) -> Recorded | None:
+    def _recorded(self, failed: bool) -> Recorded | None:
         """None if nobody wants the nodes, or they cannot be trusted."""
         nodes, tap, self._tap = self._nodes, self._tap, None
         if nodes is None or tap is None:
             return None
-        nodes.schedule.saw(self._signature, tap.close())
+        nodes.schedule.saw(self._signature, tap.close(), failed)
         # A provider that fails has the session made again in mid-run, at addresses that may repeat.
         if not (self._run.takes_jobs or self._profile) or nodes.session() is None:
             return None
         recorded = tap.read()
         # No thread waits for an asynchronous run, so only its options tell it from another.
         is_shared = not self._blocking and self._theirs is not None
-        if not (is_shared or self._copies_options):
+        if not (is_shared or self._model.subclassed):
             return recorded
-        if not (is_shared and self._overlapped) and nodes.is_one_run(recorded):
+        if not (is_shared and self._overlapped) and nodes.is_one_graph(recorded, once=is_shared):
             return recorded
         warn(
             "a run of %r has no job spans, as its nodes cannot be told from another's:"
-            " do calls of run_async share a RunOptions?",
+            " is one RunOptions shared by two sessions, or by calls of run_async?",
             self._model.name,
         )
         return None
@@ -185,15 +198,16 @@ class Call:
         self, recorded: Recorded | None, error: BaseException | None, properly: bool
     ) -> None:
         run, nodes, profiler, profiled = self._run, self._nodes, self._model.profiler, None
+        written, self._profile = self._profile, None
         try:
-            if self._profile is not None and profiler is not None:
-                profiled = profiler.take(self._profile, run.end_ns - run.start_ns, properly)
+            if written is not None and profiler is not None:
+                profiled = profiler.take(written, run.end_ns - run.start_ns, properly)
             if self._model.hook is None:
                 place_nodes(run, profiled, None, error)
             elif nodes is not None and recorded is not None:
                 recorded.give_to(run, nodes.learn(self._signature, recorded, profiled), error)
         finally:
-            if nodes is not None and self._profile is not None:
+            if nodes is not None and written is not None:
                 nodes.schedule.turn_ended(self._signature, failed=error is not None)
                 nodes.schedule.under_way.discard(self)
             run.finish()
@@ -202,20 +216,24 @@ class Call:
 class AsyncCall:
     """A call that ends in a callback. Its run is current in a context of its own."""
 
-    def __init__(
-        self, model: TracedModel, options: Any, session: Any, signature: Callable[[], Signature]
-    ) -> None:
+    def __init__(self, model: TracedModel, options: Any) -> None:
         self._context = contextvars.copy_context()
+        self._turns = threading.Lock()
         self._call = self._context.run(Call, model, options, blocking=False)
+
+    def begin(self, session: Any, signature: Callable[[], Signature]) -> None:
         self._context.run(self._call.begin, session, signature)
         self.options = self._call.options
 
     def end(self, error: BaseException | None) -> None:
-        self._context.run(self._call.end, error)
+        # A signal can make the caller end it too, just as the callback does.
+        if self._turns.acquire(blocking=False):
+            self._context.run(self._call.end, error)
 
 
 def _without_frames(error: BaseException) -> BaseException:
     try:
         return type(error)(*error.args)
     except Exception:
+        pass_on_interruption()
         return error

@@ -20,7 +20,8 @@ _TENSOR: Final = re.compile(r"(\w+)\[([^\]]*)\]")
 # The values of any input decide the output's shape.
 _SHAPED_BY_ALL: Final = re.compile(
     r"NonZero|Unique|Compress|NonMaxSuppression|Range|ConstantOfShape|String(Split|Normalizer)"
-    r"|Tokenizer|ImageDecoder|\w+Window|MelWeightMatrix|(Remove|Restore)Padding"
+    r"|Tokenizer|ImageDecoder|\w+Window|MelWeightMatrix|DynamicTimeWarping"
+    r"|(Remove|Restore)Padding"
 )
 # Those of any but the first do.
 _SHAPED_BY_LATER: Final = re.compile(
@@ -47,12 +48,15 @@ def certain_nodes(
         opaque.append(
             bool(_OPAQUE.search(job.operation_type)) or (parent != NO_PARENT and opaque[parent])
         )
+    parents = {entry[2] for entry in entries}
     for index in sorted(range(len(jobs)), key=lambda index: (entries[index][1], -index)):
         job = jobs[index]
         kind, inputs = job.operation_type, _tensors(job, names.INPUT_SHAPES)
         deciding = inputs[1:] if _SHAPED_BY_LATER.fullmatch(kind) else []
         deciding = inputs if _SHAPED_BY_ALL.fullmatch(kind) else deciding
-        if (derived and opaque[index]) or not derived.isdisjoint(deciding):
+        # Which branch was taken, or how many turns, shows only in the nodes of a body.
+        is_hidden = opaque[index] or (holds_subgraph(job) and index not in parents)
+        if (derived and is_hidden) or not derived.isdisjoint(deciding):
             break
         certain.add(index)
         # A body reads tensors that its node does not list.

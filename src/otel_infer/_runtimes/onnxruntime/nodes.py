@@ -68,7 +68,10 @@ class Nodes:
         self._model = model
         self._providers = list(session.get_providers())
         self.schedule = Schedule(must_learn=len(self._providers) > 1)
-        declared = (*session.get_inputs(), *session.get_overridable_initializers())
+        overridable = session.get_overridable_initializers()
+        # A LoRA adapter in a caller's RunOptions feeds these, unseen.
+        self.takes_adapters = bool(overridable)
+        declared = (*session.get_inputs(), *overridable)
         self._of_int64 = {one.name for one in declared if one.type.endswith("(int64)")}
         self._unsized: dict[int, Job] = {}
         self._learned: dict[tuple[Signature, bytes, bytes], tuple[Job, ...]] = {}
@@ -77,13 +80,13 @@ class Nodes:
     def tap(self, options: object, blocking: bool) -> Tap:
         return Tap(self._hook, self._graphs, options, blocking)
 
-    def is_one_run(self, recorded: Recorded) -> bool:
-        """One run executes the nodes of one main graph, each of them once."""
+    def is_one_graph(self, recorded: Recorded, once: bool) -> bool:
+        """Whether the outermost nodes are all of one main graph, and if asked, ran only `once`."""
         parents = (entry[2] for entry in ENTRY.iter_unpack(recorded.entries))
         ids = [id for id, parent in zip(recorded.ids, parents, strict=True) if parent == NO_PARENT]
         ends = (min(ids), max(ids)) if ids else ()  # A graph's ids are consecutive.
         graphs = {self._hook.graph_of(self._graphs, id) for id in ends}
-        return len(set(ids)) == len(ids) and len(graphs) < 2
+        return len(graphs) < 2 and not (once and len(set(ids)) < len(ids))
 
     def known_jobs(self, signature: Signature, recorded: Recorded) -> tuple[Job, ...] | None:
         """If a profile has told of a run like this one."""
@@ -97,7 +100,8 @@ class Nodes:
         """Without shapes and sizes, unless this run's are known."""
         if (known := self.known_jobs(signature, recorded)) is not None:
             return known
-        self.schedule.lacks(signature)
+        if recorded.node_ids and not any(recorded.failed):
+            self.schedule.lacks(signature)
         return tuple([self._unsized.get(id) or self._new_unsized(id) for id in recorded.ids])
 
     def learn(
@@ -131,7 +135,7 @@ class Nodes:
         self._learned[signature, recorded.node_ids, recorded.failed] = tuple(
             own[at] if at in certain else self._unsized[id] for at, id in enumerate(recorded.ids)
         )
-        self.schedule.learned(signature, failed=any(recorded.failed))
+        self.schedule.learned(signature, whole=not any(recorded.failed))
         return own
 
     def _matched(self, recorded: Recorded, profiled: profile.ProfiledRun) -> tuple[Job, ...] | None:

@@ -18,6 +18,7 @@ _MOST_NODES: Final = 12_000  # A long Loop would write a huge profile, and take 
 @dataclass(slots=True)
 class _State:
     due: bool = True
+    learned: bool = False
     profiles: int = 0
     under_way: bool = False
 
@@ -65,19 +66,22 @@ class Schedule:
     def turn_ended(self, signature: Signature, failed: bool) -> None:
         state = self._state(signature)
         state.under_way = False
-        state.profiles -= failed  # Bad requests must not use up the turns that a good one needs.
+        if failed:  # Bad requests must not use up the turns that a good one needs.
+            state.due = False
+            state.profiles -= 1
 
-    def saw(self, signature: Signature, node_count: int) -> None:
+    def saw(self, signature: Signature, node_count: int, failed: bool) -> None:
         self._last_count = node_count
-        if signature not in self._states:
-            self._state(signature)
+        state = self._states.get(signature) or self._state(signature)
+        state.due = state.due or not (failed or state.learned)
 
     def lacks(self, signature: Signature) -> None:
-        """A run was exported without its shapes."""
+        """A run that succeeded was exported without its shapes."""
         self._state(signature).due = True
 
-    def learned(self, signature: Signature, failed: bool) -> None:
-        self._state(signature).due = failed
+    def learned(self, signature: Signature, whole: bool) -> None:
+        state = self._state(signature)
+        state.due, state.learned = False, state.learned or whole
         self._must_learn = False
 
     def forget(self) -> None:

@@ -1,6 +1,5 @@
 """The shapes of a call's inputs. Runs with the same signature can share what a profile told."""
 
-import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -34,10 +33,9 @@ def of_vector(feed_names: Any, feeds: Any) -> Signature:
 
 
 def of_binding(binding: Any) -> Signature:
-    return _signature(_bound[binding].items()) if binding in _bound else None
-
-
-_bound: "weakref.WeakKeyDictionary[Any, dict[str, Shape | None]]" = weakref.WeakKeyDictionary()
+    return (
+        _signature(binding._otel_infer_shapes.items()) if type(binding) is _NotingBinding else None
+    )
 
 
 class _NotingBinding(onnxruntime.IOBinding):  # type: ignore[misc]
@@ -45,11 +43,11 @@ class _NotingBinding(onnxruntime.IOBinding):  # type: ignore[misc]
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
         super().bind_cpu_input(name, arr_on_cpu)
-        _bound[self][name] = _shape_of(arr_on_cpu)
+        self._otel_infer_shapes[name] = _shape_of(arr_on_cpu)
 
     def bind_ortvalue_input(self, name: str, ortvalue: Any) -> None:
         super().bind_ortvalue_input(name, ortvalue)
-        _bound[self][name] = _shape_of(ortvalue)
+        self._otel_infer_shapes[name] = _shape_of(ortvalue)
 
     def bind_input(
         self,
@@ -61,16 +59,16 @@ class _NotingBinding(onnxruntime.IOBinding):  # type: ignore[misc]
         buffer_ptr: int,
     ) -> None:
         super().bind_input(name, device_type, device_id, element_type, shape, buffer_ptr)
-        _bound[self][name] = tuple(map(int, shape))
+        self._otel_infer_shapes[name] = tuple(map(int, shape))
 
     def clear_binding_inputs(self) -> None:
         super().clear_binding_inputs()
-        _bound[self].clear()
+        self._otel_infer_shapes.clear()
 
 
 def noting_shapes(binding: Any) -> Any:
     """Have a new IOBinding note the shapes of its inputs."""
     if type(binding) is onnxruntime.IOBinding:
-        _bound[binding] = {}
+        binding._otel_infer_shapes = {}  # A copy shares them, as it does the native binding.
         binding.__class__ = _NotingBinding
     return binding

@@ -1,0 +1,47 @@
+"""Waiting for a change, in a way that survives a signal handler's exception.
+
+`threading.Condition` takes and drops its lock in Python, so such an exception can leave it held.
+"""
+
+import queue
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+
+class Wakeups:
+    """Change the state under `lock`, then `notify`. Wait without holding it."""
+
+    def __init__(self, lock: Any) -> None:
+        self._lock = lock
+        self._bells: set[queue.SimpleQueue[None]] = set()
+
+    def notify(self) -> None:
+        for bell in self._bells.copy():
+            bell.put(None)
+
+    def wait_for(self, condition: Callable[[], object], seconds: float | None = None) -> bool:
+        if not self._lock._is_owned():
+            return self._wait(condition, seconds)
+        # A signal handler is flushing, on top of code that holds the lock which the worker needs.
+        held = self._lock._release_save()
+        try:
+            return self._wait(condition, seconds)
+        finally:
+            self._lock._acquire_restore(held)
+
+    def _wait(self, condition: Callable[[], object], seconds: float | None) -> bool:
+        deadline = None if seconds is None else time.monotonic() + seconds
+        bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        try:
+            self._bells.add(bell)
+            while not condition():
+                left = None if deadline is None else deadline - time.monotonic()
+                if left is not None and left <= 0:
+                    return False
+                with suppress(queue.Empty):
+                    bell.get(timeout=left)
+            return True
+        finally:
+            self._bells.discard(bell)

@@ -1,0 +1,198 @@
+"""An exception that a signal handler raises reaches the caller, wherever it lands."""
+
+import functools
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+from opentelemetry import trace
+
+import otel_infer as oi
+from support.inference import infer
+from support.models import reshape_model
+from support.processes import python
+
+JOB = oi.Job("a")
+
+STORM = """
+    import random, signal, sys, threading
+    import otel_infer as oi
+    from opentelemetry import trace
+
+    def time_out(number, frame):
+        raised.append(kind())
+        raise raised[0]
+
+    signal.signal(signal.SIGALRM, time_out)
+    chance, job, event = random.Random(0), oi.Job("a"), oi.register_event("e")
+    telemetry = oi.configure(otlp_endpoint=sys.argv[1], chrome_trace=sys.argv[2])
+    {setup}
+    step()
+    assert telemetry.flush(60)
+    for kind in [TimeoutError, KeyboardInterrupt, ValueError, RuntimeError] * 150:
+        raised = []
+        try:
+            signal.setitimer(signal.ITIMER_REAL, chance.uniform(5e-5, 1e-3))
+            while not raised:
+                step()
+        except BaseException as error:
+            assert error is raised[0], error
+        else:
+            raise SystemExit("swallowed")
+        assert not trace.get_current_span().get_span_context().is_valid, "a run is left open"
+    other = threading.Thread(target=step, daemon=True)
+    other.start()
+    other.join(60)
+    assert not other.is_alive(), "a lock is left held"
+    assert telemetry.flush(60)
+    otlp, file = telemetry.stats()["otlp"], telemetry.stats()["chrome_trace"]
+    assert (otlp.pending, otlp.dropped, file.pending, file.dropped) == (0, 0, 0, 0), (otlp, file)
+    print(otlp.exported)
+"""
+STEPS = {
+    "runs": """
+    def step():
+        with telemetry.run("m") as run, run.job(job), event:
+            run.begin(job)
+            run.end(job)
+    """,
+    "flushes": """
+    def step():
+        with telemetry.run("m"):
+            telemetry.stats()
+        telemetry.flush(0)
+    """,
+    "onnxruntime": """
+    import numpy, onnxruntime
+    session = telemetry.instrument(onnxruntime.InferenceSession(sys.argv[3]))
+    options = onnxruntime.RunOptions()
+    def step():
+        session.run(None, {"x": numpy.ones(2, "f"), "shape": numpy.array([2])}, options)
+    """,
+}
+
+
+@pytest.mark.parametrize("steps", STEPS)
+def test_a_storm_of_real_signals(request, native, http, tmp_path, steps):
+    model = ""
+    if steps == "onnxruntime":
+        request.getfixturevalue("step_hook")
+        model = reshape_model(tmp_path / "tiny.onnx")
+    code = STORM.format(setup=STEPS[steps].strip())
+    exported = int(python(code, http.endpoint, tmp_path / "t.json", model).stdout)
+    spans = http.spans
+    assert len(spans) == len({span.span_id for span in spans}) == exported
+    assert all(span.start <= span.end for span in spans)
+
+
+def interrupted_at(count, action):
+    """Runs a handler as the `count`th function of ours begins, or as it has called one in C.
+
+    Those are the places where Python runs real ones. False if there were not so many.
+    """
+    package, left = str(Path(oi.__file__).parent), [count]
+
+    def handler(number, frame):
+        raise TimeoutError
+
+    def watch(frame, happening, _):
+        is_ours = frame.f_code.co_filename.startswith(package)
+        # The pure-Python core cannot guard its own first instruction.
+        if happening in ("call", "c_return") and is_ours and frame.f_code.co_name != "insist":
+            left[0] -= 1
+            if left[0] == 0:
+                handler(signal.SIGALRM, frame)
+
+    previous = signal.signal(signal.SIGUSR1, handler)
+    try:
+        sys.setprofile(watch)
+        try:
+            action()
+        finally:
+            sys.setprofile(None)
+    except TimeoutError:
+        return True
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    assert left[0] > 0, f"swallowed at {count}"
+    return False
+
+
+def test_at_every_point_of_a_run_the_counts_stay_exact(traced):
+    def action():
+        with traced.run("m") as run:
+            began.append(run)
+            with run.job(JOB):
+                run.begin(JOB)
+                run.end(JOB)
+
+    began, count = [], 1
+    traced.telemetry.add_observer(oi.ExecutionObserver())
+    while interrupted_at(count, action):
+        assert not trace.get_current_span().get_span_context().is_valid, count
+        count += 1
+    spans = traced.spans()
+    runs = {span.span_id for span in spans if span.name == "infer m"}
+    assert count > 50
+    assert len({span.span_id for span in spans}) == len(spans)
+    assert runs >= {f"{run.span.get_span_context().span_id:016x}" for run in began}
+    assert all(stats.pending == 0 for stats in traced.telemetry.stats().values())
+
+
+def raise_and_forget(number, frame):
+    del number, frame
+    raise TimeoutError
+
+
+def replace_itself(*_):
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+    raise TimeoutError
+
+
+class Handler:
+    def __call__(self, number, frame):
+        del number, frame
+        raise TimeoutError
+
+
+@pytest.mark.parametrize(
+    "handler", [raise_and_forget, replace_itself, Handler(), functools.partial(raise_and_forget)]
+)
+def test_each_kind_of_handler_is_told_from_a_fault(configure, handler, caplog):
+    class Signalled(oi.ExecutionObserver):
+        def on_run_begin(self, run):
+            if run.model == "signalled":
+                signal.raise_signal(signal.SIGUSR1)
+            raise TimeoutError
+
+    telemetry, previous = configure(), signal.signal(signal.SIGUSR1, handler)
+    telemetry.add_observer(Signalled())
+    try:
+        infer(telemetry, model="faulty")
+        with pytest.raises(TimeoutError):
+            infer(telemetry, model="signalled")
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    assert "Signalled.on_run_begin raised" in caplog.text
+
+
+def test_an_executor_starts_no_further_job(configure):
+    ran, previous = [], signal.signal(signal.SIGUSR1, raise_and_forget)
+    jobs = [
+        oi.CallableJob("first", lambda: signal.raise_signal(signal.SIGUSR1)),
+        oi.CallableJob("second", lambda: ran.append(None)),
+    ]
+    try:
+        with pytest.raises(TimeoutError):
+            oi.LinearExecutor(configure(), "m", jobs).run()
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    assert ran == []
+
+
+def test_a_handler_can_flush_on_top_of_code_that_holds_a_queues_lock(configure, http):
+    telemetry = configure(**http.settings)
+    infer(telemetry)
+    with telemetry._destinations.channels["otlp"]._lock:
+        assert telemetry.flush(60)
