@@ -1,94 +1,111 @@
-"""The bypass in C passes a quiet call straight on, and leaves every other to Python."""
+"""The slot in C answers a module's call by itself, and leaves other readers to Python."""
 
 import gc
-import inspect
 import sys
+import weakref
 from contextvars import ContextVar
-from types import SimpleNamespace
+from types import MethodType, SimpleNamespace
 
 import pytest
 
 from support.needs import need_module
 
 
-class Target:
-    def work(self, *arguments, **keywords):
-        if "fail" in keywords:
-            raise keywords["fail"]
-        return "direct", arguments, keywords
+class Interceptor:
+    bypassable, idle = True, False
+
+    def __call__(self, module):
+        pass
+
+
+def module_call(module):
+    return module.slot
+
+
+def read(module):
+    return "python"
 
 
 @pytest.fixture
 def kind():
-    in_c = need_module("otel_infer._runtimes.torch._bypass", "a C compiler")
-
-    class Before(in_c.Bypass):
-        def __call__(self, *arguments, **keywords):
-            return "python", arguments, keywords
-
-    return Before
+    return need_module("otel_infer._runtimes.torch._bypass", "a C compiler").Slot
 
 
 @pytest.fixture
-def scope():
-    scope = ContextVar("scope")
-    scope.set(SimpleNamespace(quiet=True))
-    return scope
+def rig(kind):
+    interceptors, scope = {}, ContextVar("scope")
+    arguments = (read, None, None, "slot", interceptors, scope, module_call.__code__)
+    module = type("Module", (), {"slot": kind(*arguments), "_call_impl": "own"})()
+    interceptor = interceptors[id(module)] = Interceptor()
+    return SimpleNamespace(**locals())
 
 
+@pytest.mark.parametrize("stored", [None, "compiled"])
 @pytest.mark.parametrize(
-    ("held", "bypassable", "way"),
+    ("quiet", "bypassable", "idle", "answer"),
     [
-        (SimpleNamespace(quiet=True), True, "direct"),
-        (SimpleNamespace(quiet=True), False, "python"),
-        (SimpleNamespace(quiet=False), True, "python"),
-        (None, True, "python"),
+        (True, True, False, None),
+        (True, False, False, "bound"),
+        (False, True, False, "bound"),
+        (None, True, False, "bound"),
+        (None, True, True, "own"),
     ],
 )
-def test_which_way_a_call_goes(kind, scope, held, bypassable, way):
-    target = Target()
-    before = kind(target, "work", scope)
-    before.bypassable = bypassable
-    scope.set(held)
-    assert before(1, two=2) == (way, (1,), {"two": 2})
+def test_what_a_call_is_given(rig, stored, quiet, bypassable, idle, answer):
+    vars(rig.module)["slot"] = stored
+    rig.interceptor.bypassable, rig.interceptor.idle = bypassable, idle
+    rig.scope.set(None if quiet is None else SimpleNamespace(quiet=quiet))
+    bound = MethodType(rig.interceptor, rig.module)
+    assert module_call(rig.module) == (bound if answer == "bound" else stored or answer)
 
 
-def test_a_compiler_still_finds_a_python_function(kind):
-    assert inspect.isfunction(inspect.getattr_static(kind, "__call__"))
+def test_a_stranger_is_intercepted_only_if_all_are(rig):
+    stranger = type(rig.module)()
+    assert module_call(stranger) is None
+    rig.interceptors[0] = Interceptor()
+    assert module_call(stranger) == MethodType(rig.interceptors[0], stranger)
+    assert module_call(rig.module) == MethodType(rig.interceptor, rig.module)
 
 
-def test_the_target_is_held_weakly(kind, scope):
-    before = kind(Target(), "work", scope)
-    assert before.target() is None
-    with pytest.raises(AttributeError, match="work"):
-        before()
+def test_other_readers_and_compilers_get_the_python_getter(rig):
+    slot = type(rig.module).slot
+    assert (rig.module.slot, isinstance(slot, property), slot.fget) == ("python", True, read)
 
 
-def test_misuse_is_refused(kind, scope):
-    target = Target()
-    with pytest.raises(TypeError, match="never initialised"):
-        kind.__new__(kind)()
+def test_misuse_is_refused(kind, rig):
+    with pytest.raises(AttributeError, match="no getter"):
+        kind.__new__(kind).__get__(rig.module)
     with pytest.raises(TypeError, match="already initialised"):
-        kind(target, "work", scope).__init__(target, "work", scope)
-    with pytest.raises(TypeError, match="weak reference"):
-        kind(1, "work", scope)
-    scope.set(1)
+        type(rig.module).slot.__init__(*rig.arguments)
+    with pytest.raises(AttributeError, match="__dict__"):
+        type(rig.module).slot.__get__(1)
+    rig.scope.set(1)
     with pytest.raises(AttributeError, match="quiet"):
-        kind(target, "work", scope)()
+        module_call(rig.module)
 
 
-def test_no_reference_leaks(kind, scope):
-    target, argument, held = Target(), object(), scope.get()
+def test_no_reference_leaks(kind, rig):
+    outer, stored = SimpleNamespace(), object()
+    rig.scope.set(outer)
+    vars(rig.module)["slot"] = stored
 
     def counts():
         gc.collect()
-        return [sys.getrefcount(one) for one in (target, argument, held, scope, kind)]
+        held = (rig.module, vars(rig.module), rig.interceptor, outer, stored, *rig.arguments[4:])
+        return [sys.getrefcount(one) for one in held]
 
     before = counts()
     for number in range(100):
-        held.quiet = number % 2 == 0
-        kind(target, "work", scope)(argument, key=argument)
-        held.quiet = True
-        with pytest.raises(KeyError):
-            kind(target, "work", scope)(argument, fail=KeyError)
+        outer.quiet, rig.interceptor.idle = number % 2 == 0, number % 3 == 0
+        module_call(rig.module)
+        kind(*rig.arguments).__get__(rig.module)
     assert counts() == before
+
+
+def test_a_slot_in_a_cycle_is_collected(kind):
+    holder = Interceptor()
+    holder.slot = kind(read, None, None, "slot", {0: holder}, ContextVar("scope"), read.__code__)
+    watch = weakref.ref(holder)
+    del holder
+    gc.collect()
+    assert watch() is None

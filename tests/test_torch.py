@@ -6,10 +6,12 @@ import gc
 import io
 import pickle
 import re
+import sys
 import threading
 import weakref
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 
@@ -78,6 +80,16 @@ def calling(function):
             return function(x)
 
     return Calling().eval()
+
+
+def frames_of_ours(module, x):
+    files = []
+    sys.setprofile(lambda frame, *_: files.append(frame.f_code.co_filename))
+    try:
+        module(x)
+    finally:
+        sys.setprofile(None)
+    return [file for file in files if file.startswith(oi.__path__[0])]
 
 
 def test_minilm_gives_the_calls_that_hooks_see_and_the_same_bits(captured, minilm):
@@ -167,10 +179,30 @@ def test_a_copy_is_bare_and_runs_its_own_weights(captured, x, duplicate, kind):
     assert b"otel_infer" not in pickle.dumps(model)
 
 
-def test_a_data_parallel_replica_runs_its_own_weights(captured, x):
-    replica = captured.telemetry.instrument(nn.Linear(4, 4))._replicate_for_data_parallel()
-    replica.weight, replica.bias = torch.zeros(4, 4), None
-    assert not replica(x).any()
+def test_zero_code_does_not_adopt_data_parallel_replicas(captured, everything, model, x):
+    model._replicate_for_data_parallel()(x)
+    assert captured.spans == []
+
+
+def test_zero_code_traces_a_module_that_was_compiled_before_it_began(captured, request, model, x):
+    model.compile(backend="eager")
+    request.getfixturevalue("everything")
+    model(x)
+    assert captured.tree() == "infer Sequential"
+
+
+def test_a_module_with_its_own_getattribute_is_traced(captured, x):
+    class Watched(nn.ReLU):
+        def __getattribute__(self, name):
+            return super().__getattribute__(name)
+
+    captured.telemetry.instrument(Watched())(x)
+    assert captured.tree() == "infer Watched"
+
+
+def test_a_class_that_hides_the_slot_is_reported(captured, caplog):
+    captured.telemetry.instrument(type("Hiding", (nn.ReLU,), {"_compiled_call_impl": None})())
+    assert "calls of Hiding are not traced" in caplog.text
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
@@ -359,6 +391,16 @@ class TestCompile:
                 assert len(graphs) == 1
         assert captured.tree() == "infer Net\ninfer Net\n  first\n  rest\ninfer Net"
 
+    def test_a_bystander_with_hooks_is_compiled_once_as_others_come_and_go(self, captured, net, x):
+        graphs, other = [], captured.telemetry.instrument(nn.ReLU())
+        net.rest.register_forward_hook(lambda *_: None)
+        net.first.compile(backend="eager")
+        net.compile(backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+        for change in (captured.telemetry.uninstrument, captured.telemetry.instrument) * 2:
+            net(x)
+            change(other)
+        assert (len(graphs), captured.spans) == (1, [])
+
     def test_many_models_do_not_share_a_recompile_limit(self, captured, x):
         for number in range(12):
             scope = {}
@@ -408,14 +450,27 @@ def test_an_instrumented_stranger_is_a_run_within_one_without_detail(model, x):
     assert captured.tree() == "infer Calling\n  infer Sequential"
 
 
-def test_submodules_of_a_run_without_detail_never_enter_python(native, model, x, monkeypatch):
-    from otel_infer._runtimes.torch import calls
+@pytest.mark.parametrize("automatic", [False, True])
+def test_submodules_of_a_run_without_detail_never_enter_python(native, model, x, automatic):
+    from otel_infer._runtimes.torch.adapter import instrument_all
 
     entered = []
-    monkeypatch.setattr(calls, "is_inlining", lambda: entered.append(None))
-    with testing.capture(oi.Detail(ratio=0)) as captured:
-        captured.telemetry.instrument(model)(x)
-    assert len(entered) == 1
+    parent = calling(lambda x: entered.extend(frames_of_ours(model, x)))
+    parent.child = model
+    with testing.capture(oi.Detail(ratio=0)) as captured, ExitStack() as stack:
+        if automatic:
+            stack.callback(instrument_all(captured.telemetry._host))
+        else:
+            captured.telemetry.instrument(parent)
+        parent(x)
+    assert (entered, captured.tree()) == ([], "infer Calling")
+
+
+def test_modules_that_are_not_instrumented_never_enter_python(native, captured, model, x):
+    captured.telemetry.instrument(model)
+    assert frames_of_ours(model, x)
+    assert not frames_of_ours(copy.deepcopy(model), x)
+    assert not frames_of_ours(captured.telemetry.uninstrument(model), x)
 
 
 def test_a_task_that_outlives_a_call_traces_what_it_calls(model, x):
@@ -438,12 +493,6 @@ def test_the_manuals_examples_run(tmp_path):
     python("\n".join(examples), cwd=tmp_path)
     trace = (tmp_path / "trace.json").read_text()
     assert all(name in trace for name in ("infer mlp", "ReLU", "subgraph 0"))
-
-
-def test_a_shallow_copy_of_an_lstm_runs_itself(captured):
-    twin = copy.copy(captured.telemetry.instrument(nn.LSTM(4, 4)))
-    twin.batch_first = True
-    assert twin(torch.ones(2, 1, 4))[1][0].shape == (1, 2, 4)
 
 
 def test_a_module_compiled_with_our_backend_can_be_copied(captured, x):

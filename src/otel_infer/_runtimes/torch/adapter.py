@@ -1,9 +1,7 @@
-"""Puts interceptors into a module and its submodules, and takes them out again."""
+"""Points the interceptors of a module and its submodules at a model, and away again."""
 
-import functools
 import os
 import threading
-import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, Final
@@ -11,13 +9,11 @@ from typing import Any, Final
 import torch
 
 from otel_infer._adapters import Host, Options
-from otel_infer._runtimes.torch.calls import Automatic, Interceptor, Model, Site, call_unknown
-
-_SLOT: Final = "_compiled_call_impl"
+from otel_infer._runtimes.torch import slot
+from otel_infer._runtimes.torch.calls import SLOT, Automatic, Interceptor, Model, Site
+from otel_infer._util.log import warn
 
 _lock: Final = threading.RLock()
-_models: Final[weakref.WeakSet[Model]] = weakref.WeakSet()
-_replaced_methods: Final[dict[str, tuple[Any, Any]]] = {}  # by name: PyTorch's, and ours
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
@@ -40,10 +36,9 @@ def instrument(host: Host, module: Any, options: Options) -> None:
 def uninstrument(module: Any) -> None:
     """A submodule that another instrumented module holds stays a job of that one."""
     with _lock:
-        interceptor = vars(module).get(_SLOT)
-        if isinstance(interceptor, Interceptor) and interceptor.model is not None:
+        interceptor = slot.interceptors.get(id(module))
+        if interceptor is not None and interceptor.model is not None:
             _detach(interceptor.model)
-        _restore_methods_if_unused()
 
 
 def instrument_all(host: Host) -> Callable[[], None]:
@@ -52,7 +47,7 @@ def instrument_all(host: Host) -> Callable[[], None]:
     def adopt(module: Any) -> Model:
         with _lock:
             # Another thread's first call may have come just before.
-            if (model := _interceptor_of(module).model) is None:
+            if (model := slot.interceptor_of(module).model) is None:
                 model = Model(host, _type_of(module), synchronize=False, automatic=True)
                 _attach(module, model, None)
             return model
@@ -61,18 +56,19 @@ def instrument_all(host: Host) -> Callable[[], None]:
         with _lock:
             if Automatic.adopt is adopt:
                 Automatic.adopt = None
-                setattr(torch.nn.Module, _SLOT, None)
-            for model in list(_models):
-                if model.automatic and model.host is host:
+            for interceptor in slot.interceptors.copy().values():
+                model = interceptor.model
+                if model is not None and model.automatic and model.host is host:
                     _detach(model)
-            _restore_methods_if_unused()
+                _settle(interceptor)
 
     with _lock:
         Automatic.adopt = adopt
         # A global hook would make `torch.compile` warn, and replacing `__call__` would change
-        # how it traces. An interceptor, being in the instance, hides this default.
-        setattr(torch.nn.Module, _SLOT, call_unknown)
-        _replace_methods()
+        # how it traces.
+        slot.intercept_strangers()
+        for interceptor in slot.interceptors.copy().values():
+            _settle(interceptor)
     return undo
 
 
@@ -81,43 +77,32 @@ def _attach(module: Any, model: Model, depth: int | None) -> None:
         (each, Site(path or model.name, _type_of(each))) for path, each in _walk(module, depth)
     ]
     with _lock:
-        _replace_methods()
         for each, site in places:
-            interceptor = _interceptor_of(each)
-            interceptor.users.add(model)
+            interceptor = slot.interceptor_of(each)
             model.sites[interceptor] = site
-        root = _interceptor_of(module)
-        previous = root.model
-        root.direct(root.compiled, model)
-        _models.add(model)
+            interceptor.users.add(model)
+            _settle(interceptor)
+        root = slot.interceptor_of(module)
+        root.bypassable = False
+        previous, root.model = root.model, model
         if previous is not None:
             _detach(previous)
+    for each, _ in places:
+        if slot.is_hidden_from(each):
+            kind = type(each).__name__
+            warn("calls of %s are not traced: the class defines %s", kind, SLOT, topic=kind)
 
 
 def _detach(model: Model) -> None:
-    _models.discard(model)
     for interceptor in model.sites:
         interceptor.users.discard(model)
         if interceptor.model is model:
-            interceptor.direct(interceptor.compiled, None)
-        module = interceptor.target()
-        if module is None or interceptor.users or vars(module).get(_SLOT) is not interceptor:
-            continue
-        if interceptor.compiled is None:
-            del vars(module)[_SLOT]
-        else:
-            vars(module)[_SLOT] = interceptor.compiled
+            interceptor.model = None
+        _settle(interceptor)
 
 
-def _interceptor_of(module: Any) -> Interceptor:
-    # Through `vars`, since compiled and scripted modules pass attributes on to what they wrap.
-    found = vars(module).get(_SLOT)
-    if isinstance(found, Interceptor):
-        if found.target() is module:
-            return found
-        found = None  # It came with a copy of another module's `__dict__`.
-    interceptor = vars(module)[_SLOT] = Interceptor(module, found)
-    return interceptor
+def _settle(interceptor: Interceptor) -> None:
+    interceptor.idle = not interceptor.users and Automatic.adopt is None
 
 
 def _walk(root: Any, depth: int | None) -> Iterator[tuple[str, Any]]:
@@ -147,63 +132,3 @@ def _type_of(module: Any) -> str:
     inner = dict(module._modules.items()).get("_orig_mod", module)
     scripted = isinstance(inner, torch.jit.ScriptModule)
     return (scripted and getattr(inner, "original_name", "")) or type(inner).__name__
-
-
-def _replace_methods() -> None:
-    """Some methods of `Module` assume that the slot is theirs alone."""
-    for name, wrap in (
-        ("compile", _keeping_ours),
-        ("_replicate_for_data_parallel", _without_ours),
-        ("__setstate__", _restoring_bare),
-    ):
-        if name not in _replaced_methods:
-            original = getattr(torch.nn.Module, name)
-            ours = functools.wraps(original)(wrap(original))
-            _replaced_methods[name] = original, ours
-            setattr(torch.nn.Module, name, ours)
-
-
-def _restore_methods_if_unused() -> None:
-    if _models or Automatic.adopt is not None:
-        return
-    for name, (original, ours) in list(_replaced_methods.items()):
-        if getattr(torch.nn.Module, name) is ours:
-            setattr(torch.nn.Module, name, original)
-            del _replaced_methods[name]
-
-
-def _keeping_ours(compile_in_place: Callable[..., None]) -> Callable[..., Any]:
-    def compile(module: Any, /, *args: Any, **kwargs: Any) -> None:
-        before = vars(module).get(_SLOT)
-        compile_in_place(module, *args, **kwargs)
-        with _lock:
-            if isinstance(before, Interceptor):
-                before.direct(vars(module)[_SLOT], before.model)
-                vars(module)[_SLOT] = before
-            elif Automatic.adopt is not None:
-                _interceptor_of(module)
-
-    return compile
-
-
-def _without_ours(replicate: Callable[[Any], Any]) -> Callable[..., Any]:
-    def replicate_bare(module: Any) -> Any:
-        # With the original's interceptor, a replica would run the original, on the wrong GPU.
-        replica = replicate(module)
-        if isinstance(found := vars(replica).get(_SLOT), Interceptor):
-            vars(replica)[_SLOT] = found.compiled
-        elif found is None and Automatic.adopt is not None:
-            vars(replica)[_SLOT] = None  # Or each new replica would be adopted.
-        return replica
-
-    return replicate_bare
-
-
-def _restoring_bare(restore: Callable[[Any, Any], None]) -> Callable[..., Any]:
-    def restore_bare(module: Any, state: Any) -> None:
-        # A shallow copy of an LSTM would share the interceptor, and so run the original.
-        restore(module, state)
-        if isinstance(vars(module).get(_SLOT), Interceptor):
-            del vars(module)[_SLOT]
-
-    return restore_bare

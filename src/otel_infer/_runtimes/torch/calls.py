@@ -6,25 +6,30 @@ from contextvars import ContextVar
 from itertools import chain
 from typing import Any, Final
 
+import torch
+
 from otel_infer._adapters import Host, Run, RunRequest
 from otel_infer._model import attributes as names
 from otel_infer._model.jobs import Job
 from otel_infer._runtimes.torch import devices
-from otel_infer._runtimes.torch.bypass import Bypass
 from otel_infer._runtimes.torch.devices import CPU, device_among
 from otel_infer._runtimes.torch.dynamo import (
+    current_callback,
     is_capturing,
-    is_inlining,
     never_compiled,
     swap_callback,
 )
 from otel_infer._util.log import warn
 
 RUNTIME: Final = "pytorch"
+SLOT: Final = "_compiled_call_impl"  # where `module.compile()` stores what it makes
 
 Call = Callable[..., Any]
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
+
+# A wrapper can answer `module.__dict__` with that of the module it wraps.
+own_state: Final[Callable[[Any], dict[str, Any]]] = vars(torch.nn.Module)["__dict__"].__get__
 
 
 class Site:
@@ -80,65 +85,36 @@ class Automatic:
     adopt: Callable[[Any], Model] | None = None
 
 
-class Interceptor(Bypass):
-    """Sits in a module's `_compiled_call_impl`, which `Module.__call__` prefers when it is set.
+class Interceptor:
+    """What is known of one module. It cannot run that module: each call brings its own."""
 
-    Hooks would switch off fused paths, and a wrapped `forward` would make copies of the module
-    run the original's weights.
-    """
+    __slots__ = ("_watch", "bypassable", "idle", "model", "users")
 
-    __slots__ = ("compiled", "model", "users")
-
-    def __init__(self, module: Any, compiled: Call | None) -> None:
-        # Weak, so that dropping a model frees its weights without waiting for the collector.
-        super().__init__(module, "_call_impl", outermost)
+    def __init__(self, watch: object) -> None:
+        self._watch = watch  # kept alive, so that it removes this when the module dies
+        self.model: Model | None = None  # set if the module is itself instrumented
         self.users: weakref.WeakSet[Model] = weakref.WeakSet()
-        self.direct(compiled, None)
-
-    def direct(self, compiled: Call | None, model: Model | None) -> None:
-        self.compiled = compiled  # what `module.compile()` made
-        self.model = model  # set if this module is itself instrumented
-        self.bypassable = compiled is None and model is None
-
-    def __reduce__(self) -> tuple[type[None], tuple[()]]:
-        # `Module` leaves the slot out of copies, but LSTM and GraphModule, for two, do not.
-        return type(None), ()
+        self.bypassable = True  # whether a run without jobs may leave this out
+        self.idle = False  # whether every call may
 
     @never_compiled
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        module: Any = self.target()
-        call = module._call_impl if self.compiled is None else self.compiled
-        if is_inlining():
-            return call(*args, **kwargs)
+    def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        call = own_state(module).get(SLOT)
+        if call is None:
+            call = module._call_impl
         outer = outermost.get()
         if outer is None or outer.ended:
             return call_outermost(module, self.model, call, args, kwargs)
-        if self.model is None and outer.quiet:
-            return call(*args, **kwargs)
         site = None if outer.model is None else outer.model.sites.get(self)
         if site is None:
             # Zero-code mode traces only what is outermost.
-            if self.model is not None and not self.model.automatic:
-                return call_outermost(module, self.model, call, args, kwargs)
-        elif not outer.quiet:
-            callback = swap_callback(None)
-            if callback is None:
-                device = _device_of_call(module, args, outer.device)
-                return call_timed(outer, site, device, call, args, kwargs)
-            # Between two compiled subgraphs, where only the compile backend makes jobs.
-            swap_callback(callback)
+            if (model := self.model) is not None and not model.automatic:
+                return call_outermost(module, model, call, args, kwargs)
+        # With a callback, this is between two subgraphs, where only the compile backend makes jobs.
+        elif not outer.quiet and current_callback() is None:
+            device = _device_of_call(module, args, outer.device)
+            return call_timed(outer, site, device, call, args, kwargs)
         return call(*args, **kwargs)
-
-
-@never_compiled
-def call_unknown(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """In zero-code mode, a method of `Module` that stands in where there is no interceptor."""
-    if is_inlining():
-        return module._call_impl(*args, **kwargs)
-    outer = outermost.get()
-    if outer is None or outer.ended:
-        return call_outermost(module, None, module._call_impl, args, kwargs)
-    return module._call_impl(*args, **kwargs)
 
 
 @never_compiled
@@ -147,8 +123,9 @@ def call_outermost(
 ) -> Any:
     if model is None and Automatic.adopt is None:
         return call(*args, **kwargs)
-    callback = swap_callback(None)
+    callback = current_callback()
     try:
+        swap_callback(None)
         outer = _prepare(module, model, args, kwargs)
         if outer.model is None:
             return _call_within(outer, callback, call, args, kwargs)
@@ -170,7 +147,7 @@ def call_outermost(
 
 def _prepare(module: Any, model: Model | None, args: Arguments, kwargs: Keywords) -> Outermost:
     try:
-        if is_capturing() or ((model is None or model.automatic) and module.training):
+        if is_capturing() or ((model is None or model.automatic) and _is_passed_over(module)):
             return Outermost(None)
         if model is None and (adopt := Automatic.adopt) is not None:
             model = adopt(module)
@@ -184,6 +161,11 @@ def _prepare(module: Any, model: Model | None, args: Arguments, kwargs: Keywords
         warn("a call of %s could not be traced", type(module).__name__, traceback=True)
         return Outermost(None)
     return outer
+
+
+def _is_passed_over(module: Any) -> bool:
+    """By zero-code mode. `DataParallel` makes new replicas for every call."""
+    return bool(module.training) or "_is_replica" in own_state(module)
 
 
 def _device_of_weights(module: Any) -> Any:
@@ -200,14 +182,18 @@ def _device_of_weights(module: Any) -> Any:
 def _call_within(
     outer: Outermost, callback: object, call: Call, args: Arguments, kwargs: Keywords
 ) -> Any:
-    token = outermost.set(outer)
+    # A signal's exception can follow any call, and would lose a token on its way to a variable.
+    before = outermost.get()
     try:
+        outermost.set(outer)
         swap_callback(callback)
         return call(*args, **kwargs)
     finally:
-        swap_callback(None)
         outer.ended, outer.quiet = True, False
-        outermost.reset(token)
+        try:
+            swap_callback(None)
+        finally:
+            outermost.set(before)
 
 
 def _device_of_call(module: Any, args: Arguments, default: Any) -> Any:
@@ -228,8 +214,8 @@ def call_timed(
         waited = outer.waits and devices.is_asynchronous(device) and devices.wait_for(device)
         job = site.job(device, waited)
     run = outer.run
-    run.begin(job)
     try:
+        run.begin(job)
         output = call(*args, **kwargs)
         if waited and not devices.wait_for(device):
             run.set_job_attribute(job, names.TIME_KIND, names.LAUNCH_TIME)

@@ -62,7 +62,7 @@ def _function_being_compiled() -> str:
     try:
         translator = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
         return str(translator.f_code.co_name)
-    except Exception:
+    except AttributeError:  # These names are private, and no frame may be being compiled.
         return "compiled"
 
 

@@ -30,6 +30,24 @@ def never_compiled(function: Function) -> Function:
     return function
 
 
+@never_compiled
+def _callback_by_swapping() -> object:
+    found: list[object] = []
+    try:
+        # One step in C, so that no signal's exception can lose what the swap returns.
+        found.extend(map(swap_callback, (None,)))
+        return found[0]
+    finally:
+        if found and found[0] is not None:
+            swap_callback(found[0])
+
+
+# Older releases cannot read the callback without setting it.
+current_callback: Final[Callable[[], object]] = getattr(
+    _frames, "get_eval_frame_callback", _callback_by_swapping
+)
+
+
 def is_capturing() -> bool:
     """Whether a call only builds a graph, as under `torch.export` or `torch.jit.trace`."""
     return bool(torch.compiler.is_compiling() or torch.jit.is_tracing())

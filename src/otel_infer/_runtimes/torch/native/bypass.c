@@ -1,137 +1,168 @@
-/* Passes a call on without entering Python. bypass.py documents it. */
+/* A property that gives the usual answers of `_read` in slot.py without entering Python.
+ * It is a subclass of `property`, whose Python getter is all that Dynamo can see through. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
-#include <structmember.h>
-
-static PyTypeObject BypassType;
 
 typedef struct {
-    PyObject_HEAD
-    PyObject *target, *method, *scope, *quiet_name, *call_name;
-    char bypassable;
-} Bypass;
+    PyObject *name, *interceptors, *scope, *module_call;
+} State;
 
-static int Bypass_init(Bypass *self, PyObject *args, PyObject *Py_UNUSED(keywords))
+static PyObject *strangers, *bypassable_name, *quiet_name, *idle_name, *call_impl_name;
+
+/* It follows the fields of `property`, whose struct is private. */
+static State *state_of(PyObject *self)
 {
-    PyObject *target, *method, *scope;
-    if (!PyArg_ParseTuple(args, "OUO!", &target, &method, &PyContextVar_Type, &scope))
+    return (State *)((char *)self + PyProperty_Type.tp_basicsize);
+}
+
+static int Slot_init(PyObject *self, PyObject *args, PyObject *Py_UNUSED(keywords))
+{
+    PyObject *read, *write, *delete, *name, *interceptors, *scope, *module_call;
+    if (!PyArg_ParseTuple(args, "OOOUO!O!O!", &read, &write, &delete, &name, &PyDict_Type,
+                          &interceptors, &PyContextVar_Type, &scope, &PyCode_Type, &module_call))
         return -1;
-    if (self->target != NULL) {
-        PyErr_SetString(PyExc_TypeError, "the bypass is already initialised");
+    State *state = state_of(self);
+    if (state->name != NULL) {
+        PyErr_SetString(PyExc_TypeError, "the slot is already initialised");
         return -1;
     }
-    Py_XSETREF(self->method, Py_NewRef(method));
-    Py_XSETREF(self->scope, Py_NewRef(scope));
-    Py_XSETREF(self->quiet_name, PyUnicode_InternFromString("quiet"));
-    Py_XSETREF(self->call_name, PyUnicode_InternFromString("__call__"));
-    if (self->quiet_name == NULL || self->call_name == NULL)
+    /* Given no docstring, `property` would copy the getter's to a __dict__, which this lacks. */
+    PyObject *for_base = Py_BuildValue("OOOs", read, write, delete, "");
+    int failed = for_base == NULL || PyProperty_Type.tp_init(self, for_base, NULL) < 0;
+    Py_XDECREF(for_base);
+    if (failed)
         return -1;
-    self->target = PyWeakref_NewRef(target, NULL);
-    self->bypassable = 1;
-    return self->target == NULL ? -1 : 0;
-}
-
-/* 1, 0, or -1 on an error. */
-static int is_quiet(Bypass *self)
-{
-    PyObject *held;
-    if (PyContextVar_Get(self->scope, Py_None, &held) < 0)
-        return -1;
-    PyObject *quiet = held == Py_None ? Py_NewRef(held) : PyObject_GetAttr(held, self->quiet_name);
-    Py_DECREF(held);
-    int answer = quiet == NULL ? -1 : quiet == Py_True;
-    Py_XDECREF(quiet);
-    return answer;
-}
-
-/* A new reference to the target, or to None. */
-static PyObject *target_of(Bypass *self)
-{
-#if PY_VERSION_HEX >= 0x030D0000
-    PyObject *target;
-    return PyWeakref_GetRef(self->target, &target) == 0 ? Py_NewRef(Py_None) : target;
-#else
-    return Py_NewRef(PyWeakref_GET_OBJECT(self->target));
-#endif
-}
-
-static PyObject *Bypass_call(Bypass *self, PyObject *args, PyObject *keywords)
-{
-    if (self->target == NULL) {
-        PyErr_SetString(PyExc_TypeError, "the bypass was never initialised");
-        return NULL;
-    }
-    int quiet = self->bypassable ? is_quiet(self) : 0;
-    if (quiet < 0)
-        return NULL;
-    PyObject *owner = quiet ? target_of(self) : Py_NewRef(self);
-    if (owner == NULL)
-        return NULL;
-    PyObject *method = PyObject_GetAttr(owner, quiet ? self->method : self->call_name);
-    PyObject *result = method == NULL ? NULL : PyObject_Call(method, args, keywords);
-    Py_XDECREF(method);
-    Py_DECREF(owner);
-    return result;
-}
-
-/* Calls go by this slot, while whoever looks up `__call__` still finds the subclass's. */
-static PyObject *Bypass_init_subclass(PyObject *subclass, PyObject *Py_UNUSED(none))
-{
-    if (subclass != (PyObject *)&BypassType)
-        ((PyTypeObject *)subclass)->tp_call = (ternaryfunc)Bypass_call;
-    Py_RETURN_NONE;
-}
-
-/* There is no tp_clear: the members never change, so a cycle can be broken at another object. */
-static int Bypass_traverse(Bypass *self, visitproc visit, void *arg)
-{
-    Py_VISIT(self->target);
-    Py_VISIT(self->method);
-    Py_VISIT(self->scope);
+    *state = (State){Py_NewRef(name), Py_NewRef(interceptors), Py_NewRef(scope),
+                     Py_NewRef(module_call)};
     return 0;
 }
 
-static void Bypass_dealloc(Bypass *self)
+/* 1, 0, or -1 on an error, as are the next two. */
+static int flag(PyObject *owner, PyObject *name)
 {
-    PyObject_GC_UnTrack(self);
-    Py_XDECREF(self->target);
-    Py_XDECREF(self->method);
-    Py_XDECREF(self->scope);
-    Py_XDECREF(self->quiet_name);
-    Py_XDECREF(self->call_name);
-    Py_TYPE(self)->tp_free(self);
+    PyObject *value = PyObject_GetAttr(owner, name);
+    int answer = value == NULL ? -1 : value == Py_True;
+    Py_XDECREF(value);
+    return answer;
 }
 
-static PyMethodDef methods[] = {
-    {"__init_subclass__", Bypass_init_subclass, METH_NOARGS | METH_CLASS, NULL},
-    {NULL, NULL, 0, NULL},
-};
+static int is_bypassed(State *state, PyObject *interceptor)
+{
+    PyObject *outer;
+    if (PyContextVar_Get(state->scope, Py_None, &outer) < 0)
+        return -1;
+    int quiet = outer == Py_None ? 0 : flag(outer, quiet_name);
+    Py_DECREF(outer);
+    return quiet == 1 ? flag(interceptor, bypassable_name) : quiet;
+}
 
-static PyMemberDef members[] = {
-    {"target", T_OBJECT_EX, offsetof(Bypass, target), READONLY, NULL},
-    {"bypassable", T_BOOL, offsetof(Bypass, bypassable), 0, NULL},
-    {NULL, 0, 0, 0, NULL},
-};
+static int is_read_by_module_call(State *state)
+{
+    PyFrameObject *reader = PyEval_GetFrame();
+    if (reader == NULL)
+        return 0;
+    PyObject *code = (PyObject *)PyFrame_GetCode(reader);
+    int answer = code == state->module_call;
+    Py_DECREF(code);
+    return answer;
+}
 
-static PyTypeObject BypassType = {
+/* A new reference to the value, or to None. NULL on an error. */
+static PyObject *lookup(PyObject *dict, PyObject *key)
+{
+    PyObject *value = PyDict_GetItemWithError(dict, key);
+    return value == NULL && PyErr_Occurred() ? NULL : Py_NewRef(value == NULL ? Py_None : value);
+}
+
+static PyObject *stored_in(State *state, PyObject *module)
+{
+    PyObject *dict = PyObject_GenericGetDict(module, NULL);
+    PyObject *stored = dict == NULL ? NULL : lookup(dict, state->name);
+    Py_XDECREF(dict);
+    return stored;
+}
+
+static PyObject *interceptor_of(State *state, PyObject *module)
+{
+    PyObject *id = PyLong_FromVoidPtr(module);
+    PyObject *own = id == NULL ? NULL : lookup(state->interceptors, id);
+    Py_XDECREF(id);
+    if (own != Py_None)
+        return own;
+    Py_DECREF(own);
+    return lookup(state->interceptors, strangers);
+}
+
+static PyObject *answer_with(PyObject *self, PyObject *module, PyObject *interceptor)
+{
+    State *state = state_of(self);
+    int bypassed = interceptor == Py_None ? 1 : is_bypassed(state, interceptor);
+    if (bypassed)
+        return bypassed < 0 ? NULL : stored_in(state, module);
+    if (!is_read_by_module_call(state))
+        return PyProperty_Type.tp_descr_get(self, module, NULL);
+    int idle = flag(interceptor, idle_name);
+    if (idle != 1)
+        return idle < 0 ? NULL : PyMethod_New(interceptor, module);
+    PyObject *stored = stored_in(state, module);
+    if (stored != Py_None)
+        return stored;
+    Py_DECREF(stored);
+    return PyObject_GetAttr(module, call_impl_name);
+}
+
+static PyObject *Slot_get(PyObject *self, PyObject *module, PyObject *type)
+{
+    if (module == NULL || module == Py_None || state_of(self)->name == NULL)
+        return PyProperty_Type.tp_descr_get(self, module, type);
+    PyObject *interceptor = interceptor_of(state_of(self), module);
+    PyObject *answer = interceptor == NULL ? NULL : answer_with(self, module, interceptor);
+    Py_XDECREF(interceptor);
+    return answer;
+}
+
+/* There is no tp_clear: the state never changes, so a cycle can be broken at another object. */
+static int Slot_traverse(PyObject *self, visitproc visit, void *arg)
+{
+    Py_VISIT(state_of(self)->interceptors);
+    Py_VISIT(state_of(self)->scope);
+    return PyProperty_Type.tp_traverse(self, visit, arg);
+}
+
+static void Slot_dealloc(PyObject *self)
+{
+    State state = *state_of(self);
+    PyProperty_Type.tp_dealloc(self);
+    Py_XDECREF(state.name);
+    Py_XDECREF(state.interceptors);
+    Py_XDECREF(state.scope);
+    Py_XDECREF(state.module_call);
+}
+
+static PyTypeObject SlotType = {
     PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "otel_infer._runtimes.torch._bypass.Bypass",
-    .tp_basicsize = sizeof(Bypass),
-    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC,
-    .tp_new = PyType_GenericNew,
-    .tp_init = (initproc)Bypass_init,
-    .tp_traverse = (traverseproc)Bypass_traverse,
-    .tp_dealloc = (destructor)Bypass_dealloc,
-    .tp_methods = methods,
-    .tp_members = members,
+    .tp_name = "otel_infer._runtimes.torch._bypass.Slot",
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
+    .tp_init = Slot_init,
+    .tp_descr_get = Slot_get,
+    .tp_traverse = Slot_traverse,
+    .tp_dealloc = Slot_dealloc,
 };
 
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_bypass", .m_size = -1};
 
 PyMODINIT_FUNC PyInit__bypass(void)
 {
+    SlotType.tp_base = &PyProperty_Type;
+    SlotType.tp_basicsize = PyProperty_Type.tp_basicsize + (Py_ssize_t)sizeof(State);
+    if (!(strangers = PyLong_FromLong(0)) ||
+        !(bypassable_name = PyUnicode_InternFromString("bypassable")) ||
+        !(quiet_name = PyUnicode_InternFromString("quiet")) ||
+        !(idle_name = PyUnicode_InternFromString("idle")) ||
+        !(call_impl_name = PyUnicode_InternFromString("_call_impl")))
+        return NULL;
     PyObject *module = PyModule_Create(&definition);
-    if (module != NULL && PyModule_AddType(module, &BypassType) < 0)
+    if (module != NULL && PyModule_AddType(module, &SlotType) < 0)
         Py_CLEAR(module);
     return module;
 }
