@@ -58,7 +58,8 @@ def _install() -> None:
         setattr(torch.nn.Module, SLOT, _property)
 
 
-@torch.jit.unused  # TorchScript would compile a module's properties.
+# Or TorchScript would compile it, as a property of the module.
+@torch.jit.unused  # type: ignore[untyped-decorator]
 @never_compiled
 def _read(module: Any) -> Any:
     """The specification of native/bypass.c, and all that Dynamo sees of us."""
