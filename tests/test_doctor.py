@@ -5,7 +5,7 @@ import pytest
 
 from support.models import need_onnx
 from support.network import Tls
-from support.processes import cli, error_line
+from support.processes import DATA, cli, error_line
 from support.receivers import GrpcReceiver, HttpReceiver, free_port
 from support.spans import tree
 
@@ -96,6 +96,8 @@ def test_tls_that_is_missing_untrusted_or_one_sided(kind, tmp_path):
         ({"OTEL_EXPORTER_OTLP_ENDPOINT": ""}, "no endpoint is set"),
         ({"OTEL_SDK_DISABLED": "true"}, "OTEL_SDK_DISABLED turns everything off"),
         ({"OTEL_TRACES_EXPORTER": "none"}, "OTEL_TRACES_EXPORTER is none"),
+        ({"OTEL_TRACES_EXPORTER": "console"}, "console, which leaves OTLP out"),
+        ({"OTEL_EXPORTER_OTLP_ENDPOINT": "x"}, "OTEL_EXPORTER_OTLP_ENDPOINT cannot be used"),
         ({"OTEL_TRACES_SAMPLER": "always_off"}, "OTEL_TRACES_SAMPLER would have dropped"),
     ],
 )
@@ -104,6 +106,35 @@ def test_settings_that_send_nothing(http, variables, said):
         "doctor", env={"OTEL_EXPORTER_OTLP_ENDPOINT": http.endpoint, **variables}, check=False
     )
     assert (result.returncode, said in result.stdout) == (1, True)
+
+
+def test_it_lists_what_is_ignored_and_sends_as_a_service_would(http):
+    variables = {
+        "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{free_port()}",
+        "OTEL_EXPORTER_OTLP_HEADERS": "x-key=s3cret",
+        "OTEL_EXPORTER_OTLP_COMPRESSION": "zstd",
+        "OTEL_EXPORTER_OTLP_TIMEOUT": "120",
+        "OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT": "many",
+    }
+    options = ["--otlp-endpoint", http.endpoint, "--otlp-protocol", "http/json"]
+    output = cli("doctor", *options, env=variables).stdout
+    settings, ignored, *_ = output.split("\n\n")
+    assert re.search(r"otlp_timeout +0.12 s, or 120 s once a request has timed out", settings)
+    assert re.search(r"otlp_compression +none  \(default\)", settings)
+    assert "COUNT_LIMIT" not in settings
+    assert re.findall(r"OTEL_\w+_(\w+) +(\w+ \w+ \w+ \w+)", ignored) == [
+        ("COMPRESSION", "expected gzip or deflate"),
+        ("LIMIT", "expected a whole number"),
+        ("HEADERS", "it is for another"),
+    ]
+    assert tree(http.spans) == ["infer doctor", "  check"]
+    assert not any("x-key" in headers for headers in http.headers)
+
+
+def test_send_says_why_a_standard_endpoint_is_not_used(http):
+    variables = {"OTEL_EXPORTER_OTLP_ENDPOINT": http.endpoint, "OTEL_TRACES_EXPORTER": "console"}
+    trace = DATA / "formats" / "trace-1.json"
+    assert "leaves OTLP out" in error_line("send", trace, env=variables)
 
 
 def test_a_bad_variable_is_named():

@@ -83,6 +83,46 @@ def test_a_partial_success_is_counted_and_never_retried(configure, receiver, cap
     assert "too old" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("body", "rejected"),
+    [
+        (b"{}", 0),
+        (b'\n{"partialSuccess": {}, "took": 3}', 0),
+        (b'{"partialSuccess": true}', 0),
+        (b"null", 0),
+        (b'["ok"]', 0),
+        (b"OK\n", 0),
+        (b'{"partialSuccess": {"rejectedSpans": "1", "errorMessage": "too old"}}', 1),
+        (b'{"partial_success": {"rejected_spans": 1, "error_message": "too old"}}', 1),
+    ],
+)
+def test_a_success_need_not_be_in_protobuf(configure, http, caplog, body, rejected):
+    answer(http, body)
+    telemetry = configure(**http.settings)
+    infer(telemetry)
+    assert telemetry.flush() == (not rejected)
+    assert telemetry.stats()["otlp"] == oi.Stats(exported=2 - rejected, dropped=rejected)
+    assert caplog.text.count("too old") == rejected
+
+
+def test_a_refusal_in_json_is_quoted(configure, http, caplog):
+    http.script.append(lambda request: request.reply(400, b'{"code": 3, "message": "no tenant"}'))
+    telemetry = configure(**http.settings)
+    infer(telemetry)
+    assert not telemetry.flush()
+    assert "HTTP 400: no tenant" in caplog.text
+
+
+def test_json_requests_stay_under_four_mebibytes(configure, http):
+    http.script.extend([lambda request: request.reply(200)] * 20)
+    uncapped = {"max_spans_per_run": 10**6, "max_spans_per_trace": 10**6}
+    telemetry = configure(otlp_endpoint=http.endpoint, otlp_protocol="http/json", **uncapped)
+    infer(telemetry, 15_000)
+    assert telemetry.flush(60)
+    sizes = [int(headers["content-length"]) for headers in http.headers]
+    assert max(sizes) < 4 * 2**20 < sum(sizes)
+
+
 def test_a_web_page_is_not_taken_for_success(configure, receiver):
     answer(receiver, b"<!doctype html><title>Jaeger UI</title>")
     telemetry = configure(**receiver.settings)

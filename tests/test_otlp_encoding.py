@@ -1,6 +1,6 @@
 """What we encode, against what the official encoder gives for the same spans."""
 
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
@@ -10,11 +10,13 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import Link, SpanContext, Status, StatusCode, TraceFlags, TraceState
 
 import otel_infer as oi
+from otel_infer._exporters.otlp.as_json import as_json
 from otel_infer._exporters.otlp.encoder import OtlpEncoder
 from otel_infer._exporters.prepared import Prepared
 from otel_infer._model.ids import job_span_id
 from otel_infer._model.records import ENTRY, Annotations, Record, SpanEvent
 from otel_infer._util.threads import Thread
+from support.receivers import request_from_json
 
 names = st.text(min_size=1, max_size=12) | st.sampled_from(["x" * 200, "🙂" * 5000])
 scalars = st.one_of(
@@ -142,16 +144,26 @@ def spans_in(request):
 def test_our_bytes_decode_to_what_the_official_encoder_gives(batch):
     spans = [span for record in batch for span in sdk_spans(record)]
     official = encode_spans(spans)
-    # The one difference: we set the W3C flag bits, which OTLP specifies and it leaves out.
+    # OTLP specifies the W3C flag bits and a link's trace state, which it leaves out.
     for encoded, span in zip(spans_in(official), spans, strict=True):
         encoded.flags |= span.context.trace_flags
         for encoded_link, link in zip(encoded.links, span.links, strict=True):
             encoded_link.flags |= link.context.trace_flags
+            encoded_link.trace_state = link.context.trace_state.to_header()
 
     (request,) = OtlpEncoder().requests(batch)
     ours = ExportTraceServiceRequest.FromString(request.body)
     assert request.spans == len(spans_in(ours))
     assert ours == official
+
+
+@settings(max_examples=25)
+@given(batch=batches)
+def test_json_says_what_protobuf_does(batch):
+    (request,) = OtlpEncoder().requests(batch)
+    assert request_from_json(as_json(request.body)) == ExportTraceServiceRequest.FromString(
+        request.body
+    )
 
 
 @given(batch=batches, limit=st.integers(200, 3000))

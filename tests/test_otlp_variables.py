@@ -1,17 +1,21 @@
 """The standard variables, on both transports."""
 
 import logging
+import os
+import threading
 
 import grpc
 import pytest
 from google.rpc.status_pb2 import Status
 from opentelemetry import context, propagate
+from opentelemetry.trace import SpanContext, TraceState
 
 import otel_infer as oi
 from support.inference import infer
 from support.network import Tls, raw_server, relay
+from support.processes import python
 from support.receivers import GrpcReceiver, HttpReceiver
-from support.spans import named
+from support.spans import named, tree
 
 each_transport = pytest.mark.parametrize("kind", [HttpReceiver, GrpcReceiver])
 
@@ -44,7 +48,8 @@ def test_those_for_traces_beat_the_general_ones(export, receiver):
     )
 
 
-def test_gzip_shrinks_what_is_on_the_wire(export, receiver):
+@pytest.mark.parametrize("compression", ["gzip", "deflate"])
+def test_compression_shrinks_what_is_on_the_wire(export, receiver, compression):
     class Counting:
         def __init__(self, connection):
             self.connection, self.fileno, self.sendall = (
@@ -60,7 +65,7 @@ def test_gzip_shrinks_what_is_on_the_wire(export, receiver):
     on_the_wire = []
     with raw_server(lambda client: relay(Counting(client), receiver.endpoint)) as endpoint:
         settings = {**receiver.settings, "otlp_endpoint": endpoint}
-        assert export({"OTEL_EXPORTER_OTLP_COMPRESSION": "gzip"}, 1000, **settings)
+        assert export({"OTEL_EXPORTER_OTLP_COMPRESSION": compression}, 1000, **settings)
     assert len(receiver.spans) == 1001
     assert sum(map(len, on_the_wire)) < len(receiver.bodies[0]) / 4
 
@@ -96,10 +101,15 @@ def test_a_grpc_address_without_a_scheme_is_secure_unless_told(export, grpc_rece
         ("CLIENT_KEY", "text", "no client certificate"),
     ],
 )
-def test_a_bad_tls_file_is_refused_at_once(monkeypatch, tmp_path, name, content, message):
+def test_a_bad_tls_file_is_reported_at_once(
+    configure, monkeypatch, tmp_path, caplog, name, content, message
+):
     if content:
         (tmp_path / "file").write_text(content)
     monkeypatch.setenv(f"OTEL_EXPORTER_OTLP_{name}", str(tmp_path / "file"))
+    configure(otlp_endpoint="https://127.0.0.1:1")
+    assert message in caplog.text
+    monkeypatch.setenv(f"OTEL_INFER_OTLP_{name}", str(tmp_path / "file"))
     with pytest.raises(oi.ConfigurationError, match=message):
         oi.configure(otlp_endpoint="https://127.0.0.1:1")
 
@@ -151,6 +161,129 @@ def test_header_values_reach_no_error(headers):
     with pytest.raises(oi.ConfigurationError, match="otlp_headers") as caught:
         oi.configure(otlp_endpoint="http://127.0.0.1:1", otlp_headers=headers)
     assert "s3cret" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("OTEL_EXPORTER_OTLP_COMPRESSION", "zstd"),
+        ("OTEL_EXPORTER_OTLP_TIMEOUT", "0"),
+        ("OTEL_EXPORTER_OTLP_TRACES_TIMEOUT", "10s"),
+        ("OTEL_EXPORTER_OTLP_INSECURE", "yes"),
+        ("OTEL_EXPORTER_OTLP_PROTOCOL", "thrift"),
+        ("OTEL_EXPORTER_OTLP_HEADERS", "Bearer s3cret"),
+        ("OTEL_EXPORTER_OTLP_CERTIFICATE", "~nobody-at-all/ca.pem"),
+        pytest.param("OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE", "x" * 5000, id="long path"),
+        ("OTEL_EXPORTER_OTLP_CLIENT_KEY", "-----BEGIN PRIVATE KEY-----s3cret"),
+        ("OTEL_ATTRIBUTE_COUNT_LIMIT", "many"),
+        ("OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT", "4k"),
+        ("OTEL_SPAN_ATTRIBUTE_VALUE_LENGTH_LIMIT", "-1"),
+        ("OTEL_SPAN_EVENT_COUNT_LIMIT", "1.5"),
+        ("OTEL_SPAN_LINK_COUNT_LIMIT", "none"),
+        ("OTEL_EVENT_ATTRIBUTE_COUNT_LIMIT", "-1"),
+        ("OTEL_LINK_ATTRIBUTE_COUNT_LIMIT", "-1"),
+        ("OTEL_TRACES_SAMPLER", "xray"),
+        ("OTEL_TRACES_SAMPLER_ARG", "2"),
+        ("OTEL_TRACES_SAMPLER_ARG", "nan"),
+        ("OTEL_SDK_DISABLED", "yes"),
+    ],
+)
+def test_an_unusable_standard_variable_gets_one_warning_and_the_default(
+    export, http, caplog, name, value
+):
+    usual = {"OTEL_EXPORTER_OTLP_ENDPOINT": http.endpoint, "OTEL_TRACES_SAMPLER": "traceidratio"}
+    assert export({**usual, name: value})
+    assert tree(http.spans) == ["infer m", "  a"]
+    (warning,) = [record.getMessage() for record in caplog.records if record.name == "otel_infer"]
+    assert (warning.partition(":")[0], os.environ[name]) == (name, value)
+    assert "s3cret" not in caplog.text
+
+
+def test_the_limit_that_the_sdk_reads_at_import_is_ignored_too_and_the_others_hold(http):
+    result = python(
+        """
+        import otel_infer
+        with otel_infer.configure() as telemetry, telemetry.run("long"):
+            pass
+        """,
+        env={
+            "OTEL_EXPORTER_OTLP_ENDPOINT": http.endpoint,
+            "OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT": "many",
+            "OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT": "2",
+        },
+    )
+    assert result.stderr.startswith("OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT: expected a whole number")
+    assert http.spans[0].attributes["infer.model.name"] == "lo"
+
+
+def test_an_unusable_variable_for_traces_gives_way_to_the_general_one(export, http):
+    words = {"TRACES_COMPRESSION": "zstd", "COMPRESSION": "gzip"}
+    assert export({f"OTEL_EXPORTER_OTLP_{k}": v for k, v in words.items()}, **http.settings)
+    assert http.headers[0]["content-encoding"] == "gzip"
+
+
+def test_an_unusable_endpoint_sends_nowhere_else_and_files_are_still_written(
+    export, http, tmp_path, caplog
+):
+    words = {"TRACES_ENDPOINT": "127.0.0.1:1", "ENDPOINT": http.endpoint}
+    variables = {f"OTEL_EXPORTER_OTLP_{k}": v for k, v in words.items()}
+    assert export(variables, chrome_trace=tmp_path / "t.json")
+    assert (http.attempts, "infer m" in (tmp_path / "t.json").read_text()) == (0, True)
+    assert "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT: '127.0.0.1:1' is not a URL" in caplog.text
+
+
+def test_one_bad_header_does_not_cost_the_others(export, http, caplog):
+    assert export({"OTEL_EXPORTER_OTLP_HEADERS": "a=1,s3cret,b=%0A,c=3"}, **http.settings)
+    assert {name: http.headers[0].get(name) for name in "abc"} == {"a": "1", "b": None, "c": "3"}
+    assert ("header number 2" in caplog.text, "s3cret" in caplog.text) == (True, False)
+
+
+def test_json_is_sent_when_asked_for(export, http):
+    words = {"ENDPOINT": http.endpoint, "PROTOCOL": "http/json"}
+    assert export({f"OTEL_EXPORTER_OTLP_{k}": v for k, v in words.items()})
+    assert (http.paths, http.headers[0]["content-type"]) == (["/v1/traces"], "application/json")
+    assert tree(http.spans) == ["infer m", "  a"]
+
+
+@pytest.mark.parametrize(
+    ("exporters", "spans"),
+    [("console", 0), ("zipkin,console", 0), ("console, OTLP", 2), ("otlp_proto_http", 2), ("", 2)],
+)
+def test_the_standard_endpoint_is_used_only_if_otlp_is_among_the_exporters(
+    export, http, exporters, spans
+):
+    assert export({"OTEL_EXPORTER_OTLP_ENDPOINT": http.endpoint, "OTEL_TRACES_EXPORTER": exporters})
+    assert len(http.spans) == spans
+    assert export({}, **http.settings)
+    assert len(http.spans) == spans + 2
+
+
+def test_an_exporters_name_may_imply_the_protocol(export, grpc_receiver):
+    variables = {"OTEL_EXPORTER_OTLP_ENDPOINT": grpc_receiver.endpoint}
+    assert export({**variables, "OTEL_TRACES_EXPORTER": "otlp_proto_grpc"})
+    assert len(grpc_receiver.spans) == 2
+
+
+def test_a_timeout_that_is_too_short_as_milliseconds_is_taken_for_seconds(export, receiver, caplog):
+    def slowly(call):
+        threading.Event().wait(0.25)
+        return b"" if receiver.protocol == "grpc" else call.reply(200)
+
+    receiver.script.extend([slowly] * 100)
+    assert export({"OTEL_EXPORTER_OTLP_TIMEOUT": "120"}, **receiver.settings)
+    assert "now taken to mean 120 s" in caplog.text
+
+
+def test_a_link_keeps_its_trace_state_and_counts_what_the_limit_cut(configure, http, monkeypatch):
+    monkeypatch.setenv("OTEL_LINK_ATTRIBUTE_COUNT_LIMIT", "1")
+    other = SpanContext(7, 9, True, trace_state=TraceState([("vendor", "x")]))
+    telemetry = configure(**http.settings)
+    with telemetry.run("m") as run, run.job(oi.Job("j")) as job:
+        for span in (run.span, job):
+            span.add_link(other, {"a": 1, "b": 2})
+    assert telemetry.flush()
+    links = [link for span in http.spans for link in span.raw.links]
+    assert [(k.trace_state, k.dropped_attributes_count) for k in links] == [("vendor=x", 1)] * 2
 
 
 def test_resource_variables(export, http):

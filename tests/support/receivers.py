@@ -1,13 +1,17 @@
 """OTLP receivers on loopback that keep what they are sent, and can be told to misbehave."""
 
+import base64
 import gzip
+import json
 import socket
 import threading
+import zlib
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import grpc
+from google.protobuf.json_format import ParseDict
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from support.spans import spans_of
@@ -17,6 +21,15 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+def request_from_json(text):
+    def with_base64_ids(fields):
+        for key in fields.keys() & {"traceId", "spanId", "parentSpanId"}:
+            fields[key] = base64.b64encode(bytes.fromhex(fields[key])).decode()
+        return fields
+
+    return ParseDict(json.loads(text, object_hook=with_base64_ids), ExportTraceServiceRequest())
 
 
 class Receiver:
@@ -65,8 +78,11 @@ class _Handler(BaseHTTPRequestHandler):
         if answer := receiver._next_answer(self.headers.items()):
             answer(self)
             return
-        compressed = self.headers["Content-Encoding"] == "gzip"
-        receiver.bodies.append(gzip.decompress(body) if compressed else body)
+        unpack = {"gzip": gzip.decompress, "deflate": zlib.decompress, None: bytes}
+        body = unpack[self.headers["Content-Encoding"]](body)
+        if self.headers["Content-Type"] == "application/json":
+            body = request_from_json(body).SerializeToString()
+        receiver.bodies.append(body)
         self.reply(200)
 
     def reply(self, status, body=b"", headers=()):

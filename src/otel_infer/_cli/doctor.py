@@ -13,9 +13,10 @@ from otel_infer._adapters.registry import REGISTRY, Registration
 from otel_infer._cli.options import otlp_options
 from otel_infer._core import core
 from otel_infer._exporters.callback import CallbackExporter
-from otel_infer._exporters.otlp.settings import OtlpSettings
+from otel_infer._exporters.otlp.settings import OtlpSettings, why_no_endpoint
 from otel_infer._model.jobs import Job
 from otel_infer._model.records import Record
+from otel_infer._setup import sdk_variables
 from otel_infer._setup.settings import Settings, read_settings
 from otel_infer._setup.telemetry import Telemetry
 from otel_infer._util.environment import Sources
@@ -49,10 +50,15 @@ def _setting_rows(settings: Settings, sources: Sources) -> Iterator[tuple[str, s
             value = ", ".join(f"{header}=***" for header in settings.otlp.headers) or "none"
         yield name, f"{value}  ({choice.source})"
     for name, text in sorted(os.environ.items()):
-        if name.startswith(_READ_BY_THE_SDK):
+        if name.startswith(_READ_BY_THE_SDK) and name not in sources.ignored:
             yield name, f"{text}  (environment)"
         elif name.lower().endswith("_proxy"):
             yield name, f"{text.rpartition('@')[2]}  (environment)"
+
+
+def _ignored_rows(settings: Settings, sources: Sources) -> list[tuple[str, str]]:
+    withheld = settings.otlp.withheld if settings.otlp else ()
+    return [*sources.ignored.items(), *((name, "it is for another endpoint") for name in withheld)]
 
 
 def _state_of(entry: Registration, settings: Settings) -> str:
@@ -80,7 +86,7 @@ def _send_test_trace(settings: Settings, otlp: OtlpSettings) -> tuple[bool, list
     answer, context = send_once(otlp, request.body), records[0].span_context
     rows = [("sent to", f"{otlp.address} by {otlp.protocol}")]
     if isinstance(answer, Refused):
-        rows.append(("outcome", f"failed: {otlp.quotable(answer.reason)}"))
+        rows.append(("outcome", f"failed: {otlp.quotable(answer.reason)}{otlp.note_on_withheld}"))
         return False, [*rows, ("likely cause", likely_cause(otlp, answer))]
     if answer.rejected_spans:
         return False, [*rows, ("outcome", f"rejected: {otlp.quotable(answer.message)}")]
@@ -98,7 +104,10 @@ def doctor(**arguments: str | None) -> None:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     sources = Sources()
     settings = read_settings(arguments, False, sources)
+    sources.ignored |= sdk_variables.unusable({**sdk_variables.SAMPLER, **sdk_variables.LIMITS})
     _section("Settings", list(_setting_rows(settings, sources)))
+    if ignored := _ignored_rows(settings, sources):
+        _section("Ignored", ignored)
     _section(
         "Installed",
         [
@@ -112,14 +121,8 @@ def doctor(**arguments: str | None) -> None:
         if not settings.otlp.named_for_us:
             rows.append(("note", "an application with a tracer provider uses that one's exporter"))
     else:
-        arrived, cause = (
-            False,
-            "no endpoint is set: give --otlp-endpoint or OTEL_EXPORTER_OTLP_ENDPOINT",
-        )
-        if settings.disabled:
-            cause = "OTEL_SDK_DISABLED turns everything off"
-        elif sources.chosen["otlp_endpoint"].value:
-            cause = "OTEL_TRACES_EXPORTER is none"
-        rows = [("outcome", "nothing is sent"), ("likely cause", cause)]
+        off = "OTEL_SDK_DISABLED turns everything off"
+        cause = off if settings.disabled else why_no_endpoint(sources)
+        arrived, rows = False, [("outcome", "nothing is sent"), ("likely cause", cause)]
     _section("Test trace", rows)
     sys.exit(0 if arrived else 1)

@@ -6,13 +6,15 @@ from typing import Any, TypeVar
 
 import click
 
+from otel_infer._exporters.otlp.settings import PROTOCOLS
+
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 
 def otlp_options(command: Command) -> Command:
     command = click.option(
         "--otlp-protocol",
-        type=click.Choice(["http/protobuf", "grpc"]),
+        type=click.Choice(PROTOCOLS),
         help="The default is http/protobuf.",
     )(command)
     return click.option(

@@ -9,7 +9,7 @@ import click
 from otel_infer._cli import reading
 from otel_infer._cli.options import otlp_options
 from otel_infer._delivery.channel import Channel
-from otel_infer._exporters.otlp.settings import read_otlp_settings
+from otel_infer._exporters.otlp.settings import read_otlp_settings, why_no_endpoint
 from otel_infer._model.limits import NO_LIMITS
 from otel_infer._util.environment import Sources
 from otel_infer._util.errors import ConfigurationError, OtelInferError
@@ -29,9 +29,10 @@ def send(file: Path, model: str | None, timeout: float, **arguments: str | None)
     """Send a profile or a trace to an OTLP receiver."""
     from otel_infer._exporters.otlp.exporter import OtlpExporter
 
-    settings = read_otlp_settings(arguments, False, Sources())
+    sources = Sources()
+    settings = read_otlp_settings(arguments, False, sources)
     if settings is None:
-        raise ConfigurationError("no endpoint: give --otlp-endpoint or OTEL_EXPORTER_OTLP_ENDPOINT")
+        raise ConfigurationError(why_no_endpoint(sources))
     records = reading.read_records(file, model)
     exporter = OtlpExporter(settings, NO_LIMITS)
     exporter.queue_bytes = sys.maxsize

@@ -4,15 +4,17 @@ import socket
 
 from opentelemetry.context import Context
 from opentelemetry.sdk.resources import Resource
-from opentelemetry.sdk.trace import SpanLimits, TracerProvider, sampling
-from opentelemetry.sdk.trace.id_generator import IdGenerator
 from opentelemetry.trace import SpanContext, TraceFlags
 
 from otel_infer._model import attributes as names
 from otel_infer._model import ids
 from otel_infer._model.ids import RANDOM_TRACE_ID
 from otel_infer._model.limits import Limits
-from otel_infer._util.errors import ConfigurationError
+from otel_infer._setup.sdk_variables import LIMITS, READ_AT_IMPORT, SAMPLER, without_unusable
+
+with without_unusable(READ_AT_IMPORT):
+    from opentelemetry.sdk.trace import SpanLimits, TracerProvider, sampling
+    from opentelemetry.sdk.trace.id_generator import IdGenerator
 
 _SAMPLED = TraceFlags.SAMPLED
 _FLAGS = tuple(map(TraceFlags, range(4)))
@@ -35,12 +37,14 @@ def default_resource(service_name: str | None) -> Resource:
     return host.merge(Resource.create({names.SERVICE_NAME: service_name} if service_name else {}))
 
 
+def standard_limits() -> SpanLimits:
+    with without_unusable(LIMITS):
+        return SpanLimits()
+
+
 def limits_of(provider: object) -> Limits:
     """The provider's, where it shows them, or else those that the standard variables set."""
-    try:
-        limits = getattr(provider, "_span_limits", None) or SpanLimits()
-    except ValueError as error:
-        raise ConfigurationError(str(error)) from None
+    limits = getattr(provider, "_span_limits", None) or standard_limits()
     return Limits(
         limits.max_span_attributes,
         limits.max_events,
@@ -57,7 +61,8 @@ class PrivateProvider:
 
     def __init__(self, resource: Resource) -> None:
         # The SDK's provider reads the sampler's variables, and renews the resource after a fork.
-        self._sdk = TracerProvider(resource=resource, shutdown_on_exit=False)
+        with without_unusable({**SAMPLER, **LIMITS}):
+            self._sdk = TracerProvider(resource=resource, shutdown_on_exit=False)
         self._sampler = self._sdk.sampler
         self._follows_parent = self._sampler is sampling.DEFAULT_ON
 

@@ -1,6 +1,5 @@
 """Everything that `configure` can be told, checked before any of it is used."""
 
-import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -40,13 +39,6 @@ class Settings:
     lossless: bool = False  # for tests and commands, which would rather use memory than drop
 
 
-def _path(value: "str | os.PathLike[str]") -> Path:
-    if not os.fspath(value):
-        raise ValueError("the path is empty")
-    # Absolute, so that a later chdir does not move the files.
-    return Path(value).expanduser().absolute()
-
-
 def _seconds_or_p99(text: str) -> object:
     try:
         return "p99" if text.lower() == "p99" else float(text)
@@ -81,15 +73,21 @@ def _read_detail(sources: env.Sources, argument: object) -> Detail | None:
     return Detail(**fields) if fields else None
 
 
-def sdk_disabled() -> bool:
-    return os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
+def sdk_disabled(sources: env.Sources | None = None) -> bool:
+    parse = env.one_of("true", "false")  # The SDK does not take 1 for true, so neither do we.
+    return (sources or env.Sources()).pick(
+        "disabled",
+        None,
+        "OTEL_SDK_DISABLED",
+        parse=lambda text: parse(text) == "true",
+        default=False,
+    )
 
 
 def read_settings(
     arguments: Mapping[str, Any], has_provider: bool, sources: env.Sources
 ) -> Settings:
-    if sdk_disabled():
-        sources.chosen["disabled"] = env.Choice(True, "OTEL_SDK_DISABLED")
+    if sdk_disabled(sources):
         return Settings(disabled=True, native_hooks=False)
 
     def pick(name: str, parse: Any, default: Any = None) -> Any:
@@ -106,15 +104,15 @@ def read_settings(
             default=None,
         ),
         otlp=read_otlp_settings(arguments, has_provider, sources),
-        chrome_trace=pick("chrome_trace", _path),
+        chrome_trace=pick("chrome_trace", env.path),
         chrome_trace_max_bytes=pick(
             "chrome_trace_max_bytes", env.positive_integer, CHROME_TRACE_MAX_BYTES
         ),
         chrome_trace_max_files=pick(
             "chrome_trace_max_files", env.positive_integer, CHROME_TRACE_MAX_FILES
         ),
-        exec_time=pick("exec_time", _path),
-        summary=pick("summary", _path),
+        exec_time=pick("exec_time", env.path),
+        summary=pick("summary", env.path),
         detail=_read_detail(sources, arguments.get("detail")),
         max_spans_per_run=pick("max_spans_per_run", env.positive_integer, usual.max_spans_per_run),
         max_spans_per_trace=pick(

@@ -3,9 +3,11 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar
 
 from otel_infer._util.errors import ConfigurationError
+from otel_infer._util.log import warn
 
 T = TypeVar("T")
 
@@ -16,29 +18,48 @@ class Choice:
     source: str
 
 
+class PartlyUsableError(ValueError):
+    def __init__(self, message: str, rest: Any) -> None:
+        super().__init__(message)
+        self.rest = rest
+
+
+def read(variable: str) -> str:
+    """By the specification, an empty variable is an unset one."""
+    return os.environ.get(variable, "").strip()
+
+
 class Sources:
     def __init__(self) -> None:
         self.chosen: dict[str, Choice] = {}
+        self.ignored: dict[str, str] = {}  # standard variables, with what is wrong with each
 
     def pick(
         self, name: str, argument: object, *variables: str, parse: Callable[[Any], T], default: T
     ) -> T:
         """`parse` takes the argument or a variable's text, and raises ValueError or TypeError."""
-        given, source = argument, name
-        for variable in variables if argument is None else ():
-            # By the specification, an empty variable is an unset one.
-            if text := os.environ.get(variable, "").strip():
-                given, source = text, variable
-                break
-        if given is None:
-            self.chosen[name] = Choice(default, "default")
-            return default
-        try:
-            value = parse(given)
-        except (ValueError, TypeError) as error:
-            raise ConfigurationError(f"{source}: {error}") from None
-        self.chosen[name] = Choice(value, "argument" if source == name else source)
-        return value
+        offers = [(name, argument), *((variable, read(variable) or None) for variable in variables)]
+        for source, given in offers:
+            if given is None:
+                continue
+            try:
+                value = parse(given)
+            except (ValueError, TypeError) as error:
+                self.refuse(source, str(error))
+                if not isinstance(error, PartlyUsableError):
+                    continue
+                value = error.rest
+            self.chosen[name] = Choice(value, source if source in variables else "argument")
+            return value
+        self.chosen[name] = Choice(default, "default")
+        return default
+
+    def refuse(self, source: str, reason: str) -> None:
+        """Raises, but not for a standard variable: that may be set for another reader."""
+        if not source.startswith("OTEL_") or source.startswith("OTEL_INFER_"):
+            raise ConfigurationError(f"{source}: {reason}") from None
+        self.ignored[source] = reason
+        warn("%s: %s; that is ignored", source, reason, topic=source)
 
 
 def boolean(value: object) -> bool:
@@ -65,6 +86,16 @@ def text(value: object) -> str:
     if not isinstance(value, str):
         raise TypeError(f"expected a string, not {type(value).__name__}")
     return value
+
+
+def path(value: "str | os.PathLike[str]") -> Path:
+    if not os.fspath(value):
+        raise ValueError("the path is empty")
+    try:
+        # Absolute, so that a later chdir does not move the files.
+        return Path(value).expanduser().absolute()
+    except RuntimeError:
+        raise ValueError(f"{value} is in a home folder that is not known") from None
 
 
 def one_of(*choices: str) -> Callable[[object], str]:

@@ -5,15 +5,15 @@ import re
 from contextlib import closing
 from typing import Final
 
-from otel_infer._exporters.otlp.exporter import transport_class
-from otel_infer._exporters.otlp.settings import GRPC, HTTP, OtlpSettings
+from otel_infer._exporters.otlp.connection import Connection
+from otel_infer._exporters.otlp.endpoints import GENERAL, OURS
+from otel_infer._exporters.otlp.settings import GRPC, HTTP, HTTP_JSON, OtlpSettings, Timeout
 from otel_infer._exporters.otlp.transport import Accepted, Refused
 
 _PROBE_SECONDS: Final = 2.0
 _DENIED: Final = r"HTTP 40[13]|UNAUTHENTICATED|PERMISSION_DENIED"
 _UNTRUSTED: Final = r"CERTIFICATE_VERIFY_FAILED|[Hh]ostname [Vv]erification|not in peer certificate"
 _CAUSES: Final = (
-    (_DENIED, "authentication: check the credentials in OTEL_EXPORTER_OTLP_HEADERS"),
     (
         _UNTRUSTED,
         "TLS: the server's certificate is not trusted for this host name;"
@@ -37,8 +37,8 @@ _CAUSES: Final = (
 
 
 def send_once(settings: OtlpSettings, body: bytes) -> Accepted | Refused:
-    with closing(transport_class(settings.protocol)(settings)) as transport:
-        return transport.send(body)
+    with closing(Connection(settings)) as connection:
+        return connection.send(body)
 
 
 def _answers(settings: OtlpSettings, protocol: str, scheme: str) -> bool:
@@ -53,13 +53,19 @@ def _answers(settings: OtlpSettings, protocol: str, scheme: str) -> bool:
         url=url._replace(scheme=scheme, netloc=netloc, path=path, query=""),
         protocol=protocol,
         headers={},
-        timeout_seconds=_PROBE_SECONDS,
+        timeout=Timeout(_PROBE_SECONDS),
     )
     answer = send_once(other, b"")
     return isinstance(answer, Accepted) or bool(re.search(f"{_DENIED}|{_UNTRUSTED}", answer.reason))
 
 
 def likely_cause(settings: OtlpSettings, refusal: Refused) -> str:
+    prefix = OURS if settings.named_for_us else GENERAL
+    if re.search(_DENIED, refusal.reason):
+        return f"authentication: check the credentials in {prefix}HEADERS"
+    if "HTTP 415" in refusal.reason:
+        other = HTTP if settings.protocol == HTTP_JSON else HTTP_JSON
+        return f"the receiver does not take this encoding: try {other}, or no compression"
     for pattern, cause in _CAUSES:
         if re.search(pattern, refusal.reason):
             return cause
@@ -73,11 +79,11 @@ def likely_cause(settings: OtlpSettings, refusal: Refused) -> str:
             if secure
             else "TLS: the port needs https://"
         )
-    if re.search(r"timed out|DEADLINE_EXCEEDED", refusal.reason):
+    if refusal.timed_out:
         return "no answer in time: a firewall may be dropping packets, or the receiver is stuck"
     if secure and refusal.retryable:
         return (
             "TLS: the server may want a client certificate; see"
-            " OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE and OTEL_EXPORTER_OTLP_CLIENT_KEY"
+            f" {prefix}CLIENT_CERTIFICATE and {prefix}CLIENT_KEY"
         )
     return "unknown; the receiver's log may say more"

@@ -4,9 +4,10 @@ from collections.abc import Iterable
 from typing import Final
 
 from otel_infer._delivery.exporter import Delivery, Exporter
-from otel_infer._exporters.otlp.encoder import Encoded, OtlpEncoder
-from otel_infer._exporters.otlp.settings import GRPC, OtlpSettings
-from otel_infer._exporters.otlp.transport import Accepted, Transport
+from otel_infer._exporters.otlp.connection import Connection
+from otel_infer._exporters.otlp.encoder import MAX_REQUEST_BYTES, Encoded, OtlpEncoder
+from otel_infer._exporters.otlp.settings import HTTP_JSON, OtlpSettings
+from otel_infer._exporters.otlp.transport import Accepted
 from otel_infer._model import ids
 from otel_infer._model.limits import Limits
 from otel_infer._model.records import Record
@@ -15,16 +16,7 @@ from otel_infer._util.log import warn
 _FIRST_BACKOFF_SECONDS: Final = 0.25
 _LONGEST_BACKOFF_SECONDS: Final = 15.0
 _LONGEST_RETRY_AFTER_SECONDS: Final = 600.0
-
-
-def transport_class(protocol: str) -> type[Transport]:
-    if protocol == GRPC:
-        from otel_infer._exporters.otlp.grpc import GrpcTransport
-
-        return GrpcTransport
-    from otel_infer._exporters.otlp.http import HttpTransport
-
-    return HttpTransport
+_JSON_GROWTH: Final = 4  # JSON is up to about so many times as long as protobuf
 
 
 class OtlpExporter(Exporter):
@@ -32,11 +24,9 @@ class OtlpExporter(Exporter):
 
     def __init__(self, settings: OtlpSettings, limits: Limits) -> None:
         self._settings = settings
-        self._encoder = OtlpEncoder(limits=limits)
-        # Imported now, since an import on a worker stalls inference. Connected when first used.
-        self._connect = transport_class(settings.protocol)
-        self._transport: Transport | None = None
-        self._inherited: list[Transport | None] = []
+        growth = _JSON_GROWTH if settings.protocol == HTTP_JSON else 1
+        self._encoder = OtlpEncoder(MAX_REQUEST_BYTES // growth, limits)
+        self._connection = Connection(settings)
 
     def span_count(self, record: Record) -> int:
         return record.job_spans + record.owns_run_span
@@ -50,20 +40,16 @@ class OtlpExporter(Exporter):
                 self._deliver(request, delivery)
 
     def close(self) -> None:
-        if self._transport is not None:
-            self._transport.close()
+        self._connection.close()
 
     def after_fork(self) -> None:
-        # Kept, since freeing it would try to close what is still the parent's.
-        self._inherited.append(self._transport)
-        self._transport = None
+        self._connection.after_fork()
 
     def _deliver(self, request: Encoded, delivery: Delivery) -> None:
         """Retries have no limit, so an outage that fits the queue loses nothing."""
-        self._transport = self._transport or self._connect(self._settings)
         address, backoff = self._settings.address, _FIRST_BACKOFF_SECONDS
-        while not isinstance(answer := self._transport.send(request.body), Accepted):
-            reason = self._settings.quotable(answer.reason)
+        while not isinstance(answer := self._connection.send(request.body), Accepted):
+            reason = self._settings.quotable(answer.reason) + self._settings.note_on_withheld
             if not answer.retryable:
                 warn("otlp: %s refused %d spans (%s)", address, request.spans, reason)
                 return

@@ -1,5 +1,7 @@
 """OTLP over gRPC."""
 
+import sys
+from collections.abc import Callable
 from typing import Final
 
 import grpc
@@ -29,6 +31,7 @@ _OPTIONS: Final = (
     # Or a forked child would share its parent's connection.
     ("grpc.use_local_subchannel_pool", 1),
 )
+_COMPRESSION: Final = {"gzip": grpc.Compression.Gzip, "deflate": grpc.Compression.Deflate}
 _fork_gate: Final = ForkGate()
 
 
@@ -49,7 +52,7 @@ def _connect(settings: OtlpSettings) -> grpc.Channel:
     target = url.netloc.rpartition("@")[2]
     if url.port is None:
         target = f"{target.rstrip(':')}:{_DEFAULT_PORT[url.scheme]}"
-    compression = grpc.Compression.Gzip if settings.gzip else None
+    compression = _COMPRESSION.get(settings.compression)
     if url.scheme != "https":
         return grpc.insecure_channel(target, _OPTIONS, compression)
     key = settings.client_key or settings.client_certificate
@@ -58,24 +61,40 @@ def _connect(settings: OtlpSettings) -> grpc.Channel:
     return grpc.secure_channel(target, credentials, _OPTIONS, compression)
 
 
+def _without_blocking_greenlets(call: Callable[[], Accepted | Refused]) -> Accepted | Refused:
+    """Under gevent a worker is a greenlet. gRPC waits in C, which would stop all the others."""
+    monkey = sys.modules.get("gevent.monkey")
+    if monkey is None or not monkey.is_module_patched("threading"):
+        return call()
+    answer: Accepted | Refused = sys.modules["gevent"].get_hub().threadpool.apply(call)
+    return answer
+
+
 class GrpcTransport:
     def __init__(self, settings: OtlpSettings) -> None:
         self._settings = settings
         self._channel: grpc.Channel | None = None
 
-    def send(self, body: bytes) -> Accepted | Refused:
-        metadata = tuple(self._settings.headers.items())
+    def send(self, body: bytes, timeout: float) -> Accepted | Refused:
+        with _fork_gate.inside(interrupt=self.close):
+            channel = self._channel = self._channel or _connect(self._settings)
+            return _without_blocking_greenlets(lambda: self._export(channel, body, timeout))
+
+    def _export(self, channel: grpc.Channel, body: bytes, timeout: float) -> Accepted | Refused:
         try:
-            with _fork_gate.inside(interrupt=self.close):
-                channel = self._channel = self._channel or _connect(self._settings)
-                # With no serializers, it takes and gives bytes.
-                export: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(_METHOD)
-                return read_response(export(body, self._settings.timeout_seconds, metadata))
+            # With no serializers, it takes and gives bytes.
+            export: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(_METHOD)
+            return read_response(export(body, timeout, tuple(self._settings.headers.items())))
         except grpc.RpcError as error:
             code, delay = error.code(), _retry_after(error)
             throttled = code is grpc.StatusCode.RESOURCE_EXHAUSTED and delay is not None
             reason = f"gRPC {code.name}: {error.details()}"
-            return Refused(reason, code in _RETRYABLE or throttled, delay)
+            timed_out = code is grpc.StatusCode.DEADLINE_EXCEEDED
+            return Refused(reason, code in _RETRYABLE or throttled, delay, timed_out)
+        except ValueError:
+            if channel is self._channel:
+                raise
+            return Refused("a fork closed the connection", retryable=True)
 
     def close(self) -> None:
         channel, self._channel = self._channel, None

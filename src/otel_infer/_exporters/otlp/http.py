@@ -1,4 +1,4 @@
-"""OTLP over HTTP, with protobuf bodies."""
+"""OTLP over HTTP, with protobuf or JSON bodies."""
 
 import time
 import zlib
@@ -7,15 +7,22 @@ from typing import Final
 
 import requests
 import urllib3
-from google.protobuf.message import DecodeError
 from google.rpc.status_pb2 import Status
 
-from otel_infer._exporters.otlp.settings import OtlpSettings
-from otel_infer._exporters.otlp.transport import USER_AGENT, Accepted, Refused, read_response
+from otel_infer._exporters.otlp.as_json import as_json
+from otel_infer._exporters.otlp.settings import HTTP_JSON, OtlpSettings
+from otel_infer._exporters.otlp.transport import (
+    USER_AGENT,
+    Accepted,
+    Refused,
+    decoded,
+    read_response,
+)
 from otel_infer._util.text import one_line
 
 _LONGEST_ANSWER_BYTES: Final = 64 * 1024
 _RETRYABLE: Final = (429, 502, 503, 504)
+_WINDOW_BITS: Final = {"gzip": 31, "deflate": 15}  # by which zlib chooses the format
 
 
 def _retry_after(header: str | None) -> float | None:
@@ -29,18 +36,15 @@ def _retry_after(header: str | None) -> float | None:
         return None
 
 
-def _root_cause(error: BaseException) -> str:
+def _root_cause(error: BaseException) -> BaseException:
     while (cause := error.__cause__ or error.__context__) is not None:
         error = cause
-    return one_line(error)
+    return error
 
 
 def _explanation(body: bytes) -> str:
-    try:
-        message = Status.FromString(body).message
-    except DecodeError:
-        return ""
-    return f": {message}" if message else ""
+    status = decoded(body, Status)
+    return f": {status.message}" if status is not None and status.message else ""
 
 
 def _read_body(response: requests.Response, deadline: float) -> bytes:
@@ -59,9 +63,10 @@ class HttpTransport:
         self._url = settings.url.geturl()
         self._session = session = requests.Session()
         session.headers.update({"User-Agent": USER_AGENT, **settings.headers})
-        session.headers["Content-Type"] = "application/x-protobuf"
-        if settings.gzip:
-            session.headers["Content-Encoding"] = "gzip"
+        encoding = "json" if settings.protocol == HTTP_JSON else "x-protobuf"
+        session.headers["Content-Type"] = f"application/{encoding}"
+        if settings.compression in _WINDOW_BITS:
+            session.headers["Content-Encoding"] = settings.compression
         # Proxies and the CA bundle are looked up once. Then ~/.netrc cannot replace our headers.
         trusted = str(settings.certificate) if settings.certificate else None
         found = session.merge_environment_settings(self._url, {}, None, trusted, None)
@@ -70,10 +75,11 @@ class HttpTransport:
         if certificate := settings.client_certificate:
             session.cert = (str(certificate), str(settings.client_key or certificate))
 
-    def send(self, body: bytes) -> Accepted | Refused:
-        if self._settings.gzip:
-            body = zlib.compress(body, level=1, wbits=31)
-        timeout = self._settings.timeout_seconds
+    def send(self, body: bytes, timeout: float) -> Accepted | Refused:
+        if self._settings.protocol == HTTP_JSON:
+            body = as_json(body)
+        if bits := _WINDOW_BITS.get(self._settings.compression):
+            body = zlib.compress(body, level=1, wbits=bits)
         try:
             # Following a redirect can turn the POST into a GET, whose 200 would pass for success.
             with self._session.post(
@@ -81,7 +87,8 @@ class HttpTransport:
             ) as response:
                 answer = _read_body(response, time.monotonic() + timeout)
         except (OSError, urllib3.exceptions.HTTPError) as error:
-            return Refused(_root_cause(error), retryable=True)
+            cause = _root_cause(error)
+            return Refused(one_line(cause), True, timed_out=isinstance(cause, TimeoutError))
         if 200 <= response.status_code < 300:
             return read_response(answer)
         return Refused(

@@ -81,6 +81,10 @@ def _flags(own: SpanContext, maybe_remote: SpanContext | None) -> int:
     return own.trace_flags & 0xFF | _REMOTENESS_KNOWN | remote
 
 
+def _state_of(context: SpanContext) -> str:
+    return context.trace_state.to_header() if context.trace_state else ""
+
+
 def _describe(span: Span, name: str, own: Annotations) -> bytes:
     span.name = encodable(name)
     # The official encoder sends an empty status too.
@@ -97,6 +101,8 @@ def _describe(span: Span, name: str, own: Annotations) -> bytes:
         linked = span.links.add(
             trace_id=link.context.trace_id.to_bytes(16),
             span_id=link.context.span_id.to_bytes(8),
+            trace_state=_state_of(link.context),
+            dropped_attributes_count=link.dropped_attributes,
             flags=_flags(link.context, link.context),
         )
         _add_attributes(linked.attributes, link.attributes)
@@ -116,7 +122,7 @@ def fields_common_to_jobs(record: Record, model: str) -> bytes:
     context = record.span_context
     span = Span(
         trace_id=context.trace_id.to_bytes(16),
-        trace_state=context.trace_state.to_header() if context.trace_state else "",
+        trace_state=_state_of(context),
         flags=_flags(context, None),
         kind=Span.SPAN_KIND_INTERNAL,
     )

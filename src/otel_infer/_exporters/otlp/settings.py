@@ -1,27 +1,38 @@
 """Where and how to send OTLP, from arguments and the standard variables."""
 
-import os
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Final, TypeVar
-from urllib.parse import SplitResult, unquote, urlsplit
+from typing import Any, Final, NamedTuple, TypeVar
+from urllib.parse import SplitResult
 
+from otel_infer._exporters.otlp import credentials
+from otel_infer._exporters.otlp.endpoints import FOR_TRACES, GENERAL, OURS, is_meant_for, parse_url
 from otel_infer._util import environment as env
-from otel_infer._util.errors import ConfigurationError
-from otel_infer._util.text import one_line, printable
+from otel_infer._util.text import printable
 
 T = TypeVar("T")
 
 HTTP: Final = "http/protobuf"
+HTTP_JSON: Final = "http/json"
 GRPC: Final = "grpc"
+PROTOCOLS: Final = (HTTP, GRPC, HTTP_JSON)
 _TRACES_PATH: Final = "/v1/traces"
-_OUR_VARIABLE: Final = "OTEL_INFER_OTLP_ENDPOINT"
-_EXACT_VARIABLE: Final = "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"
-_HEADER_NAME: Final = re.compile(r"[!#$%&'*+.^_`|~0-9a-z-]+")
-_HEADER_VALUE: Final = re.compile(r"[\x20-\x7e]*")
-_HOST_LABEL: Final = re.compile(r"\w[\w-]{0,62}|[0-9a-f]*:[0-9a-f:]*(%\w+)?")
+_STANDARD: Final = (FOR_TRACES, GENERAL)
+_ALL: Final = (OURS, *_STANDARD)
+# The SDK's names for its OTLP exporters, and the protocol that each implies.
+_EXPORTERS: Final = {"otlp": HTTP, "otlp_proto_http": HTTP, "otlp_proto_grpc": GRPC}
+
+
+class Timeout(NamedTuple):
+    """The specification means milliseconds, but Python's SDK, sharing the variable, seconds."""
+
+    seconds: float = 10.0
+    other_reading: float | None = None  # of a number that makes sense in both units
+
+    def __str__(self) -> str:
+        longer = f", or {self.other_reading:g} s once a request has timed out"
+        return f"{self.seconds:g} s{longer}" if self.other_reading else f"{self.seconds:g} s"
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,11 +42,12 @@ class OtlpSettings:
     # Only an endpoint named for otel-infer may bypass the application's span processors.
     named_for_us: bool
     headers: Mapping[str, str] = field(repr=False)
-    timeout_seconds: float = 10.0
-    gzip: bool = False
-    certificate: Path | None = None
-    client_certificate: Path | None = None
-    client_key: Path | None = None
+    timeout: Timeout
+    compression: str
+    certificate: Path | None
+    client_certificate: Path | None
+    client_key: Path | None
+    withheld: tuple[str, ...]  # variables whose credentials are for another endpoint
 
     def quotable(self, text: str) -> str:
         """A server's or a library's words, less any credentials of ours that they echo."""
@@ -50,75 +62,36 @@ class OtlpSettings:
         """The endpoint without its password or query, for messages."""
         return f"{self.url.scheme}://{self.url.netloc.rpartition('@')[2]}{self.url.path}"
 
-
-def _url(value: object, protocol: str, insecure: bool) -> SplitResult:
-    given = env.text(value).strip()
-    example = "http://localhost:" + ("4317" if protocol == GRPC else "4318")
-    shown = re.sub(r"[^/]*@", "", given).partition("?")[0]
-    problem = ValueError(f"{shown!r} is not a URL such as {example}")
-    if protocol == GRPC and "://" not in given:
-        given = f"{'http' if insecure else 'https'}://{given}"
-    try:
-        url = urlsplit(given)
-        port = url.port
-    except ValueError:
-        raise problem from None
-    host = url.hostname or ""
-    if url.scheme not in ("http", "https") or port == 0 or re.search(r"\s", given):
-        raise problem
-    if len(host) > 253 or not all(map(_HOST_LABEL.fullmatch, host.rstrip(".").split("."))):
-        raise problem
-    return url
+    @property
+    def note_on_withheld(self) -> str:
+        """To follow the reason for a refusal, which this may explain."""
+        names = ", ".join(self.withheld)
+        return names and f"; not sent, being for another endpoint: {names}"
 
 
-def _headers(value: object) -> dict[str, str]:
-    """No message here quotes the input, which holds credentials."""
-    if isinstance(value, str):
-        items = [item.partition("=") for item in value.split(",") if item.strip()]
-        if not all(equals for _, equals, _ in items):
-            raise ValueError("expected name=value pairs with commas between them")
-        value = {unquote(name): unquote(content) for name, _, content in items}
-    if not isinstance(value, Mapping):
-        raise TypeError(f"expected a mapping of names to values, not {type(value).__name__}")
-    headers = {env.text(k).strip().lower(): env.text(v).strip() for k, v in value.items()}
-    for position, (name, content) in enumerate(headers.items(), 1):
-        if not _HEADER_NAME.fullmatch(name) or not _HEADER_VALUE.fullmatch(content):
-            raise ValueError(f"header number {position} holds a character that HTTP forbids")
-    return headers
-
-
-def _timeout_seconds(text: str) -> float:
-    """The specification means milliseconds, but Python's SDK, sharing the variable, seconds."""
+def _timeout(text: str) -> Timeout:
     number = env.number(text)
     if not 0 < number < 1e9:
         raise ValueError(f"expected a time above 0, not {text!r}")
-    return number if number < 100 else number / 1000
+    if number < 100:
+        return Timeout(number)
+    return Timeout(number / 1000, number if number < 1000 else None)
 
 
-def _file(text: str) -> Path:
-    path = Path(text).expanduser().absolute()
-    if not path.is_file() or not os.access(path, os.R_OK):
-        raise ValueError(f"{path} is not a readable file")
-    return path
+def _exporters_protocol() -> str | None:
+    """None if OTEL_TRACES_EXPORTER leaves OTLP out."""
+    names = (env.read("OTEL_TRACES_EXPORTER") or "otlp").lower().split(",")
+    return next((_EXPORTERS[name] for name in map(str.strip, names) if name in _EXPORTERS), None)
 
 
-def _check_tls_files(settings: OtlpSettings) -> None:
-    """Otherwise a bad file would show only as endless retries."""
-    import ssl
-
-    if settings.client_key and not settings.client_certificate:
-        raise ConfigurationError("OTLP has a client key, but no client certificate")
-    context, path = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), settings.certificate
-    try:
-        if path:
-            context.load_verify_locations(path)
-        if path := settings.client_certificate:
-            # The empty password refuses an encrypted key, where OpenSSL would prompt for one.
-            context.load_cert_chain(path, settings.client_key, password=lambda: "")
-    except OSError as error:
-        raise ConfigurationError(
-            f"{path} is not a PEM certificate, or lacks its unencrypted key ({one_line(error)})"
-        ) from None
+def why_no_endpoint(sources: env.Sources) -> str:
+    """Why `read_otlp_settings` gave None to a process that has no provider."""
+    for prefix in _STANDARD:
+        if reason := sources.ignored.get(f"{prefix}ENDPOINT"):
+            return f"{prefix}ENDPOINT cannot be used: {reason}"
+    if _exporters_protocol() is None:
+        return f"OTEL_TRACES_EXPORTER is {env.read('OTEL_TRACES_EXPORTER')}, which leaves OTLP out"
+    return "no endpoint is set: give --otlp-endpoint or OTEL_EXPORTER_OTLP_ENDPOINT"
 
 
 def read_otlp_settings(
@@ -126,40 +99,60 @@ def read_otlp_settings(
 ) -> OtlpSettings | None:
     """None if there is no endpoint for us. The standard ones are for the provider, if any."""
 
-    def pick(name: str, parse: Callable[[Any], T], default: T, *, ours: bool = False) -> T:
-        word = name.upper()
-        variables = [f"OTEL_INFER_OTLP_{word}"] if ours else []
-        variables += [f"OTEL_EXPORTER_OTLP_TRACES_{word}", f"OTEL_EXPORTER_OTLP_{word}"]
+    def pick(name: str, parse: Callable[[Any], T], default: T, *prefixes: str) -> T:
+        variables = [prefix + name.upper() for prefix in prefixes]
         argument = arguments.get(f"otlp_{name}")
         return sources.pick(f"otlp_{name}", argument, *variables, parse=parse, default=default)
 
-    given: str | None = pick("endpoint", env.text, None, ours=True)
+    given: str | None = pick("endpoint", env.text, None, *_ALL)
     source = sources.chosen["otlp_endpoint"].source
-    named_for_us = source in ("argument", _OUR_VARIABLE)
-    exporter_off = os.environ.get("OTEL_TRACES_EXPORTER", "").strip().lower() == "none"
-    if given is None or ((has_provider or exporter_off) and not named_for_us):
+    named_for_us, implied = source in ("argument", f"{OURS}ENDPOINT"), _exporters_protocol()
+    if given is None or ((has_provider or implied is None) and not named_for_us):
         if arguments.get("otlp_protocol") is not None:
-            pick("protocol", env.one_of(HTTP, GRPC), HTTP)
+            pick("protocol", env.one_of(*PROTOCOLS), HTTP)
         return None
 
-    protocol = pick("protocol", env.one_of(HTTP, GRPC), HTTP, ours=True)
-    insecure = pick("insecure", env.boolean, False)
-    url = pick("endpoint", lambda value: _url(value, protocol, insecure), urlsplit(""), ours=True)
-    if protocol == HTTP and source != _EXACT_VARIABLE:
+    usual = HTTP if named_for_us else implied or HTTP
+    protocol = pick("protocol", env.one_of(*PROTOCOLS), usual, *_ALL)
+    insecure = pick("insecure", env.boolean, False, *_STANDARD)
+    try:
+        url = parse_url(given, protocol == GRPC, insecure)
+    except ValueError as error:
+        # No other endpoint stands in for it: the spans were not meant to go there.
+        sources.refuse("otlp_endpoint" if source == "argument" else source, str(error))
+        return None
+    if protocol != GRPC and source != f"{FOR_TRACES}ENDPOINT":
         base = url.path.rstrip("/").removesuffix(_TRACES_PATH)
         url = url._replace(path=base + _TRACES_PATH)
+
+    withheld: list[str] = []
+
+    def pick_secret(name: str, parse: Callable[[Any], T], default: T) -> T:
+        word = name.upper()
+        allowed = [prefix for prefix in _ALL if is_meant_for(prefix, word, url, insecure)]
+        value = pick(name, parse, default, *allowed)
+        if sources.chosen[f"otlp_{name}"].source == "default":
+            withheld.extend(p + word for p in _ALL if p not in allowed and env.read(p + word))
+        return value
+
     no_headers: dict[str, str] = {}
-    settings = OtlpSettings(
+    headers = pick_secret("headers", credentials.headers, no_headers)
+    key = pick_secret("client_key", credentials.readable_file, None)
+    identity = pick_secret(
+        "client_certificate", lambda text: credentials.client_certificate(text, key), None
+    )
+    if key and not identity:
+        sources.refuse(sources.chosen["otlp_client_key"].source, "there is no client certificate")
+        key, sources.chosen["otlp_client_key"] = None, env.Choice(None, "default")
+    return OtlpSettings(
         url=url,
         protocol=protocol,
         named_for_us=named_for_us,
-        headers=pick("headers", _headers, no_headers, ours=True),
-        timeout_seconds=pick("timeout", _timeout_seconds, 10.0),
-        gzip=pick("compression", env.one_of("gzip", "none"), "none") == "gzip",
-        certificate=pick("certificate", _file, None),
-        client_certificate=pick("client_certificate", _file, None),
-        client_key=pick("client_key", _file, None),
+        headers=headers,
+        timeout=pick("timeout", _timeout, Timeout(), *_STANDARD),
+        compression=pick("compression", env.one_of("gzip", "deflate", "none"), "none", *_STANDARD),
+        certificate=pick("certificate", credentials.authorities, None, *_ALL),
+        client_certificate=identity,
+        client_key=key,
+        withheld=tuple(withheld),
     )
-    if url.scheme == "https":
-        _check_tls_files(settings)
-    return settings

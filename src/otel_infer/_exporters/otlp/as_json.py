@@ -1,0 +1,59 @@
+"""Turns an encoded request into OTLP's JSON."""
+
+import base64
+from functools import lru_cache
+from typing import Any, Final
+
+import msgspec
+from google.protobuf.json_format import MessageToDict
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from opentelemetry.proto.trace.v1.trace_pb2 import Span
+
+_PLACE: Final = (
+    "trace_id",
+    "span_id",
+    "parent_span_id",
+    "start_time_unix_nano",
+    "end_time_unix_nano",
+)
+_LONGEST_REMEMBERED_BYTES: Final = 1024
+
+
+def _description(encoded: bytes) -> bytes:
+    """The end of a span's JSON object, from the fields that are the same in every run."""
+    fields = MessageToDict(Span.FromString(encoded), use_integers_for_enums=True)
+    for link in fields.get("links", ()):
+        for key in link.keys() & {"traceId", "spanId"}:
+            # Protobuf's JSON has base64 ids, which receivers refuse.
+            link[key] = base64.b64decode(link[key]).hex()
+    return b"," + msgspec.json.encode(fields)[1:] if fields else b"}"
+
+
+# Protobuf's converter is in Python, and would hold the GIL for long.
+_remembered_description = lru_cache(maxsize=4096)(_description)
+
+
+def _span(span: Span) -> msgspec.Raw:
+    place = {"traceId": span.trace_id.hex(), "spanId": span.span_id.hex()}
+    if span.parent_span_id:
+        place["parentSpanId"] = span.parent_span_id.hex()
+    place["startTimeUnixNano"] = str(span.start_time_unix_nano)
+    place["endTimeUnixNano"] = str(span.end_time_unix_nano)
+    for name in _PLACE:
+        span.ClearField(name)
+    rest = span.SerializeToString()
+    describe = _remembered_description if len(rest) <= _LONGEST_REMEMBERED_BYTES else _description
+    return msgspec.Raw(msgspec.json.encode(place)[:-1] + describe(rest))
+
+
+def as_json(body: bytes) -> bytes:
+    """`body` has one resource and one scope, as all of the encoder's do, or is empty."""
+    if not body:
+        return b"{}"
+    request = ExportTraceServiceRequest.FromString(body)
+    scope = request.resource_spans[0].scope_spans[0]
+    spans = [_span(span) for span in scope.spans]
+    scope.ClearField("spans")
+    message: dict[str, Any] = MessageToDict(request)
+    message["resourceSpans"][0]["scopeSpans"][0]["spans"] = spans
+    return msgspec.json.encode(message)
