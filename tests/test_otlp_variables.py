@@ -67,6 +67,8 @@ def test_compression_shrinks_what_is_on_the_wire(export, receiver, compression):
         settings = {**receiver.settings, "otlp_endpoint": endpoint}
         assert export({"OTEL_EXPORTER_OTLP_COMPRESSION": compression}, 1000, **settings)
     assert len(receiver.spans) == 1001
+    if receiver.protocol != "grpc":
+        assert receiver.headers[0]["content-encoding"] == compression
     assert sum(map(len, on_the_wire)) < len(receiver.bodies[0]) / 4
 
 
@@ -233,7 +235,7 @@ def test_an_unusable_endpoint_sends_nowhere_else_and_files_are_still_written(
 
 
 def test_one_bad_header_does_not_cost_the_others(export, http, caplog):
-    assert export({"OTEL_EXPORTER_OTLP_HEADERS": "a=1,s3cret,b=%0A,c=3"}, **http.settings)
+    assert export({"OTEL_EXPORTER_OTLP_HEADERS": "a=1,s3cret,b=x%0Ay,c=3"}, **http.settings)
     assert {name: http.headers[0].get(name) for name in "abc"} == {"a": "1", "b": None, "c": "3"}
     assert ("header number 2" in caplog.text, "s3cret" in caplog.text) == (True, False)
 

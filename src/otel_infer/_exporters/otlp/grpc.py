@@ -31,7 +31,6 @@ _OPTIONS: Final = (
     # Or a forked child would share its parent's connection.
     ("grpc.use_local_subchannel_pool", 1),
 )
-_COMPRESSION: Final = {"gzip": grpc.Compression.Gzip, "deflate": grpc.Compression.Deflate}
 _fork_gate: Final = ForkGate()
 
 
@@ -52,7 +51,7 @@ def _connect(settings: OtlpSettings) -> grpc.Channel:
     target = url.netloc.rpartition("@")[2]
     if url.port is None:
         target = f"{target.rstrip(':')}:{_DEFAULT_PORT[url.scheme]}"
-    compression = _COMPRESSION.get(settings.compression)
+    compression = grpc.Compression.Gzip if settings.compression == "gzip" else None
     if url.scheme != "https":
         return grpc.insecure_channel(target, _OPTIONS, compression)
     key = settings.client_key or settings.client_certificate

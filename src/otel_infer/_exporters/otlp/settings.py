@@ -78,6 +78,12 @@ def _timeout(text: str) -> Timeout:
     return Timeout(number / 1000, number if number < 1000 else None)
 
 
+def _compression(text: str, protocol: str) -> str:
+    word = env.one_of("gzip", "deflate", "none")(text)
+    # The Collector refuses deflate over gRPC. Every receiver must take gzip.
+    return "gzip" if (word, protocol) == ("deflate", GRPC) else word
+
+
 def _exporters_protocol() -> str | None:
     """None if OTEL_TRACES_EXPORTER leaves OTLP out."""
     names = (env.read("OTEL_TRACES_EXPORTER") or "otlp").lower().split(",")
@@ -150,7 +156,7 @@ def read_otlp_settings(
         named_for_us=named_for_us,
         headers=headers,
         timeout=pick("timeout", _timeout, Timeout(), *_STANDARD),
-        compression=pick("compression", env.one_of("gzip", "deflate", "none"), "none", *_STANDARD),
+        compression=pick("compression", lambda text: _compression(text, protocol), "none", *_STANDARD),
         certificate=pick("certificate", credentials.authorities, None, *_ALL),
         client_certificate=identity,
         client_key=key,
