@@ -31,8 +31,9 @@ class Timeout(NamedTuple):
     other_reading: float | None = None  # of a number that makes sense in both units
 
     def __str__(self) -> str:
-        longer = f", or {self.other_reading:g} s once a request has timed out"
-        return f"{self.seconds:g} s{longer}" if self.other_reading else f"{self.seconds:g} s"
+        if self.other_reading is None:
+            return f"{self.seconds:g} s"
+        return f"{self.seconds:g} s, or {self.other_reading:g} s once a request has timed out"
 
 
 @dataclass(frozen=True, slots=True)
