@@ -157,7 +157,9 @@ def read_otlp_settings(
         named_for_us=named_for_us,
         headers=headers,
         timeout=pick("timeout", _timeout, Timeout(), *_STANDARD),
-        compression=pick("compression", lambda text: _compression(text, protocol), "none", *_STANDARD),
+        compression=pick(
+            "compression", lambda text: _compression(text, protocol), "none", *_STANDARD
+        ),
         certificate=pick("certificate", credentials.authorities, None, *_ALL),
         client_certificate=identity,
         client_key=key,
