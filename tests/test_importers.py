@@ -722,3 +722,13 @@ def test_otlp_lines_gathered_into_an_array_are_read(tmp_path):
 def test_an_output_named_gz_in_any_case_is_compressed(tmp_path, kind):
     cli("convert", ORT_SESSION, "--to", kind, "-o", tmp_path / "OUT.GZ")
     assert b"Softmax" in gzip.decompress((tmp_path / "OUT.GZ").read_bytes())
+
+
+def test_a_link_keeps_its_trace_state(tmp_path):
+    ids = {"traceId": "1" * 32, "spanId": "2" * 16}
+    link = {**ids, "traceState": "vendor=1"}
+    span = {**ids, "name": "a", "startTimeUnixNano": "1", "endTimeUnixNano": "2", "links": [link]}
+    document = {"resourceSpans": [{"scopeSpans": [{"spans": [span]}]}]}
+    (tmp_path / "in.json").write_text(json.dumps(document))
+    cli("convert", tmp_path / "in.json", "--to", "otlp-json", "-o", tmp_path / "out.json")
+    assert '"vendor=1"' in (tmp_path / "out.json").read_text()

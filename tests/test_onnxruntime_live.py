@@ -14,6 +14,7 @@ import numpy as np
 import onnxruntime as ort
 import pytest
 from opentelemetry import context, trace
+from opentelemetry.sdk.trace import SpanProcessor
 
 import otel_infer as oi
 from otel_infer import testing
@@ -269,6 +270,22 @@ def test_unread_profiles_are_bounded_and_removed_at_shutdown(configure, http, ba
     assert 30 <= len(list(scratch.iterdir())) <= 33
     assert not telemetry.shutdown(0.2)
     stuck.set()
+
+
+def test_shutdown_does_not_wait_for_a_slow_processor_to_end_the_waiting_runs(configure, app, bare):
+    class Stuck(SpanProcessor):
+        def on_end(self, span):
+            ended.append(stuck.wait(30))
+
+    stuck, ended = threading.Event(), []
+    app.provider.add_span_processor(Stuck())
+    telemetry = configure(tracer_provider=app.provider)
+    telemetry.instrument(bare)
+    for size in range(1, 6):
+        plainly(bare, feeds(size))
+    assert (telemetry.shutdown(0.01), ended) == (False, [])
+    stuck.set()
+    wait_until(lambda: len(ended) == 5)
 
 
 def test_a_subclass_that_runs_through_another_method_gives_one_run(captured, tmp_path):

@@ -3,7 +3,7 @@
 import pytest
 
 from support.needs import need_module
-from support.processes import start_python
+from support.processes import python, start_python
 
 # The receiver answers only once the program has shown that it runs during the request.
 PROGRAM = """
@@ -57,3 +57,31 @@ def test_inference_goes_on_while_a_request_waits(request, monkeypatch, server, h
         assert (heard, program.stdout.read()) == (["ran\n"], "True\n")
     # A request that held the hub would have timed out, and its spans would have come again.
     assert len(receiver.spans) == 2
+
+
+def test_a_forked_child_does_not_go_on_with_its_parents_request(http):
+    need_module("gevent", "gevent")
+    http.script.append(lambda request: request.reply(503, headers={"Retry-After": "1"}))
+    result = python(
+        """
+        from gevent import monkey
+        monkey.patch_all()
+
+        import os, sys, time
+        import otel_infer
+
+        with otel_infer.configure(otlp_endpoint=sys.argv[1]) as telemetry:
+            with telemetry.run("parent"):
+                pass
+            telemetry.flush(0.3)
+            if child := os.fork():
+                os.waitpid(child, 0)
+            else:
+                time.sleep(1.2)  # past the retry
+                with telemetry.run("child"):
+                    pass
+        """,
+        http.endpoint,
+    )
+    assert "Traceback" not in result.stderr
+    assert sorted(span.name for span in http.spans) == ["infer child", "infer parent"]

@@ -13,7 +13,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 
 from otel_infer._delivery.detail import EVERY_RUN, Detail
 from otel_infer._model import attributes as names
-from otel_infer._setup.providers import OwnIds
+from otel_infer._setup.providers import OwnIds, standard_limits
 from otel_infer._setup.settings import Settings
 from otel_infer._setup.telemetry import Telemetry
 from otel_infer._util.text import printable
@@ -27,7 +27,11 @@ class Capture:
     def __init__(self, detail: Detail) -> None:
         self._exporter = InMemorySpanExporter()
         provider = TracerProvider(
-            sampling.DEFAULT_ON, Resource({}), shutdown_on_exit=False, id_generator=OwnIds()
+            sampling.DEFAULT_ON,
+            Resource({}),
+            shutdown_on_exit=False,
+            id_generator=OwnIds(),
+            span_limits=standard_limits(),
         )
         provider.add_span_processor(SimpleSpanProcessor(self._exporter))
         self.tracer: trace.Tracer = provider.get_tracer(__name__)

@@ -4,11 +4,13 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from typing import Final
 
 from otel_infer._util import process
 from otel_infer._util.log import warn
 from otel_infer._util.wakeups import Wakeups
 
+_TIDYING_SECONDS: Final = 0.2  # past the deadline, so that temporary files can be removed
 # Its argument says whether there is time to do it properly. It is always called, once.
 Completion = Callable[[bool], None]
 
@@ -47,14 +49,23 @@ class Backlog:
         self._changed.notify()
         return self._changed.wait_for(lambda: self._done >= mark, deadline - time.monotonic())
 
-    def close(self) -> None:
+    def close(self, deadline: float) -> None:
+        """Even a hurried completion ends a span, and the application's processors may be slow."""
         with self._lock:
             self._closed = True
             abandoned, self._waiting = self._waiting, deque()
             self._done += len(abandoned)
             self._changed.notify()
-        for completion in abandoned:
-            _call(completion, False)
+
+        def hurry() -> None:
+            for completion in abandoned:
+                _call(completion, False)
+
+        # Not on the worker, which may be stuck.
+        if abandoned and (thread := process.start_worker("closing", hurry)):
+            thread.join(max(deadline - time.monotonic(), _TIDYING_SECONDS))
+        elif abandoned:
+            hurry()
 
     def _work(self) -> None:
         with self._lock:

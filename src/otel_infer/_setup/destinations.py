@@ -117,7 +117,7 @@ class Destinations:
 
     def close(self, deadline: float) -> bool:
         self.closed = True
-        self.backlog.close()
+        self.backlog.close(deadline)
         emptied = [channel.close(deadline) for channel in self.channels.values()]
         return all(emptied)
 

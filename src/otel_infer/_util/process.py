@@ -6,7 +6,9 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
+
+from otel_infer._util.interrupts import pass_on_interruption
 
 
 class ForkAware(Protocol):
@@ -16,6 +18,7 @@ class ForkAware(Protocol):
 _covered_pid = 0
 _exit_handlers: dict[Callable[[], None], None] = {}
 _fork_aware: "weakref.WeakSet[ForkAware]" = weakref.WeakSet()
+_worker_greenlets: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 def watch_forks(watcher: ForkAware) -> None:
@@ -39,12 +42,29 @@ def _run_exit_handlers() -> None:
         handler()
 
 
+def _work_until_a_fork(work: Callable[[], None]) -> None:
+    monkey = sys.modules.get("gevent.monkey")
+    if monkey is None or not monkey.is_module_patched("threading"):
+        work()
+        return
+    greenlet = sys.modules["greenlet"]
+    _worker_greenlets.add(greenlet.getcurrent())
+    try:
+        work()
+    except greenlet.GreenletExit:
+        # The child's `threading` has forgotten this worker, and would raise if it ended.
+        threading.Event().wait()
+
+
 def start_worker(name: str, work: Callable[[], None]) -> threading.Thread | None:
     """None if the system, or an interpreter that is exiting, refuses a thread."""
-    worker = threading.Thread(target=work, name=f"otel-infer {name}", daemon=True)
+    worker = threading.Thread(
+        target=_work_until_a_fork, args=(work,), name=f"otel-infer {name}", daemon=True
+    )
     try:
         worker.start()
     except RuntimeError:
+        pass_on_interruption()
         return None
     _cover_multiprocessing_exit()
     return worker
@@ -67,7 +87,15 @@ def _cover_multiprocessing_exit() -> None:
         util.Finalize(None, _run_exit_handlers, exitpriority=0)
 
 
+def _end_inherited_workers() -> None:
+    """Unlike a thread, a greenlet outlives a fork, and would go on with the parent's work."""
+    for worker in list(_worker_greenlets):
+        worker.kill(block=False)
+    _worker_greenlets.clear()
+
+
 def _after_fork() -> None:
+    _end_inherited_workers()
     for watcher in list(_fork_aware):
         watcher._after_fork()
 

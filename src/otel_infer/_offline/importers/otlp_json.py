@@ -7,7 +7,7 @@ from typing import Any, Final
 
 import msgspec
 from opentelemetry.sdk.resources import Resource
-from opentelemetry.trace import Link, Status, StatusCode
+from opentelemetry.trace import Link, Status, StatusCode, TraceState
 
 from otel_infer._model import attributes as names
 from otel_infer._model.records import Annotations, SpanEvent
@@ -94,6 +94,12 @@ def _uint32(message: dict[str, Any], name: str) -> int:
     return whole_number(_get(message, name, 0), name) % 2**32
 
 
+def _link(link: Any) -> Link:
+    trace_id, span_id = _id(_get(link, "traceId", ""), 16), _id(_get(link, "spanId", ""), 8)
+    state = TraceState.from_header([str(_get(link, "traceState", ""))])
+    return Link(context(trace_id, span_id, state=state), _attributes(link.get("attributes")))
+
+
 def _annotations(span: dict[str, Any]) -> Annotations:
     status = _get(span, "status", {})
     code = StatusCode(_enum(_get(status, "code", 0), ("UNSET", "OK", "ERROR")))
@@ -108,13 +114,7 @@ def _annotations(span: dict[str, Any]) -> Annotations:
             )
             for e in _get(span, "events", ())
         ),
-        tuple(
-            Link(
-                context(_id(_get(link, "traceId", ""), 16), _id(_get(link, "spanId", ""), 8)),
-                _attributes(link.get("attributes")),
-            )
-            for link in _get(span, "links", ())
-        ),
+        tuple(map(_link, _get(span, "links", ()))),
         dropped_attributes=_uint32(span, "droppedAttributesCount"),
         dropped_events=_uint32(span, "droppedEventsCount"),
         dropped_links=_uint32(span, "droppedLinksCount"),

@@ -43,8 +43,10 @@ class Span:
         return self.trace_id, self.parent_id
 
 
-def context(trace_id: int, span_id: int, remote: bool = False) -> SpanContext:
-    return SpanContext(trace_id, span_id, remote, SAMPLED)
+def context(
+    trace_id: int, span_id: int, remote: bool = False, state: TraceState | None = None
+) -> SpanContext:
+    return SpanContext(trace_id, span_id, remote, SAMPLED, state)
 
 
 def _job_of(node: Node, jobs: Jobs) -> Job:
@@ -145,7 +147,7 @@ def _follow_new_ids(trees: Iterable[Tree], owners: dict[_Key, _Owner]) -> None:
 
     def renamed(old: SpanContext) -> SpanContext:
         owner = owners.get((old.trace_id, old.span_id))
-        return context(old.trace_id, owner[2], old.is_remote) if owner else old
+        return context(old.trace_id, owner[2], old.is_remote, old.trace_state) if owner else old
 
     for tree in trees:
         tree.parent = tree.parent and renamed(tree.parent)
