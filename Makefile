@@ -5,23 +5,27 @@ BIN := $(VENV)/bin
 PACKAGE := pyproject.toml setup.py $(wildcard src/otel_infer/_core/native/* src/otel_infer/_runtimes/*/native/*)
 SERVICES := .cache/services
 SANITIZED := .cache/sanitized
+VENDORS := $(patsubst %,.cache/vendors/%/.installed,ddtrace logfire phoenix traceloop)
 OLD_TORCH := $(abspath .cache/torch2.5)
 CORE_TESTS := recorder.py bypass.py buffer.py onnxruntime_hook.py onnxruntime_live.py otlp_encoding.py jobs_become_spans.py failures_harm_nothing.py events.py observers.py span_caps.py
 SANITIZE := -g -O1 -Wall -Wextra -Werror -fsanitize=address,undefined -fno-sanitize-recover=all
 
-.PHONY: demo test test-python-core test-services test-sanitized test-oldest test-oldest-torch lint bench clean
+.PHONY: demo test test-python-core test-services test-vendors test-sanitized test-oldest test-oldest-torch lint bench clean
 
 demo: $(VENV)/.package
 	$(BIN)/otel-infer demo
 
 test: $(VENV)/.test
-	$(BIN)/pytest --ignore=tests/services $(ARGS)
+	$(BIN)/pytest --ignore=tests/services --ignore=tests/vendors $(ARGS)
 
 test-python-core:
 	OTEL_INFER_CORE=python $(MAKE) test
 
 test-services: $(VENV)/.test $(SERVICES)/otelcol $(SERVICES)/jaeger
 	$(BIN)/pytest tests/services $(ARGS)
+
+test-vendors: $(VENV)/.test $(VENDORS)
+	$(BIN)/pytest tests/vendors $(ARGS)
 
 # A copy of the package, with its native parts built under AddressSanitizer and UBSan.
 test-sanitized: $(VENV)/.test
@@ -63,8 +67,14 @@ $(VENV)/.package: $(VENV)/.pip $(PACKAGE)
 	$(BIN)/python -m pip install --quiet --editable '.$(EXTRAS)'
 	touch $@
 
-$(VENV)/.test $(VENV)/.lint $(VENV)/.torch: $(VENV)/.%: $(VENV)/.package
+$(VENV)/.test $(VENV)/.lint $(VENV)/.torch $(VENV)/.uv: $(VENV)/.%: $(VENV)/.package
 	$(BIN)/python -m pip install --quiet --group $*
+	touch $@
+
+# With uv, because pip takes minutes to resolve Traceloop's many packages. The tests supply ours.
+$(VENDORS): .cache/vendors/%/.installed: pyproject.toml | $(VENV)/.uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) --requirements pyproject.toml --group $*
 	touch $@
 
 $(OLD_TORCH)/.package: $(PACKAGE)

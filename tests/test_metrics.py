@@ -1,4 +1,7 @@
+import gc
 import time
+import weakref
+from dataclasses import dataclass
 
 import pytest
 from opentelemetry.metrics import _internal as metrics_globals
@@ -6,6 +9,7 @@ from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
 import otel_infer as oi
+from support.inference import infer
 
 
 @pytest.fixture
@@ -65,6 +69,48 @@ def test_our_own_counts_add_up_over_telemetry_objects(configure, meters, reader,
         assert telemetry.flush()
     assert values(reader, "infer.spans.exported")["otlp",] == 4
     assert values(reader, "infer.spans.dropped")["otlp",] == 2
+
+
+def test_a_telemetry_is_freed_after_shutdown_and_its_counts_stay(meters, reader, http):
+    for total in (2, 4):
+        with oi.configure(meter_provider=meters, **http.settings) as telemetry:
+            infer(telemetry)
+        freed = weakref.ref(telemetry)
+        del telemetry
+        gc.collect()
+        assert freed() is None
+        assert values(reader, "infer.spans.exported")["otlp",] == total
+
+
+def test_what_is_dropped_after_shutdown_is_measured(configure, meters, reader, http):
+    telemetry = configure(meter_provider=meters, **http.settings)
+    telemetry.shutdown()
+    infer(telemetry)
+    assert values(reader, "infer.spans.dropped")["otlp",] == 2
+
+
+@pytest.mark.parametrize("slots", [False, True])
+def test_a_meter_provider_may_be_unhashable_and_equal_to_another(configure, slots):
+    @dataclass(slots=slots)
+    class Proxy:
+        inner: MeterProvider
+
+        def __eq__(self, other):
+            return True
+
+        def get_meter(self, *arguments):
+            return self.inner.get_meter(*arguments)
+
+        def shutdown(self):
+            pass
+
+    for reader in (InMemoryMetricReader(), InMemoryMetricReader()):
+        proxy = Proxy(MeterProvider([reader], shutdown_on_exit=False))
+        for _ in range(2):
+            telemetry = configure(meter_provider=proxy)
+            infer(telemetry)
+            assert telemetry.flush()
+        assert values(reader, "infer.spans.exported")["metrics",] == 2
 
 
 def test_endless_names_make_a_bounded_number_of_series(configure, meters, reader):

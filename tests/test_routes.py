@@ -1,8 +1,10 @@
 """Who exports what, and the traps of sharing a provider."""
 
+import functools
 import random
 import threading
 import time
+from dataclasses import dataclass
 from types import SimpleNamespace
 
 import pytest
@@ -127,22 +129,120 @@ def test_replay_does_not_sample_again(configure, make_application):
     assert app.provider.sampler.calls == 2
 
 
-def test_a_provider_without_the_private_attribute_leaves_no_orphan(
-    configure, make_application, caplog
-):
-    app = make_application(sampler=EveryOther())
+@dataclass
+class VendorTracer(trace.Tracer):
+    inner: trace.Tracer
 
-    class Wrapper(trace.TracerProvider):
-        def get_tracer(self, *arguments):
-            return app.provider.get_tracer(*arguments)
+    def start_span(self, name, *arguments, **keywords):
+        if context.get_value(context._SUPPRESS_INSTRUMENTATION_KEY) or name == "unwanted":
+            return trace.INVALID_SPAN
+        span = self.inner.start_span(name, *arguments, **keywords)
+        span.set_attribute("vendor", True)
+        return span
 
-    telemetry = configure(tracer_provider=Wrapper())
-    with telemetry.run("m") as run, run.job(A), run.job(B):
+    def start_as_current_span(self, *arguments, **keywords):
+        raise NotImplementedError
+
+
+@dataclass
+class VendorProvider(trace.TracerProvider):
+    """Unhashable, and with none of the SDK's attributes."""
+
+    make_tracer: object
+
+    def get_tracer(self, *arguments):
+        return self.make_tracer(*arguments)
+
+    def add_span_processor(self, processor):
+        raise AssertionError("this would end the application's own exporter")
+
+
+@pytest.mark.parametrize("wrapper", ["none", "new", "shared", "two shared"])
+def test_jobs_pass_through_a_vendors_wrappers_with_our_ids(configure, make_application, wrapper):
+    app = make_application(sampler=EveryOther(), resource=Resource({"service.name": "app"}))
+
+    def make_tracer(*scope):
+        tracer = app.provider.get_tracer(*scope)
+        for _ in range({"none": 0, "two shared": 2}.get(wrapper, 1)):
+            tracer = VendorTracer(tracer)
+        return tracer
+
+    provider = VendorProvider(functools.cache(make_tracer) if "shared" in wrapper else make_tracer)
+    telemetry = configure(tracer_provider=provider)
+    with telemetry.run("m") as run, run.job(A) as span, run.job(B):
+        promised = span.get_span_context().span_id
+    assert telemetry.flush()
+    infer(telemetry, model="sampled out")
+    assert tree(app.spans) == ["infer m", "  a", "    b"]
+    assert int(named(app.spans, "a").span_id, 16) == promised
+    assert ("vendor" in named(app.spans, "b").attributes) == (wrapper != "none")
+
+
+def test_a_job_that_a_vendor_leaves_out_is_counted_and_leaves_no_orphan(configure, app):
+    provider = VendorProvider(lambda *scope: VendorTracer(app.provider.get_tracer(*scope)))
+    telemetry = configure(tracer_provider=provider)
+    with telemetry.run("m") as run, run.job(oi.Job("unwanted")), run.job(B):
         pass
     assert not telemetry.flush()
     assert tree(app.spans) == ["infer m", "  b"]
     assert telemetry.stats()["provider"] == oi.Stats(exported=1, dropped=1)
-    assert "Wrapper does not expose its span processor" in caplog.text
+
+
+def test_a_provider_that_cannot_take_our_ids_gets_runs_only(configure, app, caplog):
+    foreign = SimpleNamespace(start_span=app.tracer.start_span)
+    telemetry = configure(tracer_provider=VendorProvider(lambda *scope: foreign))
+    for _ in range(2):
+        with telemetry.run("m") as run, run.job(A):
+            app.tracer.start_span("lookup").end()
+    assert telemetry.flush()
+    assert tree(app.spans) == ["infer m", "  lookup"] * 2
+    assert caplog.text.count("VendorProvider gets a span for each run but none for jobs") == 1
+
+
+def test_no_processor_is_added_to_the_provider(configure, app):
+    before = app.provider._active_span_processor._span_processors
+    telemetry = configure(tracer_provider=app.provider)
+    infer(telemetry)
+    assert telemetry.flush()
+    assert app.provider._active_span_processor._span_processors == before
+
+
+@pytest.mark.parametrize("patched", ["instance", "class"])
+def test_a_patched_stock_processor_sees_jobs_start_in_the_callers_context(
+    configure, app, monkeypatch, patched
+):
+    @functools.wraps(SimpleSpanProcessor.on_start)
+    def on_start(self, span, parent_context=None):
+        span.set_attribute("workflow", context.get_value("workflow"))
+
+    (processor,) = app.provider._active_span_processor._span_processors
+    if patched == "class":
+        monkeypatch.setattr(SimpleSpanProcessor, "on_start", on_start)
+    else:
+        processor.on_start = functools.partial(on_start, processor)
+    telemetry = configure(tracer_provider=app.provider)
+    token = context.attach(context.set_value("workflow", "search"))
+    infer(telemetry)
+    context.detach(token)
+    assert telemetry.flush()
+    assert named(app.spans, "a").attributes["workflow"] == "search"
+
+
+@pytest.mark.parametrize("provider", ["late", "wrapped"])
+def test_jobs_sent_directly_keep_to_the_providers_limits(
+    configure, make_application, http, set_global, provider
+):
+    limits, resource = SpanLimits(max_span_attribute_length=4), Resource({"service.name": "app"})
+    app = make_application(span_limits=limits, resource=resource)
+    if provider == "wrapped":
+        set_global(VendorProvider(app.provider.get_tracer))
+    telemetry = configure(**http.settings)
+    set_global(app.provider)
+    with telemetry.run("m") as run, run.job(oi.Job("a", attributes={"text": "too long"})):
+        pass
+    assert telemetry.flush()
+    (span,) = http.spans
+    assert (span.attributes["text"], span.resource) == ("too ", {"service.name": "app"})
 
 
 def test_the_applications_processors_see_job_spans_as_they_do_any_other(configure, app):
@@ -265,14 +365,14 @@ class Wrapping(SpanProcessor):
         self.shutdown = lambda: inner.shutdown()
 
 
-@pytest.mark.parametrize("processor", ["plain", "wrapped", "hidden"])
+@pytest.mark.parametrize("processor", ["plain", "deeply wrapped", "hidden"])
 def test_a_burst_of_jobs_evicts_none_of_the_applications_spans(configure, processor):
     exporter = GatedExporter(delay=0.2)
     provider, batching = TracerProvider(shutdown_on_exit=False), BatchSpanProcessor(exporter)
     telemetry, tracer = configure(tracer_provider=provider), provider.get_tracer("app")
-    provider.add_span_processor(
-        batching if processor == "plain" else Wrapping(batching, hide=processor == "hidden")
-    )
+    for _ in range({"plain": 0, "deeply wrapped": 6, "hidden": 1}[processor]):
+        batching = Wrapping(batching, hide=processor == "hidden")
+    provider.add_span_processor(batching)
     tracer.start_span("request").end()
     requests = 1
     infer(telemetry, 4000)
@@ -305,13 +405,31 @@ def test_whole_runs_are_dropped_when_the_provider_cannot_keep_up(configure, capl
     assert caplog.text.count("the queue is full") == 1
 
 
-def test_what_comes_after_the_providers_shutdown_is_dropped_and_counted(configure, app, caplog):
-    telemetry = configure(tracer_provider=app.provider)
-    app.provider.shutdown()
+@pytest.mark.parametrize("processor", ["simple", "batch", "wrapped", "hidden"])
+def test_what_comes_after_the_providers_shutdown_is_dropped_and_counted(
+    configure, caplog, processor
+):
+    provider = TracerProvider(shutdown_on_exit=processor == "hidden")
+    kind = SimpleSpanProcessor if processor == "simple" else BatchSpanProcessor
+    sender = kind(InMemorySpanExporter())
+    if processor in ("wrapped", "hidden"):
+        sender = Wrapping(sender, hide=processor == "hidden")
+    provider.add_span_processor(sender)
+    telemetry = configure(tracer_provider=provider)
+    provider.shutdown()
     infer(telemetry, 3)
     assert not telemetry.flush()
     assert telemetry.stats()["provider"] == oi.Stats(dropped=3)
     assert "has shut down" in caplog.text
+
+
+def test_one_processor_that_has_shut_down_does_not_stop_the_others(configure, app):
+    app.provider.add_span_processor(ended := SimpleSpanProcessor(InMemorySpanExporter()))
+    ended.shutdown()
+    telemetry = configure(tracer_provider=app.provider)
+    infer(telemetry)
+    assert telemetry.flush()
+    assert tree(app.spans) == ["infer m", "  a"]
 
 
 def test_at_exit_jobs_reach_a_provider_that_was_made_after_us(http):

@@ -1,8 +1,9 @@
 """Metrics, through the OpenTelemetry API."""
 
+import threading
 import weakref
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from operator import add
 from typing import Final
 
 from opentelemetry import metrics
@@ -14,6 +15,7 @@ from otel_infer._model import attributes as names
 from otel_infer._model.records import Record
 from otel_infer._model.request import RunRequest
 from otel_infer._model.self_time import self_times
+from otel_infer._util import process
 from otel_infer._version import __version__
 
 # From 100 µs to a minute. The default buckets are meant for milliseconds, and start at 5.
@@ -38,10 +40,58 @@ class _Series:
         return self._known[values]
 
 
+_Counts = dict[tuple[str, str], int]  # by outcome and destination
+_Source = Callable[[], Mapping[str, Stats]]
+
+
+def _counts_in(stats: Mapping[str, Stats]) -> _Counts:
+    outcomes = ("exported", "dropped")
+    return {(kind, name): getattr(each, kind) for name, each in stats.items() for kind in outcomes}
+
+
+def _merged(one: _Counts, other: _Counts, merge: Callable[[int, int], int]) -> _Counts:
+    return {key: merge(one.get(key, 0), other.get(key, 0)) for key in one | other}
+
+
+class SpanTotals:
+    """Sums the stats of `Telemetry` objects, and keeps none alive. The sums never fall."""
+
+    def __init__(self) -> None:
+        self._latest: dict[weakref.WeakMethod[_Source], _Counts] = {}
+        self._after_fork()
+        process.watch_forks(self)
+
+    def _after_fork(self) -> None:
+        """A child counts from nothing, as its channels do."""
+        self._lock = threading.RLock()
+        self._of_freed: _Counts = {}
+        self._latest = {source: {} for source in self._latest}
+
+    def follow(self, method: _Source) -> None:
+        self._latest[weakref.WeakMethod(method)] = {}
+
+    def read(self) -> _Counts:
+        """A source that is freed counts for what it showed when this was last called."""
+        # Outside our lock, since these take the channels' locks.
+        fresh = {
+            source: _counts_in(stats()) for source in list(self._latest) if (stats := source())
+        }
+        with self._lock:
+            for source, counts in list(self._latest.items()):
+                self._latest[source] = _merged(counts, fresh.get(source, {}), max)
+                if source() is None:
+                    self._of_freed = _merged(self._of_freed, self._latest.pop(source), add)
+            totals = self._of_freed
+            for counts in list(self._latest.values()):
+                totals = _merged(totals, counts, add)
+            return totals
+
+
 class Instruments:
     def __init__(self, provider: metrics.MeterProvider) -> None:
-        meter = provider.get_meter(names.SCOPE_NAME, __version__)
-        self.stats_sources: list[Callable[[], Mapping[str, Stats]]] = []
+        # A provider that can be configured again moves only the meters and instruments still held.
+        self._meter = meter = provider.get_meter(names.SCOPE_NAME, __version__)
+        self.span_totals = SpanTotals()
         self._runs = _Series(names.MODEL_NAME, names.RUNTIME_NAME, names.ERROR_TYPE)
         self._operations = _Series(names.MODEL_NAME, names.BACKEND, names.OPERATION_TYPE)
         self._duration = meter.create_histogram(
@@ -57,10 +107,10 @@ class Instruments:
         self._count = meter.create_counter(
             "infer.operation.count", "{job}", "Jobs in detailed runs."
         )
-        meter.create_observable_counter(
+        self._exported = meter.create_observable_counter(
             "infer.spans.exported", [lambda _: self._observe("exported")], "{span}"
         )
-        meter.create_observable_counter(
+        self._dropped = meter.create_observable_counter(
             "infer.spans.dropped", [lambda _: self._observe("dropped")], "{span}"
         )
 
@@ -76,22 +126,26 @@ class Instruments:
         self._count.add(count, attributes)
         self._time.add(nanoseconds / 1e9, attributes)
 
-    def _observe(self, field: str) -> Iterator[metrics.Observation]:
-        totals: Counter[str] = Counter()
-        for source in self.stats_sources:
-            totals.update({name: getattr(stats, field) for name, stats in source().items()})
-        for name, total in totals.items():
-            yield metrics.Observation(total, {names.DESTINATION: name})
+    def _observe(self, outcome: str) -> Iterator[metrics.Observation]:
+        for (kind, name), total in self.span_totals.read().items():
+            if kind == outcome:
+                yield metrics.Observation(total, {names.DESTINATION: name})
 
 
 # A provider ignores the callbacks of a second instrument of one name, so Telemetry objects share.
-_instruments: "weakref.WeakKeyDictionary[object, Instruments]" = weakref.WeakKeyDictionary()
+# The key is its id, since a provider may be unhashable, or equal to another.
+_instruments: dict[int, tuple[object, Instruments]] = {}
 
 
 def instruments_of(provider: metrics.MeterProvider) -> Instruments:
-    if provider not in _instruments:
-        _instruments[provider] = Instruments(provider)
-    return _instruments[provider]
+    key = id(provider)
+    if key not in _instruments:
+        try:
+            holder: object = weakref.ref(provider, lambda _, pop=_instruments.pop: pop(key, None))  # type: ignore[misc]
+        except TypeError:
+            holder = provider  # Kept, so that no other gets its id.
+        _instruments[key] = holder, Instruments(provider)
+    return _instruments[key][1]
 
 
 class MetricsExporter(Exporter):

@@ -34,10 +34,16 @@ class Destinations:
         self._chrome: ChromeExporter | None = None
         self._table: ExecTimeTable | None = None
         self._summary: SummaryExporter | None = None
+        self._otlp = None
         if settings.otlp:
             from otel_infer._exporters.otlp.exporter import OtlpExporter
 
-            self.add("otlp", OtlpExporter(settings.otlp, limits))
+            self._otlp = OtlpExporter(settings.otlp, limits)
+            self.add("otlp", self._otlp)
+
+    def set_limits(self, limits: Limits) -> None:
+        if self._otlp is not None:
+            self._otlp.set_limits(limits)
 
     def open_files(self, settings: Settings) -> None:
         if settings.exec_time:

@@ -4,17 +4,37 @@ from dataclasses import replace
 
 from opentelemetry import trace
 
+from otel_infer._delivery.channel import Channel
 from otel_infer._delivery.detail import BUDGETED, DetailPolicy
 from otel_infer._delivery.route import Route
 from otel_infer._model import attributes as names
 from otel_infer._setup.destinations import Destinations
 from otel_infer._setup.settings import Settings
+from otel_infer._util.log import logger
 from otel_infer._version import __version__
 
 
 def global_provider() -> trace.TracerProvider | None:
     provider = trace.get_tracer_provider()
     return None if isinstance(provider, trace.ProxyTracerProvider) else provider
+
+
+def _replay_through(provider: trace.TracerProvider, destinations: Destinations) -> Channel | None:
+    from otel_infer._exporters.replay.exporter import ReplayExporter
+
+    try:
+        exporter = ReplayExporter(provider)
+    except TypeError as error:
+        # With ids of its making, the application's spans within a job would lose their parent.
+        logger.warning(
+            "%s.%s gets a span for each run but none for jobs, as %s. To send jobs directly, set"
+            " otlp_endpoint or OTEL_INFER_OTLP_ENDPOINT",
+            type(provider).__module__,
+            type(provider).__qualname__,
+            error,
+        )
+        return None
+    return destinations.add("provider", exporter)
 
 
 def route_through(
@@ -24,24 +44,29 @@ def route_through(
     before: Route,
 ) -> Route:
     """It keeps the caps, counts and metrics of the route `before`."""
+    from otel_infer._exporters.replay.tracer import sdk_tracer_in
     from otel_infer._setup.providers import PrivateProvider, limits_of
 
+    tracer = None if provider is None else provider.get_tracer(names.SCOPE_NAME, __version__)
+    # A provider that wraps the SDK's may show its limits and resource only in its tracers.
+    sdk = sdk_tracer_in(tracer)
+    limits = limits_of(sdk or provider)
+    destinations.set_limits(limits)
     spans, detail = destinations.channels.get("otlp"), settings.default_detail
-    if isinstance(provider, trace.NoOpTracerProvider):
+    if isinstance(tracer, trace.NoOpTracer):
         spans = None
     elif provider is not None and not (settings.otlp and settings.otlp.named_for_us):
-        from otel_infer._exporters.replay.exporter import ReplayExporter
-
-        spans, detail = destinations.add("provider", ReplayExporter(provider)), BUDGETED
+        spans = _replay_through(provider, destinations)
+        detail = detail if spans is None else BUDGETED
     private = PrivateProvider(before.default_resource) if provider is None else None
     return replace(
         before,
         error_messages=settings.error_messages,
         draws_events=settings.chrome_trace is not None,
-        provider=private or provider,
-        tracer=None if provider is None else provider.get_tracer(names.SCOPE_NAME, __version__),
+        provider=private or (provider if hasattr(provider, "resource") else sdk),
+        tracer=tracer,
         new_span_context=None if private is None else private.new_span_context,
-        limits=limits_of(provider),
+        limits=limits,
         policy=DetailPolicy(settings.detail or detail),
         spans=spans,
         local=destinations.local,

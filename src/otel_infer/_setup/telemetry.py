@@ -34,6 +34,8 @@ from otel_infer._util.errors import ConfigurationError
 if TYPE_CHECKING:
     from opentelemetry.metrics import MeterProvider
 
+    from otel_infer._exporters.metrics import SpanTotals
+
 Model = TypeVar("Model")
 
 _FLUSH_SECONDS: Final = 10.0
@@ -117,6 +119,7 @@ class Telemetry:
             (lambda: meter_provider) if meter_provider else metrics.get_meter_provider
         )
         self._last_meters: object = None
+        self._span_totals: SpanTotals | None = None
         self._meter_globals = vars(getattr(metrics, "_internal", metrics))
         self._adopt_providers()
         process.watch_forks(self)
@@ -218,7 +221,8 @@ class Telemetry:
         from otel_infer._exporters.metrics import MetricsExporter, instruments_of
 
         instruments = instruments_of(provider)
-        instruments.stats_sources.append(self.stats)
+        self._span_totals = instruments.span_totals
+        self._span_totals.follow(self.stats)
         self._route.measure_run = instruments.measure_run
         self._destinations.add_local("metrics", MetricsExporter(instruments))
         self._exit_first()
@@ -281,7 +285,10 @@ class Telemetry:
 
     def _close(self, deadline: float) -> bool:
         process.cancel_at_exit(self._at_exit)
-        return self._destinations.close(deadline)
+        emptied = self._destinations.close(deadline)
+        if self._span_totals is not None:
+            self._span_totals.read()  # We may be freed before the provider next asks.
+        return emptied
 
     def _at_exit(self) -> None:
         deadline = _deadline(_EXIT_SECONDS)

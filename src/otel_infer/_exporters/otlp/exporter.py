@@ -83,3 +83,7 @@ class OtlpExporter(Exporter):
                 rejected,
                 self._settings.quotable(answer.message),
             )
+
+    def set_limits(self, limits: Limits) -> None:
+        """For batches from now on. The encoder is replaced, as the worker may be using it."""
+        self._encoder = OtlpEncoder(limits=limits)

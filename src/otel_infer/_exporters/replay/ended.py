@@ -1,27 +1,44 @@
 """Hands processors job spans that have already ended, which costs far less than starting them."""
 
+from types import MethodType
 from typing import Any
 
 from opentelemetry.sdk.trace import (
     ConcurrentMultiSpanProcessor,
     ReadableSpan,
     SynchronousMultiSpanProcessor,
+    Tracer,
 )
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SimpleSpanProcessor
 from opentelemetry.trace import SpanContext
 
-from otel_infer._exporters.replay.shutdown import ShutdownWatch
+
+def _is_unpatched(thing: object, *methods: str) -> bool:
+    """On itself, as Traceloop patches, or on its class. A wrapper can copy all but the globals."""
+    for name in methods:
+        method = getattr(thing, name, None)
+        function = method.__func__ if type(method) is MethodType else None
+        if (
+            not getattr(function, "__globals__", {})
+            .get("__name__", "")
+            .startswith("opentelemetry.")
+        ):
+            return False
+    return True
 
 
 def _is_stock(processor: Any) -> bool:
     """Any other, even a subclass, may act as a span starts, or redact through private fields."""
     kind = type(processor)
+    if not _is_unpatched(processor, "on_start", "_on_ending", "on_end"):
+        return False
     if kind in (SynchronousMultiSpanProcessor, ConcurrentMultiSpanProcessor):
         return all(map(_is_stock, getattr(processor, "_span_processors", [None])))
     if kind in (BatchSpanProcessor, SimpleSpanProcessor):
         exporter = getattr(processor, "span_exporter", None)
-        return type(exporter).__module__.startswith("opentelemetry.")
-    return kind is ShutdownWatch
+        is_official = type(exporter).__module__.startswith("opentelemetry.")
+        return is_official and _is_unpatched(exporter, "export")
+    return False
 
 
 class EndedSpans:
@@ -32,11 +49,10 @@ class EndedSpans:
         self._info, self._scope = tracer.instrumentation_info, tracer._instrumentation_scope
         limits = tracer._span_limits
         self._most_attributes = limits.max_span_attributes
-        self._cuts_values = limits.max_span_attribute_length is not None
+        self._is_plain = type(tracer) is Tracer and limits.max_span_attribute_length is None
 
     def will_do(self) -> bool:
-        """Ask for each run, since processors can be added at any time."""
-        return not self._cuts_values and _is_stock(self._processor)
+        return self._is_plain and _is_stock(self._processor)
 
     def hand_over(
         self,
