@@ -10,6 +10,7 @@ from otel_infer._delivery.route import Route
 from otel_infer._model import attributes as names
 from otel_infer._setup.destinations import Destinations
 from otel_infer._setup.settings import Settings
+from otel_infer._util.interrupts import pass_on_interruption
 from otel_infer._util.log import logger
 from otel_infer._version import __version__
 
@@ -25,6 +26,7 @@ def _replay_through(provider: trace.TracerProvider, destinations: Destinations) 
     try:
         exporter = ReplayExporter(provider)
     except TypeError as error:
+        pass_on_interruption()
         # With ids of its making, the application's spans within a job would lose their parent.
         logger.warning(
             "%s.%s gets a span for each run but none for jobs, as %s. To send jobs directly, set"

@@ -9,6 +9,7 @@ from opentelemetry.sdk.trace.id_generator import IdGenerator
 
 from otel_infer._model import attributes as names
 from otel_infer._model.ids import new_trace_id
+from otel_infer._util.interrupts import pass_on_interruption
 from otel_infer._version import __version__
 
 _MOST_WRAPPERS: Final = 4
@@ -95,6 +96,7 @@ def _copy_of(wrapper: object) -> Any:
     try:
         copied = copy.copy(wrapper)
     except Exception:
+        pass_on_interruption()
         copied = wrapper
     # A proxy may pass the copying on to what it wraps.
     if copied is wrapper or type(copied) is not type(wrapper):
