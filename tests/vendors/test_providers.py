@@ -67,11 +67,18 @@ def test_jobs_and_metrics_follow_logfire_when_it_is_configured_again(serve):
     }
 
 
-@pytest.mark.parametrize("vendor", [*ON_THE_SDK, "ddtrace"])
+@pytest.mark.parametrize("vendor", ON_THE_SDK)
 def test_jobs_sent_directly_join_the_vendors_trace(serve, http, vendor):
     served = serve(vendor, configure=http.settings)
     assert sorted(span.name for span in http.spans) == ["a", "b"]
     assert tree(served.spans + http.spans) == WHOLE
+
+
+def test_jobs_sent_directly_leave_ddtraces_own_spans_alone(serve, http):
+    alone, served = serve("ddtrace"), serve("ddtrace", configure=http.settings)
+    assert tree(served.spans) == WITHOUT_JOBS
+    assert of_the_application(served.spans) == of_the_application(alone.spans)
+    assert tree(served.spans + http.spans)[2:6] == ["  infer m", "    a", "    lookup", "    b"]
 
 
 @pytest.mark.parametrize("files", [{}, {"chrome_trace": "trace.json"}], ids=["plain", "file"])

@@ -35,6 +35,8 @@ class Route:
     # Exactly one of these is set: the application's tracer, or else what stands in for it.
     tracer: trace.Tracer | None = field(default_factory=trace.NoOpTracer)
     new_span_context: NewSpanContext | None = None
+    # Not under a tracer like ddtrace's, to which any parent that it did not make is remote.
+    jobs_can_be_parents: bool = True
     limits: Limits = field(default_factory=Limits)
     policy: DetailPolicy = field(default_factory=lambda: DetailPolicy(EVERY_RUN))
     spans: Channel | None = None  # takes the runs that the sampler keeps

@@ -68,6 +68,7 @@ def route_through(
         provider=private or (provider if hasattr(provider, "resource") else sdk),
         tracer=tracer,
         new_span_context=None if private is None else private.new_span_context,
+        jobs_can_be_parents=bool(private or sdk) or isinstance(tracer, trace.NoOpTracer),
         limits=limits,
         policy=DetailPolicy(settings.detail or detail),
         spans=spans,
