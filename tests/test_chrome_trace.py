@@ -229,14 +229,6 @@ def test_files_rotate_by_size_and_each_loads_alone(configure, tmp_path):
         assert slices[0]["track"] == "MainThread"
 
 
-def test_a_second_writer_takes_another_name(configure, path):
-    for telemetry in [configure(chrome_trace=path) for _ in range(3)]:
-        with telemetry.run("m"):
-            pass
-        assert telemetry.flush()
-    assert [len(slices_in(file)) for file in path.parent.iterdir()] == [1, 1, 1]
-
-
 def test_a_no_op_provider_still_gives_distinct_ids(configure, path):
     telemetry = configure(chrome_trace=path, tracer_provider=trace.NoOpTracerProvider())
     with telemetry.run("m") as run, run.job(A), telemetry.run("inner"):

@@ -74,24 +74,81 @@ def test_run_flushes_a_program_that_is_terminated(http):
     assert "Relu" in Path("e.json").read_text()
 
 
-@pytest.mark.parametrize("workers", [1, 2])
-def test_run_flushes_uvicorns_workers_when_it_is_terminated(http, workers):
+def serve_and_terminate(launcher, workers, variables=()):
     Path("served.py").write_text(
         ONNX_PROGRAM
         + "import os, fastapi; app = fastapi.FastAPI(); open(f'{os.getpid()}.ready', 'w').close()"
     )
     server = f"uvicorn served:app --host 127.0.0.1 --port {free_port()} --workers {workers}"
-    options = ["--otlp-endpoint", http.endpoint, "--summary", "s.md"]
-    command = [sys.executable, "-m", "otel_infer", "run", *options, "--", sys.executable, "-m"]
-    with subprocess.Popen([*command, *server.split()]) as process:
+    command = [*launcher, sys.executable, "-m", *server.split()]
+    with subprocess.Popen(command, env=os.environ | dict(variables)) as process:
         try:
             while len(list(Path().glob("*.ready"))) < workers:
                 assert process.poll() is None
                 time.sleep(0.05)
         finally:
             process.terminate()
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_run_flushes_uvicorns_workers_when_it_is_terminated(http, workers):
+    options = ["--otlp-endpoint", http.endpoint, "--summary", "s.md"]
+    serve_and_terminate([sys.executable, "-m", "otel_infer", "run", *options, "--"], workers)
     assert tree(http.spans).count("infer tiny") == 30 * workers
     assert ["|30|ok" in path.read_text() for path in Path().glob("s.*md")] == [True] * workers
+
+
+def test_a_handler_that_calls_the_one_before_it_does_not_kill_the_program():
+    program = """
+import signal
+def handle(*given):
+    if callable(before):
+        before(*given)
+print(signal.getsignal(signal.SIGTERM) is signal.SIG_DFL)
+before = signal.signal(signal.SIGTERM, handle)
+signal.raise_signal(signal.SIGTERM)
+print("alive", flush=True)
+signal.signal(signal.SIGTERM, before)
+signal.raise_signal(signal.SIGTERM)
+"""
+    result = otel_infer_run(ONNX_PROGRAM + program, "--summary", "s.md", check=False)
+    assert (result.stdout, result.returncode) == ("True\nalive\n", -15)
+    assert "|30|ok" in Path("s.md").read_text()
+
+
+def test_run_says_once_that_it_has_nowhere_to_send():
+    assert otel_infer_run(ONNX_PROGRAM).stderr.count("nowhere to send") == 1
+
+
+def test_run_does_not_wait_for_a_servers_end_to_say_so():
+    hurry = "from otel_infer._auto import nowhere; nowhere._PATIENCE_SECONDS = 0"
+    result = otel_infer_run(hurry + ONNX_PROGRAM + "import os; os._exit(0)")
+    assert result.stderr.count("nowhere to send") == 1
+
+
+LATE_PROVIDER = """
+from opentelemetry import trace
+from opentelemetry.sdk.trace import TracerProvider
+trace.set_tracer_provider(TracerProvider())
+"""
+OWN_TELEMETRY = "import otel_infer; otel_infer.configure(summary='s.md').instrument(session)\n"
+
+
+@pytest.mark.parametrize(
+    "program",
+    [ONNX_PROGRAM + LATE_PROVIDER, ONNX_PROGRAM.replace("for _", OWN_TELEMETRY + "for _")],
+    ids=["provider", "configure"],
+)
+def test_run_keeps_quiet_if_the_program_has_a_destination_of_its_own(program):
+    assert "nowhere" not in otel_infer_run(program).stderr
+
+
+def test_a_program_that_calls_configure_under_run_shares_its_files():
+    program = "import otel_infer\nwith otel_infer.configure().run('mine'): pass" + ONNX_PROGRAM
+    otel_infer_run(program, "--chrome-trace", "t.json", "--summary", "s.md")
+    assert list(Path().glob("*.pid*")) == []
+    for name in ("t.json", "s.md"):
+        assert [model in Path(name).read_text() for model in ("mine", "tiny")] == [True, True]
 
 
 def test_a_process_that_starts_later_keeps_the_files_of_one_that_has_ended():
@@ -128,17 +185,69 @@ def test_run_refuses_bad_input_before_starting(arguments, cause):
     assert cause in error_line("run", *arguments)
 
 
-def opentelemetry_instrument(program, http, **variables):
-    Path("app.py").write_text(program)
-    environment = {
-        "OTEL_EXPORTER_OTLP_ENDPOINT": http.endpoint,
-        "OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf",
+LAUNCHER = Path(sys.executable).with_name("opentelemetry-instrument")
+
+
+def exporting_to(receiver):
+    return {
+        "OTEL_EXPORTER_OTLP_ENDPOINT": receiver.endpoint,
+        "OTEL_EXPORTER_OTLP_PROTOCOL": receiver.protocol,
         "OTEL_METRICS_EXPORTER": "none",
         "OTEL_LOGS_EXPORTER": "none",
-        **variables,
+        "OTEL_BSP_SCHEDULE_DELAY": "600000",  # so that only a flush sends anything
     }
-    launcher = Path(sys.executable).with_name("opentelemetry-instrument")
-    return run(launcher, sys.executable, "app.py", env=environment)
+
+
+def opentelemetry_instrument(program, http, check=True, **variables):
+    Path("app.py").write_text(program)
+    return run(LAUNCHER, sys.executable, "app.py", env=exporting_to(http) | variables, check=check)
+
+
+CHILDREN = """
+import multiprocessing, os, numpy as np, onnxruntime
+session = onnxruntime.InferenceSession("tiny.onnx")
+
+def infer():
+    session.run(None, {"x": np.ones(2, np.float32), "shape": np.array([2])})
+
+if __name__ == "__main__":
+    context = multiprocessing.get_context(os.environ["METHOD"])
+    child = context.Process(target=infer)
+    child.start()
+    child.join()
+    with context.Pool(1) as pool:  # Leaving it terminates the worker.
+        pool.apply(infer)
+    infer()
+"""
+
+
+@pytest.mark.parametrize(
+    ("method", "ratio"), [("fork", 1), ("fork", 0), ("forkserver", 1), ("spawn", 1)]
+)
+def test_opentelemetry_instrument_sends_the_spans_of_multiprocessing_children(http, method, ratio):
+    opentelemetry_instrument(CHILDREN, http, METHOD=method, OTEL_INFER_DETAIL_RATIO=str(ratio))
+    assert tree(http.spans) == ["infer tiny", *["  ok", "  boom"] * ratio] * 3
+
+
+def test_opentelemetry_instrument_sends_the_spans_of_a_terminated_uvicorn(http):
+    serve_and_terminate([LAUNCHER], 1, exporting_to(http))
+    lines = tree(http.spans)
+    assert (lines.count("infer tiny"), lines.count("  boom") >= 10) == (30, True)
+
+
+def test_a_stalled_provider_does_not_keep_a_terminated_program_alive(http):
+    http.open.clear()
+    program = "from otel_infer._auto import hooks; hooks._PROVIDER_SECONDS = 0.1" + ONNX_PROGRAM
+    program += "import signal; signal.raise_signal(15)"
+    result = opentelemetry_instrument(program, http, check=False)
+    assert (result.returncode, "had not sent its last spans" in result.stderr) == (-15, True)
+
+
+def test_opentelemetry_instrument_keeps_the_trace_of_a_process_that_has_ended(http):
+    Path("worker.py").write_text(ONNX_PROGRAM)
+    program = "import subprocess, sys\nfor _ in 1, 2: subprocess.run([sys.executable, 'worker.py'])"
+    opentelemetry_instrument(program, http, OTEL_INFER_CHROME_TRACE="t.json")
+    assert ["infer tiny" in path.read_text() for path in Path().glob("t.*json")] == [True] * 2
 
 
 def test_opentelemetry_instrument_finds_us_and_writes_no_exec_time(http):

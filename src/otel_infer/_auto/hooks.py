@@ -5,21 +5,26 @@ import os
 import threading
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Final
 
 import wrapt
 
+from otel_infer._adapters import Host
 from otel_infer._adapters.registry import REGISTRY, Registration
-from otel_infer._auto import STARTED_VARIABLE
+from otel_infer._auto.nowhere import warning_if_nowhere
 from otel_infer._auto.sigterm import call_before_sigterm_kills
 from otel_infer._delivery.detail import BUDGETED
 from otel_infer._setup.routing import global_provider
-from otel_infer._setup.settings import Settings, read_settings, sdk_disabled
+from otel_infer._setup.settings import read_settings, sdk_disabled
 from otel_infer._setup.telemetry import Telemetry
+from otel_infer._util import process
 from otel_infer._util.environment import Sources
 from otel_infer._util.errors import OtelInferError
-from otel_infer._util.files import of_this_process, written_at
+from otel_infer._util.files import begin_command
 from otel_infer._util.log import logger
+from otel_infer._util.text import one_line
+
+_PROVIDER_SECONDS: Final = 5.0
 
 
 class Hooks:
@@ -28,8 +33,8 @@ class Hooks:
     def __init__(self, writes_tables: bool) -> None:
         self._writes_tables = writes_tables
         self._lock = threading.RLock()
-        self._telemetry: Telemetry | None = None
-        self._undo: list[Callable[[], None]] = []
+        self._host: Host | None = None
+        self._undo: list[Callable[[], object]] = []
         self._stopped = False
 
     def install(self) -> None:
@@ -41,22 +46,20 @@ class Hooks:
             self._stopped = True
             while self._undo:
                 self._undo.pop()()
-            if self._telemetry is not None:
-                self._telemetry.shutdown()
 
     def _imported(self, entry: Registration, module: object) -> None:
         try:
             with self._lock:
                 if not self._stopped:
-                    self._telemetry = self._telemetry or self._configure()
-                    self._undo.append(entry.load().instrument_all(self._telemetry._host))
+                    self._host = self._host or self._configure()
+                    self._undo.append(entry.load().instrument_all(self._host))
         except Exception as error:
             ours = isinstance(error, OtelInferError)
             logger.warning(
                 "otel-infer cannot trace %s: %s", entry.runtime, error, exc_info=not ours
             )
 
-    def _configure(self) -> Telemetry:
+    def _configure(self) -> Host:
         provider = global_provider()
         settings = read_settings({}, provider is not None, Sources())
         detail = settings.detail
@@ -68,20 +71,29 @@ class Hooks:
         if not self._writes_tables and (settings.exec_time or settings.summary):
             logger.warning("exec time and the summary are written only under `otel-infer run`")
             settings = dataclasses.replace(settings, exec_time=None, summary=None)
-        telemetry = Telemetry(_sparing_siblings_files(settings), provider)
-        if self._writes_tables:
-            call_before_sigterm_kills(telemetry._at_exit)
-        return telemetry
+        telemetry = Telemetry(settings, provider)
+        self._undo.append(telemetry.shutdown)
+        process.call_last_if_exit_is_skipped(_flush_provider)
+        call_before_sigterm_kills(process.run_exit_handlers)
+        return warning_if_nowhere(telemetry._host, settings)
 
 
-def _sparing_siblings_files(settings: Settings) -> Settings:
-    """A worker that starts after another has ended must not replace what that one wrote."""
-    started = os.environ.get(STARTED_VARIABLE, "")
-    for name in ("chrome_trace", "summary") if started.isdecimal() else ():
-        if (path := getattr(settings, name)) and written_at(path) > int(started):
-            own: dict[str, Any] = {name: of_this_process(path)}
-            settings = dataclasses.replace(settings, **own)
-    return settings
+def _flush_provider() -> None:
+    """Run spans, and replayed job spans, wait in the provider's own queue."""
+    if (force_flush := getattr(global_provider(), "force_flush", None)) is None:
+        return
+
+    def flush() -> None:
+        try:
+            force_flush(int(_PROVIDER_SECONDS * 1000))
+        except Exception as error:
+            logger.warning("the tracer provider could not be flushed: %s", one_line(error))
+
+    # The SDK ignores the timeout, and may need a lock that the interrupted thread holds.
+    if worker := process.start_worker("last flush", flush):
+        worker.join(_PROVIDER_SECONDS)
+        if worker.is_alive():
+            logger.warning("the tracer provider had not sent its last spans when the process ended")
 
 
 _active: Hooks | None = None
@@ -90,6 +102,8 @@ _active: Hooks | None = None
 def start(writes_tables: bool) -> None:
     global _active
     if _active is None and not sdk_disabled():
+        if os.environ.get("OTEL_INFER_CHROME_TRACE"):
+            begin_command(afresh=False)
         _active = Hooks(writes_tables)
         _active.install()
 

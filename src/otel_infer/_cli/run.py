@@ -1,18 +1,17 @@
 """otel-infer run"""
 
 import os
-import time
 from pathlib import Path
 
 import click
 
-from otel_infer._auto import STARTED_VARIABLE, startup
+from otel_infer._auto import startup
 from otel_infer._cli.options import otlp_options
 from otel_infer._exporters.exec_time.table import ExecTimeTable
 from otel_infer._setup.settings import read_settings
 from otel_infer._util.environment import Sources
 from otel_infer._util.errors import OtelInferError
-from otel_infer._util.files import check_replaceable
+from otel_infer._util.files import begin_command, check_replaceable
 from otel_infer._util.text import one_line
 
 _PATHS = ("chrome_trace", "exec_time", "summary")
@@ -48,7 +47,7 @@ def run(command: tuple[str, ...], **options: str | bool | None) -> None:
         ExecTimeTable(settings.exec_time)
 
     if not settings.disabled:
-        os.environ[STARTED_VARIABLE] = str(time.time_ns())
+        begin_command(afresh=True)
         search_path = [str(Path(startup.__file__).parent), os.environ.get("PYTHONPATH")]
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))
     try:

@@ -9,9 +9,18 @@ from typing import Final
 from otel_infer._delivery.exporter import Delivery, Exporter
 from otel_infer._model import attributes as names
 from otel_infer._model.records import Record
+from otel_infer._util import process
 from otel_infer._util.errors import ConfigurationError, OtelInferError
-from otel_infer._util.files import check_replaceable, locked, of_this_process, replacing, written_at
+from otel_infer._util.files import (
+    check_replaceable,
+    is_a_siblings,
+    locked,
+    of_this_process,
+    replacing,
+    written_at,
+)
 from otel_infer._util.log import warn
+from otel_infer._util.sharing import SharedWriters
 from otel_infer._util.text import markdown_cell, one_line
 
 _COLUMNS: Final = (
@@ -72,40 +81,35 @@ class _Model:
             self.run.failed += 1  # Programs that read the table expect both rows.
 
 
-class SummaryExporter(Exporter):
-    """Takes every load and run. Only `flush` writes."""
+class _Table:
+    """What all in a process that name one path have counted."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.after_fork()
-        self._taken = False  # whether the path is another process's
-        self._written_at = written_at(path)
-        try:
-            check_replaceable(path)
-        except OSError as error:
-            raise ConfigurationError(f"cannot write {path}: {one_line(error)}") from None
+        self._after_fork()
+        self._only_own_name = is_a_siblings(path)
+        process.watch_forks(self)
 
-    def after_fork(self) -> None:
+    def _after_fork(self) -> None:
         self._lock = threading.RLock()
         self._models: dict[str, _Model] = {}
         self.unflushed = False
-        self._taken = True
+        self._only_own_name = self._taken = True
 
-    def span_count(self, record: Record) -> int:
-        return 1
-
-    def lost_count(self, record: Record) -> int:
-        return 0
-
-    def export(self, records: Iterable[Record], delivery: Delivery) -> None:
+    def claim(self) -> None:
+        """Whatever is at the path now may be replaced."""
         with self._lock:
-            for record in records:
-                if record.model not in self._models and len(self._models) >= _MOST_MODELS:
-                    warn("summary: only the first %d models are listed", _MOST_MODELS)
-                    continue
-                self._models.setdefault(record.model, _Model()).add(record)
-                self.unflushed = True
-                delivery.delivered(1)
+            self._taken = self._only_own_name  # whether the path is another process's
+            self._written_at = written_at(self.path)
+
+    def add(self, record: Record) -> bool:
+        with self._lock:
+            if record.model not in self._models and len(self._models) >= _MOST_MODELS:
+                warn("summary: only the first %d models are listed", _MOST_MODELS)
+                return False
+            self._models.setdefault(record.model, _Model()).add(record)
+            self.unflushed = True
+            return True
 
     def flush(self, timeout: float) -> None:
         with self._lock:
@@ -131,3 +135,40 @@ class SummaryExporter(Exporter):
                 self._written_at = written_at(self.path)
         except OSError as error:
             raise OtelInferError(f"cannot write {path}: {one_line(error)}") from None
+
+
+_tables: Final = SharedWriters[_Table]()
+
+
+class SummaryExporter(Exporter):
+    """Takes every load and run. Only `flush` writes."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            check_replaceable(path)
+        except OSError as error:
+            raise ConfigurationError(f"cannot write {path}: {one_line(error)}") from None
+        self._table = _tables.join(self, path, lambda: _Table(path))
+        self._table.claim()
+
+    @property
+    def unflushed(self) -> bool:
+        return self._table.unflushed
+
+    def span_count(self, record: Record) -> int:
+        return 1
+
+    def lost_count(self, record: Record) -> int:
+        return 0
+
+    def export(self, records: Iterable[Record], delivery: Delivery) -> None:
+        for record in records:
+            if self._table.add(record):
+                delivery.delivered(1)
+
+    def flush(self, timeout: float) -> None:
+        self._table.flush(timeout)
+
+    def close(self) -> None:
+        _tables.leave(self)

@@ -1,12 +1,17 @@
 """Writes files so that a crash cannot leave half of one."""
 
 import errno
+import functools
 import os
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Final
+
+# When the command that this process is part of began, in Unix nanoseconds.
+_STARTED_VARIABLE: Final = "_OTEL_INFER_STARTED"
 
 
 @contextmanager
@@ -64,6 +69,23 @@ def make_folder(path: Path) -> None:
         path.mkdir(parents=True, exist_ok=True)
     except FileExistsError:
         raise NotADirectoryError(errno.ENOTDIR, f"{path} is a file, not a folder") from None
+
+
+def begin_command(*, afresh: bool) -> None:
+    """From now on, this process and its descendants spare one another's files."""
+    if afresh or _STARTED_VARIABLE not in os.environ:
+        os.environ[_STARTED_VARIABLE] = str(time.time_ns())
+
+
+def is_a_siblings(path: Path) -> bool:
+    """Whether another process of this command had written `path` when this one first asked."""
+    started = os.environ.get(_STARTED_VARIABLE, "")
+    return started.isdecimal() and _was_written(path.resolve(), int(started), os.getpid())
+
+
+@functools.cache
+def _was_written(path: Path, since: int, asking_pid: int) -> bool:
+    return written_at(path) > since
 
 
 def of_this_process(path: Path) -> Path:

@@ -6,14 +6,16 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 
 class ForkAware(Protocol):
     def _after_fork(self) -> None: ...
 
 
-_covered_pid = 0
+_finalizer: tuple[int, Any] | None = None  # with the pid that it is for
+_follows_multiprocessing = False
+_stand_ins: dict[Callable[[], None], None] = {}
 _exit_handlers: dict[Callable[[], None], None] = {}
 _fork_aware: "weakref.WeakSet[ForkAware]" = weakref.WeakSet()
 
@@ -27,6 +29,7 @@ def call_first_at_exit(handler: Callable[[], None]) -> None:
     atexit.unregister(handler)
     atexit.register(handler)
     _exit_handlers[handler] = None
+    _cover_multiprocessing_exit()
 
 
 def cancel_at_exit(handler: Callable[[], None]) -> None:
@@ -34,8 +37,14 @@ def cancel_at_exit(handler: Callable[[], None]) -> None:
     _exit_handlers.pop(handler, None)
 
 
-def _run_exit_handlers() -> None:
-    for handler in list(_exit_handlers):
+def call_last_if_exit_is_skipped(handler: Callable[[], None]) -> None:
+    """It stands in for an exit handler of somebody else's."""
+    _stand_ins[handler] = None
+
+
+def run_exit_handlers() -> None:
+    """For a process that is about to end without running `atexit`."""
+    for handler in [*_exit_handlers, *_stand_ins]:
         handler()
 
 
@@ -46,30 +55,37 @@ def start_worker(name: str, work: Callable[[], None]) -> threading.Thread | None
         worker.start()
     except RuntimeError:
         return None
-    _cover_multiprocessing_exit()
     return worker
 
 
-def is_multiprocessing_child() -> bool:
-    module = sys.modules.get("multiprocessing.process")
-    return module is not None and module.parent_process() is not None
+def _is_multiprocessing_child() -> bool:
+    module = sys.modules["multiprocessing.process"]
+    importing_main = getattr(module.current_process(), "_inheriting", False)
+    return importing_main or module.parent_process() is not None
 
 
 def _cover_multiprocessing_exit() -> None:
     """A child of `multiprocessing` may leave by `os._exit`, running only that module's finalizers.
 
-    It clears them as the child starts, so this is called later, when a worker is first needed.
+    It clears them as a forked child starts, and then calls this again.
     """
-    global _covered_pid
+    global _finalizer, _follows_multiprocessing
     util = sys.modules.get("multiprocessing.util")
-    if util and _covered_pid != os.getpid() and is_multiprocessing_child():
-        _covered_pid = os.getpid()
-        util.Finalize(None, _run_exit_handlers, exitpriority=0)
+    # Another thread may be half way through importing it.
+    if util is None or not (_exit_handlers and hasattr(util, "Finalize")):
+        return
+    if not _follows_multiprocessing:
+        _follows_multiprocessing = True
+        util.register_after_fork(_cover_multiprocessing_exit, lambda cover: cover())
+    covered = _finalizer and _finalizer[0] == os.getpid() and _finalizer[1].still_active()
+    if not covered and _is_multiprocessing_child():
+        _finalizer = os.getpid(), util.Finalize(None, run_exit_handlers, exitpriority=0)
 
 
 def _after_fork() -> None:
     for watcher in list(_fork_aware):
         watcher._after_fork()
+    _cover_multiprocessing_exit()
 
 
 if hasattr(os, "register_at_fork"):

@@ -49,7 +49,7 @@ class _Holder:
 class ChromeExporter(Exporter):
     def __init__(self, path: Path, max_bytes: int, max_files: int) -> None:
         self._path = path
-        self._writer = TraceWriter(path, max_bytes, max_files)
+        self._writer = TraceWriter.join(self, path, max_bytes, max_files)
         self._prepared = Prepared(_prepare)
 
     @property
@@ -62,15 +62,13 @@ class ChromeExporter(Exporter):
     def export(self, records: Iterable[Record], delivery: Delivery) -> None:
         for record in records:
             try:
-                self._write(record, delivery)
+                with self._writer.lock:
+                    self._write(record, delivery)
             except OSError as error:
                 warn("chrome_trace: cannot write %s: %s", self._path, one_line(error))
 
     def close(self) -> None:
-        self._writer.close()
-
-    def after_fork(self) -> None:
-        self._writer.after_fork()
+        TraceWriter.leave(self)
 
     def _write(self, record: Record, delivery: Delivery) -> None:
         wall, context = record.wall_offset_ns, record.span_context

@@ -1,8 +1,8 @@
 """One trace file, which is whole JSON after every write and loads even if cut off in one."""
 
 import errno
+import io
 import os
-import stat
 import sys
 import zlib
 from contextlib import suppress
@@ -30,6 +30,17 @@ def _claim(descriptor: int) -> None:
                 raise FileInUseError(error.errno, "another process is writing it") from None
 
 
+def is_in_use(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    try:
+        with path.open("rb") as file:
+            _claim(file.fileno())
+    except OSError as error:
+        return isinstance(error, FileInUseError)
+    return False
+
+
 def begins_with(path: Path, text: bytes) -> bool:
     if not path.is_file():
         return False
@@ -55,10 +66,14 @@ class TraceFile:
         self._position = 0
         make_folder(path.parent)
         # Opened without truncating, in case it is another writer's. Unbuffered, for forks.
-        flags = os.O_WRONLY | os.O_CREAT | getattr(os, "O_BINARY", 0)
-        self._file = os.fdopen(os.open(path, flags, 0o666), "wb", buffering=0)
+        # A pipe that we could read would never tell us that its reader had gone.
+        self._regular = path.is_file() or not path.exists()
+        flags = os.O_CREAT | getattr(os, "O_BINARY", 0)
+        flags |= os.O_RDWR if self._regular else os.O_WRONLY
+        mode: Final = "r+b" if self._regular else "wb"
+        self._file = io.FileIO(os.open(path, flags, 0o666), mode)
         try:
-            self._regular = stat.S_ISREG(os.fstat(self._file.fileno()).st_mode)
+            self._opened = path.stat()
             if self._regular:
                 _claim(self._file.fileno())
                 self._file.truncate(0)
@@ -66,6 +81,23 @@ class TraceFile:
         except OSError:
             self._file.close()
             raise
+
+    def is_at_its_path(self) -> bool:
+        try:
+            return not self._regular or os.path.samestat(self._opened, self.path.stat())
+        except OSError as error:
+            # A server that has given up its privileges can still write what it cannot look up.
+            return not isinstance(error, FileNotFoundError | NotADirectoryError)
+
+    def is_deleted(self) -> bool:
+        return not (self.is_at_its_path() or os.fstat(self._file.fileno()).st_nlink)
+
+    def is_cut(self) -> bool:
+        """As by logrotate's `copytruncate`. A write after the cut leaves zeros before it."""
+        if not self._regular:
+            return False
+        self._file.seek(0)
+        return self._file.read(1) == b"\0" or self._file.seek(0, os.SEEK_END) < self._position
 
     def append(self, events: bytes) -> None:
         """On an OSError, such as a full disk, the file is as it was before."""

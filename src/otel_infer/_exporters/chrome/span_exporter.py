@@ -1,7 +1,6 @@
 """The Chrome trace as an exporter for any OpenTelemetry SDK pipeline."""
 
 import os
-import threading
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,7 +11,6 @@ from otel_infer._exporters.chrome import CHROME_TRACE_MAX_BYTES, CHROME_TRACE_MA
 from otel_infer._exporters.chrome.writer import TraceWriter
 from otel_infer._model import attributes as names
 from otel_infer._model.records import Annotations, annotations_of_span
-from otel_infer._util import process
 from otel_infer._util.environment import Sources, positive_integer
 from otel_infer._util.log import warn
 from otel_infer._util.text import one_line
@@ -49,13 +47,11 @@ class ChromeTraceExporter(SpanExporter):
             for name, given in (("max_bytes", max_bytes), ("max_files", max_files))
         ]
         self._path = Path(path).expanduser().absolute()
-        self._writer = TraceWriter(self._path, *limits)
-        self._lock = threading.RLock()
+        self._writer = TraceWriter.join(self, self._path, *limits)
         self._shut_down = False
-        process.watch_forks(self)
 
     def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
-        with self._lock:
+        with self._writer.lock:
             if self._shut_down:
                 return SpanExportResult.FAILURE
             try:
@@ -71,13 +67,9 @@ class ChromeTraceExporter(SpanExporter):
         return True
 
     def shutdown(self) -> None:
-        with self._lock:
+        with self._writer.lock:
             self._shut_down = True
-            self._writer.close()
-
-    def _after_fork(self) -> None:
-        self._lock = threading.RLock()
-        self._writer.after_fork()
+        TraceWriter.leave(self)
 
     def _write(self, span: ReadableSpan) -> None:
         context = span.get_span_context()

@@ -29,6 +29,7 @@ class RunProfile:
 
     folder: Path
     thread_id = 0  # that ran it, where others' profiles may lie beside its own
+    lost = False  # whether `take` wanted it, and could not have it
 
     def __init__(self, switch: Switch, options: Any) -> None:
         self._switch = switch
@@ -60,6 +61,7 @@ class RunProfiler:
         self._switch = switch
         self._reader = profile.ProfileReader()
         self._backed_off_until = 0.0
+        self.usual_nodes = 1  # those of the last profile: the best guess at what a lost one held
 
     def can_profile(self, options: Any) -> bool:
         if self._backed_off_until and time.monotonic() < self._backed_off_until:
@@ -81,37 +83,61 @@ class RunProfiler:
         return started
 
     def take(
-        self, written: RunProfile, longest_ns: int, wanted: bool
+        self, written: RunProfile, longest_ns: int, wanted: bool, succeeded: bool = False
     ) -> profile.ProfiledRun | None:
-        """Read the profile if it is still `wanted`, and remove it."""
+        """Read the profile if it is still `wanted`, and remove it.
+
+        Unless the run is known to have `succeeded`, it may have failed before it wrote anything.
+        """
         try:
-            return self._read(written, longest_ns) if wanted else None
+            return self._read(written, longest_ns, succeeded) if wanted else None
+        except (OSError, ValueError) as error:
+            written.lost = True
+            warn(
+                "a run of %r lacks its jobs or their shapes, as its profile in %s is lost: %s",
+                self._model,
+                written.folder.parent,
+                one_line(error),
+                topic=self._model,
+            )
+            return None
         finally:
             scratch.remove_folder(written.folder)
 
-    def _read(self, written: RunProfile, longest_ns: int) -> profile.ProfiledRun | None:
+    def _read(
+        self, written: RunProfile, longest_ns: int, succeeded: bool
+    ) -> profile.ProfiledRun | None:
         files = sorted(written.folder.iterdir())
         alone = len(files) == 1 and not written.thread_id
+        problem = "it is empty; is the folder full?" if succeeded else ""
         for file in files:
-            if not (content := self._content(file)):
+            if (content := self._content(file)) is None:
+                written.lost = True
+            if not content:
                 continue
             try:
                 runs = self._reader.runs(profile.decode(content))
             except ValueError as error:
-                if len(files) == 1:  # Otherwise it is likely to be another's, still unfinished.
-                    warn("a profile of %r cannot be read: %s", self._model, one_line(error))
+                if succeeded or len(files) == 1:  # Otherwise it may be another's, still unfinished.
+                    problem = f"it is cut short or garbled ({one_line(error)}); is the folder full?"
                 continue
             for run in runs:
                 is_ours = alone or run.thread_id == written.thread_id
                 if is_ours and run.end - run.start <= longest_ns:
+                    written.lost, self.usual_nodes = False, len(run.nodes)
                     return run
+            problem = "it is another run's; do calls share a RunOptions?" if succeeded else ""
+        scratch.check_room(written.folder)
+        if problem and not written.lost:
+            raise ValueError(problem)
         return None
 
-    def _content(self, file: Path) -> bytes:
+    def _content(self, file: Path) -> bytes | None:
+        """None if it is too large to read."""
         size = file.stat().st_size
         if size > _HUGE_BYTES:
             seconds = _BACK_OFF_SECONDS * size / _HUGE_BYTES
             self._backed_off_until = time.monotonic() + seconds
             message = "a run of %r wrote a profile of %d MiB; none is profiled for %.0f s"
             warn(message, self._model, size >> 20, seconds)
-        return file.read_bytes() if size <= _UNREADABLE_BYTES else b""
+        return file.read_bytes() if size <= _UNREADABLE_BYTES else None

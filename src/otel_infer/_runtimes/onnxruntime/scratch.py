@@ -10,10 +10,16 @@ from typing import Final
 
 _PREFIX: Final = "otel-infer-run-"
 _STALE_SECONDS: Final = 3600
+_BLOCK_BYTES: Final = 4096  # A file system may keep less than a block in the inode.
 
 
 def make_folder() -> Path:
     return Path(tempfile.mkdtemp(prefix=_PREFIX))
+
+
+def check_room(folder: Path) -> None:
+    """Raise the OSError that ONNX Runtime would have met there, and kept to itself."""
+    (folder / "room").write_bytes(bytes(_BLOCK_BYTES))
 
 
 def remove_folder(folder: Path) -> None:

@@ -1,0 +1,60 @@
+"""Tells the user when runs are traced for nobody."""
+
+import dataclasses
+import time
+from typing import Final
+
+from opentelemetry import metrics, trace
+
+from otel_infer._adapters import Host, Run, RunRequest
+from otel_infer._setup.routing import global_provider
+from otel_infer._setup.settings import Settings
+from otel_infer._util import process
+from otel_infer._util.log import logger
+
+# A program may warm its model up before it sets its provider.
+_PATIENCE_SECONDS: Final = 10.0
+
+
+def warning_if_nowhere(host: Host, settings: Settings) -> Host:
+    """The host itself, if the settings name a destination."""
+    if settings.otlp or settings.chrome_trace or settings.exec_time or settings.summary:
+        return host
+    return host if _has_provider() else dataclasses.replace(host, run=_Watch(host).run)
+
+
+def _has_provider() -> bool:
+    traces = not isinstance(global_provider(), trace.NoOpTracerProvider | None)
+    # The API's stand-in and its no-op provider have nothing to shut down.
+    return traces or hasattr(metrics.get_meter_provider(), "shutdown")
+
+
+class _Watch:
+    """Judges once: when runs have gone on for a while, or else at exit."""
+
+    def __init__(self, host: Host) -> None:
+        self._run = host.run
+        self._due: float | None = None
+        self._judged = False
+        process.call_first_at_exit(self._judge)
+
+    def run(self, request: RunRequest) -> Run:
+        if self._due is None:
+            self._due = time.monotonic() + _PATIENCE_SECONDS
+            process.watch_forks(self)
+        elif not self._judged and time.monotonic() >= self._due:
+            self._judge()
+        return self._run(request)
+
+    def _after_fork(self) -> None:
+        self._due = None  # The parent speaks for its own runs.
+
+    def _judge(self) -> None:
+        if self._due is None or self._judged:
+            return
+        self._judged = True
+        if not _has_provider():
+            logger.warning(
+                "otel-infer has nowhere to send this program's runs, as it has set no tracer"
+                " provider: give `otel-infer run` --otlp-endpoint, --chrome-trace or --summary"
+            )
