@@ -6,11 +6,12 @@ PACKAGE := pyproject.toml setup.py $(wildcard src/otel_infer/_core/native/* src/
 SERVICES := .cache/services
 SANITIZED := .cache/sanitized
 VENDORS := $(patsubst %,.cache/vendors/%/.installed,ddtrace logfire phoenix traceloop)
+FREE_THREADED := $(abspath .cache/python3.14t)
 OLD_TORCH := $(abspath .cache/torch2.5)
 CORE_TESTS := recorder.py bypass.py buffer.py onnxruntime_hook.py onnxruntime_live.py otlp_encoding.py jobs_become_spans.py failures_harm_nothing.py events.py observers.py span_caps.py
 SANITIZE := -g -O1 -Wall -Wextra -Werror -fsanitize=address,undefined -fno-sanitize-recover=all
 
-.PHONY: demo test test-python-core test-services test-vendors test-sanitized test-oldest test-oldest-torch lint bench clean
+.PHONY: demo test test-python-core test-services test-vendors test-sanitized test-oldest test-oldest-torch test-free-threaded lint bench clean
 
 demo: $(VENV)/.package
 	$(BIN)/otel-infer demo
@@ -42,7 +43,10 @@ test-oldest:
 
 # From conda-forge, whose build for the CPU is a fraction of the size of the CUDA one.
 test-oldest-torch: $(OLD_TORCH)/.package
-	CONDA_PREFIX=$(OLD_TORCH) $(OLD_TORCH)/bin/pytest tests/test_torch.py $(ARGS)
+	CONDA_PREFIX=$(OLD_TORCH) $(OLD_TORCH)/bin/pytest tests/test_torch.py tests/test_torch_harmless.py $(ARGS)
+
+test-free-threaded: $(FREE_THREADED)/.package
+	CI=true $(FREE_THREADED)/bin/pytest --noconftest tests/test_free_threading.py $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -80,6 +84,14 @@ $(VENDORS): .cache/vendors/%/.installed: pyproject.toml | $(VENV)/.uv
 $(OLD_TORCH)/.package: $(PACKAGE)
 	test -d $(OLD_TORCH) || micromamba create -q -y -p $(OLD_TORCH) -c conda-forge python=3.11 pytorch-cpu=2.5 pip
 	$(OLD_TORCH)/bin/pip install --quiet --editable . pytest pytest-timeout hypothesis trustme 'transformers<4.50'
+	touch $@
+
+# Without grpcio, which has no wheel for it.
+$(FREE_THREADED)/.package: $(PACKAGE)
+	test -d $(FREE_THREADED) || micromamba create -q -y -p $(FREE_THREADED) -c conda-forge python=3.14 python-freethreading pip
+	$(FREE_THREADED)/bin/pip install --quiet --no-deps --editable .
+	$(FREE_THREADED)/bin/pip install --quiet --only-binary :all: --no-warn-conflicts opentelemetry-sdk \
+	  opentelemetry-exporter-otlp-proto-http click filelock jinja2 msgspec psutil requests rich wrapt pytest pytest-timeout
 	touch $@
 
 # Touched, because Go leaves a binary alone if it would come out the same.

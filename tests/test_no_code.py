@@ -39,6 +39,14 @@ def otel_infer_run(program, *options, **keywords):
     return cli("run", *options, "--", sys.executable, "app.py", **keywords)
 
 
+@pytest.mark.parametrize("same", [True, False])
+def test_an_endpoint_option_takes_our_headers_only_to_their_own_origin(http, same):
+    named = http.endpoint if same else f"http://127.0.0.1:{free_port()}"
+    env = {"OTEL_INFER_OTLP_ENDPOINT": named, "OTEL_INFER_OTLP_HEADERS": "key=ours"}
+    otel_infer_run(ONNX_PROGRAM, "--otlp-endpoint", http.endpoint, env=env)
+    assert http.headers[0].get("key") == ("ours" if same else None)
+
+
 def test_run_traces_on_a_budget_and_writes_its_files_at_the_end(http):
     files = ("--exec-time", "e.json", "--chrome-trace", "t.json", "--summary", "s.md")
     program = ONNX_PROGRAM + LIST_RUNTIMES + "import os; os.chdir('..'); sys.exit(7)"

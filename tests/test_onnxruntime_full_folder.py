@@ -41,12 +41,14 @@ def room_for(size):
 
 
 @pytest.mark.parametrize("size", [0, 200], ids=["empty", "cut_short"])
-def test_a_profile_without_room_is_reported(telemetry, session, http, caplog, size):
+def test_a_profile_without_room_is_reported(telemetry, session, http, caplog, size, hooked):
     with room_for(size):
         assert session.run(None, feeds())[0].tolist() == [0, 0, 1, 2]
         telemetry.flush()
     assert caplog.text.count(LOST) == 1
     assert http.spans[0].name == "infer tiny"
+    # The hook has the nodes all the same, and only their shapes are lost.
+    assert (len(http.spans) > 1, telemetry.stats()["otlp"].dropped) == (hooked, int(not hooked))
 
 
 def test_a_run_that_fails_before_its_first_node_has_lost_nothing(telemetry, session, caplog):

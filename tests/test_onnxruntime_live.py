@@ -270,6 +270,7 @@ def test_unread_profiles_are_bounded_and_removed_at_shutdown(configure, http, ba
     assert 30 <= len(list(scratch.iterdir())) <= 33
     assert not telemetry.shutdown(0.2)
     stuck.set()
+    wait_until(lambda: not any(scratch.iterdir()))
 
 
 def test_shutdown_does_not_wait_for_a_slow_processor_to_end_the_waiting_runs(configure, app, bare):

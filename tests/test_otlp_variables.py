@@ -218,6 +218,20 @@ def test_the_limit_that_the_sdk_reads_at_import_is_ignored_too_and_the_others_ho
     assert http.spans[0].attributes["infer.model.name"] == "lo"
 
 
+@pytest.mark.parametrize("variable", ["OTEL_PYTHON_TRACER_PROVIDER", "OTEL_PYTHON_METER_PROVIDER"])
+def test_a_provider_that_is_named_but_not_installed_is_ignored(http, variable):
+    result = python(
+        """
+        import otel_infer
+        with otel_infer.configure() as telemetry, telemetry.run("m"):
+            pass
+        """,
+        env={"OTEL_EXPORTER_OTLP_ENDPOINT": http.endpoint, variable: "absent"},
+    )
+    assert result.stderr.count(f"{variable} is ignored: 'absent' cannot be loaded") == 1
+    assert [span.name for span in http.spans] == ["infer m"]
+
+
 def test_an_unusable_variable_for_traces_gives_way_to_the_general_one(export, http):
     words = {"TRACES_COMPRESSION": "zstd", "COMPRESSION": "gzip"}
     assert export({f"OTEL_EXPORTER_OTLP_{k}": v for k, v in words.items()}, **http.settings)

@@ -7,16 +7,19 @@ from contextlib import contextmanager
 from opentelemetry import trace
 from opentelemetry.metrics import NoOpMeterProvider
 from opentelemetry.sdk.resources import Resource
-from opentelemetry.sdk.trace import ReadableSpan, TracerProvider, sampling
-from opentelemetry.sdk.trace.export import SimpleSpanProcessor
-from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from otel_infer._delivery.detail import EVERY_RUN, Detail
 from otel_infer._model import attributes as names
 from otel_infer._setup.providers import OwnIds, standard_limits
+from otel_infer._setup.sdk_variables import READ_AT_IMPORT, without_unusable
 from otel_infer._setup.settings import Settings
 from otel_infer._setup.telemetry import Telemetry
 from otel_infer._util.text import printable
+
+with without_unusable(READ_AT_IMPORT):
+    from opentelemetry.sdk.trace import ReadableSpan, TracerProvider, sampling
+    from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+    from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 __all__ = ["Capture", "capture", "span_tree"]
 

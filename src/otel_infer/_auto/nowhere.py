@@ -4,10 +4,10 @@ import dataclasses
 import time
 from typing import Final
 
-from opentelemetry import metrics, trace
+from opentelemetry import trace
 
 from otel_infer._adapters import Host, Run, RunRequest
-from otel_infer._setup.routing import global_provider
+from otel_infer._setup.routing import global_meters, global_provider
 from otel_infer._setup.settings import Settings
 from otel_infer._util import process
 from otel_infer._util.log import logger
@@ -26,7 +26,7 @@ def warning_if_nowhere(host: Host, settings: Settings) -> Host:
 def _has_provider() -> bool:
     traces = not isinstance(global_provider(), trace.NoOpTracerProvider | None)
     # The API's stand-in and its no-op provider have nothing to shut down.
-    return traces or hasattr(metrics.get_meter_provider(), "shutdown")
+    return traces or hasattr(global_meters(), "shutdown")
 
 
 class _Watch:

@@ -8,6 +8,8 @@ import click
 from otel_infer._auto import startup
 from otel_infer._cli.options import otlp_options
 from otel_infer._exporters.exec_time.table import ExecTimeTable
+from otel_infer._exporters.otlp.endpoints import OURS
+from otel_infer._exporters.otlp.settings import read_otlp_settings
 from otel_infer._setup.settings import read_settings
 from otel_infer._util.environment import Sources
 from otel_infer._util.errors import OtelInferError
@@ -30,6 +32,11 @@ _PATHS = ("chrome_trace", "exec_time", "summary")
 @click.option("--keep-if-failed", "detail_keep_if_failed", is_flag=True, default=None)
 def run(command: tuple[str, ...], **options: str | bool | None) -> None:
     """Run a Python program with its models traced: otel-infer run -- python app.py"""
+    if options["otlp_endpoint"] and (otlp := read_otlp_settings(options, False, Sources())):
+        # Our credentials are for the endpoint that was set beside them, which is now replaced.
+        for variable in otlp.withheld:
+            if variable.startswith(OURS):
+                del os.environ[variable]
     for name, value in options.items():
         if value is not None:
             prefix = "OTEL_" if name == "service_name" else "OTEL_INFER_"

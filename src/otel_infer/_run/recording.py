@@ -69,6 +69,8 @@ class Recording:
 
     def assure(self, index: int) -> bool:
         """Whether an entry of a detailed run can be sure of a span, and so be a parent."""
+        if not self._route.jobs_can_be_parents:
+            return False
         if index >= self._grant.spans:
             self._route.grant_spans(self._context, self._grant, index + 1)
         return index < self._grant.spans
@@ -162,7 +164,7 @@ class Recording:
         capped = max(0, len(jobs) - self._grant.spans)
         if dropped or capped:
             of_run[names.JOBS_DROPPED] = dropped + capped
-        if dropped:
+        if dropped and jobs:  # With none, their source was lost, and has said so.
             warn("a run has more than %d jobs; the rest are dropped", len(jobs))
         if self._device_ns:
             entries, tidy = with_durations(entries, self._device_ns), False

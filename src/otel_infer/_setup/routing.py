@@ -1,6 +1,8 @@
 """Chooses the route, which depends on who owns the tracer provider."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from typing import TYPE_CHECKING, TypeVar
 
 from opentelemetry import trace
 
@@ -10,14 +12,36 @@ from otel_infer._delivery.route import Route
 from otel_infer._model import attributes as names
 from otel_infer._setup.destinations import Destinations
 from otel_infer._setup.settings import Settings
+from otel_infer._util import environment as env
 from otel_infer._util.interrupts import pass_on_interruption
-from otel_infer._util.log import logger
+from otel_infer._util.log import logger, warn
 from otel_infer._version import __version__
+
+if TYPE_CHECKING:
+    from opentelemetry.metrics import MeterProvider
+
+Provider = TypeVar("Provider")
+
+
+def _loaded(find: Callable[[], Provider], variable: str) -> Provider | None:
+    """The API raises if the variable names a provider that is not installed."""
+    try:
+        return find()
+    except Exception:
+        pass_on_interruption()
+        warn("%s is ignored: %r cannot be loaded", variable, env.read(variable), topic=variable)
+        return None
 
 
 def global_provider() -> trace.TracerProvider | None:
-    provider = trace.get_tracer_provider()
+    provider = _loaded(trace.get_tracer_provider, "OTEL_PYTHON_TRACER_PROVIDER")
     return None if isinstance(provider, trace.ProxyTracerProvider) else provider
+
+
+def global_meters() -> "MeterProvider | None":
+    from opentelemetry import metrics
+
+    return _loaded(metrics.get_meter_provider, "OTEL_PYTHON_METER_PROVIDER")
 
 
 def _replay_through(provider: trace.TracerProvider, destinations: Destinations) -> Channel | None:

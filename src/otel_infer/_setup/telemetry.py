@@ -25,7 +25,7 @@ from otel_infer._run.backends import Backend
 from otel_infer._run.observer import ExecutionObserver
 from otel_infer._run.run import Run
 from otel_infer._setup.destinations import LONGEST_WAIT_SECONDS, Destinations
-from otel_infer._setup.routing import global_provider, route_through
+from otel_infer._setup.routing import global_meters, global_provider, route_through
 from otel_infer._setup.settings import Settings, read_settings
 from otel_infer._util import process
 from otel_infer._util.environment import Sources
@@ -115,9 +115,7 @@ class Telemetry:
             self._route = route_through(provider, settings, self._destinations, self._route)
         self._awaits_provider = provider is None and not settings.disabled
         self._awaits_meters = not settings.disabled
-        self._find_meters: Callable[[], MeterProvider] = (
-            (lambda: meter_provider) if meter_provider else metrics.get_meter_provider
-        )
+        self._find_meters = (lambda: meter_provider) if meter_provider else global_meters
         self._last_meters: object = None
         self._span_totals: SpanTotals | None = None
         self._meter_globals = vars(getattr(metrics, "_internal", metrics))
@@ -213,7 +211,7 @@ class Telemetry:
             with self._lock:
                 self._last_meters = meters
                 # The API's stand-in and its no-op provider have nothing to shut down.
-                if self._awaits_meters and hasattr(meters, "shutdown"):
+                if self._awaits_meters and meters and hasattr(meters, "shutdown"):
                     self._awaits_meters = False
                     self._adopt_meters(meters)
 

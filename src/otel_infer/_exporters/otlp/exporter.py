@@ -24,8 +24,7 @@ class OtlpExporter(Exporter):
 
     def __init__(self, settings: OtlpSettings, limits: Limits) -> None:
         self._settings = settings
-        growth = _JSON_GROWTH if settings.protocol == HTTP_JSON else 1
-        self._encoder = OtlpEncoder(MAX_REQUEST_BYTES // growth, limits)
+        self.set_limits(limits)
         self._connection = Connection(settings)
 
     def span_count(self, record: Record) -> int:
@@ -72,4 +71,5 @@ class OtlpExporter(Exporter):
 
     def set_limits(self, limits: Limits) -> None:
         """For batches from now on. The encoder is replaced, as the worker may be using it."""
-        self._encoder = OtlpEncoder(limits=limits)
+        growth = _JSON_GROWTH if self._settings.protocol == HTTP_JSON else 1
+        self._encoder = OtlpEncoder(MAX_REQUEST_BYTES // growth, limits)

@@ -9,7 +9,7 @@ from typing import Any, Final
 
 import onnxruntime
 
-from otel_infer._adapters import Host, RunRequest, current_run, insisting
+from otel_infer._adapters import Host, RunRequest, TimedJobs, current_run, insisting
 from otel_infer._runtimes.onnxruntime import profile
 from otel_infer._runtimes.onnxruntime.access import Access
 from otel_infer._runtimes.onnxruntime.nodes import Nodes, Recorded, Tap
@@ -201,7 +201,10 @@ class Call:
         written, self._profile = self._profile, None
         try:
             if written is not None and profiler is not None:
-                profiled = profiler.take(written, run.end_ns - run.start_ns, properly)
+                longest_ns = run.end_ns - run.start_ns
+                profiled = profiler.take(written, longest_ns, properly, succeeded=error is None)
+                if written.lost and self._model.hook is None:
+                    run.add_jobs(TimedJobs((), b"", (), dropped=profiler.usual_nodes), None)
             if self._model.hook is None:
                 place_nodes(run, profiled, None, error)
             elif nodes is not None and recorded is not None:

@@ -105,7 +105,7 @@ def _learn_shapes(plan: Plan, session: Any, nodes: Nodes, profiler: RunProfiler)
             session.run(None, plan.feeds, options)
     finally:
         written.stop(borrowed=False)
-        profiled = profiler.take(written, sys.maxsize, wanted=True)
+        profiled = profiler.take(written, sys.maxsize, wanted=True, succeeded=True)
     nodes.learn(signatures.of_feed(plan.feeds), tap.read(), profiled, same_values=True)
 
 

@@ -8,6 +8,7 @@ from typing import Any, Final
 
 from otel_infer._runtimes.onnxruntime import profile, scratch
 from otel_infer._runtimes.onnxruntime.access import Switch
+from otel_infer._util.interrupts import pass_on_interruption
 from otel_infer._util.log import warn
 from otel_infer._util.text import one_line
 
@@ -76,14 +77,15 @@ class RunProfiler:
         try:
             started.folder = scratch.make_folder()
         except OSError as error:
-            warn("a run of %r cannot be profiled: %s", self._model, one_line(error))
             del _switched_on[id(options)]
+            pass_on_interruption()  # A request's TimeoutError is an OSError.
+            warn("a run of %r cannot be profiled: %s", self._model, one_line(error))
             return None
         self._switch.enable(options, str(started.folder / "run"))
         return started
 
     def take(
-        self, written: RunProfile, longest_ns: int, wanted: bool, succeeded: bool = False
+        self, written: RunProfile, longest_ns: int, wanted: bool, succeeded: bool
     ) -> profile.ProfiledRun | None:
         """Read the profile if it is still `wanted`, and remove it.
 
