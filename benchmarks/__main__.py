@@ -9,7 +9,7 @@ import sys
 from benchmarks.measuring import Result
 from benchmarks.receiver import running_receiver
 from otel_infer._core import core
-from otel_infer._offline.reports.units import duration
+from otel_infer._util.units import duration
 
 GROUPS = ("spans", "hot_path", "events", "pytorch", "onnx", "report", "stress", "endurance")
 

@@ -7,7 +7,7 @@ from typing import Final, NamedTuple
 from otel_infer._offline.analysis.breakdown import UNACCOUNTED
 from otel_infer._offline.analysis.comparison import Comparison
 from otel_infer._offline.analysis.report import ModelReport, Row, SlowRuns
-from otel_infer._offline.reports.units import duration
+from otel_infer._util.units import duration
 
 
 class Number(NamedTuple):

@@ -10,8 +10,8 @@ import jinja2
 from otel_infer._offline.analysis.report import Report
 from otel_infer._offline.reports import tables
 from otel_infer._offline.reports.html import charts
-from otel_infer._offline.reports.units import duration
 from otel_infer._util.text import printable
+from otel_infer._util.units import duration
 from otel_infer._version import __version__
 
 
