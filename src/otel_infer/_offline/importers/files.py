@@ -23,6 +23,7 @@ from otel_infer._offline.importers import (
 from otel_infer._offline.importers.json_stream import CutOffError, JsonStream
 from otel_infer._offline.importers.source import Source
 from otel_infer._offline.importers.tree import EARLIEST_UNIX_NS, Tree, to_record, whole_number
+from otel_infer._offline.importers.verdicts import TypeRestorer
 from otel_infer._runtimes.onnxruntime import profile
 from otel_infer._util.errors import ProfileError
 from otel_infer._util.text import encodable, one_line
@@ -193,7 +194,12 @@ class ProfileFile:
         if trees and self._source.cut_off and not (last := self._written_last(trees)).is_load:
             # Nothing tells whether all of its jobs were written.
             last.root.own.attributes[names.UNFINISHED] = True
+        types = TypeRestorer()
         for tree in trees:
             if self.placed_at_present:
                 tree.root.own.attributes[names.PLACED_AT_IMPORT] = True
-            yield to_record(tree, offset)
+            record = to_record(tree, offset)
+            types.restore(record)
+            yield record
+        for warning in types.warnings():
+            self._source.warn(warning)
