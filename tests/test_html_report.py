@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from contextlib import contextmanager
 
 import pytest
 from playwright.sync_api import sync_playwright
@@ -9,8 +10,13 @@ from playwright.sync_api import sync_playwright
 from support.needs import need
 from support.processes import cli
 from support.traces import write_runs
+from support.verdicts import LONG, collection, ordinary, slow, slow_head, trace_id, write
 
 HOSTILE = '</title></script><img src=x onerror="document.title=1">{{ 7*7 }}'
+OTHER_CAUSES = [
+    *("compile", "input_size", "new_shape", "after_idle", "gil", "cpu_wait", "cpu_throttled"),
+    *("page_faults", "outside_jobs", "unknown"),
+]
 QUIET = [
     "--disable-background-networking",
     "--disable-component-update",
@@ -51,8 +57,8 @@ def report(tmp_path_factory):
     return folder / "r.html"
 
 
-@pytest.fixture
-def page(browser, report):
+@contextmanager
+def opened(browser, report):
     page, requests, problems = browser.new_page(), [], []
     page.on("request", lambda request: requests.append(request.url))
     page.on("pageerror", lambda error: problems.append(error))
@@ -61,6 +67,31 @@ def page(browser, report):
     yield page
     assert (requests, problems) == ([report.as_uri()], [])
     page.close()
+
+
+@pytest.fixture
+def page(browser, report):
+    with opened(browser, report) as page:
+        yield page
+
+
+@pytest.fixture(scope="module")
+def judged_report(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("judged")
+    hostile = slow_head()
+    hostile.attributes["infer.slow.explanation"] = hostile.attributes["infer.input.shapes"] = (
+        HOSTILE
+    )
+    runs = [slow("first_run", scale=30), *[ordinary()] * 10, collection(), ordinary(LONG, 2)]
+    runs += [hostile, ordinary(failed=True), *(slow(cause, scale=2) for cause in OTHER_CAUSES)]
+    cli("report", write(folder / "t.json", runs), "--format", "html", "-o", folder / "r.html")
+    return folder / "r.html"
+
+
+@pytest.fixture
+def judged(browser, judged_report):
+    with opened(browser, judged_report) as page:
+        yield page
 
 
 def job_names(page):
@@ -93,7 +124,7 @@ def test_the_table_sorts_by_value_and_searches_by_keyboard(page):
 
 
 def test_the_flame_graph_is_one_tab_stop_and_zooms_by_keyboard(page):
-    for key in ("Tab", "ArrowDown", "ArrowDown", "ArrowRight"):
+    for key in ("Tab", "Tab", "ArrowDown", "ArrowDown", "ArrowRight"):
         page.keyboard.press(key)
     focused, whole = page.locator(":focus"), page.locator(".flame").bounding_box()["width"]
     assert focused.inner_text() == "attention"
@@ -104,6 +135,52 @@ def test_the_flame_graph_is_one_tab_stop_and_zooms_by_keyboard(page):
     assert focused.get_attribute("type") == "search"
 
 
+def picked_rows(page):
+    return [row.split("\t")[:-1] for row in page.locator(".picked tbody tr").all_inner_texts()]
+
+
+def test_it_opens_with_the_verdicts_and_marks_each_cause_by_a_letter(judged):
+    headings = ["Slow runs, by cause", "Latency by input shape", "Runs over time"]
+    assert judged.locator("h2").all_inner_texts()[:3] == headings
+    assert judged.locator(".verdicts li").first.inner_text().endswith(f"{trace_id(11)}: It was gc.")
+    marks = judged.get_by_role("option").all()
+    letters = {mark.get_attribute("aria-label").split(":")[0]: mark.inner_text() for mark in marks}
+    assert (len(marks), len(set(letters.values()))) == (25, 13 + 2)
+    assert f"{letters['gc']} gc (1)" in judged.locator(".legend li").all_inner_texts()
+    first, usual, collected = (marks[place].bounding_box() for place in (0, 1, 11))
+    assert first["x"] < usual["x"] < collected["x"]
+    assert first["y"] < collected["y"] < usual["y"]
+
+
+def test_picking_a_run_sets_its_jobs_beside_the_baseline(judged):
+    assert picked_rows(judged)[0] == ["norm", "30.1 ms", "30.0 ms gc", "100 µs", "0 ns", ""]
+    judged.get_by_role("option", name="job: ").last.click()
+    assert picked_rows(judged)[0] == ["head", "20.9 ms", "900 µs", "+20.0 ms", "100.0%"]
+    assert (HOSTILE in judged.inner_text(".picked"), judged.locator("img").count()) == (True, 0)
+    dot = judged.get_by_role("option").nth(5).bounding_box()
+    judged.mouse.click(dot["x"] + 3, dot["y"] - 10)
+    assert trace_id(5) in judged.inner_text(".picked h3")
+
+
+def test_the_runs_are_picked_by_keyboard(judged):
+    judged.get_by_role("listbox").focus()
+    for key, place in (
+        ("ArrowRight", 12),
+        ("ArrowDown", 13),
+        ("ArrowUp", 11),
+        ("ArrowLeft", 10),
+        ("End", 24),
+        ("ArrowRight", 24),
+        ("Home", 0),
+        ("ArrowUp", 0),
+    ):
+        judged.keyboard.press(key)
+        assert trace_id(place) in judged.inner_text(".picked h3")
+        assert trace_id(place) in judged.get_by_role("option", selected=True).get_attribute("title")
+    judged.keyboard.press("Tab")
+    assert judged.locator(".flame :focus").count() == 1
+
+
 def luminance(colour):
     channels = [int(number) / 255 for number in re.findall(r"\d+", colour)[:3]]
     linear = [c / 12.92 if c < 0.04 else ((c + 0.055) / 1.055) ** 2.4 for c in channels]
@@ -111,10 +188,10 @@ def luminance(colour):
 
 
 @pytest.mark.parametrize("scheme", ["light", "dark"])
-def test_text_is_readable_in_light_and_dark(page, scheme):
-    page.emulate_media(color_scheme=scheme)
-    colours = page.eval_on_selector_all(
-        "body, .note, td, .bar, .flame button",
+def test_text_is_readable_in_light_and_dark(judged, scheme):
+    judged.emulate_media(color_scheme=scheme)
+    colours = judged.eval_on_selector_all(
+        "body, .note, td, .bar, .flame button, .lettered, .level",
         "all => all.map(e => getComputedStyle(e)).map(s => [s.color, s.backgroundColor])",
     )
     paper = colours[0][1]

@@ -12,7 +12,7 @@ from otel_infer._util.log import logger
 from otel_infer._util.text import one_line, printable
 from otel_infer._version import __version__
 
-_COMMANDS = ("convert", "demo", "diff", "doctor", "profile", "report", "run", "send")
+_COMMANDS = ("convert", "demo", "diff", "doctor", "explain", "profile", "report", "run", "send")
 
 
 def _program() -> click.Group:

@@ -24,7 +24,7 @@ def report(
     top: int,
     model: str | None,
 ) -> None:
-    """Show where the time went, and why the slow runs were slow."""
+    """Show the slow runs by cause, and where the time went."""
     from otel_infer._offline.analysis.breakdown import make_report
     from otel_infer._offline.analysis.loading import load_samples
     from otel_infer._offline.reports.formats import render

@@ -1,25 +1,18 @@
-"""Where a model's time went, and why its slow runs were slow."""
+"""Where a model's time went."""
 
-import math
 from collections.abc import Callable, Iterable, Sequence
-from itertools import chain, compress
-from statistics import fmean
+from itertools import chain
 from typing import Final
 
 from otel_infer._model.records import NO_PARENT
-from otel_infer._offline.analysis.report import (
-    Cause,
-    EventRow,
-    Frame,
-    ModelReport,
-    Report,
-    Row,
-    SlowRuns,
-)
+from otel_infer._offline.analysis import slow_runs
+from otel_infer._offline.analysis.baseline import Baselines
+from otel_infer._offline.analysis.report import EventRow, Frame, ModelReport, Report, Row
+from otel_infer._offline.analysis.runs import UNACCOUNTED, RunLog
 from otel_infer._offline.analysis.samples import Columns, JobKey, ModelSamples, Samples
+from otel_infer._offline.analysis.timeline import make_timeline
 
-UNACCOUNTED: Final = "(in no job)"
-_FEWEST_RUNS: Final = 3
+_MOST_SHAPES: Final = 100
 _DEEPEST_FRAME: Final = 40
 
 
@@ -46,32 +39,24 @@ def _named(name: str) -> JobKey:
     return JobKey(name, "", "")
 
 
-def _slow_runs(model: ModelSamples, by_job: dict[JobKey, Columns]) -> SlowRuns | None:
-    ordered = sorted(model.unaccounted, key=model.durations.__getitem__)
-    if len(ordered) < _FEWEST_RUNS:
-        return None
-    slow = set(ordered[-math.ceil(len(ordered) / 20) :])
-    edge = min(len(ordered) * 2 // 5, (len(ordered) - 1) // 2)
-    middle = set(ordered[edge : len(ordered) - edge])
-    slow_ns, median_ns = (fmean(model.durations[run] for run in runs) for runs in (slow, middle))
-
-    def cause(name: str, times: Iterable[int], runs: Iterable[int]) -> Cause:
-        in_slow, in_middle = (
-            sum(compress(times, map(chosen.__contains__, runs))) / len(chosen)
-            for chosen in (slow, middle)
-        )
-        return Cause(name, in_slow, in_middle, (in_slow - in_middle) / ((slow_ns - median_ns) or 1))
-
-    causes = [cause(key.name, own.self_times, own.runs) for key, own in by_job.items()]
-    causes.append(cause(UNACCOUNTED, model.unaccounted.values(), model.unaccounted.keys()))
-    causes.sort(key=lambda one: (-one.share_of_gap, one.name))
-    slowest = (model.trace_ids[run] for run in reversed(ordered[-min(len(slow), 5) :]))
-    return SlowRuns(len(slow), slow_ns, median_ns, causes, [f"{id:032x}" for id in slowest if id])
+def _by_input_shape(log: RunLog, whole: int) -> list[Row]:
+    """The commonest first. The rarest share one row, since a service can see endless shapes."""
+    durations: dict[str, list[int]] = {}
+    for run, kind in enumerate(log.kinds):
+        if run not in log.errors:
+            durations.setdefault(kind.input_shapes, []).append(log.durations[run])
+    if not any(durations):
+        return []
+    shapes = sorted(durations.items(), key=lambda item: (-len(item[1]), -sum(item[1])))
+    if len(rest := shapes[_MOST_SHAPES:]) > 1:
+        pooled = [time for _, times in rest for time in times]
+        shapes[_MOST_SHAPES:] = [(f"({len(rest)} other shapes)", pooled)]
+    return [_row(_named(shape or "(unknown)"), times, None, whole) for shape, times in shapes]
 
 
 def _flame(name: str, model: ModelSamples, whole: int) -> Frame:
     root, keys = Frame(name, whole), model.keys
-    for (numbers, parents), rows in model.shapes.items():
+    for (numbers, parents), rows in model.layouts.items():
         placed: dict[int, tuple[Frame, int]] = {NO_PARENT: (root, 0)}
         for position, (number, parent) in enumerate(zip(numbers, parents, strict=True)):
             frame, depth = placed[parent]
@@ -85,7 +70,7 @@ def _flame(name: str, model: ModelSamples, whole: int) -> Frame:
     return root
 
 
-def _model_report(name: str, model: ModelSamples) -> ModelReport:
+def _model_report(name: str, model: ModelSamples, models: int) -> ModelReport:
     by_job = {key: Columns() for key in model.job_failures} | model.by_job()
     whole = sum(model.durations[run] for run in model.unaccounted)
 
@@ -110,8 +95,14 @@ def _model_report(name: str, model: ModelSamples) -> ModelReport:
     def row(label: str, times: Sequence[int], of: int, failures: int = 0) -> Row | None:
         return _row(_named(label), times, None, of, failures) if times else None
 
+    baselines = Baselines(model.log)
+    outliers = baselines.outliers()
+    slow = slow_runs.why_slow(baselines, outliers)
     return ModelReport(
         name=name,
+        slow_by_cause=slow_runs.by_cause(model.log),
+        notes=list(slow_runs.notes_on(model.log, slow)),
+        input_shapes=_by_input_shape(model.log, sum(model.durations)),
         runs=row(name, model.durations, sum(model.durations), model.failures.total()),
         loads=row(name, model.loads, sum(model.loads)),
         unaccounted=row(UNACCOUNTED, list(model.unaccounted.values()), whole),
@@ -125,12 +116,14 @@ def _model_report(name: str, model: ModelSamples) -> ModelReport:
             )
             for event, own in sorted(model.events.items())
         ],
-        slow_runs=_slow_runs(model, by_job),
+        slow_runs=slow,
         run_durations_ns=model.durations.tolist(),
         flame=_flame(name, model, whole),
+        timeline=make_timeline(baselines, outliers, models),
     )
 
 
 def make_report(samples: Samples) -> Report:
     models = sorted(samples.models.items(), key=lambda item: (-sum(item[1].durations), item[0]))
-    return Report([_model_report(name, model) for name, model in models], samples.warnings)
+    reports = [_model_report(name, model, len(models)) for name, model in models]
+    return Report(reports, samples.warnings)

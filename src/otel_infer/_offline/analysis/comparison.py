@@ -4,7 +4,7 @@ import itertools
 from dataclasses import dataclass
 from typing import Final, Literal
 
-from otel_infer._offline.analysis.breakdown import UNACCOUNTED
+from otel_infer._offline.analysis.runs import UNACCOUNTED
 from otel_infer._offline.analysis.samples import ModelSamples, Samples
 from otel_infer._offline.analysis.significance import (
     can_tell,

@@ -23,7 +23,7 @@ def load_samples(
 
     `unnamed` stands in for the files' names as that of a model that has none.
     """
-    samples, warmup, skipped = Samples(), checked_count(warmup, "warmup", 2**63), 0
+    samples, warmup = Samples(), checked_count(warmup, "warmup", 2**63)
     unfinished: list[Record] = []
     for path in paths:
         file, seen = ProfileFile(path, model, unnamed), Counter[str]()
@@ -34,12 +34,12 @@ def load_samples(
             elif record.is_load or seen[record.model] > warmup:
                 samples.add(record)
             else:
-                skipped += bool(record.model)
+                samples.skipped += bool(record.model)
         samples.file_warnings += file.warnings
     if not any(one.durations for one in samples.models.values()):
         for record in unfinished:
             samples.add(record)
     if not any(one.durations or one.failures for one in samples.models.values()):
-        cause = f"no run is left after {skipped} warm-ups" if skipped else "no runs"
+        cause = f"no run is left after {samples.skipped} warm-ups" if samples.skipped else "no runs"
         raise ProfileError(f"{', '.join(map(str, paths))}: {cause}")
     return samples

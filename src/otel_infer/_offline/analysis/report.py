@@ -1,6 +1,10 @@
 """What an analysis finds. Times are nanoseconds."""
 
 from dataclasses import dataclass, field
+from typing import Literal
+
+# Ordinary runs in the files, the typical times in the run's own verdict, or nothing.
+BaselineSource = Literal["runs", "verdict", "none"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,23 +27,98 @@ class Row:
 
 @dataclass(frozen=True, slots=True)
 class Cause:
-    """One job's part in the gap. Its times are mean self time in a run."""
+    """One job's part in the gap, or with `cause` set, the part that verdicts give to that cause.
+
+    A job's times are its mean self time in a run, less what verdicts explain otherwise.
+    """
 
     name: str
     slow_ns: float
     median_ns: float
     share_of_gap: float
+    cause: str = ""
 
 
 @dataclass(frozen=True, slots=True)
 class SlowRuns:
-    """The slowest 5% of the runs that have jobs, against the middle 20%."""
+    """The slow runs that have jobs, each against its baseline. With `is_noise`, no share is set."""
 
     count: int
     slow_ns: float
     median_ns: float
     causes: list[Cause]
     trace_ids: list[str]
+    is_noise: bool = False
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class RunInfo:
+    """One run, with its verdict if it has a `cause`. Text that is unknown is empty."""
+
+    model: str
+    trace_id: str
+    span_id: str
+    start_unix_ns: int
+    duration_ns: int
+    input_shapes: str = ""
+    error: str = ""
+    cause: str = ""
+    explanation: str = ""
+    typical_ns: int | None = None
+    excess_ns: int | None = None
+    job: str = ""
+    own_work: bool = False
+    vitals: dict[str, int] = field(default_factory=dict)  # by the attribute's name
+
+
+@dataclass(frozen=True, slots=True)
+class CauseGroup:
+    """The runs with one cause, the slowest first. `excess_ns` is None unless each has one."""
+
+    cause: str
+    excess_ns: int | None
+    runs: list[RunInfo]
+
+
+@dataclass(frozen=True, slots=True)
+class JobExcess:
+    """All executions of one job in a run. `extra_ns` is self time less pauses and typical time."""
+
+    name: str
+    self_ns: int
+    typical_ns: float | None
+    extra_ns: float | None
+    pause_ns: int
+    pause_cause: str
+    share_of_gap: float
+
+
+@dataclass(frozen=True, slots=True)
+class Explanation:
+    """The gap from the baseline is shared between `jobs` and `shares_by_cause`."""
+
+    run: RunInfo
+    baseline: BaselineSource
+    baseline_runs: int
+    baseline_ns: float | None
+    jobs: list[JobExcess]
+    jobs_left_out: int
+    shares_by_cause: dict[str, float]
+    notes: list[str]
+    picked: str = ""  # the rule that chose this run
+    other_runs: list[RunInfo] = field(default_factory=list)  # in its trace
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class Timeline:
+    """The runs to chart, in order. `outliers` are the places of slow ones without a verdict."""
+
+    runs: list[Explanation]
+    outliers: list[int]
+    ordinary_left_out: int
+    others_left_out: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +143,10 @@ class ModelReport:
     """Rows are in order of their share. `runs` is None if no run succeeded."""
 
     name: str
+    # Keywords, so that they come first in JSON without moving the positional fields.
+    slow_by_cause: list[CauseGroup] = field(default_factory=list, kw_only=True)
+    notes: list[str] = field(default_factory=list, kw_only=True)
+    input_shapes: list[Row] = field(default_factory=list, kw_only=True)
     runs: Row | None
     loads: Row | None
     unaccounted: Row | None
@@ -75,6 +158,7 @@ class ModelReport:
     slow_runs: SlowRuns | None
     run_durations_ns: list[int]
     flame: Frame
+    timeline: Timeline | None = field(default=None, repr=False)  # for HTML only
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,6 +12,7 @@ from otel_infer._model import attributes as names
 from otel_infer._model.jobs import Job
 from otel_infer._model.records import NO_PARENT, Record
 from otel_infer._model.self_time import self_times
+from otel_infer._offline.analysis.runs import JobTimes, RunLog
 
 _EVENT: Final = re.compile(rf"{re.escape(names.EVENT_PREFIX)}(.+)\.(count|duration_ns|value)", re.S)
 
@@ -33,11 +34,12 @@ class Columns:
     durations: "array[int]" = field(default_factory=integers)
     self_times: "array[int]" = field(default_factory=integers)
     runs: "array[int]" = field(default_factory=integers)
+    names: tuple[str, ...] = ()  # of a layout's jobs
 
 
 # The jobs of a run, and their parents. Most runs of a model have the same, and so their times
 # can be kept as the rows of one matrix, with no Python executed for each job.
-Shape = tuple[tuple[int, ...], tuple[int, ...]]
+Layout = tuple[tuple[int, ...], tuple[int, ...]]
 
 
 class _Numbers(dict[Job, int]):
@@ -52,13 +54,13 @@ class _Numbers(dict[Job, int]):
 
 
 class ModelSamples:
-    """Times are those of successful runs: a failed one says nothing of the model's speed."""
+    """Only `log` has the times of failed runs, which say nothing of the model's speed."""
 
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
+        self.log = RunLog(name)
         self.durations = integers()
-        self.trace_ids: list[int | None] = []
         self.unaccounted: dict[int, int] = {}  # for the runs that have jobs, by their index
-        self.shapes: dict[Shape, Columns] = {}
+        self.layouts: dict[Layout, Columns] = {}
         self.profiled = 0  # how many of the runs a profiler slowed
         self.loads = integers()
         self.failures: Counter[str] = Counter()
@@ -78,20 +80,21 @@ class ModelSamples:
         if record.run.failed:
             kind = str(record.run.attributes.get(names.ERROR_TYPE, "error"))
             self.failures[f"{kind} (load)" if record.is_load else kind] += 1
+            if not record.is_load:
+                self.log.add(record, _job_times(record))
         elif record.is_load:
             self.loads.append(record.end_ns - record.start_ns)
         else:
-            self._add_run(record)
+            self.log.add(record, self._add_run(record))
 
-    def _add_run(self, record: Record) -> None:
+    def _add_run(self, record: Record) -> JobTimes | None:
         run, duration = len(self.durations), record.end_ns - record.start_ns
         self.durations.append(duration)
         self.profiled += names.PROFILED in record.run.attributes
-        self.trace_ids.append(record.span_context.trace_id if record.has_own_ids else None)
         for own in (record.run, *record.annotations.values()):
             self._add_events(own.attributes)
         if not record.jobs:
-            return
+            return None
         words = memoryview(record.entries).cast("q")
         starts, ends = words[0::3].tolist(), words[1::3].tolist()
         parents = tuple(memoryview(record.entries).cast("i")[4::6].tolist())
@@ -102,11 +105,14 @@ class ModelSamples:
             self.unaccounted[run] = duration - sum(durations)
         else:
             *own_times, self.unaccounted[run] = self_times(record)
-        shape = (tuple(map(self._numbers.__getitem__, record.jobs)), parents)
-        rows = self.shapes.get(shape) or self.shapes.setdefault(shape, Columns())
+        layout = (tuple(map(self._numbers.__getitem__, record.jobs)), parents)
+        if (rows := self.layouts.get(layout)) is None:
+            rows = self.layouts[layout] = Columns(names=tuple(job.name for job in record.jobs))
+        times = JobTimes(rows.names, rows.self_times, len(rows.self_times), self.unaccounted[run])
         rows.durations.extend(durations)
         rows.self_times.extend(own_times)
         rows.runs.append(run)
+        return times
 
     def _add_events(self, attributes: Mapping[str, object]) -> None:
         for key, value in attributes.items():
@@ -116,13 +122,20 @@ class ModelSamples:
 
     def by_job(self) -> dict[JobKey, Columns]:
         keys, found = self.keys, {key: Columns() for key in self.keys}
-        for (numbers, _), rows in self.shapes.items():
+        for (numbers, _), rows in self.layouts.items():
             for position, number in enumerate(numbers):
                 columns = found[keys[number]]
                 columns.durations += rows.durations[position :: len(numbers)]
                 columns.self_times += rows.self_times[position :: len(numbers)]
                 columns.runs += rows.runs
         return found
+
+
+def _job_times(record: Record) -> JobTimes | None:
+    if not record.jobs:
+        return None
+    *own_times, unaccounted_ns = self_times(record)
+    return JobTimes([job.name for job in record.jobs], array("q", own_times), 0, unaccounted_ns)
 
 
 def _number(value: object) -> float | None:
@@ -137,6 +150,7 @@ class Samples:
     def __init__(self) -> None:
         self.models: dict[str, ModelSamples] = {}
         self.file_warnings: list[str] = []
+        self.skipped = 0  # warm-up runs
 
     @property
     def warnings(self) -> list[str]:
@@ -148,5 +162,6 @@ class Samples:
 
     def add(self, record: Record) -> None:
         if record.model:
-            model = self.models.get(record.model)
-            (model or self.models.setdefault(record.model, ModelSamples())).add(record)
+            if record.model not in self.models:
+                self.models[record.model] = ModelSamples(record.model)
+            self.models[record.model].add(record)

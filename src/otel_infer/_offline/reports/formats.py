@@ -1,4 +1,4 @@
-"""A report or a comparison, as text in each format."""
+"""A report, a comparison or an explanation, as text in each format."""
 
 import csv
 import dataclasses
@@ -9,30 +9,41 @@ from typing import Any, Final
 import msgspec
 
 from otel_infer._offline.analysis.comparison import Comparison
-from otel_infer._offline.analysis.report import Report, Row
-from otel_infer._offline.reports import tables
+from otel_infer._offline.analysis.report import Explanation, ModelReport, Report, Row
+from otel_infer._offline.reports import blocks, tables, verdicts
 from otel_infer._util.text import markdown_cell, printable
 
 REPORT_FORMATS: Final = ("table", "json", "markdown", "csv", "html")
-COMPARISON_FORMATS: Final = REPORT_FORMATS[:3]
+_OTHER_FORMATS: Final = REPORT_FORMATS[:3]
+_OF_A_SLOW_RUN: Final = (
+    *("cause", "trace_id", "span_id", "start_unix_ns", "duration_ns", "typical_ns", "excess_ns"),
+    *("job", "own_work", "input_shapes", "error", "explanation"),
+)
 _CSV_COLUMNS: Final = (
     *("model", "section"),
     *(field.name for field in dataclasses.fields(Row)),
     *("value", "slow_ns", "median_ns", "share_of_gap"),
+    *_OF_A_SLOW_RUN,
 )
 
 
 def render(
-    found: Report | Comparison, format: str = "table", *, top: int = 10, width: int = 140
+    found: Report | Comparison | Explanation,
+    format: str = "table",
+    *,
+    top: int = 10,
+    width: int = 140,
 ) -> str:
     """`top` limits the rows of tables and Markdown. `width` is the terminal's."""
-    if format not in (known := REPORT_FORMATS if isinstance(found, Report) else COMPARISON_FORMATS):
+    if format not in (known := REPORT_FORMATS if isinstance(found, Report) else _OTHER_FORMATS):
         raise ValueError(f"format must be one of {', '.join(known)}, not {format!r}")
     if format == "json":
-        return msgspec.json.format(msgspec.json.encode(found)).decode() + "\n"
-    sections: Iterable[tables.Section]
+        return _json(found)
+    sections: Iterable[blocks.Section]
     if isinstance(found, Comparison):
         sections = tables.comparison_sections(found, top)
+    elif isinstance(found, Explanation):
+        sections = [verdicts.explanation_section(found, top)]
     elif format == "csv":
         return _csv(found)
     elif format == "html":
@@ -48,15 +59,34 @@ def render(
     return terminal_text(sections, width)
 
 
-def _markdown(sections: Iterable[tables.Section]) -> Iterator[str]:
+def _json(found: Report | Comparison | Explanation) -> str:
+    plain: object = found
+    if isinstance(found, Report):
+        keys = [field.name for field in dataclasses.fields(ModelReport) if field.name != "timeline"]
+        models = [{key: getattr(model, key) for key in keys} for model in found.models]
+        plain = {"models": models, "warnings": found.warnings}
+    return msgspec.json.format(msgspec.json.encode(plain)).decode() + "\n"
+
+
+def _markdown_table(table: blocks.Table) -> Iterator[str]:
+    rule = ["--:" if isinstance(cell, blocks.Number) else "---" for cell in table.rows[0]]
+    body = ([markdown_cell(blocks.text_of(cell)) for cell in row] for row in table.rows)
+    yield from (f"| {' | '.join(row)} |" for row in (table.columns, rule, *body))
+    yield ""
+
+
+def _markdown(sections: Iterable[blocks.Section]) -> Iterator[str]:
     for section in sections:
         yield f"## {markdown_cell(section.heading)}\n\n{markdown_cell(section.summary)}\n"
-        for table in section.tables:
-            yield f"### {table.title}\n"
-            rule = ["--:" if isinstance(cell, tables.Number) else "---" for cell in table.rows[0]]
-            body = ([markdown_cell(tables.text_of(cell)) for cell in row] for row in table.rows)
-            yield from (f"| {' | '.join(row)} |" for row in (table.columns, rule, *body))
-            yield f"\n{table.note}\n" if table.note else ""
+        for block in section.blocks:
+            yield f"### {block.title}\n"
+            if isinstance(block, blocks.Listing):
+                for heading, lines in block.lists:
+                    yield f"#### {markdown_cell(heading)}\n"
+                    yield "".join(f"- {markdown_cell(line)}\n" for line in lines)
+            elif block.rows:
+                yield from _markdown_table(block)
+            yield from (f"{markdown_cell(note)}\n" for note in block.notes)
 
 
 def _csv_text(value: object) -> object:
@@ -72,6 +102,7 @@ def _csv(report: Report) -> str:
     writer.writeheader()
     for model in report.models:
         sections: dict[str, Iterable[Any]] = {
+            "input_shape": model.input_shapes,
             "runs": [model.runs],
             "loads": [model.loads],
             "unaccounted": [model.unaccounted],
@@ -81,10 +112,17 @@ def _csv(report: Report) -> str:
             "event": model.events,
             "slow_cause": model.slow_runs.causes if model.slow_runs else (),
         }
+        notes = [*model.notes, *(model.slow_runs.notes if model.slow_runs else ())]
         rows = [
+            ("slow_run", {key: getattr(run, key) for key in _OF_A_SLOW_RUN})
+            for group in model.slow_by_cause
+            for run in group.runs
+        ]
+        rows += [
             (name, dataclasses.asdict(r)) for name, found in sections.items() for r in found if r
         ]
         rows += [("failure", {"name": kind, "count": n}) for kind, n in model.failures.items()]
+        rows += [("note", {"explanation": note}) for note in notes]
         for section, row in rows:
             named = {"model": model.name, "section": section, **row}
             writer.writerow({column: _csv_text(value) for column, value in named.items()})

@@ -8,8 +8,8 @@ from importlib.resources import files
 import jinja2
 
 from otel_infer._offline.analysis.report import Report
-from otel_infer._offline.reports import tables
-from otel_infer._offline.reports.html import charts
+from otel_infer._offline.reports import tables, verdicts
+from otel_infer._offline.reports.html import charts, timeline
 from otel_infer._util.text import printable
 from otel_infer._util.units import duration
 from otel_infer._version import __version__
@@ -26,11 +26,14 @@ def html_page(report: Report) -> str:
     environment.filters.update(
         duration=duration, printable=printable, hue=lambda name: zlib.crc32(name.encode()) % 50
     )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     script = _asset("report.js")
     return environment.from_string(_asset("report.html")).render(
         report=report,
         tables=tables,
+        verdicts=verdicts,
         charts=charts,
+        timeline=timeline,
         version=__version__,
         style=_asset("report.css"),
         script=script,

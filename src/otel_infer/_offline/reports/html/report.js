@@ -69,3 +69,80 @@ for (const flame of document.querySelectorAll(".flame")) {
     });
   }
 }
+
+function add(parent, tag, text = "", className = "") {
+  return parent.appendChild(Object.assign(document.createElement(tag), { textContent: text, className }));
+}
+
+function showRun(panel, run, texts) {
+  panel.replaceChildren();
+  add(panel, "h3", texts[run.title]);
+  for (const line of run.lines) add(panel, "p", texts[line]);
+  if (run.rows.length) {
+    const table = add(panel, "table");
+    const head = add(add(table, "thead"), "tr");
+    for (const column of run.columns) add(head, "th", texts[column]).scope = "col";
+    add(head, "th", "self above typical").scope = "col";
+    const body = add(table, "tbody");
+    run.rows.forEach((cells, place) => {
+      const row = add(body, "tr");
+      for (const cell of cells) add(row, "td", texts[cell]);
+      const bars = add(row, "td");
+      for (const width of run.bars[place]) add(bars, "i").style.width = `${width}%`;
+    });
+  }
+  for (const note of run.notes) add(panel, "p", texts[note], "note");
+}
+
+for (const section of document.querySelectorAll(".timeline")) {
+  const { runs, marks, texts } = JSON.parse(section.querySelector("script").textContent);
+  const chart = section.querySelector(".runs");
+  const points = runs.map((run, place) => {
+    const { label, letter, hue } = marks[run.mark];
+    const point = add(chart, "span", letter, letter ? "mark lettered" : "mark");
+    point.style.cssText = `left:${run.x}%;bottom:${run.y}%;${hue === null ? "" : `--hue:${hue};--colour:1`}`;
+    point.id = `${chart.id}-${place}`;
+    point.title = `${label}: ${texts[run.title]}`;
+    point.setAttribute("role", "option");
+    point.setAttribute("aria-label", point.title);
+    return point;
+  });
+  const places = [...runs.keys()];
+  const notable = places.filter((place) => marks[runs[place].mark].letter);
+  const least = (among, measure) => among.reduce((best, place) => (measure(place) < measure(best) ? place : best));
+  let picked = 0;
+  const pick = (place) => {
+    if (!runs[place]) return;
+    points[picked].removeAttribute("aria-selected");
+    picked = place;
+    points[place].setAttribute("aria-selected", "true");
+    chart.setAttribute("aria-activedescendant", points[place].id);
+    showRun(section.querySelector(".picked"), runs[place], texts);
+  };
+  // An ordinary run's dot is too small to hit, so a click picks the nearest.
+  chart.addEventListener("click", (event) => {
+    const box = chart.getBoundingClientRect();
+    const distance = (place) =>
+      Math.hypot(
+        box.left + (runs[place].x * box.width) / 100 - event.clientX,
+        box.bottom - (runs[place].y * box.height) / 100 - event.clientY,
+      );
+    pick(event.target === chart ? least(places, distance) : points.indexOf(event.target));
+  });
+  chart.addEventListener("keydown", (event) => {
+    const move = {
+      ArrowLeft: () => picked - 1,
+      ArrowRight: () => picked + 1,
+      ArrowUp: () => notable.findLast((place) => place < picked),
+      ArrowDown: () => notable.find((place) => place > picked),
+      Home: () => 0,
+      End: () => runs.length - 1,
+    }[event.key];
+    if (move && !event.altKey) {
+      event.preventDefault();
+      pick(move());
+    }
+  });
+  const later = notable.filter((place) => marks[runs[place].mark].label !== "first_run");
+  pick(least(later.length ? later : places, (place) => -runs[place].ns));
+}
