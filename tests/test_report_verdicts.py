@@ -178,6 +178,19 @@ def test_runs_are_compared_with_those_of_their_own_shape():
     assert "Left out for want of a baseline: 1 run." in model.slow_runs.notes
 
 
+def test_a_long_input_is_set_beside_ordinary_runs_of_its_length():
+    runs = [*many(), slow("input_size", shape=LONG, scale=9), *many(3, shape=LONG, scale=9)]
+    assert (shares(runs), report_of(runs).models[0].slow_runs.median_ns) == ({}, 54e6)
+
+
+def test_slow_runs_that_are_not_compared_are_counted():
+    runs = [*many(), slow_head(), collection(detailed=False), ordinary(extra={"norm": 900})]
+    assert report_of(runs).models[0].slow_runs.notes == [
+        "Left out as slow but failed or without jobs: 1 run.",
+        "Left out as less slow, and without a verdict: 1 run.",
+    ]
+
+
 def test_a_first_run_does_not_crowd_out_the_slow_run():
     assert shares([slow("first_run", {"matmul": 900_000}), *many(), slow_head()]) == {"head": 1}
 

@@ -60,10 +60,14 @@ class Baselines:
                 self._runs.setdefault(kind, []).append(run)
         self._peers: dict[Kind, _Peers] = {}
         self._live_ns: dict[Kind, int] = {}
-        for run, info in log.slow.items():
-            if info.typical_ns and info.cause not in _OF_OTHER_INPUTS:
+        for run in log.slow:
+            if typical_ns := self._typical_of_its_kind(run):
                 kind = log.kinds[run]
-                self._live_ns[kind] = max(self._live_ns.get(kind, 0), info.typical_ns)
+                self._live_ns[kind] = max(self._live_ns.get(kind, 0), typical_ns)
+
+    def _typical_of_its_kind(self, run: int) -> int | None:
+        info = self.log.slow.get(run)
+        return info.typical_ns if info and info.cause not in _OF_OTHER_INPUTS else None
 
     def _peers_of(self, kind: Kind) -> _Peers | None:
         if kind not in self._peers and kind in self._runs:
@@ -85,17 +89,17 @@ class Baselines:
     def of(self, run: int) -> Baseline:
         log = self.log
         typical_ns = log.slow[run].typical_ns if run in log.slow else None
-        if run in log.jobs and (found := self._from_files(run, typical_ns)):
+        if run in log.jobs and (found := self._from_files(run)):
             return found
         if typical_ns is not None or run in log.job_typicals:
             return Baseline("verdict", typical_ns, log.job_typicals.get(run, {}))
         return Baseline("none", None, {})
 
-    def _from_files(self, run: int, typical_ns: int | None) -> Baseline | None:
+    def _from_files(self, run: int) -> Baseline | None:
         kind = self.log.kinds[run]
         if (peers := self._peers_of(kind)) is None:
             return None
-        live_ns = typical_ns or self._live_ns.get(kind)
+        live_ns = self._typical_of_its_kind(run) or self._live_ns.get(kind)
         if live_ns and not kind.profiled and peers.median_ns > _ABOVE_LIVE * live_ns:
             return None
         # Among many, a run's own part in the mean is too small to be worth another average.

@@ -59,10 +59,18 @@ def why_slow(baselines: Baselines, outliers: Sequence[int]) -> SlowRuns | None:
     chosen = [*judged, *unjudged[:most]] or slowest
     lacking = {run for run in {*chosen, *slowest} if baselines.of(run).duration_ns is None}
     runs = sorted(set(chosen) - lacking, key=lambda run: (-log.durations[run], run))
-    return _pooled(baselines, runs, len(lacking)) if runs else None
+    slow = {*outliers, *(run for run in log.slow if log.cause(run) != FIRST_RUN)}
+    unseen = slow.difference(detailed)
+    left_out = {
+        "for want of a baseline": lacking,
+        "as slow but failed or without jobs": unseen,
+        "as less slow, and without a verdict": slow - unseen - lacking - set(runs),
+    }
+    notes = [f"Left out {why}: {counted(len(some))}." for why, some in left_out.items() if some]
+    return _pooled(baselines, runs, notes) if runs else None
 
 
-def _pooled(baselines: Baselines, runs: Sequence[int], lacking: int) -> SlowRuns:
+def _pooled(baselines: Baselines, runs: Sequence[int], left_out: list[str]) -> SlowRuns:
     log, count = baselines.log, len(runs)
     blamed: dict[str, float] = {}
     explained: dict[str, float] = {}
@@ -104,9 +112,8 @@ def _pooled(baselines: Baselines, runs: Sequence[int], lacking: int) -> SlowRuns
         caveats.NO_SHAPES: not is_noise and any(not log.kinds[r].input_shapes for r in unjudged),
         caveats.MAY_BE_SLOW: may_be_slow,
         f"Some jobs of {counted(lacking_jobs)} are not in the files.": lacking_jobs,
-        f"Left out for want of a baseline: {counted(lacking)}.": lacking,
     }
     slow_ns = sum(log.durations[run] for run in runs) / count
     ids = [f"{log.trace_ids[run]:032x}" for run in runs[:_TRACE_IDS] if log.trace_ids[run]]
-    said = [note for note, applies in notes.items() if applies]
+    said = [note for note, applies in notes.items() if applies] + left_out
     return SlowRuns(count, slow_ns, slow_ns - gap_ns / count, causes, ids, is_noise, said)

@@ -62,10 +62,11 @@ def shapes_table(model: ModelReport, top: int | None) -> Table:
 
 
 def slow_runs_notes(slow: SlowRuns) -> list[str]:
-    runs = "run" if slow.count == 1 else f"{slow.count} runs"
+    kind = "slowest" if slow.is_noise else "slow"
+    runs = f"{kind} run" if slow.count == 1 else f"{slow.count} {kind} runs"
     sentence = (
-        f"The {'slowest' if slow.is_noise else 'slow'} {runs} took {duration(slow.slow_ns)}"
-        f"{' on average' * (slow.count > 1)}, against a baseline of {duration(slow.median_ns)}."
+        f"The {runs} took {duration(slow.slow_ns)}{' on average' * (slow.count > 1)}, "
+        f"against a baseline of {duration(slow.median_ns)}."
     )
     traces = f" Traces: {', '.join(slow.trace_ids[:3])}" if slow.trace_ids else ""
     return [sentence + traces, *slow.notes]
@@ -73,8 +74,11 @@ def slow_runs_notes(slow: SlowRuns) -> list[str]:
 
 def main_causes(slow: SlowRuns, top: int) -> list[Cause]:
     """The largest is shown however small, since the gap may be spread over many jobs."""
-    blamed = [cause for cause in slow.causes[:top] if cause.share_of_gap]
-    return blamed[:1] + [cause for cause in blamed[1:] if cause.share_of_gap >= _SMALLEST_SHARE]
+    blamed = [cause for cause in slow.causes if cause.share_of_gap]
+    large = blamed[:1] + [cause for cause in blamed[1:] if cause.share_of_gap >= _SMALLEST_SHARE]
+    # Verdicts' causes are few, and must not take the jobs' places.
+    jobs = [cause for cause in large if not cause.cause][:top]
+    return [cause for cause in large if cause.cause or cause in jobs]
 
 
 def slow_runs_table(slow: SlowRuns, top: int) -> Table:

@@ -82,7 +82,7 @@ function showRun(panel, run, texts) {
     const table = add(panel, "table");
     const head = add(add(table, "thead"), "tr");
     for (const column of run.columns) add(head, "th", texts[column]).scope = "col";
-    add(head, "th", "self above typical").scope = "col";
+    add(head, "th", "self, typical").scope = "col";
     const body = add(table, "tbody");
     run.rows.forEach((cells, place) => {
       const row = add(body, "tr");
