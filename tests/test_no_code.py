@@ -152,7 +152,8 @@ def test_run_keeps_quiet_if_the_program_has_a_destination_of_its_own(program):
 
 
 def test_a_program_that_calls_configure_under_run_shares_its_files():
-    program = "import otel_infer\nwith otel_infer.configure().run('mine'): pass" + ONNX_PROGRAM
+    program = "import otel_infer\nt = otel_infer.configure()\nwith t.run('mine'): pass\n"
+    program += "t.flush()" + ONNX_PROGRAM
     otel_infer_run(program, "--chrome-trace", "t.json", "--summary", "s.md")
     assert list(Path().glob("*.pid*")) == []
     for name in ("t.json", "s.md"):

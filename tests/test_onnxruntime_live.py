@@ -146,7 +146,7 @@ def test_the_callers_options_are_respected_and_left_unchanged(captured, session,
 
 
 @pytest.mark.parametrize("share_options", [0, 1])
-def test_concurrent_callers_get_only_their_own_jobs(captured, session, share_options):
+def test_concurrent_callers_get_only_their_own_jobs(captured, session, share_options, hooked):
     options = [ort.RunOptions()] * share_options
 
     def serve(n):
@@ -157,7 +157,8 @@ def test_concurrent_callers_get_only_their_own_jobs(captured, session, share_opt
         for first in range(1, 121, 24):
             sizes = list(range(first, first + 24))
             assert list(pool.map(serve, sizes)) == sizes
-            assert captured.telemetry.flush()
+            # Without the hook, a call that shares the options may write over a run's profile.
+            assert captured.telemetry.flush() or (share_options and not hooked)
     spans = captured.spans
     requests = {span.context.trace_id: span.name for span in spans if span.parent is None}
     relus = [span for span in spans if span.name == "ok"]
