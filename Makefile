@@ -14,7 +14,7 @@ SANITIZE := -g -O1 -Wall -Wextra -Werror -fsanitize=address,undefined -fno-sanit
 .PHONY: demo test test-python-core test-services test-vendors test-sanitized test-oldest test-oldest-torch test-free-threaded lint bench clean
 
 demo: $(VENV)/.package
-	$(BIN)/otel-infer demo
+	$(BIN)/otel-infer demo --verdicts
 
 test: $(VENV)/.test
 	$(BIN)/pytest --ignore=tests/services --ignore=tests/vendors $(ARGS)

@@ -11,7 +11,17 @@ from benchmarks.receiver import running_receiver
 from otel_infer._core import core
 from otel_infer._util.units import duration
 
-GROUPS = ("spans", "hot_path", "events", "pytorch", "onnx", "report", "stress", "endurance")
+GROUPS = (
+    "spans",
+    "hot_path",
+    "events",
+    "pytorch",
+    "onnx",
+    "report",
+    "stress",
+    "endurance",
+    "verdicts",
+)
 
 
 def _amount(values: list[float], unit: str) -> str:

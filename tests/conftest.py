@@ -11,7 +11,9 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 
 import otel_infer as oi
 from otel_infer import testing
+from otel_infer._core import core
 from otel_infer._util import log
+from support.clock import Clock
 from support.models import need_onnx
 from support.needs import need, need_download, need_module
 from support.receivers import GrpcReceiver, HttpReceiver
@@ -139,6 +141,14 @@ def traced(request, configure, http, app):
         "direct": {"tracer_provider": app.provider, **http.settings},
     }[request.param]
     return Traced(configure(**arguments), http, app)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Runs then take as long as they are told to, on a thread that nothing disturbs."""
+    made = Clock()
+    monkeypatch.setattr(core, "Gauge", made.gauge)
+    return made
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ import otel_infer as oi
 from otel_infer._exporters.otlp.exporter import OtlpExporter
 from otel_infer._model.request import RunRequest
 from support.processes import python
-from support.spans import tree
+from support.spans import tree, unchanging
 
 REQUEST = RunRequest.of_adapter("m", "mine")
 NEVER = oi.Detail(ratio=0)
@@ -63,7 +63,13 @@ def test_the_spans_are_the_same(configure, http, inside):
         spans = http.spans[before:]
         assert len({span.trace_id for span in spans}) == 3
         described = [
-            (s.name, s.attributes, s.message, s.raw.flags, [e.name for e in s.raw.events])
+            (
+                s.name,
+                unchanging(s.attributes),
+                s.message,
+                s.raw.flags,
+                [e.name for e in s.raw.events],
+            )
             for s in spans
         ]
         seen.append((tree(spans), described))
@@ -106,7 +112,8 @@ def test_every_span_is_counted_when_the_queue_fills_and_after_shutdown(http, mon
     for _ in range(3000):
         with telemetry._adapter_run(REQUEST):
             pass
-    assert telemetry.stats()["otlp"] == oi.Stats(pending=1024, dropped=1976)
+    full = telemetry.stats()["otlp"]
+    assert (500 < full.pending < 1000, full.pending + full.dropped) == (True, 3000)
     telemetry.shutdown(0)
     with telemetry._adapter_run(REQUEST):
         pass

@@ -1,35 +1,26 @@
 import contextlib
 import random
-import time
+from types import SimpleNamespace
 
 import pytest
 from opentelemetry.sdk.trace import sampling
 
 import otel_infer as oi
 from otel_infer import testing
+from otel_infer._delivery import detail
 from otel_infer._delivery.detail import DetailPolicy
-from otel_infer._run import run as run_module
+from support import inference
 
 A = oi.Job("a", "npu")
 
 
 @pytest.fixture
-def infer(monkeypatch):
+def infer(clock):
     """Runs that take as long as they are told to, by moving the clock that ends them."""
 
-    class Clock:
-        ahead, time_ns = 0, staticmethod(time.time_ns)
-
-        def monotonic_ns(self):
-            return time.monotonic_ns() + self.ahead
-
-    clock = Clock()
-    monkeypatch.setattr(run_module, "time", clock)
-
     def run_for(telemetry, seconds, error=None, model="m"):
-        clock.ahead = 0
         with contextlib.suppress(KeyError), telemetry.run(model) as run, run.job(A):
-            clock.ahead = int(seconds * 1e9)
+            clock.advance(seconds)
             if error:
                 raise error
         return run.detailed
@@ -137,6 +128,45 @@ def test_p99_keeps_few_of_a_steady_model_wherever_it_falls_in_a_bucket(typical_n
     policy, chance = DetailPolicy(oi.Detail(keep_if_slow="p99")), random.Random(0)
     durations = [typical_ns + chance.randrange(5000) for _ in range(2000)]
     kept = [
-        policy.keeps("m", one, False, recorded=True, arms=False, learns=True) for one in durations
+        policy.keeps("m", one, False, has_verdict=False, recorded=True, arms=False, learns=True)
+        for one in durations
     ]
     assert sum(kept) <= 40
+
+
+def test_a_service_picks_ten_runs_and_still_keeps_the_slow_and_the_failed(
+    configure, app, infer, monkeypatch
+):
+    monkeypatch.setattr(detail, "time", SimpleNamespace(monotonic=lambda: 0))
+    telemetry = configure(tracer_provider=app.provider)
+    assert [infer(telemetry, 0.01) for _ in range(40)] == [True] * 10 + [False] * 30
+    assert infer(telemetry, 0.01, KeyError())
+    assert [infer(telemetry, 1) for _ in range(11)] == [True] * 9 + [False] * 2
+
+
+def test_auto_is_a_variable_too(configure, http, infer, monkeypatch):
+    monkeypatch.setenv("OTEL_INFER_DETAIL_KEEP_IF_SLOW", "Auto")
+    telemetry = configure(**http.settings)
+    kept = [infer(telemetry, seconds) for seconds in (*[0.01] * 30, 0.012, 0.1)]
+    assert kept == [True, *[False] * 30, True]
+
+
+def test_the_budget_counts_spans_and_a_large_model_leaves_the_slow_runs_theirs(monkeypatch):
+    now = SimpleNamespace(seconds=0.0)
+    monkeypatch.setattr(detail, "time", SimpleNamespace(monotonic=lambda: now.seconds))
+    policy, picked = DetailPolicy(detail.BUDGETED), 0
+    for _ in range(4000):
+        now.seconds += 0.1
+        if policy.picks("m"):
+            policy.charge("m", 10_000, kept=False)
+            picked += 1
+    assert picked in (20, 21)  # 500 spans a second
+    slow = {"has_verdict": True, "recorded": True, "arms": False, "learns": True}
+    assert policy.keeps("m", 1, False, **slow)
+    policy.charge("m", 10_000, kept=True)
+    assert not policy.keeps("m", 1, False, **slow)
+
+
+def test_a_run_is_charged_for_its_jobs(configure, http):
+    telemetry = configure(**http.settings, detail=oi.Detail(per_second=1e-9))
+    assert [inference.infer(telemetry, jobs=2500).detailed for _ in range(3)] == [True, True, False]

@@ -11,7 +11,7 @@ import pytest
 from opentelemetry import trace
 
 import otel_infer as oi
-from support.spans import named, tree
+from support.spans import named, tree, unchanging
 
 A, B, C = (oi.Job(name) for name in "abc")
 
@@ -38,7 +38,7 @@ def test_a_span_says_which_operations_on_what_backend_of_what_size(traced):
         "layer": 1,
     }
     run_span = named(spans, "infer mobilenet")
-    assert run_span.attributes == {
+    assert unchanging(run_span.attributes) == {
         "infer.model.name": "mobilenet",
         "infer.runtime.name": "mine",
         "infer.detailed": True,

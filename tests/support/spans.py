@@ -54,6 +54,11 @@ def spans_of(request):
     ]
 
 
+def unchanging(attributes):
+    """Without a run's vitals and verdict, which differ from one time to the next."""
+    return {k: v for k, v in attributes.items() if not k.startswith(("infer.run.", "infer.slow."))}
+
+
 def from_sdk(sdk_spans):
     return spans_of(encode_spans(sdk_spans))
 

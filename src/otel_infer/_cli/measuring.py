@@ -18,6 +18,7 @@ from otel_infer._exporters.exec_time.table import ExecTimeTable
 from otel_infer._offline.analysis.breakdown import make_report
 from otel_infer._offline.analysis.samples import Samples
 from otel_infer._offline.reports.formats import render
+from otel_infer._run.run import Run
 from otel_infer._setup.settings import Settings, read_settings
 from otel_infer._setup.telemetry import Telemetry
 from otel_infer._util.environment import Sources
@@ -102,7 +103,7 @@ class Measurement:
         finally:
             telemetry._destinations.wait_for_files()
             complete = telemetry.shutdown()
-        self._report(samples, telemetry, settings, complete)
+        self.report(samples, telemetry, settings, complete)
 
     def _measure(self, model: "ModelFile", telemetry: Telemetry, settings: Settings) -> None:
         from otel_infer._runtimes.onnxruntime.access import find_access
@@ -135,6 +136,11 @@ class Measurement:
         inputs = make_inputs(session.get_inputs(), self.dims, self.files)
         keep_load()
 
+        def new_run() -> Run:
+            if self.warmup and telemetry._route.judge:  # Its first run was not measured.
+                telemetry._route.judge.baseline(self.name).is_cold = False
+            return telemetry.run(**model.described, memory=True)
+
         doing = f"Measuring {self.name}: {self.warmup} warm-up and {self.runs} measured runs"
         if inputs.defaulted_dims:
             doing += f", with {' and '.join(inputs.defaulted_dims)} at 1 (see --dim)"
@@ -148,7 +154,7 @@ class Measurement:
                 model,
                 inputs.feeds,
                 self.warmup,
-                lambda: telemetry.run(**model.described, memory=True),
+                new_run,
                 lambda: advance(1),
                 telemetry._destinations.wait_for_files,
             )
@@ -157,7 +163,7 @@ class Measurement:
             else:
                 measure_profiled(plan, session, self.runs, reload)
 
-    def _report(
+    def report(
         self, samples: Samples, telemetry: Telemetry, settings: Settings, complete: bool
     ) -> None:
         report, page = make_report(samples), self.out / "report.html"

@@ -28,7 +28,7 @@ _PATHS = ("chrome_trace", "exec_time", "summary")
 @click.option("--summary", metavar="FILE", help="Write the table of runs at the end.")
 @click.option("--ratio", "detail_ratio", metavar="SHARE", help="The share of runs to detail.")
 @click.option("--per-second", "detail_per_second", metavar="N", help="Detailed runs a second.")
-@click.option("--keep-if-slow", "detail_keep_if_slow", metavar="SECONDS|p99")
+@click.option("--keep-if-slow", "detail_keep_if_slow", metavar="SECONDS|p99|auto")
 @click.option("--keep-if-failed", "detail_keep_if_failed", is_flag=True, default=None)
 def run(command: tuple[str, ...], **options: str | bool | None) -> None:
     """Run a Python program with its models traced: otel-infer run -- python app.py"""

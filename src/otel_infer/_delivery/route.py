@@ -15,6 +15,7 @@ from otel_infer._delivery.misuse import MisuseCounter
 from otel_infer._model.limits import Limits
 from otel_infer._model.records import Record
 from otel_infer._model.request import RunRequest
+from otel_infer._verdict.judge import Judge
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.resources import Resource
@@ -43,7 +44,9 @@ class Route:
     local: list[Channel] = field(default_factory=list)  # take detailed runs, sampled or not
     every: list[Channel] = field(default_factory=list)  # take all runs
     misuse: MisuseCounter = field(default_factory=MisuseCounter)
-    measure_run: Callable[[RunRequest, int, str | None], None] | None = None
+    judge: Judge | None = None
+    # From the request, the duration, the type of any error, and the cause if it was slow.
+    measure_run: Callable[[RunRequest, int, str | None, str | None], None] | None = None
 
     @property
     def resource(self) -> "Resource":
@@ -64,6 +67,7 @@ class Route:
         request: RunRequest,
         duration_ns: int,
         error_type: str | None,
+        cause: str | None,
         tentative: bool,
         slowed: bool,
         detail_slows: bool,
@@ -72,13 +76,14 @@ class Route:
         if request.is_load:
             return False
         if self.measure_run is not None:
-            self.measure_run(request, duration_ns, error_type)
+            self.measure_run(request, duration_ns, error_type, cause)
         if not self.policy.looks_back or (slowed and not tentative):
             return False
         return self.policy.keeps(
             request.model,
             duration_ns,
             error_type is not None,
+            has_verdict=cause is not None,
             recorded=tentative and not detail_slows,
             arms=detail_slows,
             learns=not slowed,
@@ -109,3 +114,5 @@ class Route:
         self.misuse.after_fork()
         self.caps.after_fork()
         self.policy.after_fork()
+        if self.judge is not None:
+            self.judge.surroundings.expire()

@@ -101,6 +101,8 @@ class Instruments:
             explicit_bucket_boundaries_advisory=[round(edge, 6) for edge in _BUCKETS],
         )
         self._failures = meter.create_counter("infer.run.failures", "{run}", "Runs that failed.")
+        self._causes = _Series(names.MODEL_NAME, names.SLOW_CAUSE)
+        self._slow = meter.create_counter("infer.run.slow", "{run}", "Runs that were slow.")
         self._time = meter.create_counter(
             "infer.operation.time", "s", "Self time of jobs in detailed runs."
         )
@@ -114,12 +116,16 @@ class Instruments:
             "infer.spans.dropped", [lambda _: self._observe("dropped")], "{span}"
         )
 
-    def measure_run(self, request: RunRequest, duration_ns: int, error_type: str | None) -> None:
+    def measure_run(
+        self, request: RunRequest, duration_ns: int, error_type: str | None, cause: str | None
+    ) -> None:
         runtime = request.described.attributes.get(names.RUNTIME_NAME)
         attributes = self._runs.of(request.model, runtime, error_type)
         self._duration.record(duration_ns / 1e9, attributes)
         if error_type is not None:
             self._failures.add(1, attributes)
+        if cause is not None:
+            self._slow.add(1, self._causes.of(request.model, cause))
 
     def measure_jobs(self, series: tuple[str, str, str], count: int, nanoseconds: int) -> None:
         attributes = self._operations.of(*series)

@@ -63,7 +63,7 @@ class Annotations:
     dropped_events: int = 0
     dropped_links: int = 0
     kind: int | None = None  # OTLP's number, for an imported span that is not internal
-    shared: bool = False  # by many runs: it is never changed, and costs a queue no memory
+    shared: bool = False  # by many runs, so it is never changed
 
     @property
     def failed(self) -> bool:
@@ -117,7 +117,7 @@ class Record(NamedTuple):
 
     @property
     def size_in_memory(self) -> int:
-        size = _RECORD_BYTES if self.run.shared else _RECORD_BYTES + _size_of(self.run)
+        size = _RECORD_BYTES + _size_of(self.run)
         if self.detailed:
             size += _ENTRY_BYTES * len(self.jobs) + _SLICE_BYTES * len(self.events)
             size += sum(map(_size_of, self.annotations.values()))

@@ -1,6 +1,8 @@
 """What is known of a run before it begins."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from otel_infer._model import attributes as names
 from otel_infer._model.records import Annotations
@@ -18,8 +20,12 @@ class RunRequest:
     detail_slows: bool = False
     # False where the runtime cannot tell of this run's jobs.
     has_jobs: bool = True
+    # True where recording costs so little that every run's jobs go into the baseline.
+    jobs_are_cheap: bool = True
+    # From a run's start and end: how long the runtime spent compiling in between.
+    compile_ns: Callable[[int, int], int] | None = None
 
     @staticmethod
-    def of_adapter(model: str, runtime: str, *, detail_slows: bool = False) -> "RunRequest":
+    def of_adapter(model: str, runtime: str, **settings: Any) -> "RunRequest":
         attributes = {names.MODEL_NAME: model, names.RUNTIME_NAME: runtime}
-        return RunRequest(model, Annotations(attributes, shared=True), detail_slows=detail_slows)
+        return RunRequest(model, Annotations(attributes, shared=True), **settings)

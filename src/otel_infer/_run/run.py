@@ -11,6 +11,7 @@ import operator
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import Token
+from numbers import Real
 from types import TracebackType
 from typing import Any, Self, cast
 
@@ -25,6 +26,7 @@ from otel_infer._model import ids
 from otel_infer._model.jobs import Job
 from otel_infer._model.records import Annotations, Record, annotations_of_span
 from otel_infer._model.request import RunRequest
+from otel_infer._model.shapes import NamedShapes, input_shapes
 from otel_infer._run import failures
 from otel_infer._run.backends import Backend
 from otel_infer._run.current import current
@@ -38,6 +40,8 @@ from otel_infer._util.interrupts import pass_on_interruption
 from otel_infer._util.log import warn
 from otel_infer._util.memory import resident_bytes
 from otel_infer._util.threads import current_thread
+from otel_infer._verdict.causes import Verdict
+from otel_infer._verdict.judge import KEEPS_JOB_BASELINES, Watch
 
 _UNTRACED = "a run of %r could not be traced"
 
@@ -65,6 +69,7 @@ class Run:
         "_entered",
         "_find_route",
         "_finished",
+        "_gauge",
         "_judged",
         "_name",
         "_observers",
@@ -81,12 +86,15 @@ class Run:
         "_span_context",
         "_span_ended",
         "_token",
+        "_verdict",
+        "_watch",
         "begin",
         "detailed",
         "end",
         "end_ns",
         "model",
         "request",
+        "shapes",
         "start_ns",
         "takes_jobs",
         "tentative",
@@ -108,7 +116,11 @@ class Run:
         self.detailed = False  # whether its jobs become spans; it turns true if the run is kept
         self.tentative = False  # whether its jobs are recorded in case it is slow, or fails
         self.takes_jobs = False  # whether anyone may want its jobs
+        self.shapes: NamedShapes | None = None  # of its inputs. Set it before the run stops.
         self.start_ns = self.end_ns = self.wall_offset_ns = self._entered = 0
+        self._gauge: core.Gauge | None = None
+        self._watch: Watch | None = None
+        self._verdict: Verdict | None = None
         self._span: trace.Span = trace.INVALID_SPAN
         self._recorder: core.Recorder | None = None  # The C core reads it when an event ends.
         self._presence: Presence | None = None
@@ -197,6 +209,11 @@ class Run:
         recording.ended(index, error)
         return index
 
+    def note_compilation(self, duration_ns: int) -> None:
+        """Say that the run spent so long compiling, so that its verdict can name that."""
+        if self._watch is not None and isinstance(duration_ns, Real) and 0 < duration_ns < 2**62:
+            self._watch.compile_ns += int(duration_ns)
+
     # The rest is for adapters.
 
     def prepare(self) -> None:
@@ -211,6 +228,9 @@ class Run:
             wanted = route.wants_jobs(self.request, self._sampled)
             self.detailed, self.tentative = wanted is True, wanted is None
             self.takes_jobs = wanted is not False or bool(self._observers)
+            if route.judge is not None and not self.request.is_load:
+                self._watch = Watch(route.judge, self.request, self.start_ns)
+                self.takes_jobs |= self.request.jobs_are_cheap and KEEPS_JOB_BASELINES
             if self._observers or (wanted and self._backends):
                 recording = self._record_jobs()
                 self.begin, self.end = recording.begin, recording.end
@@ -264,7 +284,8 @@ class Run:
             return
         # The API cannot move a span's start. Any but the SDK's keeps the one that it was given.
         state, given = getattr(self._span, "__dict__", {}), self.start_ns + self.wall_offset_ns
-        self.start_ns = self.end_ns = time.monotonic_ns()
+        self._gauge = core.Gauge()
+        self.start_ns = self.end_ns = self._gauge.start_ns
         if state.get("_start_time") == given:
             state["_start_time"] = self.start_ns + self.wall_offset_ns
         if self._observers:
@@ -279,8 +300,10 @@ class Run:
             if not self._judged:
                 if self._recorder is not None:
                     self._record_jobs().close_all(error, self.model)
-                self.end_ns, self._judged = time.monotonic_ns(), True
-                self._judge(error)
+                gauge = self._gauge or core.Gauge()  # A signal may have kept it from starting.
+                cpu_ns = gauge.stop()
+                self.end_ns, self._judged = gauge.end_ns, True
+                self._judge(gauge, cpu_ns, error)
         except Exception:
             warn(_UNTRACED, self.model, traceback=True)
         token, self._token = self._token, None  # It holds all the caller's context variables.
@@ -289,7 +312,7 @@ class Run:
             self._presence.leave()
         self._presence, self._running = None, False
 
-    def _judge(self, error: BaseException | None) -> None:
+    def _judge(self, gauge: core.Gauge, cpu_ns: int | None, error: BaseException | None) -> None:
         request, duration_ns = self.request, self.end_ns - self.start_ns
         if request.memory:
             self.set_attribute(names.MEMORY_AFTER, resident_bytes())
@@ -299,14 +322,38 @@ class Run:
             self._backends and self._recorder and self._record_jobs().has_jobs_on(self._backends)
         )
         slowed = self._slowed or (self.detailed and detail_slows)
-        if self._route.run_ended(request, duration_ns, kind, self.tentative, slowed, detail_slows):
+        cause = self._give_verdict(gauge, cpu_ns, slowed, failed=error is not None)
+        if self._route.run_ended(
+            request, duration_ns, kind, cause, self.tentative, slowed, detail_slows
+        ):
             self.detailed = True
         self.takes_jobs = self.takes_jobs and (self.detailed or self._recorder is not None)
+        if request.is_load and error is None and self._route.judge is not None:
+            self._route.judge.baseline(self.model).is_cold = True
         reserved = LOAD if request.is_load else FORWARD
         if reserved._listeners and error is None:
             reserved._notify(duration_ns, None)
         if self._observers:
             self._notify("on_run_end", Outcome(self.start_ns, self.end_ns, error))
+
+    def _give_verdict(
+        self, gauge: core.Gauge, cpu_ns: int | None, slowed: bool, failed: bool
+    ) -> str | None:
+        """Returns the cause, if the run was slow."""
+        watch, self._watch = self._watch, None  # It holds the runtime's buffer.
+        if watch is None or gauge is not self._gauge:
+            return None
+        found: dict[str, Any] = {} if cpu_ns is None else {names.CPU_NS: cpu_ns}
+        try:
+            if shapes := self.shapes and input_shapes(self.shapes):
+                found[names.INPUT_SHAPES] = shapes.text
+            self._verdict = watch.verdict(gauge, shapes or None, self._recorder, slowed, failed)
+        except Exception:
+            warn("a run of %r could not be judged", self.model, traceback=True)
+        if self._verdict is not None:
+            found |= self._verdict.of_run
+        self._set_attributes(found)
+        return found.get(names.SLOW_CAUSE)
 
     def _mark_failed(self, error: BaseException) -> str:
         kind, with_message = failures.error_type(error), self._route.error_messages
@@ -330,8 +377,9 @@ class Run:
             if self.detailed or self._recorder is not None:
                 recording = self._record_jobs()
                 attributes, jobs = recording.finish(self.start_ns, self.end_ns, self.detailed)
-                for key, value in attributes.items():
-                    self.set_attribute(key, value)
+                self._set_attributes(attributes)
+                if jobs:
+                    self._settle_detail(jobs)
         except Exception:
             warn(_UNTRACED, self.model, traceback=True)
         try:
@@ -345,6 +393,12 @@ class Run:
         except Exception:
             warn(_UNTRACED, self.model, traceback=True)
         self._reached = None
+
+    def _settle_detail(self, jobs: dict[str, Any]) -> None:
+        self._route.policy.charge(self.model, len(jobs["jobs"]), kept=self.tentative)
+        for index, attributes in self._verdict.of_jobs.items() if self._verdict else ():
+            if index < len(jobs["jobs"]):
+                jobs["annotations"].setdefault(index, Annotations()).attributes.update(attributes)
 
     def _as_record(self, jobs: dict[str, Any]) -> Record:
         route, run, context = self._route, self._annotations, None
@@ -372,10 +426,13 @@ class Run:
 
     def set_attribute(self, key: str, value: Any) -> None:
         """Set an attribute of ours, which needs no cleaning."""
-        if self.start_ns:
-            self._own_annotations().attributes[key] = value
+        self._set_attributes({key: value})
+
+    def _set_attributes(self, attributes: dict[str, Any]) -> None:
+        if self.start_ns and attributes:
+            self._own_annotations().attributes.update(attributes)
             if self._route.tracer is not None and not self._span_ended:
-                self._span.set_attribute(key, value)
+                self._span.set_attributes(attributes)
 
     def set_job_attribute(self, job: Job, key: str, value: Any) -> None:
         """The same, on a job that `begin` has left open."""
@@ -386,6 +443,11 @@ class Run:
         """Say that a profiler slows this run, so that nothing takes its times as ordinary."""
         self._slowed = True
         self.set_attribute(names.PROFILED, True)
+
+    def watch_buffer(self, buffer: object, name_of: Callable[[int], str]) -> None:
+        """Say which native buffer holds the run's jobs, for its baseline and its verdict."""
+        if self._watch is not None:
+            self._watch.buffer, self._watch.name_of = buffer, name_of
 
     def add_jobs(self, timed: TimedJobs, error: BaseException | None) -> None:
         """Add a run's jobs all at once. Those that failed did so with `error`."""

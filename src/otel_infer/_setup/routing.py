@@ -15,6 +15,7 @@ from otel_infer._setup.settings import Settings
 from otel_infer._util import environment as env
 from otel_infer._util.interrupts import pass_on_interruption
 from otel_infer._util.log import logger, warn
+from otel_infer._verdict.judge import Judge
 from otel_infer._version import __version__
 
 if TYPE_CHECKING:
@@ -94,6 +95,7 @@ def route_through(
         new_span_context=None if private is None else private.new_span_context,
         jobs_can_be_parents=bool(private or sdk) or isinstance(tracer, trace.NoOpTracer),
         limits=limits,
+        judge=before.judge or Judge(),
         policy=DetailPolicy(settings.detail or detail),
         spans=spans,
         local=destinations.local,

@@ -39,17 +39,17 @@ class Settings:
     lossless: bool = False  # for tests and commands, which would rather use memory than drop
 
 
-def _seconds_or_p99(text: str) -> object:
+def _seconds_or_word(text: str) -> object:
     try:
-        return "p99" if text.lower() == "p99" else float(text)
+        return text.lower() if text.lower() in ("p99", "auto") else float(text)
     except ValueError:
-        raise ValueError(f"expected a number of seconds, or p99, not {text!r}") from None
+        raise ValueError(f"expected a number of seconds, p99 or auto, not {text!r}") from None
 
 
 _DETAIL_FIELDS: Final[dict[str, Callable[[str], object]]] = {
     "ratio": env.number,
     "per_second": env.number,
-    "keep_if_slow": _seconds_or_p99,
+    "keep_if_slow": _seconds_or_word,
     "keep_if_failed": env.boolean,
 }
 

@@ -4,7 +4,7 @@ import importlib
 import os
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Final, Self, TypeVar
 
 from opentelemetry import context as context_api
@@ -21,6 +21,7 @@ from otel_infer._model.jobs import checked_count, checked_name
 from otel_infer._model.limits import NO_LIMITS
 from otel_infer._model.records import Annotations
 from otel_infer._model.request import RunRequest
+from otel_infer._model.shapes import checked_shapes
 from otel_infer._run.backends import Backend
 from otel_infer._run.observer import ExecutionObserver
 from otel_infer._run.run import Run
@@ -130,10 +131,17 @@ class Telemetry:
         runtime: str | None = None,
         attributes: Mapping[str, Any] | None = None,
         memory: bool = False,
+        input_shapes: Mapping[str, Iterable[int]] | Iterable[Iterable[int]] | None = None,
     ) -> Run:
-        """A context manager for one execution of a model. `memory` records resident memory."""
+        """A context manager for one execution of a model. `memory` records resident memory.
+
+        `input_shapes`, such as `{"tokens": (1, 16)}`, lets a long input be told from a slow run.
+        """
         request = self._request(model, runtime, attributes, is_load=False, memory=memory)
-        return Run(request, self._current_route, self._observers, self._backends)
+        run = Run(request, self._current_route, self._observers, self._backends)
+        if input_shapes is not None:
+            run.shapes = checked_shapes(input_shapes)
+        return run
 
     def load(
         self, model: str, *, runtime: str | None = None, attributes: Mapping[str, Any] | None = None

@@ -6,9 +6,11 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Final, Protocol
 
 from otel_infer._util.interrupts import pass_on_interruption
+
+WORKER_PREFIX: Final = "otel-infer "  # of our threads' names
 
 
 class ForkAware(Protocol):
@@ -68,7 +70,7 @@ def _work_until_a_fork(work: Callable[[], None]) -> None:
 def start_worker(name: str, work: Callable[[], None]) -> threading.Thread | None:
     """None if the system, or an interpreter that is exiting, refuses a thread."""
     worker = threading.Thread(
-        target=_work_until_a_fork, args=(work,), name=f"otel-infer {name}", daemon=True
+        target=_work_until_a_fork, args=(work,), name=WORKER_PREFIX + name, daemon=True
     )
     try:
         worker.start()

@@ -17,17 +17,28 @@ static PyObject *Buffer_new(PyTypeObject *type, PyObject *Py_UNUSED(args), PyObj
     return (PyObject *)self;
 }
 
-static Contents closed(Buffer *self)
+Contents buffer_contents(PyObject *buffer)
 {
+    Buffer *self = (Buffer *)buffer;
     if (self->handle)
         self->contents = buffer_close(self->handle);
     self->handle = 0;
     return self->contents;
 }
 
-static void Buffer_dealloc(Buffer *self)
+Entry *buffer_copy(Contents contents, uint32_t **ids)
 {
-    buffer_recycle(closed(self));
+    Entry *entries = PyMem_Malloc(contents.count * (sizeof(Entry) + sizeof(uint32_t) + 1));
+    if (entries == NULL)
+        return (Entry *)PyErr_NoMemory();
+    *ids = (uint32_t *)(entries + contents.count);
+    buffer_read(contents, entries, *ids, (char *)(*ids + contents.count));
+    return entries;
+}
+
+static void Buffer_dealloc(PyObject *self)
+{
+    buffer_recycle(buffer_contents(self));
     Py_TYPE(self)->tp_free(self);
 }
 
@@ -36,9 +47,9 @@ static PyObject *Buffer_handle(Buffer *self, PyObject *Py_UNUSED(none))
     return PyLong_FromUnsignedLongLong(self->handle);
 }
 
-static PyObject *Buffer_close(Buffer *self, PyObject *Py_UNUSED(none))
+static PyObject *Buffer_close(PyObject *self, PyObject *Py_UNUSED(none))
 {
-    Contents contents = closed(self);
+    Contents contents = buffer_contents(self);
     return PyLong_FromUnsignedLongLong((uint64_t)contents.count + contents.dropped);
 }
 
@@ -65,16 +76,15 @@ static PyObject *number_threads(Entry *entries, uint32_t count)
     return places;
 }
 
-static PyObject *Buffer_read(Buffer *self, PyObject *Py_UNUSED(none))
+static PyObject *Buffer_read(PyObject *self, PyObject *Py_UNUSED(none))
 {
-    Contents contents = closed(self);
+    Contents contents = buffer_contents(self);
     Py_ssize_t count = contents.count;
-    Entry *entries = PyMem_Malloc(contents.count * (sizeof(Entry) + sizeof(uint32_t) + 1));
+    uint32_t *jobs;
+    Entry *entries = buffer_copy(contents, &jobs);
     if (entries == NULL)
-        return PyErr_NoMemory();
-    uint32_t *jobs = (uint32_t *)(entries + count);
+        return NULL;
     char *failed = (char *)(jobs + count);
-    buffer_read(contents, entries, jobs, failed);
     PyObject *threads = number_threads(entries, contents.count);
     PyObject *result = Py_BuildValue("y#y#Ny#I", jobs, count * (Py_ssize_t)sizeof(uint32_t), entries,
                                      count * (Py_ssize_t)sizeof(Entry), threads, failed, count,

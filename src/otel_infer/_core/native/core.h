@@ -7,7 +7,7 @@
 
 #include "buffer.h"
 
-extern PyTypeObject BufferType, RecorderType, StopwatchType;
+extern PyTypeObject BufferType, GaugeType, JobSharesType, RecorderType, StopwatchType;
 
 static inline Entry entry_at(PyObject *entries, Py_ssize_t index)
 {
@@ -16,6 +16,13 @@ static inline Entry entry_at(PyObject *entries, Py_ssize_t index)
     return entry;
 }
 
+/* Closes a Buffer, if it is still open. */
+Contents buffer_contents(PyObject *buffer);
+/* One block to give to PyMem_Free: the entries, then their jobs' ids, then whether each failed. */
+Entry *buffer_copy(Contents contents, uint32_t **ids);
+
+PyObject *on_collection(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
+PyObject *read_counters(PyObject *module, PyObject *path);
 PyObject *insisting(PyObject *module, PyObject *method);
 PyObject *encode_otlp(PyObject *module, PyObject *args);
 PyObject *encode_chrome(PyObject *module, PyObject *args);

@@ -4,6 +4,10 @@ static PyMethodDef functions[] = {
     {"encode_otlp", encode_otlp, METH_VARARGS, NULL},
     {"encode_chrome", encode_chrome, METH_VARARGS, NULL},
     {"insisting", insisting, METH_O, NULL},
+    {"on_collection", (PyCFunction)(void (*)(void))on_collection, METH_FASTCALL, NULL},
+#ifdef __linux__
+    {"read_counters", read_counters, METH_O, "The start of a small file, or nothing if it cannot be read."},
+#endif
     {NULL, NULL, 0, NULL},
 };
 
@@ -34,6 +38,7 @@ PyMODINIT_FUNC PyInit__native(void)
     if (module == NULL)
         return NULL;
     if (PyModule_AddType(module, &RecorderType) < 0 || PyModule_AddType(module, &StopwatchType) < 0
+        || PyModule_AddType(module, &GaugeType) < 0 || PyModule_AddType(module, &JobSharesType) < 0
         || add_buffer(module) < 0 || PyModule_AddStringConstant(module, "NAME", "C core") < 0)
         Py_CLEAR(module);
     return module;

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import lru_cache
 from itertools import chain, groupby
 from typing import Any, Final
 
@@ -31,11 +30,6 @@ def _field(tag: bytes, size: int) -> bytes:
     return tag + varint(size)
 
 
-@lru_cache(maxsize=1024)
-def _shared_run_fields(limits: Limits, name: str, *attributes: tuple[str, str]) -> bytes:
-    return messages.run_fields(name, limits.applied(Annotations(), dict(attributes)))
-
-
 class OtlpEncoder:
     def __init__(
         self, max_request_bytes: int = MAX_REQUEST_BYTES, limits: Limits | None = None
@@ -50,9 +44,7 @@ class OtlpEncoder:
         return messages.job_fields(name, self._limits.applied(own, attributes, _ADDED_TO_EACH_JOB))
 
     def _run_fields(self, name: str, own: Annotations) -> bytes:
-        if not own.shared:
-            return messages.run_fields(name, self._limits.applied(own, own.attributes))
-        return _shared_run_fields(self._limits, name, *own.attributes.items())
+        return messages.run_fields(name, self._limits.applied(own, own.attributes))
 
     def requests(self, records: Iterable[Record]) -> Iterator[Encoded]:
         """Each is within the size limit, unless one span alone is not."""

@@ -39,7 +39,9 @@ class TracedModel:
         self.session_profiles = False  # while the session's own profiler is on
         self._nodes: Nodes | None = None
         slows = access.hook is None
-        self._with_jobs = RunRequest.of_adapter(name, profile.RUNTIME, detail_slows=slows)
+        self._with_jobs = RunRequest.of_adapter(
+            name, profile.RUNTIME, detail_slows=slows, jobs_are_cheap=not slows
+        )
         self._without_jobs = replace(self._with_jobs, has_jobs=False)
 
     @property
@@ -89,15 +91,25 @@ class Call:
         run, model = self._run, self._model
         run.prepare()
         try:
+            run.shapes = signature()
             if self._theirs is not None and run.request.has_jobs:
                 self._join_sharers()
             if model.session_profiles or is_profiling(self._theirs):
                 run.mark_profiled()
             if run.takes_jobs and run.request.has_jobs:
-                self._listen(session, signature)
+                self._listen(session)
         except Exception:
             warn("the nodes of a run of %r cannot be recorded", model.name, traceback=True)
         run.start()
+
+    @property
+    def _is_shared(self) -> bool:
+        """No thread waits for an asynchronous run, so only its options tell it from another."""
+        return not self._blocking and self._theirs is not None
+
+    @property
+    def _may_mix_runs(self) -> bool:
+        return self._is_shared or self._model.subclassed
 
     def _join_sharers(self) -> None:
         _with_options.add(self)
@@ -108,15 +120,17 @@ class Call:
         others = _with_options - {self}
         return [call for call in others if call._theirs is self._theirs]
 
-    def _listen(self, session: Any, signature: Callable[[], Signature]) -> None:
+    def _listen(self, session: Any) -> None:
         run, model = self._run, self._model
         options = self._theirs or onnxruntime.RunOptions()
         profiles = run.detailed
         if nodes := model.nodes_of(session):
             self._nodes = nodes
             if self._theirs is None or not nodes.takes_adapters:
-                self._signature = signature()
+                self._signature = run.shapes
             self._tap = nodes.tap(None if self._copies_options else options, self._blocking)
+            if not self._may_mix_runs:
+                run.watch_buffer(self._tap.buffer, nodes.name_of)
             profiles = (
                 (run.detailed or run.tentative)
                 and (self._blocking or not self._overlapped)
@@ -181,9 +195,8 @@ class Call:
         if not (self._run.takes_jobs or self._profile) or nodes.session() is None:
             return None
         recorded = tap.read()
-        # No thread waits for an asynchronous run, so only its options tell it from another.
-        is_shared = not self._blocking and self._theirs is not None
-        if not (is_shared or self._model.subclassed):
+        is_shared = self._is_shared
+        if not self._may_mix_runs:
             return recorded
         if not (is_shared and self._overlapped) and nodes.is_one_graph(recorded, once=is_shared):
             return recorded

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Final
 
@@ -48,10 +49,14 @@ class Plan:
                 return done
         return self.warmup
 
-    def time(self, session: Any, options: Any = None) -> tuple[Run, BaseException | None]:
+    def time(
+        self, session: Any, options: Any = None, watch: Callable[[Run], None] = lambda run: None
+    ) -> tuple[Run, BaseException | None]:
         """One run, stopped but not finished."""
         run = self.new_run()
+        run.shapes = signatures.of_feed(self.feeds)
         run.prepare()
+        watch(run)
         run.start()
         try:
             session.run(None, self.feeds, options)
@@ -79,7 +84,8 @@ def measure_hooked(plan: Plan, session: Any, count: int, hook: StepHook, switch:
         held, failure = 0, None
         while count and held < _NODES_A_BATCH and failure is None:
             tap = nodes.tap(options, blocking=True)
-            run, failure = plan.time(session, options)
+            watch = partial(Run.watch_buffer, buffer=tap.buffer, name_of=nodes.name_of)
+            run, failure = plan.time(session, options, watch)
             held += (node_count := tap.close()) + 1
             batch.append((run, tap.read(), failure))
             count -= 1

@@ -45,17 +45,17 @@ class Tap:
     """Records the nodes of the run that is given these options, until it is closed or freed."""
 
     def __init__(self, hook: StepHook, graphs: object, options: object, blocking: bool) -> None:
-        self._buffer = hook.new_buffer()
-        self._claim = hook.claim(graphs, self._buffer, options, blocking)
+        self.buffer = hook.new_buffer()
+        self._claim = hook.claim(graphs, self.buffer, options, blocking)
 
     def close(self) -> int:
         """Returns how many nodes began."""
         self._claim = None
-        return int(self._buffer.close())
+        return int(self.buffer.close())
 
     def read(self) -> Recorded:
         self._claim = None
-        return Recorded(*self._buffer.read())
+        return Recorded(*self.buffer.read())
 
 
 class Nodes:
@@ -79,6 +79,9 @@ class Nodes:
 
     def tap(self, options: object, blocking: bool) -> Tap:
         return Tap(self._hook, self._graphs, options, blocking)
+
+    def name_of(self, node_id: int) -> str:
+        return (self._unsized.get(node_id) or self._new_unsized(node_id)).name
 
     def is_one_graph(self, recorded: Recorded, once: bool) -> bool:
         """Whether the outermost nodes are all of one main graph, and if asked, ran only `once`."""

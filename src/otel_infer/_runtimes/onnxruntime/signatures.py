@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import onnxruntime
 
-Shape = tuple[int, ...]
+from otel_infer._model.shapes import NamedShapes, Shape
+
 # None where a shape cannot be told, as of a list or a sparse tensor.
-Signature = tuple[tuple[str, Shape], ...] | None
+Signature = NamedShapes | None
 
 _TENSORS = (onnxruntime.OrtValue, onnxruntime.capi.onnxruntime_pybind11_state.OrtValue)
 

@@ -14,11 +14,13 @@ from otel_infer._model.jobs import Job
 from otel_infer._runtimes.torch import devices
 from otel_infer._runtimes.torch.devices import CPU, device_among
 from otel_infer._runtimes.torch.dynamo import (
+    compile_ns,
     current_callback,
     is_capturing,
     never_compiled,
     swap_callback,
 )
+from otel_infer._runtimes.torch.shapes import shapes_of
 from otel_infer._util.log import warn
 
 RUNTIME: Final = "pytorch"
@@ -56,7 +58,9 @@ class Model:
     def __init__(self, host: Host, name: str, synchronize: bool, automatic: bool) -> None:
         self.host = host
         self.name = name
-        self.request = RunRequest.of_adapter(name, RUNTIME, detail_slows=synchronize)
+        self.request = RunRequest.of_adapter(
+            name, RUNTIME, detail_slows=synchronize, jobs_are_cheap=False, compile_ns=compile_ns
+        )
         self.synchronize = synchronize
         self.automatic = automatic
         self.sites: dict[Interceptor, Site] = {}
@@ -157,6 +161,7 @@ def _prepare(module: Any, model: Model | None, args: Arguments, kwargs: Keywords
             if outer.device is CPU:  # The model may move its own inputs.
                 outer.device = _device_of_weights(module) or CPU
             outer.run = model.host.run(model.request)
+            outer.run.shapes = shapes_of(args, kwargs)
     except Exception:
         warn("a call of %s could not be traced", type(module).__name__, traceback=True)
         return Outermost(None)

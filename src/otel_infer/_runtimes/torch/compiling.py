@@ -10,6 +10,7 @@ from torch._dynamo.backends.registry import lookup_backend
 from otel_infer._adapters import Host, RunRequest, current_run
 from otel_infer._runtimes.torch.calls import RUNTIME, Outermost, Site, call_timed, outermost
 from otel_infer._runtimes.torch.devices import CPU, device_among
+from otel_infer._runtimes.torch.shapes import shapes_of
 from otel_infer._util.log import warn
 
 _OPERATION_TYPE: Final = "CompiledSubgraph"
@@ -76,7 +77,9 @@ def _timed(
         run, outer = current_run(), outermost.get()
         if run is None:
             outer = Outermost(None)
-            with host.run(request) as outer.run:
+            outer.run = host.run(request)
+            outer.run.shapes = shapes_of(args, {})
+            with outer.run:
                 return call_timed(outer, site, device, compiled, args, {})
         if outer is None or outer.model is None or outer.run is not run:
             outer = Outermost(None)  # The run is the caller's own.

@@ -5,6 +5,8 @@ Dynamo meets our code in two ways. It may inline it into a frame that it is comp
 running: `never_compiled` exempts a function's own frame, and `swap_callback(None)` its callees.
 """
 
+import sys
+import time
 from collections.abc import Callable
 from typing import Any, Final, TypeVar
 
@@ -51,3 +53,13 @@ current_callback: Final[Callable[[], object]] = getattr(
 def is_capturing() -> bool:
     """Whether a call only builds a graph, as under `torch.export` or `torch.jit.trace`."""
     return bool(torch.compiler.is_compiling() or torch.jit.is_tracing())
+
+
+def compile_ns(start_ns: int, end_ns: int) -> int:
+    """How long Dynamo, on any thread, spent on compilations between these monotonic times."""
+    read = getattr(sys.modules.get("torch._dynamo.utils"), "get_compilation_metrics", list)
+    offset, spans = time.time_ns() - time.monotonic_ns(), []
+    for one in read():
+        began = (getattr(one, "start_time", None) or 0) * 1e9 - offset
+        spans.append((began, began + (getattr(one, "entire_frame_compile_time_s", 0) or 0) * 1e9))
+    return round(sum(max(0, min(end, end_ns) - max(began, start_ns)) for began, end in spans))

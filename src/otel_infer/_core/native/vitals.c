@@ -1,0 +1,218 @@
+/* What a thread and its process go through during a run. twin/gauge.py names the counters. */
+#include "recorder.h"
+
+#ifdef __linux__
+#include <fcntl.h>
+#include <sys/resource.h>
+#include <unistd.h>
+#endif
+#include <structmember.h>
+
+#define UNKNOWN (-1)
+#define COLLECTIONS_KEPT 32
+#define SHORTEST_COLLECTION_KEPT 200000 /* ns */
+
+enum {
+    CPU, SYSTEM, QUEUE_WAIT, VOLUNTARY, INVOLUNTARY, MINOR_FAULTS, MAJOR_FAULTS, OWN_GC,
+    OF_THE_PROCESS, GC = OF_THE_PROCESS, PROCESS_CPU, PROCESS_INVOLUNTARY, COUNTERS
+};
+
+typedef struct {
+    int64_t start, end;
+    unsigned long thread;
+} Collection;
+
+typedef struct {
+    PyObject_HEAD
+    long long start_ns, end_ns;
+    unsigned long thread;
+    int64_t counters[COUNTERS]; /* their readings until it stops, and then their changes */
+} Gauge;
+
+#ifdef _MSC_VER
+#define _Thread_local __declspec(thread)
+#endif
+
+/* The GIL guards these. */
+static Collection collections[COLLECTIONS_KEPT];
+static unsigned collections_made;
+static int64_t collection_began, all_gc_ns;
+static _Thread_local int64_t own_gc_ns;
+
+/* For gc.callbacks. One in Python would run signal handlers, and lose what they raise. */
+PyObject *on_collection(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py_ssize_t count)
+{
+    int64_t now = now_ns(), began = collection_began;
+    int starts = count > 0 && PyUnicode_Check(arguments[0])
+                 && PyUnicode_CompareWithASCIIString(arguments[0], "start") == 0;
+    collection_began = starts ? now : 0;
+    if (!starts && began) {
+        all_gc_ns += now - began;
+        own_gc_ns += now - began;
+        if (now - began >= SHORTEST_COLLECTION_KEPT)
+            collections[collections_made++ % COLLECTIONS_KEPT] =
+                (Collection){began, now, PyThread_get_thread_ident()};
+    }
+    Py_RETURN_NONE;
+}
+
+#ifdef __linux__
+/* It keeps the GIL, which a busy thread would not give back for 5 ms. No file stays open, since
+ * a program that closes all its descriptors would leave us holding one of its own. */
+static Py_ssize_t read_text(const char *path, char *text, size_t room)
+{
+    int file = open(path, O_RDONLY | O_CLOEXEC);
+    Py_ssize_t size = file < 0 ? -1 : read(file, text, room - 1);
+    if (file >= 0)
+        close(file);
+    text[size < 0 ? 0 : size] = '\0';
+    return size;
+}
+
+PyObject *read_counters(PyObject *Py_UNUSED(module), PyObject *path)
+{
+    char text[2048];
+    const char *name = PyBytes_AsString(path);
+    if (name == NULL)
+        return NULL;
+    read_text(name, text, sizeof text);
+    return PyBytes_FromString(text);
+}
+
+/* The wait can grow only with a switch, so most readings need no file. */
+static int64_t queue_wait(int64_t switches, int64_t cpu)
+{
+    static _Thread_local int64_t switches_then = UNKNOWN, cpu_then, wait;
+    if (switches != switches_then || cpu < cpu_then) { /* A forked child's counters start again. */
+        char text[96], *rest;
+        read_text("/proc/thread-self/schedstat", text, sizeof text);
+        (void)strtoll(text, &rest, 10);
+        wait = strtoll(rest, &rest, 10);
+        if (strtoll(rest, NULL, 10) == 0) /* A kernel that does not count gives zeros. */
+            wait = UNKNOWN;
+        switches_then = switches;
+    }
+    cpu_then = cpu;
+    return wait;
+}
+
+static int64_t nanoseconds(struct timeval time)
+{
+    return (int64_t)time.tv_sec * 1000000000 + time.tv_usec * 1000;
+}
+#endif
+
+static void read_all(int64_t *counters)
+{
+    for (int at = 0; at < COUNTERS; at++)
+        counters[at] = UNKNOWN;
+    /* Another callback, or a finalizer, can hand the GIL over before a collection has ended. */
+    counters[GC] = all_gc_ns + (collection_began ? now_ns() - collection_began : 0);
+    counters[OWN_GC] = own_gc_ns;
+#ifdef CLOCK_THREAD_CPUTIME_ID
+    struct timespec time;
+    if (clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time) == 0)
+        counters[CPU] = (int64_t)time.tv_sec * 1000000000 + time.tv_nsec;
+#endif
+#ifdef __linux__
+    struct rusage usage;
+    /* Some sandboxes answer with zeros, and no real thread has yet to fault or switch. */
+    if (getrusage(RUSAGE_THREAD, &usage) == 0 && usage.ru_minflt + usage.ru_nvcsw + usage.ru_nivcsw) {
+        counters[SYSTEM] = nanoseconds(usage.ru_stime);
+        counters[VOLUNTARY] = usage.ru_nvcsw;
+        counters[INVOLUNTARY] = usage.ru_nivcsw;
+        counters[MINOR_FAULTS] = usage.ru_minflt;
+        counters[MAJOR_FAULTS] = usage.ru_majflt;
+        counters[QUEUE_WAIT] = queue_wait(usage.ru_nvcsw + usage.ru_nivcsw, counters[CPU]);
+    }
+    if (getrusage(RUSAGE_SELF, &usage) == 0) {
+        counters[PROCESS_CPU] = nanoseconds(usage.ru_utime) + nanoseconds(usage.ru_stime);
+        counters[PROCESS_INVOLUNTARY] = usage.ru_nivcsw;
+    }
+#endif
+}
+
+static PyObject *Gauge_new(PyTypeObject *type, PyObject *Py_UNUSED(args), PyObject *Py_UNUSED(keywords))
+{
+    Gauge *self = (Gauge *)type->tp_alloc(type, 0);
+    if (self != NULL) {
+        self->thread = PyThread_get_thread_ident();
+        read_all(self->counters);
+        self->start_ns = now_ns();
+    }
+    return (PyObject *)self;
+}
+
+static PyObject *count_or_none(int64_t count)
+{
+    return count == UNKNOWN ? Py_NewRef(Py_None) : PyLong_FromLongLong(count);
+}
+
+static PyObject *Gauge_stop(Gauge *self, PyObject *Py_UNUSED(none))
+{
+    if (!self->end_ns) {
+        int64_t now[COUNTERS];
+        self->end_ns = now_ns();
+        read_all(now);
+        int moved = self->thread != PyThread_get_thread_ident();
+        for (int at = 0; at < COUNTERS; at++) {
+            int64_t before = self->counters[at];
+            int known = before != UNKNOWN && now[at] >= before && !(moved && at < OF_THE_PROCESS);
+            self->counters[at] = known ? now[at] - before : UNKNOWN;
+        }
+        /* The readings lie just outside the run. */
+        self->counters[CPU] = Py_MIN(self->counters[CPU], self->end_ns - self->start_ns);
+    }
+    return count_or_none(self->counters[CPU]);
+}
+
+static PyObject *Gauge_counts(Gauge *self, PyObject *Py_UNUSED(none))
+{
+    PyObject *counts = PyTuple_New(COUNTERS);
+    for (int at = 0; counts != NULL && at < COUNTERS; at++) {
+        PyObject *count = count_or_none(self->counters[at]);
+        if (count == NULL)
+            Py_CLEAR(counts);
+        else
+            PyTuple_SET_ITEM(counts, at, count);
+    }
+    return counts;
+}
+
+static PyObject *Gauge_collections(Gauge *self, PyObject *Py_UNUSED(none))
+{
+    PyObject *found = PyList_New(0);
+    for (int at = 0; found != NULL && at < COLLECTIONS_KEPT; at++) {
+        Collection one = collections[at];
+        if (one.thread != self->thread || one.start < self->start_ns || one.end > self->end_ns)
+            continue;
+        PyObject *times = Py_BuildValue("LL", (long long)one.start, (long long)one.end);
+        if (times == NULL || PyList_Append(found, times) < 0)
+            Py_CLEAR(found);
+        Py_XDECREF(times);
+    }
+    return found;
+}
+
+static PyMethodDef methods[] = {
+    {"stop", (PyCFunction)Gauge_stop, METH_NOARGS, NULL},
+    {"counts", (PyCFunction)Gauge_counts, METH_NOARGS, NULL},
+    {"collections", (PyCFunction)Gauge_collections, METH_NOARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static PyMemberDef members[] = {
+    {"start_ns", T_LONGLONG, offsetof(Gauge, start_ns), READONLY, NULL},
+    {"end_ns", T_LONGLONG, offsetof(Gauge, end_ns), READONLY, NULL},
+    {NULL, 0, 0, 0, NULL},
+};
+
+PyTypeObject GaugeType = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "otel_infer._core._native.Gauge",
+    .tp_basicsize = sizeof(Gauge),
+    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_new = Gauge_new,
+    .tp_methods = methods,
+    .tp_members = members,
+};

@@ -1,0 +1,1 @@
+"""Whether a run was slow, and why: baselines, evidence and causes."""

@@ -1,0 +1,62 @@
+"""All that is known of one slow run, beside what is usual."""
+
+from dataclasses import dataclass, field
+from statistics import median_low
+from typing import Final, NamedTuple
+
+from otel_infer._core.twin.gauge import Vitals
+from otel_infer._model.shapes import InputShapes
+from otel_infer._verdict.durations import Sample
+
+_RUNS_COMPARED: Final = 7
+
+
+class Suspect(NamedTuple):
+    """A job, or the time in no job. The last four are of the job's longest execution."""
+
+    own_ns: int
+    share: float  # of an ordinary run
+    entry: int | None = None
+    name: str = ""
+    start_ns: int = 0
+    end_ns: int = 0
+
+
+@dataclass(slots=True)
+class Evidence:
+    duration_ns: int
+    typical_ns: float
+    vitals: Vitals
+    usual: Vitals  # of an ordinary run that lasts `usual_ns`
+    usual_ns: float
+    shapes: InputShapes | None
+    # Set if the input is larger than usual: the usual one, and a time in proportion to its size.
+    usual_shapes: InputShapes | None = None
+    proportional_ns: float = 0
+    is_new_shape: bool = False
+    idle_ns: int = 0  # if it was far longer than usual
+    slowed_by_us: bool = False  # unlike the runs that it is compared with
+    compile_ns: int = 0
+    throttled_ns: int | None = None
+    busy_threads: dict[str, float] = field(default_factory=dict)
+    collections: list[tuple[int, int]] = field(default_factory=list)
+    suspects: list[Suspect] = field(default_factory=list)
+    jobs_need_the_gil: bool = True
+
+    def extra(self, counter: str) -> float:
+        """How much more of a counter there was than usual. 0 if that is not known."""
+        own, usual = getattr(self.vitals, counter), getattr(self.usual, counter)
+        return 0 if own is None or usual is None else max(0, own - usual)
+
+
+def usual_vitals(samples: list[Sample], duration_ns: float) -> Vitals:
+    """From the runs that came nearest to that duration, scaled to it."""
+    nearest = sorted(samples, key=lambda one: abs(one.duration_ns - duration_ns))
+    scaled = [
+        [count and count * duration_ns / (one.duration_ns or 1) for count in one.gauge.counts()]
+        for one in nearest[:_RUNS_COMPARED]
+    ]
+    known = (
+        [count for count in column if count is not None] for column in zip(*scaled, strict=True)
+    )
+    return Vitals(*(median_low(counts) if counts else None for counts in known))

@@ -1,0 +1,101 @@
+"""Gathers the evidence on one run. Ordinary runs never come here."""
+
+import gc
+from collections.abc import Callable
+from statistics import median_low
+from typing import Any, Final
+
+from otel_infer._core import core, native
+from otel_infer._core.twin.gauge import Vitals
+from otel_infer._model import attributes as names
+from otel_infer._model.shapes import InputShapes
+from otel_infer._verdict import causes
+from otel_infer._verdict.baseline import Baseline
+from otel_infer._verdict.causes import Verdict
+from otel_infer._verdict.durations import Durations
+from otel_infer._verdict.evidence import Evidence, Suspect, usual_vitals
+from otel_infer._verdict.surroundings import Reading, Surroundings
+
+_LEAST_CPU_OF_A_COMPILATION_NS: Final = 50_000_000
+_SHOWN: Final = {
+    "queue_wait": names.QUEUE_WAIT_NS,
+    "gc": names.GC_NS,
+    "voluntary": names.VOLUNTARY_SWITCHES,
+    "involuntary": names.INVOLUNTARY_SWITCHES,
+    "minor_faults": names.MINOR_FAULTS,
+    "major_faults": names.MAJOR_FAULTS,
+}
+
+
+class Inquiry:
+    def __init__(self, gauge: core.Gauge, shapes: InputShapes | None, gap_ns: int) -> None:
+        self._gauge = gauge
+        self._shapes = shapes
+        self._gap_ns = gap_ns
+        self._duration_ns = gauge.end_ns - gauge.start_ns
+        self._vitals = Vitals(*gauge.counts())
+        if native is not None and native.on_collection not in gc.callbacks:
+            self._vitals = self._vitals._replace(gc=None, own_gc=None)  # The program removed it.
+        self._compile_ns = 0
+
+    def add_compilations(self, noted_ns: int, probe: Callable[[int, int], int] | None) -> None:
+        self._compile_ns, cpu_ns = noted_ns, self._vitals.cpu
+        if probe is not None and cpu_ns is not None:
+            found = probe(self._gauge.start_ns, self._gauge.end_ns)
+            # It was another thread's, unless this one worked for a good part of it.
+            if cpu_ns >= min(found / 4, _LEAST_CPU_OF_A_COMPILATION_NS):
+                self._compile_ns += found
+
+    def first_run(self, slowed: bool) -> Verdict:
+        faults = self._vitals.minor_faults
+        verdict = causes.first_run(self._duration_ns, self._compile_ns, faults, slowed)
+        return self._with_vitals(verdict, None)
+
+    def compare(
+        self, model: Baseline, basis: Durations, typical_ns: float, sized_ns: float, is_rare: bool
+    ) -> Evidence:
+        """`sized_ns` is typical of this run's size, and `typical_ns` too unless that `is_rare`."""
+        samples, usual_ns = basis.samples(), min(self._duration_ns, sized_ns)
+        usual = usual_vitals(samples, usual_ns)
+        run = Evidence(self._duration_ns, typical_ns, self._vitals, usual, usual_ns, self._shapes)
+        run.compile_ns, run.collections = self._compile_ns, self._gauge.collections()
+        if model.is_idle(self._gap_ns) and not model.after_idle.is_harmless:
+            run.idle_ns = self._gap_ns
+        if is_rare:
+            size = median_low(model.usual_sizes.copy())
+            run.usual_shapes = min(samples, key=lambda one: abs(one.size - size)).shapes
+            run.proportional_ns = sized_ns
+        return run
+
+    def add_surroundings(self, run: Evidence, surroundings: Surroundings, before: Reading) -> None:
+        vitals = self._vitals
+        if vitals.cpu is not None and vitals.process_cpu is not None:
+            run.busy_threads = before.busy_threads(vitals.process_cpu - vitals.cpu)
+        if vitals.process_involuntary:
+            run.throttled_ns = surroundings.throttled_since(before)
+        surroundings.expire()
+
+    def add_jobs(
+        self, run: Evidence, shares: Any, jobs: Any, name_of: Callable[[int], str] | None
+    ) -> None:
+        """`jobs` is a recorder, or else a native buffer, whose ids `name_of` knows."""
+        found = shares.compare(jobs, self._gauge.start_ns, self._gauge.end_ns, run.usual_ns)
+        if found is not None:
+            outside, suspects = found
+            run.suspects, run.jobs_need_the_gil = [Suspect(*outside)], name_of is None
+            for own_ns, share, entry, number, start_ns, end_ns in suspects:
+                name = name_of(number) if name_of else jobs.entry(entry)[0].name
+                run.suspects.append(Suspect(own_ns, share, entry, name, start_ns, end_ns))
+
+    def conclude(self, run: Evidence) -> Verdict:
+        return self._with_vitals(causes.explain(run), run.throttled_ns)
+
+    def _with_vitals(self, verdict: Verdict, throttled_ns: int | None) -> Verdict:
+        shown = {name: getattr(self._vitals, counter) for counter, name in _SHOWN.items()}
+        shown[names.THROTTLED_NS] = throttled_ns
+        shown[names.COMPILE_NS] = self._compile_ns or None
+        shown[names.IDLE_NS] = self._gap_ns or None
+        # The verdict goes last, since a span that is full drops its oldest attributes.
+        known = {name: count for name, count in shown.items() if count is not None}
+        verdict.of_run = known | verdict.of_run
+        return verdict

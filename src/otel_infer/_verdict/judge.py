@@ -1,0 +1,118 @@
+"""Watches each run, folds it into its model's baseline, and gives a slow one its verdict."""
+
+import gc
+from collections.abc import Callable
+from statistics import median_low
+from typing import Final
+
+from otel_infer._core import core, native
+from otel_infer._model.request import RunRequest
+from otel_infer._model.shapes import InputShapes
+from otel_infer._util.log import warn
+from otel_infer._verdict.baseline import Baseline
+from otel_infer._verdict.causes import Verdict
+from otel_infer._verdict.durations import Sample
+from otel_infer._verdict.inquiry import Inquiry
+from otel_infer._verdict.pauses import PAUSES
+from otel_infer._verdict.surroundings import Surroundings
+
+KEEPS_JOB_BASELINES: Final = native is not None
+
+_MOST_MODELS: Final = 256
+_MOST_FORGOTTEN: Final = 16384
+# What a fit's limit is multiplied by, and the least excess in nanoseconds that makes a run slow.
+_AS_IT_IS: Final = 1, 1_000_000
+_WHEN_WE_SLOWED_IT: Final = 2, 5_000_000  # and it must be compared with runs that we did not
+
+
+class Judge:
+    """Keeps the baselines of one `Telemetry`, by the models' names."""
+
+    def __init__(self) -> None:
+        self.surroundings = Surroundings()
+        self._models: dict[str, Baseline] = {}
+        self._forgotten: set[int] = set()
+        if native is not None and native.on_collection not in gc.callbacks:
+            gc.callbacks.append(native.on_collection)
+
+    def baseline(self, model: str) -> Baseline:
+        return self._models.get(model) or self._models.setdefault(model, self._new_baseline(model))
+
+    def _new_baseline(self, model: str) -> Baseline:
+        if len(self._models) >= _MOST_MODELS:
+            warn("baselines are kept for %d models; those unused the longest go", _MOST_MODELS)
+            by_age = sorted(self._models.copy().items(), key=lambda item: item[1].ended_ns)
+            for name, _ in by_age[: _MOST_MODELS // 4]:
+                self._models.pop(name, None)
+                if len(self._forgotten) < _MOST_FORGOTTEN:
+                    self._forgotten.add(hash(name))
+        made = Baseline()
+        made.is_cold = len(self._forgotten) < _MOST_FORGOTTEN and hash(model) not in self._forgotten
+        return made
+
+
+class Watch:
+    """One run, from before its clock starts until it is judged."""
+
+    __slots__ = ("_before", "_judge", "_request", "buffer", "compile_ns", "name_of")
+
+    def __init__(self, judge: Judge, request: RunRequest, now_ns: int) -> None:
+        self.compile_ns = 0
+        self.buffer: object = None  # that a native hook writes the jobs to
+        self.name_of: Callable[[int], str] | None = None  # of a job in it, by its id
+        self._judge = judge
+        self._request = request
+        self._before = judge.surroundings.reading(now_ns)
+
+    def verdict(
+        self,
+        gauge: core.Gauge,
+        shapes: InputShapes | None,
+        recorder: core.Recorder | None,
+        slowed: bool,
+        failed: bool,
+    ) -> Verdict | None:
+        """None for a run that was not slow. Nothing is learned from one that `failed`."""
+        model, start_ns, end_ns = (
+            self._judge.baseline(self._request.model),
+            gauge.start_ns,
+            gauge.end_ns,
+        )
+        duration_ns, size = end_ns - start_ns, shapes.size if shapes else 1
+        gap_ns = max(0, start_ns - model.ended_ns) if model.ended_ns else 0
+        is_new = shapes is not None and not failed and model.meets(shapes.text)
+        model.ended_ns = end_ns
+        if model.is_cold and not failed:
+            model.is_cold = False
+            return self._inquire(gauge, shapes, gap_ns).first_run(slowed)
+
+        jobs = None if slowed or native is None else self.buffer or recorder
+        own = model.slowed if slowed else model.plain
+        basis = own if own.fit else model.plain
+        verdict, is_rare = None, False
+        if (fit := basis.fit) is not None:
+            typical_ns = sized_ns = fit.typical(size)
+            if is_rare := model.is_larger_than_usual(size):
+                typical_ns = fit.typical(median_low(model.usual_sizes.copy()))
+            times, least_ns = _AS_IT_IS if basis is own else _WHEN_WE_SLOWED_IT
+            if duration_ns > max(typical_ns * fit.limit * times, typical_ns + least_ns):
+                inquiry = self._inquire(gauge, shapes, gap_ns)
+                run = inquiry.compare(model, basis, typical_ns, sized_ns, is_rare)
+                run.is_new_shape = is_new and not model.new_shape.is_harmless
+                run.slowed_by_us = basis is not own
+                inquiry.add_surroundings(run, self._judge.surroundings, self._before)
+                if jobs is not None and (shares := model.nearest_job_shares(size)) is not None:
+                    inquiry.add_jobs(run, shares, jobs, self.name_of)
+                verdict = inquiry.conclude(run)
+        if not failed:
+            slow, paused = verdict is not None, verdict is not None and verdict.cause in PAUSES
+            model.learn(size, gap_ns, slow, is_rare, is_new and fit is not None)
+            own.learn(Sample(size, duration_ns, gauge, shapes, slow, paused))
+            if jobs is not None and not slow:
+                model.job_shares(size).fold(jobs, start_ns, end_ns)
+        return verdict
+
+    def _inquire(self, gauge: core.Gauge, shapes: InputShapes | None, gap_ns: int) -> Inquiry:
+        inquiry = Inquiry(gauge, shapes, gap_ns)
+        inquiry.add_compilations(self.compile_ns, self._request.compile_ns)
+        return inquiry

@@ -1,0 +1,36 @@
+"""Stands in for the clock and the counters of runs."""
+
+import time
+
+from otel_infer._core.twin.gauge import Vitals
+
+
+class Clock:
+    def __init__(self):
+        self.now = time.monotonic_ns()
+        self.counts = {}  # of the next run, where they are not those of undisturbed work
+
+    def advance(self, seconds):
+        self.now += round(seconds * 1e9)
+
+    def gauge(self):
+        return _Gauge(self)
+
+
+class _Gauge:
+    def __init__(self, clock):
+        self._clock = clock
+        self.start_ns, self.end_ns = clock.now, 0
+
+    def stop(self):
+        self.end_ns = self._clock.now
+        busy = dict.fromkeys(("cpu", "process_cpu"), self.end_ns - self.start_ns)
+        self._counts = Vitals(**dict.fromkeys(Vitals._fields, 0) | busy | self._clock.counts)
+        self._clock.counts = {}
+        return self._counts.cpu
+
+    def counts(self):
+        return self._counts
+
+    def collections(self):
+        return []

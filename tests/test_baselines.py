@@ -1,0 +1,215 @@
+"""What counts as slow, on a clock that the tests move."""
+
+import gc
+import random
+import tracemalloc
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import otel_infer as oi
+from otel_infer import testing
+from otel_infer._model.records import ENTRY, NO_PARENT, Record
+from otel_infer._model.self_time import self_times
+from otel_infer._verdict import judge
+
+MS = 1e-3
+JOBS = [oi.Job(name) for name in "abcd"]
+
+
+@pytest.fixture
+def serve(configure, clock):
+    """Returns the run's verdict as attributes. `times` are those of four jobs, or of all alike."""
+    telemetry = configure(detail=oi.Detail(ratio=0))
+
+    def run(*times, tokens=16, model="m", jobs=JOBS, profiled=False, **counts):
+        clock.counts = counts
+        with telemetry.run(model, input_shapes=[(1, tokens)]) as one:
+            for job, seconds in zip(
+                jobs, times if len(times) > 1 else [times[0] / 4] * 4, strict=True
+            ):
+                start = clock.now
+                clock.advance(seconds)
+                one.record(job, start, clock.now)
+            if profiled:
+                one.mark_profiled()
+        found = one._annotations.attributes
+        return {k.removeprefix("infer.slow."): v for k, v in found.items() if ".slow." in k}
+
+    run.telemetry = telemetry
+    return run
+
+
+def warm(serve, runs=20, **keywords):
+    return [serve(8 * MS, **keywords).get("cause") for _ in range(runs)]
+
+
+def test_it_is_usable_after_twenty_runs_of_which_some_were_outliers(serve):
+    early = [
+        serve(seconds).get("cause") for seconds in (2, 1, 0.5, *[8 * MS] * 8, 0.3, *[8 * MS] * 8)
+    ]
+    assert early == ["first_run", *[None] * 19]
+    verdict = serve(24 * MS)
+    assert (verdict["typical_ns"], verdict["excess_ns"]) == (8_000_000, 16_000_000)
+    assert verdict["explanation"].startswith("24.0 ms against a typical 8.00 ms: ")
+
+
+def test_the_top_of_a_tight_distribution_and_a_tiny_excess_are_not_slow(serve):
+    warm(serve)
+    assert not serve(12 * MS)
+    for _ in range(20):
+        serve(0.05 * MS, model="tiny")
+    assert [bool(serve(seconds, model="tiny")) for seconds in (0.9 * MS, 2 * MS)] == [False, True]
+
+
+def test_a_burst_of_slow_runs_is_flagged_throughout_and_a_lasting_shift_is_followed(serve):
+    warm(serve, 200)
+    flagged = [bool(serve(40 * MS)) for _ in range(200)]
+    assert all(flagged[:20])
+    assert not any(flagged[32:])
+    assert serve(120 * MS)["typical_ns"] == 40_000_000
+    warm(serve, 200)
+    assert serve(24 * MS)["typical_ns"] == 8_000_000
+
+
+LENGTHS = {
+    "uniform": lambda chance: chance.randint(4, 256),
+    "heavy-tailed": lambda chance: max(1, round(chance.lognormvariate(3.5, 0.8))),
+    "two kinds": lambda chance: 512 if chance.random() < 0.1 else chance.randint(8, 12),
+}
+
+
+@pytest.mark.parametrize("power", [1, 2])
+@pytest.mark.parametrize("lengths", LENGTHS)
+def test_mixed_lengths_are_ordinary_and_hide_no_collection(serve, lengths, power):
+    chance = random.Random(0)
+
+    def cost(tokens):
+        return (3 + 3 * (tokens / 16) ** power) * MS * chance.uniform(0.9, 1.1)
+
+    drawn = [LENGTHS[lengths](chance) for _ in range(1000)]
+    assert sum(bool(serve(cost(tokens), tokens=tokens)) for tokens in drawn) < 20
+    collected = round(2 * cost(10) * 1e9)
+    assert serve(3 * cost(10), tokens=10, own_gc=collected, gc=collected)["cause"] == "gc"
+
+
+def test_a_time_that_varies_for_no_reason_that_we_see_widens_the_limit(serve):
+    chance = random.Random(0)
+    assert sum(bool(serve(chance.lognormvariate(-4, 0.7))) for _ in range(2000)) < 50
+    assert serve(2)
+
+
+def test_collections_that_keep_coming_are_never_ordinary(serve):
+    warm(serve)
+    for _ in range(100):
+        warm(serve, 3)
+        assert serve(24 * MS, own_gc=16e6, gc=16e6)["cause"] == "gc"
+
+
+def test_when_all_jobs_slow_alike_the_largest_is_not_blamed(serve, native):
+    for _ in range(20):
+        serve(7 * MS, MS, MS, MS)
+    assert serve(21 * MS, 3 * MS, 3 * MS, 3 * MS)["cause"] == "unknown"
+    assert serve(27 * MS, MS, MS, MS)["job"] == "a"
+
+
+def test_a_job_is_known_by_its_name_and_a_new_name_may_stand_in_for_an_old(serve, native):
+    for number in range(20):
+        serve(8 * MS, jobs=[oi.Job(name) for name in ("a", "b", "c", f"step {number}")])
+    renamed = [*JOBS[:3], oi.Job("step 99")]
+    assert serve(2 * MS, 40 * MS, 2 * MS, 2 * MS, jobs=renamed)["job"] == "b"
+    assert "against 2.00 ms" in serve(2 * MS, 2 * MS, 2 * MS, 40 * MS, jobs=renamed)["explanation"]
+
+
+def test_new_shapes_and_pauses_explain_nothing_where_they_are_harmless(serve, clock, native):
+    warm(serve)
+    for tokens in range(10, 15):
+        serve(8 * MS, tokens=tokens)
+        clock.advance(60)
+        warm(serve, 40)
+    clock.advance(60)
+    assert serve(2 * MS, 40 * MS, 2 * MS, 2 * MS, tokens=15)["cause"] == "job"
+    clock.advance(60)
+    assert serve(40 * MS)["cause"] == "unknown"
+
+
+def test_without_the_run_queues_counter_time_off_the_core_is_unknown(serve):
+    warm(serve, queue_wait=None)
+    verdict = serve(2 * MS, 40 * MS, 2 * MS, 2 * MS, queue_wait=None, cpu=8e6, voluntary=3)
+    assert (verdict["cause"], "off its core" in verdict["explanation"]) == ("unknown", True)
+
+
+def test_helpers_that_lose_their_cores_do_not_make_a_job_guilty(serve):
+    warm(serve, process_cpu=16e6)
+    verdict = serve(2 * MS, 18 * MS, 2 * MS, 2 * MS, process_cpu=32e6, process_involuntary=4)
+    assert verdict["cause"] == "cpu_wait"
+
+
+def test_a_run_that_our_profiler_slowed_says_so_and_stays_out_of_the_baseline(serve):
+    warm(serve)
+    assert not serve(16 * MS, profiled=True)
+    verdict = serve(80 * MS, profiled=True)
+    assert (verdict["cause"], verdict["own_work"]) == ("unknown", True)
+    assert "otel-infer slowed it" in verdict["explanation"]
+    # Where every run is profiled, they are compared with one another.
+    assert not [serve(80 * MS, profiled=True) for _ in range(100)][-1]
+    assert serve(24 * MS)["typical_ns"] == 8_000_000
+
+
+def test_the_run_after_a_load_is_a_first_run(serve):
+    warm(serve)
+    with serve.telemetry.load("m"):
+        pass
+    assert warm(serve, 2) == ["first_run", None]
+
+
+def test_a_model_whose_baseline_was_forgotten_has_no_second_first_run(serve, caplog):
+    warm(serve)
+    for number in range(judge._MOST_MODELS + 1):
+        serve(MS, model=f"other {number}")
+    assert not serve(1)
+    assert "baselines are kept for" in caplog.text
+
+
+def test_memory_is_bounded_under_endless_shapes_names_and_models(serve, monkeypatch):
+    monkeypatch.setattr(judge, "_MOST_FORGOTTEN", 100)
+    numbers = iter(range(1, 10**9))
+
+    def used_after(runs):
+        for _ in range(runs):
+            serve(MS, tokens=next(numbers), jobs=[oi.Job(str(next(numbers))) for _ in range(4)])
+            serve(MS, model=str(next(numbers)))
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+
+    used_after(1100)
+    tracemalloc.start()
+    try:
+        # What comes and goes is the tables of jobs, and a quarter of the models.
+        assert -used_after(1536) + used_after(4096) < 1_500_000
+    finally:
+        tracemalloc.stop()
+
+
+@given(
+    st.lists(
+        st.tuples(st.integers(0, 99), st.integers(0, 99), st.integers(-1, 7)),
+        min_size=1,
+        max_size=8,
+    )
+)
+def test_the_c_core_finds_the_same_self_times_as_python(native, entries):
+    with testing.capture() as captured, captured.telemetry.run("m") as run:
+        recorder, start = run._record_jobs().recorder, run.start_ns
+        for index, (one, other, parent) in enumerate(entries):
+            times = start + min(one, other), start + max(one, other)
+            recorder.add(oi.Job(str(index)), *times, parent if parent < index else NO_PARENT)
+        shares = native.JobShares()
+        shares.fold(recorder, start, start + 100)
+        outside, suspects = shares.compare(recorder, start, start + 100, 100.0)
+        packed = b"".join(ENTRY.pack(*recorder.entry(n)[1:], 0) for n in range(len(entries)))
+    record = Record("", "", None, None, None, None, start, start + 100, 0, None, entries=packed)
+    found = [*(one[0] for one in sorted(suspects, key=lambda one: one[2])), outside[0]]
+    assert found == self_times(record)
+    assert [one[1] for one in suspects] == pytest.approx([one[0] / 100 for one in suspects])
