@@ -8,7 +8,7 @@ SANITIZED := .cache/sanitized
 VENDORS := $(patsubst %,.cache/vendors/%/.installed,ddtrace logfire phoenix traceloop)
 FREE_THREADED := $(abspath .cache/python3.14t)
 OLD_TORCH := $(abspath .cache/torch2.5)
-CORE_TESTS := recorder.py bypass.py buffer.py onnxruntime_hook.py onnxruntime_live.py otlp_encoding.py jobs_become_spans.py failures_harm_nothing.py events.py observers.py span_caps.py
+CORE_TESTS := recorder.py bypass.py buffer.py onnxruntime_hook.py onnxruntime_live.py otlp_encoding.py jobs_become_spans.py failures_harm_nothing.py events.py observers.py span_caps.py baselines.py signals.py
 SANITIZE := -g -O1 -Wall -Wextra -Werror -fsanitize=address,undefined -fno-sanitize-recover=all
 
 .PHONY: demo test test-python-core test-services test-vendors test-sanitized test-oldest test-oldest-torch test-free-threaded lint bench clean

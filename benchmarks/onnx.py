@@ -63,6 +63,19 @@ def _measure(
     return costs
 
 
+def cost_of_verdicts(receiver: Receiver) -> Result:
+    """Both sides record every node, and export none. The rival's route has no judge."""
+    session, settings = load_session(), {"detail": oi.Detail(keep_if_failed=True)}
+    with Service(receiver, settings) as ours, Service(receiver, settings) as theirs:
+        theirs.telemetry._route.judge = None
+        for service in (ours, theirs):
+            service.call = _checked(session, type(service.telemetry.instrument(session)).run, [16])
+        costs = alternate(ours, theirs, _BLOCKS, 300)
+    receiver.expect(ours.spans + theirs.spans)
+    measure = "ONNX Runtime MiniLM, with vitals, baseline and verdict"
+    return Result(measure, costs[0], "the same without them", costs[1], 1.015)
+
+
 def _spans_and_bare_times(session: Any, feeds: Any, runs: int) -> tuple[list[Any], list[float]]:
     """With every run detailed, beneath a request's span."""
     bare: list[float] = []
@@ -107,7 +120,7 @@ def _uncovered(session: Any) -> Result:
 
 def results(receiver: Receiver) -> Iterator[Result]:
     session, direct = load_session(), {"otlp_endpoint": receiver.endpoint}
-    looking_back = oi.Detail(keep_if_slow="p99", keep_if_failed=True, per_second=1)
+    looking_back = oi.Detail(keep_if_slow="auto", keep_if_failed=True, per_second=1)
     many = random.Random(0).sample(range(4, 68), 64)
     cases = (
         ("every node of every run, sent directly", direct, 200, [16], 1.15),

@@ -80,7 +80,7 @@ static PyObject *Buffer_read(PyObject *self, PyObject *Py_UNUSED(none))
 {
     Contents contents = buffer_contents(self);
     Py_ssize_t count = contents.count;
-    uint32_t *jobs;
+    uint32_t *jobs = NULL;
     Entry *entries = buffer_copy(contents, &jobs);
     if (entries == NULL)
         return NULL;

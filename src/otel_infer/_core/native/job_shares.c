@@ -76,7 +76,7 @@ static int read_recorder(Recorder *recorder, Timeline *run)
 static int read_buffer(Contents contents, Timeline *run)
 {
     Py_ssize_t count = contents.dropped ? 0 : contents.count;
-    uint32_t *ids;
+    uint32_t *ids = NULL;
     Entry *entries = count ? buffer_copy(contents, &ids) : NULL;
     if ((count && entries == NULL) || (run->items = new_items(count)) == NULL) {
         PyMem_Free(entries);
