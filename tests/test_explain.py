@@ -153,7 +153,7 @@ def test_executions_of_one_job_are_added_up():
     times = {job.name: job.self_ns for job in found.jobs}
     assert (found.run.model, times["body_mm"]) == ("named", 21_000)
     assert sum(times.values()) == found.run.duration_ns
-    assert "The run has no vitals" in found.notes[-1]
+    assert "vitals were not measured" in found.notes[-1]
 
 
 def test_jobs_whose_run_span_went_elsewhere_are_no_baseline_and_not_blamed(tmp_path):

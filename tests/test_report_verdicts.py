@@ -1,6 +1,7 @@
 """What `report` makes of verdicts, and whom it blames."""
 
 import csv
+import gc
 import io
 import json
 import random
@@ -149,6 +150,10 @@ def test_time_outside_the_jobs_and_our_own_work_blame_no_job():
     assert "otel-infer's own work slowed it" in analysis.render(report_of([ours]))
 
 
+def test_a_measured_pause_is_given_no_more_than_it_took():
+    assert shares([collection(6000, outside=4000)]) == {"(gc)": 0.6, "(unknown)": 0.4}
+
+
 def test_only_slow_runs_are_not_compared_with_each_other():
     """The slowest differs from the others only in `matmul`, which is not why any was slow."""
     runs = [slow_head() for _ in range(9)] + [
@@ -272,6 +277,24 @@ def test_a_verdicts_text_stays_text():
     row = next(csv.DictReader(io.StringIO(analysis.render(report, "csv"))))
     assert row["explanation"].startswith("'=")
     assert "<img" not in analysis.render(report, "html")
+
+
+def test_a_real_collection_is_not_blamed_on_the_job_that_it_landed_in(native, configure, tmp_path):
+    telemetry, job = configure(chrome_trace=tmp_path / "trace.json"), oi.Job("innocent")
+    garbage = [[number] for number in range(1_000_000)]
+    for number in range(41):
+        with telemetry.run("m") as run, run.job(job):
+            if number == 40:
+                gc.collect()
+    del garbage
+    assert telemetry.shutdown()
+    found = analysis.explain(tmp_path, trace_id=run.span.get_span_context().trace_id)
+    assert (found.run.cause, found.jobs[0].name, found.jobs[0].pause_cause) == (
+        "gc",
+        job.name,
+        "gc",
+    )
+    assert found.shares_by_cause["gc"] > found.jobs[0].share_of_gap
 
 
 def test_a_verdict_on_a_live_run_reaches_the_report(configure, tmp_path):

@@ -32,7 +32,7 @@ def report(
     if output is not None:
         reading.check_output(output, files)
     with reading.reading(files) as advance:
-        found = make_report(load_samples(files, warmup, model, advance))
+        found = make_report(load_samples(files, warmup, model, advance), format == "html")
     reading.print_warnings(found.warnings)
     reading.write_text(
         render(found, format, top=top, width=reading.terminal_width()), output, format

@@ -70,7 +70,7 @@ def _flame(name: str, model: ModelSamples, whole: int) -> Frame:
     return root
 
 
-def _model_report(name: str, model: ModelSamples, models: int) -> ModelReport:
+def _model_report(name: str, model: ModelSamples, models: int, charted: bool) -> ModelReport:
     by_job = {key: Columns() for key in model.job_failures} | model.by_job()
     whole = sum(model.durations[run] for run in model.unaccounted)
 
@@ -119,11 +119,12 @@ def _model_report(name: str, model: ModelSamples, models: int) -> ModelReport:
         slow_runs=slow,
         run_durations_ns=model.durations.tolist(),
         flame=_flame(name, model, whole),
-        timeline=make_timeline(baselines, outliers, models),
+        timeline=make_timeline(baselines, outliers, models) if charted else None,
     )
 
 
-def make_report(samples: Samples) -> Report:
+def make_report(samples: Samples, charted: bool = True) -> Report:
+    """Only HTML shows the chart, which takes time to prepare."""
     models = sorted(samples.models.items(), key=lambda item: (-sum(item[1].durations), item[0]))
-    reports = [_model_report(name, model, len(models)) for name, model in models]
+    reports = [_model_report(name, model, len(models), charted) for name, model in models]
     return Report(reports, samples.warnings)

@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Iterator
 
+from otel_infer._model import attributes as names
 from otel_infer._offline.analysis import caveats
 from otel_infer._offline.analysis.baseline import Baselines
 from otel_infer._offline.analysis.gap import Gap, whole_of
@@ -61,8 +62,8 @@ def _notes(log: RunLog, run: int, gap: Gap) -> Iterator[str]:
         yield "The run is not slower than its baseline by more than noise, so nothing is blamed."
     elif not info.cause and not info.input_shapes:
         yield caveats.NO_SHAPES
-    if not info.vitals:
-        yield f"The run has no vitals, so {caveats.CANNOT_TELL}."
+    if names.CPU_NS not in info.vitals:
+        yield f"The run's vitals were not measured, so {caveats.CANNOT_TELL}."
     elif info.cause in ("", UNKNOWN) and gap.blamed and not gap.is_noise:
         yield f"Without a known cause, {caveats.CANNOT_TELL}."
     if baseline.may_be_slow and not info.cause:

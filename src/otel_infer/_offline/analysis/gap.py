@@ -1,7 +1,7 @@
 """Splits the gap between one run and its baseline among its jobs and its verdict's causes."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Final
 
 from otel_infer._model import attributes as names
@@ -67,10 +67,12 @@ class Gap:
         jobs = self._blamable(verdict, located, left_ns)
         self.blamed = {job: self.extras[job] for job in jobs if job in self.extras}
         if (rest := left_ns - sum(self.blamed.values())) >= 1:
-            cause = UNKNOWN if verdict.job in self.blamed else verdict.cause
+            # Once the verdict's own job or pause has had its time, the rest is not its doing.
+            has_its_time = verdict.job in self.blamed or (jobs and verdict.cause in located)
+            cause = UNKNOWN if has_its_time else verdict.cause
             self.explained[cause] = self.explained.get(cause, 0) + rest
 
-    def _blamable(self, verdict: RunInfo, located: Counter[str], left_ns: float) -> Iterable[str]:
+    def _blamable(self, verdict: RunInfo, located: Counter[str], left_ns: float) -> Collection[str]:
         if verdict.own_work:
             return ()
         # A pause that no job is known to have held may be in any of them.

@@ -53,8 +53,8 @@ def why_slow(baselines: Baselines, outliers: Sequence[int]) -> SlowRuns | None:
         return None
     most = math.ceil(len(detailed) / 20)
     slowest = heapq.nlargest(most, others, key=log.durations.__getitem__)
-    # Beside verdicts, a run without one counts only if it is as far out as one of them.
-    least_ns = min((log.slow[run].excess_ns or 0 for run in judged), default=0)
+    # A run without a verdict may hide a pause, so beside verdicts it counts only if it is worse.
+    least_ns = max((log.slow[run].excess_ns or 0 for run in judged), default=0)
     unjudged = [run for run in outliers if run in log.jobs and baselines.excess_ns(run) >= least_ns]
     chosen = [*judged, *unjudged[:most]] or slowest
     lacking = {run for run in {*chosen, *slowest} if baselines.of(run).duration_ns is None}
