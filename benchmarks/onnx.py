@@ -30,9 +30,11 @@ def feeds_of(tokens: int) -> dict[str, Any]:
     return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids}
 
 
-def load_session(model: bytes | None = None) -> Any:
+def load_session(model: bytes | None = None, profile_prefix: str | None = None) -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
+    if profile_prefix:
+        options.enable_profiling, options.profile_file_prefix = True, profile_prefix
     source = model or hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
     return onnxruntime.InferenceSession(source, options)
 

@@ -83,13 +83,14 @@ class Plants:
         self._done.acquire()
 
     @contextmanager
-    def busy_processes(self, cores: int, each: int = 2) -> Iterator[None]:
-        """So many on each core that the process may use meanwhile."""
-        used = self._cores[:cores]
-        for core in used:
-            self._rivals[core] += [self._rival(core) for _ in range(each - len(self._rivals[core]))]
+    def busy_processes(self, cores: int, count: int = 2) -> Iterator[None]:
+        """They are spread over the cores that the process may use meanwhile."""
+        used, rivals = self._cores[:cores], []
+        for place, core in enumerate(used):
+            own, wanted = self._rivals[core], len(range(place, count, len(used)))
+            own += [self._rival(core) for _ in range(wanted - len(own))]
+            rivals += own[:wanted]
         os.sched_setaffinity(0, used)
-        rivals = [rival for core in used for rival in self._rivals[core]]
         for rival in rivals:
             rival.send_signal(signal.SIGCONT)
         spin(0.005)  # This uses up the head start that the scheduler gives.
@@ -101,6 +102,7 @@ class Plants:
     def collection(self, seconds: float) -> Work:
         self._heap = []
         gc.collect()
+        gc.freeze()
         gc.disable()
         self._heap: list[list[int]] = [[] for _ in range(int(seconds / self._a_list))]
 

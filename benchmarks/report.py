@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.measuring import Result, Round, interleave
-from benchmarks.onnx import FEEDS, load_session
+from benchmarks.onnx import feeds_of, load_session
 from benchmarks.receiver import Receiver
 
 _LOAD = "import json, os, sys; events = json.load(open(sys.argv[1])); os._exit(0)"
@@ -49,7 +49,7 @@ def results(receiver: Receiver) -> Iterator[Result]:
     with tempfile.TemporaryDirectory() as folder:
         session = load_session(profile_prefix=f"{folder}/real")
         for _ in range(20):
-            session.run(None, FEEDS)
+            session.run(None, feeds_of(16))
         lines = Path(session.end_profiling()).read_bytes().splitlines()[3:-1]
         large, small = Path(folder, "large.json"), Path(folder, "small.json")
         _write_profile(large, lines, 10**6)

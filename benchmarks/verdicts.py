@@ -83,7 +83,7 @@ class _Service:
                 plants.holding_the_gil(extra), subject.during_the_next_run
             )
         elif cause == "cpu_wait":
-            around = plants.busy_processes(self._threads)
+            around = plants.busy_processes(self._threads, min(8, max(1, round(2 * gain))))
         elif cause == "job" and not subject.runs_python:
             subject.slow_a_node(extra)
         elif cause == "page_faults":

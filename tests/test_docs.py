@@ -53,10 +53,8 @@ def test_the_own_runtime_example_writes_its_files_and_report(tmp_path):
 
 def test_the_commands_of_getting_started_run(tmp_path):
     need_onnx()
-    (block,) = re.findall(
-        r"^```sh\n(.*?)^```", (ROOT / "docs" / "getting-started.md").read_text(), re.M | re.S
-    )
-    for line in block.splitlines():
+    page = (ROOT / "docs" / "getting-started.md").read_text()
+    for line in "".join(re.findall(r"^```sh\n(.*?)^```", page, re.M | re.S)).splitlines():
         cli(*line.split()[1:], cwd=tmp_path)
     assert '"infer demo"' in (tmp_path / "spans.json").read_text()
 

@@ -53,7 +53,8 @@ def test_run_traces_on_a_budget_and_writes_its_files_at_the_end(http):
     result = otel_infer_run(
         program, "--otlp-endpoint", http.endpoint, "--service-name", "s", *files, check=False
     )
-    assert (result.returncode, result.stdout, result.stderr) == (7, "['onnxruntime']\n", "")
+    warnings = [line for line in result.stderr.splitlines() if "has no step hook" not in line]
+    assert (result.returncode, result.stdout, warnings) == (7, "['onnxruntime']\n", [])
     lines = tree(http.spans)
     assert lines.count("infer tiny") == 30
     assert 10 <= lines.count("  boom") < 20
@@ -184,7 +185,7 @@ def test_a_program_without_models_imports_no_runtime_and_keeps_its_sitecustomize
     [
         (["--", "no-such-program"], "cannot run no-such-program: No such file"),
         (["--ratio", "2", "--", "true"], "ratio must be a number from 0 to 1"),
-        (["--keep-if-slow", "p95", "--", "true"], "seconds, or p99, not 'p95'"),
+        (["--keep-if-slow", "p95", "--", "true"], "seconds, p99 or auto, not 'p95'"),
         (["--exec-time", "tiny.onnx", "--", "true"], "is not an exec-time table"),
         (["--chrome-trace", "tiny.onnx/t.json", "--", "true"], "cannot write"),
         ([], "Missing argument"),

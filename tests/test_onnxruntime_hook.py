@@ -77,9 +77,8 @@ def test_the_slow_request_itself_has_all_its_nodes(configure, app, minilm_onnx):
     doubts = {f"infer.time.{word}" for word in ("estimated_start", "clipped", "profiled")}
     assert not any(doubts & span.attributes.keys() for span in spans)
     # Those of 16 tokens are known, and are not borrowed.
-    assert not any(
-        {"infer.input.shapes", "infer.operation.size"} & s.attributes.keys() for s in spans
-    )
+    sized = [s for s in spans if {"infer.input.shapes", "infer.operation.size"} & set(s.attributes)]
+    assert [span.name for span in sized] == ["infer model"]
 
 
 def profile_of(path, inputs, **settings):

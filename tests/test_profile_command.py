@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -245,3 +246,11 @@ def test_it_names_the_files_that_it_really_wrote(model):
     output = cli("profile", model, "--runs", 2, "--out", "o", env=rotating).stdout
     assert "Wrote trace.2.json, exec_time.json, summary.md, report.html in o" in output
     assert "open o/trace.2.json" in output
+
+
+def test_the_demo_ends_with_the_verdicts_on_its_planted_causes(step_hook):
+    output = cli("demo", "--verdicts", "--out", "o").stdout
+    said = output.partition("What was done to four requests")[2]
+    causes = re.findall(r"^\S.*: (\w+)\n  .* against a typical ", said, re.M)
+    assert causes == ["input_size", "gc", "gil", "job"], said
+    assert "garbage collector" in Path("o/report.html").read_text()

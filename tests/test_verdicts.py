@@ -1,5 +1,6 @@
 """Each cause, really planted. The plants are large, so that a noisy machine cannot flip them."""
 
+import _thread
 import contextlib
 import gc
 import mmap
@@ -132,6 +133,25 @@ def test_a_collection_is_not_blamed_on_the_job_that_it_lands_in(serve, kind, pla
 
 
 @each_runtime
+def test_a_busy_thread_that_comes_and_goes_within_the_run(serve, kind, plants):
+    served, hold = serve(kind), plants.holding_the_gil(LONG)
+    served.subject.during_the_next_run(lambda: _thread.start_new_thread(hold, ()))
+    served.subject.call()
+    served.assert_cause("gil", "another thread")
+
+
+@in_python
+def test_a_collection_that_takes_the_only_core(serve, kind, plants):
+    served, collect = serve(kind), plants.collection(LONG)
+    with plants.busy_processes(1, 0):
+        thread = threading.Thread(target=collect)
+        served.subject.within = thread.start
+        served.subject.call()
+        thread.join()
+    served.assert_cause("gc", "on another thread")
+
+
+@each_runtime
 def test_a_collection_on_another_thread(serve, kind, plants):
     served = serve(kind)
     with plants.on_another_thread(plants.collection(LONG), served.subject.during_the_next_run):
@@ -179,7 +199,7 @@ def test_a_job_that_sleeps_beside_a_busy_thread_did_not_wait_for_the_gil(serve, 
 def test_busy_processes(serve, kind, plants):
     served = serve(kind, warm=False)
     served.warm_up(MANY_SLICES)
-    with plants.busy_processes(1, each=6):
+    with plants.busy_processes(1, 6):
         served.subject.call(MANY_SLICES)
     served.assert_cause("cpu_wait", "had no core")
 
@@ -209,7 +229,7 @@ def throttle(request, tmp_path, monkeypatch):
 def test_throttling_is_told_from_a_wait_for_a_core(serve, kind, plants, throttle):
     served = serve(kind, warm=False)
     served.warm_up(MANY_SLICES)
-    with plants.busy_processes(1, each=6):
+    with plants.busy_processes(1, 6):
         served.subject.during_the_next_run(lambda: throttle(9))
         served.subject.call(MANY_SLICES)
         served.assert_cause("cpu_throttled", "quota ran out for 2.00 s")

@@ -9,6 +9,7 @@ from opentelemetry.attributes import BoundedAttributes
 from otel_infer._model.records import Annotations
 
 _OURS = ("infer.", "error.type")
+_VITALS = "infer.run."
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,14 +39,18 @@ class Limits:
         room = len(attributes) if self.attributes is None else max(0, self.attributes - reserved)
         if len(attributes) <= room and self.span_value_length is None:
             return own if attributes is own.attributes else replace(own, attributes=attributes)
-        # Ours are kept before the user's.
-        ordered = sorted(attributes.items(), key=lambda item: not item[0].startswith(_OURS))
+        ordered = sorted(attributes.items(), key=lambda item: _rank(item[0]))
         kept = {key: _cut(value, self.span_value_length) for key, value in ordered[:room]}
         dropped = own.dropped_attributes + len(attributes) - len(kept)
         return replace(own, attributes=kept, dropped_attributes=dropped)
 
 
 NO_LIMITS = Limits(None, None, None, None, None)
+
+
+def _rank(key: str) -> int:
+    """Ours are kept before the user's, except for the vitals, which a verdict's sentence sums up."""
+    return 2 if key.startswith(_VITALS) else int(not key.startswith(_OURS))
 
 
 def _cut(value: Any, length: int | None) -> Any:

@@ -8,7 +8,7 @@ from otel_infer._core import native
 from otel_infer._verdict.durations import WINDOW, Durations
 
 _MOST_SHAPES: Final = 512
-_LARGER: Final = 1.5  # times the largest usual input
+_LARGER: Final = 1.5  # times the largest usual inputs
 _RARE_RUNS: Final = 4  # of a window. With more, a large input is usual.
 _SHORTEST_IDLE_NS: Final = 500_000_000
 _IDLE_GAPS: Final = 10  # times a long one among the usual gaps between runs
@@ -55,7 +55,10 @@ class Baseline:
 
     def is_larger_than_usual(self, size: int) -> bool:
         usual = self.usual_sizes
-        if not usual or size <= _LARGER * usual[-1] or size <= _LARGER * max(usual.copy()):
+        if len(usual) < _RARE_RUNS or size <= _LARGER * min(usual[-1], usual[-2], usual[-3]):
+            return False
+        # Not the very largest, or one input just under the bar would raise it by half.
+        if size <= _LARGER * sorted(usual.copy())[-1 - len(usual) // 50]:
             return False
         recent = (rare for number, rare in self.rare_sizes.copy() if number > self.runs - WINDOW)
         return sum(size <= _LARGER * rare for rare in recent) < _RARE_RUNS
@@ -72,7 +75,7 @@ class Baseline:
             self.after_idle.learn(slow)
         self.runs += 1
         self.gaps.append(gap_ns)
-        if slow and is_rare:
+        if is_rare:
             self.rare_sizes.append((self.runs, size))
         else:
             self.usual_sizes.append(size)

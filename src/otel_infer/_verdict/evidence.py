@@ -1,5 +1,6 @@
 """All that is known of one slow run, beside what is usual."""
 
+import math
 from dataclasses import dataclass, field
 from statistics import median_low
 from typing import Final, NamedTuple
@@ -9,6 +10,8 @@ from otel_infer._model.shapes import InputShapes
 from otel_infer._verdict.durations import Sample
 
 _RUNS_COMPARED: Final = 7
+_RUNS_AVERAGED: Final = 32
+_FEWEST_HELPERS: Final = 0.25
 
 
 class Suspect(NamedTuple):
@@ -36,6 +39,8 @@ class Evidence:
     is_new_shape: bool = False
     idle_ns: int = 0  # if it was far longer than usual
     slowed_by_us: bool = False  # unlike the runs that it is compared with
+    helpers: float = 0  # how many other threads work in an ordinary run
+    cores: float = math.inf  # that the thread may use
     compile_ns: int = 0
     throttled_ns: int | None = None
     busy_threads: dict[str, float] = field(default_factory=dict)
@@ -47,6 +52,18 @@ class Evidence:
         """How much more of a counter there was than usual. 0 if that is not known."""
         own, usual = getattr(self.vitals, counter), getattr(self.usual, counter)
         return 0 if own is None or usual is None else max(0, own - usual)
+
+
+def cpu_of_others(vitals: Vitals) -> float:
+    return max(0, vitals.process_cpu - vitals.cpu) if vitals.process_cpu and vitals.cpu else 0
+
+
+def usual_helpers(samples: list[Sample]) -> float:
+    """A mean, since the kernel adds up a running thread's time only at each tick."""
+    ordinary = [one for one in samples if not one.slow][-_RUNS_AVERAGED:]
+    cpu_ns = sum(cpu_of_others(Vitals(*one.gauge.counts())) for one in ordinary)
+    helpers = cpu_ns / (sum(one.duration_ns for one in ordinary) or 1)
+    return helpers if helpers > _FEWEST_HELPERS else 0
 
 
 def usual_vitals(samples: list[Sample], duration_ns: float) -> Vitals:

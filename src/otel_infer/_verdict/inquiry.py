@@ -13,7 +13,7 @@ from otel_infer._verdict import causes
 from otel_infer._verdict.baseline import Baseline
 from otel_infer._verdict.causes import Verdict
 from otel_infer._verdict.durations import Durations
-from otel_infer._verdict.evidence import Evidence, Suspect, usual_vitals
+from otel_infer._verdict.evidence import Evidence, Suspect, usual_helpers, usual_vitals
 from otel_infer._verdict.surroundings import Reading, Surroundings
 
 _LEAST_CPU_OF_A_COMPILATION_NS: Final = 50_000_000
@@ -59,6 +59,7 @@ class Inquiry:
         usual = usual_vitals(samples, usual_ns)
         run = Evidence(self._duration_ns, typical_ns, self._vitals, usual, usual_ns, self._shapes)
         run.compile_ns, run.collections = self._compile_ns, self._gauge.collections()
+        run.helpers = usual_helpers(samples)
         if model.is_idle(self._gap_ns) and not model.after_idle.is_harmless:
             run.idle_ns = self._gap_ns
         if is_rare:
@@ -72,6 +73,7 @@ class Inquiry:
         if vitals.cpu is not None and vitals.process_cpu is not None:
             run.busy_threads = before.busy_threads(vitals.process_cpu - vitals.cpu)
         if vitals.process_involuntary:
+            run.cores = surroundings.cores()
             run.throttled_ns = surroundings.throttled_since(before)
         surroundings.expire()
 

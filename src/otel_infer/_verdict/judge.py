@@ -94,7 +94,8 @@ class Watch:
             typical_ns = sized_ns = fit.typical(size)
             if is_rare := model.is_larger_than_usual(size):
                 typical_ns = fit.typical(median_low(model.usual_sizes.copy()))
-            times, least_ns = _AS_IT_IS if basis is own else _WHEN_WE_SLOWED_IT
+            is_fair = basis is own or sized_ns > typical_ns * fit.limit  # Its size alone would do.
+            times, least_ns = _AS_IT_IS if is_fair else _WHEN_WE_SLOWED_IT
             if duration_ns > max(typical_ns * fit.limit * times, typical_ns + least_ns):
                 inquiry = self._inquire(gauge, shapes, gap_ns)
                 run = inquiry.compare(model, basis, typical_ns, sized_ns, is_rare)

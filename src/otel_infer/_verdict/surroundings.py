@@ -3,6 +3,7 @@
 They are read now and then, before a run starts, and again after one that was slow.
 """
 
+import math
 import os
 import sys
 import threading
@@ -103,6 +104,9 @@ class Surroundings:
         return (
             None if now_ns is None or before.throttled_ns is None else now_ns - before.throttled_ns
         )
+
+    def cores(self) -> float:
+        return len(os.sched_getaffinity(0)) if _IS_READABLE else math.inf
 
     def expire(self) -> None:
         """What slowed one run must not be held against the next."""
