@@ -10,8 +10,9 @@ FREE_THREADED := $(abspath .cache/python3.14t)
 OLD_TORCH := $(abspath .cache/torch2.5)
 CORE_TESTS := recorder.py bypass.py buffer.py onnxruntime_hook.py onnxruntime_live.py otlp_encoding.py jobs_become_spans.py failures_harm_nothing.py events.py observers.py span_caps.py baselines.py signals.py
 SANITIZE := -g -O1 -Wall -Wextra -Werror -fsanitize=address,undefined -fno-sanitize-recover=all
+OLDEST := PIP_CONSTRAINT=$(abspath tests/oldest.txt) VENV=.venv-oldest
 
-.PHONY: demo test test-python-core test-services test-vendors test-sanitized test-oldest test-oldest-torch test-free-threaded lint bench clean
+.PHONY: environments services demo test test-python-core test-services test-vendors test-sanitized test-oldest test-oldest-torch test-free-threaded lint bench clean
 
 demo: $(VENV)/.package
 	$(BIN)/otel-infer demo --verdicts
@@ -22,7 +23,7 @@ test: $(VENV)/.test
 test-python-core:
 	OTEL_INFER_CORE=python $(MAKE) test
 
-test-services: $(VENV)/.test $(SERVICES)/otelcol $(SERVICES)/jaeger
+test-services: $(VENV)/.test services
 	$(BIN)/pytest tests/services $(ARGS)
 
 test-vendors: $(VENV)/.test $(VENDORS)
@@ -39,7 +40,7 @@ test-sanitized: $(VENV)/.test
 	  $(BIN)/pytest --capture=sys $(addprefix tests/test_,$(CORE_TESTS)) $(ARGS)
 
 test-oldest:
-	PIP_CONSTRAINT=$(abspath tests/oldest.txt) $(MAKE) test VENV=.venv-oldest
+	$(OLDEST) $(MAKE) test
 
 # From conda-forge, whose build for the CPU is a fraction of the size of the CUDA one.
 test-oldest-torch: $(OLD_TORCH)/.package
@@ -56,6 +57,11 @@ lint: $(VENV)/.lint
 
 bench: $(VENV)/.test $(VENV)/.torch
 	$(BIN)/python -m benchmarks $(ARGS)
+
+services: $(SERVICES)/otelcol $(SERVICES)/jaeger
+
+environments: $(VENV)/.test $(VENV)/.torch $(VENDORS) $(OLD_TORCH)/.package $(FREE_THREADED)/.package
+	$(OLDEST) $(MAKE) .venv-oldest/.test
 
 clean:
 	rm -rf $(VENV) .venv-* .cache build dist src/*.egg-info

@@ -248,6 +248,7 @@ def test_it_names_the_files_that_it_really_wrote(model):
     assert "open o/trace.2.json" in output
 
 
+@pytest.mark.alone
 def test_the_demo_ends_with_the_verdicts_on_its_planted_causes(step_hook):
     output = cli("demo", "--verdicts", "--out", "o").stdout
     said = output.partition("What was done to four requests")[2]

@@ -21,6 +21,8 @@ from support.needs import need, need_module
 from support.processes import python
 from support.subjects import OnnxSubject, OwnSubject, TorchSubject
 
+pytestmark = pytest.mark.alone
+
 LONG = 0.25  # seconds, against a few milliseconds
 MANY_SLICES = 128  # rows, which take longer than the scheduler lets a thread run at a time
 each_runtime = pytest.mark.parametrize("kind", [OwnSubject, OnnxSubject, TorchSubject])
