@@ -2,13 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 EXTRAS ?= [onnx]
 BIN := $(VENV)/bin
-PACKAGE := pyproject.toml setup.py $(wildcard src/otel_infer/_core/native/* src/otel_infer/_runtimes/*/native/*)
+PACKAGE := pyproject.toml setup.py $(shell find src -path '*/native/*')
 SERVICES := .cache/services
 SANITIZED := .cache/sanitized
 VENDORS := $(patsubst %,.cache/vendors/%/.installed,ddtrace logfire phoenix traceloop)
 FREE_THREADED := $(abspath .cache/python3.14t)
 OLD_TORCH := $(abspath .cache/torch2.5)
-CORE_TESTS := recorder.py bypass.py buffer.py onnxruntime_hook.py onnxruntime_live.py otlp_encoding.py jobs_become_spans.py failures_harm_nothing.py events.py observers.py span_caps.py baselines.py signals.py
+CORE_TESTS := recorder.py bypass.py buffer.py onnxruntime_hook.py onnxruntime_live.py otlp_encoding.py jobs_become_spans.py failures_harm_nothing.py events.py observers.py span_caps.py baselines.py signals.py torch_operators.py
 SANITIZE := -g -O1 -Wall -Wextra -Werror -fsanitize=address,undefined -fno-sanitize-recover=all
 OLDEST := PIP_CONSTRAINT=$(abspath tests/oldest.txt) VENV=.venv-oldest
 
@@ -18,7 +18,7 @@ demo: $(VENV)/.package
 	$(BIN)/otel-infer demo --verdicts
 
 test: $(VENV)/.test
-	$(BIN)/pytest --ignore=tests/services --ignore=tests/vendors $(ARGS)
+	$(BIN)/pytest --ignore=tests/services --ignore=tests/vendors --ignore=tests/optimum $(ARGS)
 
 test-python-core:
 	OTEL_INFER_CORE=python $(MAKE) test
@@ -42,9 +42,10 @@ test-sanitized: $(VENV)/.test
 test-oldest:
 	$(OLDEST) $(MAKE) test
 
-# From conda-forge, whose build for the CPU is a fraction of the size of the CUDA one.
+# From conda-forge, whose build for the CPU is a fraction of the size of the CUDA one. Optimum is
+# tested here, since it needs an older transformers.
 test-oldest-torch: $(OLD_TORCH)/.package
-	CONDA_PREFIX=$(OLD_TORCH) $(OLD_TORCH)/bin/pytest tests/test_torch.py tests/test_torch_harmless.py $(ARGS)
+	CONDA_PREFIX=$(OLD_TORCH) $(OLD_TORCH)/bin/pytest tests/test_torch*.py tests/test_huggingface*.py tests/optimum $(ARGS)
 
 test-free-threaded: $(FREE_THREADED)/.package
 	CI=true $(FREE_THREADED)/bin/pytest --noconftest tests/test_free_threading.py $(ARGS)
@@ -89,7 +90,8 @@ $(VENDORS): .cache/vendors/%/.installed: pyproject.toml | $(VENV)/.uv
 
 $(OLD_TORCH)/.package: $(PACKAGE)
 	test -d $(OLD_TORCH) || micromamba create -q -y -p $(OLD_TORCH) -c conda-forge python=3.11 pytorch-cpu=2.5 pip
-	$(OLD_TORCH)/bin/pip install --quiet --editable . pytest pytest-timeout hypothesis trustme 'transformers<4.50'
+	$(OLD_TORCH)/bin/pip install --quiet --editable . pytest pytest-timeout hypothesis trustme 'transformers<5' \
+	  'sentence-transformers==5.1.*' 'peft<0.18' 'optimum-onnx[onnxruntime]'
 	touch $@
 
 # Without grpcio, which has no wheel for it.

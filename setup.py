@@ -30,7 +30,8 @@ extensions = [
     extension("otel_infer._runtimes.torch._bypass"),
 ]
 if HAS_HOOKS:
-    extensions.append(extension("otel_infer._runtimes.onnxruntime._step_hook", "-std=c++17"))
+    hooks = ("onnxruntime._step_hook", "torch.operators._operator_hook")
+    extensions += [extension(f"otel_infer._runtimes.{hook}", "-std=c++17") for hook in hooks]
 
 # The recorder relies on the GIL, and loading it would turn that back on.
 setup(ext_modules=[] if sysconfig.get_config_var("Py_GIL_DISABLED") else extensions)

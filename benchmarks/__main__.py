@@ -16,6 +16,7 @@ GROUPS = (
     "hot_path",
     "events",
     "pytorch",
+    "generation",
     "onnx",
     "report",
     "stress",

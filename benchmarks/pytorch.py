@@ -30,7 +30,7 @@ def make_input() -> dict[str, Any]:
     return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
 
 
-def _twin(model: Any) -> Any:
+def twin(model: Any) -> Any:
     """Modules of its own over the same weights, so that rivals share the processor's caches."""
     return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
 
@@ -56,7 +56,7 @@ class _Rival:
     """A model that counts its runs, and the detailed ones, to know how many spans are due."""
 
     def __init__(self, model: Any, telemetry: oi.Telemetry | None = None) -> None:
-        self.model = _twin(model)
+        self.model = twin(model)
         self.runs = self.detailed = 0
         self.model.register_forward_hook(self._count)
         if telemetry is not None:
@@ -112,6 +112,19 @@ def _tail_latency(receiver: Receiver, model: Any) -> Result:
     return Result("PyTorch MiniLM, every module, p99 latency", traced, HAND_WRITTEN, rival, 1.15)
 
 
+def _with_operators(receiver: Receiver, model: Any) -> Result:
+    settings = {"detail": oi.Detail(keep_if_slow="auto", keep_if_failed=True, per_second=1)}
+    with Service(receiver, settings) as ours, Service(receiver) as theirs:
+        ours.call = _checked(ours.telemetry.instrument(twin(model), operators=True), model)
+        theirs.call = _checked(twin(model), model)
+        costs = alternate(ours, theirs, 9, 150)
+    receiver.expect(ours.spans + theirs.spans)
+    if ours.job_spans < 2 * _count_calls(model):  # The first run is always kept.
+        raise SystemExit("no run has its operators: the measurement is void")
+    measure = "PyTorch MiniLM, modules and operators recorded, slow and failed runs replayed"
+    return Result(measure, costs[0], HAND_WRITTEN, costs[1], 1.06)
+
+
 def _under_the_profiler(receiver: Receiver, model: Any) -> Result:
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -136,5 +149,6 @@ def results(receiver: Receiver) -> Iterator[Result]:
         for case, settings, blocks, runs, at_most in cases:
             ours, rival = _measure(receiver, model, settings, blocks, runs)
             yield Result(f"PyTorch MiniLM, {case}", ours, HAND_WRITTEN, rival, at_most=at_most)
+        yield _with_operators(receiver, model)
         yield _tail_latency(receiver, model)
         yield _under_the_profiler(receiver, model)

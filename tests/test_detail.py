@@ -19,6 +19,7 @@ def infer(clock):
     """Runs that take as long as they are told to, by moving the clock that ends them."""
 
     def run_for(telemetry, seconds, error=None, model="m"):
+        clock.advance(1)  # Runs that began together would be in no fixed order.
         with contextlib.suppress(KeyError), telemetry.run(model) as run, run.job(A):
             clock.advance(seconds)
             if error:

@@ -288,3 +288,16 @@ def test_the_instrumentor_can_be_undone(http):
     code += f"{ONNX_PROGRAM}I().uninstrument()\n{ONNX_PROGRAM}"
     python(code, env={"OTEL_INFER_OTLP_ENDPOINT": http.endpoint})
     assert tree(http.spans).count("infer tiny") == 30
+
+
+def test_two_files_of_one_name_are_not_pooled(http):
+    for folder in ("ranker", "embedder"):
+        Path(folder).mkdir()
+        reshape_model(Path(folder, "model.onnx"))
+    program = "".join(
+        ONNX_PROGRAM.replace("tiny.onnx", f"{folder}/model.onnx").replace("(30)", "(1)")
+        for folder in ("ranker", "embedder", "./ranker")
+    )
+    otel_infer_run(program, "--otlp-endpoint", http.endpoint)
+    runs = [line for line in tree(http.spans) if line.startswith("infer")]
+    assert runs == ["infer model", "infer embedder/model", "infer model"]

@@ -17,7 +17,8 @@ import pytest
 
 import otel_infer as oi
 from otel_infer import testing
-from support.needs import need, need_module
+from support.needs import need_module
+from support.pretrained import MINILM, pretrained
 from support.processes import ROOT, python
 
 try:
@@ -34,22 +35,9 @@ def _torch():
         yield
 
 
-def pretrained(kind, name):
-    transformers = need_module("transformers", "transformers")
-    try:
-        return getattr(transformers, kind).from_pretrained(name).eval()
-    except OSError as error:
-        return need(False, f"{name} from Hugging Face ({type(error).__name__})")
-
-
 @pytest.fixture(scope="module")
 def minilm():
-    return pretrained("AutoModel", "sentence-transformers/all-MiniLM-L6-v2")
-
-
-@pytest.fixture(scope="module")
-def gpt2():
-    return pretrained("AutoModelForCausalLM", "distilbert/distilgpt2")
+    return pretrained("AutoModel", MINILM)
 
 
 @pytest.fixture
@@ -108,15 +96,6 @@ def test_minilm_gives_the_calls_that_hooks_see_and_the_same_bits(captured, minil
     captured.telemetry.instrument(minilm, depth=2)(ids)
     assert "\n  encoder\n    encoder.layer.0\n    encoder.layer.1\n" in captured.tree()
     captured.telemetry.uninstrument(minilm)
-
-
-def test_generate_gives_a_run_for_each_step(captured, gpt2):
-    settings = {"inputs": torch.tensor([[464, 3290]]), "max_new_tokens": 3, "do_sample": False}
-    expected = gpt2.generate(**settings)
-    captured.telemetry.instrument(gpt2, name="gpt2", depth=1)
-    with captured.tracer.start_as_current_span("request"):
-        assert torch.equal(gpt2.generate(**settings), expected)
-    assert captured.tree() == "request" + "\n  infer gpt2\n    transformer\n    lm_head" * 3
 
 
 @pytest.mark.parametrize(("depth", "lines"), [(None, 5), (2, 5), (1, 3), (0, 1)])
@@ -291,7 +270,7 @@ def test_zero_code_traces_outermost_modules_in_eval_mode(captured, everything, m
     assert captured.spans == []
     model.eval()(x)
     model[0](x)
-    assert captured.tree() == TREE + "\ninfer Linear"
+    assert captured.tree() == TREE.replace("Sequential", "Sequential #2") + "\ninfer Linear"
     captured.clear()
     model.train()(x)
     everything()

@@ -29,6 +29,7 @@ __all__ = [
     "Run",
     "Stats",
     "Telemetry",
+    "Ticket",
     "Timer",
     "__version__",
     "configure",
@@ -45,6 +46,7 @@ if TYPE_CHECKING:
     from otel_infer._exporters.exec_time.table import ExecTimeTable
     from otel_infer._model.jobs import Job, Operation
     from otel_infer._run.backends import Backend, Timer
+    from otel_infer._run.batch import Ticket
     from otel_infer._run.events.event import Event, event_name, register_event
     from otel_infer._run.events.listener import EventListener
     from otel_infer._run.events.statistics import EventStatistics, EventSummary
@@ -62,6 +64,7 @@ else:
     # Each is loaded when first used, so a process that traces nothing pays for nothing.
     _HOMES = {
         "_run.backends": "Backend Timer",
+        "_run.batch": "Ticket",
         "_util.errors": "ConfigurationError ExecTimeError OtelInferError ProfileError",
         "_run.events.event": "Event event_name register_event",
         "_run.events.listener": "EventListener",

@@ -68,6 +68,10 @@ def named(spans, name):
     return span
 
 
+def links_of(span):
+    return [(link.trace_id.hex(), link.span_id.hex()) for link in span.raw.links]
+
+
 def tree(spans):
     """Indented names, a failed span's with its error. Checks what every trace must hold to."""
     by_id = {span.span_id: span for span in spans}

@@ -4,22 +4,28 @@ An adapter connects one runtime: it makes the runs, and has the runtime write th
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from otel_infer._adapters.model_names import ModelNames
 from otel_infer._core import core, native
 from otel_infer._delivery.backlog import Backlog
+from otel_infer._delivery.route import Route
 from otel_infer._model.request import RunRequest
 from otel_infer._run.failures import error_message
+from otel_infer._run.generation import Generation
 from otel_infer._run.recording import TimedJobs
 from otel_infer._run.run import Run, current_run
+from otel_infer._run.stage import Stage
 
 __all__ = [
     "Adapter",
+    "Generation",
     "Host",
     "Options",
     "Run",
     "RunRequest",
+    "Stage",
     "TimedJobs",
     "current_run",
     "error_message",
@@ -35,8 +41,11 @@ class Host:
     """One `Telemetry`, as an adapter sees it."""
 
     run: Callable[[RunRequest], Run]
+    route: Callable[[], Route]  # for making a `Stage`
     backlog: Backlog  # finishes runs off the inference thread, and a flush waits for it
     native_hooks: bool  # whether a hook into the runtime's private layout may be used
+    operators: bool  # the default of that option
+    names: ModelNames = field(default_factory=ModelNames)
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +55,8 @@ class Options:
     name: str | None = None
     depth: int | None = None
     synchronize: bool = False
+    operators: bool | None = None
+    automatic: bool = False  # whether zero-code mode asks, which yields to the program
 
 
 class Adapter(Protocol):

@@ -14,19 +14,32 @@ class Registration(NamedTuple):
     module: str  # named, not imported, since importing it imports the runtime
     # For an adapter with a native hook, the module whose `describe` says if it works here.
     hook_check: str | None = None
+    hook_is_for_operators: bool = False  # and so is of no use without that setting
 
     def load(self) -> Adapter:
         return cast(Adapter, importlib.import_module(self.module))
 
 
+# The first that accepts a target gets it.
 REGISTRY: Final = (
+    Registration(
+        "transformers",
+        "Hugging Face pipelines, SentenceTransformer, CrossEncoder, Optimum's ORTModel",
+        "otel_infer._runtimes.huggingface.adapter",
+    ),
     Registration(
         "onnxruntime",
         "onnxruntime.InferenceSession",
         "otel_infer._runtimes.onnxruntime.adapter",
         "otel_infer._runtimes.onnxruntime.access",
     ),
-    Registration("torch", "torch.nn.Module", "otel_infer._runtimes.torch.adapter"),
+    Registration(
+        "torch",
+        "torch.nn.Module",
+        "otel_infer._runtimes.torch.adapter",
+        "otel_infer._runtimes.torch.operators.access",
+        hook_is_for_operators=True,
+    ),
 )
 
 
@@ -40,7 +53,8 @@ def adapter_for(target: object) -> Adapter:
         except Exception as error:
             pass_on_interruption()
             broken = error
-    supported = " and ".join(entry.takes for entry in REGISTRY)
+    *some, last = (entry.takes for entry in REGISTRY)
+    supported = f"{', '.join(some)} and {last}"
     raise TypeError(
         f"cannot instrument a {type(target).__qualname__}: supported are {supported}"
     ) from broken

@@ -65,7 +65,7 @@ def _state_of(entry: Registration, settings: Settings) -> str:
     if importlib.util.find_spec(entry.runtime) is None:
         return "not installed"
     try:
-        if entry.hook_check is None:
+        if entry.hook_check is None or (entry.hook_is_for_operators and not settings.operators):
             return importlib.metadata.version(entry.runtime)  # Importing it can take seconds.
         return str(importlib.import_module(entry.hook_check).describe(settings.native_hooks))
     except Exception as error:

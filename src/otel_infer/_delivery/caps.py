@@ -9,6 +9,13 @@ from typing import Final
 from otel_infer._model.records import NO_PARENT, Entry, Record
 
 _TRACES_REMEMBERED: Final = 8192
+# How full a trace may be for more of each kind, within a stage. Routine runs come in thousands, and
+# slow ones in hundreds on a busy machine. Both must leave room for a slower one that comes last.
+ROUTINE_JOBS: Final = 0.4
+SLOW_JOBS: Final = 0.55
+ROUTINE_SPANS: Final = 0.8
+SLOW_SPANS: Final = 0.85
+NOTABLE_JOBS: Final = 0.95  # of the first runs, failed ones, and the slowest so far
 
 
 @dataclass(slots=True)
@@ -16,6 +23,7 @@ class Grant:
     """How many job spans the caps have promised one run."""
 
     spans: int = 0
+    share: float = 1.0  # of the trace's cap, that it may fill
 
 
 class SpanCaps:
@@ -34,7 +42,8 @@ class SpanCaps:
         """Raise a run's grant toward `wanted` job spans."""
         with self._lock:
             used = self._used.pop(trace_id, 0)
-            more = max(0, min(min(wanted, self._per_run) - grant.spans, self._per_trace - used))
+            room = int(self._per_trace * grant.share) - used
+            more = max(0, min(min(wanted, self._per_run) - grant.spans, room))
             grant.spans += more
             self._used[trace_id] = used + more
             if len(self._used) > _TRACES_REMEMBERED:

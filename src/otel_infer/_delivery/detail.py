@@ -112,6 +112,7 @@ class DetailPolicy:
         self._detail = detail
         self.looks_back = detail.keep_if_slow is not None or bool(detail.keep_if_failed)
         self._ratio = float(not self.looks_back) if detail.ratio is None else detail.ratio
+        self.picks_every_run = self._ratio >= 1 and detail.per_second is None
         self.after_fork()
 
     def after_fork(self) -> None:

@@ -1,7 +1,7 @@
 """The way that runs take: where a span comes from, who gets job spans, and where records go."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -12,6 +12,7 @@ from otel_infer._delivery.caps import Grant, SpanCaps
 from otel_infer._delivery.channel import Channel
 from otel_infer._delivery.detail import EVERY_RUN, DetailPolicy
 from otel_infer._delivery.misuse import MisuseCounter
+from otel_infer._model.jobs import Job
 from otel_infer._model.limits import Limits
 from otel_infer._model.records import Record
 from otel_infer._model.request import RunRequest
@@ -45,8 +46,11 @@ class Route:
     every: list[Channel] = field(default_factory=list)  # take all runs
     misuse: MisuseCounter = field(default_factory=MisuseCounter)
     judge: Judge | None = None
-    # From the request, the duration, the type of any error, and the cause if it was slow.
-    measure_run: Callable[[RunRequest, int, str | None, str | None], None] | None = None
+    # From the request, the kind of step, the duration, the type of any error, and any cause.
+    measure_run: Callable[[RunRequest, str | None, int, str | None, str | None], None] | None = None
+    # From the attributes, the time to the first token, and the time for each later one.
+    measure_generation: Callable[[Mapping[str, str], int, float | None], None] | None = None
+    rename_jobs: Callable[[Sequence[Job]], Sequence[Job]] | None = None
 
     @property
     def resource(self) -> "Resource":
@@ -65,6 +69,7 @@ class Route:
     def run_ended(
         self,
         request: RunRequest,
+        step: str | None,
         duration_ns: int,
         error_type: str | None,
         cause: str | None,
@@ -76,7 +81,7 @@ class Route:
         if request.is_load:
             return False
         if self.measure_run is not None:
-            self.measure_run(request, duration_ns, error_type, cause)
+            self.measure_run(request, step, duration_ns, error_type, cause)
         if not self.policy.looks_back or (slowed and not tentative):
             return False
         return self.policy.keeps(
@@ -94,6 +99,14 @@ class Route:
             self.caps.grant(context.trace_id, grant, wanted)
         else:
             grant.spans = sys.maxsize
+
+    def take_span(self, parent: trace.SpanContext, share: float) -> bool:
+        """Count one span within a stage, if the trace is less full than `share` of its cap."""
+        if not parent.trace_flags.sampled:
+            return True
+        grant = Grant(share=share)
+        self.caps.grant(parent.trace_id, grant, 1)
+        return bool(grant.spans)
 
     def wants_record(self, detailed: bool, sampled: bool) -> bool:
         if self.every or (detailed and self.local):

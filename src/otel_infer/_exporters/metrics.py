@@ -20,7 +20,14 @@ from otel_infer._version import __version__
 
 # From 100 µs to a minute. The default buckets are meant for milliseconds, and start at 5.
 _BUCKETS: Final = (*(m * 10.0**e for e in range(-4, 1) for m in (1, 2.5, 5)), 10.0, 25.0, 60.0)
+# As OpenTelemetry's conventions for generative AI give them.
+_FIRST_TOKEN_BUCKETS: Final = (
+    *(0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1),
+    *(0.25, 0.5, 0.75, 1.0, 2.5, 5.0, 7.5, 10.0),
+)
+_TOKEN_BUCKETS: Final = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1.0, 2.5)
 _MOST_SERIES: Final = 500
+_GENERATION_KEYS: Final = (names.GEN_AI_OPERATION, names.GEN_AI_PROVIDER, names.GEN_AI_MODEL)
 _OTHER: Final = "_OTHER"
 
 
@@ -92,7 +99,9 @@ class Instruments:
         # A provider that can be configured again moves only the meters and instruments still held.
         self._meter = meter = provider.get_meter(names.SCOPE_NAME, __version__)
         self.span_totals = SpanTotals()
-        self._runs = _Series(names.MODEL_NAME, names.RUNTIME_NAME, names.ERROR_TYPE)
+        self._runs = _Series(
+            names.MODEL_NAME, names.RUNTIME_NAME, names.STEP_KIND, names.ERROR_TYPE
+        )
         self._operations = _Series(names.MODEL_NAME, names.BACKEND, names.OPERATION_TYPE)
         self._duration = meter.create_histogram(
             "infer.run.duration",
@@ -109,6 +118,19 @@ class Instruments:
         self._count = meter.create_counter(
             "infer.operation.count", "{job}", "Jobs in detailed runs."
         )
+        self._generations = _Series(*_GENERATION_KEYS)
+        self._first_token = meter.create_histogram(
+            "gen_ai.server.time_to_first_token",
+            "s",
+            "How long successful generations took to give their first token.",
+            explicit_bucket_boundaries_advisory=_FIRST_TOKEN_BUCKETS,
+        )
+        self._token = meter.create_histogram(
+            "gen_ai.server.time_per_output_token",
+            "s",
+            "How long successful generations took for each token after the first.",
+            explicit_bucket_boundaries_advisory=_TOKEN_BUCKETS,
+        )
         self._exported = meter.create_observable_counter(
             "infer.spans.exported", [lambda _: self._observe("exported")], "{span}"
         )
@@ -117,15 +139,28 @@ class Instruments:
         )
 
     def measure_run(
-        self, request: RunRequest, duration_ns: int, error_type: str | None, cause: str | None
+        self,
+        request: RunRequest,
+        step: str | None,
+        duration_ns: int,
+        error_type: str | None,
+        cause: str | None,
     ) -> None:
         runtime = request.described.attributes.get(names.RUNTIME_NAME)
-        attributes = self._runs.of(request.model, runtime, error_type)
+        attributes = self._runs.of(request.model, runtime, step, error_type)
         self._duration.record(duration_ns / 1e9, attributes)
         if error_type is not None:
             self._failures.add(1, attributes)
         if cause is not None:
             self._slow.add(1, self._causes.of(request.model, cause))
+
+    def measure_generation(
+        self, described: Mapping[str, str], first_token_ns: int, token_ns: float | None
+    ) -> None:
+        attributes = self._generations.of(*(described[key] for key in _GENERATION_KEYS))
+        self._first_token.record(first_token_ns / 1e9, attributes)
+        if token_ns is not None:
+            self._token.record(token_ns / 1e9, attributes)
 
     def measure_jobs(self, series: tuple[str, str, str], count: int, nanoseconds: int) -> None:
         attributes = self._operations.of(*series)

@@ -156,15 +156,15 @@ class SummaryExporter(Exporter):
     def unflushed(self) -> bool:
         return self._table.unflushed
 
-    def span_count(self, record: Record) -> int:
-        return 1
-
     def lost_count(self, record: Record) -> int:
         return 0
 
+    def span_count(self, record: Record) -> int:
+        return int(bool(record.model))
+
     def export(self, records: Iterable[Record], delivery: Delivery) -> None:
         for record in records:
-            if self._table.add(record):
+            if record.model and self._table.add(record):
                 delivery.delivered(1)
 
     def flush(self, timeout: float) -> None:

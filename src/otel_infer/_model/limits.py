@@ -49,7 +49,7 @@ NO_LIMITS = Limits(None, None, None, None, None)
 
 
 def _rank(key: str) -> int:
-    """Ours are kept before the user's, except for the vitals, which a verdict's sentence sums up."""
+    """Ours are kept before the user's, except the vitals, which a verdict's sentence sums up."""
     return 2 if key.startswith(_VITALS) else int(not key.startswith(_OURS))
 
 

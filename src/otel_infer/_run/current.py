@@ -10,19 +10,23 @@ from otel_infer._model.records import Annotations
 from otel_infer._run.recording import Recording
 
 
-class OpenRun(Protocol):
-    detailed: bool
-    takes_jobs: bool
+class OpenSpan(Protocol):
     wall_offset_ns: int
     _route: Route
     _span_context: trace.SpanContext
-    tentative: bool
     _finished: bool
 
     @property
     def span(self) -> trace.Span: ...
 
     def _own_annotations(self) -> Annotations: ...
+
+
+class OpenRun(OpenSpan, Protocol):
+    detailed: bool
+    takes_jobs: bool
+    tentative: bool
+
     def _record_jobs(self) -> Recording: ...
 
 

@@ -11,7 +11,7 @@ from opentelemetry.trace import Link, Span, SpanContext, Status, StatusCode
 from otel_infer._model.ids import job_span_id
 from otel_infer._model.limits import is_full
 from otel_infer._model.records import Annotations, SpanEvent
-from otel_infer._run.current import OpenRun
+from otel_infer._run.current import OpenRun, OpenSpan
 from otel_infer._run.failures import exception_attributes
 from otel_infer._util.log import warn
 from otel_infer._util.text import encodable
@@ -34,7 +34,7 @@ def _never_raising(method: Callable[P, None]) -> Callable[P, None]:
 class _OwnSpan(Span):
     """Changes go to `_target()`. It ends with its `with` block, and then ignores them."""
 
-    _run: OpenRun
+    _run: OpenSpan
 
     def _target(self) -> Annotations:
         raise NotImplementedError
@@ -100,9 +100,9 @@ class _OwnSpan(Span):
 
 
 class RunSpan(_OwnSpan):
-    """A run's span where the application has no provider."""
+    """The span of a run, or of a stage, where the application has no provider."""
 
-    def __init__(self, run: OpenRun) -> None:
+    def __init__(self, run: OpenSpan) -> None:
         self._run = run
 
     def _target(self) -> Annotations:
@@ -117,6 +117,8 @@ class RunSpan(_OwnSpan):
 
 class JobSpan(_OwnSpan):
     """What code inside `run.job()` finds current. It stores nothing until it is used."""
+
+    _run: OpenRun
 
     def __init__(self, run: OpenRun, index: int) -> None:
         self._run = run

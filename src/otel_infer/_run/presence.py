@@ -18,9 +18,11 @@ class Presence:
 
     __slots__ = ("_inside", "_outside", "_token")
 
-    def __init__(self, span: trace.Span, outside: Context) -> None:
+    def __init__(self, span: trace.Span, outside: Context, base: Context | None = None) -> None:
+        """All but the span is as in `base`, or else as it is `outside`."""
         self._outside = outside
-        self._inside: Context | None = trace.set_span_in_context(span, outside)
+        base = outside if base is None else base
+        self._inside: Context | None = trace.set_span_in_context(span, base)
         self._token: Any = None
 
     def enter(self) -> None:

@@ -1,8 +1,9 @@
 """The jobs and events of one run, from the recorder to their part of the record."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from operator import attrgetter
+from types import MappingProxyType
 from typing import Any, Final, NamedTuple
 
 from opentelemetry.trace import SpanContext
@@ -33,7 +34,7 @@ class TimedJobs(NamedTuple):
     jobs: tuple[Job, ...]
     entries: bytes
     threads: tuple[Thread, ...]
-    failed: Collection[int] = ()
+    failures: Mapping[int, BaseException] = MappingProxyType({})
     dropped: int = 0
 
 
@@ -44,6 +45,7 @@ class Recording:
         self,
         route: Route,
         context: SpanContext,
+        grant: Grant,
         draws_events: bool,
         backends: Mapping[str, Backend],
         notify: Callable[..., None] | None,
@@ -58,7 +60,7 @@ class Recording:
         self._context = context
         self._backends = backends
         self._notify = notify
-        self._grant = Grant()
+        self._grant = grant
         self._annotations: dict[int, Annotations] = {}
         self._clocks: dict[int, DeviceClock] = {}
         self._device_ns: dict[int, int] = {}
@@ -127,12 +129,11 @@ class Recording:
         self.ended(index, error)
         return True
 
-    def add_all(self, timed: TimedJobs, error: BaseException | None) -> None:
+    def add_all(self, timed: TimedJobs) -> None:
         first, count = self.recorder.extend(timed.jobs, timed.entries, timed.threads, timed.dropped)
-        failed = set(timed.failed)
-        for at in range(count) if self._notify else failed:
+        for at in range(count) if self._notify else timed.failures:
             if at < count:
-                self.ended(first + at, error if at in failed else None)
+                self.ended(first + at, timed.failures.get(at))
 
     def ended(self, index: int, error: BaseException | None) -> None:
         """Mark an entry that failed, and tell the observers of any."""

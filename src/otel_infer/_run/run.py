@@ -1,4 +1,4 @@
-"""One execution of a model: its span, its clock and its jobs.
+"""One execution of a model: its clock, its jobs and its verdict.
 
 A model leaves the processor's caches cold, so each line here costs many times its usual. A run
 without jobs should reach as few as it can.
@@ -8,7 +8,6 @@ goes on from where it was cut short.
 """
 
 import operator
-import time
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import Token
 from numbers import Real
@@ -19,12 +18,14 @@ from opentelemetry import context as context_api
 from opentelemetry import trace
 
 from otel_infer._core import core
+from otel_infer._delivery import caps
+from otel_infer._delivery.caps import Grant
 from otel_infer._delivery.channel import Channel
 from otel_infer._delivery.route import Route
 from otel_infer._model import attributes as names
 from otel_infer._model import ids
 from otel_infer._model.jobs import Job
-from otel_infer._model.records import Annotations, Record, annotations_of_span
+from otel_infer._model.records import Annotations
 from otel_infer._model.request import RunRequest
 from otel_infer._model.shapes import NamedShapes, input_shapes
 from otel_infer._run import failures
@@ -33,13 +34,13 @@ from otel_infer._run.current import current
 from otel_infer._run.events.event import FORWARD, LOAD
 from otel_infer._run.job_scope import JobScope
 from otel_infer._run.outcome import Outcome
-from otel_infer._run.own_spans import RunSpan
 from otel_infer._run.presence import Presence, restore
 from otel_infer._run.recording import Recording, TimedJobs
+from otel_infer._run.spanned import Spanned
+from otel_infer._run.stage import Ended, Place, Stage, stage_around
 from otel_infer._util.interrupts import pass_on_interruption
 from otel_infer._util.log import warn
 from otel_infer._util.memory import resident_bytes
-from otel_infer._util.threads import current_thread
 from otel_infer._verdict.causes import Verdict
 from otel_infer._verdict.judge import KEEPS_JOB_BASELINES, Watch
 
@@ -50,7 +51,7 @@ def _ignore(job: Job, /) -> None:
     pass
 
 
-class Run:
+class Run(Spanned):
     """A context manager, made by `Telemetry.run`. No tracing fault is raised from its methods.
 
     `begin(job)` and `end(job)` time a job in a hot loop. The job is a child of the innermost one
@@ -61,46 +62,37 @@ class Run:
     """
 
     __slots__ = [
-        "__dict__",
-        "__weakref__",
-        "_annotations",
         "_backends",
-        "_context",
         "_entered",
         "_find_route",
-        "_finished",
         "_gauge",
         "_judged",
-        "_name",
         "_observers",
-        "_parent",
         "_presence",
-        "_process",
         "_reached",
         "_recorder",
-        "_route",
         "_running",
-        "_sampled",
         "_slowed",
-        "_span",
-        "_span_context",
-        "_span_ended",
         "_token",
         "_verdict",
         "_watch",
         "begin",
-        "detailed",
         "end",
-        "end_ns",
         "model",
         "request",
         "shapes",
-        "start_ns",
         "takes_jobs",
+        "target",
         "tentative",
-        "thread",
-        "wall_offset_ns",
     ]
+    # Few runs have these.
+    _within: tuple[Stage, Place] | None = None
+    _grant: Grant | None = None
+    _is_withheld = False
+    # For an adapter to set. Both are called as a run finishes: the first if anyone wants its jobs,
+    # and the second with those that become spans, which may be none.
+    late_jobs: Callable[[], TimedJobs] | None = None
+    describe_jobs: Callable[[Sequence[Job]], Sequence[Job]] | None = None
 
     def __init__(
         self,
@@ -113,33 +105,26 @@ class Run:
         self.request = request
         self.begin: Callable[[Job], None] = _ignore
         self.end: Callable[[Job], None] = _ignore
-        self.detailed = False  # whether its jobs become spans; it turns true if the run is kept
+        self.detailed = False  # It turns true if the run is kept.
         self.tentative = False  # whether its jobs are recorded in case it is slow, or fails
         self.takes_jobs = False  # whether anyone may want its jobs
         self.shapes: NamedShapes | None = None  # of its inputs. Set it before the run stops.
         self.start_ns = self.end_ns = self.wall_offset_ns = self._entered = 0
+        self.target = 0  # the id of what is run, by which a generation knows its steps
         self._gauge: core.Gauge | None = None
         self._watch: Watch | None = None
         self._verdict: Verdict | None = None
-        self._span: trace.Span = trace.INVALID_SPAN
+        self._span = trace.INVALID_SPAN
         self._recorder: core.Recorder | None = None  # The C core reads it when an event ends.
         self._presence: Presence | None = None
         self._token: Token[Any] | None = None
         self._running = self._judged = self._slowed = self._span_ended = False
-        self._finished = True  # also before it is prepared, and if it cannot be
+        self._finished = True
         self._reached: dict[Channel, bool] | None = None  # from `prepare` until it is handed on
         self._find_route = find_route
         self._observers = observers
         self._backends = backends
-        # Kept even for a span that the sampler drops, since the files show that run too.
         self._annotations = request.described
-
-    @property
-    def span(self) -> trace.Span:
-        """The run's own span, an ordinary one."""
-        if self._finished and self.start_ns and self._route.tracer is None:
-            return trace.NonRecordingSpan(self._span_context)
-        return self._span
 
     def __enter__(self) -> Self:
         self._entered += 1
@@ -219,13 +204,19 @@ class Run:
     def prepare(self) -> None:
         """Make the run's span current, and settle whether its jobs are recorded."""
         try:
-            self._route = route = self._find_route()
-            self._process, self.thread = ids.process_mark, current_thread()
+            route, stage = self._find_route(), stage_around()
+            name = ("load " if self.request.is_load else "infer ") + self.model
             if self.request.memory:
                 self._own_annotations().attributes[names.MEMORY_BEFORE] = resident_bytes()
-            self._open_span(route)
+            now_ns = self._place(route, name, context_api.get_current(), stage or current.get())
+            if stage is None or self.request.is_load:
+                self._start_span(now_ns)
+            else:
+                self._start_within(stage, now_ns)
             self._running, self._finished, self._reached = True, False, {}
-            wanted = route.wants_jobs(self.request, self._sampled)
+            for link in self._within[1].links if self._within else ():
+                self._span.add_link(link)
+            wanted = route.wants_jobs(self.request, self._sampled or self._is_withheld)
             self.detailed, self.tentative = wanted is True, wanted is None
             self.takes_jobs = wanted is not False or bool(self._observers)
             if route.judge is not None and not self.request.is_load:
@@ -240,43 +231,29 @@ class Run:
         except Exception:
             warn(_UNTRACED, self.model, traceback=True)
 
-    def _open_span(self, route: Route) -> None:
-        self._context = context = context_api.get_current()
-        parent = trace.get_current_span(context).get_span_context() if context else None
-        self._parent = parent = parent if parent is not None and parent.is_valid else None
-        self._name = ("load " if self.request.is_load else "infer ") + self.model
-        # Reading the wall clock first keeps the run inside a parent timed by that clock.
-        wall_ns, now_ns, outer = time.time_ns(), time.monotonic_ns(), current.get()
-        self.wall_offset_ns = (
-            wall_ns - now_ns if outer is None or outer._finished else outer.wall_offset_ns
-        )
-        if route.new_span_context is not None:
-            own = route.new_span_context(self._name, context, parent)
-            self._span = RunSpan(self)
-        else:
-            own = self._start_providers_span(now_ns + self.wall_offset_ns)
-        self._span_context = own
-        self._sampled: bool = own.trace_flags.sampled
-        self.start_ns = self.end_ns = now_ns
+    def _start_within(self, stage: Stage, now_ns: int) -> None:
+        place, parent = stage.admit(self.target), self._parent
+        self._within = stage, place
+        self._own_annotations().attributes.update(place.attributes)
+        share = caps.ROUTINE_SPANS if place.is_routine else 1.0
+        if parent is not None and not self._route.take_span(parent, share) and place.is_routine:
+            self._is_withheld, self._grant = True, Grant(share=0)
+            self._withhold_span(parent, now_ns)
+            return
+        self._grant = Grant(share=caps.ROUTINE_JOBS if place.is_routine else caps.NOTABLE_JOBS)
+        self._start_span(now_ns)
 
-    def _start_providers_span(self, start_unix_ns: int) -> trace.SpanContext:
-        parent = self._parent or trace.INVALID_SPAN_CONTEXT
-        try:
-            self._span = cast(trace.Tracer, self._route.tracer).start_span(
-                self._name,
-                self._context,
-                attributes=dict(self._annotations.attributes),
-                start_time=start_unix_ns,
-            )
-        except Exception:
-            warn("the tracer provider could not start a run's span", traceback=True)
-            self._span = trace.NonRecordingSpan(parent)
-        own = self._span.get_span_context()
-        if own.span_id in (0, parent.span_id):
-            # A no-op provider makes no ids, and the Chrome trace still needs them.
-            trace_id = parent.trace_id or ids.new_trace_id()
-            return trace.SpanContext(trace_id, ids.new_span_id(), is_remote=False)
-        return own
+    def _make_notable(self, stage: Stage, failed: bool) -> None:
+        """A slow or failed run in a stage gets the room that the routine ones have left."""
+        found = self._verdict.of_run if self._verdict else {}
+        is_worst = failed or stage.is_among_slowest(found.get(names.SLOW_EXCESS_NS, 0))
+        spans, jobs = (1.0, caps.NOTABLE_JOBS) if is_worst else (caps.SLOW_SPANS, caps.SLOW_JOBS)
+        if self._is_withheld and self._parent and self._route.take_span(self._parent, spans):
+            end_ns, self._is_withheld = self.end_ns, False
+            self._start_span(self.start_ns)
+            self.end_ns = end_ns
+        if self._grant is not None and not self._is_withheld:
+            self._grant.share = max(self._grant.share, jobs)
 
     def start(self) -> None:
         """Start the clock, so that making the span is no part of the run's time."""
@@ -316,17 +293,22 @@ class Run:
         request, duration_ns = self.request, self.end_ns - self.start_ns
         if request.memory:
             self.set_attribute(names.MEMORY_AFTER, resident_bytes())
-        kind = None if error is None else self._mark_failed(error)
         # Only a model that has jobs on an asynchronous backend is slowed by waiting for it.
         detail_slows = request.detail_slows or bool(
             self._backends and self._recorder and self._record_jobs().has_jobs_on(self._backends)
         )
         slowed = self._slowed or (self.detailed and detail_slows)
-        cause = self._give_verdict(gauge, cpu_ns, slowed, failed=error is not None)
+        step = self._within[1].step if self._within else None
+        cause = self._give_verdict(gauge, cpu_ns, step, slowed, failed=error is not None)
+        if self._within and (cause or error is not None):
+            self._make_notable(self._within[0], failed=error is not None)
+        kind = None if error is None else self._mark_failed(error)
         if self._route.run_ended(
-            request, duration_ns, kind, cause, self.tentative, slowed, detail_slows
+            request, step, duration_ns, kind, cause, self.tentative, slowed, detail_slows
         ):
             self.detailed = True
+        if self._within:
+            self._tell(*self._within, failed=error is not None)
         self.takes_jobs = self.takes_jobs and (self.detailed or self._recorder is not None)
         if request.is_load and error is None and self._route.judge is not None:
             self._route.judge.baseline(self.model).is_cold = True
@@ -336,8 +318,15 @@ class Run:
         if self._observers:
             self._notify("on_run_end", Outcome(self.start_ns, self.end_ns, error))
 
+    def _tell(self, stage: Stage, place: Place, failed: bool) -> None:
+        found = self._verdict.of_run if self._verdict else {}
+        verdict = {key: value for key, value in found.items() if key.startswith(names.SLOW_PREFIX)}
+        context = None if self._is_withheld else self._span_context
+        times = self.start_ns, self.end_ns
+        stage.hear(Ended(self.model, place, context, *times, self.detailed, failed, verdict))
+
     def _give_verdict(
-        self, gauge: core.Gauge, cpu_ns: int | None, slowed: bool, failed: bool
+        self, gauge: core.Gauge, cpu_ns: int | None, step: str | None, slowed: bool, failed: bool
     ) -> str | None:
         """Returns the cause, if the run was slow."""
         watch, self._watch = self._watch, None  # It holds the runtime's buffer.
@@ -347,23 +336,15 @@ class Run:
         try:
             if shapes := self.shapes and input_shapes(self.shapes):
                 found[names.INPUT_SHAPES] = shapes.text
-            self._verdict = watch.verdict(gauge, shapes or None, self._recorder, slowed, failed)
+            self._verdict = watch.verdict(
+                gauge, shapes or None, self._recorder, step, slowed, failed
+            )
         except Exception:
             warn("a run of %r could not be judged", self.model, traceback=True)
         if self._verdict is not None:
             found |= self._verdict.of_run
         self._set_attributes(found)
         return found.get(names.SLOW_CAUSE)
-
-    def _mark_failed(self, error: BaseException) -> str:
-        kind, with_message = failures.error_type(error), self._route.error_messages
-        status = self._own_annotations().status = failures.error_status(error, with_message)
-        self._span.set_status(status)
-        self.set_attribute(names.ERROR_TYPE, kind)
-        if self._span.is_recording():
-            described = failures.exception_attributes(error, with_message)
-            self._span.add_event("exception", described, self.end_ns + self.wall_offset_ns)
-        return kind
 
     def finish(self) -> None:
         """End the span and hand on the record. Any thread may do this, once the run has stopped."""
@@ -376,66 +357,37 @@ class Run:
         try:
             if self.detailed or self._recorder is not None:
                 recording = self._record_jobs()
+                late_jobs = self.__dict__.pop("late_jobs", None)
+                if late_jobs is not None and (self.detailed or self._observers):
+                    recording.add_all(late_jobs())
                 attributes, jobs = recording.finish(self.start_ns, self.end_ns, self.detailed)
                 self._set_attributes(attributes)
+                if describe_jobs := self.__dict__.pop("describe_jobs", None):
+                    described = describe_jobs(jobs.get("jobs", ()))
+                    jobs |= {"jobs": described} if jobs else {}
                 if jobs:
                     self._settle_detail(jobs)
         except Exception:
             warn(_UNTRACED, self.model, traceback=True)
         try:
-            if route.tracer is None:
-                self._span = trace.INVALID_SPAN  # Ours refers back to us.
-            elif not self._span_ended:
-                self._span.end(self.end_ns + self.wall_offset_ns)
-                self._span_ended = True
+            self._end_span()
             if route.wants_record(self.detailed, self._sampled):
-                route.submit(self._as_record(jobs), self._sampled, reached)
+                record = self._as_record(self.model, self.request.is_load, jobs)
+                route.submit(record, self._sampled, reached)
         except Exception:
             warn(_UNTRACED, self.model, traceback=True)
         self._reached = None
 
     def _settle_detail(self, jobs: dict[str, Any]) -> None:
+        if self._route.rename_jobs is not None:
+            jobs["jobs"] = self._route.rename_jobs(jobs["jobs"])
         self._route.policy.charge(self.model, len(jobs["jobs"]), kept=self.tentative)
         for index, attributes in self._verdict.of_jobs.items() if self._verdict else ():
             if index < len(jobs["jobs"]):
                 jobs["annotations"].setdefault(index, Annotations()).attributes.update(attributes)
 
-    def _as_record(self, jobs: dict[str, Any]) -> Record:
-        route, run, context = self._route, self._annotations, None
-        if route.tracer is not None:
-            run = annotations_of_span(self._span) or run
-            # Without the request's span, which a waiting record must not keep alive.
-            context = trace.set_span_in_context(trace.INVALID_SPAN, self._context)
-        return Record(
-            run.name or self._name,
-            self.model,
-            self._span_context,
-            self._parent,
-            route.resource,
-            self.thread,
-            self.start_ns,
-            self.end_ns,
-            self.wall_offset_ns,
-            run,
-            self.request.is_load,
-            self.detailed,
-            route.tracer is None,
-            context,
-            **jobs,
-        )
-
-    def set_attribute(self, key: str, value: Any) -> None:
-        """Set an attribute of ours, which needs no cleaning."""
-        self._set_attributes({key: value})
-
-    def _set_attributes(self, attributes: dict[str, Any]) -> None:
-        if self.start_ns and attributes:
-            self._own_annotations().attributes.update(attributes)
-            if self._route.tracer is not None and not self._span_ended:
-                self._span.set_attributes(attributes)
-
     def set_job_attribute(self, job: Job, key: str, value: Any) -> None:
-        """The same, on a job that `begin` has left open."""
+        """Set an attribute of ours on a job that `begin` has left open."""
         if self.takes_jobs and (index := self._record_jobs().recorder.find(job)) >= 0:
             self._record_jobs().annotations_of(index).attributes[key] = value
 
@@ -444,22 +396,16 @@ class Run:
         self._slowed = True
         self.set_attribute(names.PROFILED, True)
 
-    def watch_buffer(self, buffer: object, name_of: Callable[[int], str]) -> None:
+    def watch_buffer(self, buffer: object, name_of: Callable[[int], str], needs_gil: bool) -> None:
         """Say which native buffer holds the run's jobs, for its baseline and its verdict."""
         if self._watch is not None:
             self._watch.buffer, self._watch.name_of = buffer, name_of
+            self._watch.needs_gil = needs_gil
 
-    def add_jobs(self, timed: TimedJobs, error: BaseException | None) -> None:
-        """Add a run's jobs all at once. Those that failed did so with `error`."""
+    def add_jobs(self, timed: TimedJobs) -> None:
+        """Add a run's jobs all at once."""
         if self.takes_jobs:
-            self._record_jobs().add_all(timed, error)
-
-    def _own_annotations(self) -> Annotations:
-        """For changing. Shared ones are copied first, perhaps by two threads at once."""
-        if self._annotations.shared:
-            own = Annotations(dict(self.request.described.attributes))
-            self._annotations = self.__dict__.setdefault("_copied", own)
-        return self._annotations
+            self._record_jobs().add_all(timed)
 
     def _record_jobs(self) -> Recording:
         """Made when first needed, perhaps by two threads at once."""
@@ -469,7 +415,8 @@ class Run:
             notify = self._notify if self._observers else None
             # Synchronising would slow any but a detailed run for nothing.
             backends = self._backends if self.detailed else {}
-            made = Recording(self._route, self._span_context, draws, backends, notify)
+            grant = self._grant or Grant()
+            made = Recording(self._route, self._span_context, grant, draws, backends, notify)
             recording = self.__dict__.setdefault("_recording", made)
             self._recorder = recording.recorder
         return recording

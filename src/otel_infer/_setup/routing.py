@@ -9,7 +9,9 @@ from opentelemetry import trace
 from otel_infer._delivery.channel import Channel
 from otel_infer._delivery.detail import BUDGETED, DetailPolicy
 from otel_infer._delivery.route import Route
+from otel_infer._exporters.prepared import Prepared
 from otel_infer._model import attributes as names
+from otel_infer._model.short_names import with_short_name
 from otel_infer._setup.destinations import Destinations
 from otel_infer._setup.settings import Settings
 from otel_infer._util import environment as env
@@ -90,6 +92,7 @@ def route_through(
         before,
         error_messages=settings.error_messages,
         draws_events=settings.chrome_trace is not None,
+        rename_jobs=Prepared(with_short_name).of if settings.short_names else None,
         provider=private or (provider if hasattr(provider, "resource") else sdk),
         tracer=tracer,
         new_span_context=None if private is None else private.new_span_context,

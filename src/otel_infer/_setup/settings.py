@@ -33,6 +33,8 @@ class Settings:
     max_spans_per_run: int = 5000
     max_spans_per_trace: int = 8000  # under Tempo's 5 MB, at up to 600 bytes each
     error_messages: bool = True
+    short_names: bool = False
+    operators: bool = False  # for a PyTorch module that is instrumented without saying
     native_hooks: bool = field(default_factory=lambda: _native_hooks(env.Sources()))
     flush_at_exit: bool = False  # only for `otel-infer run`, which is itself the request to write
     disabled: bool = False
@@ -119,6 +121,8 @@ def read_settings(
             "max_spans_per_trace", env.positive_integer, usual.max_spans_per_trace
         ),
         error_messages=pick("error_messages", env.boolean, True),
+        short_names=pick("short_names", env.boolean, False),
+        operators=pick("operators", env.boolean, False),
         native_hooks=_native_hooks(sources),
     )
     named: dict[Path, str] = {}

@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Final, Self, TypeVar
 
 from opentelemetry import context as context_api
@@ -23,6 +24,7 @@ from otel_infer._model.records import Annotations
 from otel_infer._model.request import RunRequest
 from otel_infer._model.shapes import checked_shapes
 from otel_infer._run.backends import Backend
+from otel_infer._run.batch import Batch, Ticket, new_ticket
 from otel_infer._run.observer import ExecutionObserver
 from otel_infer._run.run import Run
 from otel_infer._setup.destinations import LONGEST_WAIT_SECONDS, Destinations
@@ -60,6 +62,7 @@ def configure(
     max_spans_per_run: int | None = None,
     max_spans_per_trace: int | None = None,
     error_messages: bool | None = None,
+    short_names: bool | None = None,
 ) -> "Telemetry":
     """Set up tracing. Arguments beat environment variables, which beat defaults.
 
@@ -105,7 +108,13 @@ class Telemetry:
         self._destinations = Destinations(settings, limits_of(provider))
         if open_files:
             self._destinations.open_files(settings)
-        self._host = Host(self._adapter_run, self._destinations.backlog, settings.native_hooks)
+        self._host = Host(
+            self._adapter_run,
+            self._adapter_route,
+            self._destinations.backlog,
+            settings.native_hooks,
+            settings.operators,
+        )
 
         caps = SpanCaps(settings.max_spans_per_run, settings.max_spans_per_trace)
         # Making a resource imports thread pools, and a provider that is older than that import
@@ -150,6 +159,17 @@ class Telemetry:
         request = self._request(model, runtime, attributes, is_load=True, memory=True)
         return Run(request, self._current_route, (), self._backends)
 
+    def ticket(self) -> Ticket:
+        """Call it in a request, as it joins a batcher's queue, and queue the ticket with it."""
+        return new_ticket()
+
+    def batch(self, tickets: Iterable[Ticket]) -> AbstractContextManager[object]:
+        """A context manager for the batcher, around its call of the model.
+
+        The batch is a trace of its own, and each ticket's request gets a span that links to it.
+        """
+        return Batch(tickets, self._adapter_route)
+
     def instrument(
         self,
         target: Model,
@@ -157,17 +177,19 @@ class Telemetry:
         name: str | None = None,
         depth: int | None = None,
         synchronize: bool = False,
+        operators: bool | None = None,
     ) -> Model:
-        """Trace an ONNX Runtime session or a PyTorch module. Returns the object to call.
+        """Trace an ONNX Runtime session, a PyTorch module, or a Hugging Face object with either.
 
-        For a module, `depth` limits how far down submodules become jobs, and `synchronize` waits
-        for the GPU around each job of a detailed run. Instrumenting again replaces the settings.
+        Returns the object to call. For a module, `depth` limits how far down submodules become
+        jobs, `operators` adds PyTorch's operators beneath them, and `synchronize` waits for the GPU
+        around each job of a detailed run. Instrumenting again replaces the settings.
         """
         name = None if name is None else checked_name(name, "a model's name")
         depth = None if depth is None else checked_count(depth, "depth", 2**31)
         adapter = adapter_for(target)
         if not self._settings.disabled:
-            adapter.instrument(self._host, target, Options(name, depth, synchronize))
+            adapter.instrument(self._host, target, Options(name, depth, synchronize, operators))
         return target
 
     def uninstrument(self, target: Model) -> Model:
@@ -196,6 +218,10 @@ class Telemetry:
         if context_api.get_current().get(context_api._SUPPRESS_INSTRUMENTATION_KEY):
             return Run(request, lambda: self._nowhere, (), {})
         return Run(request, self._current_route, self._observers, self._backends)
+
+    def _adapter_route(self) -> Route:
+        suppressed = context_api.get_value(context_api._SUPPRESS_INSTRUMENTATION_KEY)
+        return self._nowhere if suppressed else self._current_route()
 
     def _current_route(self) -> Route:
         # Asking the API reads the environment. Should these private names go, we always ask.
@@ -230,6 +256,7 @@ class Telemetry:
         self._span_totals = instruments.span_totals
         self._span_totals.follow(self.stats)
         self._route.measure_run = instruments.measure_run
+        self._route.measure_generation = instruments.measure_generation
         self._destinations.add_local("metrics", MetricsExporter(instruments))
         self._exit_first()
 

@@ -43,8 +43,13 @@ class Baseline:
         self.rare_sizes: deque[tuple[int, int]] = deque(
             maxlen=WINDOW // 4
         )  # after the run's number
+        self._steps: dict[str, Baseline] = {}
         self._shapes: set[int] = set()
         self._job_shares: dict[int, Any] = {}
+
+    def of_step(self, kind: str) -> "Baseline":
+        """Each kind of step in a generation has its own, so a prefill is not a slow decode."""
+        return self._steps.get(kind) or self._steps.setdefault(kind, Baseline())
 
     def meets(self, shapes: str) -> bool:
         """Whether these are new. Once there are too many to remember, none is called so."""

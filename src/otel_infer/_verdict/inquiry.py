@@ -84,7 +84,7 @@ class Inquiry:
         found = shares.compare(jobs, self._gauge.start_ns, self._gauge.end_ns, run.usual_ns)
         if found is not None:
             outside, suspects = found
-            run.suspects, run.jobs_need_the_gil = [Suspect(*outside)], name_of is None
+            run.suspects = [Suspect(*outside)]
             for own_ns, share, entry, number, start_ns, end_ns in suspects:
                 name = name_of(number) if name_of else jobs.entry(entry)[0].name
                 run.suspects.append(Suspect(own_ns, share, entry, name, start_ns, end_ns))

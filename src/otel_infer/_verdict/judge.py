@@ -54,12 +54,13 @@ class Judge:
 class Watch:
     """One run, from before its clock starts until it is judged."""
 
-    __slots__ = ("_before", "_judge", "_request", "buffer", "compile_ns", "name_of")
+    __slots__ = ("_before", "_judge", "_request", "buffer", "compile_ns", "name_of", "needs_gil")
 
     def __init__(self, judge: Judge, request: RunRequest, now_ns: int) -> None:
         self.compile_ns = 0
         self.buffer: object = None  # that a native hook writes the jobs to
         self.name_of: Callable[[int], str] | None = None  # of a job in it, by its id
+        self.needs_gil = True  # whether Python runs between and within the jobs
         self._judge = judge
         self._request = request
         self._before = judge.surroundings.reading(now_ns)
@@ -69,21 +70,20 @@ class Watch:
         gauge: core.Gauge,
         shapes: InputShapes | None,
         recorder: core.Recorder | None,
+        step: str | None,
         slowed: bool,
         failed: bool,
     ) -> Verdict | None:
         """None for a run that was not slow. Nothing is learned from one that `failed`."""
-        model, start_ns, end_ns = (
-            self._judge.baseline(self._request.model),
-            gauge.start_ns,
-            gauge.end_ns,
-        )
+        whole = self._judge.baseline(self._request.model)
+        model = whole if step is None else whole.of_step(step)
+        start_ns, end_ns = gauge.start_ns, gauge.end_ns
         duration_ns, size = end_ns - start_ns, shapes.size if shapes else 1
-        gap_ns = max(0, start_ns - model.ended_ns) if model.ended_ns else 0
+        gap_ns = max(0, start_ns - whole.ended_ns) if whole.ended_ns else 0
         is_new = shapes is not None and not failed and model.meets(shapes.text)
-        model.ended_ns = end_ns
-        if model.is_cold and not failed:
-            model.is_cold = False
+        whole.ended_ns = end_ns
+        if whole.is_cold and not failed:
+            whole.is_cold = False
             return self._inquire(gauge, shapes, gap_ns).first_run(slowed)
 
         jobs = None if slowed or native is None else self.buffer or recorder
@@ -103,6 +103,7 @@ class Watch:
                 run.slowed_by_us = basis is not own
                 inquiry.add_surroundings(run, self._judge.surroundings, self._before)
                 if jobs is not None and (shares := model.nearest_job_shares(size)) is not None:
+                    run.jobs_need_the_gil = self.needs_gil
                     inquiry.add_jobs(run, shares, jobs, self.name_of)
                 verdict = inquiry.conclude(run)
         if not failed:

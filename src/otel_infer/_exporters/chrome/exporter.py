@@ -78,9 +78,8 @@ class ChromeExporter(Exporter):
 
         parent_id = record.parent.span_id if record.parent else None
         times = record.start_ns + offset, record.end_ns + offset
-        head = events.slice_head(
-            "load" if record.is_load else "run", record.name, record.run.attributes, record.run
-        )
+        category = "load" if record.is_load else "run" if record.model else "span"
+        head = events.slice_head(category, record.name, record.run.attributes, record.run)
         rest = events.slice_rest(context.trace_id, context.span_id, parent_id, *times)
         self._writer.write(head + rest + tracks[0])
         delivery.delivered(1)

@@ -66,7 +66,10 @@ def _job_of(node: Node, jobs: Jobs) -> Job:
         for kind, size in zip(kinds, sizes, strict=True)
     ]
     constant = {key: str(take(key)) for key in _CONSTANT if key in node.own.attributes}
-    return jobs.get(node.name, str(take(names.BACKEND, "unknown")), *operations, **constant)
+    name = str(node.own.attributes.get(names.JOB_NAME, node.name))
+    if name != node.name:
+        node.own.name = node.name
+    return jobs.get(name, str(take(names.BACKEND, "unknown")), *operations, **constant)
 
 
 def _is_job(span: Span, parent: Span | None, any_of_ours: bool) -> bool:

@@ -1,11 +1,7 @@
 """Finds the safe ways into ONNX Runtime, and says why any is shut."""
 
 import functools
-import importlib
-import json
-import os
 import re
-import subprocess
 import sys
 from pathlib import Path
 from typing import Any, Final, NamedTuple, Protocol
@@ -15,12 +11,12 @@ import onnxruntime
 from otel_infer._adapters import native
 from otel_infer._runtimes.onnxruntime import private_api
 from otel_infer._runtimes.onnxruntime.private_api import CApi, StepHook
+from otel_infer._runtimes.trials import hook_module, run_trial
 from otel_infer._util.interrupts import pass_on_interruption
 from otel_infer._util.log import logger
 from otel_infer._util.text import one_line
 
 _TRIAL: Final = Path(__file__).with_name("trial.py")
-_TRIAL_SECONDS: Final = 60
 _HOOK_MODULE: Final = "otel_infer._runtimes.onnxruntime._step_hook"
 
 
@@ -58,57 +54,18 @@ class Access(NamedTuple):
     problem: str = ""
 
 
-def _hook_module(wanted: bool) -> Any:
-    """Raises RuntimeError."""
-    if not wanted:
-        raise RuntimeError("OTEL_INFER_NATIVE_HOOKS is false")
-    if sys.platform != "linux":
-        raise RuntimeError("the hook is for Linux only")
-    if native is None:
-        raise RuntimeError("the hook needs the C core")
-    try:
-        return importlib.import_module(_HOOK_MODULE)
-    except ImportError as error:
-        raise RuntimeError(f"the hook needs a C++ compiler at installation: {error}") from None
-
-
-def _run_trial(natives: list[str]) -> tuple[str, str]:
-    """What it printed, and why it stopped early if it did."""
-    if getattr(sys, "frozen", False) or not Path(sys.executable or "").name.startswith("python"):
-        return "", "there is no Python interpreter to check it in"
-    given = [onnxruntime.__file__, list(map(str, sys.path)), private_api.__file__, natives]
-    try:
-        result = subprocess.run(
-            # Isolated, so that it runs no start-up hooks, ours included.
-            [sys.executable, "-I", "-S", _TRIAL, json.dumps(given)],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=_TRIAL_SECONDS,
-            env={**os.environ, "ORT_DISABLE_TELEMETRY": "1"},
-        )
-    except subprocess.TimeoutExpired as error:
-        return (error.stdout or b"").decode(errors="replace"), "checking it hung a trial process"
-    except OSError as error:
-        pass_on_interruption()
-        return "", one_line(error)
-    if result.returncode < 0:
-        # A crash on the way out may be the hook's doing too.
-        return result.stdout.partition("proven hook")[0], "checking it crashed a trial process"
-    return result.stdout, result.stderr.strip().rpartition("\n")[2]
-
-
 @functools.cache
 def find_access(native_hooks: bool) -> Access:
     """Nothing private is touched here until a trial process has come through it."""
     module, no_hook = None, ""
     try:
-        module = _hook_module(native_hooks)
+        module = hook_module(_HOOK_MODULE, native_hooks)
     except RuntimeError as error:
         pass_on_interruption()
         no_hook = str(error)
-    printed, stopped = _run_trial([native.__file__, module.__file__] if module else [])
+    natives = [native.__file__, module.__file__] if module else []
+    given = [onnxruntime.__file__, list(map(str, sys.path)), private_api.__file__, natives]
+    printed, stopped = run_trial(_TRIAL, given, ORT_DISABLE_TELEMETRY="1")
     switch: Switch | None = None
     if all(hasattr(onnxruntime.RunOptions, a) for a in ("enable_profiling", "profile_file_prefix")):
         switch = AttributeSwitch()

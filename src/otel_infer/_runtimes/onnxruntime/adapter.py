@@ -13,6 +13,7 @@ from typing import Any, Final
 import onnxruntime
 
 from otel_infer._adapters import Host, Options
+from otel_infer._adapters.model_names import hub_id
 from otel_infer._runtimes.onnxruntime import scratch, signatures
 from otel_infer._runtimes.onnxruntime.access import access_or_warn
 from otel_infer._runtimes.onnxruntime.calls import AsyncCall, Call, TracedModel
@@ -30,6 +31,7 @@ _METHODS: Final[dict[str, tuple[Callable[..., Signature], tuple[str, ...]]]] = {
     "run_with_ortvaluevector": (signatures.of_vector, ("feed_names", "feeds")),
 }
 _ORIGINAL_CLASS: Final = "_otel_infer_original_class"
+_BY_HAND: Final = "_otel_infer_by_hand"
 _Method = Callable[..., Any]
 _Given = tuple[Any, ...]
 
@@ -128,6 +130,17 @@ def _default_name(session: Any) -> str:
     return encodable(name or "onnx")
 
 
+def _distinct_name(host: Host, session: Any) -> str:
+    """Most exports are called `model.onnx`, so a second model is named by where it lies."""
+    usual, given = _default_name(session), getattr(session, "_model_path", None)
+    if not isinstance(given, str):
+        return host.names.distinct(hash(getattr(session, "_model_bytes", None)), usual)
+    path = Path(given).absolute()
+    folders = (f"{'/'.join(path.parts[-1 - count : -1])}/{usual}" for count in (1, 2, 3))
+    by_id = (model := hub_id(given)) and f"{model}/{usual}"
+    return host.names.distinct(path.resolve(), usual, by_id, *map(encodable, folders))
+
+
 def accepts(target: object) -> bool:
     return isinstance(target, onnxruntime.InferenceSession)
 
@@ -135,7 +148,11 @@ def accepts(target: object) -> bool:
 def instrument(host: Host, session: Any, options: Options) -> None:
     if options.depth is not None or options.synchronize:
         raise TypeError("depth and synchronize are for PyTorch modules, not ONNX Runtime sessions")
-    name = options.name or _default_name(session)
+    if options.automatic and getattr(session, _BY_HAND, False):
+        return
+    name = options.name or (
+        _distinct_name(host, session) if options.automatic else _default_name(session)
+    )
     model = TracedModel(host, name, access_or_warn(host.native_hooks))
     if session.get_session_options().enable_profiling:
         lacking = "job spans" if model.hook is None else "shapes or sizes"
@@ -161,7 +178,7 @@ def instrument(host: Host, session: Any, options: Options) -> None:
         return original.end_profiling(self, *given, **keywords)
 
     members = {_ORIGINAL_CLASS: original, "__module__": original.__module__, "__slots__": ()}
-    members["__reduce_ex__"] = reduce_as_original
+    members |= {"__reduce_ex__": reduce_as_original, _BY_HAND: not options.automatic}
     members |= {"io_binding": io_binding, "end_profiling": end_profiling}
     model.subclassed = original is not onnxruntime.InferenceSession
     for method in _METHODS:
@@ -187,7 +204,7 @@ def instrument_all(host: Host) -> Callable[[], None]:
     def make_and_instrument(session: Any, *arguments: Any, **keywords: Any) -> None:
         make(session, *arguments, **keywords)
         try:
-            instrument(host, session, Options())
+            instrument(host, session, Options(automatic=True))
         except Exception:
             warn("an ONNX Runtime session could not be instrumented", traceback=True)
 

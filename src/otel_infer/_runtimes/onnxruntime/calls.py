@@ -89,6 +89,7 @@ class Call:
 
     def begin(self, session: Any, signature: Callable[[], Signature]) -> None:
         run, model = self._run, self._model
+        run.target = id(session)
         run.prepare()
         try:
             run.shapes = signature()
@@ -130,7 +131,7 @@ class Call:
                 self._signature = run.shapes
             self._tap = nodes.tap(None if self._copies_options else options, self._blocking)
             if not self._may_mix_runs:
-                run.watch_buffer(self._tap.buffer, nodes.name_of)
+                run.watch_buffer(self._tap.buffer, nodes.name_of, needs_gil=False)
             profiles = (
                 (run.detailed or run.tentative)
                 and (self._blocking or not self._overlapped)
@@ -217,7 +218,7 @@ class Call:
                 longest_ns = run.end_ns - run.start_ns
                 profiled = profiler.take(written, longest_ns, properly, succeeded=error is None)
                 if written.lost and self._model.hook is None:
-                    run.add_jobs(TimedJobs((), b"", (), dropped=profiler.usual_nodes), None)
+                    run.add_jobs(TimedJobs((), b"", (), dropped=profiler.usual_nodes))
             if self._model.hook is None:
                 place_nodes(run, profiled, None, error)
             elif nodes is not None and recorded is not None:

@@ -37,8 +37,8 @@ class Recorded(NamedTuple):
     def give_to(self, run: Run, jobs: tuple[Job, ...], error: BaseException | None) -> None:
         own = run.thread
         threads = tuple(own if id == own.id else profile.thread_named(id) for id in self.thread_ids)
-        failed = [at for at, flag in enumerate(self.failed) if flag] if error is not None else ()
-        run.add_jobs(TimedJobs(jobs, self.entries, threads, failed, self.dropped), error)
+        failed = {} if error is None else {at: error for at, bad in enumerate(self.failed) if bad}
+        run.add_jobs(TimedJobs(jobs, self.entries, threads, failed, self.dropped))
 
 
 class Tap:

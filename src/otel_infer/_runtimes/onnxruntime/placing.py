@@ -24,6 +24,8 @@ def place_nodes(
         for start, end, thread_id, _, parent in profiled.nodes
     )
     threads = tuple(run.thread if id == profiled.thread_id else thread_named(id) for id in places)
-    failed = profiled.failed_nodes(error_message(error)) if error is not None else ()
+    failed = {}
+    if error is not None:
+        failed = dict.fromkeys(profiled.failed_nodes(error_message(error)), error)
     jobs = tuple(node[3] for node in profiled.nodes)
-    run.add_jobs(TimedJobs(jobs, entries, threads, failed), error)
+    run.add_jobs(TimedJobs(jobs, entries, threads, failed))

@@ -3,14 +3,17 @@
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from types import MappingProxyType
 from typing import Any, Final
 
 import torch
 
 from otel_infer._adapters import Host, Options
-from otel_infer._runtimes.torch import slot
+from otel_infer._adapters.model_names import model_id
+from otel_infer._runtimes.torch import calls, slot
 from otel_infer._runtimes.torch.calls import SLOT, Automatic, Interceptor, Model, Site
+from otel_infer._runtimes.torch.operators.access import hook_or_warn
 from otel_infer._util.log import warn
 
 _lock: Final = threading.RLock()
@@ -27,10 +30,48 @@ def accepts(target: object) -> bool:
     return isinstance(target, torch.nn.Module)
 
 
-def instrument(host: Host, module: Any, options: Options) -> None:
-    """Make each call of a module a run, and each call of a submodule within it a job."""
-    model = Model(host, options.name or _type_of(module), options.synchronize, automatic=False)
-    _attach(module, model, options.depth)
+def instrument(
+    host: Host, module: Any, options: Options, parts: Mapping[str, Any] = MappingProxyType({})
+) -> None:
+    """Make each call of a module a run, and each call of a submodule within it a job.
+
+    `parts` are submodules that its methods also call by themselves, by the ends of their names.
+    """
+    if options.operators and options.synchronize:
+        raise TypeError("synchronize cannot wait for each operator: pass it or operators, not both")
+    by_default = host.operators and not options.synchronize
+    wanted = by_default if options.operators is None else options.operators
+    hook = hook_or_warn(host.native_hooks) if wanted else None
+    name = options.name or _type_of(module)
+
+    def attach(each: Any, ending: str) -> Model:
+        model = Model(host, name + ending, options.synchronize, options.automatic, hook)
+        _attach(each, model, options.depth)
+        return model
+
+    with _lock:
+        if not (options.automatic and _is_instrumented_by_hand(module)):
+            whole = attach(module, "")
+            whole.parts = [
+                attach(part, ending)
+                for ending, part in parts.items()
+                if part is not module and not _is_instrumented_by_hand(part)
+            ]
+
+
+def _is_instrumented_by_hand(module: Any) -> bool:
+    model = slot.interceptor_of(module).model
+    return model is not None and not model.automatic
+
+
+def call_as_run(
+    module: Any, call: calls.Call, args: calls.Arguments, kwargs: calls.Keywords
+) -> Any:
+    """For a call that goes round `Module.__call__`."""
+    interceptor = slot.interceptors.get(id(module))
+    if interceptor is None or interceptor.model is None or calls.is_within_a_call():
+        return call(*args, **kwargs)
+    return calls.call_outermost(module, interceptor.model, call, args, kwargs)
 
 
 def uninstrument(module: Any) -> None:
@@ -43,12 +84,14 @@ def uninstrument(module: Any) -> None:
 
 def instrument_all(host: Host) -> Callable[[], None]:
     """Instrument each outermost module when it is first called in eval mode. Returns the undo."""
+    # Now, since its trial takes seconds that no request should wait for.
+    hook = hook_or_warn(host.native_hooks) if host.operators else None
 
     def adopt(module: Any) -> Model:
         with _lock:
             # Another thread's first call may have come just before.
             if (model := slot.interceptor_of(module).model) is None:
-                model = Model(host, _type_of(module), synchronize=False, automatic=True)
+                model = Model(host, _distinct_name(host, module), False, True, hook)
                 _attach(module, model, None)
             return model
 
@@ -94,6 +137,8 @@ def _attach(module: Any, model: Model, depth: int | None) -> None:
 
 
 def _detach(model: Model) -> None:
+    for part in model.parts:
+        _detach(part)
     for interceptor in model.sites:
         interceptor.users.discard(model)
         if interceptor.model is model:
@@ -125,6 +170,20 @@ def _walk(root: Any, depth: int | None) -> Iterator[tuple[str, Any]]:
 
 def _is_container(module: Any) -> bool:
     return type(module) in (torch.nn.ModuleList, torch.nn.ModuleDict)
+
+
+def _distinct_name(host: Host, module: Any) -> str:
+    """Models are told apart by what they were loaded from, and by their layers."""
+    source = str(getattr(calls.own_state(module).get("config"), "_name_or_path", ""))
+    layers = [(path, type(each).__qualname__) for path, each in _walk(module, None)]
+    with torch._C.DisableTorchFunction():
+        weights = [
+            (str(weight.dtype), tuple(weight.shape))
+            for weight in module.parameters()
+            if not torch.nn.parameter.is_lazy(weight)
+        ]
+    identity = hash((_type_of(module), source, *layers, *weights))
+    return host.names.distinct(identity, _type_of(module), model_id(source))
 
 
 def _type_of(module: Any) -> str:

@@ -1,8 +1,9 @@
 """What happens when an instrumented module is called: it becomes a run, a job, or nothing."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextvars import ContextVar
+from functools import partial
 from itertools import chain
 from typing import Any, Final
 
@@ -12,7 +13,7 @@ from otel_infer._adapters import Host, Run, RunRequest
 from otel_infer._model import attributes as names
 from otel_infer._model.jobs import Job
 from otel_infer._runtimes.torch import devices
-from otel_infer._runtimes.torch.devices import CPU, device_among
+from otel_infer._runtimes.torch.devices import CPU, device_among, tensor_among
 from otel_infer._runtimes.torch.dynamo import (
     compile_ns,
     current_callback,
@@ -20,7 +21,9 @@ from otel_infer._runtimes.torch.dynamo import (
     never_compiled,
     swap_callback,
 )
-from otel_infer._runtimes.torch.shapes import shapes_of
+from otel_infer._runtimes.torch.operators.tap import Operators, Tap
+from otel_infer._runtimes.torch.shapes import shapes_of, tensors_in
+from otel_infer._runtimes.torch.sizes import Measured, Sizes
 from otel_infer._util.log import warn
 
 RUNTIME: Final = "pytorch"
@@ -55,7 +58,10 @@ class Site:
 class Model:
     """The settings of one instrumented module. It keeps no module alive."""
 
-    def __init__(self, host: Host, name: str, synchronize: bool, automatic: bool) -> None:
+    def __init__(
+        self, host: Host, name: str, synchronize: bool, automatic: bool, hook: Any
+    ) -> None:
+        """`hook` is the operator hook, or None for modules alone."""
         self.host = host
         self.name = name
         self.request = RunRequest.of_adapter(
@@ -64,17 +70,23 @@ class Model:
         self.synchronize = synchronize
         self.automatic = automatic
         self.sites: dict[Interceptor, Site] = {}
+        self.parts: list[Model] = []  # submodules that are also called by themselves
+        self.sizes = Sizes()
+        self.operators = None if hook is None else Operators(hook)
 
 
 class Outermost:
     """The call that the current context is within. Without a model, it is not traced."""
 
-    __slots__ = ("device", "ended", "model", "quiet", "run", "waits")
+    __slots__ = ("device", "ended", "jobs", "measured", "model", "quiet", "run", "waits", "weight")
     run: Run
+    jobs: Run | Tap  # takes them
+    weight: Any  # the model's first, or None
 
     def __init__(self, model: Model | None) -> None:
         self.model = model
         self.device = CPU
+        self.measured: list[Measured] | None = None  # in the few runs that measure sizes
         # A task that the call started keeps its context after it has ended.
         self.ended = self.waits = False
         self.quiet = True  # while it lasts, if it takes no jobs
@@ -117,8 +129,14 @@ class Interceptor:
         # With a callback, this is between two subgraphs, where only the compile backend makes jobs.
         elif not outer.quiet and current_callback() is None:
             device = _device_of_call(module, args, outer.device)
+            if outer.measured is not None:
+                return _call_measured(outer, module, site, device, call, args, kwargs)
             return call_timed(outer, site, device, call, args, kwargs)
         return call(*args, **kwargs)
+
+
+def is_within_a_call() -> bool:
+    return (outer := outermost.get()) is not None and not outer.ended
 
 
 @never_compiled
@@ -133,20 +151,69 @@ def call_outermost(
         outer = _prepare(module, model, args, kwargs)
         if outer.model is None:
             return _call_within(outer, callback, call, args, kwargs)
-        with outer.run as run:
-            outer.quiet = not run.takes_jobs
-            outer.waits = outer.model.synchronize and run.detailed
-            if not devices.is_asynchronous(outer.device):
-                return _call_within(outer, callback, call, args, kwargs)
-            waited = False
-            try:
-                output = _call_within(outer, callback, call, args, kwargs)
-                waited = outer.waits and devices.wait_for(outer.device)
-                return output
-            finally:
-                run.set_attribute(names.TIME_KIND, devices.time_kind(outer.device, waited))
+        tap = None
+        try:
+            with outer.run as run:
+                outer.quiet, outer.jobs = not run.takes_jobs, run
+                outer.waits = outer.model.synchronize and run.detailed
+                if run.takes_jobs:
+                    tap = _prepare_jobs(outer, outer.model, args, kwargs)
+                if tap is None:
+                    return _call_on_device(outer, callback, call, args, kwargs)
+                try:
+                    tap.open()
+                    return _call_on_device(outer, callback, call, args, kwargs)
+                except BaseException as error:
+                    tap.error = error
+                    raise
+                finally:
+                    tap.close()
+        finally:
+            outer.measured = outer.weight = None
+            if tap is not None:
+                tap.forget_errors()
     finally:
         swap_callback(callback)
+
+
+@never_compiled
+def _call_on_device(
+    outer: Outermost, callback: object, call: Call, args: Arguments, kwargs: Keywords
+) -> Any:
+    if not devices.is_asynchronous(outer.device):
+        return _call_within(outer, callback, call, args, kwargs)
+    waited = False
+    try:
+        output = _call_within(outer, callback, call, args, kwargs)
+        waited = outer.waits and devices.wait_for(outer.device)
+        return output
+    finally:
+        outer.run.set_attribute(names.TIME_KIND, devices.time_kind(outer.device, waited))
+
+
+def _prepare_jobs(outer: Outermost, model: Model, args: Arguments, kwargs: Keywords) -> Tap | None:
+    run, tap = outer.run, None
+    try:
+        precision = _precision(outer, args, kwargs)
+        signature = None if run.shapes is None else (run.shapes, precision)
+        if model.sizes.should_measure(signature, run.detailed):
+            outer.measured = []
+        run.describe_jobs = partial(model.sizes.describe, signature, precision, outer.measured)
+        if model.operators is not None:
+            tap = Tap(model.operators, outer.device)
+            run.watch_buffer(tap.buffer, model.operators.name_of, needs_gil=True)
+            outer.jobs, run.late_jobs = tap, tap.read
+    except Exception:
+        warn("a run of %r may lack its sizes or operators", model.name, traceback=True)
+    return tap
+
+
+def _precision(outer: Outermost, args: Arguments, kwargs: Keywords) -> Hashable:
+    """What the types of a run's tensors depend on."""
+    with torch._C.DisableTorchFunction():
+        values = (outer.weight, *args, *kwargs.values())
+        kinds = [value.dtype for value in values if issubclass(type(value), torch.Tensor)]
+    return outer.device.type, torch._C._is_any_autocast_enabled(), *kinds
 
 
 def _prepare(module: Any, model: Model | None, args: Arguments, kwargs: Keywords) -> Outermost:
@@ -158,9 +225,11 @@ def _prepare(module: Any, model: Model | None, args: Arguments, kwargs: Keywords
         outer = Outermost(model)
         if model is not None:
             outer.device = device_among(chain(args, kwargs.values()), CPU)
+            outer.weight = _first_weight(module)
             if outer.device is CPU:  # The model may move its own inputs.
-                outer.device = _device_of_weights(module) or CPU
+                outer.device = device_among([outer.weight], CPU)
             outer.run = model.host.run(model.request)
+            outer.run.target = id(module)
             outer.run.shapes = shapes_of(args, kwargs)
     except Exception:
         warn("a call of %s could not be traced", type(module).__name__, traceback=True)
@@ -173,14 +242,14 @@ def _is_passed_over(module: Any) -> bool:
     return bool(module.training) or "_is_replica" in own_state(module)
 
 
-def _device_of_weights(module: Any) -> Any:
+def _first_weight(module: Any) -> Any:
     """Cheaper than `module.parameters()`, which is a stack of generators."""
-    device = device_among(module._parameters.values(), None)
+    weight = tensor_among(module._parameters.values())
     for child in module._modules.values():
-        if device is not None:
+        if weight is not None:
             break
-        device = None if child is None else _device_of_weights(child)
-    return device
+        weight = None if child is None else _first_weight(child)
+    return weight
 
 
 @never_compiled
@@ -209,6 +278,23 @@ def _device_of_call(module: Any, args: Arguments, default: Any) -> Any:
         return default
 
 
+def _call_measured(
+    outer: Outermost,
+    module: Any,
+    site: Site,
+    device: Any,
+    call: Call,
+    args: Arguments,
+    kwargs: Keywords,
+) -> Any:
+    measured: Any = outer.measured
+    job = site.job(device, outer.waits and devices.is_asynchronous(device))
+    measured.append(row := [job, module, tensors_in((args, kwargs)), None])
+    output = call_timed(outer, site, device, call, args, kwargs)
+    row[3] = tensors_in(output)
+    return output
+
+
 def call_timed(
     outer: Outermost, site: Site, device: Any, call: Call, args: Arguments, kwargs: Keywords
 ) -> Any:
@@ -218,16 +304,16 @@ def call_timed(
         # Without this wait, the job would be charged for work queued before it.
         waited = outer.waits and devices.is_asynchronous(device) and devices.wait_for(device)
         job = site.job(device, waited)
-    run = outer.run
+    run, jobs = outer.run, outer.jobs
     try:
-        run.begin(job)
+        jobs.begin(job)
         output = call(*args, **kwargs)
         if waited and not devices.wait_for(device):
             run.set_job_attribute(job, names.TIME_KIND, names.LAUNCH_TIME)
     except BaseException as error:
         if waited:
             run.set_job_attribute(job, names.TIME_KIND, names.LAUNCH_TIME)
-        run.fail(job, error)
+        jobs.fail(job, error)
         raise
-    run.end(job)
+    jobs.end(job)
     return output

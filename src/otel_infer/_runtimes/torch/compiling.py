@@ -77,13 +77,13 @@ def _timed(
         run, outer = current_run(), outermost.get()
         if run is None:
             outer = Outermost(None)
-            outer.run = host.run(request)
+            outer.run = outer.jobs = host.run(request)
             outer.run.shapes = shapes_of(args, {})
             with outer.run:
                 return call_timed(outer, site, device, compiled, args, {})
         if outer is None or outer.model is None or outer.run is not run:
             outer = Outermost(None)  # The run is the caller's own.
-            outer.run = run
+            outer.run = outer.jobs = run
         return call_timed(outer, site, device, compiled, args, {})
 
     return subgraph

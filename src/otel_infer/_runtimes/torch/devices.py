@@ -12,6 +12,14 @@ from otel_infer._util.log import warn
 CPU: Final = torch.device("cpu")
 
 
+def tensor_among(values: Iterable[Any]) -> Any:
+    """The first, or None."""
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            return value
+    return None
+
+
 def device_among(values: Iterable[Any], default: Any) -> Any:
     """The device of the first tensor."""
     for value in values:
@@ -47,6 +55,5 @@ def time_kind(device: Any, waited: bool) -> str:
 
 
 def make_job(name: str, operation_type: str, device: Any, waited: bool) -> Job:
-    """Its size stays 0: a true one means walking nested inputs and outputs at every call."""
-    attributes = {names.TIME_KIND: time_kind(device, waited)}
+    attributes = {names.TIME_KIND: time_kind(device, waited), names.SIZE_UNKNOWN: True}
     return Job(name, device.type, [Operation(operation_type)], attributes)

@@ -1,6 +1,7 @@
 """The shapes of the tensors that a module is called with."""
 
-from collections.abc import Mapping
+from collections import UserDict
+from collections.abc import Iterable, Mapping
 from itertools import islice
 from typing import Any, Final
 
@@ -11,6 +12,42 @@ from otel_infer._util.interrupts import pass_on_interruption
 
 _MOST_ITEMS: Final = 256  # of one list or dict
 _SEQUENCES: Final = (list, tuple)
+_MOST_LEVELS: Final = 4
+
+Tensors = tuple[tuple[Any, tuple[int, ...]], ...]  # the type and the shape of each
+
+
+def tensors_in(value: Any) -> Tensors | None:
+    """Those in it, and in its lists, tuples and dicts. None if a shape cannot be told."""
+    found: list[tuple[Any, tuple[int, ...]]] = []
+    try:
+        with torch._C.DisableTorchFunction():
+            _collect(value, _MOST_LEVELS, found)
+        hash(tensors := tuple(found))  # A symbolic length refuses.
+    except Exception:
+        pass_on_interruption()
+        return None
+    return tensors
+
+
+def _collect(value: Any, levels: int, found: list[tuple[Any, tuple[int, ...]]]) -> None:
+    kind = type(value)
+    if issubclass(kind, torch.Tensor):
+        found.append((value.dtype, tuple(value.shape)))
+    elif levels and issubclass(kind, _SEQUENCES):
+        base: Any = tuple if issubclass(kind, tuple) else list
+        for item in islice(base.__iter__(value), _MOST_ITEMS):
+            _collect(item, levels - 1, found)
+    elif levels:
+        for _, item in islice(_items_of(value) or (), _MOST_ITEMS):
+            _collect(item, levels - 1, found)
+
+
+def _items_of(value: Any) -> Iterable[tuple[Any, Any]] | None:
+    """By the base class's own method, so that none of the program's code runs."""
+    if UserDict in type(value).__mro__:  # as a tokenizer's output is
+        value = object.__getattribute__(value, "__dict__").get("data")
+    return dict.items(value) if issubclass(type(value), dict) else None
 
 
 def shapes_of(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> NamedShapes | None:
@@ -19,8 +56,8 @@ def shapes_of(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> NamedShapes |
     for name, value in (*(("", value) for value in args), *kwargs.items()):
         if type(value) in _SEQUENCES:
             found += [(name, item) for item in value[:_MOST_ITEMS]]
-        elif type(value) is dict:
-            found += [item for item in islice(value.items(), _MOST_ITEMS) if type(item[0]) is str]
+        elif (items := _items_of(value)) is not None:
+            found += [item for item in islice(items, _MOST_ITEMS) if type(item[0]) is str]
         else:
             found.append((name, value))
     try:

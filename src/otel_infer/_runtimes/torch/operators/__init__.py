@@ -1,0 +1,1 @@
+"""Records the operators of PyTorch, through its RecordFunction callbacks."""

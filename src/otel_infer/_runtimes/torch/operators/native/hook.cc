@@ -1,0 +1,291 @@
+// Writes a run's modules, and the outermost operators within them, to one buffer.
+//
+// It is built without PyTorch's headers, so `Callback` and `Context` mirror private types.
+// trial.py proves them before this is loaded into a program.
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <dlfcn.h>
+#include <pthread.h>
+
+#include <atomic>
+#include <cstring>
+#include <exception>
+#include <new>
+#include <vector>
+
+#include "otel_infer.h"
+
+namespace {
+
+// A std::unique_ptr that is always empty. Having a destructor makes it be returned as one is.
+struct Context {
+    void *pointer = nullptr;
+    ~Context() {}
+};
+
+// at::RecordFunctionCallback. The first scope is that of operators.
+struct Callback {
+    Context (*start)(const void *function);
+    void (*end)(const void *function, void *context);
+    double probability;
+    bool scopes[10], inputs, outputs, ids;
+};
+
+const otel_infer_api *api;
+uint64_t (*add_callback)(Callback);
+void (*remove_callback)(uint64_t);
+const char *(*name_of)(const void *function);
+
+// An operator's id is its slot here, with the top bit set. A module's id is its place in a list.
+constexpr uint32_t kOperator = 1u << 31, kNames = 8192, kMostProbes = 64;
+std::atomic<const char *> names[kNames];
+
+// With no lock, since operators run without the GIL. Names that find no slot share `kNames`.
+uint32_t id_of_operator(const char *name) {
+    uint32_t hash = 2166136261u;
+    for (const char *at = name; *at; at++) hash = (hash ^ static_cast<unsigned char>(*at)) * 16777619u;
+    for (uint32_t probe = 0; probe < kMostProbes; probe++) {
+        uint32_t slot = (hash + probe) % kNames;
+        const char *known = names[slot].load(std::memory_order_acquire);
+        if (known == nullptr) {
+            char *copy = strdup(name);
+            if (copy == nullptr) break;
+            if (names[slot].compare_exchange_strong(known, copy)) return kOperator | slot;
+            free(copy);
+        }
+        if (strcmp(known, name) == 0) return kOperator | slot;
+    }
+    return kOperator | kNames;
+}
+
+// Plain values, which cannot dangle: writing to the buffer of a run that has ended does nothing.
+struct Target {
+    otel_infer_buffer buffer;
+    otel_infer_mark parent;
+};
+
+struct ThreadState {
+    Target target;
+    const void *function;  // the outermost operator, while it runs
+    otel_infer_mark mark;
+    int exceptions, taps;
+    uint64_t callback;
+};
+
+thread_local ThreadState here;
+
+// A region, such as "Torch-Compiled Region", has no namespace. We look through those.
+bool is_operator(const char *name) {
+    const char *end = name + strcspn(name, ": ");
+    return end[0] == ':' && end[1] == ':' && strncmp(name, "profiler::", 10) != 0;
+}
+
+Context on_start(const void *function) {
+    ThreadState &state = here;
+    if (state.function == nullptr && state.target.buffer != 0) {
+        if (const char *name = name_of(function); name != nullptr && is_operator(name)) {
+            state.function = function;
+            state.exceptions = std::uncaught_exceptions();
+            state.mark = api->begin(state.target.buffer, id_of_operator(name), state.target.parent);
+        }
+    }
+    return {};
+}
+
+void on_end(const void *function, void *) {
+    ThreadState &state = here;
+    if (function == state.function) {
+        state.function = nullptr;
+        api->end(state.mark, std::uncaught_exceptions() > state.exceptions);
+    }
+}
+
+struct OpenModule {
+    PyObject *job;  // kept alive by `jobs`
+    otel_infer_mark mark;
+    pthread_t thread;
+};
+
+// One run. The GIL is its lock.
+struct Tap {
+    PyObject_HEAD
+    PyObject *ids, *jobs;
+    otel_infer_buffer buffer;
+    pthread_t thread;
+    bool is_open;
+    Target before;
+    std::vector<OpenModule> open;
+};
+
+otel_infer_mark innermost(Tap *self, pthread_t thread) {
+    for (auto at = self->open.rbegin(); at != self->open.rend(); ++at)
+        if (at->thread == thread) return at->mark;
+    return OTEL_INFER_OUTERMOST;
+}
+
+void aim(Tap *self, pthread_t thread) {
+    if (thread == self->thread) here.target = {self->buffer, innermost(self, thread)};
+}
+
+long id_of_module(Tap *self, PyObject *job) {
+    if (PyObject *known = PyDict_GetItemWithError(self->ids, job)) return PyLong_AsLong(known);
+    if (PyErr_Occurred() || PyList_Append(self->jobs, job) < 0) return -1;
+    long id = PyList_GET_SIZE(self->jobs) - 1;
+    PyObject *number = PyLong_FromLong(id);
+    bool failed = number == nullptr || PyDict_SetItem(self->ids, job, number) < 0;
+    Py_XDECREF(number);
+    return failed ? -1 : id;
+}
+
+PyObject *Tap_open(Tap *self, PyObject *) {
+    if (!self->is_open) {
+        try {
+            if (here.taps == 0) here.callback = add_callback({on_start, on_end, 1.0, {true}, false, false, false});
+        } catch (const std::exception &error) {
+            return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
+        }
+        here.taps++;
+        self->is_open = true;
+        self->before = here.target;
+        aim(self, self->thread = pthread_self());
+    }
+    Py_RETURN_NONE;
+}
+
+PyObject *Tap_begin(Tap *self, PyObject *job) {
+    long id = id_of_module(self, job);
+    if (id < 0) return nullptr;
+    if (!self->is_open) Py_RETURN_NONE;
+    pthread_t thread = pthread_self();
+    otel_infer_mark mark = api->begin(self->buffer, static_cast<uint32_t>(id), innermost(self, thread));
+    try {
+        self->open.push_back({job, mark, thread});
+    } catch (const std::bad_alloc &) {
+        api->end(mark, 0);
+    }
+    aim(self, thread);
+    Py_RETURN_NONE;
+}
+
+// Also ends what this thread began within it, as a signal's exception may have skipped that.
+PyObject *end_module(Tap *self, PyObject *job, int failed) {
+    pthread_t thread = pthread_self();
+    auto &open = self->open;
+    size_t found = open.size();
+    while (found > 0 && !(open[found - 1].job == job && open[found - 1].thread == thread)) found--;
+    if (found == 0) Py_RETURN_FALSE;
+    for (size_t at = open.size(); at-- >= found;) {
+        if (open[at].thread == thread) {
+            api->end(open[at].mark, failed && open[at].job == job);
+            open.erase(open.begin() + static_cast<std::ptrdiff_t>(at));
+        }
+    }
+    aim(self, thread);
+    Py_RETURN_TRUE;
+}
+
+PyObject *Tap_end(Tap *self, PyObject *job) { return end_module(self, job, 0); }
+
+PyObject *Tap_fail(Tap *self, PyObject *job) { return end_module(self, job, 1); }
+
+PyObject *Tap_close(Tap *self, PyObject *) {
+    for (; !self->open.empty(); self->open.pop_back()) api->end(self->open.back().mark, 0);
+    if (self->is_open && self->thread == pthread_self()) {
+        here.target = self->before;
+        if (--here.taps == 0) {
+            here.target = {};
+            remove_callback(here.callback);
+        }
+    }
+    self->is_open = false;
+    Py_RETURN_NONE;
+}
+
+PyObject *Tap_new(PyTypeObject *type, PyObject *args, PyObject *) {
+    PyObject *ids, *jobs;
+    unsigned long long buffer;
+    if (!PyArg_ParseTuple(args, "KO!O!", &buffer, &PyDict_Type, &ids, &PyList_Type, &jobs)) return nullptr;
+    if (api == nullptr) return PyErr_Format(PyExc_RuntimeError, "the hook is not installed");
+    auto *self = reinterpret_cast<Tap *>(type->tp_alloc(type, 0));
+    if (self == nullptr) return nullptr;
+    new (&self->open) std::vector<OpenModule>();
+    self->ids = Py_NewRef(ids);
+    self->jobs = Py_NewRef(jobs);
+    self->buffer = buffer;
+    return reinterpret_cast<PyObject *>(self);
+}
+
+void Tap_dealloc(Tap *self) {
+    PyTypeObject *type = Py_TYPE(self);
+    Py_DECREF(Tap_close(self, nullptr));
+    self->open.~vector();
+    Py_DECREF(self->ids);
+    Py_DECREF(self->jobs);
+    type->tp_free(self);
+    Py_DECREF(type);
+}
+
+template <typename Function>
+bool find(void *library, const char *symbol, Function &found) {
+    found = library == nullptr ? nullptr : reinterpret_cast<Function>(dlsym(library, symbol));
+    return found != nullptr;
+}
+
+PyObject *py_install(PyObject *, PyObject *capsule) {
+    auto *table = static_cast<const otel_infer_api *>(PyCapsule_GetPointer(capsule, OTEL_INFER_API_CAPSULE));
+    if (table == nullptr) return nullptr;
+    if (table->version != OTEL_INFER_API_VERSION || table->size < sizeof *table)
+        return PyErr_Format(PyExc_RuntimeError, "the C core is of another version");
+    void *torch = dlopen("libtorch_cpu.so", RTLD_NOW | RTLD_NOLOAD);
+    if (!find(torch, "_ZN2at22addThreadLocalCallbackENS_22RecordFunctionCallbackE", add_callback) ||
+        !find(torch, "_ZN2at14removeCallbackEm", remove_callback) ||
+        !find(torch, "_ZNK2at14RecordFunction4nameEv", name_of))
+        return PyErr_Format(PyExc_RuntimeError, "its library lacks the RecordFunction callbacks");
+    api = table;
+    Py_RETURN_NONE;
+}
+
+PyObject *py_operator_name(PyObject *, PyObject *id) {
+    unsigned long slot = PyLong_AsUnsignedLong(id) & ~kOperator;
+    if (PyErr_Occurred()) return nullptr;
+    const char *name = slot < kNames ? names[slot].load() : nullptr;
+    name = name == nullptr ? "(another operator)" : name;
+    return PyUnicode_DecodeUTF8(name, static_cast<Py_ssize_t>(strlen(name)), "replace");
+}
+
+PyMethodDef tap_methods[] = {
+    {"open", reinterpret_cast<PyCFunction>(Tap_open), METH_NOARGS, "Record this thread's operators."},
+    {"begin", reinterpret_cast<PyCFunction>(Tap_begin), METH_O, nullptr},
+    {"end", reinterpret_cast<PyCFunction>(Tap_end), METH_O, nullptr},
+    {"fail", reinterpret_cast<PyCFunction>(Tap_fail), METH_O, "End a job as failed. False if it was not open."},
+    {"close", reinterpret_cast<PyCFunction>(Tap_close), METH_NOARGS, "On the thread that opened it."},
+    {nullptr, nullptr, 0, nullptr},
+};
+
+PyType_Slot tap_slots[] = {
+    {Py_tp_new, reinterpret_cast<void *>(Tap_new)},
+    {Py_tp_dealloc, reinterpret_cast<void *>(Tap_dealloc)},
+    {Py_tp_methods, tap_methods},
+    {0, nullptr},
+};
+
+PyType_Spec tap_spec = {"otel_infer._runtimes.torch.operators._operator_hook.Tap", sizeof(Tap), 0,
+                        Py_TPFLAGS_DEFAULT, tap_slots};
+
+PyMethodDef functions[] = {
+    {"install", py_install, METH_O, nullptr},
+    {"operator_name", py_operator_name, METH_O, nullptr},
+    {nullptr, nullptr, 0, nullptr},
+};
+
+PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_operator_hook", nullptr, -1, functions, nullptr, nullptr, nullptr, nullptr};
+
+}  // namespace
+
+PyMODINIT_FUNC PyInit__operator_hook(void) {
+    PyObject *module = PyModule_Create(&definition);
+    PyObject *type = module == nullptr ? nullptr : PyType_FromSpec(&tap_spec);
+    if (type == nullptr || PyModule_AddObjectRef(module, "Tap", type) < 0) Py_CLEAR(module);
+    Py_XDECREF(type);
+    return module;
+}

@@ -1,0 +1,142 @@
+"""The shapes and sizes of a model's modules, measured in a few runs and reused in the rest."""
+
+import math
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any, Final
+
+import torch
+
+from otel_infer._model import attributes as names
+from otel_infer._model.jobs import Job, Operation
+from otel_infer._runtimes.torch.shapes import Tensors
+from otel_infer._util.text import within_attribute_limit
+
+_MOST_SIGNATURES: Final = 256
+_MOST_JOBS: Final = 16384
+
+# A call's job, module, inputs and outputs. The last two are None where they are not known.
+Measured = list[Any]
+# For each job without a size, the sized one of each of its calls. None if their number varies.
+_Calls = dict[Job, list[Job] | None]
+
+
+@dataclass(slots=True)
+class _Signature:
+    calls: _Calls | None = None
+    detailed_runs: int = 0
+    is_wanted: bool = False
+    latest: tuple[list[Job], Sequence[Job]] = field(default_factory=lambda: ([], ()))
+
+
+class Sizes:
+    """It takes no lock: a race between threads makes a run be measured needlessly."""
+
+    def __init__(self) -> None:
+        self._signatures: dict[Hashable, _Signature] = {}
+        self._jobs: dict[tuple[Job, Tensors, Tensors, int], Job] = {}
+        self._weights: dict[tuple[Job, Hashable], int] = {}
+
+    def should_measure(self, signature: Hashable, detailed: bool) -> bool:
+        """Measuring again, ever more rarely, finds the shapes that depend on values."""
+        if not detailed:
+            known = self._signatures.get(signature)
+            return not self._signatures if known is None else known.is_wanted
+        known = self._of(signature)
+        known.detailed_runs += 1
+        return signature is None or known.is_wanted or known.detailed_runs.bit_count() == 1
+
+    def describe(
+        self,
+        signature: Hashable | None,
+        precision: Hashable,
+        measured: list[Measured] | None,
+        jobs: Sequence[Job],
+    ) -> Sequence[Job]:
+        """A run's jobs, with sizes in so far as it made the calls that were measured.
+
+        A run that is not detailed has no `jobs`, but what it has `measured` is learned.
+        """
+        if measured is not None:
+            return _with_sizes(jobs, self._learn(signature, precision, measured))
+        if not jobs or signature is None:
+            return jobs
+        known = self._of(signature)
+        if known.calls is None:
+            known.is_wanted = True
+            return jobs
+        plain, sized = known.latest
+        if plain != jobs:
+            known.latest = _, sized = list(jobs), _with_sizes(jobs, known.calls)
+        return sized
+
+    def _learn(self, signature: Hashable, precision: Hashable, measured: list[Measured]) -> _Calls:
+        """Returns the calls of this very run."""
+        own: dict[Job, list[Job]] = {}
+        for call in measured:
+            own.setdefault(call[0], []).append(self._sized(precision, *call))
+        known = self._of(signature)
+        known.is_wanted = False
+        if all(call[3] is not None for call in measured):  # A failure tells nothing of other runs.
+            before = known.calls or {}
+            calls = {job: _agreed(job, sized, before.get(job, sized)) for job, sized in own.items()}
+            known.calls, known.latest = before | calls, ([], ())
+        return dict(own)
+
+    def _of(self, signature: Hashable) -> _Signature:
+        if signature not in self._signatures and len(self._signatures) >= _MOST_SIGNATURES:
+            self._signatures = {}
+        return self._signatures.setdefault(signature, _Signature())
+
+    def _sized(
+        self,
+        precision: Hashable,
+        job: Job,
+        module: Any,
+        inputs: Tensors | None,
+        outputs: Tensors | None,
+    ) -> Job:
+        if inputs is None or outputs is None:
+            return job
+        if (weights := self._weights.get((job, precision))) is None:
+            weights = self._weights[job, precision] = _bytes_of_weights(module)
+        if (sized := self._jobs.get(key := (job, inputs, outputs, weights))) is None:
+            if len(self._jobs) >= _MOST_JOBS:
+                self._jobs, self._signatures = {}, {}
+            size = sum(dtype.itemsize * math.prod(shape) for dtype, shape in inputs + outputs)
+            attributes = {
+                names.TIME_KIND: job.attributes[names.TIME_KIND],
+                names.INPUT_SHAPES: _text(inputs),
+                names.OUTPUT_SHAPES: _text(outputs),
+            }
+            operation = Operation(job.operation_type, weights + size)
+            sized = self._jobs[key] = Job(job.name, job.backend, [operation], attributes)
+        return sized
+
+
+def _agreed(plain: Job, now: list[Job], before: list[Job] | None) -> list[Job] | None:
+    if before is None or len(before) != len(now):
+        return None
+    return [one if one is other else plain for one, other in zip(now, before, strict=True)]
+
+
+def _with_sizes(jobs: Sequence[Job], calls: _Calls) -> list[Job]:
+    counts = Counter(jobs)
+    sized = {job: iter(own) for job, own in calls.items() if own and len(own) == counts[job]}
+    return [next(sized[job]) if job in sized else job for job in jobs]
+
+
+def _bytes_of_weights(module: Any) -> int:
+    with torch._C.DisableTorchFunction():
+        tensors = chain(module.parameters(), module.buffers())
+        return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+
+
+def _text(tensors: Tensors) -> str:
+    texts = (
+        f"{str(dtype).removeprefix('torch.')}[{','.join(map(str, shape))}]"
+        for dtype, shape in tensors
+    )
+    return within_attribute_limit(", ".join(texts))

@@ -1,0 +1,29 @@
+"""What the tests of `generate` share."""
+
+
+def tiny_gpt2(layers=1):
+    """The real class with random weights, for tests that take thousands of steps."""
+    import torch
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 64, "n_positions": 2048, "n_embd": 8, "n_head": 1, "n_layer": layers}
+    return GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=63, eos_token_id=63)).eval()
+
+
+def steps_of(spans):
+    key = "infer.step.index"
+    return {span.attributes[key]: span for span in spans if key in span.attributes}
+
+
+def check_generation(captured, model, kinds, input_tokens, output_tokens):
+    """Returns the generation's attributes."""
+    whole, steps = captured.span(f"generate {model}"), steps_of(captured.spans)
+    assert [(at, s.attributes["infer.step.kind"]) for at, s in steps.items()] == [*enumerate(kinds)]
+    assert {step.parent.span_id for step in steps.values()} == {whole.context.span_id}
+    first_token_ns = steps[kinds.index("prefill")].end_time - whole.start_time
+    assert whole.attributes["infer.generation.first_token_ns"] == first_token_ns
+    assert whole.attributes["gen_ai.request.model"] == model
+    assert whole.attributes.get("gen_ai.usage.input_tokens") == input_tokens
+    assert whole.attributes["gen_ai.usage.output_tokens"] == output_tokens
+    return whole.attributes

@@ -1,0 +1,308 @@
+"""One call of `generate` is one span, with its steps beneath it."""
+
+import copy
+import gc
+import itertools
+import threading
+import time
+import tracemalloc
+import weakref
+
+import pytest
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+
+import otel_infer as oi
+from otel_infer import testing
+from otel_infer._model.shapes import input_shapes
+from support.generations import check_generation, steps_of, tiny_gpt2
+from support.needs import need_module
+from support.pretrained import GPT2, T5, WHISPER, downloaded, pretrained
+from support.spans import named, tree
+
+try:
+    import torch
+    import transformers
+except ImportError:
+    torch = transformers = None
+
+PROMPT = [464, 3290, 318, 257]
+GREEDY = {"do_sample": False, "min_new_tokens": 5, "max_new_tokens": 5, "pad_token_id": 0}
+DECODING = ["prefill"] + ["decode"] * 4
+
+
+@pytest.fixture(autouse=True)
+def _transformers():
+    need_module("transformers", "transformers")
+
+
+@pytest.fixture(scope="module")
+def shared_gpt2():
+    return pretrained("AutoModelForCausalLM", GPT2)
+
+
+@pytest.fixture
+def gpt2(shared_gpt2, captured):
+    yield shared_gpt2
+    captured.telemetry.uninstrument(shared_gpt2)
+
+
+@pytest.fixture
+def tiny():
+    return tiny_gpt2()
+
+
+def ids(sequences=1):
+    return torch.tensor([PROMPT] * sequences)
+
+
+def generate(model, **settings):
+    return model.generate(torch.tensor([[1, 2, 3, 4]]), **GREEDY | settings)
+
+
+@pytest.mark.parametrize(
+    ("sequences", "settings", "outputs"),
+    [
+        (1, {}, 5),
+        (3, {}, 15),
+        (1, {"num_beams": 3}, 5),
+        (1, {"num_beams": 3, "num_return_sequences": 2}, 10),
+        (1, {"use_cache": False}, 5),
+    ],
+    ids=["greedy", "batch", "beams", "two beams returned", "no cache"],
+)
+def test_distilgpt2(captured, gpt2, sequences, settings, outputs):
+    settings = GREEDY | settings | {"return_dict_in_generate": True, "output_logits": True}
+    expected = gpt2.generate(ids(sequences), **settings)
+    captured.telemetry.instrument(gpt2, depth=1)
+    with captured.tracer.start_as_current_span("request"):
+        output = gpt2.generate(ids(sequences), **settings)
+    assert torch.equal(output.sequences, expected.sequences)
+    assert torch.equal(torch.stack(output.logits), torch.stack(expected.logits))
+    step = "\n    infer GPT2LMHeadModel\n      transformer\n      lm_head"
+    assert captured.tree() == f"request\n  generate {GPT2}" + step * 5
+    found = check_generation(captured, GPT2, DECODING, 4 * sequences, outputs)
+    assert found.get("infer.generation.counts_padding", False) == (outputs > 5)
+
+
+def test_t5_needs_no_second_instrument_for_its_encoder(captured):
+    t5 = pretrained("AutoModelForSeq2SeqLM", T5)
+    expected = t5.generate(ids(), **GREEDY)
+    for _ in range(2):
+        captured.telemetry.instrument(t5, name="t5")
+    assert torch.equal(t5.generate(ids(), **GREEDY), expected)
+    check_generation(captured, "t5", ["encode", *DECODING], 4, 5)
+    assert captured.tree().startswith("generate t5\n  infer t5/encoder\n    embed_tokens")
+    captured.clear()
+    t5(input_ids=ids(), decoder_input_ids=ids())
+    assert captured.tree().startswith("infer t5\n  encoder\n")
+    captured.clear()
+    captured.telemetry.uninstrument(t5).generate(ids(), **GREEDY)
+    assert captured.spans == []
+
+
+def test_an_encoder_that_is_instrumented_by_hand_keeps_its_name(captured):
+    t5 = pretrained("AutoModelForSeq2SeqLM", T5)
+    captured.telemetry.instrument(t5.get_encoder(), name="mine", depth=0)
+    captured.telemetry.instrument(t5, depth=0).generate(ids(), **GREEDY)
+    assert captured.span("infer mine").attributes["infer.step.kind"] == "encode"
+
+
+@pytest.mark.parametrize("language", ["en", None])
+def test_whisper(captured, language):
+    whisper = pretrained("WhisperForConditionalGeneration", WHISPER)
+    sound = torch.randn(1, 80, 3000, generator=torch.Generator().manual_seed(0))
+    settings = {"min_new_tokens": 5, "max_new_tokens": 5, "language": language}
+    expected = whisper.generate(sound, **settings)
+    captured.telemetry.instrument(whisper, depth=0)
+    assert torch.equal(whisper.generate(sound, **settings), expected)
+    encodes = 1 if language else 2  # It listens once more, to tell the language.
+    check_generation(captured, WHISPER, ["encode"] * encodes + DECODING, None, 5)
+
+
+def test_a_streamers_thread_stays_in_the_requests_trace(captured, gpt2):
+    tokenizer = downloaded(transformers.AutoTokenizer.from_pretrained, GPT2)
+    expected = tokenizer.decode(gpt2.generate(ids(), **GREEDY)[0])
+    captured.telemetry.instrument(gpt2, name="m", depth=0)
+    with captured.tracer.start_as_current_span("request"):
+        streamer = transformers.TextIteratorStreamer(tokenizer, timeout=60)
+        settings = GREEDY | {"inputs": ids(), "streamer": streamer}
+        (thread := threading.Thread(target=gpt2.generate, kwargs=settings)).start()
+        assert "".join(streamer) == expected
+    thread.join()
+    assert captured.tree() == "request\n  generate m" + "\n    infer m" * 5
+    assert not any("dog" in str(dict(span.attributes)) for span in captured.spans)
+
+
+def test_concurrent_generations_keep_their_own_steps(captured, tiny):
+    captured.telemetry.instrument(tiny, name="m", depth=0)
+    threads = [threading.Thread(target=generate, args=(tiny,)) for _ in range(6)]
+    for step in (threading.Thread.start, threading.Thread.join):
+        list(map(step, threads))
+    one = ["generate m", *(f"  infer m infer.step.index={index}" for index in range(5))]
+    assert captured.tree("infer.step.index").splitlines() == one * 6
+
+
+def test_a_failure_marks_the_step_and_the_generation(captured, tiny):
+    captured.telemetry.instrument(tiny, name="m", depth=0)
+    with pytest.raises(IndexError):
+        tiny.generate(torch.tensor([[10**6]]), **GREEDY)
+    assert captured.tree() == "generate m !IndexError\n  infer m !IndexError"
+    assert "infer.generation.first_token_ns" not in captured.span("generate m").attributes
+
+
+def test_a_copy_is_not_traced_and_a_model_is_not_kept_alive(captured):
+    model = captured.telemetry.instrument(tiny_gpt2())
+    generate(copy.deepcopy(model))
+    assert captured.spans == []
+    generate(model)
+    freed = []
+    watch = weakref.finalize(model, freed.append, True)
+    del model
+    gc.collect()
+    assert (freed, watch.alive) == ([True], False)
+
+
+def test_on_every_route(traced, tiny):
+    generate(traced.telemetry.instrument(tiny, name="m", depth=1))
+    step = ["  infer m", "    transformer", "    lm_head"]
+    assert tree(spans := traced.spans()) == ["generate m", *step * 5]
+    assert named(spans, "generate m").attributes["gen_ai.usage.output_tokens"] == 5
+
+
+def test_the_token_metrics_agree_with_the_span(configure, app, tiny):
+    reader = InMemoryMetricReader()
+    meters = MeterProvider([reader], shutdown_on_exit=False)
+    telemetry = configure(tracer_provider=app.provider, meter_provider=meters)
+    generate(telemetry.instrument(tiny, name="m"))
+    span = named(app.spans, "generate m")
+    (scope,) = reader.get_metrics_data().resource_metrics[0].scope_metrics
+    metrics = {metric.name: metric for metric in scope.metrics}
+    first_ns = span.attributes["infer.generation.first_token_ns"]
+    each_ns = (span.end - span.start - first_ns) / 4
+    for name, expected in {
+        "time_to_first_token": first_ns,
+        "time_per_output_token": each_ns,
+    }.items():
+        metric = metrics[f"gen_ai.server.{name}"]
+        (point,) = metric.data.data_points
+        assert (metric.unit, point.count, point.sum) == ("s", 1, pytest.approx(expected / 1e9))
+        assert point.attributes == {
+            "gen_ai.operation.name": "text_completion",
+            "gen_ai.provider.name": "huggingface.transformers",
+            "gen_ai.request.model": "m",
+        }
+    durations = metrics["infer.run.duration"].data.data_points
+    counts = {point.attributes["infer.step.kind"]: point.count for point in durations}
+    assert counts == {"prefill": 1, "decode": 4}
+
+
+def test_a_prefill_is_no_slow_decode_and_a_slow_step_shows_on_the_generation(captured, tiny, clock):
+    seconds = []
+    tiny.register_forward_hook(lambda *_: clock.advance(seconds.pop(0)))
+    captured.telemetry.instrument(tiny, name="m", depth=0)
+
+    def verdicts(*times):
+        seconds[:] = times
+        captured.clear()
+        generate(tiny)
+        found = [span for span in captured.spans if "infer.slow.cause" in span.attributes]
+        return {span.attributes.get("infer.step.index", "whole"): span for span in found}
+
+    verdicts(0.5, 0.01, 0.01, 0.01, 0.01)
+    assert [verdicts(0.5, 0.01, 0.01, 0.01, 0.01) for _ in range(30)] == [{}] * 30
+    slow = verdicts(0.5, 0.01, 0.05, 0.2, 0.01)
+    assert set(slow) == {2, 3, "whole"}
+    whole = slow["whole"].attributes
+    assert whole["infer.generation.slow_steps"] == 2
+    assert whole["infer.slow.excess_ns"] == pytest.approx(190e6)
+    assert whole["infer.slow.explanation"].startswith("Step 3 (decode): 200 ms against")
+
+
+def slow_at(model, seconds_by_step):
+    steps = itertools.count()
+    model.lm_head.register_forward_hook(lambda *_: time.sleep(seconds_by_step.get(next(steps), 0)))
+
+
+def test_2000_steps_fit_tempos_limit_and_a_late_slow_step_keeps_its_jobs(configure, http):
+    model = tiny_gpt2(layers=6)
+    slow_at(model, {1990: 2, **dict.fromkeys(range(100, 1900, 20), 0.02)})
+    telemetry = configure(**http.settings, detail=oi.Detail())
+    generate(telemetry.instrument(model, name="m"), min_new_tokens=2000, max_new_tokens=2000)
+    telemetry.flush(60)
+    spans = http.spans
+    assert sum(map(len, http.bodies)) < 5_000_000
+    assert tree(spans)[0] == "generate m"
+    steps, parents = steps_of(spans), {span.parent_id for span in spans}
+    assert all(steps[index].span_id in parents for index in (0, 1, 1990))
+    assert steps[1989].attributes["infer.jobs.dropped"] > 0
+    whole = named(spans, "generate m").attributes
+    assert whole["infer.slow.explanation"].startswith("Step 1990 (decode)")
+    assert whole["infer.generation.steps"] == len(steps) == 2000
+
+
+def test_past_the_cap_routine_steps_are_counted_and_a_slow_one_still_has_a_span(configure, http):
+    slow_at(model := tiny_gpt2(), {290: 2})
+    telemetry = configure(**http.settings, max_spans_per_trace=200)
+    generate(telemetry.instrument(model, name="m"), min_new_tokens=300, max_new_tokens=300)
+    telemetry.flush(60)
+    steps, whole = steps_of(http.spans), named(http.spans, "generate m").attributes
+    assert len(tree(http.spans)) <= 201
+    assert {0, 1, 2, 290} <= set(steps)
+    assert whole["infer.children.dropped"] == 300 - len(steps) > 100
+
+
+def test_a_generation_holds_nothing_for_each_step(tiny):
+    held, steps = {}, itertools.count()
+
+    def note(*_):
+        if (step := next(steps)) in (1200, 1999):  # The bounded caches are full by then.
+            captured.clear()
+            gc.collect()
+            ours = tracemalloc.Filter(True, f"{oi.__path__[0]}/*")
+            traces = tracemalloc.take_snapshot().filter_traces([ours]).traces
+            held[step] = len(traces)
+
+    with testing.capture(oi.Detail(ratio=0)) as captured:
+        tiny.register_forward_pre_hook(note)
+        captured.telemetry.instrument(tiny)
+        input_shapes.cache_clear()
+        tracemalloc.start()
+        try:
+            generate(tiny, min_new_tokens=2000, max_new_tokens=2000)
+        finally:
+            tracemalloc.stop()
+    assert held[1999] - held[1200] < 800
+
+
+def test_a_generation_in_a_batch_stands_for_its_steps(captured, tiny):
+    with captured.tracer.start_as_current_span("request") as request:
+        ticket = captured.telemetry.ticket()
+    with captured.telemetry.batch([ticket]):
+        generate(captured.telemetry.instrument(tiny, name="m", depth=0))
+    generation = captured.span("generate m")
+    assert [link.context.span_id for link in generation.links] == [request.context.span_id]
+    (link,) = captured.span("batched m").links
+    assert link.context.span_id == generation.context.span_id
+
+
+def test_generate_within_a_modules_call_is_that_runs_jobs(captured, tiny):
+    class Writer(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = captured.telemetry.instrument(tiny)
+
+        def forward(self):
+            return generate(self.inner)
+
+    captured.telemetry.instrument(Writer(), depth=1)()
+    assert captured.tree() == "infer Writer" + "\n  inner" * 5
+
+
+def test_a_peft_model(captured, tiny):
+    peft = need_module("peft", "PEFT")
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["c_attn"], fan_in_fan_out=True)
+    model = peft.get_peft_model(tiny, config).eval()
+    expected = generate(model)
+    assert torch.equal(generate(captured.telemetry.instrument(model, name="m")), expected)
+    check_generation(captured, "m", DECODING, 4, 5)

@@ -1,0 +1,132 @@
+"""Pipelines and sentence models: their models are found and named, and the rest is timed."""
+
+import pickle
+import re
+import sys
+
+import pytest
+
+from support.generations import check_generation, tiny_gpt2
+from support.needs import need_module
+from support.pretrained import GPT2, MINILM, downloaded
+from support.processes import cli
+from support.spans import tree
+
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+TEXTS = ["a fox", "a rather longer sentence about a dog", "b"]
+
+
+@pytest.fixture
+def pipeline():
+    make = need_module("transformers", "transformers").pipeline
+    return lambda task, name: downloaded(lambda name: make(task, name, device="cpu"), name)
+
+
+@pytest.fixture
+def sentences():
+    return need_module("sentence_transformers", "sentence-transformers")
+
+
+def outline(captured, name):
+    return captured.tree().replace(f" {name}", "").splitlines()
+
+
+def test_a_pipeline(captured, pipeline):
+    pipe = pipeline("feature-extraction", MINILM)
+    expected = pipe(TEXTS[:2])
+    assert captured.telemetry.instrument(pipe, depth=0) is pipe
+    assert pipe(TEXTS[:2]) == expected
+    assert outline(captured, MINILM) == [
+        "pipeline",
+        *["  preprocess", "  infer", "  postprocess"] * 2,
+    ]
+    captured.clear()
+    assert captured.telemetry.uninstrument(pipe)(TEXTS[:2]) == expected
+    assert captured.spans == []
+
+
+def test_a_pipeline_that_cuts_its_input_into_chunks(captured, pipeline):
+    pipe, labels = pipeline("zero-shot-classification", RERANKER), ["animal", "tool"]
+    expected = pipe("a fox", labels)
+    assert captured.telemetry.instrument(pipe, depth=0)("a fox", labels) == expected
+    steps = ["  preprocess", "  infer"] * 2
+    assert outline(captured, RERANKER) == ["pipeline", *steps, "  postprocess"]
+
+
+def test_a_pipeline_that_generates(captured, pipeline):
+    pipe = pipeline("text-generation", GPT2)
+    settings = {"max_new_tokens": 2, "do_sample": False}
+    expected = pipe("The dog", **settings)
+    assert captured.telemetry.instrument(pipe, depth=0)("The dog", **settings) == expected
+    generation = ["  generate", "    infer", "    infer"]
+    assert outline(captured, GPT2) == ["pipeline", "  preprocess", *generation, "  postprocess"]
+    check_generation(captured, GPT2, ["prefill", "decode"], 2, 2)
+
+
+def test_a_failure_in_tokenising_is_marked_and_reaches_the_caller(captured, pipeline):
+    pipe = captured.telemetry.instrument(pipeline("feature-extraction", MINILM), name="m")
+    with pytest.raises((ValueError, TypeError)) as raised:
+        pipe(3)
+    assert outline(captured, "m") == [
+        f"{line} !{raised.typename}" for line in ("pipeline", "  preprocess")
+    ]
+
+
+def test_a_sentence_transformer(captured, sentences):
+    model = downloaded(sentences.SentenceTransformer, MINILM, device="cpu")
+    expected = model.encode(TEXTS, batch_size=2).tobytes()
+    captured.telemetry.instrument(model, depth=1)
+    assert model.encode(TEXTS, batch_size=2).tobytes() == expected
+    batch = ["  preprocess", "  infer", "    0", "    1", "    2"]
+    assert outline(captured, MINILM) == ["encode", *batch * 2, "  postprocess"]
+    shapes = [s.attributes["infer.input.shapes"] for s in captured.spans if s.name[:5] == "infer"]
+    assert [re.search(r"input_ids\[(\d),", text)[1] for text in shapes] == ["2", "1"]
+    captured.clear()
+    assert pickle.loads(pickle.dumps(model)).encode(TEXTS, batch_size=2).tobytes() == expected
+    captured.telemetry.uninstrument(model).encode(TEXTS)
+    assert captured.spans == []
+
+
+def test_a_cross_encoder(captured, sentences):
+    model = downloaded(sentences.CrossEncoder, RERANKER, device="cpu")
+    expected = model.rank("fox", TEXTS)
+    assert captured.telemetry.instrument(model, depth=0).rank("fox", TEXTS) == expected
+    assert outline(captured, RERANKER) == ["predict", "  preprocess", "  infer", "  postprocess"]
+
+
+def test_a_model_from_a_folder_is_named_after_the_folder(captured, tmp_path):
+    transformers = need_module("transformers", "transformers")
+    tiny_gpt2().save_pretrained(tmp_path / "my-model")
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "my-model")
+    captured.telemetry.instrument(model, depth=0).generate(max_new_tokens=1)
+    assert captured.tree() == "generate my-model\n  infer GPT2LMHeadModel"
+    assert captured.span("generate my-model").attributes["gen_ai.usage.output_tokens"] == 1
+
+
+def test_without_code(http, sentences, tmp_path):
+    (tmp_path / "app.py").write_text(f"""
+import torch, transformers
+from sentence_transformers import CrossEncoder, SentenceTransformer
+
+SentenceTransformer({MINILM!r}).encode("fox")
+CrossEncoder({RERANKER!r}).predict([("fox", "dog")])
+transformers.pipeline("text-generation", {GPT2!r})("The", max_new_tokens=1)
+ids = torch.tensor([[1, 2]])
+transformers.AutoModelForCausalLM.from_pretrained({GPT2!r}).generate(ids, max_new_tokens=1)
+for width in (2, 3, 2):
+    torch.nn.Linear(width, 2).eval()(torch.ones(width))
+""")
+    cli("run", "--otlp-endpoint", http.endpoint, "--", sys.executable, tmp_path / "app.py")
+    ours = [span for span in http.spans if "infer.operation.type" not in span.attributes]
+    ours = [span for span in ours if span.name != "infer Identity"]  # 5.1 calls it by itself.
+
+    def around(verb, name, *inner):
+        return [f"{verb} {name}", f"  preprocess {name}", *inner, f"  postprocess {name}"]
+
+    assert tree(ours) == [
+        *around("encode", MINILM, f"  infer {MINILM}"),
+        *around("predict", RERANKER, f"  infer {RERANKER}"),
+        *around("pipeline", GPT2, f"  generate {GPT2}", f"    infer {GPT2}"),
+        *[f"generate {GPT2}", "  infer GPT2LMHeadModel"],
+        *["infer Linear", "infer Linear #2", "infer Linear"],
+    ]
