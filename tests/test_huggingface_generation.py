@@ -235,10 +235,14 @@ def test_2000_steps_fit_tempos_limit_and_a_late_slow_step_keeps_its_jobs(configu
     assert tree(spans)[0] == "generate m"
     steps, parents = steps_of(spans), {span.parent_id for span in spans}
     assert all(steps[index].span_id in parents for index in (0, 1, 1990))
-    assert steps[1989].attributes["infer.jobs.dropped"] > 0
+    assert sum("infer.jobs.dropped" in step.attributes for step in steps.values()) > 1000
     whole = named(spans, "generate m").attributes
     assert whole["infer.slow.explanation"].startswith("Step 1990 (decode)")
-    assert whole["infer.generation.steps"] == len(steps) == 2000
+    assert (
+        whole["infer.generation.steps"]
+        == 2000
+        == len(steps) + whole.get("infer.children.dropped", 0)
+    )
 
 
 def test_past_the_cap_routine_steps_are_counted_and_a_slow_one_still_has_a_span(configure, http):

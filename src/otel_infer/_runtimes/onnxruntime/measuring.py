@@ -84,7 +84,9 @@ def measure_hooked(plan: Plan, session: Any, count: int, hook: StepHook, switch:
         held, failure = 0, None
         while count and held < _NODES_A_BATCH and failure is None:
             tap = nodes.tap(options, blocking=True)
-            watch = partial(Run.watch_buffer, buffer=tap.buffer, name_of=nodes.name_of)
+            watch = partial(
+                Run.watch_buffer, buffer=tap.buffer, name_of=nodes.name_of, needs_gil=False
+            )
             run, failure = plan.time(session, options, watch)
             held += (node_count := tap.close()) + 1
             batch.append((run, tap.read(), failure))
