@@ -1,6 +1,7 @@
 """What holds both through the step hook and, without it, through the profiler."""
 
 import copy
+import ctypes
 import gc
 import os
 import tempfile
@@ -18,7 +19,7 @@ from opentelemetry.sdk.trace import SpanProcessor
 
 import otel_infer as oi
 from otel_infer import testing
-from otel_infer._runtimes.onnxruntime import access, run_profiles
+from otel_infer._runtimes.onnxruntime import access, private_api, run_profiles
 from support.models import need_onnx, reshape_model, save_model
 from support.processes import DATA, python
 from support.sessions import (
@@ -144,6 +145,19 @@ def test_the_callers_options_are_respected_and_left_unchanged(captured, session,
     plainly(captured.telemetry.uninstrument(session), feeds(), options)
     folders[0].rmdir()
     assert options.logid == "mine"
+
+
+def test_a_run_that_read_shared_options_just_too_early_leaves_no_file(
+    captured, session, tmp_path, monkeypatch
+):
+    (folder := tmp_path / "program").mkdir()
+    monkeypatch.chdir(folder)
+    plainly(session, feeds(), options := ort.RunOptions())
+    assert captured.tree() == DETAILED
+    flag = private_api.address_of(options) + private_api.CApi(ort)._profiling_offset
+    ctypes.c_bool.from_address(flag).value = True
+    plainly(captured.telemetry.uninstrument(session), feeds(), options)
+    assert list(folder.iterdir()) == []
 
 
 @pytest.mark.parametrize("share_options", [0, 1])

@@ -6,18 +6,29 @@ file first, in a process of its own, and it must import nothing of ours.
 
 import ctypes
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Final
 
 _API_VERSION: Final = 25
 _GET_RUN_TAG, _ENABLE_PROFILING, _DISABLE_PROFILING = 45, 415, 416
 _GET_NODE_NAME, _GET_OPERATOR_TYPE = 244, 393
+_OPTIONS_BYTES: Final = 64  # Its flags lie within these.
 _KERNELS_OFFSET: Final = 224  # of their vector in a SessionState
 
 
 def address_of(options: object) -> int:
     """Of the C++ object in a RunOptions. It lies directly after the Python object's header."""
     return ctypes.c_size_t.from_address(id(options) + object.__basicsize__).value
+
+
+def flag_offset(options: object, set_flag: Callable[[], object]) -> int:
+    """Where in a RunOptions the flag lies that this function sets."""
+    before = ctypes.string_at(address_of(options), _OPTIONS_BYTES)
+    set_flag()
+    after = ctypes.string_at(address_of(options), _OPTIONS_BYTES)
+    (offset,) = [at for at in range(_OPTIONS_BYTES) if before[at] != after[at]]
+    return offset
 
 
 class CApi:
@@ -43,7 +54,9 @@ class CApi:
         pointer, text = ctypes.c_void_p, ctypes.c_char_p
         self._get_tag = ctypes.PYFUNCTYPE(pointer, pointer, pointer)(api[_GET_RUN_TAG])
         self._enable = ctypes.PYFUNCTYPE(pointer, pointer, text)(api[_ENABLE_PROFILING])
-        self._disable = ctypes.PYFUNCTYPE(pointer, pointer)(api[_DISABLE_PROFILING])
+        sample = onnxruntime.RunOptions()
+        ctypes.PYFUNCTYPE(pointer, pointer)(api[_DISABLE_PROFILING])(address_of(sample))
+        self._profiling_offset = flag_offset(sample, lambda: self.enable(sample, ""))
 
     def tag(self, options: object) -> str:
         tag = ctypes.c_char_p()
@@ -58,7 +71,10 @@ class CApi:
         self._enable(address_of(options), os.fsencode(prefix))
 
     def disable(self, options: object) -> None:
-        self._disable(address_of(options))
+        """The API's own call also empties the prefix. A run that shares the options, and has just
+        read the flag, would then write its profile into the program's folder.
+        """
+        ctypes.c_bool.from_address(address_of(options) + self._profiling_offset).value = False
 
 
 class StepHook:

@@ -4,7 +4,6 @@ Its one argument is JSON: where ONNX Runtime is, the search path, and the files 
 a line for each thing that it has proven, and stops at the first that it cannot.
 """
 
-import ctypes
 import importlib.util
 import json
 import queue
@@ -22,7 +21,6 @@ _MODEL: Final = bytes.fromhex(
     "09080112050a0312016e5a0b0a016312060a04080912005a0f0a0173120a0a08080712040a02080162090a017912"
     "040a02080142040a001011"
 )
-_OPTIONS_BYTES: Final = 64
 
 
 def _load(path: str) -> Any:
@@ -77,18 +75,11 @@ class _Trial:
 
     def prove_hook(self, core: Any, module: Any) -> int:
         """Returns where `terminate` lies in a RunOptions."""
-        offset = self._terminate_offset()
+        sample = self._runtime.RunOptions()
+        offset: int = self._private.flag_offset(sample, lambda: setattr(sample, "terminate", True))
         hook = self._private.StepHook(self._api, core, module, offset)
         for mode in ("ORT_SEQUENTIAL", "ORT_PARALLEL"):
             self._compare(hook, self._session(mode))
-        return offset
-
-    def _terminate_offset(self) -> int:
-        images = []
-        for value in (True, False):
-            self._options.terminate = value
-            images.append(ctypes.string_at(self._private.address_of(self._options), _OPTIONS_BYTES))
-        (offset,) = [at for at in range(_OPTIONS_BYTES) if images[0][at] != images[1][at]]
         return offset
 
     def _compare(self, hook: Any, session: Any) -> None:
