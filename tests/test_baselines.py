@@ -213,3 +213,52 @@ def test_the_c_core_finds_the_same_self_times_as_python(native, entries):
     found = [*(one[0] for one in sorted(suspects, key=lambda one: one[2])), outside[0]]
     assert found == self_times(record)
     assert [one[1] for one in suspects] == pytest.approx([one[0] / 100 for one in suspects])
+
+
+def test_slowness_that_became_ordinary_hides_no_collection(serve):
+    for number in range(400):
+        serve(80 * MS if number % 6 == 0 else 8 * MS)
+    assert not serve(80 * MS)
+    assert serve(38 * MS, gc=30e6, own_gc=30e6)["cause"] == "gc"
+
+
+def test_earlier_collections_are_not_taken_out_of_one_in_a_long_input(serve):
+    for number in range(100):
+        collects = number > 20 and number % 10 == 0
+        serve(68 * MS, gc=60e6, own_gc=60e6) if collects else serve(8 * MS)
+    assert serve(124 * MS, tokens=128, gc=80e6, own_gc=80e6)["cause"] == "gc"
+
+
+@pytest.mark.parametrize(
+    ("usual", "long", "said"),
+    [
+        ({"image": (9999,), "ids": (1, 16)}, {"image": (9999,), "ids": (1, 512)}, "ids[1,16]"),
+        ({"ids": (32, 16)}, {"ids": (1, 512)}, "ids[32,16]"),
+    ],
+    ids=["beside a large input", "in a batch of as many tokens"],
+)
+def test_a_long_input_that_the_total_size_hides(captured, clock, usual, long, said):
+    def verdict(shapes, seconds):
+        with captured.telemetry.run("m", input_shapes=shapes) as run:
+            clock.advance(seconds)
+        return run.span.attributes.get("infer.slow.explanation")
+
+    for _ in range(40):
+        verdict(usual, 8 * MS)
+    for _ in range(2):
+        assert verdict(long, 60 * MS).endswith(f"was ids[1,512] against the usual {said}.")
+
+
+def test_a_compilation_needs_no_baseline(captured, clock):
+    for compile_ns in (0, 0, 1000, 400_000_000):
+        with captured.telemetry.run("m") as run:
+            clock.advance(8 * MS + compile_ns / 1e9)
+            run.note_compilation(compile_ns)
+    causes = [span.attributes.get("infer.slow.cause") for span in captured.spans]
+    assert causes == ["first_run", None, None, "compile"]
+
+
+def test_the_first_run_is_the_first_to_begin(captured):
+    with captured.telemetry.run("m") as cold, captured.telemetry.run("m") as later:
+        pass
+    assert ["infer.slow.cause" in run.span.attributes for run in (cold, later)] == [True, False]

@@ -129,7 +129,7 @@ def test_a_request_that_is_retried_has_a_span_for_each_batch(traced):
     assert [span.attributes.get("error.type") for span in spans] == ["KeyError", None]
 
 
-def test_a_batch_without_tickets_or_runs_is_still_whole(traced):
+def test_a_batch_without_tickets_or_runs_is_still_whole(traced, caplog):
     serve(traced.telemetry, [])
     with traced.telemetry.batch([ticket_of(traced.telemetry, 1)]):
         pass
@@ -137,6 +137,7 @@ def test_a_batch_without_tickets_or_runs_is_still_whole(traced):
     batch = named(spans, "batch")
     assert links_of(named(spans, "batched")) == [(batch.trace_id, batch.span_id)]
     assert named(spans, "infer m").attributes["infer.batch.size"] == 0
+    assert "a batch held no run" in caplog.text
 
 
 def test_a_ticket_from_a_clock_that_is_ahead_has_no_wait(traced, monkeypatch):

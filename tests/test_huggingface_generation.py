@@ -6,6 +6,7 @@ import itertools
 import threading
 import time
 import tracemalloc
+import types
 import weakref
 
 import pytest
@@ -101,6 +102,13 @@ def test_t5_needs_no_second_instrument_for_its_encoder(captured):
     assert captured.spans == []
 
 
+@pytest.mark.parametrize("given", [[644, 4598], [0, 644]], ids=["no start token", "start token"])
+def test_a_decoders_own_prompt_is_no_output(captured, given):
+    t5 = captured.telemetry.instrument(pretrained("AutoModelForSeq2SeqLM", T5), depth=0)
+    t5.generate(ids(), decoder_input_ids=torch.tensor([given]), **GREEDY)
+    check_generation(captured, T5, ["encode", *DECODING], 4, 5)
+
+
 def test_an_encoder_that_is_instrumented_by_hand_keeps_its_name(captured):
     t5 = pretrained("AutoModelForSeq2SeqLM", T5)
     captured.telemetry.instrument(t5.get_encoder(), name="mine", depth=0)
@@ -132,6 +140,12 @@ def test_a_streamers_thread_stays_in_the_requests_trace(captured, gpt2):
     thread.join()
     assert captured.tree() == "request\n  generate m" + "\n    infer m" * 5
     assert not any("dog" in str(dict(span.attributes)) for span in captured.spans)
+
+
+def test_a_streamer_that_cannot_be_hashed(captured, tiny):
+    streamer = types.SimpleNamespace(put=lambda tokens: None, end=lambda: None)
+    generate(captured.telemetry.instrument(tiny, name="m"), streamer=streamer)
+    check_generation(captured, "m", DECODING, 4, 5)
 
 
 def test_concurrent_generations_keep_their_own_steps(captured, tiny):
@@ -217,6 +231,18 @@ def test_a_prefill_is_no_slow_decode_and_a_slow_step_shows_on_the_generation(cap
     assert whole["infer.generation.slow_steps"] == 2
     assert whole["infer.slow.excess_ns"] == pytest.approx(190e6)
     assert whole["infer.slow.explanation"].startswith("Step 3 (decode): 200 ms against")
+
+
+def test_a_decode_after_a_long_prompt_is_slow_for_its_input(captured, tiny, clock):
+    seconds = 0.01
+    tiny.register_forward_hook(lambda *_: clock.advance(seconds))
+    captured.telemetry.instrument(tiny, name="m", depth=0)
+    for _ in range(10):
+        generate(tiny)
+    captured.clear()
+    seconds = 0.1
+    tiny.generate(torch.ones(1, 1000, dtype=torch.long), **GREEDY)
+    assert steps_of(captured.spans)[2].attributes["infer.slow.cause"] == "input_size"
 
 
 def slow_at(model, seconds_by_step):

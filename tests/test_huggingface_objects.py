@@ -3,6 +3,7 @@
 import pickle
 import re
 import sys
+import threading
 
 import pytest
 
@@ -63,6 +64,16 @@ def test_a_pipeline_that_generates(captured, pipeline):
     check_generation(captured, GPT2, ["prefill", "decode"], 2, 2)
 
 
+def test_a_pipeline_in_a_streamers_thread_stays_in_the_requests_trace(captured, pipeline):
+    pipe = captured.telemetry.instrument(pipeline("text-generation", GPT2), name="m", depth=0)
+    with captured.tracer.start_as_current_span("request"):
+        streamer = sys.modules["transformers"].TextIteratorStreamer(pipe.tokenizer)
+        settings = {"streamer": streamer, "max_new_tokens": 1}
+        (thread := threading.Thread(target=pipe, args=("The dog",), kwargs=settings)).start()
+        thread.join()
+    assert outline(captured, "m")[:4] == ["request", "  pipeline", "    preprocess", "    generate"]
+
+
 def test_a_failure_in_tokenising_is_marked_and_reaches_the_caller(captured, pipeline):
     pipe = captured.telemetry.instrument(pipeline("feature-extraction", MINILM), name="m")
     with pytest.raises((ValueError, TypeError)) as raised:
@@ -104,6 +115,8 @@ def test_a_model_from_a_folder_is_named_after_the_folder(captured, tmp_path):
 
 
 def test_without_code(http, sentences, tmp_path):
+    for folder in "ab":
+        tiny_gpt2().save_pretrained(tmp_path / folder / "model")
     (tmp_path / "app.py").write_text(f"""
 import torch, transformers
 from sentence_transformers import CrossEncoder, SentenceTransformer
@@ -113,6 +126,8 @@ CrossEncoder({RERANKER!r}).predict([("fox", "dog")])
 transformers.pipeline("text-generation", {GPT2!r})("The", max_new_tokens=1)
 ids = torch.tensor([[1, 2]])
 transformers.AutoModelForCausalLM.from_pretrained({GPT2!r}).generate(ids, max_new_tokens=1)
+for folder in ({str(tmp_path / "a" / "model")!r}, {str(tmp_path / "b" / "model")!r}):
+    transformers.AutoModelForCausalLM.from_pretrained(folder).generate(ids, max_new_tokens=1)
 for width in (2, 3, 2):
     torch.nn.Linear(width, 2).eval()(torch.ones(width))
 """)
@@ -128,5 +143,7 @@ for width in (2, 3, 2):
         *around("predict", RERANKER, f"  infer {RERANKER}"),
         *around("pipeline", GPT2, f"  generate {GPT2}", f"    infer {GPT2}"),
         *[f"generate {GPT2}", "  infer GPT2LMHeadModel"],
+        *["generate model", "  infer GPT2LMHeadModel #2"],
+        *["generate b/model", "  infer GPT2LMHeadModel #3"],
         *["infer Linear", "infer Linear #2", "infer Linear"],
     ]

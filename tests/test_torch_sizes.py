@@ -93,3 +93,21 @@ def test_the_exec_time_table_has_them(mlp, tmp_path):
             mlp(torch.ones(rows, 4))
     entries = json.loads((tmp_path / "times.json").read_text())["cpu"]["Linear"]
     assert [size for size, _ in entries["0"]] == [linear(1)[2], linear(5)[2]]
+
+
+def test_an_integer_argument_is_part_of_the_signature(captured, mlp):
+    class Last(nn.Sequential):
+        def forward(self, x, rows):
+            return self[0](x[-rows:])
+
+    model = captured.telemetry.instrument(Last(mlp[0]))
+    for rows in (1, 1, 5):
+        model(torch.ones(5, 4), rows=rows)
+    assert described(captured, "0") == [linear(1), linear(1), linear(5)]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_packed_weights_leave_the_size_unknown(captured, mlp):
+    model = torch.ao.quantization.quantize_dynamic(mlp, {nn.Linear})
+    captured.telemetry.instrument(model)(torch.ones(1, 4))
+    assert (described(captured, "0"), described(captured, "1")[0][2]) == ([None], 64)

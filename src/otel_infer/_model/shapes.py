@@ -4,6 +4,7 @@ import math
 import operator
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
+from itertools import starmap
 from typing import Any, NamedTuple
 
 from otel_infer._util.text import within_attribute_limit
@@ -15,20 +16,33 @@ NamedShapes = tuple[tuple[str, Shape], ...]  # A positional input's name is empt
 class InputShapes(NamedTuple):
     text: str
     size: int  # in elements, and at least 1
-    largest: str  # the text of the largest input alone
+    named: NamedShapes
+
+    def largest(self, unlike: "InputShapes | None" = None) -> str:
+        """The text of its largest input, among any that differ from those of the other."""
+        changed = [one for one in self.named if unlike is None or one not in unlike.named]
+        largest = max(changed or self.named, key=lambda one: math.prod(one[1]))
+        return within_attribute_limit(_text(*largest))[:100]
+
+    def lengths(self) -> dict[tuple[int, str, int], int]:
+        """Of each dimension of each input."""
+        return {
+            (place, name, axis): length
+            for place, (name, shape) in enumerate(self.named)
+            for axis, length in enumerate(shape)
+        }
+
+
+def _text(name: str, shape: Shape) -> str:
+    return f"{name}[{','.join(map(str, shape))}]"
 
 
 @lru_cache(maxsize=1024)
 def input_shapes(named: NamedShapes) -> InputShapes | None:
     if not named:
         return None
-    texts = [f"{name}[{','.join(map(str, shape))}]" for name, shape in named]
-    sizes = [math.prod(shape) for _, shape in named]
-    largest = texts[sizes.index(max(sizes))]
-    size = min(max(1, sum(sizes)), 2**63)
-    return InputShapes(
-        within_attribute_limit(", ".join(texts)), size, within_attribute_limit(largest)[:100]
-    )
+    size = min(max(1, sum(math.prod(shape) for _, shape in named)), 2**63)
+    return InputShapes(within_attribute_limit(", ".join(starmap(_text, named))), size, named)
 
 
 def checked_shapes(given: Mapping[str, Iterable[int]] | Iterable[Iterable[int]]) -> NamedShapes:

@@ -14,6 +14,7 @@ from otel_infer._delivery.route import Route
 from otel_infer._model import attributes as names
 from otel_infer._model import ids
 from otel_infer._run.stage import Ended, Place, Stage
+from otel_infer._util.log import warn
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,6 +87,10 @@ class Batch(Stage):
         if self._slowest is not None:
             self._name = f"batch {self._slowest.model}"
             self._span.update_name(self._name)
+        elif self._sampled and self._waiting and error is None:
+            warn(
+                "a batch held no run: is its model called on a thread without the batch's context?"
+            )
         while self._waiting:
             ticket, request = self._waiting.pop()
             if request.trace_flags.sampled:

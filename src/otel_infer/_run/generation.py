@@ -7,6 +7,7 @@ from opentelemetry.context import Context
 
 from otel_infer._delivery.route import Route
 from otel_infer._model import attributes as names
+from otel_infer._model.shapes import Shape
 from otel_infer._run.stage import Ended, Place, Stage
 
 ENCODE: Final = "encode"
@@ -42,6 +43,8 @@ class Generation(Stage):
         self._steps = self._slow_steps = self._first_token_ns = 0
         self._slowest: Ended | None = None
         self._tokens_a_sequence = 0
+        self._sequences, self._context_length = 1, 0
+        self.prefill_shapes: dict[str, Shape] = {}  # of the latest one
         self._totals: dict[str, int] = {}
 
     @property
@@ -56,6 +59,7 @@ class Generation(Stage):
         self._prefills_left = None
 
     def count_input(self, sequences: int, length: int) -> None:
+        self._sequences, self._context_length = sequences, length
         self._count(names.INPUT_TOKENS, sequences, length)
 
     def count_output(self, sequences: int, length: int) -> None:
@@ -84,6 +88,9 @@ class Generation(Stage):
             place.step = ENCODE  # Whisper runs the whole model first, to tell the language.
         else:
             return place
+        if place.step == DECODE:  # It is given one token, and attends to all before it.
+            self._context_length += 1
+            place.unseen_shapes = (("context", (self._sequences, self._context_length)),)
         place.attributes = {names.STEP_KIND: place.step, names.STEP_INDEX: self._steps}
         self._steps += 1
         return place
@@ -91,6 +98,7 @@ class Generation(Stage):
     def hear(self, ended: Ended) -> None:
         self._note(ended)
         if ended.place.step == PREFILL and not (ended.failed or self._prefills_left):
+            self.prefill_shapes = dict(ended.place.shapes or ())
             self._first_token_ns = self._first_token_ns or ended.end_ns - self.start_ns
         if ended.verdict and ended.place.step is not None:
             self._slow_steps += 1

@@ -322,7 +322,7 @@ class Run(Spanned):
         found = self._verdict.of_run if self._verdict else {}
         verdict = {key: value for key, value in found.items() if key.startswith(names.SLOW_PREFIX)}
         context = None if self._is_withheld else self._span_context
-        times = self.start_ns, self.end_ns
+        times, place.shapes = (self.start_ns, self.end_ns), self.shapes
         stage.hear(Ended(self.model, place, context, *times, self.detailed, failed, verdict))
 
     def _give_verdict(
@@ -336,6 +336,8 @@ class Run(Spanned):
         try:
             if shapes := self.shapes and input_shapes(self.shapes):
                 found[names.INPUT_SHAPES] = shapes.text
+            if self._within and (unseen := self._within[1].unseen_shapes):
+                shapes = input_shapes((*(self.shapes or ()), *unseen))
             self._verdict = watch.verdict(
                 gauge, shapes or None, self._recorder, step, slowed, failed
             )

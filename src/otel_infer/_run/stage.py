@@ -19,6 +19,7 @@ from otel_infer._delivery.route import Route
 from otel_infer._model import attributes as names
 from otel_infer._model import ids
 from otel_infer._model.records import Annotations
+from otel_infer._model.shapes import NamedShapes
 from otel_infer._run.current import OpenSpan, current
 from otel_infer._run.failures import as_failure
 from otel_infer._run.presence import Presence, restore
@@ -40,6 +41,8 @@ class Place:
     attributes: dict[str, Any] = field(default_factory=dict)
     links: Sequence[trace.SpanContext] = ()
     step: str | None = None
+    unseen_shapes: NamedShapes = ()  # what its time depends on, beside the shapes of its inputs
+    shapes: NamedShapes | None = None  # of its inputs, once it has ended
 
 
 class Ended(NamedTuple):

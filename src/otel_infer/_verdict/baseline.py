@@ -8,7 +8,7 @@ from otel_infer._core import native
 from otel_infer._verdict.durations import WINDOW, Durations
 
 _MOST_SHAPES: Final = 512
-_LARGER: Final = 1.5  # times the largest usual inputs
+LARGER: Final = 1.5  # times the largest usual inputs
 _RARE_RUNS: Final = 4  # of a window. With more, a large input is usual.
 _SHORTEST_IDLE_NS: Final = 500_000_000
 _IDLE_GAPS: Final = 10  # times a long one among the usual gaps between runs
@@ -60,13 +60,13 @@ class Baseline:
 
     def is_larger_than_usual(self, size: int) -> bool:
         usual = self.usual_sizes
-        if len(usual) < _RARE_RUNS or size <= _LARGER * min(usual[-1], usual[-2], usual[-3]):
+        if len(usual) < _RARE_RUNS or size <= LARGER * min(usual[-1], usual[-2], usual[-3]):
             return False
         # Not the very largest, or one input just under the bar would raise it by half.
-        if size <= _LARGER * sorted(usual.copy())[-1 - len(usual) // 50]:
+        if size <= LARGER * sorted(usual.copy())[-1 - len(usual) // 50]:
             return False
         recent = (rare for number, rare in self.rare_sizes.copy() if number > self.runs - WINDOW)
-        return sum(size <= _LARGER * rare for rare in recent) < _RARE_RUNS
+        return sum(size <= LARGER * rare for rare in recent) < _RARE_RUNS
 
     def is_idle(self, gap_ns: int) -> bool:
         if gap_ns < _SHORTEST_IDLE_NS or len(gaps := sorted(self.gaps.copy())) < 8:

@@ -24,13 +24,14 @@ class Verdict:
 
 
 def _size(run: Evidence) -> Iterator[Part]:
-    if run.shapes is None or run.usual_shapes is None:
+    if run.shapes is None or run.usual_shapes is None or not run.proportional_ns:
         return
     fits = _LEEWAY * run.proportional_ns
     # Attention costs the square of the length. Only work on a core gets the benefit of that.
     squared = run.proportional_ns * run.shapes.size / run.usual_shapes.size
     fits = max(fits, min(_LEEWAY * squared, run.vitals.cpu or 0))
-    clause = f"the input was {run.shapes.largest} against the usual {run.usual_shapes.largest}"
+    own, usual = run.shapes.largest(run.usual_shapes), run.usual_shapes.largest(run.shapes)
+    clause = f"the input was {own} against the usual {usual}"
     yield Part("input_size", fits - run.typical_ns, clause)
 
 
@@ -100,7 +101,8 @@ class _Account:
     def _the_rest(self) -> Iterator[Part]:
         run = self.run
         if run.is_new_shape and run.shapes is not None:
-            yield Part("new_shape", self.left, f"it was the first run with {run.shapes.largest}")
+            clause = f"it was the first run with {run.shapes.largest(run.usual_shapes)}"
+            yield Part("new_shape", self.left, clause)
         if run.slowed_by_us:
             return
         blamed = [(part, one) for one in run.suspects if (part := self._blame(one))]
@@ -171,6 +173,13 @@ def explain(run: Evidence) -> Verdict:
     if run.slowed_by_us or any(part.is_ours for part in said):
         attributes[names.SLOW_OWN_WORK] = True
     return Verdict(named.cause, attributes, account.job_attributes())
+
+
+def early_compile(duration_ns: int, compile_ns: int) -> Verdict:
+    said = (
+        f"{duration(duration_ns)}, with no baseline yet: it spent {duration(compile_ns)} compiling."
+    )
+    return Verdict("compile", {names.SLOW_CAUSE: "compile", names.SLOW_EXPLANATION: said})
 
 
 def first_run(duration_ns: int, compile_ns: int, faults: float | None, slowed: bool) -> Verdict:

@@ -18,7 +18,7 @@ _SLOW_RUNS_BETWEEN_FITS: Final = 8
 _LATEST_RUNS: Final = 41  # A shift that lasts for over half of these is the new normal.
 _RUNS_A_KNOT: Final = 7
 _WIDEST_KNOT: Final = 1.5  # its largest size over its smallest
-_LEAST_LIMIT: Final = 1.75
+LEAST_LIMIT: Final = 1.75
 
 
 class Sample(NamedTuple):
@@ -35,7 +35,7 @@ class Fit(NamedTuple):
 
     sizes: list[int]
     durations: list[float]
-    limit: float = _LEAST_LIMIT  # A run is slow beyond so many times its typical duration.
+    limit: float = LEAST_LIMIT  # A run is slow beyond so many times its typical duration.
 
     def typical(self, size: int) -> float:
         """Outside the sizes that it knows it errs on the long side, so as to accuse no run."""
@@ -82,7 +82,7 @@ def _fit(samples: list[Sample]) -> Fit | None:
         if not (one.paused if at < settled else one.slow)
     )
     high = own[-min(len(own), max(5, len(own) // 10))] / (median_low(own) or 1) if own else 1
-    limit = max(_LEAST_LIMIT, 1 + 3 * (high - 1))
+    limit = max(LEAST_LIMIT, 1 + 3 * (high - 1))
     return Fit(line.sizes, [duration * level for duration in line.durations], limit)
 
 

@@ -33,9 +33,8 @@ class Evidence:
     usual: Vitals  # of an ordinary run that lasts `usual_ns`
     usual_ns: float
     shapes: InputShapes | None
-    # Set if the input is larger than usual: the usual one, and a time in proportion to its size.
     usual_shapes: InputShapes | None = None
-    proportional_ns: float = 0
+    proportional_ns: float = 0  # a time in proportion to its input, if that is larger than usual
     is_new_shape: bool = False
     idle_ns: int = 0  # if it was far longer than usual
     slowed_by_us: bool = False  # unlike the runs that it is compared with
@@ -66,9 +65,20 @@ def usual_helpers(samples: list[Sample]) -> float:
     return helpers if helpers > _FEWEST_HELPERS else 0
 
 
+def stretch(shapes: InputShapes, samples: list[Sample]) -> float:
+    """By how many times a dimension exceeds any ordinary run's. The total size can hide that."""
+    own = shapes.lengths()
+    longest = dict.fromkeys(own, 0)
+    for other in {one.shapes for one in samples if one.shapes and not one.slow}:
+        for key, length in other.lengths().items():
+            longest[key] = max(longest.get(key, 0), length)
+    return max((length / longest[key] for key, length in own.items() if longest[key]), default=1)
+
+
 def usual_vitals(samples: list[Sample], duration_ns: float) -> Vitals:
-    """From the runs that came nearest to that duration, scaled to it."""
-    nearest = sorted(samples, key=lambda one: abs(one.duration_ns - duration_ns))
+    """From the ordinary runs that came nearest to that duration, scaled to it."""
+    ordinary = [one for one in samples if not one.slow] or samples
+    nearest = sorted(ordinary, key=lambda one: abs(one.duration_ns - duration_ns))
     scaled = [
         [count and count * duration_ns / (one.duration_ns or 1) for count in one.gauge.counts()]
         for one in nearest[:_RUNS_COMPARED]

@@ -10,13 +10,14 @@ from otel_infer._core.twin.gauge import Vitals
 from otel_infer._model import attributes as names
 from otel_infer._model.shapes import InputShapes
 from otel_infer._verdict import causes
-from otel_infer._verdict.baseline import Baseline
+from otel_infer._verdict.baseline import LARGER, Baseline
 from otel_infer._verdict.causes import Verdict
 from otel_infer._verdict.durations import Durations
-from otel_infer._verdict.evidence import Evidence, Suspect, usual_helpers, usual_vitals
+from otel_infer._verdict.evidence import Evidence, Suspect, stretch, usual_helpers, usual_vitals
 from otel_infer._verdict.surroundings import Reading, Surroundings
 
 _LEAST_CPU_OF_A_COMPILATION_NS: Final = 50_000_000
+_SHORTEST_COMPILATION_NS: Final = 1_000_000
 _SHOWN: Final = {
     "queue_wait": names.QUEUE_WAIT_NS,
     "gc": names.GC_NS,
@@ -51,6 +52,18 @@ class Inquiry:
         verdict = causes.first_run(self._duration_ns, self._compile_ns, faults, slowed)
         return self._with_vitals(verdict, None)
 
+    def compilation(self) -> Verdict | None:
+        """For a run without a baseline. Most recompilations come that early."""
+        if self._compile_ns < max(self._duration_ns / 2, _SHORTEST_COMPILATION_NS):
+            return None
+        return self._with_vitals(causes.early_compile(self._duration_ns, self._compile_ns), None)
+
+    @property
+    def may_have_paused_ns(self) -> float:
+        cpu_ns = self._vitals.cpu
+        off_core = 0 if cpu_ns is None else self._duration_ns - cpu_ns
+        return off_core + (self._vitals.own_gc or 0) + self._compile_ns
+
     def compare(
         self, model: Baseline, basis: Durations, typical_ns: float, sized_ns: float, is_rare: bool
     ) -> Evidence:
@@ -62,10 +75,13 @@ class Inquiry:
         run.helpers = usual_helpers(samples)
         if model.is_idle(self._gap_ns) and not model.after_idle.is_harmless:
             run.idle_ns = self._gap_ns
+        size = self._shapes.size if self._shapes else 1
+        size = median_low(model.usual_sizes.copy()) if is_rare else size
+        run.usual_shapes = min(samples, key=lambda one: (one.slow, abs(one.size - size))).shapes
         if is_rare:
-            size = median_low(model.usual_sizes.copy())
-            run.usual_shapes = min(samples, key=lambda one: abs(one.size - size)).shapes
             run.proportional_ns = sized_ns
+        elif self._shapes and (longer := stretch(self._shapes, samples)) > LARGER:
+            run.proportional_ns = typical_ns * longer
         return run
 
     def add_surroundings(self, run: Evidence, surroundings: Surroundings, before: Reading) -> None:

@@ -11,7 +11,8 @@ from otel_infer._model.shapes import InputShapes
 from otel_infer._util.log import warn
 from otel_infer._verdict.baseline import Baseline
 from otel_infer._verdict.causes import Verdict
-from otel_infer._verdict.durations import Sample
+from otel_infer._verdict.durations import LEAST_LIMIT, Sample
+from otel_infer._verdict.evidence import Evidence
 from otel_infer._verdict.inquiry import Inquiry
 from otel_infer._verdict.pauses import PAUSES
 from otel_infer._verdict.surroundings import Surroundings
@@ -54,7 +55,17 @@ class Judge:
 class Watch:
     """One run, from before its clock starts until it is judged."""
 
-    __slots__ = ("_before", "_judge", "_request", "buffer", "compile_ns", "name_of", "needs_gil")
+    __slots__ = (
+        "_before",
+        "_is_first",
+        "_judge",
+        "_request",
+        "_whole",
+        "buffer",
+        "compile_ns",
+        "name_of",
+        "needs_gil",
+    )
 
     def __init__(self, judge: Judge, request: RunRequest, now_ns: int) -> None:
         self.compile_ns = 0
@@ -63,6 +74,9 @@ class Watch:
         self.needs_gil = True  # whether Python runs between and within the jobs
         self._judge = judge
         self._request = request
+        self._whole = whole = judge.baseline(request.model)
+        # Claimed now, since a run that begins later may end before the cold one does.
+        self._is_first, whole.is_cold = whole.is_cold, False
         self._before = judge.surroundings.reading(now_ns)
 
     def verdict(
@@ -75,16 +89,17 @@ class Watch:
         failed: bool,
     ) -> Verdict | None:
         """None for a run that was not slow. Nothing is learned from one that `failed`."""
-        whole = self._judge.baseline(self._request.model)
+        whole = self._whole
         model = whole if step is None else whole.of_step(step)
         start_ns, end_ns = gauge.start_ns, gauge.end_ns
         duration_ns, size = end_ns - start_ns, shapes.size if shapes else 1
         gap_ns = max(0, start_ns - whole.ended_ns) if whole.ended_ns else 0
         is_new = shapes is not None and not failed and model.meets(shapes.text)
         whole.ended_ns = end_ns
-        if whole.is_cold and not failed:
-            whole.is_cold = False
-            return self._inquire(gauge, shapes, gap_ns).first_run(slowed)
+        if self._is_first:
+            whole.is_cold = failed
+            if not failed:
+                return self._inquire(gauge, shapes, gap_ns).first_run(slowed)
 
         jobs = None if slowed or native is None else self.buffer or recorder
         own = model.slowed if slowed else model.plain
@@ -96,16 +111,18 @@ class Watch:
                 typical_ns = fit.typical(median_low(model.usual_sizes.copy()))
             is_fair = basis is own or sized_ns > typical_ns * fit.limit  # Its size alone would do.
             times, least_ns = _AS_IT_IS if is_fair else _WHEN_WE_SLOWED_IT
-            if duration_ns > max(typical_ns * fit.limit * times, typical_ns + least_ns):
+            if duration_ns > max(typical_ns * LEAST_LIMIT * times, typical_ns + least_ns):
                 inquiry = self._inquire(gauge, shapes, gap_ns)
-                run = inquiry.compare(model, basis, typical_ns, sized_ns, is_rare)
-                run.is_new_shape = is_new and not model.new_shape.is_harmless
-                run.slowed_by_us = basis is not own
-                inquiry.add_surroundings(run, self._judge.surroundings, self._before)
-                if jobs is not None and (shares := model.nearest_job_shares(size)) is not None:
-                    run.jobs_need_the_gil = self.needs_gil
-                    inquiry.add_jobs(run, shares, jobs, self.name_of)
-                verdict = inquiry.conclude(run)
+                # A model's own time may vary widely, but that must not hide a pause.
+                is_slow = duration_ns > typical_ns * fit.limit * times
+                if is_slow or inquiry.may_have_paused_ns > typical_ns * (LEAST_LIMIT - 1):
+                    run = inquiry.compare(model, basis, typical_ns, sized_ns, is_rare)
+                    run.is_new_shape = is_new and not model.new_shape.is_harmless
+                    run.slowed_by_us = basis is not own
+                    verdict = self._conclude(inquiry, run, jobs, model.nearest_job_shares(size))
+                    verdict = verdict if is_slow or verdict.cause in PAUSES else None
+        elif self.compile_ns or self._request.compile_ns:
+            verdict = self._inquire(gauge, shapes, gap_ns).compilation()
         if not failed:
             slow, paused = verdict is not None, verdict is not None and verdict.cause in PAUSES
             model.learn(size, gap_ns, slow, is_rare, is_new and fit is not None)
@@ -113,6 +130,13 @@ class Watch:
             if jobs is not None and not slow:
                 model.job_shares(size).fold(jobs, start_ns, end_ns)
         return verdict
+
+    def _conclude(self, inquiry: Inquiry, run: Evidence, jobs: object, shares: object) -> Verdict:
+        inquiry.add_surroundings(run, self._judge.surroundings, self._before)
+        if jobs is not None and shares is not None:
+            run.jobs_need_the_gil = self.needs_gil
+            inquiry.add_jobs(run, shares, jobs, self.name_of)
+        return inquiry.conclude(run)
 
     def _inquire(self, gauge: core.Gauge, shapes: InputShapes | None, gap_ns: int) -> Inquiry:
         inquiry = Inquiry(gauge, shapes, gap_ns)

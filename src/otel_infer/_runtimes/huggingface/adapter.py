@@ -9,7 +9,7 @@ from typing import Any, Final
 import wrapt
 
 from otel_infer._adapters import Host, Options
-from otel_infer._runtimes.huggingface import contents, generating, methods, processing
+from otel_infer._runtimes.huggingface import contents, generating, methods, processing, streamers
 from otel_infer._runtimes.huggingface.methods import Call, Traced
 from otel_infer._util.log import warn
 
@@ -41,8 +41,8 @@ def _instrument(host: Host, target: Any, options: Options, entrance: type | None
     """`entrance` is the class through whose method zero-code mode has met the target."""
     model = target.model if contents.is_pipeline(target) else target
     name = options.name or contents.id_of(model)
-    if options.automatic and (model is not target or contents.sentence_method(model)):
-        name = host.names.distinct(contents.identity_of(model), name)
+    if options.automatic:
+        name = host.names.distinct(contents.identity_of(model), name, contents.place_of(model))
     named = replace(options, name=name)
     if contents.is_pipeline(target):
         _instrument_model(host, model, named, name)
@@ -145,7 +145,7 @@ def instrument_all(host: Host) -> Callable[[], None]:
     for module, kind, method in _ENTRANCES:
         wrapt.register_post_import_hook(functools.partial(_watch, kind, method), module)
     wrapt.register_post_import_hook(
-        lambda _: generating.follow_streamers(), "transformers.generation.streamers"
+        lambda _: streamers.follow(), "transformers.generation.streamers"
     )
     return undo
 

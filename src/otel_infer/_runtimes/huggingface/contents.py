@@ -1,9 +1,11 @@
 """What a Hugging Face object is, and which models it holds. It imports none of the packages."""
 
 import sys
+from pathlib import PurePath
 from typing import Any
 
 from otel_infer._adapters.model_names import model_id
+from otel_infer._util.text import encodable
 
 
 def _is(target: object, module: str, name: str) -> bool:
@@ -71,5 +73,11 @@ def id_of(model: Any) -> str:
     return model_id(_source_of(model)) or type(model).__name__
 
 
-def identity_of(model: Any) -> tuple[str, str]:
-    return type(model).__qualname__, _source_of(model)
+def place_of(model: Any) -> str | None:
+    """The end of the path that it was loaded from, for when its folder's name is another's too."""
+    return encodable("/".join(PurePath(_source_of(model)).parts[-2:]).strip("/")) or None
+
+
+def identity_of(model: Any) -> tuple[str, str, int]:
+    weights = sum(weight.numel() for weight in model.parameters()) if is_module(model) else 0
+    return type(model).__qualname__, _source_of(model), weights

@@ -2,17 +2,11 @@
 
 import functools
 import math
-import weakref
-from collections.abc import Hashable
 from contextvars import ContextVar
 from typing import Any, Final
 
-from opentelemetry import context as context_api
-from opentelemetry import trace
-from opentelemetry.context import Context
-
 from otel_infer._adapters import Generation
-from otel_infer._runtimes.huggingface import contents, methods
+from otel_infer._runtimes.huggingface import contents, methods, streamers
 from otel_infer._runtimes.huggingface.methods import Call, Traced
 from otel_infer._util.log import warn
 
@@ -22,32 +16,15 @@ _PROVIDER: Final = "huggingface.transformers"
 _under_way: Final[ContextVar[tuple[int, Generation] | None]] = ContextVar(
     "otel_infer.generation", default=None
 )
-_streamers: Final[weakref.WeakKeyDictionary[Any, Context]] = weakref.WeakKeyDictionary()
 
 
 def trace_generate(traced: Traced, outermost: type | None) -> None:
     """A model such as Whisper has its own `generate`, which calls the usual one for each part."""
     from transformers.generation.utils import GenerationMixin
 
-    follow_streamers()
+    streamers.follow()
     methods.put_around(traced, outermost, "generate", _generate)
     methods.put_around(traced, GenerationMixin, "generate", _generate_and_decode)
-
-
-@functools.cache
-def follow_streamers() -> None:
-    """A thread does not inherit its request's context, but its streamer was made in the request."""
-    from transformers.generation.streamers import TextStreamer
-
-    make = TextStreamer.__init__
-
-    @functools.wraps(make)
-    def make_and_note(streamer: Any, *args: Any, **kwargs: Any) -> None:
-        make(streamer, *args, **kwargs)
-        if isinstance(streamer, Hashable):
-            _streamers[streamer] = context_api.get_current()
-
-    TextStreamer.__init__ = make_and_note
 
 
 def _generate(traced: Traced, method: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -55,7 +32,7 @@ def _generate(traced: Traced, method: Call, args: tuple[Any, ...], kwargs: dict[
     if before is not None and before[0] == id(args[0]):
         return method(*args, **kwargs)
     try:
-        generation = _new_generation(traced, args[0], kwargs.get("streamer"))
+        generation = _new_generation(traced, args[0], kwargs)
     except Exception:
         warn("a generation of %r could not be traced", traced.name, traceback=True)
         generation = None
@@ -69,7 +46,7 @@ def _generate(traced: Traced, method: Call, args: tuple[Any, ...], kwargs: dict[
         _under_way.set(before)
 
 
-def _new_generation(traced: Traced, model: Any, streamer: Any) -> Generation | None:
+def _new_generation(traced: Traced, model: Any, kwargs: dict[str, Any]) -> Generation | None:
     if contents.is_optimum(model):
         decoders = contents.sessions_of(model)
         encoder = decoders.pop("encoder", None)
@@ -80,9 +57,7 @@ def _new_generation(traced: Traced, model: Any, streamer: Any) -> Generation | N
         if is_within_a_call() or (traced.automatic and model.training):
             return None
         decoders, encoder = {"": model}, contents.encoder_of(model)
-    # Only once, since a streamer that is used again may serve another request.
-    noted = _streamers.pop(streamer, None) if streamer in _streamers else None
-    context = None if trace.get_current_span().get_span_context().is_valid else noted
+    context = streamers.context_of(kwargs)
     encoders, ids = [] if encoder is None else [id(encoder)], list(map(id, decoders.values()))
     return Generation(traced.name, _PROVIDER, traced.host.route, context, encoders, ids)
 
@@ -107,6 +82,10 @@ def _decode(method: Call, /, *args: Any, **kwargs: Any) -> Any:
         output = method(*args, **kwargs)
     finally:
         generation.end_decoding()
+    if echoed is not None and args[0].config.is_encoder_decoder:
+        # It puts a start token before a prompt that lacks one, which shows in the prefill's shape.
+        fed = generation.prefill_shapes
+        echoed += (fed.get("decoder_input_ids") or fed.get("input_ids") or (0,))[-1] == echoed + 1
     shape = _shape_of(getattr(output, "sequences", output))
     if echoed is not None and len(shape) == 2 and shape[1] >= echoed:
         generation.count_output(shape[0], shape[1] - echoed)

@@ -7,6 +7,7 @@ from types import GeneratorType
 from typing import Any, Final
 
 from otel_infer._adapters import Stage
+from otel_infer._runtimes.huggingface import streamers
 from otel_infer._runtimes.huggingface.methods import Around, Call, Traced
 
 _within_a_call: Final[ContextVar[bool]] = ContextVar("otel_infer.huggingface", default=False)
@@ -16,7 +17,8 @@ def whole_call(verb: str, ends_by_postprocessing: bool) -> Around:
     """With `ends_by_postprocessing`, that is what the time after the last run is taken for."""
 
     def around(traced: Traced, method: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        before, stage = _within_a_call.get(), Stage(f"{verb} {traced.name}", traced.host.route)
+        stage = Stage(f"{verb} {traced.name}", traced.host.route, streamers.context_of(kwargs))
+        before = _within_a_call.get()
         try:
             _within_a_call.set(True)
             with stage:

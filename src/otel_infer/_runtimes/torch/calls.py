@@ -195,7 +195,9 @@ def _prepare_jobs(outer: Outermost, model: Model, args: Arguments, kwargs: Keywo
     run, tap = outer.run, None
     try:
         precision = _precision(outer, args, kwargs)
-        signature = None if run.shapes is None else (run.shapes, precision)
+        given = chain(enumerate(args), kwargs.items())
+        switches = tuple(pair for pair in given if type(pair[1]) in (int, bool))
+        signature = None if run.shapes is None else (run.shapes, precision, switches)
         if model.sizes.should_measure(signature, run.detailed):
             outer.measured = []
         run.describe_jobs = partial(model.sizes.describe, signature, precision, outer.measured)

@@ -37,7 +37,7 @@ class Sizes:
     def __init__(self) -> None:
         self._signatures: dict[Hashable, _Signature] = {}
         self._jobs: dict[tuple[Job, Tensors, Tensors, int], Job] = {}
-        self._weights: dict[tuple[Job, Hashable], int] = {}
+        self._weights: dict[tuple[Job, Hashable], int | None] = {}
 
     def should_measure(self, signature: Hashable, detailed: bool) -> bool:
         """Measuring again, ever more rarely, finds the shapes that depend on values."""
@@ -100,8 +100,10 @@ class Sizes:
     ) -> Job:
         if inputs is None or outputs is None:
             return job
-        if (weights := self._weights.get((job, precision))) is None:
-            weights = self._weights[job, precision] = _bytes_of_weights(module)
+        if (job, precision) not in self._weights:
+            self._weights[job, precision] = _bytes_of_weights(module)
+        if (weights := self._weights[job, precision]) is None:
+            return job
         if (sized := self._jobs.get(key := (job, inputs, outputs, weights))) is None:
             if len(self._jobs) >= _MOST_JOBS:
                 self._jobs, self._signatures = {}, {}
@@ -128,9 +130,13 @@ def _with_sizes(jobs: Sequence[Job], calls: _Calls) -> list[Job]:
     return [next(sized[job]) if job in sized else job for job in jobs]
 
 
-def _bytes_of_weights(module: Any) -> int:
+def _bytes_of_weights(module: Any) -> int | None:
+    """None where quantising has packed them, or hidden them in a subclass of Tensor."""
+    tensors = list(chain(module.parameters(), module.buffers()))
+    is_packed = any("_packed_params" in vars(each) for each in module.modules())
+    if is_packed or any(type(each) not in (torch.Tensor, torch.nn.Parameter) for each in tensors):
+        return None
     with torch._C.DisableTorchFunction():
-        tensors = chain(module.parameters(), module.buffers())
         return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
 
 
