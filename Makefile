@@ -8,8 +8,11 @@ SANITIZED := .cache/sanitized
 VENDORS := $(patsubst %,.cache/vendors/%/.installed,ddtrace logfire phoenix traceloop)
 FREE_THREADED := $(abspath .cache/python3.14t)
 OLD_TORCH := $(abspath .cache/torch2.5)
+PIP_INSTALL := -m pip install --quiet --no-compile
 CORE_TESTS := recorder.py bypass.py buffer.py onnxruntime_hook.py onnxruntime_live.py otlp_encoding.py jobs_become_spans.py failures_harm_nothing.py events.py observers.py span_caps.py baselines.py signals.py torch_operators.py
 SANITIZE := -g -O1 -Wall -Wextra -Werror -fsanitize=address,undefined -fno-sanitize-recover=all
+# Unoptimised, since compiling these takes far longer than their tests do.
+GO_BUILD = GOGC=400 go build -C $1 -gcflags='all=-N -l -dwarf=false' -ldflags='-s -w' -o '$(abspath $@)'
 OLDEST := PIP_CONSTRAINT=$(abspath tests/oldest.txt) VENV=.venv-oldest
 
 .PHONY: environments services demo test test-python-core test-services test-vendors test-sanitized test-oldest test-oldest-torch test-free-threaded lint bench clean
@@ -71,15 +74,20 @@ clean:
 $(VENV)/.pip:
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "otel-infer needs Python 3.11 or later: try make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet 'pip>=25.1'
+	$(BIN)/python $(PIP_INSTALL) 'pip>=25.1'
 	touch $@
 
 $(VENV)/.package: $(VENV)/.pip $(PACKAGE)
-	$(BIN)/python -m pip install --quiet --editable '.$(EXTRAS)'
+	$(BIN)/python $(PIP_INSTALL) --editable '.$(EXTRAS)'
 	touch $@
 
-$(VENV)/.test $(VENV)/.lint $(VENV)/.torch $(VENV)/.uv: $(VENV)/.%: $(VENV)/.package
-	$(BIN)/python -m pip install --quiet --group $*
+$(VENV)/.test $(VENV)/.lint $(VENV)/.uv: $(VENV)/.%: $(VENV)/.package
+	$(BIN)/python $(PIP_INSTALL) --group $*
+	touch $@
+
+# With uv, because pip takes minutes to unpack the CUDA build. The tests' limits apply too.
+$(VENV)/.torch: $(VENV)/.test | $(VENV)/.uv
+	$(BIN)/uv pip install --quiet --python $(VENV) --group test --group torch
 	touch $@
 
 # With uv, because pip takes minutes to resolve Traceloop's many packages. The tests supply ours.
@@ -88,25 +96,26 @@ $(VENDORS): .cache/vendors/%/.installed: pyproject.toml | $(VENV)/.uv
 	$(BIN)/uv pip install --quiet --python $(@D) --requirements pyproject.toml --group $*
 	touch $@
 
+# PyTorch is named to pip too, which would otherwise upgrade it for another package's sake.
 $(OLD_TORCH)/.package: $(PACKAGE)
 	test -d $(OLD_TORCH) || micromamba create -q -y -p $(OLD_TORCH) -c conda-forge python=3.11 pytorch-cpu=2.5 pip
-	$(OLD_TORCH)/bin/pip install --quiet --editable . pytest pytest-timeout hypothesis trustme 'transformers<5' \
-	  'sentence-transformers==5.1.*' 'peft<0.18' 'optimum-onnx[onnxruntime]'
+	$(OLD_TORCH)/bin/python $(PIP_INSTALL) --editable . pytest pytest-timeout hypothesis trustme \
+	  'torch==2.5.*' 'transformers<5' 'sentence-transformers==5.1.*' 'peft<0.18' 'optimum-onnx[onnxruntime]'
 	touch $@
 
 # Without grpcio, which has no wheel for it.
 $(FREE_THREADED)/.package: $(PACKAGE)
 	test -d $(FREE_THREADED) || micromamba create -q -y -p $(FREE_THREADED) -c conda-forge python=3.14 python-freethreading pip
-	$(FREE_THREADED)/bin/pip install --quiet --no-deps --editable .
-	$(FREE_THREADED)/bin/pip install --quiet --only-binary :all: --no-warn-conflicts opentelemetry-sdk \
+	$(FREE_THREADED)/bin/python $(PIP_INSTALL) --no-deps --editable .
+	$(FREE_THREADED)/bin/python $(PIP_INSTALL) --only-binary :all: --no-warn-conflicts opentelemetry-sdk \
 	  opentelemetry-exporter-otlp-proto-http click filelock jinja2 msgspec psutil requests rich wrapt pytest pytest-timeout
 	touch $@
 
 # Touched, because Go leaves a binary alone if it would come out the same.
 $(SERVICES)/otelcol: $(wildcard tests/services/collector/*)
-	go build -C tests/services/collector -ldflags='-s -w' -o '$(abspath $@)' .
+	$(call GO_BUILD,tests/services/collector) .
 	touch $@
 
 $(SERVICES)/jaeger: $(wildcard tests/services/jaeger/*)
-	go build -C tests/services/jaeger -ldflags='-s -w' -o '$(abspath $@)' github.com/jaegertracing/jaeger/cmd/jaeger
+	$(call GO_BUILD,tests/services/jaeger) github.com/jaegertracing/jaeger/cmd/jaeger
 	touch $@
