@@ -15,6 +15,9 @@ SANITIZE := -g -O1 -Wall -Wextra -Werror -fsanitize=address,undefined -fno-sanit
 GO_BUILD = GOGC=400 go build -C $1 -gcflags='all=-N -l -dwarf=false' -ldflags='-s -w' -o '$(abspath $@)'
 OLDEST := PIP_CONSTRAINT=$(abspath tests/oldest.txt) VENV=.venv-oldest
 
+# Nothing is compiled at install, and each of the tests' many processes would compile it all again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: environments services demo test test-python-core test-services test-vendors test-sanitized test-oldest test-oldest-torch test-free-threaded lint bench clean
 
 demo: $(VENV)/.package
@@ -32,7 +35,8 @@ test-services: $(VENV)/.test services
 test-vendors: $(VENV)/.test $(VENDORS)
 	$(BIN)/pytest tests/vendors $(ARGS)
 
-# A copy of the package, with its native parts built under AddressSanitizer and UBSan.
+# A copy of the package, with its native parts built under AddressSanitizer and UBSan. The hooks
+# that are built to crash are left out, since the sanitizer would report that first.
 test-sanitized: $(VENV)/.test
 	rm -rf $(SANITIZED) && mkdir -p $(SANITIZED) && cp -r src/otel_infer $(SANITIZED)
 	find $(SANITIZED) -name '*.so' -delete
@@ -40,7 +44,7 @@ test-sanitized: $(VENV)/.test
 	  --build-lib $(SANITIZED) --build-temp $(SANITIZED)/objects
 	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
 	  CI=true ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc PYTHONPATH=$(abspath $(SANITIZED)) \
-	  $(BIN)/pytest --capture=sys $(addprefix tests/test_,$(CORE_TESTS)) $(ARGS)
+	  $(BIN)/pytest --capture=sys $(addprefix tests/test_,$(CORE_TESTS)) -k 'not another_layout' $(ARGS)
 
 test-oldest:
 	$(OLDEST) $(MAKE) test

@@ -282,6 +282,21 @@ def test_past_the_cap_routine_steps_are_counted_and_a_slow_one_still_has_a_span(
     assert whole["infer.children.dropped"] == 300 - len(steps) > 100
 
 
+def test_steps_that_each_are_a_little_slower_leave_room_for_the_slowest(
+    configure, http, tiny, clock
+):
+    seconds = {step: 0.1 + step / 10**4 for step in range(30, 280, 5)} | {290: 2}
+    steps = itertools.count()
+    tiny.register_forward_hook(lambda *_: clock.advance(seconds.get(next(steps), 0.01)))
+    telemetry = configure(**http.settings, max_spans_per_trace=1000)
+    generate(telemetry.instrument(tiny, name="m"), min_new_tokens=300, max_new_tokens=300)
+    telemetry.flush(60)
+    assert "infer.jobs.dropped" in steps_of(http.spans)[275].attributes
+    slowest = steps_of(http.spans)[290]
+    assert "infer.jobs.dropped" not in slowest.attributes
+    assert slowest.span_id in {span.parent_id for span in http.spans}
+
+
 def test_a_generation_holds_nothing_for_each_step(tiny):
     held, steps = {}, itertools.count()
 

@@ -15,7 +15,7 @@ ROUTINE_JOBS: Final = 0.4
 SLOW_JOBS: Final = 0.55
 ROUTINE_SPANS: Final = 0.8
 SLOW_SPANS: Final = 0.85
-NOTABLE_JOBS: Final = 0.95  # of the first runs, failed ones, and the slowest so far
+NOTABLE_JOBS: Final = 0.95  # of the first runs, failed ones, and those far slower than the rest
 
 
 @dataclass(slots=True)

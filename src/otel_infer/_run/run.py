@@ -246,7 +246,7 @@ class Run(Spanned):
     def _make_notable(self, stage: Stage, failed: bool) -> None:
         """A slow or failed run in a stage gets the room that the routine ones have left."""
         found = self._verdict.of_run if self._verdict else {}
-        is_worst = failed or stage.is_among_slowest(found.get(names.SLOW_EXCESS_NS, 0))
+        is_worst = failed or stage.stands_out(found.get(names.SLOW_EXCESS_NS, 0))
         spans, jobs = (1.0, caps.NOTABLE_JOBS) if is_worst else (caps.SLOW_SPANS, caps.SLOW_JOBS)
         if self._is_withheld and self._parent and self._route.take_span(self._parent, spans):
             end_ns, self._is_withheld = self.end_ns, False

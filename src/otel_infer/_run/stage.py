@@ -181,8 +181,9 @@ class Stage(Spanned):
         if self._outer is not None:
             self._outer.hear(ended._replace(context=ended.context or self._span_context))
 
-    def is_among_slowest(self, excess_ns: int) -> bool:
-        return excess_ns > self._largest_excesses[0]
+    def stands_out(self, excess_ns: int) -> bool:
+        """By a margin, since on a busy machine many a run is the slowest so far by a little."""
+        return excess_ns > 2 * self._largest_excesses[0]
 
     def _next_place(self) -> Place:
         self._runs += 1
