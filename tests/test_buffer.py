@@ -50,11 +50,13 @@ def build(request, tmp_path_factory):
     return command_for
 
 
+@pytest.mark.once
 @pytest.mark.parametrize("case", CASES)
 def test_the_buffer(build, case):
     assert run(*build("cc", DRIVERS / "buffer_cases.c", CORE / "buffer.c"), case).stderr == ""
 
 
+@pytest.mark.once
 def test_steps_find_their_own_run_among_those_that_share_options(build):
     sources = DRIVERS / "claim_cases.cc", HOOK / "claims.cc", HOOK / "graphs.cc"
     assert run(*build("c++", *sources)).stderr == ""

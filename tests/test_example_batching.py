@@ -6,12 +6,15 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
 import psutil
+import pytest
 import requests
 
 from support.needs import need_module
 from support.processes import ROOT
 from support.receivers import free_port
 from support.spans import links_of
+
+pytestmark = pytest.mark.once
 
 REQUESTS = 24
 

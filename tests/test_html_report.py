@@ -12,6 +12,8 @@ from support.processes import cli
 from support.traces import write_runs
 from support.verdicts import LONG, collection, ordinary, slow, slow_head, trace_id, write
 
+pytestmark = pytest.mark.once
+
 HOSTILE = '</title></script><img src=x onerror="document.title=1">{{ 7*7 }}'
 OTHER_CAUSES = [
     *("compile", "input_size", "new_shape", "after_idle", "gil", "cpu_wait", "cpu_throttled"),

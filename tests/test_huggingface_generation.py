@@ -250,6 +250,7 @@ def slow_at(model, seconds_by_step):
     model.lm_head.register_forward_hook(lambda *_: time.sleep(seconds_by_step.get(next(steps), 0)))
 
 
+@pytest.mark.once
 def test_2000_steps_fit_tempos_limit_and_a_late_slow_step_keeps_its_jobs(configure, http):
     model = tiny_gpt2(layers=6)
     slow_at(model, {1990: 2, **dict.fromkeys(range(100, 1900, 20), 0.02)})
@@ -297,6 +298,7 @@ def test_steps_that_each_are_a_little_slower_leave_room_for_the_slowest(
     assert slowest.span_id in {span.parent_id for span in http.spans}
 
 
+@pytest.mark.once
 def test_a_generation_holds_nothing_for_each_step(tiny):
     held, steps = {}, itertools.count()
 

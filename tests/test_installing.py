@@ -13,7 +13,7 @@ from support.models import need_onnx
 from support.needs import need
 from support.processes import ROOT, run
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.timeout(900), pytest.mark.once]
 
 
 @pytest.fixture(scope="module")

@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Final
@@ -21,6 +20,7 @@ from otel_infer._util import process
 from otel_infer._util.environment import Sources
 from otel_infer._util.errors import OtelInferError
 from otel_infer._util.files import begin_command
+from otel_infer._util.locks import new_lock
 from otel_infer._util.log import logger
 from otel_infer._util.text import one_line
 
@@ -32,7 +32,7 @@ class Hooks:
 
     def __init__(self, writes_tables: bool) -> None:
         self._writes_tables = writes_tables
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._host: Host | None = None
         self._undo: list[Callable[[], object]] = []
         self._stopped = False

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Final
 
 from otel_infer._util import process
+from otel_infer._util.locks import new_lock
 from otel_infer._util.log import warn
 from otel_infer._util.wakeups import Wakeups
 
@@ -21,7 +22,7 @@ class Backlog:
         self.after_fork()
 
     def after_fork(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._changed = Wakeups(self._lock)
         self._has_worker = False
         self._waiting: deque[Completion] = deque()

@@ -1,12 +1,12 @@
 """Keeps exported traces to a size that back ends accept."""
 
-import threading
 from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Final
 
 from otel_infer._model.records import NO_PARENT, Entry, Record
+from otel_infer._util.locks import new_lock
 
 _TRACES_REMEMBERED: Final = 8192
 # How full a trace may be for more of each kind, within a stage. Routine runs come in thousands, and
@@ -35,7 +35,7 @@ class SpanCaps:
         self.after_fork()
 
     def after_fork(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._used: OrderedDict[int, int] = OrderedDict()
 
     def grant(self, trace_id: int, grant: Grant, wanted: int) -> None:

@@ -14,6 +14,7 @@ from otel_infer._delivery.exporter import Exporter
 from otel_infer._delivery.job_memory import JobMemory
 from otel_infer._model.records import Record
 from otel_infer._util import process
+from otel_infer._util.locks import new_lock
 from otel_infer._util.log import warn
 from otel_infer._util.wakeups import Wakeups
 
@@ -56,7 +57,7 @@ class Channel:
 
     def _start_afresh(self) -> None:
         # Re-entrant, as by default, so that a signal handler may flush.
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._changed = Wakeups(self._lock)
         self._queue: deque[tuple[Record, int, int]] = deque()  # with its spans and its bytes
         self._queued_bytes = self._sending_bytes = self._sending_spans = 0

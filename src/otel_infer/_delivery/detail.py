@@ -1,7 +1,6 @@
 """Which runs get job spans."""
 
 import math
-import threading
 import time
 from dataclasses import dataclass
 from numbers import Real
@@ -10,6 +9,7 @@ from typing import ClassVar, Final, Literal
 from otel_infer._model import ids
 from otel_infer._util.errors import ConfigurationError
 from otel_infer._util.histogram import Histogram
+from otel_infer._util.locks import new_lock
 
 _SPANS_A_RUN: Final = 500  # A run with more counts as several in the budget.
 _RESERVE: Final = 0.5  # of the burst, for slow and failed runs
@@ -116,7 +116,7 @@ class DetailPolicy:
         self.after_fork()
 
     def after_fork(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._models: dict[str, _Model] = {}
 
     def picks(self, model: str) -> bool:

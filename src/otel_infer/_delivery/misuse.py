@@ -1,9 +1,9 @@
 """Counts and logs calls that could not become a span."""
 
-import threading
 from typing import Final
 
 from otel_infer._model.jobs import Job
+from otel_infer._util.locks import new_lock
 from otel_infer._util.log import warn
 
 _MESSAGES: Final = {
@@ -20,7 +20,7 @@ class MisuseCounter:
         self.after_fork()
 
     def after_fork(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self.count = 0
 
     def report(self, kind: str, job: object) -> None:

@@ -2,7 +2,6 @@
 
 import contextvars
 import heapq
-import threading
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
@@ -16,6 +15,7 @@ from otel_infer._run.run import Run
 from otel_infer._setup.telemetry import Telemetry
 from otel_infer._util import process
 from otel_infer._util.interrupts import pass_on_interruption
+from otel_infer._util.locks import new_lock
 
 if TYPE_CHECKING:
     from concurrent.futures import Future, ThreadPoolExecutor
@@ -134,7 +134,7 @@ class ParallelExecutor(_Executor):
         process.watch_forks(self)
 
     def _after_fork(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._workers: dict[str, ThreadPoolExecutor] = {}
 
     def _submit(self, execution: _Execution, name: str) -> "Future[bool]":

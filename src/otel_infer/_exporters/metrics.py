@@ -1,6 +1,5 @@
 """Metrics, through the OpenTelemetry API."""
 
-import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from operator import add
@@ -16,6 +15,7 @@ from otel_infer._model.records import Record
 from otel_infer._model.request import RunRequest
 from otel_infer._model.self_time import self_times
 from otel_infer._util import process
+from otel_infer._util.locks import new_lock
 from otel_infer._version import __version__
 
 # From 100 µs to a minute. The default buckets are meant for milliseconds, and start at 5.
@@ -70,7 +70,7 @@ class SpanTotals:
 
     def _after_fork(self) -> None:
         """A child counts from nothing, as its channels do."""
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._of_freed: _Counts = {}
         self._latest = {source: {} for source in self._latest}
 

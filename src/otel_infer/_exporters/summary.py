@@ -1,6 +1,5 @@
 """The Load and Run table of Tizen's inference-engine profiler, in Markdown."""
 
-import threading
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,6 +18,7 @@ from otel_infer._util.files import (
     replacing,
     written_at,
 )
+from otel_infer._util.locks import new_lock
 from otel_infer._util.log import warn
 from otel_infer._util.sharing import SharedWriters
 from otel_infer._util.text import markdown_cell, one_line
@@ -91,7 +91,7 @@ class _Table:
         process.watch_forks(self)
 
     def _after_fork(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._models: dict[str, _Model] = {}
         self.unflushed = False
         self._only_own_name = self._taken = True

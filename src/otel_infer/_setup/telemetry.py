@@ -2,7 +2,6 @@
 
 import importlib
 import os
-import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
@@ -33,6 +32,7 @@ from otel_infer._setup.settings import Settings, read_settings
 from otel_infer._util import process
 from otel_infer._util.environment import Sources
 from otel_infer._util.errors import ConfigurationError
+from otel_infer._util.locks import new_lock
 
 if TYPE_CHECKING:
     from opentelemetry.metrics import MeterProvider
@@ -101,7 +101,7 @@ class Telemetry:
         from otel_infer._setup.providers import default_resource, limits_of
 
         self._settings = settings
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         # Replaced, not changed, so that an observer hears all of a run or none of it.
         self._observers: tuple[ExecutionObserver, ...] = ()
         self._backends: dict[str, Backend] = {}
@@ -333,6 +333,6 @@ class Telemetry:
         self._destinations.warn_of_unwritten()
 
     def _after_fork(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._route.after_fork()
         self._destinations.after_fork()

@@ -1,12 +1,12 @@
 """Lets all in one process that name the same file write it together."""
 
-import threading
 import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Generic, TypeVar
 
 from otel_infer._util import process
+from otel_infer._util.locks import new_lock
 
 Writer = TypeVar("Writer")
 
@@ -21,7 +21,7 @@ class SharedWriters(Generic[Writer]):
         process.watch_forks(self)
 
     def _after_fork(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = new_lock()
 
     def join(self, user: object, path: Path, make: Callable[[], Writer]) -> Writer:
         target = path.resolve()

@@ -9,6 +9,7 @@ from typing import Any, Final
 
 from otel_infer._model.jobs import Job
 from otel_infer._model.records import ENTRY, NO_PARENT
+from otel_infer._util.locks import new_lock
 from otel_infer._util.threads import Thread
 
 _STILL_OPEN: Final = -(2**63)
@@ -46,7 +47,7 @@ class Recorder:
         self._scope = scope
         self._current_thread = current_thread
         self._on_misuse = on_misuse
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._local = _Caller()
         self._jobs: list[Job] = []
         self._entries: list[list[int]] = []

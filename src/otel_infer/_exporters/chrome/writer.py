@@ -3,7 +3,6 @@
 import itertools
 import os
 import re
-import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -17,6 +16,7 @@ from otel_infer._model.records import CHROME_TRACE_FORMAT
 from otel_infer._util import process
 from otel_infer._util.errors import ConfigurationError
 from otel_infer._util.files import is_a_siblings, of_this_process, with_mark, written_at
+from otel_infer._util.locks import new_lock
 from otel_infer._util.log import warn
 from otel_infer._util.sharing import SharedWriters
 from otel_infer._util.text import one_line
@@ -47,7 +47,7 @@ class TraceWriter:
     """
 
     def __init__(self, path: Path) -> None:
-        self.lock = threading.RLock()
+        self.lock = new_lock()
         self.written: deque[Path] = deque()
         self._path = path
         self._max_bytes, self._max_files = CHROME_TRACE_MAX_BYTES, CHROME_TRACE_MAX_FILES
@@ -199,7 +199,7 @@ class TraceWriter:
         """The child writes files of its own, from its first run on."""
         if self._file is not None:
             self._file.abandon()
-        self.lock = threading.RLock()
+        self.lock = new_lock()
         self._file, self._pid = None, os.getpid()
         self._first_path, self._only_own_name = None, True
         self.written.clear()

@@ -1,7 +1,6 @@
 """The table in memory, and how it is merged into the file."""
 
 import os
-import threading
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -13,6 +12,7 @@ from otel_infer._model.jobs import checked_count, checked_name
 from otel_infer._util.errors import ExecTimeError
 from otel_infer._util.files import check_replaceable, locked
 from otel_infer._util.interrupts import pass_on_interruption
+from otel_infer._util.locks import new_lock
 from otel_infer._util.text import one_line
 
 _MOST_ENTRIES: Final = 20_000  # that runs may add
@@ -36,7 +36,7 @@ class ExecTimeTable:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().absolute()
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._stored = file.read(self.path)  # as last read or written
         self._changed: dict[Key, Times] = {}  # whole entries, as updated since
         self._provisional: dict[Key, set[int]] = {}  # sizes whose times a profiler has inflated
@@ -152,7 +152,7 @@ class ExecTimeTable:
 
     def _after_fork(self) -> None:
         """The parent writes its own updates."""
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._changed = {}
 
 

@@ -17,6 +17,7 @@ from otel_infer._core import core
 from otel_infer._model.jobs import checked_name
 from otel_infer._run.current import current
 from otel_infer._run.event_totals import Total
+from otel_infer._util.locks import new_lock
 from otel_infer._util.log import warn
 
 P = ParamSpec("P")
@@ -139,7 +140,7 @@ class _Registry:
         self.renew_lock()
 
     def renew_lock(self) -> None:
-        self.lock = threading.RLock()
+        self.lock = new_lock()
 
     def register(self, name: str) -> Event:
         with self.lock:

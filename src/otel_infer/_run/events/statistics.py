@@ -1,6 +1,5 @@
 """The built-in listener: nntrainer's report, with percentiles."""
 
-import threading
 from dataclasses import dataclass, field
 from typing import Final
 
@@ -9,6 +8,7 @@ from otel_infer._run.events.event import Event, event_name
 from otel_infer._run.events.listener import EventListener
 from otel_infer._util import process
 from otel_infer._util.histogram import Histogram
+from otel_infer._util.locks import new_lock
 from otel_infer._util.text import printable
 
 _COLUMNS: Final = ("key", "count", "avg", "min", "max", "p50", "p95", "p99", "sum", "pct", "value")
@@ -46,7 +46,7 @@ class EventStatistics(EventListener):
         process.watch_forks(self)
 
     def _after_fork(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = new_lock()
 
     def on_event(self, event: Event, duration_ns: int | None, value: float | None) -> None:
         with self._lock:

@@ -6,13 +6,13 @@ Nothing is stored in an object, so a copy of one is not traced and runs its own 
 import functools
 import inspect
 import sys
-import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Final
 
 from otel_infer._adapters import Host
+from otel_infer._util.locks import new_lock
 from otel_infer._util.log import warn
 
 Call = Callable[..., Any]
@@ -39,7 +39,7 @@ class Automatic:
 
 _traced: Final[dict[int, Traced]] = {}
 _wrapped: Final[weakref.WeakKeyDictionary[type, set[str]]] = weakref.WeakKeyDictionary()
-_lock: Final = threading.RLock()
+_lock: Final = new_lock()
 
 
 def trace(target: Any, host: Host, name: str, automatic: bool) -> Traced:

@@ -1,7 +1,6 @@
 """Points the interceptors of a module and its submodules at a model, and away again."""
 
 import os
-import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType
@@ -14,9 +13,10 @@ from otel_infer._adapters.model_names import model_id
 from otel_infer._runtimes.torch import calls, slot
 from otel_infer._runtimes.torch.calls import SLOT, Automatic, Interceptor, Model, Site
 from otel_infer._runtimes.torch.operators.access import hook_or_warn
+from otel_infer._util.locks import new_lock
 from otel_infer._util.log import warn
 
-_lock: Final = threading.RLock()
+_lock: Final = new_lock()
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
