@@ -54,7 +54,7 @@ def rig(kind):
 def test_what_a_call_is_given(rig, stored, quiet, bypassable, idle, answer):
     vars(rig.module)["slot"] = stored
     rig.interceptor.bypassable, rig.interceptor.idle = bypassable, idle
-    rig.scope.set(None if quiet is None else SimpleNamespace(quiet=quiet))
+    rig.scope.set(None if quiet is None else SimpleNamespace(quiet=quiet, usual=None))
     bound = MethodType(rig.interceptor, rig.module)
     assert module_call(rig.module) == (bound if answer == "bound" else stored or answer)
 
@@ -85,7 +85,7 @@ def test_misuse_is_refused(kind, rig):
 
 
 def test_no_reference_leaks(kind, rig):
-    outer, stored = SimpleNamespace(), object()
+    outer, stored = SimpleNamespace(usual=None), object()
     rig.scope.set(outer)
     vars(rig.module)["slot"] = stored
 
@@ -99,6 +99,54 @@ def test_no_reference_leaks(kind, rig):
         outer.quiet, rig.interceptor.idle = number % 2 == 0, number % 3 == 0
         module_call(rig.module)
         kind(*rig.arguments).__get__(rig.module)
+    assert counts() == before
+
+
+class Tensor:
+    def __init__(self, is_cpu):
+        self.is_cpu = is_cpu
+
+
+@pytest.mark.parametrize("fault", [None, "begin", "call", "end", "fail", "mode", "callback"])
+def test_a_usual_call_is_timed_and_leaks_nothing_whatever_fails(rig, fault):
+    told, job, output, x = [], object(), object(), Tensor(True)
+
+    def step(name, result=None):
+        def act(*_, **__):
+            told.append(name)
+            if name == fault or (name, fault) == ("call", "fail"):
+                raise LookupError(name)
+            return result
+
+        return act
+
+    sites = {rig.interceptor: SimpleNamespace(on_cpu=job)}
+    steps = (step("begin"), step("end"), step("fail"), step("callback"), step("mode", False))
+    rig.scope.set(SimpleNamespace(quiet=False, usual=(sites, *steps, Tensor, Tensor)))
+    vars(rig.module).update(_parameters={}, _call_impl=step("call", output))
+
+    def call():
+        told.clear()
+        try:
+            return module_call(rig.module)(x, keyword=x)
+        except LookupError as error:
+            return str(error)
+
+    def counts():
+        gc.collect()
+        return [sys.getrefcount(one) for one in (job, output, x, rig.module, rig.interceptor)]
+
+    assert call() == (fault or output)
+    assert told[2:] == {
+        "begin": ["begin", "fail"],
+        "call": ["begin", "call", "fail"],
+        "fail": ["begin", "call", "fail"],
+        "mode": [],
+        "callback": [],
+    }.get(fault, ["begin", "call", "end"])
+    before = counts()
+    for _ in range(100):
+        call()
     assert counts() == before
 
 

@@ -445,6 +445,58 @@ def test_submodules_of_a_run_without_detail_never_enter_python(native, model, x,
     assert (entered, captured.tree()) == ([], "infer Calling")
 
 
+def recording_all():
+    """Its runs record their jobs, and after the first they measure no sizes."""
+    return testing.capture(oi.Detail(keep_if_slow=0))
+
+
+def test_submodules_on_the_cpu_are_timed_without_entering_python(native, model, x):
+    entered = []
+    parent = calling(lambda x: entered.append(frames_of_ours(model, x)))
+    parent.child = model
+    with recording_all() as captured:
+        captured.telemetry.instrument(parent)
+        parent(x), parent(x)
+    first, second = captured.tree().split("\ninfer")
+    assert first == "infer" + second
+    assert first.count("\n") == 5
+    assert [any(file.endswith("calls.py") for file in files) for files in entered] == [True, False]
+
+
+@pytest.mark.parametrize("operators", [False, True])
+def test_each_call_of_a_mixed_model_has_its_own_device(request, x, operators):
+    class Subclass(torch.Tensor):
+        is_cpu, device = False, torch.device("xpu", 1)
+
+    def forward(x):
+        model.weighted(x.to("meta")), model.weighted(input=x.to("meta"))
+        model.plain(x), model.plain(x.to("meta")), model.plain(x.as_subclass(Subclass))
+        with torch.device("cpu"):
+            model.plain(x.to("meta"))
+        stranger(x)
+        with pytest.raises(RuntimeError):
+            model.narrow(x)
+
+    if operators:
+        request.getfixturevalue("native")
+    model, stranger = calling(forward), nn.ReLU()
+    model.weighted, model.plain = nn.Linear(4, 4, device="meta"), nn.ReLU()
+    model.narrow = nn.Linear(1, 1)
+    with recording_all() as captured:
+        captured.telemetry.instrument(nn.Sequential(stranger))
+        captured.telemetry.instrument(model, operators=operators)
+        model(x)
+        captured.clear()
+        model(x)
+    lines = [line.split() for line in captured.tree("infer.backend").splitlines()[1:]]
+    assert [
+        " ".join(line).replace("infer.backend=", "") for line in lines if "::" not in line[0]
+    ] == [
+        *("weighted meta", "weighted meta", "plain cpu", "plain meta", "plain xpu", "plain meta"),
+        "narrow cpu !RuntimeError",
+    ]
+
+
 def test_modules_that_are_not_instrumented_never_enter_python(native, captured, model, x):
     captured.telemetry.instrument(model)
     assert frames_of_ours(model, x)

@@ -36,6 +36,13 @@ Keywords = dict[str, Any]
 # A wrapper can answer `module.__dict__` with that of the module it wraps.
 own_state: Final[Callable[[Any], dict[str, Any]]] = vars(torch.nn.Module)["__dict__"].__get__
 
+_OF_TORCH: Final = (
+    current_callback,
+    torch._C._is_torch_function_mode_enabled,
+    torch.Tensor,
+    torch.nn.Parameter,
+)
+
 
 class Site:
     """A module's place in one model, and the jobs made for it there."""
@@ -78,7 +85,18 @@ class Model:
 class Outermost:
     """The call that the current context is within. Without a model, it is not traced."""
 
-    __slots__ = ("device", "ended", "jobs", "measured", "model", "quiet", "run", "waits", "weight")
+    __slots__ = (
+        "device",
+        "ended",
+        "jobs",
+        "measured",
+        "model",
+        "quiet",
+        "run",
+        "usual",
+        "waits",
+        "weight",
+    )
     run: Run
     jobs: Run | Tap  # takes them
     weight: Any  # the model's first, or None
@@ -90,6 +108,7 @@ class Outermost:
         # A task that the call started keeps its context after it has ended.
         self.ended = self.waits = False
         self.quiet = True  # while it lasts, if it takes no jobs
+        self.usual: tuple[Any, ...] | None = None  # while native/usual_call.c may time its calls
 
 
 outermost: Final[ContextVar[Outermost | None]] = ContextVar("otel_infer.torch", default=None)
@@ -169,7 +188,7 @@ def call_outermost(
                 finally:
                     tap.close()
         finally:
-            outer.measured = outer.weight = None
+            outer.measured = outer.weight = outer.usual = None
             if tap is not None:
                 tap.forget_errors()
     finally:
@@ -205,6 +224,8 @@ def _prepare_jobs(outer: Outermost, model: Model, args: Arguments, kwargs: Keywo
             tap = Tap(model.operators, outer.device)
             run.watch_buffer(tap.buffer, model.operators.name_of, needs_gil=True)
             outer.jobs, run.late_jobs = tap, tap.read
+        if outer.device is CPU and outer.measured is None:
+            outer.usual = model.sites, outer.jobs.begin, outer.jobs.end, outer.jobs.fail, *_OF_TORCH
     except Exception:
         warn("a run of %r may lack its sizes or operators", model.name, traceback=True)
     return tap
@@ -265,7 +286,7 @@ def _call_within(
         swap_callback(callback)
         return call(*args, **kwargs)
     finally:
-        outer.ended, outer.quiet = True, False
+        outer.ended, outer.quiet, outer.usual = True, False, None
         try:
             swap_callback(None)
         finally:

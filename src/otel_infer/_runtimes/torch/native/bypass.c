@@ -1,13 +1,12 @@
 /* A property that gives the usual answers of `_read` in slot.py without entering Python.
  * It is a subclass of `property`, whose Python getter is all that Dynamo can see through. */
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
+#include "usual_call.h"
 
 typedef struct {
     PyObject *name, *interceptors, *scope, *module_call;
 } State;
 
-static PyObject *strangers, *bypassable_name, *quiet_name, *idle_name, *call_impl_name;
+static PyObject *strangers, *bypassable_name, *quiet_name, *usual_name, *idle_name, *call_impl_name;
 
 /* It follows the fields of `property`, whose struct is private. */
 static State *state_of(PyObject *self)
@@ -46,13 +45,9 @@ static int flag(PyObject *owner, PyObject *name)
     return answer;
 }
 
-static int is_bypassed(State *state, PyObject *interceptor)
+static int is_bypassed(PyObject *outer, PyObject *interceptor)
 {
-    PyObject *outer;
-    if (PyContextVar_Get(state->scope, Py_None, &outer) < 0)
-        return -1;
     int quiet = outer == Py_None ? 0 : flag(outer, quiet_name);
-    Py_DECREF(outer);
     return quiet == 1 ? flag(interceptor, bypassable_name) : quiet;
 }
 
@@ -93,17 +88,29 @@ static PyObject *interceptor_of(State *state, PyObject *module)
     return lookup(state->interceptors, strangers);
 }
 
-static PyObject *answer_with(PyObject *self, PyObject *module, PyObject *interceptor)
+static PyObject *intercepted(State *state, PyObject *module, PyObject *interceptor, PyObject *outer)
+{
+    PyObject *usual = outer == Py_None ? Py_NewRef(outer) : PyObject_GetAttr(outer, usual_name);
+    PyObject *stored = usual == NULL ? NULL : stored_in(state, module);
+    PyObject *call = stored == NULL     ? NULL
+                     : usual == Py_None ? PyMethod_New(interceptor, module)
+                                        : usual_call(usual, interceptor, module, stored);
+    Py_XDECREF(usual);
+    Py_XDECREF(stored);
+    return call;
+}
+
+static PyObject *answer_with(PyObject *self, PyObject *module, PyObject *interceptor, PyObject *outer)
 {
     State *state = state_of(self);
-    int bypassed = interceptor == Py_None ? 1 : is_bypassed(state, interceptor);
+    int bypassed = interceptor == Py_None ? 1 : is_bypassed(outer, interceptor);
     if (bypassed)
         return bypassed < 0 ? NULL : stored_in(state, module);
     if (!is_read_by_module_call(state))
         return PyProperty_Type.tp_descr_get(self, module, NULL);
     int idle = flag(interceptor, idle_name);
     if (idle != 1)
-        return idle < 0 ? NULL : PyMethod_New(interceptor, module);
+        return idle < 0 ? NULL : intercepted(state, module, interceptor, outer);
     PyObject *stored = stored_in(state, module);
     if (stored != Py_None)
         return stored;
@@ -115,8 +122,12 @@ static PyObject *Slot_get(PyObject *self, PyObject *module, PyObject *type)
 {
     if (module == NULL || module == Py_None || state_of(self)->name == NULL)
         return PyProperty_Type.tp_descr_get(self, module, type);
+    PyObject *outer;
+    if (PyContextVar_Get(state_of(self)->scope, Py_None, &outer) < 0)
+        return NULL;
     PyObject *interceptor = interceptor_of(state_of(self), module);
-    PyObject *answer = interceptor == NULL ? NULL : answer_with(self, module, interceptor);
+    PyObject *answer = interceptor == NULL ? NULL : answer_with(self, module, interceptor, outer);
+    Py_DECREF(outer);
     Py_XDECREF(interceptor);
     return answer;
 }
@@ -155,7 +166,8 @@ PyMODINIT_FUNC PyInit__bypass(void)
 {
     SlotType.tp_base = &PyProperty_Type;
     SlotType.tp_basicsize = PyProperty_Type.tp_basicsize + (Py_ssize_t)sizeof(State);
-    if (!(strangers = PyLong_FromLong(0)) ||
+    if (!prepare_usual_calls() || !(strangers = PyLong_FromLong(0)) ||
+        !(usual_name = PyUnicode_InternFromString("usual")) ||
         !(bypassable_name = PyUnicode_InternFromString("bypassable")) ||
         !(quiet_name = PyUnicode_InternFromString("quiet")) ||
         !(idle_name = PyUnicode_InternFromString("idle")) ||

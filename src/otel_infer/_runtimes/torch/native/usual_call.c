@@ -1,0 +1,117 @@
+/* Times an eager submodule on the CPU as `Interceptor.__call__` in calls.py would, and leaves any
+ * other call to that. After each operator the caches are cold, and Python takes 6 us over it. */
+#include "usual_call.h"
+
+enum { SITES, BEGIN, END, FAIL, CURRENT_CALLBACK, HAS_MODE, TENSOR, PARAMETER, FIELDS };
+enum { USUAL, INTERCEPTOR, MODULE, STORED };
+
+static PyObject *parameters_name, *is_cpu_name, *on_cpu_name, *call_impl_name;
+
+/* Takes the reference. 1, 0, or -1 on an error, as are the next two. */
+static int is(PyObject *value, PyObject *expected)
+{
+    int answer = value == NULL ? -1 : value == expected;
+    Py_XDECREF(value);
+    return answer;
+}
+
+/* Only a plain tensor is asked, outside any mode, since nothing of the program's then runs. */
+static int is_plainly_on_cpu(PyObject *usual, PyObject *tensor)
+{
+    PyObject *kind = (PyObject *)Py_TYPE(tensor);
+    if (kind != PyTuple_GET_ITEM(usual, TENSOR) && kind != PyTuple_GET_ITEM(usual, PARAMETER))
+        return 0;
+    Py_INCREF(tensor);
+    int answer = is(PyObject_CallNoArgs(PyTuple_GET_ITEM(usual, HAS_MODE)), Py_False);
+    if (answer == 1)
+        answer = is(PyObject_GetAttr(tensor, is_cpu_name), Py_True);
+    Py_DECREF(tensor);
+    return answer;
+}
+
+/* By its first weight, or if it has no place for one, its first argument that is a tensor. */
+static int runs_on_cpu(PyObject *usual, PyObject *module, PyObject *const *args, Py_ssize_t count)
+{
+    PyTypeObject *tensor = (PyTypeObject *)PyTuple_GET_ITEM(usual, TENSOR);
+    PyObject *state = PyObject_GenericGetDict(module, NULL), *value;
+    PyObject *weights = state == NULL ? NULL : PyDict_GetItemWithError(state, parameters_name);
+    Py_XDECREF(state);
+    if (weights == NULL || !PyDict_CheckExact(weights))
+        return PyErr_Occurred() ? -1 : 0;
+    for (Py_ssize_t at = 0; PyDict_Next(weights, &at, NULL, &value);)
+        if (PyObject_TypeCheck(value, tensor))
+            return is_plainly_on_cpu(usual, value);
+    for (Py_ssize_t at = 0; at < count && PyDict_GET_SIZE(weights) == 0; at++)
+        if (PyObject_TypeCheck(args[at], tensor))
+            return is_plainly_on_cpu(usual, args[at]);
+    return 1;
+}
+
+static int tell(PyObject *usual, int field, PyObject *job)
+{
+    return is(PyObject_CallOneArg(PyTuple_GET_ITEM(usual, field), job), Py_None) >= 0;
+}
+
+/* Marks the job with the exception that is set, which stays so unless a later one replaces it. */
+static void fail(PyObject *usual, PyObject *job)
+{
+    PyObject *kind, *error, *traceback;
+    PyErr_Fetch(&kind, &error, &traceback);
+    PyErr_NormalizeException(&kind, &error, &traceback);
+    if (is(PyObject_CallFunctionObjArgs(PyTuple_GET_ITEM(usual, FAIL), job, error, NULL), Py_None) >= 0) {
+        PyErr_Restore(kind, error, traceback);
+    } else {
+        Py_XDECREF(kind);
+        Py_XDECREF(error);
+        Py_XDECREF(traceback);
+    }
+}
+
+static PyObject *timed(PyObject *bound, PyObject *const *args, Py_ssize_t count, PyObject *keywords)
+{
+    PyObject *usual = PyTuple_GET_ITEM(bound, USUAL), *module = PyTuple_GET_ITEM(bound, MODULE);
+    PyObject *interceptor = PyTuple_GET_ITEM(bound, INTERCEPTOR), *stored = PyTuple_GET_ITEM(bound, STORED);
+    int is_usual = is(PyObject_CallNoArgs(PyTuple_GET_ITEM(usual, CURRENT_CALLBACK)), Py_None);
+    if (is_usual == 1)
+        is_usual = runs_on_cpu(usual, module, args, count);
+    PyObject *site = is_usual == 1 ? PyDict_GetItemWithError(PyTuple_GET_ITEM(usual, SITES), interceptor) : NULL;
+    PyObject *job = site == NULL ? NULL : PyObject_GetAttr(site, on_cpu_name);
+    if (PyErr_Occurred())
+        return NULL;
+    PyObject *call = job == NULL         ? PyMethod_New(interceptor, module)
+                     : stored == Py_None ? PyObject_GetAttr(module, call_impl_name)
+                                         : Py_NewRef(stored);
+    PyObject *output = NULL;
+    if (call != NULL && (job == NULL || tell(usual, BEGIN, job)))
+        output = PyObject_Vectorcall(call, args, (size_t)count, keywords);
+    if (call != NULL && job != NULL) {
+        if (output == NULL)
+            fail(usual, job);
+        else if (!tell(usual, END, job))
+            Py_CLEAR(output);
+    }
+    Py_XDECREF(call);
+    Py_XDECREF(job);
+    return output;
+}
+
+static PyMethodDef definition = {"timed", (PyCFunction)(void (*)(void))timed, METH_FASTCALL | METH_KEYWORDS, NULL};
+
+PyObject *usual_call(PyObject *usual, PyObject *interceptor, PyObject *module, PyObject *stored)
+{
+    if (!PyTuple_Check(usual) || PyTuple_GET_SIZE(usual) != FIELDS
+        || !PyDict_Check(PyTuple_GET_ITEM(usual, SITES)) || !PyType_Check(PyTuple_GET_ITEM(usual, TENSOR)))
+        return PyErr_Format(PyExc_TypeError, "expected the fields of a usual call");
+    PyObject *bound = PyTuple_Pack(4, usual, interceptor, module, stored);
+    PyObject *call = bound == NULL ? NULL : PyCFunction_New(&definition, bound);
+    Py_XDECREF(bound);
+    return call;
+}
+
+int prepare_usual_calls(void)
+{
+    return (parameters_name = PyUnicode_InternFromString("_parameters"))
+           && (is_cpu_name = PyUnicode_InternFromString("is_cpu"))
+           && (on_cpu_name = PyUnicode_InternFromString("on_cpu"))
+           && (call_impl_name = PyUnicode_InternFromString("_call_impl"));
+}
