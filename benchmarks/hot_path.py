@@ -6,14 +6,17 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 from viztracer import VizTracer
 
 import otel_infer as oi
 from benchmarks.measuring import Result, Round, cpu_ns, interleave
+from benchmarks.pure_python import in_python
 from benchmarks.receiver import Receiver
-from benchmarks.spans import in_python, infer, make_jobs
+from benchmarks.spans import infer, make_jobs
 
 _RUNS, _JOBS = 40, make_jobs(1000)
 _CALLS = _RUNS * len(_JOBS)
@@ -49,7 +52,9 @@ def _clock_loop(now: Callable[[], int] = time.monotonic_ns) -> None:
         now()
 
 
-def _pair(receiver: Receiver, telemetry: oi.Telemetry) -> Round:
+def _pair(receiver: Receiver, telemetry: oi.Telemetry | None = None) -> Round:
+    telemetry = telemetry or oi.configure(otlp_endpoint=receiver.endpoint)
+
     def one_run() -> float:
         with telemetry.run("model") as run:
 
@@ -116,17 +121,15 @@ def _import_ns(statement: str) -> Round:
 
 
 def results(receiver: Receiver) -> Iterator[Result]:
-    with (
-        oi.configure(otlp_endpoint=receiver.endpoint) as telemetry,
-        tempfile.TemporaryDirectory() as folder,
-    ):
+    with ExitStack() as stack, tempfile.TemporaryDirectory() as folder:
+        telemetry = stack.enter_context(oi.configure(otlp_endpoint=receiver.endpoint))
         rivals = {
             "pair": _pair(receiver, telemetry),
-            "pair in Python": in_python(_pair(receiver, telemetry)),
+            "pair in Python": in_python(stack, _pair, receiver),
             "call": _viztracer_call,
             "floor": lambda: sum(_added_ns(_clock_loop, _empty_loop) for _ in range(_RUNS)) / _RUNS,
             "file": lambda: _our_file(Path(folder, "ours.json")),
-            "file in Python": in_python(lambda: _our_file(Path(folder, "ours.json"))),
+            "file in Python": in_python(stack, partial, _our_file, Path(folder, "ours.json")),
             "their file": lambda: _viztracer_file(Path(folder, "viztracer.json")),
             "import": _import_ns("import otel_infer"),
             "first use": _import_ns("from otel_infer import configure"),

@@ -6,6 +6,7 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -19,6 +20,7 @@ from benchmarks.measuring import Result
 from benchmarks.receiver import Receiver
 from benchmarks.service import HAND_WRITTEN, Service, alternate
 from otel_infer import testing
+from otel_infer._core import core
 
 _BARE_RUN = onnxruntime.InferenceSession.run
 _BLOCKS = 9
@@ -65,13 +67,33 @@ def _measure(
     return costs
 
 
+class _ClockAlone:
+    """Stands in for the gauge, and reads no vitals."""
+
+    def __init__(self) -> None:
+        self.start_ns = time.monotonic_ns()
+
+    def stop(self) -> None:
+        self.end_ns = time.monotonic_ns()
+
+
+def _with_gauge(gauge: type, call: Callable[[], None]) -> None:
+    core.Gauge = gauge
+    call()
+
+
 def cost_of_verdicts(receiver: Receiver) -> Result:
-    """Both sides record every node, and export none. The rival's route has no judge."""
+    """Both sides record every node, and export none. The rival has no judge and no gauge."""
     session, settings = load_session(), {"detail": oi.Detail(keep_if_failed=True)}
-    with Service(receiver, settings) as ours, Service(receiver, settings) as theirs:
+    with (
+        Service(receiver, settings) as ours,
+        Service(receiver, settings) as theirs,
+        patch.object(core, "Gauge", core.Gauge),
+    ):
         theirs.telemetry._route.judge = None
-        for service in (ours, theirs):
-            service.call = _checked(session, type(service.telemetry.instrument(session)).run, [16])
+        for service, gauge in ((ours, core.Gauge), (theirs, _ClockAlone)):
+            call = _checked(session, type(service.telemetry.instrument(session)).run, [16])
+            service.call = partial(_with_gauge, gauge, call)
         costs = alternate(ours, theirs, _BLOCKS, 300)
     receiver.expect(ours.spans + theirs.spans)
     measure = "ONNX Runtime MiniLM, with vitals, baseline and verdict"

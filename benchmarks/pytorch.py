@@ -53,18 +53,17 @@ def _profiled(model: Any, directory: str) -> Callable[..., Any]:
 
 
 class _Rival:
-    """A model that counts its runs, and the detailed ones, to know how many spans are due."""
+    """A model that counts the runs that are picked for detail, to know how many spans are due."""
 
     def __init__(self, model: Any, telemetry: oi.Telemetry | None = None) -> None:
         self.model = twin(model)
-        self.runs = self.detailed = 0
+        self.picked = 0
         self.model.register_forward_hook(self._count)
         if telemetry is not None:
             telemetry.instrument(self.model)
 
     def _count(self, *_: object) -> None:
-        self.runs += 1
-        self.detailed += (run := current_run()) is not None and run.detailed
+        self.picked += (run := current_run()) is not None and run.detailed
 
 
 def _checked(model: Any, bare: Any) -> Callable[[], None]:
@@ -86,7 +85,8 @@ def _measure(
         ours.call, theirs.call = _checked(traced.model, model), _checked(_Rival(model).model, model)
         costs = alternate(ours, theirs, blocks, runs)
     receiver.expect(ours.spans + theirs.spans)
-    if ours.job_spans != traced.detailed * (_count_calls(model) - 1):
+    detailed, strays = divmod(ours.job_spans, _count_calls(model) - 1)
+    if strays or detailed < traced.picked:  # Slow runs may be kept as well.
         raise SystemExit("not every module has its span: the measurement is void")
     return costs
 

@@ -2,10 +2,8 @@
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
-from importlib import import_module
+from contextlib import ExitStack
 from typing import Any
-from unittest.mock import patch
 
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.trace import TracerProvider
@@ -13,8 +11,8 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
 import otel_infer as oi
 from benchmarks.measuring import Result, Round, cpu_ns, interleave
+from benchmarks.pure_python import in_python
 from benchmarks.receiver import Receiver
-from otel_infer._core import twin
 from otel_infer._model.jobs import span_attributes
 
 _LEVEL = 1.25  # what counts as staying level
@@ -86,17 +84,8 @@ def our_round(
     return measure
 
 
-@contextmanager
-def pure_python() -> Iterator[None]:
-    """What `OTEL_INFER_CORE=python` gives, but in this process, so that rivals can take turns."""
-    with ExitStack() as stack:
-        for user in ("_run.recording", "_exporters.otlp.encoder", "_exporters.chrome.exporter"):
-            stack.enter_context(patch.object(import_module(f"otel_infer.{user}"), "core", twin))
-        yield
-
-
-def in_python(measure: Round) -> Round:
-    return pure_python()(measure)
+def _round_of_1000(receiver: Receiver) -> Round:
+    return our_round(receiver, oi.configure(otlp_endpoint=receiver.endpoint), make_jobs(1000), 50)
 
 
 def results(receiver: Receiver) -> Iterator[Result]:
@@ -113,7 +102,7 @@ def results(receiver: Receiver) -> Iterator[Result]:
             "stock 1,000": stock_round(receiver, stack, jobs, 4),
             "200": our_round(receiver, telemetry, jobs[:200], 500),
             "stock 200": stock_round(receiver, stack, jobs[:200], 15),
-            "python": in_python(our_round(receiver, telemetry, jobs, 50)),
+            "python": in_python(stack, _round_of_1000, receiver),
             "no jobs": our_round(receiver, configure(detail=oi.Detail(ratio=0)), [], 2000),
             "stock no jobs": stock_round(receiver, stack, [], 2000),
             "100,000": our_round(receiver, uncapped, jobs * 100, 2),
