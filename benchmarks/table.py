@@ -1,0 +1,32 @@
+"""Runs one group of benchmarks, and prints its rows."""
+
+import importlib
+import statistics
+
+from benchmarks.measuring import Result
+from benchmarks.receiver import Receiver
+from otel_infer._util.units import duration
+
+
+def _amount(values: list[float], unit: str) -> str:
+    middle = statistics.median(values)
+    return duration(middle) if unit == "ns" else f"{middle:,.0f} {unit}"
+
+
+def _row(result: Result) -> str:
+    ratio, target = f"{result.ratio:.3f}×", f"{result.at_most}×" if result.at_most else ""
+    if result.times_cheaper:
+        ratio, target = f"{1 / result.ratio:.0f}× cheaper", f"{result.times_cheaper}×"
+    verdict = {True: " met", False: " **missed**", None: ""}[result.met]
+    rival = f"{result.rival_name}, {_amount(result.rival, result.unit)}"
+    cells = (result.measure, _amount(result.ours, result.unit), rival, ratio, target + verdict)
+    return f"| {' | '.join(cells)} |"
+
+
+def print_rows(group: str, receiver: Receiver) -> int:
+    """Returns how many of its targets were missed."""
+    missed = 0
+    for result in importlib.import_module(f"benchmarks.{group}").results(receiver):
+        print(_row(result), flush=True)
+        missed += result.met is False
+    return missed
