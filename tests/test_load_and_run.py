@@ -1,4 +1,6 @@
+import gc
 import json
+import mmap
 import time
 
 import pytest
@@ -16,8 +18,12 @@ def rows(path):
 
 
 def test_a_load_is_a_span_with_memory_and_a_run_has_memory_on_request(captured):
+    gc.collect()  # Or earlier tests' garbage could be freed during the load.
     with captured.telemetry.load("m", runtime="mine"):
-        weights = b"x" * 50_000_000
+        # Mapped afresh, since the heap may have free pages that are already resident.
+        weights = mmap.mmap(-1, 50_000_000)
+        for at in range(0, len(weights), mmap.PAGESIZE):
+            weights[at] = 1
     for model, memory in (("plain", False), ("measured", True)):
         with captured.telemetry.run(model, memory=memory):
             pass

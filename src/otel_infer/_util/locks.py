@@ -2,6 +2,7 @@
 
 import _thread
 import sys
+import threading
 
 
 class _GuardedRLock(_thread.RLock):  # type: ignore[misc]
@@ -20,4 +21,6 @@ class _GuardedRLock(_thread.RLock):  # type: ignore[misc]
 
 
 def new_lock() -> _thread.RLock:
-    return _GuardedRLock() if sys.version_info[:2] == (3, 14) else _thread.RLock()
+    lock = threading.RLock()  # Under gevent this is its own kind, which must stay.
+    is_exposed = sys.version_info[:2] == (3, 14) and type(lock) is _thread.RLock
+    return _GuardedRLock() if is_exposed else lock
