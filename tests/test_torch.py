@@ -8,12 +8,14 @@ import pickle
 import re
 import sys
 import threading
+import traceback
 import weakref
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
+import wrapt
 
 import otel_infer as oi
 from otel_infer import testing
@@ -471,6 +473,7 @@ def test_each_call_of_a_mixed_model_has_its_own_device(request, x, operators):
     def forward(x):
         model.weighted(x.to("meta")), model.weighted(input=x.to("meta"))
         model.plain(x), model.plain(x.to("meta")), model.plain(x.as_subclass(Subclass))
+        model.same(wrapt.ObjectProxy(x.to("meta")))
         with torch.device("cpu"):
             model.plain(x.to("meta"))
         stranger(x)
@@ -480,8 +483,8 @@ def test_each_call_of_a_mixed_model_has_its_own_device(request, x, operators):
     if operators:
         request.getfixturevalue("native")
     model, stranger = calling(forward), nn.ReLU()
+    model.narrow, model.same = nn.Linear(1, 1), nn.Identity()  # The first weight is on the CPU.
     model.weighted, model.plain = nn.Linear(4, 4, device="meta"), nn.ReLU()
-    model.narrow = nn.Linear(1, 1)
     with recording_all() as captured:
         captured.telemetry.instrument(nn.Sequential(stranger))
         captured.telemetry.instrument(model, operators=operators)
@@ -492,9 +495,33 @@ def test_each_call_of_a_mixed_model_has_its_own_device(request, x, operators):
     assert [
         " ".join(line).replace("infer.backend=", "") for line in lines if "::" not in line[0]
     ] == [
-        *("weighted meta", "weighted meta", "plain cpu", "plain meta", "plain xpu", "plain meta"),
-        "narrow cpu !RuntimeError",
+        *("weighted meta", "weighted meta", "plain cpu", "plain meta", "plain xpu", "same meta"),
+        *("plain meta", "narrow cpu !RuntimeError"),
     ]
+
+
+def test_a_submodules_error_keeps_its_traceback_and_outlives_an_interruption(x):
+    stacks = []
+
+    class Interrupted(oi.ExecutionObserver):
+        def on_job_end(self, run, job, outcome):
+            if outcome.error:
+                stacks.append(traceback.extract_tb(outcome.error.__traceback__))
+                raise KeyboardInterrupt
+
+    def check(x):
+        if x is None:
+            raise LookupError
+
+    model = nn.Sequential(calling(check))
+    with recording_all() as captured:
+        captured.telemetry.add_observer(Interrupted())
+        captured.telemetry.instrument(model)
+        model(x)
+        with pytest.raises(KeyboardInterrupt) as raised:
+            model(None)
+    assert isinstance(raised.value.__context__, LookupError)
+    assert [stack[-1].name for stack in stacks] == ["check"]
 
 
 def test_modules_that_are_not_instrumented_never_enter_python(native, captured, model, x):

@@ -29,20 +29,20 @@ static int is_plainly_on_cpu(PyObject *usual, PyObject *tensor)
     return answer;
 }
 
-/* By its first weight, or if it has no place for one, its first argument that is a tensor. */
+/* By its first weight, or if it has no place for one, its first argument. Anything but None may
+ * be a proxy for a tensor, so only None is passed over. */
 static int runs_on_cpu(PyObject *usual, PyObject *module, PyObject *const *args, Py_ssize_t count)
 {
-    PyTypeObject *tensor = (PyTypeObject *)PyTuple_GET_ITEM(usual, TENSOR);
     PyObject *state = PyObject_GenericGetDict(module, NULL), *value;
     PyObject *weights = state == NULL ? NULL : PyDict_GetItemWithError(state, parameters_name);
     Py_XDECREF(state);
     if (weights == NULL || !PyDict_CheckExact(weights))
         return PyErr_Occurred() ? -1 : 0;
     for (Py_ssize_t at = 0; PyDict_Next(weights, &at, NULL, &value);)
-        if (PyObject_TypeCheck(value, tensor))
+        if (value != Py_None)
             return is_plainly_on_cpu(usual, value);
     for (Py_ssize_t at = 0; at < count && PyDict_GET_SIZE(weights) == 0; at++)
-        if (PyObject_TypeCheck(args[at], tensor))
+        if (args[at] != Py_None)
             return is_plainly_on_cpu(usual, args[at]);
     return 1;
 }
@@ -52,19 +52,30 @@ static int tell(PyObject *usual, int field, PyObject *job)
     return is(PyObject_CallOneArg(PyTuple_GET_ITEM(usual, field), job), Py_None) >= 0;
 }
 
-/* Marks the job with the exception that is set, which stays so unless a later one replaces it. */
-static void fail(PyObject *usual, PyObject *job)
+/* The exception that is set, with its traceback, as `except` would give it. */
+static PyObject *caught(void)
 {
     PyObject *kind, *error, *traceback;
     PyErr_Fetch(&kind, &error, &traceback);
     PyErr_NormalizeException(&kind, &error, &traceback);
-    if (is(PyObject_CallFunctionObjArgs(PyTuple_GET_ITEM(usual, FAIL), job, error, NULL), Py_None) >= 0) {
-        PyErr_Restore(kind, error, traceback);
-    } else {
-        Py_XDECREF(kind);
-        Py_XDECREF(error);
-        Py_XDECREF(traceback);
+    if (traceback != NULL)
+        PyException_SetTraceback(error, traceback);
+    Py_XDECREF(kind);
+    Py_XDECREF(traceback);
+    return error;
+}
+
+/* Marks the job with the exception that is set, which stays so, or is the context of a later one. */
+static void fail(PyObject *usual, PyObject *job)
+{
+    PyObject *error = caught();
+    if (is(PyObject_CallFunctionObjArgs(PyTuple_GET_ITEM(usual, FAIL), job, error, NULL), Py_None) < 0) {
+        PyObject *later = caught();
+        if (later != error)
+            PyException_SetContext(later, Py_NewRef(error));
+        Py_SETREF(error, later);
     }
+    PyErr_Restore(Py_NewRef(Py_TYPE(error)), error, PyException_GetTraceback(error));
 }
 
 static PyObject *timed(PyObject *bound, PyObject *const *args, Py_ssize_t count, PyObject *keywords)
@@ -99,8 +110,7 @@ static PyMethodDef definition = {"timed", (PyCFunction)(void (*)(void))timed, ME
 
 PyObject *usual_call(PyObject *usual, PyObject *interceptor, PyObject *module, PyObject *stored)
 {
-    if (!PyTuple_Check(usual) || PyTuple_GET_SIZE(usual) != FIELDS
-        || !PyDict_Check(PyTuple_GET_ITEM(usual, SITES)) || !PyType_Check(PyTuple_GET_ITEM(usual, TENSOR)))
+    if (!PyTuple_Check(usual) || PyTuple_GET_SIZE(usual) != FIELDS || !PyDict_Check(PyTuple_GET_ITEM(usual, SITES)))
         return PyErr_Format(PyExc_TypeError, "expected the fields of a usual call");
     PyObject *bound = PyTuple_Pack(4, usual, interceptor, module, stored);
     PyObject *call = bound == NULL ? NULL : PyCFunction_New(&definition, bound);
