@@ -1,14 +1,18 @@
 """An exception that a signal handler raises reaches the caller, wherever it lands."""
 
 import functools
+import itertools
 import signal
 import sys
+import threading
+import time
 from pathlib import Path
 
 import pytest
 from opentelemetry import trace
 
 import otel_infer as oi
+from otel_infer._util.locks import new_lock
 from support.inference import infer
 from support.models import reshape_model
 from support.processes import python
@@ -196,3 +200,61 @@ def test_a_handler_can_flush_on_top_of_code_that_holds_a_queues_lock(configure, 
     infer(telemetry)
     with telemetry._destinations.channels["otlp"]._lock:
         assert telemetry.flush(60)
+
+
+needs_guarded_lock = pytest.mark.skipif(
+    sys.version_info[:2] != (3, 14), reason="only Python 3.14 needs the guard"
+)
+
+
+@needs_guarded_lock
+def test_two_signals_that_arrive_while_a_lock_is_awaited_leave_it_free():
+    lock, held, waiter = new_lock(), threading.Event(), threading.get_ident()
+    numbers = signal.SIGUSR1, signal.SIGUSR2
+
+    def interrupt(_, frame):
+        if frame.f_code is lock.__enter__.__code__:
+            raise TimeoutError
+
+    def hold():
+        with lock:
+            held.set()
+            while sys._current_frames()[waiter].f_code is not lock.__enter__.__code__:
+                time.sleep(0.01)
+            # Sent to this thread, they do not wake the waiter, which meets them with the lock.
+            for number in numbers:
+                signal.pthread_kill(threading.get_ident(), number)
+
+    previous = {number: signal.signal(number, interrupt) for number in numbers}
+    holder = threading.Thread(target=hold)
+    holder.start()
+    try:
+        held.wait()
+        with pytest.raises(TimeoutError), lock:
+            pass
+    finally:
+        holder.join()
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+    assert not lock.locked()
+
+
+@needs_guarded_lock
+@pytest.mark.parametrize("line", range(3))
+def test_an_interrupted_second_entry_to_a_lock_keeps_the_first(line):
+    lock, lines, previous = new_lock(), itertools.count(), sys.gettrace()
+
+    def interrupt(frame, event, _):
+        if frame.f_code is lock.__enter__.__code__ and event == "line" and next(lines) == line:
+            raise TimeoutError
+        return interrupt
+
+    with lock:
+        sys.settrace(interrupt)
+        try:
+            with pytest.raises(TimeoutError), lock:
+                pass
+        finally:
+            sys.settrace(previous)
+        assert lock.locked()
+    assert not lock.locked()

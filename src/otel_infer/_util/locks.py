@@ -12,10 +12,13 @@ class _GuardedRLock(_thread.RLock):  # type: ignore[misc]
     """
 
     def __enter__(self) -> bool:  # type: ignore[override]
+        taken: list[bool] = []
         try:
-            return self.acquire()
+            # One call into C takes the lock and notes that, so no handler runs between the two.
+            taken.extend(map(self.acquire, (True,)))
+            return True
         except BaseException:
-            if self._is_owned():  # type: ignore[attr-defined]
+            if taken:
                 self.release()
             raise
 
