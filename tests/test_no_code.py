@@ -5,9 +5,11 @@ import os
 import subprocess
 import sys
 import time
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
+from packaging.version import Version
 
 from support.models import reshape_model
 from support.needs import need_module
@@ -196,6 +198,10 @@ def test_run_refuses_bad_input_before_starting(arguments, cause):
 
 
 LAUNCHER = Path(sys.executable).with_name("opentelemetry-instrument")
+needs_launcher_in_children = pytest.mark.skipif(
+    Version(version("opentelemetry-instrumentation")) < Version("0.63b0"),
+    reason="this opentelemetry-instrument keeps itself out of every Python that the program starts",
+)
 
 
 def exporting_to(receiver):
@@ -232,7 +238,13 @@ if __name__ == "__main__":
 
 
 @pytest.mark.parametrize(
-    ("method", "ratio"), [("fork", 1), ("fork", 0), ("forkserver", 1), ("spawn", 1)]
+    ("method", "ratio"),
+    [
+        ("fork", 1),
+        ("fork", 0),
+        pytest.param("forkserver", 1, marks=needs_launcher_in_children),
+        pytest.param("spawn", 1, marks=needs_launcher_in_children),
+    ],
 )
 def test_opentelemetry_instrument_sends_the_spans_of_multiprocessing_children(http, method, ratio):
     opentelemetry_instrument(CHILDREN, http, METHOD=method, OTEL_INFER_DETAIL_RATIO=str(ratio))
@@ -253,6 +265,7 @@ def test_a_stalled_provider_does_not_keep_a_terminated_program_alive(http):
     assert (result.returncode, "had not sent its last spans" in result.stderr) == (-15, True)
 
 
+@needs_launcher_in_children
 def test_opentelemetry_instrument_keeps_the_trace_of_a_process_that_has_ended(http):
     Path("worker.py").write_text(ONNX_PROGRAM)
     program = "import subprocess, sys\nfor _ in 1, 2: subprocess.run([sys.executable, 'worker.py'])"
