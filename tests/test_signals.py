@@ -6,12 +6,14 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from pathlib import Path
 
 import pytest
 from opentelemetry import trace
 
 import otel_infer as oi
+from otel_infer._core import core
 from otel_infer._util.locks import new_lock
 from support.inference import infer
 from support.models import reshape_model
@@ -200,6 +202,21 @@ def test_a_handler_can_flush_on_top_of_code_that_holds_a_queues_lock(configure, 
     infer(telemetry)
     with telemetry._destinations.channels["otlp"]._lock:
         assert telemetry.flush(60)
+
+
+def test_a_clean_up_that_is_interrupted_twice_keeps_both_exceptions():
+    errors = iter([TimeoutError, KeyboardInterrupt])
+
+    class Scope:
+        @core.insisting
+        def clean_up(self):
+            raise next(errors)
+
+    with pytest.raises(KeyboardInterrupt) as raised:
+        Scope().clean_up()
+    first = raised.value.__context__
+    assert isinstance(first, TimeoutError)
+    assert traceback.extract_tb(first.__traceback__)[-1].name == "clean_up"
 
 
 needs_guarded_lock = pytest.mark.skipif(

@@ -1,23 +1,15 @@
 /* Finishes a clean-up that a signal handler's exception cuts short. */
 #include "core.h"
+#include "exceptions.h"
 
 static PyObject *insist(PyObject *method, PyObject *const *arguments, Py_ssize_t count)
 {
     PyObject *result = PyObject_Vectorcall(method, arguments, (size_t)count, NULL);
     if (result != NULL)
         return result;
-    PyObject *kind, *error, *traceback;
-    PyErr_Fetch(&kind, &error, &traceback);
-    result = PyObject_Vectorcall(method, arguments, (size_t)count, NULL);
-    if (result != NULL) {
-        Py_DECREF(result);
-        PyErr_Restore(kind, error, traceback);
-    } else { /* The later exception takes the place of the first, as it would in Python. */
-        Py_XDECREF(kind);
-        Py_XDECREF(error);
-        Py_XDECREF(traceback);
-    }
-    return NULL;
+    PyObject *error = caught();
+    Py_XDECREF(PyObject_Vectorcall(method, arguments, (size_t)count, NULL));
+    return raise_again(error);
 }
 
 static PyMethodDef definition = {"insist", (PyCFunction)(void (*)(void))insist, METH_FASTCALL, NULL};

@@ -1,6 +1,7 @@
 /* Times an eager submodule on the CPU as `Interceptor.__call__` in calls.py would, and leaves any
  * other call to that. After each operator the caches are cold, and Python takes 6 us over it. */
 #include "usual_call.h"
+#include "exceptions.h"
 
 enum { SITES, BEGIN, END, FAIL, CURRENT_CALLBACK, HAS_MODE, TENSOR, PARAMETER, FIELDS };
 enum { USUAL, INTERCEPTOR, MODULE, STORED };
@@ -52,30 +53,12 @@ static int tell(PyObject *usual, int field, PyObject *job)
     return is(PyObject_CallOneArg(PyTuple_GET_ITEM(usual, field), job), Py_None) >= 0;
 }
 
-/* The exception that is set, with its traceback, as `except` would give it. */
-static PyObject *caught(void)
-{
-    PyObject *kind, *error, *traceback;
-    PyErr_Fetch(&kind, &error, &traceback);
-    PyErr_NormalizeException(&kind, &error, &traceback);
-    if (traceback != NULL)
-        PyException_SetTraceback(error, traceback);
-    Py_XDECREF(kind);
-    Py_XDECREF(traceback);
-    return error;
-}
-
 /* Marks the job with the exception that is set, which stays so, or is the context of a later one. */
 static void fail(PyObject *usual, PyObject *job)
 {
     PyObject *error = caught();
-    if (is(PyObject_CallFunctionObjArgs(PyTuple_GET_ITEM(usual, FAIL), job, error, NULL), Py_None) < 0) {
-        PyObject *later = caught();
-        if (later != error)
-            PyException_SetContext(later, Py_NewRef(error));
-        Py_SETREF(error, later);
-    }
-    PyErr_Restore(Py_NewRef(Py_TYPE(error)), error, PyException_GetTraceback(error));
+    Py_XDECREF(PyObject_CallFunctionObjArgs(PyTuple_GET_ITEM(usual, FAIL), job, error, NULL));
+    raise_again(error);
 }
 
 static PyObject *timed(PyObject *bound, PyObject *const *args, Py_ssize_t count, PyObject *keywords)
