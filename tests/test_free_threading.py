@@ -2,9 +2,11 @@
 
 import json
 import sysconfig
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from otel_infer._verdict.baseline import Baseline
 from support.processes import python
 
 pytestmark = pytest.mark.skipif(
@@ -72,3 +74,17 @@ def test_the_gil_stays_off_and_threads_lose_nothing(tmp_path, route, forced):
     names = {event["args"].get("span_id"): event["name"] for event in slices}
     parents = {names[e["args"]["parent_span_id"]] for e in slices if e["name"] == "inner-job"}
     assert (len(slices), parents) == (400 * (1 + 4 * 11), {"outer-job"})
+
+
+def test_a_baseline_is_read_while_other_threads_add_to_it():
+    baseline = Baseline()
+
+    def judge(_):
+        answers = set()
+        for _ in range(100_000):
+            answers.add(baseline.is_larger_than_usual(1))
+            baseline.learn(1, gap_ns=0, slow=False, is_rare=False, is_new=False)
+        return answers
+
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(judge, range(4))) == [{False}] * 4

@@ -39,10 +39,10 @@ class Baseline:
         self.slowed = Durations()  # of the runs that we slowed in order to time their jobs
         self.new_shape, self.after_idle = Circumstance(), Circumstance()
         self.gaps: deque[int] = deque(maxlen=32)
+        # Newest first. Without the GIL, an index from the end can overshoot during an append.
         self.usual_sizes: deque[int] = deque(maxlen=WINDOW)
-        self.rare_sizes: deque[tuple[int, int]] = deque(
-            maxlen=WINDOW // 4
-        )  # after the run's number
+        # Each size comes after its run's number.
+        self.rare_sizes: deque[tuple[int, int]] = deque(maxlen=WINDOW // 4)
         self._steps: dict[str, Baseline] = {}
         self._shapes: set[int] = set()
         self._job_shares: dict[int, Any] = {}
@@ -60,7 +60,7 @@ class Baseline:
 
     def is_larger_than_usual(self, size: int) -> bool:
         usual = self.usual_sizes
-        if len(usual) < _RARE_RUNS or size <= LARGER * min(usual[-1], usual[-2], usual[-3]):
+        if len(usual) < _RARE_RUNS or size <= LARGER * min(usual[0], usual[1], usual[2]):
             return False
         # Not the very largest, or one input just under the bar would raise it by half.
         if size <= LARGER * sorted(usual.copy())[-1 - len(usual) // 50]:
@@ -83,7 +83,7 @@ class Baseline:
         if is_rare:
             self.rare_sizes.append((self.runs, size))
         else:
-            self.usual_sizes.append(size)
+            self.usual_sizes.appendleft(size)
 
     def job_shares(self, size: int) -> Any:
         """Shares change slowly with the size, so one table serves until it doubles."""
