@@ -257,6 +257,33 @@ def test_opentelemetry_instrument_sends_the_spans_of_a_terminated_uvicorn(http):
     assert (lines.count("infer tiny"), lines.count("  boom") >= 10) == (30, True)
 
 
+TERMINATED_WITH_A_LOCK = {
+    "import": """
+class Finder:
+    def find_spec(self, name, *_):
+        if name == "absent":
+            signal.raise_signal(15)
+sys.meta_path.insert(0, Finder())
+import absent
+""",
+    "logging": "with logging._lock, logging._lock: signal.raise_signal(15)",
+}
+
+
+@pytest.mark.parametrize("lock", TERMINATED_WITH_A_LOCK)
+def test_a_program_that_is_terminated_while_it_holds_a_lock_of_pythons_is_flushed(http, lock):
+    program = ONNX_PROGRAM + "import logging, signal, sys\n" + TERMINATED_WITH_A_LOCK[lock]
+    result = opentelemetry_instrument(program, http, check=False)
+    assert (result.returncode, tree(http.spans).count("infer tiny")) == (-15, 30)
+
+
+def test_a_process_that_outlives_sigterm_gets_its_locks_back(http):
+    # As the first process of a container does.
+    program = ONNX_PROGRAM + "import logging, os, signal, sys\nos.kill = lambda *_: None\n"
+    opentelemetry_instrument(program + TERMINATED_WITH_A_LOCK["logging"], http)
+    assert tree(http.spans).count("infer tiny") == 30
+
+
 def test_a_stalled_provider_does_not_keep_a_terminated_program_alive(http):
     http.open.clear()
     program = "from otel_infer._auto import hooks; hooks._PROVIDER_SECONDS = 0.1" + ONNX_PROGRAM

@@ -1,12 +1,29 @@
 """Servers are stopped by SIGTERM, which by default skips all that is done at exit."""
 
+import _imp
 import functools
+import logging
 import os
 import signal
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from types import FrameType
 from typing import Any
+
+
+def _lend_global_locks() -> ExitStack:
+    """Exporters import and log on their own threads, and the signal may have interrupted either.
+
+    Leaving the result takes the locks back, since a container's first process outlives SIGTERM.
+    """
+    lent, log_lock = ExitStack(), logging._lock  # type: ignore[attr-defined]
+    locks = (_imp.release_lock, _imp.acquire_lock), (log_lock.release, log_lock.acquire)
+    for release, acquire in locks:
+        with suppress(RuntimeError):  # This thread does not hold it, or no longer does.
+            while True:
+                release()
+                lent.callback(acquire)
+    return lent
 
 
 @functools.cache  # Once is enough.
@@ -20,10 +37,11 @@ def call_before_sigterm_kills(finish: Callable[[], None]) -> None:
 
     def finish_and_die(number: int, frame: FrameType | None) -> None:
         set_handler(number, signal.SIG_DFL)
-        try:
-            finish()
-        finally:
-            os.kill(os.getpid(), number)
+        with _lend_global_locks():
+            try:
+                finish()
+            finally:
+                os.kill(os.getpid(), number)
 
     def as_seen(handler: Any) -> Any:
         return signal.SIG_DFL if handler is finish_and_die else handler
