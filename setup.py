@@ -7,6 +7,7 @@ from pathlib import Path
 from setuptools import Extension, setup
 
 CORE = Path("src/otel_infer/_core/native")
+INCLUDE = Path("src/otel_infer/include")
 HAS_HOOKS = sys.platform == "linux"
 
 
@@ -17,8 +18,8 @@ def extension(name: str, *flags: str) -> Extension:
     return Extension(
         name,
         sources=sorted(map(Path.as_posix, sources)),
-        depends=sorted(map(Path.as_posix, {*folder.glob("*.h"), *CORE.glob("*.h")})),
-        include_dirs=[CORE.as_posix()],
+        depends=sorted(map(Path.as_posix, (file for one in {folder, CORE, INCLUDE} for file in one.glob("*.h")))),
+        include_dirs=[CORE.as_posix(), INCLUDE.as_posix()],
         # Hidden, so that no name of ours can be confused with one of a runtime's.
         extra_compile_args=[*flags, "-fvisibility=hidden"] if HAS_HOOKS else [],
         optional=True,
@@ -30,7 +31,13 @@ extensions = [
     extension("otel_infer._runtimes.torch._bypass"),
 ]
 if HAS_HOOKS:
-    hooks = ("onnxruntime._step_hook", "torch.operators._operator_hook")
+    hooks = (
+        "litert._delegate",
+        "onert._observer_hook",
+        "onnxruntime._step_hook",
+        "openvino._collector",
+        "torch.operators._operator_hook",
+    )
     extensions += [extension(f"otel_infer._runtimes.{hook}", "-std=c++17") for hook in hooks]
 
 # The recorder relies on the GIL, and loading it would turn that back on.

@@ -17,6 +17,10 @@ GROUPS = (
     "pytorch",
     "generation",
     "onnx",
+    "openvino",
+    "litert",
+    "onert",
+    "header",
     "report",
     "stress",
     "endurance",
@@ -30,7 +34,7 @@ def main(groups: list[str]) -> int:
     for variable in [name for name in os.environ if name.startswith("OTEL_")]:
         del os.environ[variable]
     os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1", no_proxy="127.0.0.1")
-    os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1")
+    os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", OPENVINO_TELEMETRY_OPTOUT="1")
     print(f"Python {platform.python_version()}, {core.NAME}, {os.cpu_count()} cores\n")
     print(
         "| Measure | Cost | Against | Ratio | Target |\n| --- | --- | --- | --- | --- |", flush=True

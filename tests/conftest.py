@@ -24,6 +24,7 @@ for variable in list(os.environ):
     if variable.startswith("OTEL_") and variable != "OTEL_INFER_CORE":
         del os.environ[variable]
 os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1", GRPC_VERBOSITY="NONE")
+os.environ.update(OPENVINO_TELEMETRY_OPTOUT="1")
 os.environ["no_proxy"] = os.environ["NO_PROXY"] = "127.0.0.1,localhost"
 
 settings.register_profile(

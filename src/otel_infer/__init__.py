@@ -34,8 +34,17 @@ __all__ = [
     "__version__",
     "configure",
     "event_name",
+    "get_include",
     "register_event",
 ]
+
+
+def get_include() -> str:
+    """The folder of `otel_infer.h`, for the compiler's search path."""
+    from pathlib import Path
+
+    return str(Path(__file__).with_name("include"))
+
 
 if TYPE_CHECKING:
     from otel_infer._delivery.channel import Stats

@@ -1,16 +1,12 @@
-"""What an adapter is, and all that it may use of the layers below.
+"""All that our own adapters may use of the layers below. `otel_infer.adapters` is the public part.
 
 An adapter connects one runtime: it makes the runs, and has the runtime write their jobs.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, Protocol
-
-from otel_infer._adapters.model_names import ModelNames
+from otel_infer._adapters.calls import NativeCall, TracedModel
+from otel_infer._adapters.interface import Adapter, Host, Options
+from otel_infer._adapters.registered_jobs import c_table, registered_jobs
 from otel_infer._core import core, native
-from otel_infer._delivery.backlog import Backlog
-from otel_infer._delivery.route import Route
 from otel_infer._model.request import RunRequest
 from otel_infer._run.failures import error_message
 from otel_infer._run.generation import Generation
@@ -22,53 +18,19 @@ __all__ = [
     "Adapter",
     "Generation",
     "Host",
+    "NativeCall",
     "Options",
     "Run",
     "RunRequest",
     "Stage",
     "TimedJobs",
+    "TracedModel",
+    "c_table",
     "current_run",
     "error_message",
     "insisting",
     "native",
+    "registered_jobs",
 ]
 
 insisting = core.insisting
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class Host:
-    """One `Telemetry`, as an adapter sees it."""
-
-    run: Callable[[RunRequest], Run]
-    route: Callable[[], Route]  # for making a `Stage`
-    backlog: Backlog  # finishes runs off the inference thread, and a flush waits for it
-    native_hooks: bool  # whether a hook into the runtime's private layout may be used
-    operators: bool  # the default of that option
-    names: ModelNames = field(default_factory=ModelNames)
-
-
-@dataclass(frozen=True, slots=True)
-class Options:
-    """The arguments of `Telemetry.instrument`. An adapter that lacks one raises TypeError."""
-
-    name: str | None = None
-    depth: int | None = None
-    synchronize: bool = False
-    operators: bool | None = None
-    automatic: bool = False  # whether zero-code mode asks, which yields to the program
-
-
-class Adapter(Protocol):
-    """A module with these functions. It is imported only once its runtime has been."""
-
-    def accepts(self, target: object) -> bool: ...
-
-    def instrument(self, host: Host, target: Any, options: Options) -> None:
-        """Trace the target, in place of any earlier instrumenting."""
-
-    def uninstrument(self, target: Any) -> None:
-        """Undo `instrument`, if it was done."""
-
-    def instrument_all(self, host: Host) -> Callable[[], None]:
-        """Instrument each model that the program makes or calls. Returns the undo."""

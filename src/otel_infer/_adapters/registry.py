@@ -4,7 +4,7 @@ import importlib
 import sys
 from typing import Final, NamedTuple, cast
 
-from otel_infer._adapters import Adapter
+from otel_infer._adapters.interface import Adapter
 from otel_infer._util.interrupts import pass_on_interruption
 
 
@@ -32,6 +32,24 @@ REGISTRY: Final = (
         "onnxruntime.InferenceSession",
         "otel_infer._runtimes.onnxruntime.adapter",
         "otel_infer._runtimes.onnxruntime.access",
+    ),
+    Registration(
+        "openvino",
+        "OpenVINO's CompiledModel and its requests",
+        "otel_infer._runtimes.openvino.adapter",
+        "otel_infer._runtimes.openvino.access",
+    ),
+    Registration(
+        "ai_edge_litert",
+        "LiteRT's Interpreter",
+        "otel_infer._runtimes.litert.adapter",
+        "otel_infer._runtimes.litert.access",
+    ),
+    Registration(
+        "onert",
+        "onert's sessions",
+        "otel_infer._runtimes.onert.adapter",
+        "otel_infer._runtimes.onert.access",
     ),
     Registration(
         "torch",

@@ -8,6 +8,7 @@ MODEL_NAME: Final = "infer.model.name"
 RUNTIME_NAME: Final = "infer.runtime.name"
 DETAILED: Final = "infer.detailed"
 JOBS_DROPPED: Final = "infer.jobs.dropped"
+JOBS_MISSING: Final = "infer.jobs.missing"
 DESTINATION: Final = "infer.destination"
 
 BACKEND: Final = "infer.backend"

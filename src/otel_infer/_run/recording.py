@@ -1,6 +1,6 @@
 """The jobs and events of one run, from the recorder to their part of the record."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from operator import attrgetter
 from types import MappingProxyType
@@ -36,6 +36,7 @@ class TimedJobs(NamedTuple):
     threads: tuple[Thread, ...]
     failures: Mapping[int, BaseException] = MappingProxyType({})
     dropped: int = 0
+    unfinished: Sequence[int] = ()
 
 
 class Recording:
@@ -134,6 +135,10 @@ class Recording:
         for at in range(count) if self._notify else timed.failures:
             if at < count:
                 self.ended(first + at, timed.failures.get(at))
+        for at in timed.unfinished:
+            if at < count:
+                self.annotations_of(first + at).attributes[names.UNFINISHED] = True
+                warn("job %r was still open when its run ended", timed.jobs[at].name)
 
     def ended(self, index: int, error: BaseException | None) -> None:
         """Mark an entry that failed, and tell the observers of any."""

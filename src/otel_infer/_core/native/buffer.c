@@ -9,6 +9,7 @@
 
 #include <pthread.h>
 #include <stdatomic.h>
+#include <stdlib.h>
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
@@ -58,7 +59,14 @@ typedef struct {
 static Chunk chunks[MOST_CHUNKS + 1];
 static Buffer buffers[MOST_BUFFERS + 1];
 static Pool chunk_pool, buffer_pool;
-static _Thread_local uint32_t own_thread;
+
+typedef struct {
+    uint32_t thread;
+    uint32_t latest_chunk; /* which saves walking past the chunks that other threads are writing */
+    otel_infer_buffer current;
+} Writer;
+
+static _Thread_local Writer here;
 
 static uint32_t take(Pool *pool, uint32_t most)
 {
@@ -102,27 +110,28 @@ static int pin(uint32_t index)
     return pins != 0;
 }
 
-static int is_own(uint32_t index, otel_infer_buffer buffer)
+static int is_own(Writer writer, uint32_t index, otel_infer_buffer buffer)
 {
-    return LOAD(chunks[index].owner) == buffer && LOAD(chunks[index].thread) == own_thread;
+    return LOAD(chunks[index].owner) == buffer && LOAD(chunks[index].thread) == writer.thread;
 }
 
 /* The calling thread's latest chunk, pinned, if it has room. Otherwise 0. */
-static uint32_t own_chunk(otel_infer_buffer buffer, uint32_t index)
+static uint32_t own_chunk(Writer writer, otel_infer_buffer buffer, uint32_t newest)
 {
+    uint32_t index = is_own(writer, writer.latest_chunk, buffer) ? writer.latest_chunk : newest;
     /* Counted, because the links of a buffer that has just been closed can lead anywhere. */
-    for (int steps = 0; index && !is_own(index, buffer) && steps < CHUNKS_A_BUFFER; steps++)
+    for (int steps = 0; index && !is_own(writer, index, buffer) && steps < CHUNKS_A_BUFFER; steps++)
         index = LOAD(chunks[index].older);
     if (!index || !pin(index))
         return 0;
-    if (is_own(index, buffer) && LOAD(chunks[index].count) < SLOTS)
+    if (is_own(writer, index, buffer) && LOAD(chunks[index].count) < SLOTS)
         return index;
     unpin(index);
     return 0;
 }
 
 /* Pinned, or 0. */
-static uint32_t new_chunk(otel_infer_buffer buffer, int nested)
+static uint32_t new_chunk(Writer writer, otel_infer_buffer buffer, int nested)
 {
     if (nested && LOAD(chunk_pool.in_use) >= FOR_NESTED_JOBS(MOST_CHUNKS))
         return 0;
@@ -131,7 +140,7 @@ static uint32_t new_chunk(otel_infer_buffer buffer, int nested)
         return 0;
     Chunk *chunk = &chunks[index];
     STORE(chunk->count, 0);
-    STORE(chunk->thread, own_thread);
+    STORE(chunk->thread, writer.thread);
     STORE(chunk->owner, buffer);
     STORE(chunk->pins, 2);
     _Atomic uint64_t *list = &buffers[VALUE(buffer)].newest_chunk;
@@ -174,19 +183,22 @@ static otel_infer_mark begin(otel_infer_buffer buffer, uint32_t job, otel_infer_
 {
     if (!VALUE(buffer) || VALUE(buffer) > MOST_BUFFERS)
         return OTEL_INFER_DROPPED;
-    if (!own_thread)
-        own_thread = (uint32_t)syscall(SYS_gettid);
+    Writer writer = here;
+    if (!writer.thread)
+        writer.thread = here.thread = (uint32_t)syscall(SYS_gettid);
     Buffer *state = &buffers[VALUE(buffer)];
     uint64_t newest = LOAD(state->newest_chunk);
     /* After one drop, the room that is left is for outermost jobs. */
     if (GENERATION(newest) != GENERATION(buffer) || (parent && VALUE(LOAD(state->dropped))))
         return drop(buffer);
-    uint32_t index = own_chunk(buffer, VALUE(newest));
-    if (!index && !(index = new_chunk(buffer, parent != OTEL_INFER_OUTERMOST)))
+    uint32_t index = own_chunk(writer, buffer, VALUE(newest));
+    if (!index && !(index = new_chunk(writer, buffer, parent != OTEL_INFER_OUTERMOST)))
         return drop(buffer);
+    if (index != writer.latest_chunk)
+        here.latest_chunk = index;
 
     uint32_t above = CHUNK_OF(parent), count = LOAD(chunks[index].count);
-    int has_parent = above && above <= MOST_CHUNKS && is_own(above, buffer)
+    int has_parent = above && above <= MOST_CHUNKS && LOAD(chunks[above].owner) == buffer
                      && SLOT_OF(parent) < LOAD(chunks[above].count);
     Slot *slot = &chunks[index].slots[count];
     slot->job = job;
@@ -205,11 +217,25 @@ static void end(otel_infer_mark mark, int failed)
     }
 }
 
-const otel_infer_api buffer_api = {OTEL_INFER_API_VERSION, sizeof(otel_infer_api), begin, end};
+static otel_infer_buffer current(void)
+{
+    return here.current;
+}
+
+const otel_infer_api buffer_api = {
+    OTEL_INFER_API_VERSION, sizeof(otel_infer_api), begin, end, current, register_job,
+};
+
+otel_infer_buffer buffer_make_current(otel_infer_buffer buffer)
+{
+    otel_infer_buffer before = here.current;
+    here.current = buffer;
+    return before;
+}
 
 static void forget_thread(void)
 {
-    own_thread = 0;
+    here.thread = 0;
 }
 
 __attribute__((constructor)) static void watch_forks(void)
@@ -230,16 +256,55 @@ Contents buffer_close(otel_infer_buffer buffer)
     Contents contents = {.newest_chunk = VALUE(atomic_exchange(&state->newest_chunk, renewed))};
     contents.dropped = VALUE(atomic_exchange(&state->dropped, renewed));
     give_back(&buffer_pool, VALUE(buffer));
-    /* Newest first, so that no job is counted without its parent. */
+    /* Newest first, so that no job is counted without a parent that its own thread began. */
     for (uint32_t at = contents.newest_chunk; at; at = LOAD(chunks[at].older))
         contents.count += chunks[at].count_at_close = LOAD(chunks[at].count);
     contents.closed_at = now();
     return contents;
 }
 
-void buffer_read(Contents contents, Entry *entries, uint32_t *jobs, char *failed)
+static int32_t index_of(otel_infer_mark mark)
+{
+    Chunk *chunk = &chunks[CHUNK_OF(mark)];
+    /* Another thread's job may have begun just after its chunk was counted. */
+    int is_counted = mark != OTEL_INFER_OUTERMOST && SLOT_OF(mark) < chunk->count_at_close;
+    return is_counted ? (int32_t)(chunk->first_index + SLOT_OF(mark)) : NO_PARENT;
+}
+
+/* A parent on another thread can lie in a later chunk than its child. */
+static int put_parents_first(uint32_t count, Entry *entries, uint32_t *jobs, char *outcomes)
+{
+    struct {
+        Entry entry;
+        uint32_t job;
+        int32_t place, child;
+        char outcome;
+    } *was = calloc(count, sizeof *was);
+    if (was == NULL)
+        return -1;
+    for (uint32_t at = 0; at < count; at++) {
+        was[at].entry = entries[at], was[at].job = jobs[at], was[at].outcome = outcomes[at];
+        was[at].place = was[at].child = -1;
+    }
+    for (int32_t next = 0, placed = 0; next < (int32_t)count; next++) {
+        int32_t at = next;
+        for (int32_t up; (up = was[at].entry.parent) != NO_PARENT && was[up].place < 0; at = up)
+            was[up].child = at;
+        for (; at >= 0 && was[at].place < 0; at = was[at].child, placed++) {
+            int32_t parent = was[at].entry.parent;
+            entries[placed] = was[at].entry, jobs[placed] = was[at].job, outcomes[placed] = was[at].outcome;
+            entries[placed].parent = parent == NO_PARENT ? NO_PARENT : was[parent].place;
+            was[at].place = placed;
+        }
+    }
+    free(was);
+    return 0;
+}
+
+int buffer_read(Contents contents, Entry *entries, uint32_t *jobs, char *outcomes)
 {
     uint32_t before = contents.count;
+    int in_order = 1;
     for (uint32_t at = contents.newest_chunk; at; at = LOAD(chunks[at].older))
         chunks[at].first_index = before -= chunks[at].count_at_close;
     for (uint32_t at = contents.newest_chunk; at; at = LOAD(chunks[at].older)) {
@@ -248,13 +313,14 @@ void buffer_read(Contents contents, Entry *entries, uint32_t *jobs, char *failed
             Slot *slot = &chunk->slots[n];
             int64_t ended = LOAD(slot->ended);
             int in_time = ended && ended / 2 <= contents.closed_at;
-            uint32_t parent = chunks[CHUNK_OF(slot->parent)].first_index + SLOT_OF(slot->parent);
             entries[index] = (Entry){slot->start, in_time ? ended / 2 : contents.closed_at,
-                                     slot->parent ? (int32_t)parent : NO_PARENT, LOAD(chunk->thread)};
+                                     index_of(slot->parent), LOAD(chunk->thread)};
             jobs[index] = slot->job;
-            failed[index] = in_time && ended % 2;
+            outcomes[index] = !in_time ? JOB_LEFT_OPEN : ended % 2 ? JOB_FAILED : JOB_ENDED;
+            in_order &= entries[index].parent < (int32_t)index;
         }
     }
+    return in_order ? 0 : put_parents_first(contents.count, entries, jobs, outcomes);
 }
 
 void buffer_recycle(Contents contents)

@@ -2,6 +2,8 @@
 #ifndef OTEL_INFER_BUFFER_H
 #define OTEL_INFER_BUFFER_H
 
+#include <stddef.h>
+
 #include "otel_infer.h"
 
 /* The layout of ENTRY in _model/records.py. */
@@ -22,15 +24,29 @@ typedef struct {
     int64_t closed_at;
 } Contents;
 
+enum { JOB_ENDED, JOB_FAILED, JOB_LEFT_OPEN };
+
+/* A name and a backend, then each operation's type, size and whether it is quantized. */
+typedef struct {
+    size_t length;
+    char bytes[];
+} Description;
+
 extern const otel_infer_api buffer_api;
+
+uint32_t register_job(const char *name, const char *backend, const otel_infer_operation *operations,
+                      uint32_t count);
+const Description *registered_job(uint32_t id); /* NULL if there is none */
 
 /* 0 if too many are open. */
 otel_infer_buffer buffer_open(void);
+/* Sets what `otel_infer_current` gives the calling thread, and returns what it gave before. */
+otel_infer_buffer buffer_make_current(otel_infer_buffer buffer);
 /* Call it once for each buffer, and then `buffer_recycle`. Writers may still be at work. */
 Contents buffer_close(otel_infer_buffer buffer);
 /* Fills `count` items of each array, parents first, with the system's ids of the threads.
- * A job that is still open ends where the buffer was closed. */
-void buffer_read(Contents contents, Entry *entries, uint32_t *jobs, char *failed);
+ * A job that is still open ends where the buffer was closed. Returns -1 for want of memory. */
+int buffer_read(Contents contents, Entry *entries, uint32_t *jobs, char *outcomes);
 void buffer_recycle(Contents contents);
 
 #endif

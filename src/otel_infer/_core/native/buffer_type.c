@@ -4,6 +4,7 @@
 typedef struct {
     PyObject_HEAD
     otel_infer_buffer handle; /* 0 once closed */
+    otel_infer_buffer outer;  /* what was current on the thread that entered it */
     Contents contents;
 } Buffer;
 
@@ -20,8 +21,11 @@ static PyObject *Buffer_new(PyTypeObject *type, PyObject *Py_UNUSED(args), PyObj
 Contents buffer_contents(PyObject *buffer)
 {
     Buffer *self = (Buffer *)buffer;
-    if (self->handle)
+    if (self->handle) {
+        if (buffer_api.current() == self->handle)
+            buffer_make_current(self->outer);
         self->contents = buffer_close(self->handle);
+    }
     self->handle = 0;
     return self->contents;
 }
@@ -32,8 +36,10 @@ Entry *buffer_copy(Contents contents, uint32_t **ids)
     if (entries == NULL)
         return (Entry *)PyErr_NoMemory();
     *ids = (uint32_t *)(entries + contents.count);
-    buffer_read(contents, entries, *ids, (char *)(*ids + contents.count));
-    return entries;
+    if (buffer_read(contents, entries, *ids, (char *)(*ids + contents.count)) == 0)
+        return entries;
+    PyMem_Free(entries);
+    return (Entry *)PyErr_NoMemory();
 }
 
 static void Buffer_dealloc(PyObject *self)
@@ -45,6 +51,13 @@ static void Buffer_dealloc(PyObject *self)
 static PyObject *Buffer_handle(Buffer *self, PyObject *Py_UNUSED(none))
 {
     return PyLong_FromUnsignedLongLong(self->handle);
+}
+
+static PyObject *Buffer_enter(Buffer *self, PyObject *Py_UNUSED(none))
+{
+    if (self->handle && buffer_api.current() != self->handle)
+        self->outer = buffer_make_current(self->handle);
+    Py_RETURN_NONE;
 }
 
 static PyObject *Buffer_close(PyObject *self, PyObject *Py_UNUSED(none))
@@ -84,21 +97,30 @@ static PyObject *Buffer_read(PyObject *self, PyObject *Py_UNUSED(none))
     Entry *entries = buffer_copy(contents, &jobs);
     if (entries == NULL)
         return NULL;
-    char *failed = (char *)(jobs + count);
+    char *outcomes = (char *)(jobs + count);
     PyObject *threads = number_threads(entries, contents.count);
     PyObject *result = Py_BuildValue("y#y#Ny#I", jobs, count * (Py_ssize_t)sizeof(uint32_t), entries,
-                                     count * (Py_ssize_t)sizeof(Entry), threads, failed, count,
+                                     count * (Py_ssize_t)sizeof(Entry), threads, outcomes, count,
                                      (unsigned)contents.dropped);
     PyMem_Free(entries);
     return result;
 }
 
+PyObject *describe_job(PyObject *Py_UNUSED(module), PyObject *id)
+{
+    const Description *found = registered_job((uint32_t)PyLong_AsUnsignedLongMask(id));
+    if (PyErr_Occurred())
+        return NULL;
+    return found == NULL ? Py_NewRef(Py_None) : PyBytes_FromStringAndSize(found->bytes, (Py_ssize_t)found->length);
+}
+
 static PyMethodDef methods[] = {
     {"handle", (PyCFunction)Buffer_handle, METH_NOARGS, "What a hook writes to: an otel_infer_buffer."},
+    {"enter", (PyCFunction)Buffer_enter, METH_NOARGS, "Make it this thread's current one, until it is closed."},
     {"close", (PyCFunction)Buffer_close, METH_NOARGS, "Stop recording. Returns how many jobs began."},
     {"read", (PyCFunction)Buffer_read, METH_NOARGS,
      "Close it, and return the jobs' 32-bit ids, their packed entries, the threads' ids, a byte\n"
-     "for each job that says if it failed, and how many were dropped."},
+     "for each job (1 if it failed, 2 if it was left open), and how many were dropped."},
     {NULL, NULL, 0, NULL},
 };
 

@@ -18,9 +18,10 @@ static inline Entry entry_at(PyObject *entries, Py_ssize_t index)
 
 /* Closes a Buffer, if it is still open. */
 Contents buffer_contents(PyObject *buffer);
-/* One block to give to PyMem_Free: the entries, then their jobs' ids, then whether each failed. */
+/* One block to give to PyMem_Free: the entries, then their jobs' ids, then their outcomes. */
 Entry *buffer_copy(Contents contents, uint32_t **ids);
 
+PyObject *describe_job(PyObject *module, PyObject *id);
 PyObject *on_collection(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
 PyObject *read_counters(PyObject *module, PyObject *path);
 PyObject *insisting(PyObject *module, PyObject *method);

@@ -6,6 +6,7 @@ static PyMethodDef functions[] = {
     {"insisting", insisting, METH_O, NULL},
     {"on_collection", (PyCFunction)(void (*)(void))on_collection, METH_FASTCALL, NULL},
 #ifdef __linux__
+    {"describe_job", describe_job, METH_O, "A registered job's description, as buffer.h lays it out, or None."},
     {"read_counters", read_counters, METH_O, "The start of a small file, or nothing if it cannot be read."},
 #endif
     {NULL, NULL, 0, NULL},
@@ -22,7 +23,7 @@ static struct PyModuleDef definition = {
 static int add_buffer(PyObject *module)
 {
 #ifdef __linux__
-    PyObject *api = PyCapsule_New((void *)&buffer_api, OTEL_INFER_API_CAPSULE, NULL);
+    PyObject *api = PyLong_FromVoidPtr((void *)&buffer_api);
     int failed = PyModule_AddObjectRef(module, "API", api) || PyModule_AddType(module, &BufferType);
     Py_XDECREF(api);
     return -failed;

@@ -1,9 +1,5 @@
-"""Instruments an InferenceSession, by giving it a subclass of its own class.
+"""Instruments an InferenceSession."""
 
-Methods set on the instance would hold it in a cycle, and so keep a replaced model in memory.
-"""
-
-import copyreg
 import functools
 import inspect
 from collections.abc import Callable
@@ -12,7 +8,7 @@ from typing import Any, Final
 
 import onnxruntime
 
-from otel_infer._adapters import Host, Options
+from otel_infer._adapters import Host, Options, subclassing
 from otel_infer._adapters.model_names import hub_id
 from otel_infer._runtimes.onnxruntime import scratch, signatures
 from otel_infer._runtimes.onnxruntime.access import access_or_warn
@@ -30,8 +26,6 @@ _METHODS: Final[dict[str, tuple[Callable[..., Signature], tuple[str, ...]]]] = {
     "run_with_ort_values": (signatures.of_feed, ("input_dict_ort_values",)),
     "run_with_ortvaluevector": (signatures.of_vector, ("feed_names", "feeds")),
 }
-_ORIGINAL_CLASS: Final = "_otel_infer_original_class"
-_BY_HAND: Final = "_otel_infer_by_hand"
 _Method = Callable[..., Any]
 _Given = tuple[Any, ...]
 
@@ -146,9 +140,8 @@ def accepts(target: object) -> bool:
 
 
 def instrument(host: Host, session: Any, options: Options) -> None:
-    if options.depth is not None or options.synchronize:
-        raise TypeError("depth and synchronize are for PyTorch modules, not ONNX Runtime sessions")
-    if options.automatic and getattr(session, _BY_HAND, False):
+    options.refuse_those_for_modules("ONNX Runtime sessions")
+    if subclassing.must_yield(session, options):
         return
     name = options.name or (
         _distinct_name(host, session) if options.automatic else _default_name(session)
@@ -162,13 +155,7 @@ def instrument(host: Host, session: Any, options: Options) -> None:
         model.session_profiles = True
     scratch.remove_stale_folders()
 
-    original: Any = getattr(session, _ORIGINAL_CLASS, type(session))
-
-    def reduce_as_original(self: Any, protocol: int) -> Any:
-        make, arguments, *rest = original.__reduce_ex__(self, protocol)
-        if arguments[:1] == (type(self),):
-            make, arguments = copyreg._reconstructor, (original, object, None)  # type: ignore[attr-defined]
-        return make, arguments, *rest
+    original = subclassing.original_class(session)
 
     def io_binding(self: Any, *given: Any, **keywords: Any) -> Any:
         return signatures.noting_shapes(original.io_binding(self, *given, **keywords))
@@ -177,9 +164,7 @@ def instrument(host: Host, session: Any, options: Options) -> None:
         model.session_profiles = False
         return original.end_profiling(self, *given, **keywords)
 
-    members = {_ORIGINAL_CLASS: original, "__module__": original.__module__, "__slots__": ()}
-    members |= {"__reduce_ex__": reduce_as_original, _BY_HAND: not options.automatic}
-    members |= {"io_binding": io_binding, "end_profiling": end_profiling}
+    members: dict[str, _Method] = {"io_binding": io_binding, "end_profiling": end_profiling}
     model.subclassed = original is not onnxruntime.InferenceSession
     for method in _METHODS:
         try:
@@ -189,24 +174,15 @@ def instrument(host: Host, session: Any, options: Options) -> None:
                 members[method] = _traced(method, getattr(original, method), model)
         except ValueError:
             warn("%s.%s is not traced: it takes no run_options", original.__name__, method)
-    session.__class__ = type(original.__name__, (original,), members)
+    session.__class__ = subclassing.traced_class(original, members, options)
 
 
-def uninstrument(session: Any) -> None:
-    session.__class__ = getattr(session, _ORIGINAL_CLASS, type(session))
+uninstrument = subclassing.restore_class
 
 
 def instrument_all(host: Host) -> Callable[[], None]:
-    """Instrument each session as it is made. Returns the function that stops this."""
-    make = onnxruntime.InferenceSession.__init__
-
-    @functools.wraps(make)
-    def make_and_instrument(session: Any, *arguments: Any, **keywords: Any) -> None:
-        make(session, *arguments, **keywords)
-        try:
-            instrument(host, session, Options(automatic=True))
-        except Exception:
-            warn("an ONNX Runtime session could not be instrumented", traceback=True)
-
-    onnxruntime.InferenceSession.__init__ = make_and_instrument
-    return lambda: setattr(onnxruntime.InferenceSession, "__init__", make)
+    return subclassing.after_each_init(
+        onnxruntime.InferenceSession,
+        lambda session: instrument(host, session, Options(automatic=True)),
+        "an ONNX Runtime session",
+    )

@@ -67,4 +67,4 @@ Claim *use_claim(const bool *terminate, const void *context);
 // vtable.cc and step.cc: putting the hook in place. Each returns why it cannot, or null.
 
 const char *replace_execute(void *replacement, std::atomic<void *> &original);
-const char *install(const otel_infer_api *, Layout);
+const char *install(uintptr_t table, Layout);

@@ -13,13 +13,10 @@ std::shared_ptr<Graphs> *graphs_in(PyObject *capsule) {
 }
 
 PyObject *py_install(PyObject *, PyObject *args) {
-    PyObject *capsule;
-    unsigned long long kernels_offset, get_name, get_type;
-    if (!PyArg_ParseTuple(args, "OKKK", &capsule, &kernels_offset, &get_name, &get_type)) return nullptr;
-    auto *api = static_cast<const otel_infer_api *>(PyCapsule_GetPointer(capsule, OTEL_INFER_API_CAPSULE));
-    if (api == nullptr) return nullptr;
+    unsigned long long table, kernels_offset, get_name, get_type;
+    if (!PyArg_ParseTuple(args, "KKKK", &table, &kernels_offset, &get_name, &get_type)) return nullptr;
     Layout layout{kernels_offset, reinterpret_cast<GetText>(get_name), reinterpret_cast<GetText>(get_type)};
-    if (const char *problem = install(api, layout)) return PyErr_Format(PyExc_RuntimeError, "%s", problem);
+    if (const char *problem = install(table, layout)) return PyErr_Format(PyExc_RuntimeError, "%s", problem);
     Py_RETURN_NONE;
 }
 
@@ -70,7 +67,7 @@ template <PyCFunction function> PyObject *guarded(PyObject *module, PyObject *ar
 
 PyMethodDef functions[] = {
     {"install", guarded<py_install>, METH_VARARGS,
-     "install(api, kernels_offset, get_name, get_type): put the hook in place, for good."},
+     "install(table, kernels_offset, get_name, get_type): put the hook in place, for good."},
     {"new_graphs", guarded<py_new_graphs>, METH_NOARGS, "Where one session's nodes get their ids."},
     {"claim", guarded<py_claim>, METH_VARARGS,
      "claim(graphs, buffer, terminate, blocking): record a run until the result is freed."},

@@ -21,7 +21,6 @@ struct Context {
 using Execute = Status (*)(Step *, Context *, size_t, void *, const bool *, bool *);
 
 std::atomic<void *> original;
-const otel_infer_api *api;
 Layout layout;
 
 // One node under way. The nodes of its body, if it has one, run inside it on the same thread.
@@ -42,13 +41,13 @@ public:
         if (nested_) outer_->body_ = graph;
         if (graph != nullptr && step.node_index < graph->nodes.size()) {
             uint32_t id = graph->first_id + static_cast<uint32_t>(step.node_index);
-            mark_ = api->begin(claim_->buffer, id, nested_ ? outer_->mark_ : OTEL_INFER_OUTERMOST);
+            mark_ = otel_infer_begin(claim_->buffer, id, nested_ ? outer_->mark_ : OTEL_INFER_OUTERMOST);
         }
     }
 
     ~Timing() {
         if (claim_ == nullptr) return;
-        api->end(mark_, failed);
+        (failed ? otel_infer_fail : otel_infer_end)(mark_);
         innermost = outer_;
         if (!nested_) claim_->users--;
     }
@@ -73,11 +72,9 @@ Status timed(Step *step, Context *context, size_t stream, void *scope, const boo
 
 }  // namespace
 
-const char *install(const otel_infer_api *table, Layout given) {
-    if (table->version != OTEL_INFER_API_VERSION || table->size < sizeof *table)
-        return "the hook and the C core are of different versions";
+const char *install(uintptr_t table, Layout given) {
+    if (!otel_infer_connect(table)) return "the hook and the C core are of different versions";
     if (original.load() != nullptr) return nullptr;
-    api = table;
     layout = given;
     return replace_execute(reinterpret_cast<void *>(timed), original);
 }

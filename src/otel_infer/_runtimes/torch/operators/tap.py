@@ -72,12 +72,12 @@ class Tap:
     ) -> dict[int, BaseException]:
         """An operator's exception is known only if it left the module that called the operator."""
         entries = list(ENTRY.iter_unpack(packed))
-        modules = [at for at, bad in enumerate(failed) if bad and not ids[at] & _OPERATOR]
+        modules = [at for at, bad in enumerate(failed) if bad == 1 and not ids[at] & _OPERATOR]
         modules.sort(key=lambda at: (entries[at][1], -at))
         found = dict(zip(modules, self._errors, strict=False))
         last_children = {entry[2]: at for at, entry in enumerate(entries)}
         for parent, at in last_children.items():
             error = self.error if parent == NO_PARENT else found.get(parent)
-            if failed[at] and ids[at] & _OPERATOR and error is not None:
+            if failed[at] == 1 and ids[at] & _OPERATOR and error is not None:
                 found[at] = error
         return found

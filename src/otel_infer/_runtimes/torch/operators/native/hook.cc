@@ -31,7 +31,6 @@ struct Callback {
     bool scopes[10], inputs, outputs, ids;
 };
 
-const otel_infer_api *api;
 uint64_t (*add_callback)(Callback);
 void (*remove_callback)(uint64_t);
 const char *(*name_of)(const void *function);
@@ -86,7 +85,7 @@ Context on_start(const void *function) {
         if (const char *name = name_of(function); name != nullptr && is_operator(name)) {
             state.function = function;
             state.exceptions = std::uncaught_exceptions();
-            state.mark = api->begin(state.target.buffer, id_of_operator(name), state.target.parent);
+            state.mark = otel_infer_begin(state.target.buffer, id_of_operator(name), state.target.parent);
         }
     }
     return {};
@@ -96,7 +95,7 @@ void on_end(const void *function, void *) {
     ThreadState &state = here;
     if (function == state.function) {
         state.function = nullptr;
-        api->end(state.mark, std::uncaught_exceptions() > state.exceptions);
+        (std::uncaught_exceptions() > state.exceptions ? otel_infer_fail : otel_infer_end)(state.mark);
     }
 }
 
@@ -157,11 +156,11 @@ PyObject *Tap_begin(Tap *self, PyObject *job) {
     if (id < 0) return nullptr;
     if (!self->is_open) Py_RETURN_NONE;
     pthread_t thread = pthread_self();
-    otel_infer_mark mark = api->begin(self->buffer, static_cast<uint32_t>(id), innermost(self, thread));
+    otel_infer_mark mark = otel_infer_begin(self->buffer, static_cast<uint32_t>(id), innermost(self, thread));
     try {
         self->open.push_back({job, mark, thread});
     } catch (const std::bad_alloc &) {
-        api->end(mark, 0);
+        otel_infer_end(mark);
     }
     aim(self, thread);
     Py_RETURN_NONE;
@@ -176,7 +175,7 @@ PyObject *end_module(Tap *self, PyObject *job, int failed) {
     if (found == 0) Py_RETURN_FALSE;
     for (size_t at = open.size(); at-- >= found;) {
         if (open[at].thread == thread) {
-            api->end(open[at].mark, failed && open[at].job == job);
+            (failed && open[at].job == job ? otel_infer_fail : otel_infer_end)(open[at].mark);
             open.erase(open.begin() + static_cast<std::ptrdiff_t>(at));
         }
     }
@@ -189,7 +188,7 @@ PyObject *Tap_end(Tap *self, PyObject *job) { return end_module(self, job, 0); }
 PyObject *Tap_fail(Tap *self, PyObject *job) { return end_module(self, job, 1); }
 
 PyObject *Tap_close(Tap *self, PyObject *) {
-    for (; !self->open.empty(); self->open.pop_back()) api->end(self->open.back().mark, 0);
+    for (; !self->open.empty(); self->open.pop_back()) otel_infer_end(self->open.back().mark);
     if (self->is_open && self->thread == pthread_self()) {
         here.target = self->before;
         if (--here.taps == 0) {
@@ -205,7 +204,7 @@ PyObject *Tap_new(PyTypeObject *type, PyObject *args, PyObject *) {
     PyObject *ids, *jobs;
     unsigned long long buffer;
     if (!PyArg_ParseTuple(args, "KO!O!", &buffer, &PyDict_Type, &ids, &PyList_Type, &jobs)) return nullptr;
-    if (api == nullptr) return PyErr_Format(PyExc_RuntimeError, "the hook is not installed");
+    if (name_of == nullptr) return PyErr_Format(PyExc_RuntimeError, "the hook is not installed");
     auto *self = reinterpret_cast<Tap *>(type->tp_alloc(type, 0));
     if (self == nullptr) return nullptr;
     new (&self->open) std::vector<OpenModule>();
@@ -231,17 +230,16 @@ bool find(void *library, const char *symbol, Function &found) {
     return found != nullptr;
 }
 
-PyObject *py_install(PyObject *, PyObject *capsule) {
-    auto *table = static_cast<const otel_infer_api *>(PyCapsule_GetPointer(capsule, OTEL_INFER_API_CAPSULE));
-    if (table == nullptr) return nullptr;
-    if (table->version != OTEL_INFER_API_VERSION || table->size < sizeof *table)
+PyObject *py_install(PyObject *, PyObject *address) {
+    void *table = PyLong_AsVoidPtr(address);
+    if (PyErr_Occurred()) return nullptr;
+    if (!otel_infer_connect(reinterpret_cast<uintptr_t>(table)))
         return PyErr_Format(PyExc_RuntimeError, "the C core is of another version");
     void *torch = dlopen("libtorch_cpu.so", RTLD_NOW | RTLD_NOLOAD);
     if (!find(torch, "_ZN2at22addThreadLocalCallbackENS_22RecordFunctionCallbackE", add_callback) ||
         !find(torch, "_ZN2at14removeCallbackEm", remove_callback) ||
         !find(torch, "_ZNK2at14RecordFunction4nameEv", name_of))
         return PyErr_Format(PyExc_RuntimeError, "its library lacks the RecordFunction callbacks");
-    api = table;
     Py_RETURN_NONE;
 }
 

@@ -1,4 +1,4 @@
-"""For tests of instrumented code: spans captured in memory, and shown as a tree."""
+"""Spans captured in memory, and shown as a tree."""
 
 import concurrent.futures.thread  # noqa: F401  A provider older than this deadlocks in a fork.
 from collections.abc import Iterable, Iterator
@@ -20,8 +20,6 @@ with without_unusable(READ_AT_IMPORT):
     from opentelemetry.sdk.trace import ReadableSpan, TracerProvider, sampling
     from opentelemetry.sdk.trace.export import SimpleSpanProcessor
     from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
-
-__all__ = ["Capture", "capture", "span_tree"]
 
 
 class Capture:
