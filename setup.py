@@ -18,7 +18,11 @@ def extension(name: str, *flags: str) -> Extension:
     return Extension(
         name,
         sources=sorted(map(Path.as_posix, sources)),
-        depends=sorted(map(Path.as_posix, (file for one in {folder, CORE, INCLUDE} for file in one.glob("*.h")))),
+        depends=sorted(
+            map(
+                Path.as_posix, (file for one in {folder, CORE, INCLUDE} for file in one.glob("*.h"))
+            )
+        ),
         include_dirs=[CORE.as_posix(), INCLUDE.as_posix()],
         # Hidden, so that no name of ours can be confused with one of a runtime's.
         extra_compile_args=[*flags, "-fvisibility=hidden"] if HAS_HOOKS else [],

@@ -8,7 +8,7 @@ import pytest
 
 import otel_infer as oi
 from otel_infer._adapters import Adapter
-from otel_infer._adapters.registry import REGISTRY
+from otel_infer._adapters.registry import registry
 from support.needs import need_module
 from support.processes import cli, python
 
@@ -39,7 +39,7 @@ def test_adapters_touch_no_private_member_of_the_layers_below():
     assert private_members(adapters, of_self=False) & ours == set()
 
 
-@pytest.mark.parametrize("entry", REGISTRY, ids=lambda entry: entry.runtime)
+@pytest.mark.parametrize("entry", registry(), ids=lambda entry: entry.runtime)
 def test_each_adapter_has_the_interface(entry):
     need_module(entry.runtime, entry.runtime)
     adapter, wanted = entry.load(), [name for name in vars(Adapter) if not name.startswith("_")]

@@ -10,6 +10,7 @@ import time
 
 import pytest
 
+import otel_infer as oi
 from otel_infer._model.records import ENTRY
 from support.needs import need
 from support.processes import ROOT, run
@@ -39,6 +40,7 @@ def build(request, tmp_path_factory):
                 "-Werror",
                 "-pthread",
                 f"-I{CORE}",
+                f"-I{oi.get_include()}",
                 f"-I{HOOK}",
             ]
             flags += [f"-fsanitize={request.param}", "-fno-sanitize-recover=all"]
@@ -53,7 +55,8 @@ def build(request, tmp_path_factory):
 @pytest.mark.once
 @pytest.mark.parametrize("case", CASES)
 def test_the_buffer(build, case):
-    assert run(*build("cc", DRIVERS / "buffer_cases.c", CORE / "buffer.c"), case).stderr == ""
+    sources = DRIVERS / "buffer_cases.c", CORE / "buffer.c", CORE / "buffer_jobs.c"
+    assert run(*build("cc", *sources), case).stderr == ""
 
 
 @pytest.mark.once
@@ -72,9 +75,7 @@ class Table(ctypes.Structure):
 
 
 def test_python_reads_what_threads_wrote_through_the_table_without_the_gil(c_core):
-    find = ctypes.PYFUNCTYPE(ctypes.POINTER(Table), ctypes.c_char_p, ctypes.c_int)
-    table = find(("PyCapsule_Import", ctypes.pythonapi))(b"otel_infer._core._native.API", 0)[0]
-    assert (table.version, table.size) == (1, ctypes.sizeof(Table))
+    table = Table.from_address(c_core.API)
     buffer, before = c_core.Buffer(), time.monotonic_ns()
     handle = buffer.handle()
 

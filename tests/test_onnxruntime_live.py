@@ -225,7 +225,7 @@ def test_a_replaced_session_is_freed_at_once(captured, tmp_path):
 
 def test_an_unsupported_object_is_told_what_is_supported(captured):
     with pytest.raises(
-        TypeError, match=r"a dict: .*onnxruntime.InferenceSession and torch.nn.Module"
+        TypeError, match=r"a dict: .*onnxruntime.InferenceSession, .* and torch.nn.Module"
     ):
         captured.telemetry.instrument({})
 

@@ -1,6 +1,5 @@
 """For connecting a runtime of your own, so that `instrument` and `otel-infer run` know it."""
 
 from otel_infer._adapters import Adapter, Host, NativeCall, Options, TracedModel, c_table
-from otel_infer._adapters.registry import Registration
 
-__all__ = ["Adapter", "Host", "NativeCall", "Options", "Registration", "TracedModel", "c_table"]
+__all__ = ["Adapter", "Host", "NativeCall", "Options", "TracedModel", "c_table"]

@@ -3,6 +3,7 @@
 #include <assert.h>
 #include <pthread.h>
 #include <stdatomic.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/wait.h>
@@ -32,14 +33,14 @@ static Read take(otel_infer_buffer buffer)
     static char failed[1 << 18];
     Read read = {buffer_close(buffer), entries, jobs, failed};
     assert(read.contents.count <= 1 << 18);
-    buffer_read(read.contents, entries, jobs, failed);
+    assert(buffer_read(read.contents, entries, jobs, failed) == 0);
     buffer_recycle(read.contents);
     for (int32_t at = 0; at < (int32_t)read.contents.count; at++) {
         Entry entry = entries[at];
         assert(entry.start <= entry.end && entry.parent < at);
         if (entry.parent != NO_PARENT) {
             Entry parent = entries[entry.parent];
-            assert(parent.thread == entry.thread && parent.start <= entry.start);
+            assert(parent.start <= entry.start);
         }
     }
     return read;
@@ -185,12 +186,63 @@ static void odd_use_does_no_harm(void)
     Read read = take(shared);
     assert(read.contents.count == 3 && read.failed[0] && read.jobs[1] == 3);
     assert(read.entries[1].end == read.contents.closed_at);
-    assert(read.entries[1].parent == NO_PARENT && read.entries[2].parent == NO_PARENT);
+    assert(read.failed[1] == JOB_LEFT_OPEN && read.entries[1].parent == NO_PARENT);
+    assert(read.entries[2].parent == 0);
     otel_infer_buffer next = buffer_open();
     write_pair(next, 4);
     buffer_api.end(open, 1);
     read = take(next);
     assert(read.contents.count == 2 && !read.failed[0]);
+}
+
+/* Each job's id is one more than its parent's, which any of the threads may have begun. */
+static _Atomic uint64_t latest;
+
+static void *nest_in_others_jobs(void *unused)
+{
+    for (int n = 0; n < PAIRS; n++) {
+        uint64_t above = n % 50 ? latest : 0;
+        uint32_t job = (uint32_t)(above >> 32) + 1;
+        otel_infer_mark mark = buffer_api.begin(shared, job, (otel_infer_mark)above);
+        latest = (uint64_t)job << 32 | mark;
+        if (n % 7 == 0)
+            sched_yield();
+        buffer_api.end(mark, job % 2);
+    }
+    return unused;
+}
+
+static void a_parent_on_another_thread_is_read_before_its_child(void)
+{
+    shared = buffer_open();
+    beside_threads(nest_in_others_jobs, NULL);
+    Read read = take(shared);
+    uint32_t crossings = 0;
+    assert(read.contents.count == THREADS * PAIRS);
+    for (uint32_t at = 0; at < read.contents.count; at++) {
+        int32_t parent = read.entries[at].parent;
+        assert(read.jobs[at] == (parent == NO_PARENT ? 1 : read.jobs[parent] + 1));
+        assert(read.failed[at] == (char)(read.jobs[at] % 2));
+        crossings += parent != NO_PARENT && read.entries[parent].thread != read.entries[at].thread;
+    }
+    assert(crossings > 0);
+}
+
+static void *register_the_same_jobs(void *unused)
+{
+    static _Atomic uint32_t ids[PAIRS];
+    for (int n = 0; n < PAIRS; n++) {
+        char name[16];
+        sprintf(name, "%d", n);
+        uint32_t id = buffer_api.register_job(name, NULL, NULL, 0), before = atomic_exchange(&ids[n], id);
+        assert((before == 0 || before == id) && strcmp(registered_job(id)->bytes, name) == 0);
+    }
+    return unused;
+}
+
+static void threads_that_register_a_job_get_one_id(void)
+{
+    beside_threads(register_the_same_jobs, NULL);
 }
 
 static void keep_forking(void)
@@ -226,6 +278,8 @@ int main(int count, char **arguments)
     CASE(a_long_loop_leaves_room_for_what_follows)
     CASE(memory_is_reused_and_open_buffers_are_bounded)
     CASE(odd_use_does_no_harm)
+    CASE(a_parent_on_another_thread_is_read_before_its_child)
+    CASE(threads_that_register_a_job_get_one_id)
     CASE(a_child_forked_among_writers_can_write)
     return 2;
 }

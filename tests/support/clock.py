@@ -29,6 +29,9 @@ class _Gauge:
         self._clock.counts = {}
         return self._counts.cpu
 
+    def stop_elsewhere(self, at_ns):
+        pass
+
     def counts(self):
         return self._counts
 

@@ -128,9 +128,15 @@ class NativeCall:
         self._turns, self._context = threading.Lock(), contextvars.copy_context()
         self._context.run(self._begin, blocking=False)
 
-    def end(self, error: BaseException | None = None) -> None:
-        """From any thread. Only the first call counts."""
+    def end(self, error: BaseException | None = None, at_ns: int = 0) -> None:
+        """From any thread. Only the first call counts.
+
+        `at_ns` is when the work ended, by `time.monotonic_ns()`, if that was a while ago.
+        """
         if self._context is not None and self._turns.acquire(blocking=False):
+            if self._written is not None:
+                self._written.close()
+            self.run.ended_elsewhere(at_ns)
             self._context.run(self.__exit__, None, error, None)
 
     def discard_jobs(self, why: str) -> None:

@@ -38,7 +38,8 @@ def _job(id: int) -> Job:
     name, parts = name or "(unnamed)", []
     while at < len(packed):
         kind, at = _text(packed, at)
-        parts.append((kind or name, *_SIZE_AND_QUANTIZED.unpack_from(packed, at)))
+        size, quantized = _SIZE_AND_QUANTIZED.unpack_from(packed, at)
+        parts.append((kind or name, size, quantized))
         at += _SIZE_AND_QUANTIZED.size
     is_sized = bool(parts) and sum(size for _, size, _ in parts) <= _MOST_BYTES
     operations = [Operation(kind, size * is_sized, quantized) for kind, size, quantized in parts]

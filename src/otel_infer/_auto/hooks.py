@@ -9,7 +9,7 @@ from typing import Final
 import wrapt
 
 from otel_infer._adapters import Host
-from otel_infer._adapters.registry import REGISTRY, Registration
+from otel_infer._adapters.registry import Registration, registry
 from otel_infer._auto.nowhere import warning_if_nowhere
 from otel_infer._auto.sigterm import call_before_sigterm_kills
 from otel_infer._delivery.detail import BUDGETED
@@ -38,7 +38,7 @@ class Hooks:
         self._stopped = False
 
     def install(self) -> None:
-        for entry in REGISTRY:
+        for entry in registry():
             wrapt.register_post_import_hook(partial(self._imported, entry), entry.runtime)
 
     def remove(self) -> None:

@@ -9,8 +9,9 @@ from collections.abc import Iterator
 
 import click
 
-from otel_infer._adapters.registry import REGISTRY, Registration
+from otel_infer._adapters.registry import Registration, registry
 from otel_infer._cli.options import otlp_options
+from otel_infer._cli.vendors import switch_off_vendors_telemetry
 from otel_infer._core import core
 from otel_infer._exporters.callback import CallbackExporter
 from otel_infer._exporters.otlp.settings import OtlpSettings, why_no_endpoint
@@ -62,9 +63,11 @@ def _ignored_rows(settings: Settings, sources: Sources) -> list[tuple[str, str]]
 
 
 def _state_of(entry: Registration, settings: Settings) -> str:
-    if importlib.util.find_spec(entry.runtime) is None:
-        return "not installed"
     try:
+        if importlib.util.find_spec(entry.runtime) is None:
+            return "not installed"
+        if entry.plugin is not None:
+            return entry.plugin.describe()
         if entry.hook_check is None or (entry.hook_is_for_operators and not settings.operators):
             return importlib.metadata.version(entry.runtime)  # Importing it can take seconds.
         return str(importlib.import_module(entry.hook_check).describe(settings.native_hooks))
@@ -101,7 +104,7 @@ def _send_test_trace(settings: Settings, otlp: OtlpSettings) -> tuple[bool, list
 def doctor(**arguments: str | None) -> None:
     """Find out why no spans arrive. Exits with 1 if none would."""
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # The diagnosis fails handshakes on purpose.
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    switch_off_vendors_telemetry()
     sources = Sources()
     settings = read_settings(arguments, False, sources)
     sources.ignored |= sdk_variables.unusable({**sdk_variables.SAMPLER, **sdk_variables.LIMITS})
@@ -113,7 +116,7 @@ def doctor(**arguments: str | None) -> None:
         [
             ("otel-infer", f"{__version__}, {core.NAME}, Python {platform.python_version()}"),
             ("opentelemetry-sdk", importlib.metadata.version("opentelemetry-sdk")),
-            *((entry.runtime, _state_of(entry, settings)) for entry in REGISTRY),
+            *((entry.runtime, _state_of(entry, settings)) for entry in registry()),
         ],
     )
     if settings.otlp is not None:

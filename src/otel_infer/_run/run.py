@@ -268,6 +268,11 @@ class Run(Spanned):
         if self._observers:
             self._notify("on_run_begin")
 
+    def ended_elsewhere(self, at_ns: int) -> None:
+        """Call it before `stop` if other threads did the work, with its end if that is known."""
+        if self._gauge is not None:
+            self._gauge.stop_elsewhere(at_ns)
+
     def stop(self, error: BaseException | None) -> None:
         """Stop the clock, settle whether the run is detailed, and leave its context."""
         if not self._running:

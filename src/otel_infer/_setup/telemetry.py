@@ -11,7 +11,7 @@ from opentelemetry import context as context_api
 from opentelemetry import trace
 
 from otel_infer._adapters import Host, Options
-from otel_infer._adapters.registry import adapter_for
+from otel_infer._adapters.registry import adapter_for, prepare_runtimes
 from otel_infer._delivery.caps import SpanCaps
 from otel_infer._delivery.channel import Stats
 from otel_infer._delivery.detail import Detail
@@ -123,6 +123,7 @@ class Telemetry:
         self._route = self._nowhere = Route(resource, caps)
         if not settings.disabled:
             self._route = route_through(provider, settings, self._destinations, self._route)
+            prepare_runtimes(settings.native_hooks)
         self._awaits_provider = provider is None and not settings.disabled
         self._awaits_meters = not settings.disabled
         self._find_meters = (lambda: meter_provider) if meter_provider else global_meters

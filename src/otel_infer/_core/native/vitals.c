@@ -166,6 +166,25 @@ static PyObject *Gauge_stop(Gauge *self, PyObject *Py_UNUSED(none))
     return count_or_none(self->counters[CPU]);
 }
 
+static PyObject *Gauge_stop_elsewhere(Gauge *self, PyObject *argument)
+{
+    long long at_ns = PyLong_AsLongLong(argument);
+    if (at_ns == -1 && PyErr_Occurred())
+        return NULL;
+    if (!self->end_ns) {
+        self->thread = 0;
+        Py_XDECREF(Gauge_stop(self, NULL));
+        if (self->start_ns <= at_ns && at_ns < self->end_ns) {
+            /* The process's counters have gone on since. */
+            if (self->end_ns - at_ns > (at_ns - self->start_ns) / 10)
+                for (int at = 0; at < COUNTERS; at++)
+                    self->counters[at] = UNKNOWN;
+            self->end_ns = at_ns;
+        }
+    }
+    Py_RETURN_NONE;
+}
+
 static PyObject *Gauge_counts(Gauge *self, PyObject *Py_UNUSED(none))
 {
     PyObject *counts = PyTuple_New(COUNTERS);
@@ -196,6 +215,7 @@ static PyObject *Gauge_collections(Gauge *self, PyObject *Py_UNUSED(none))
 
 static PyMethodDef methods[] = {
     {"stop", (PyCFunction)Gauge_stop, METH_NOARGS, NULL},
+    {"stop_elsewhere", (PyCFunction)Gauge_stop_elsewhere, METH_O, NULL},
     {"counts", (PyCFunction)Gauge_counts, METH_NOARGS, NULL},
     {"collections", (PyCFunction)Gauge_collections, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},

@@ -33,6 +33,11 @@ class Gauge:
         self.end_ns = self.end_ns or time.monotonic_ns()
         return None
 
+    def stop_elsewhere(self, at_ns: int) -> None:
+        """For work that other threads did. It ended at `at_ns`, unless that is outside the run."""
+        now_ns = time.monotonic_ns()
+        self.end_ns = self.end_ns or (at_ns if self.start_ns <= at_ns < now_ns else now_ns)
+
     def counts(self) -> tuple[float | None, ...]:
         """In the order of `Vitals`."""
         return Vitals()
