@@ -12,10 +12,11 @@ from otel_infer._cli.options import measuring_options
 @click.option("--verdicts", is_flag=True, help="Serve it, slow some runs, and say why each was.")
 def demo(verdicts: bool, **options: Any) -> None:
     """Profile a small model that is built on the spot. Needs no network."""
-    from otel_infer._cli.measuring import Measurement, onnx_extra
+    from otel_infer._cli.measuring import Measurement
+    from otel_infer._cli.subjects import needing
 
     measurement = Measurement(name="demo", dims={"batch": 1}, **options)
-    with onnx_extra():
+    with needing("onnxruntime"):
         from otel_infer._runtimes.onnxruntime.demo_model import write_demo_model
     measurement.check()
     model = measurement.out / "demo.onnx"

@@ -2,44 +2,30 @@
 
 import os
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
 from otel_infer._cli import reading
 from otel_infer._cli.progress import progress
+from otel_infer._cli.subjects import RUNTIMES, Subject, Task, runtime_for, subject_for
+from otel_infer._cli.sweep import Durations, Sweep
 from otel_infer._delivery.detail import EVERY_RUN
 from otel_infer._exporters.callback import CallbackExporter
 from otel_infer._exporters.exec_time.table import ExecTimeTable
 from otel_infer._offline.analysis.breakdown import make_report
 from otel_infer._offline.analysis.samples import Samples
 from otel_infer._offline.reports.formats import render
-from otel_infer._run.run import Run
+from otel_infer._runtimes.model_files import Wishes
 from otel_infer._setup.settings import Settings, read_settings
 from otel_infer._setup.telemetry import Telemetry
 from otel_infer._util.environment import Sources
 from otel_infer._util.errors import ConfigurationError, ModelError, OtelInferError
 from otel_infer._util.files import check_replaceable
-from otel_infer._util.log import logger
 from otel_infer._util.text import one_line, printable
-
-if TYPE_CHECKING:
-    from otel_infer._runtimes.onnxruntime.model_file import ModelFile
-
-
-@contextmanager
-def onnx_extra() -> Iterator[None]:
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    try:
-        yield
-    except ImportError as error:
-        raise OtelInferError(
-            f"{one_line(error)}: this command needs otel-infer's extra [onnx], or ONNX Runtime"
-        ) from None
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +39,11 @@ class Measurement:
     otlp_protocol: str | None
     dims: Mapping[str, int] = field(default_factory=dict)
     files: Mapping[str, Path] = field(default_factory=dict)
+    shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     providers: Sequence[str] = ()
+    libraries: Sequence[Path] = ()
+    runtime: str | None = None
+    sweep: Sweep | None = None
 
     @property
     def trace(self) -> Path:
@@ -87,87 +77,70 @@ class Measurement:
         return settings
 
     def run(self, path: Path) -> None:
-        with onnx_extra():
-            from otel_infer._runtimes.onnxruntime.access import find_access
-            from otel_infer._runtimes.onnxruntime.model_file import ModelFile, resolve_providers
-        providers = resolve_providers(self.providers)
-        settings = self.check()
-        samples = Samples()
+        settings, runtime = self.check(), self.runtime or runtime_for(path)
+        if self.libraries and not RUNTIMES[runtime].takes_libraries:
+            raise ConfigurationError(f"--custom-ops: {RUNTIMES[runtime].title} cannot load one")
+        wishes = Wishes(path, self.threads, self.providers, settings.native_hooks, self.libraries)
+        samples, durations = Samples(), Durations()
         telemetry = Telemetry(settings, None, open_files=False)
         telemetry._destinations.add_local("report", CallbackExporter(samples.add))
+        telemetry._destinations.add_local("sweep", CallbackExporter(durations.add))
         try:
             with tempfile.TemporaryDirectory(prefix="otel-infer-") as scratch:
-                folder = None if find_access(settings.native_hooks).hook else Path(scratch)
-                model = ModelFile(path, self.name, providers, self.threads, folder)
-                self._measure(model, telemetry, settings)
+                subject = subject_for(runtime, self.name, wishes, Path(scratch))
+                self._measure(subject, telemetry, settings)
         finally:
             telemetry._destinations.wait_for_files()
             complete = telemetry.shutdown()
-        self.report(samples, telemetry, settings, complete)
+        table = self.sweep and durations.table(self.name, self.sweep)
+        self.report(samples, telemetry, settings, complete, table)
 
-    def _measure(self, model: "ModelFile", telemetry: Telemetry, settings: Settings) -> None:
-        from otel_infer._runtimes.onnxruntime.access import find_access
-        from otel_infer._runtimes.onnxruntime.inputs import make_inputs
-        from otel_infer._runtimes.onnxruntime.measuring import (
-            Plan,
-            measure_hooked,
-            measure_profiled,
-        )
+    def _measure(self, subject: Subject, telemetry: Telemetry, settings: Settings) -> None:
+        from otel_infer._runtimes.inputs import make_inputs
 
         def keep_load() -> None:
             telemetry._destinations.open_files(settings)
             load.finish()
 
-        def reload() -> object:
-            with telemetry.load(**model.described):
-                return model.load()
-
         # A wrong --dim shows only once the model is loaded, and must not cost earlier results.
-        load = telemetry.load(**model.described)
+        load = telemetry.load(**subject.described)
         load.prepare()
         load.start()
         try:
-            session = model.load()
+            declared = subject.load()
         except ModelError as error:
             load.stop(error)
             keep_load()
             raise
         load.stop(None)
-        inputs = make_inputs(session.get_inputs(), self.dims, self.files)
+        cases = self.sweep.cases(self.name, self.dims) if self.sweep else {self.name: self.dims}
+        inputs = {
+            name: make_inputs(declared, dims, self.shapes, self.files)
+            for name, dims in cases.items()
+        }
+        if len({one.text for one in inputs.values()}) < len(inputs):
+            raise ConfigurationError("--sweep: --shape and --input leave it no input to change")
         keep_load()
 
-        def new_run() -> Run:
-            if self.warmup and telemetry._route.judge:  # Its first run was not measured.
-                telemetry._route.judge.baseline(self.name).is_cold = False
-            return telemetry.run(**model.described, memory=True)
-
-        doing = f"Measuring {self.name}: {self.warmup} warm-up and {self.runs} measured runs"
-        if inputs.defaulted_dims:
-            doing += f", with {' and '.join(inputs.defaulted_dims)} at 1 (see --dim)"
-        switch, hook, problem = find_access(settings.native_hooks)
-        if hook is None:
-            logger.warning(
-                "these times include the profiler's work, for want of the step hook: %s", problem
-            )
-        with progress(printable(doing), self.runs) as advance:
-            plan = Plan(
-                model,
-                inputs.feeds,
-                self.warmup,
-                new_run,
-                lambda: advance(1),
-                telemetry._destinations.wait_for_files,
-            )
-            if hook is not None and switch is not None:
-                measure_hooked(plan, session, self.runs, hook, switch)
-            else:
-                measure_profiled(plan, session, self.runs, reload)
+        for name, one in inputs.items():
+            click.echo(printable(f"Inputs of {name}: {one.text}"))
+            doing = f"Measuring {name}: {self.warmup} warm-up and {self.runs} measured runs"
+            doing += f", with {' and '.join(one.assumed)}" if one.assumed else ""
+            with progress(printable(doing), self.runs) as advance:
+                task = Task(telemetry, name, self.warmup, self.runs, partial(advance, 1))
+                subject.measure(one.feeds, task)
 
     def report(
-        self, samples: Samples, telemetry: Telemetry, settings: Settings, complete: bool
+        self,
+        samples: Samples,
+        telemetry: Telemetry,
+        settings: Settings,
+        complete: bool,
+        instead: str | None = None,
     ) -> None:
+        """`instead` is printed in place of the report, which is still written."""
         report, page = make_report(samples), self.out / "report.html"
-        click.echo(render(report, width=reading.terminal_width()), nl=False)
+        click.echo(instead or render(report, width=reading.terminal_width()), nl=False)
         reading.write_text(render(report, "html"), page, "html")
         stats = telemetry.stats()
         written = [path.name for path in (*telemetry._destinations.written, page)]

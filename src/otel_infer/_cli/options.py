@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -57,6 +58,18 @@ class Assignment(click.ParamType):  # type: ignore[type-arg]
         if not (name and equals and text):
             self.fail(f"{value!r} is not of the form {self.name}", param, ctx)
         return name, self._value_type.convert(text, param, ctx)
+
+
+class Sizes(click.ParamType):  # type: ignore[type-arg]
+    """1,16 or 1x16, perhaps in brackets."""
+
+    name = "N,N"
+
+    def convert(
+        self, value: str, param: click.Parameter | None, ctx: click.Context | None
+    ) -> tuple[int, ...]:
+        parts = re.split("[,x]", inner) if (inner := value.strip("[]() ").rstrip(",")) else []
+        return tuple(click.IntRange(0)(part, param, ctx) for part in parts)
 
 
 def each_name_once(

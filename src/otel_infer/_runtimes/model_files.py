@@ -10,8 +10,9 @@ class Declared(NamedTuple):
 
     name: str
     type: str  # NumPy's name for its elements' type, or "str"
-    shape: Sequence[int | str | None]  # A dimension is fixed, named, or free and unnamed.
+    shape: Sequence[int | str | None] | None  # A dimension is fixed, named, or free and unnamed.
     usual: Sequence[int] | None = None  # the shape that the file suggests, if it does
+    optional: bool = False
 
 
 class Wishes(NamedTuple):
@@ -20,6 +21,8 @@ class Wishes(NamedTuple):
     path: Path
     threads: int | None
     providers: Sequence[str]  # or devices
+    native_hooks: bool
+    libraries: Sequence[Path] = ()  # of custom operators
 
 
 class Loaded(NamedTuple):

@@ -14,7 +14,7 @@ from typing import Any, Final
 import onnxruntime
 
 from otel_infer._adapters import Run
-from otel_infer._runtimes.onnxruntime import profile, signatures
+from otel_infer._runtimes.onnxruntime import feeding, profile, signatures
 from otel_infer._runtimes.onnxruntime.access import Switch
 from otel_infer._runtimes.onnxruntime.model_file import ModelFile
 from otel_infer._runtimes.onnxruntime.nodes import Nodes, Recorded
@@ -42,15 +42,19 @@ class Plan:
 
     def warm_up(self, session: Any) -> int:
         """Returns how many runs succeeded. A failure is left for a measured run to show."""
+        call = feeding.runner(session, self.feeds)
         for done in range(self.warmup):
             try:
-                session.run(None, self.feeds)
+                call(None)
             except Exception:
                 return done
         return self.warmup
 
     def time(
-        self, session: Any, options: Any = None, watch: Callable[[Run], None] = lambda run: None
+        self,
+        call: Callable[[Any], object],
+        options: Any = None,
+        watch: Callable[[Run], None] = lambda run: None,
     ) -> tuple[Run, BaseException | None]:
         """One run, stopped but not finished."""
         run = self.new_run()
@@ -59,7 +63,7 @@ class Plan:
         watch(run)
         run.start()
         try:
-            session.run(None, self.feeds, options)
+            call(options)
         except (Exception, KeyboardInterrupt) as error:
             run.stop(error)
             return run, error
@@ -78,6 +82,7 @@ def measure_hooked(plan: Plan, session: Any, count: int, hook: StepHook, switch:
     """Raises ModelError at the first run that fails, having recorded it."""
     nodes, options = Nodes(hook, session, plan.model.name), onnxruntime.RunOptions()
     signature, has_learned = signatures.of_feed(plan.feeds), False
+    call = feeding.runner(session, plan.feeds)
     plan.warm_up(session)
     while count:
         batch: list[tuple[Run, Recorded, BaseException | None]] = []
@@ -87,13 +92,13 @@ def measure_hooked(plan: Plan, session: Any, count: int, hook: StepHook, switch:
             watch = partial(
                 Run.watch_buffer, buffer=tap.buffer, name_of=nodes.name_of, needs_gil=False
             )
-            run, failure = plan.time(session, options, watch)
+            run, failure = plan.time(call, options, watch)
             held += (node_count := tap.close()) + 1
             batch.append((run, tap.read(), failure))
             count -= 1
         is_wanted = not (has_learned or isinstance(failure, KeyboardInterrupt))
         if is_wanted and node_count <= _MOST_NODES_PROFILED:
-            _learn_shapes(plan, session, nodes, RunProfiler(plan.model.name, switch))
+            _learn_shapes(plan, call, nodes, RunProfiler(plan.model.name, switch))
         has_learned = True
         for run, recorded, error in batch:
             recorded.give_to(run, nodes.jobs(signature, recorded), error)
@@ -102,7 +107,9 @@ def measure_hooked(plan: Plan, session: Any, count: int, hook: StepHook, switch:
         plan.wait_for_export()
 
 
-def _learn_shapes(plan: Plan, session: Any, nodes: Nodes, profiler: RunProfiler) -> None:
+def _learn_shapes(
+    plan: Plan, call: Callable[[Any], object], nodes: Nodes, profiler: RunProfiler
+) -> None:
     """From one more run, which is not measured. It comes late, so that it warms nothing up."""
     options = onnxruntime.RunOptions()
     if (written := profiler.start(options)) is None:
@@ -110,7 +117,7 @@ def _learn_shapes(plan: Plan, session: Any, nodes: Nodes, profiler: RunProfiler)
     tap = nodes.tap(options, blocking=True)
     try:
         with suppress(Exception):  # A measured run has failed in the same way.
-            session.run(None, plan.feeds, options)
+            call(options)
     finally:
         written.stop(borrowed=False)
         profiled = profiler.take(written, sys.maxsize, wanted=True, succeeded=True)
@@ -136,11 +143,11 @@ def measure_profiled(plan: Plan, session: Any, count: int, reload: Callable[[], 
 
 def _profile_batch(plan: Plan, session: Any, count: int, reader: profile.ProfileReader) -> int:
     """Returns the number of events that a run makes."""
-    warm = plan.warm_up(session)
+    call, warm = feeding.runner(session, plan.feeds), plan.warm_up(session)
     runs: list[Run] = []
     failure = None
     while len(runs) < count and failure is None:
-        run, failure = plan.time(session)
+        run, failure = plan.time(call)
         run.mark_profiled()
         runs.append(run)
 

@@ -35,6 +35,7 @@ class ModelFile:
     providers: Sequence[str]
     threads: int | None
     profile_folder: Path | None  # given only where its sessions must profile themselves
+    libraries: Sequence[Path] = ()  # of custom operators
 
     @property
     def described(self) -> dict[str, Any]:
@@ -51,6 +52,8 @@ class ModelFile:
         if self.threads is not None:
             options.intra_op_num_threads = self.threads
         try:
+            for library in self.libraries:
+                options.register_custom_ops_library(str(library.absolute()))
             # Left to fall back, it would quietly measure the CPU instead.
             session = onnxruntime.InferenceSession(
                 str(self.path), options, providers=self.providers, enable_fallback=False
