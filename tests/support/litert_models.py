@@ -111,7 +111,7 @@ _BLOCKS += [(1024, 2), (1024, 1)]
 
 
 @functools.cache
-def mobilenet(side=224, width=1.0, quantized=False):
+def mobilenet(side=224, width=1.0, quantized=False, batch=1):
     """MobileNet v1, of 31 operators, from `image` [1, side, side, 3] to `scores` [1, 1000]."""
     import numpy as np
 
@@ -121,7 +121,8 @@ def mobilenet(side=224, width=1.0, quantized=False):
 
     def convolve(name, source, shape, stride, depthwise=False, activation=relu6):
         channels = shape[3 if depthwise else 0]
-        spread = math.sqrt(2 * channels / math.prod(shape))
+        # The classifier's are wider, so that the scores differ even in 8 bits.
+        spread = math.sqrt(2 * channels / math.prod(shape)) * (1 if activation else 4)
         weights, step = random.standard_normal(shape, "float32"), None
         if quantized:
             weights, step = (weights * 32).clip(-127, 127), spread / 32
@@ -131,7 +132,7 @@ def mobilenet(side=224, width=1.0, quantized=False):
         inputs = [source, graph.constant(f"{name}/weights", weights, kind, step)]
         inputs.append(graph.constant(f"{name}/bias", *bias))
         length = math.ceil(graph.raw.tensors[source].shape[1] / stride)
-        result = graph.tensor(name, [1, length, length, channels], kind, scale)
+        result = graph.tensor(name, [batch, length, length, channels], kind, scale)
         settings = {"strideW": stride, "strideH": stride, "fusedActivationFunction": activation}
         if depthwise:
             settings["depthMultiplier"] = 1
@@ -139,19 +140,21 @@ def mobilenet(side=224, width=1.0, quantized=False):
         return graph.node("CONV_2D", inputs, result, "Conv2D", **settings)
 
     had = int(32 * width)
-    x = convolve("stem", graph.input("image", [1, side, side, 3], kind, scale), (had, 3, 3, 3), 2)
+    x = convolve(
+        "stem", graph.input("image", [batch, side, side, 3], kind, scale), (had, 3, 3, 3), 2
+    )
     for number, (channels, stride) in enumerate(_BLOCKS, 1):
         x = convolve(f"block{number}/depthwise", x, (1, 3, 3, had), stride, depthwise=True)
         x = convolve(f"block{number}/pointwise", x, (int(channels * width), 1, 1, had), 1)
         had = int(channels * width)
     length = graph.raw.tensors[x].shape[1]
     window = {"filterWidth": length, "filterHeight": length, "strideW": 1, "strideH": 1}
-    pooled = graph.tensor("pool", [1, 1, 1, had], kind, scale)
+    pooled = graph.tensor("pool", [batch, 1, 1, had], kind, scale)
     graph.node("AVERAGE_POOL_2D", [x], pooled, "Pool2D", padding=1, **window)
     x = convolve("classifier", pooled, (1000, 1, 1, had), 1, activation=0)
-    shape = graph.constant("logits/shape", [1, 1000], "int32")
-    x = graph.node("RESHAPE", [x, shape], graph.tensor("logits", [1, 1000], kind, scale))
-    scores = graph.tensor("scores", [1, 1000], kind, 1 / 256 if quantized else None)
+    shape = graph.constant("logits/shape", [batch, 1000], "int32")
+    x = graph.node("RESHAPE", [x, shape], graph.tensor("logits", [batch, 1000], kind, scale))
+    scores = graph.tensor("scores", [batch, 1000], kind, 1 / 256 if quantized else None)
     if quantized:
         graph.raw.tensors[scores].quantization.zeroPoint = [-128]
     graph.returns(graph.node("SOFTMAX", [x], scores, "Softmax", beta=1.0))
@@ -210,6 +213,23 @@ def loop(growing=False):
     return builder.finish()
 
 
+def trial():
+    """The model in the package's trial.py: a partition, a quantized node, and an If."""
+    builder = Builder()
+    main, branch = builder.graph(), builder.graph("branch")
+    x, rows = branch.input("bx", [-1, 2]), branch.input("brows", [1], "int32")
+    branch.returns(branch.node("GATHER", [x, rows], branch.tensor("inner", [1, 2]), "Gather"))
+
+    x, rows = main.input("x", [-1, 2]), main.input("rows", [1], "int32")
+    twice = main.node("ADD", [x, x], main.tensor("twice", [-1, 2]), "Add")
+    scaled = main.node("MUL", [twice, main.constant("w", [3, 5])], main.tensor("s", [-1, 2]), "Mul")
+    given = [main.constant("flag", [True], "bool"), scaled, rows]
+    graphs = {"thenSubgraphIndex": branch.index, "elseSubgraphIndex": branch.index}
+    picked = main.node("IF", given, main.tensor("picked", [1, 2]), "If", **graphs)
+    main.returns(main.node("QUANTIZE", [picked], main.tensor("y", [1, 2], "int8", 0.5)))
+    return builder.finish()
+
+
 def nonzero():
     """The places of x's nonzero values, as floats: a tensor whose size depends on the data."""
     builder = Builder()
@@ -219,3 +239,25 @@ def nonzero():
     floats = graph.node("CAST", [places], graph.tensor("floats", [-1, 1]))
     graph.returns(graph.node("ADD", [floats, floats], graph.tensor("y", [-1, 1]), "Add"))
     return builder.finish()
+
+
+def feed(interpreter, **values):
+    """Resizes the named inputs to fit, allocates, and sets them. Returns the interpreter."""
+    import numpy as np
+
+    inputs = {one["name"]: one for one in interpreter.get_input_details()}
+    arrays = {
+        inputs[name]["index"]: np.array(v, inputs[name]["dtype"]) for name, v in values.items()
+    }
+    for index, array in arrays.items():
+        interpreter.resize_tensor_input(index, array.shape)
+    interpreter.allocate_tensors()
+    for index, array in arrays.items():
+        interpreter.set_tensor(index, array)
+    return interpreter
+
+
+def outputs(interpreter, **values):
+    """Runs it once on those inputs."""
+    feed(interpreter, **values).invoke()
+    return [interpreter.get_tensor(one["index"]) for one in interpreter.get_output_details()]

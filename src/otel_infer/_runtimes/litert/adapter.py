@@ -1,0 +1,190 @@
+"""Instruments an Interpreter and its signature runners."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any, Final
+
+from ai_edge_litert.interpreter import Interpreter, SignatureRunner
+
+from otel_infer._adapters import Host, Options, TracedModel, subclassing
+from otel_infer._runtimes.litert import construction
+from otel_infer._runtimes.litert.access import access_or_warn
+from otel_infer._runtimes.litert.naming import default_name, named_inputs
+from otel_infer._util.log import warn
+from otel_infer._util.text import encodable
+
+RUNTIME: Final = "litert"
+
+_RUNNERS: Final = "_otel_infer_runners"  # on an instrumented interpreter: those that it gave out
+_NO_DELEGATE: Final = (
+    "the interpreter was made without otel-infer's delegate: use otel_infer.litert.Interpreter"
+)
+_MISSED_NODES: Final = "one of the interpreter's delegates or custom operators cannot be timed"
+
+
+class _NoProbe:
+    def record(self, _: int, function: Any, /, *given: Any, **keywords: Any) -> Any:
+        return function(*given, **keywords)
+
+    def missed_nodes(self) -> bool:
+        return False
+
+
+class _RecordingWrapper:
+    """Stands between a runner and LiteRT, since a runner's call may add nodes before it invokes."""
+
+    buffer = 0
+
+    def __init__(self, wrapped: Any, probe: Any) -> None:
+        self.wrapped, self._probe = wrapped, probe
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "wrapped":  # It is being copied.
+            raise AttributeError(name)
+        found = vars(self)[name] = getattr(self.wrapped, name)
+        return found
+
+    def Invoke(self, *given: Any) -> Any:  # noqa: N802
+        return self._probe.record(self.buffer, self.wrapped.Invoke, *given)
+
+
+class _Tracing:
+    """It holds nothing of the interpreter's: LiteRT refuses to run one that is referred to."""
+
+    def __init__(self, host: Host, interpreter: Any, options: Options) -> None:
+        self._host, self._options = host, options
+        self._name = options.name or default_name(host, interpreter, options.automatic)
+        self._runner_classes: dict[tuple[type, str], type] = {}
+        access = access_or_warn(host.native_hooks)
+        self._probe = access.probe and construction.probe_of(interpreter, access.probe)
+        self._why_no_jobs = access.problem
+        if self._probe is None:
+            self._probe = _NoProbe()
+            if access.probe is not None:
+                self._why_no_jobs = _NO_DELEGATE
+                warn("runs of %r will have no job spans: %s", self._name, _NO_DELEGATE)
+
+    def trace_interpreter(self, interpreter: Any) -> None:
+        original, probe = subclassing.original_class(interpreter), self._probe
+        new_call = self._calls_of(self._name)
+        inputs = named_inputs(interpreter)
+
+        def shapes(self: Any) -> dict[str, list[int]]:
+            shape_of = self._interpreter.TensorSize
+            return {name: shape_of(index, 0).tolist() for name, index in inputs.items()}
+
+        @functools.wraps(original.invoke)
+        def invoke(self: Any, *given: Any, **keywords: Any) -> Any:
+            with new_call(lambda: shapes(self)) as call:
+                try:
+                    return probe.record(call.buffer, original.invoke, self, *given, **keywords)
+                finally:
+                    if probe.missed_nodes():
+                        call.discard_jobs(_MISSED_NODES)
+
+        @functools.wraps(original.get_signature_runner)
+        def get_signature_runner(interpreter: Any, *given: Any, **keywords: Any) -> Any:
+            runner = original.get_signature_runner(interpreter, *given, **keywords)
+            try:
+                self._adopt(interpreter, runner)
+            except Exception:
+                warn("a signature runner of %r is not traced", self._name, traceback=True)
+            return runner
+
+        members = {"invoke": invoke, "get_signature_runner": get_signature_runner}
+        interpreter.__class__ = subclassing.traced_class(original, members, self._options)
+        for runner in list(vars(interpreter).setdefault(_RUNNERS, weakref.WeakSet())):
+            self._adopt(interpreter, runner)
+
+    def trace_runner(self, runner: Any, name_is_its_own: bool) -> None:
+        name, original = self._name, subclassing.original_class(runner)
+        if not name_is_its_own and len(runner._interpreter._signature_defs) > 1:
+            name = f"{name}/{encodable(runner._signature_key)}"  # Each needs its own baseline.
+        if (original, name) not in self._runner_classes:
+            self._runner_classes[original, name] = self._runner_class(original, name)
+        _restore_runner(runner)
+        runner._interpreter_wrapper = _RecordingWrapper(runner._interpreter_wrapper, self._probe)
+        runner.__class__ = self._runner_classes[original, name]
+
+    def _adopt(self, interpreter: Any, runner: Any) -> None:
+        self.trace_runner(runner, name_is_its_own=False)
+        vars(interpreter)[_RUNNERS].add(runner)
+
+    def _calls_of(self, name: str) -> Callable[..., Any]:
+        native_call = TracedModel(self._host, name, RUNTIME).native_call
+        if self._why_no_jobs:
+            return functools.partial(native_call, why_no_jobs=self._why_no_jobs)
+        # Only now, since it needs a module that the oldest versions of LiteRT lack.
+        from otel_infer._runtimes.litert.jobs import Jobs
+
+        return functools.partial(native_call, jobs=Jobs(self._probe))
+
+    def _runner_class(self, original: Any, name: str) -> type:
+        new_call, probe = self._calls_of(name), self._probe
+
+        @functools.wraps(original.__call__)
+        def call_runner(self: Any, /, *given: Any, **inputs: Any) -> Any:
+            wrapper = self._interpreter_wrapper
+            with new_call(lambda: {key: inputs[key].shape for key in sorted(inputs)}) as call:
+                wrapper.buffer = call.buffer
+                try:
+                    return original.__call__(self, *given, **inputs)
+                finally:
+                    wrapper.buffer = 0
+                    if probe.missed_nodes():
+                        call.discard_jobs(_MISSED_NODES)
+
+        return subclassing.traced_class(original, {"__call__": call_runner}, self._options)
+
+
+def _restore_runner(runner: Any) -> None:
+    subclassing.restore_class(runner)
+    if isinstance(runner._interpreter_wrapper, _RecordingWrapper):
+        runner._interpreter_wrapper = runner._interpreter_wrapper.wrapped
+
+
+def accepts(target: object) -> bool:
+    return isinstance(target, (Interpreter, SignatureRunner))
+
+
+def instrument(host: Host, target: Any, options: Options) -> None:
+    options.refuse_those_for_modules("LiteRT interpreters")
+    if subclassing.must_yield(target, options):
+        return
+    if isinstance(target, Interpreter):
+        _Tracing(host, target, options).trace_interpreter(target)
+    else:
+        _Tracing(host, target._interpreter, options).trace_runner(target, bool(options.name))
+        _disown(target)
+
+
+def uninstrument(target: Any) -> None:
+    if isinstance(target, Interpreter):
+        subclassing.restore_class(target)
+        for runner in list(vars(target).get(_RUNNERS, ())):
+            _restore_runner(runner)
+    else:
+        _restore_runner(target)
+        _disown(target)
+
+
+def _disown(runner: Any) -> None:
+    """Once the program has spoken for a runner, it no longer follows its interpreter."""
+    vars(runner._interpreter).get(_RUNNERS, set()).discard(runner)
+
+
+def instrument_all(host: Host) -> Callable[[], None]:
+    init = Interpreter.__init__
+
+    @functools.wraps(init)
+    def init_with_delegate(*given: Any, **keywords: Any) -> None:
+        construction.initialize(init, given, keywords, host.native_hooks)
+
+    Interpreter.__init__ = init_with_delegate
+    subclassing.after_each_init(
+        Interpreter,
+        lambda interpreter: instrument(host, interpreter, Options(automatic=True)),
+        "a LiteRT interpreter",
+    )
+    return lambda: setattr(Interpreter, "__init__", init)

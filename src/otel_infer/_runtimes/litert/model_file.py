@@ -1,0 +1,79 @@
+"""Loads a .tflite file for `otel-infer profile`."""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Final
+
+import numpy as np
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+from otel_infer._runtimes.litert import construction
+from otel_infer._runtimes.litert.naming import named_inputs
+from otel_infer._runtimes.model_files import Declared, Loaded, Wishes
+from otel_infer._runtimes.trials import run_trial
+from otel_infer._util.errors import ConfigurationError, ModelError
+from otel_infer._util.text import one_line
+
+_TRIAL: Final = Path(__file__).with_name("trial_load.py")
+_RESOLVERS: Final = {
+    "xnnpack": OpResolverType.AUTO,
+    "cpu": OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
+}
+
+
+def load(wishes: Wishes) -> Loaded:
+    if wishes.libraries:
+        raise ConfigurationError("libraries of custom operators cannot be loaded for LiteRT")
+    path, resolver = wishes.path, _resolver(wishes.providers)
+    _try_elsewhere(path, resolver)
+    interpreter = Interpreter.__new__(Interpreter)
+    settings = {"num_threads": wishes.threads, "experimental_op_resolver_type": resolver}
+    try:
+        construction.initialize(
+            Interpreter.__init__, (interpreter, str(path)), settings, wishes.native_hooks
+        )
+        interpreter.allocate_tensors()
+        inputs, details = named_inputs(interpreter), interpreter.get_input_details()
+    except (ValueError, RuntimeError) as error:
+        raise ModelError(f"cannot load {path}: {one_line(error)}") from error
+
+    def bind(feeds: Mapping[str, Any]) -> Callable[[], object]:
+        values = {index: feeds[name] for name, index in inputs.items()}
+        try:
+            for index, value in values.items():
+                interpreter.resize_tensor_input(index, value.shape)
+            interpreter.allocate_tensors()
+        except (ValueError, RuntimeError) as error:
+            raise ModelError(f"{path} cannot take those inputs: {one_line(error)}") from error
+
+        def run() -> None:
+            for index, value in values.items():  # An operator may write over its input.
+                interpreter.set_tensor(index, value)
+            interpreter.invoke()
+
+        return run
+
+    return Loaded(interpreter, list(map(_declared, inputs, details)), bind)
+
+
+def _resolver(providers: Sequence[str]) -> Any:
+    words = [name.lower() for name in providers] or ["xnnpack"]
+    if unknown := [word for word in words if word not in _RESOLVERS]:
+        raise ConfigurationError(f"--provider {unknown[0]}: LiteRT has only xnnpack and cpu")
+    return _RESOLVERS["xnnpack" if "xnnpack" in words else "cpu"]
+
+
+def _try_elsewhere(path: Path, resolver: Any) -> None:
+    """LiteRT trusts a file that it is given by name, and a damaged one can crash it."""
+    printed, stopped = run_trial(_TRIAL, [list(map(str, sys.path)), str(path), resolver.name])
+    if "refused" in printed:
+        raise ModelError(f"cannot load {path}: {stopped}")
+    if "crashed" in stopped:
+        raise ModelError(f"cannot load {path}: it crashed LiteRT, so it is probably damaged")
+
+
+def _declared(name: str, details: Mapping[str, Any]) -> Declared:
+    kind, usual = np.dtype(details["dtype"]), details["shape"].tolist()
+    shape = [None if length < 0 else length for length in details["shape_signature"].tolist()]
+    return Declared(name, "str" if kind.kind in "SUO" else kind.name, shape, usual)
