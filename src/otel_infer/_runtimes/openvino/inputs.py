@@ -1,0 +1,55 @@
+"""The shapes of a call's inputs."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+
+class Inputs:
+    """Gives each input one name, whether a call picks it by a name, an index or a port."""
+
+    def __init__(self, model: Any) -> None:
+        ports = model.inputs
+        self._names = [input_name(port) for port in ports]
+        self._by_key: dict[object, str] = dict(enumerate(self._names))
+        for port, name in zip(ports, self._names, strict=True):
+            self._by_key |= dict.fromkeys(port.get_names(), name)
+        shapes = [port.get_partial_shape() for port in ports]
+        self._fixed = {
+            name: tuple(shape.to_shape())
+            for name, shape in zip(self._names, shapes, strict=True)
+            if shape.is_static
+        }
+
+    def shapes(self, given: Any, request: Any) -> Mapping[str, Sequence[int]]:
+        """An input that is not given keeps the tensor that the request has."""
+        if len(self._fixed) == len(self._names):
+            return self._fixed
+        found: dict[str, Any] = dict(self._fixed)
+        for key, value in self._pairs(given):
+            name = self._by_key[key] if isinstance(key, (str, int)) else input_name(key)
+            found[name] = value.shape if hasattr(value, "shape") else _shape_of_plain(value)
+        return {
+            name: found[name] if name in found else request.get_input_tensor(index).shape
+            for index, name in enumerate(self._names)
+        }
+
+    def _pairs(self, given: Any) -> Any:
+        if given is None:
+            return ()
+        if isinstance(given, Mapping):
+            return given.items()
+        if not isinstance(given, (list, tuple)):
+            return ((0, given),)
+        # For a model with one input, OpenVINO takes a list of plain values as that input.
+        is_one = isinstance(given, list) and len(self._names) == 1
+        return ((0, given),) if is_one and not hasattr(given[0], "shape") else enumerate(given)
+
+
+def _shape_of_plain(value: Any) -> tuple[int, ...]:
+    if not isinstance(value, (list, tuple)):
+        return () if isinstance(value, (int, float, str, bytes)) else value.__array__().shape
+    return (len(value), *_shape_of_plain(value[0])) if value else (0,)
+
+
+def input_name(port: Any) -> str:
+    return str(port.get_any_name() if port.get_names() else port.get_node().get_friendly_name())

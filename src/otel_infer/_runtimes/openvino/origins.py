@@ -1,0 +1,147 @@
+"""Notes what can be learned of a model or a request only while OpenVINO makes it.
+
+That is a model's file, the names of its nodes, and the handle by which ITT knows a request. Nothing
+is traced here.
+"""
+
+import functools
+import os
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Final
+
+import openvino
+
+from otel_infer._runtimes.openvino.access import find_access
+from otel_infer._util.log import warn
+
+_ORIGIN: Final = "_otel_infer_origin"
+_HANDLES: Final = "_otel_infer_handles"
+_PATH: Final = "_otel_infer_path"
+_Method = Callable[..., Any]
+
+
+@dataclass(eq=False)
+class Origin:
+    """Of one compiled model. It keeps neither the model nor its requests alive."""
+
+    path: str | None = None
+    texts: Sequence[bytes] = ()  # among which are the names of the nodes in the bodies of loops
+    # Its requests and queues, by their ids.
+    children: weakref.WeakValueDictionary[int, Any] = field(
+        default_factory=weakref.WeakValueDictionary
+    )
+    on_child: Callable[[Any], None] | None = None
+
+    def living_children(self) -> list[Any]:
+        return [child for held in self.children.valuerefs() if (child := held()) is not None]
+
+
+on_model: list[Callable[[Any], None]] = []  # Each is given every model that is compiled.
+_collector: Any = None
+
+
+def origin_of(model: Any) -> Origin:
+    found: Origin = vars(model).get(_ORIGIN) or vars(model).setdefault(_ORIGIN, Origin())
+    return found
+
+
+def handle_of(child: Any, index: int = 0) -> int:
+    """Of a request, or of one in a queue. It is 0 unless that has one CPU request of its own."""
+    handles = vars(child).get(_HANDLES)
+    return handles[index] if handles else 0
+
+
+def begin_noting(native_hooks: bool) -> None:
+    global _collector
+    _collector = find_access(native_hooks).collector or _collector
+    _wrap_makers()
+
+
+@functools.cache
+def _wrap_makers() -> None:
+    for kind, name, wrapper in (
+        (openvino.Core, "read_model", _read),
+        (openvino.Core, "compile_model", _compile),
+        (openvino.Core, "import_model", _compile),
+        (openvino.CompiledModel, "create_infer_request", _create_request),
+        (openvino.AsyncInferQueue, "__init__", _make_queue),
+    ):
+        method = getattr(kind, name)
+        setattr(kind, name, functools.wraps(method)(wrapper(method)))
+
+
+def _model_among(given: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    return given[0] if given else keywords.get("model")
+
+
+def _path_of(source: Any) -> str | None:
+    if isinstance(source, openvino.Model):
+        return vars(source).get(_PATH)
+    # A string may also be the model itself, as XML.
+    is_file = isinstance(source, (str, os.PathLike)) and os.path.isfile(source)  # noqa: PTH113
+    return os.path.abspath(source) if is_file else None  # noqa: PTH100
+
+
+def _read(method: _Method) -> _Method:
+    def read(core: Any, *given: Any, **keywords: Any) -> Any:
+        model = method(core, *given, **keywords)
+        try:
+            vars(model)[_PATH] = _path_of(_model_among(given, keywords))
+        except Exception:
+            warn("the file of an OpenVINO model could not be noted", traceback=True)
+        return model
+
+    return read
+
+
+def _compile(method: _Method) -> _Method:
+    def compile_and_note(core: Any, *given: Any, **keywords: Any) -> Any:
+        make = functools.partial(method, core, *given, **keywords)
+        model, texts = _collector.with_texts(make) if _collector else (make(), ())
+        try:
+            path = _path_of(_model_among(given, keywords))
+            vars(model)[_ORIGIN] = Origin(path, tuple(set(texts)))
+            for listener in on_model.copy():
+                listener(model)
+        except Exception:
+            warn("an OpenVINO model could not be instrumented", traceback=True)
+        return model
+
+    return compile_and_note
+
+
+def _create_request(method: _Method) -> _Method:
+    def create(model: Any) -> Any:
+        request, handles = _with_handles(functools.partial(method, model))
+        _note_child(model, request, handles)
+        return request
+
+    return create
+
+
+def _make_queue(method: _Method) -> _Method:
+    def make(queue: Any, *given: Any, **keywords: Any) -> None:
+        _, handles = _with_handles(functools.partial(method, queue, *given, **keywords))
+        if isinstance(model := _model_among(given, keywords), openvino.CompiledModel):
+            _note_child(model, queue, handles)
+
+    return make
+
+
+def _with_handles(make: Callable[[], Any]) -> Any:
+    return _collector.with_requests(make) if _collector else (make(), ())
+
+
+def _note_child(model: Any, child: Any, handles: Sequence[int]) -> None:
+    try:
+        # With any other count, a device is sharing CPU requests out, or splitting the model up.
+        if len(handles) == (len(child) if isinstance(child, openvino.AsyncInferQueue) else 1):
+            vars(child)[_HANDLES] = handles
+        origin = vars(child)[_ORIGIN] = origin_of(model)
+        origin.children[id(child)] = child
+        if (on_child := origin.on_child) is not None:
+            on_child(child)
+    except Exception:
+        warn("an OpenVINO request could not be instrumented", traceback=True)

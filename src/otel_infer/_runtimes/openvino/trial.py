@@ -1,0 +1,75 @@
+"""Proves the collector, as a script in a process of its own, where a crash harms nobody.
+
+Its one argument is JSON: where OpenVINO is, the search path, and the files to load.
+"""
+
+import importlib.util
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+
+def _load(path: str) -> Any:
+    spec = importlib.util.spec_from_file_location(Path(path).name.partition(".")[0], path)
+    if spec is None or spec.loader is None:
+        raise RuntimeError(f"{path} cannot be loaded")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _compiled(openvino: Any, hint: str) -> Any:
+    make = openvino.opset13
+    given = make.parameter([2, 8], openvino.Type.f32)
+    last = make.softmax(make.cum_sum(given, 1, name="first"), 1, name="last")
+    settings = {"PERF_COUNT": True, "PERFORMANCE_HINT": hint, "INFERENCE_NUM_THREADS": 2}
+    return openvino.Core().compile_model(openvino.Model([last], [given]), "CPU", settings)
+
+
+def _prove(compiled: Any, core: Any, collector: Any) -> None:
+    other = compiled.create_infer_request()
+    request, handles = collector.with_requests(compiled.create_infer_request)
+    if len(handles) != 1:
+        raise RuntimeError("it does not name its requests to ITT, as it does from 2026.1 on")
+    for start in (request.infer, request.start_async):
+        buffer = core.Buffer()
+        claim = collector.claim(handles[0], buffer.handle())
+        other.infer()  # It must leave no trace.
+        start()
+        request.wait()
+        inferences, ended_ns = collector.outcome(claim)
+        del claim
+        ids, _, _, outcomes, _ = buffer.read()
+        # Its profiler calls a node that took under a microsecond "not run".
+        expected = [
+            collector.key(node.node_name.encode())
+            ^ collector.key(f"{node.node_type}::execute".encode())
+            for node in request.profiling_info
+            if node.node_name in ("first", "last") or node.status == node.Status.EXECUTED
+        ]
+        seen = memoryview(ids).cast("I").tolist()
+        if inferences != 1 or not ended_ns or any(outcomes) or not seen or seen != expected:
+            raise RuntimeError("the collector and its profiler do not see the same nodes")
+
+
+def main(runtime_file: str, search_path: list[str], plugin: str, *natives: str) -> None:
+    sys.path[:] = search_path
+    sys.modules["openvino.tools.ovc"] = None  # type: ignore[assignment]  # It is slow to import.
+    import openvino
+
+    if openvino.__file__ != runtime_file:
+        raise RuntimeError("a new process imports another copy of it")
+    core, collector = map(_load, natives)
+    collector.attach(os.fsencode(plugin), core.API)
+    for hint in ("LATENCY", "THROUGHPUT"):
+        _prove(_compiled(openvino, hint), core, collector)
+    print("proven hook", flush=True)
+
+
+if __name__ == "__main__":
+    try:
+        main(*json.loads(sys.argv[1]))
+    except Exception as error:
+        sys.exit(str(error))
