@@ -2,6 +2,7 @@ import json
 import os
 import pty
 import re
+import shutil
 import subprocess
 import sys
 from collections import Counter
@@ -9,13 +10,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from onnx import helper
+from onnx import TensorProto, helper
 
 from otel_infer._cli.measuring import Measurement
 from otel_infer._runtimes.onnxruntime import measuring, profile
+from otel_infer._util.units import duration
 from support.models import reshape_model, save_model
+from support.needs import need
 from support.perfetto import load_slices
-from support.processes import DATA, cli, error_line
+from support.processes import DATA, cli, error_line, run
 from support.receivers import free_port
 from support.spans import named, tree
 
@@ -105,8 +108,8 @@ def test_a_terminal_shows_progress(model):
 
 def test_bodies_of_loop_and_if_nest():
     events = profile.decode((DATA / "onnxruntime" / "ort_loop_if_run.json").read_bytes())
-    (run,) = profile.ProfileReader().runs(events[::-1])
-    assert [(job.name, parent) for _, _, _, job, parent in run.nodes] == [
+    (one,) = profile.ProfileReader().runs(events[::-1])
+    assert [(job.name, parent) for _, _, _, job, parent in one.nodes] == [
         ("loop", -1),
         *[(name, 0) for name in ("body_mm", "body_tanh", "keep") * 2],
         ("branch", -1),
@@ -116,8 +119,8 @@ def test_bodies_of_loop_and_if_nest():
 
 def test_a_name_that_old_versions_leave_unescaped_is_read():
     content = (DATA / "onnxruntime" / "ort_mlp_run.json").read_bytes().replace(b"sm_", b'"s\\m"_')
-    (run,) = profile.ProfileReader().runs(profile.decode(content))
-    assert run.nodes[-1][3].name == '"s\\m"'
+    (one,) = profile.ProfileReader().runs(profile.decode(content))
+    assert one.nodes[-1][3].name == '"s\\m"'
 
 
 def test_an_input_file_is_used_and_fixes_dimensions(model, http):
@@ -218,6 +221,10 @@ def test_undelivered_spans_fail_the_command_after_the_report(model):
             "cannot read broken.onnx as a .npy file: it is not one",
         ),
         (["tiny.onnx", "--provider", "abacus"], "--provider abacus: this ONNX Runtime has only"),
+        (["tiny.onnx", "--shape", "x=1,many"], "'many' is not a valid integer"),
+        (["tiny.onnx", "--sweep", "n=1,2", "--dim", "n=1"], "--sweep n: --dim fixes it too"),
+        (["tiny.onnx", "--sweep", "n=1,2", "--shape", "x=1"], "the model takes [2]"),
+        (["corrupt"], "corrupt is a folder"),
         (["tiny.onnx", "--runs", "0"], "Invalid value for '--runs'"),
         (["tiny.onnx", "--out", "broken.onnx"], "--out: cannot write in broken.onnx"),
         (["tiny.onnx", "--otlp-endpoint", "127.0.0.1:4318"], "'127.0.0.1:4318' is not a URL"),
@@ -255,3 +262,73 @@ def test_the_demo_ends_with_the_verdicts_on_its_planted_causes(step_hook):
     causes = re.findall(r"^\S.*: (\w+)\n  .* against a typical ", said, re.M)
     assert causes == ["input_size", "gc", "gil", "job"], said
     assert "garbage collector" in Path("o/report.html").read_text()
+
+
+def inputs_line(*arguments):
+    return cli("profile", *arguments, "--runs", 2).stdout.splitlines()[0].partition(": ")[2]
+
+
+def relu_model(path, **shapes):
+    nodes = [helper.make_node("Relu", [name], [f"{name}_out"]) for name in shapes]
+    inputs = {name: ("FLOAT", shape) for name, shape in shapes.items()}
+    return save_model(path, nodes, inputs, {f"{name}_out": ("FLOAT", None) for name in shapes})
+
+
+def test_it_prints_the_shapes_that_it_used_and_says_which_it_guessed(tmp_path):
+    model = relu_model(tmp_path / "m.onnx", x=[None, None, 8], scalar=[], any_rank=None)
+    result = cli("profile", model, "--runs", 1)
+    assert "Inputs of m: x float32[1, 1, 8], scalar float32[], any_rank float32[]" in result.stdout
+    assert "a guess at the shape of x and any_rank (see --shape)" in result.stderr
+    given = "--shape", "x=2x16x8", "--shape", "any_rank=[3, 5]"
+    assert (
+        inputs_line(model, *given)
+        == "x float32[2, 16, 8], scalar float32[], any_rank float32[3, 5]"
+    )
+
+
+@pytest.mark.parametrize("kind", ["BFLOAT16", "FLOAT"])
+def test_bfloat16_is_fed_and_may_come_back(tmp_path, kind):
+    to = getattr(TensorProto, kind)
+    nodes = [
+        helper.make_node("Cast", ["x"], ["wide"], to=TensorProto.FLOAT),
+        helper.make_node("Cast", ["wide"], ["index"], to=TensorProto.INT64),
+        helper.make_node("Gather", ["wide", "index"], ["found"], "look_up"),
+        helper.make_node("Cast", ["found"], ["y"], to=to),
+    ]
+    model = save_model(tmp_path / "m.onnx", nodes, {"x": ("BFLOAT16", [3])}, {"y": (kind, [3])})
+    assert inputs_line(model) == "x bfloat16[3]"
+    np.save("x.npy", np.array([0, 2, 96], np.float32))
+    failed = cli("profile", model, "--input", "x=x.npy", check=False)
+    assert "idx=96" in failed.stderr
+
+
+def test_a_sequence_is_fed_with_its_length_first(tmp_path, http):
+    parts = helper.make_tensor_sequence_value_info("parts", TensorProto.FLOAT, [2, 4])
+    node = helper.make_node("ConcatFromSequence", ["parts"], ["y"], "join", axis=0)
+    graph = helper.make_graph([node], "g", [parts], [helper.make_empty_tensor_value_info("y")])
+    made = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    (model := tmp_path / "m.onnx").write_bytes(made.SerializeToString())
+    assert inputs_line(model) == "parts float32[1, 2, 4]"
+    cli("profile", model, "--shape", "parts=3,2,4", "--runs", 1, "--otlp-endpoint", http.endpoint)
+    assert named(http.spans, "join").attributes["infer.output.shapes"] == "float[6,4]"
+
+
+def test_a_sweep_shows_latency_against_the_dimension(tmp_path, http):
+    model = relu_model(tmp_path / "m.onnx", x=["batch", "length"], mask=["batch", "length + 1"])
+    given = "--sweep", "length=4,64", "--dim", "batch=2", "--otlp-endpoint", http.endpoint
+    output = cli("profile", model, "--runs", 3, *given).stdout
+    assert "Inputs of m (length=64): x float32[2, 64], mask float32[2, 65]" in output
+    for size in (4, 64):
+        times = sorted(s.end - s.start for s in http.spans if s.name == f"infer m (length={size})")
+        cells = " +".join(re.escape(duration(times[at])) for at in (1, 0, 2))
+        assert re.search(rf"^ *{size} +{cells} +#+$", output, re.M), output
+
+
+def test_a_custom_operator_library_is_loaded(model):
+    need(shutil.which("cc"), "a C compiler")
+    Path("ops.c").write_text(
+        'int puts(const char *); void *RegisterCustomOps(void) { puts("registered"); return 0; }'
+    )
+    run("cc", "-shared", "-fPIC", "ops.c", "-o", "ops.so")
+    assert "registered" in cli("profile", model, "--custom-ops", "ops.so", "--runs", 1).stdout
+    assert "ops.c" in error_line("profile", model, "--custom-ops", "ops.c")

@@ -119,7 +119,7 @@ class Measurement:
             for name, dims in cases.items()
         }
         if len({one.text for one in inputs.values()}) < len(inputs):
-            raise ConfigurationError("--sweep: --shape and --input leave it no input to change")
+            raise ConfigurationError("--sweep: some of these sizes give the same inputs")
         keep_load()
 
         for name, one in inputs.items():

@@ -148,12 +148,12 @@ class _Instrumented:
 
     def __init__(self, runtime: str, name: str, wishes: Wishes) -> None:
         self._module = importlib.import_module(f"otel_infer._runtimes.{runtime}.model_file")
-        self._runtime, self._wishes = runtime, wishes
+        self._module.check(wishes)
+        self._wishes = wishes
         self.described = {"model": name, "runtime": runtime}
 
     def load(self) -> Sequence[Declared]:
-        with needing(self._runtime):
-            loaded: Loaded = self._module.load(self._wishes)
+        loaded: Loaded = self._module.load(self._wishes)
         self._loaded = loaded
         return loaded.inputs
 

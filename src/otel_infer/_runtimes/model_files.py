@@ -28,7 +28,8 @@ class Wishes(NamedTuple):
 class Loaded(NamedTuple):
     """The result of `load(wishes)` in a runtime's module `model_file`.
 
-    That raises ModelError for a file that it cannot load, and ConfigurationError for a wish.
+    That raises ModelError for a file that it cannot load. `check(wishes)` comes first, and is not
+    timed: it runs any trial process, and raises ConfigurationError for a wish.
     """
 
     target: Any  # for `Telemetry.instrument`
