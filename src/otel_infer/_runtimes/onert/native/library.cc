@@ -1,0 +1,109 @@
+// onert's libraries export every symbol, and call even their own through relocated words. So
+// changing those words reaches sessions that already exist, whatever the order of the imports.
+#include <dlfcn.h>
+#include <link.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cstring>
+#include <stdexcept>
+
+#include "hook.h"
+
+namespace {
+
+constexpr char kApi[] = "libonert.so", kCore[] = "libonert_core.so";
+
+struct Library {
+    uintptr_t base;
+    std::string path;
+    const Elf64_Dyn *dynamic = nullptr;
+    uintptr_t read_only_from = 0, read_only_to = 0;
+
+    uintptr_t number(Elf64_Sxword tag) const {
+        for (const Elf64_Dyn *entry = dynamic; entry != nullptr && entry->d_tag != DT_NULL; entry++)
+            if (entry->d_tag == tag) return entry->d_un.d_val;
+        return 0;
+    }
+
+    // glibc has already added the base, and other loaders have not.
+    template <typename T> const T *table(Elf64_Sxword tag) const {
+        uintptr_t address = number(tag);
+        return reinterpret_cast<const T *>(address < base ? base + address : address);
+    }
+};
+
+std::vector<Library> libraries() {
+    std::vector<dl_phdr_info> loaded;
+    loaded.reserve(8);  // Nothing may throw while the loader holds its lock.
+    dl_iterate_phdr(
+        [](dl_phdr_info *one, size_t, void *state) {
+            auto &found = *static_cast<std::vector<dl_phdr_info> *>(state);
+            const char *slash = std::strrchr(one->dlpi_name, '/');
+            bool is_onerts = slash && (!std::strcmp(slash + 1, kApi) || !std::strcmp(slash + 1, kCore));
+            if (is_onerts && found.size() < found.capacity()) found.push_back(*one);
+            return 0;
+        },
+        &loaded);
+    if (loaded.size() != 2) throw std::runtime_error("there is not exactly one copy of its libraries in the process");
+
+    std::vector<Library> found;
+    for (const dl_phdr_info &one : loaded) {
+        Library library{one.dlpi_addr, one.dlpi_name};
+        for (int number = 0; number < one.dlpi_phnum; number++) {
+            const auto &segment = one.dlpi_phdr[number];
+            uintptr_t start = one.dlpi_addr + segment.p_vaddr;
+            if (segment.p_type == PT_DYNAMIC) library.dynamic = reinterpret_cast<const Elf64_Dyn *>(start);
+            if (segment.p_type == PT_GNU_RELRO) {
+                library.read_only_from = start;
+                library.read_only_to = start + segment.p_memsz;
+            }
+        }
+        found.push_back(library);
+    }
+    return found;
+}
+
+void store(const Library &library, uintptr_t word, void *value) {
+    uintptr_t size = sysconf(_SC_PAGESIZE), page = word / size * size;
+    // The loader protects only the pages that end within the segment.
+    bool is_protected = library.read_only_from < page + size && page + size <= library.read_only_to;
+    if (is_protected && mprotect(reinterpret_cast<void *>(page), size, PROT_READ | PROT_WRITE) != 0)
+        throw std::runtime_error("the system does not let its library be changed");
+    __atomic_store_n(reinterpret_cast<void **>(word), value, __ATOMIC_SEQ_CST);
+    if (is_protected) mprotect(reinterpret_cast<void *>(page), size, PROT_READ);
+}
+
+int redirect_in(const Library &library, Elf64_Sxword table, Elf64_Sxword bytes, const char *symbol, void *to) {
+    const auto *symbols = library.table<Elf64_Sym>(DT_SYMTAB);
+    const auto *names = library.table<char>(DT_STRTAB);
+    const auto *relocations = library.table<Elf64_Rela>(table);
+    int changed = 0;
+    for (size_t at = 0, count = library.number(bytes) / sizeof *relocations; at < count; at++) {
+        const Elf64_Rela &one = relocations[at];
+        if (one.r_addend != 0 || std::strcmp(names + symbols[ELF64_R_SYM(one.r_info)].st_name, symbol)) continue;
+        store(library, library.base + one.r_offset, to);
+        changed++;
+    }
+    return changed;
+}
+
+}  // namespace
+
+void *find_symbol(const char *symbol) {
+    for (const Library &library : libraries()) {
+        // Never closed, since the hook keeps addresses in it.
+        void *handle = dlopen(library.path.c_str(), RTLD_LAZY | RTLD_NOLOAD);
+        if (void *found = handle == nullptr ? nullptr : dlsym(handle, symbol)) return found;
+    }
+    throw std::runtime_error(std::string("its libraries have no ") + symbol);
+}
+
+void redirect(const char *symbol, void *replacement) {
+    int changed = 0;
+    for (const Library &library : libraries()) {
+        changed += redirect_in(library, DT_RELA, DT_RELASZ, symbol, replacement);
+        changed += redirect_in(library, DT_JMPREL, DT_PLTRELSZ, symbol, replacement);
+    }
+    if (changed == 0) throw std::runtime_error(std::string("its libraries do not import ") + symbol);
+}
