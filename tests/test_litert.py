@@ -1,5 +1,6 @@
 """LiteRT's jobs, against its own account of its nodes and tensors."""
 
+import ctypes
 import gc
 import json
 import pickle
@@ -276,6 +277,30 @@ def test_another_interpreter_within_a_run_keeps_its_nodes_to_itself(hook, captur
     captured.clear()
     outputs(outer, **LOOKUP)
     assert captured.tree() == LOOKUP_TREE
+
+
+class FixesShapes:
+    """Another delegate. LiteRT takes all delegates out and applies them again at each resize."""
+
+    def __init__(self):
+        self._prepare = ctypes.CFUNCTYPE(ctypes.c_int)(lambda: 0)
+        self._fields = (ctypes.c_void_p * 16)(None, ctypes.cast(self._prepare, ctypes.c_void_p))
+
+    def _get_native_delegate_pointer(self):
+        return ctypes.addressof(self._fields)
+
+
+def test_it_works_beside_a_delegate_that_fixes_shapes(litert, np, traced, captured):
+    timed = traced(models.lookup(), experimental_delegates=[FixesShapes()])
+    plain = litert.Interpreter(None, models.lookup(), [FixesShapes()])
+    for length in (1, 4, 2):
+        captured.clear()
+        given = {"x": np.arange(4 * length).reshape(-1, 4), "rows": [0, length - 1]}
+        assert (outputs(timed, **given)[0] == outputs(plain, **given)[0]).all()
+        assert plan_of(timed) == plan_of(plain)
+        assert captured.tree() == LOOKUP_TREE
+        assert captured.span("picked").attributes[SIZE] == 16 * length + 40
+        assert captured.span("xnnpack to squared").attributes.get(SIZE) in (96 * length, None)
 
 
 def test_delegates_that_were_copied_to_another_interpreter_are_not_trusted(traced, captured):

@@ -145,6 +145,12 @@ def test_the_example_in_the_docs_runs(hook):
     assert "xnnpack to scores" in Path("trace.json").read_text()
 
 
+def test_profile_takes_a_tflite_file(hook):
+    Path("net.tflite").write_bytes(models.mobilenet(64, 0.25, batch=-1))
+    said = cli("profile", "net.tflite", "--provider", "cpu", "--shape", "image=2,64,64,3").stdout
+    assert "DEPTHWISE_CONV_2D" in said
+
+
 def load(path="model.tflite", providers=(), native_hooks=True):
     from otel_infer._runtimes.litert import model_file
 

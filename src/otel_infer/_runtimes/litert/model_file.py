@@ -1,5 +1,6 @@
 """Loads a .tflite file for `otel-infer profile`."""
 
+import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -9,6 +10,7 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from otel_infer._runtimes.litert import construction
+from otel_infer._runtimes.litert.access import find_access
 from otel_infer._runtimes.litert.naming import named_inputs
 from otel_infer._runtimes.model_files import Declared, Loaded, Wishes
 from otel_infer._runtimes.trials import run_trial
@@ -22,11 +24,19 @@ _RESOLVERS: Final = {
 }
 
 
-def load(wishes: Wishes) -> Loaded:
+def check(wishes: Wishes) -> None:
+    """Runs the trial processes beforehand, so that they do not count as loading."""
     if wishes.libraries:
         raise ConfigurationError("libraries of custom operators cannot be loaded for LiteRT")
+    _fault_of(wishes.path.absolute(), _resolver(wishes.providers))
+    find_access(wishes.native_hooks)
+
+
+def load(wishes: Wishes) -> Loaded:
+    check(wishes)
     path, resolver = wishes.path, _resolver(wishes.providers)
-    _try_elsewhere(path, resolver)
+    if fault := _fault_of(path.absolute(), resolver):
+        raise ModelError(f"cannot load {path}: {fault}")
     interpreter = Interpreter.__new__(Interpreter)
     settings = {"num_threads": wishes.threads, "experimental_op_resolver_type": resolver}
     try:
@@ -64,13 +74,13 @@ def _resolver(providers: Sequence[str]) -> Any:
     return _RESOLVERS["xnnpack" if "xnnpack" in words else "cpu"]
 
 
-def _try_elsewhere(path: Path, resolver: Any) -> None:
+@functools.lru_cache(maxsize=1)
+def _fault_of(path: Path, resolver: Any) -> str:
     """LiteRT trusts a file that it is given by name, and a damaged one can crash it."""
     printed, stopped = run_trial(_TRIAL, [list(map(str, sys.path)), str(path), resolver.name])
-    if "refused" in printed:
-        raise ModelError(f"cannot load {path}: {stopped}")
-    if "crashed" in stopped:
-        raise ModelError(f"cannot load {path}: it crashed LiteRT, so it is probably damaged")
+    if "crashed" in stopped and "refused" not in printed:
+        return "it crashed LiteRT, so it is probably damaged"
+    return stopped if "refused" in printed else ""
 
 
 def _declared(name: str, details: Mapping[str, Any]) -> Declared:
