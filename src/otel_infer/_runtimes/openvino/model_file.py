@@ -14,15 +14,28 @@ from otel_infer._util.text import one_line
 _META_DEVICES: Final = ("AUTO", "BATCH", "HETERO", "MULTI")
 
 
+def check(wishes: Wishes) -> None:
+    origins.begin_noting(wishes.native_hooks)
+    if len(wishes.providers) > 1:
+        raise ConfigurationError("OpenVINO takes one --provider, such as CPU or AUTO:GPU,CPU")
+    if (device := _device(wishes)) == "CPU":
+        return
+    if not device.startswith(_META_DEVICES):
+        available = openvino.Core().available_devices
+        if not any(device in (one, one.partition(".")[0]) for one in available):
+            raise ConfigurationError(
+                f"--provider {wishes.providers[0]}: this OpenVINO has only {', '.join(available)}"
+            )
+    if wishes.threads is not None:
+        raise ConfigurationError(f"--threads is for OpenVINO's CPU device, not {device}")
+
+
 def load(wishes: Wishes) -> Loaded:
     origins.begin_noting(wishes.native_hooks)
     core = openvino.Core()
-    device = _device(core, wishes)
     settings = {} if wishes.threads is None else {"INFERENCE_NUM_THREADS": wishes.threads}
-    if settings and device != "CPU":
-        raise ConfigurationError(f"--threads is for OpenVINO's CPU device, not {device}")
     try:
-        model = core.compile_model(core.read_model(wishes.path), device, settings)
+        model = core.compile_model(core.read_model(wishes.path), _device(wishes), settings)
     except Exception as error:
         raise ModelError(f"cannot load {wishes.path}: {_cause(error)}") from error
     inputs = [_declared(port, wishes) for port in model.inputs]
@@ -33,17 +46,8 @@ def load(wishes: Wishes) -> Loaded:
     return Loaded(model, inputs, bind)
 
 
-def _device(core: Any, wishes: Wishes) -> str:
-    if len(wishes.providers) > 1:
-        raise ConfigurationError("OpenVINO takes one --provider, such as CPU or AUTO:GPU,CPU")
-    device = wishes.providers[0].upper() if wishes.providers else "CPU"
-    if device != "CPU" and not device.startswith(_META_DEVICES):
-        available = core.available_devices
-        if not any(device in (one, one.partition(".")[0]) for one in available):
-            raise ConfigurationError(
-                f"--provider {wishes.providers[0]}: this OpenVINO has only {', '.join(available)}"
-            )
-    return device
+def _device(wishes: Wishes) -> str:
+    return wishes.providers[0].upper() if wishes.providers else "CPU"
 
 
 def _cause(error: Exception) -> str:

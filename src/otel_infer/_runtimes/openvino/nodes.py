@@ -85,8 +85,10 @@ class Nodes(dict[int, Job]):
         return self.setdefault(id, job or Job(_UNNAMED, attributes=_UNSIZED))
 
     def _outermost_job(self, keys: dict[int, str]) -> Job | None:
-        found = [(node, kind) for key, kind in keys.items() for node in self._outermost.get(key, ())]
-        # Nothing makes a model's names unique.
+        found = [
+            (node, kind) for key, kind in keys.items() for node in self._outermost.get(key, ())
+        ]
+        # OpenVINO makes names unique, but two may still have one key.
         nodes = [node for node, kind in found if len(found) == 1 or node.type == kind]
         if len(nodes) == 1:
             return nodes[0].job()

@@ -78,7 +78,8 @@ def _model_among(given: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
 
 def _path_of(source: Any) -> str | None:
     if isinstance(source, openvino.Model):
-        return vars(source).get(_PATH)
+        noted: str | None = vars(source).get(_PATH)
+        return noted
     # A string may also be the model itself, as XML.
     is_file = isinstance(source, (str, os.PathLike)) and os.path.isfile(source)  # noqa: PTH113
     return os.path.abspath(source) if is_file else None  # noqa: PTH100
@@ -88,7 +89,7 @@ def _read(method: _Method) -> _Method:
     def read(core: Any, *given: Any, **keywords: Any) -> Any:
         model = method(core, *given, **keywords)
         try:
-            vars(model)[_PATH] = _path_of(_model_among(given, keywords))
+            setattr(model, _PATH, _path_of(_model_among(given, keywords)))
         except Exception:
             warn("the file of an OpenVINO model could not be noted", traceback=True)
         return model

@@ -110,7 +110,9 @@ def _request_members(original: Any) -> dict[str, Any]:
                 state.end(0, call)
             return callback(userdata)
 
-        return original.set_callback(self, end_and_call if callable(callback) else callback, userdata)
+        return original.set_callback(
+            self, end_and_call if callable(callback) else callback, userdata
+        )
 
     waits = {name: _ending_a_run(getattr(original, name)) for name in ("wait", "wait_for")}
     return _like(original, infer, start_async, set_callback) | waits

@@ -25,6 +25,7 @@ def _compiled(openvino: Any, hint: str) -> Any:
     given = make.parameter([2, 8], openvino.Type.f32)
     last = make.softmax(make.cum_sum(given, 1, name="first"), 1, name="last")
     settings = {"PERF_COUNT": True, "PERFORMANCE_HINT": hint, "INFERENCE_NUM_THREADS": 2}
+    settings["INFERENCE_PRECISION_HINT"] = "f32"  # so that no conversions are added
     return openvino.Core().compile_model(openvino.Model([last], [given]), "CPU", settings)
 
 

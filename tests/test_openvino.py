@@ -1,0 +1,261 @@
+"""OpenVINO's nodes as jobs."""
+
+import gc
+import io
+import json
+import weakref
+
+import pytest
+
+import otel_infer as oi
+from otel_infer import testing
+from support import openvino_models as models
+from support.needs import need_download
+from support.openvino_models import compiled, dense, jobs_of, ones, runs_of, turns
+
+
+@pytest.fixture(autouse=True)
+def ov(native):
+    return models.need_collector()
+
+
+def names(captured):
+    return [span.name for span in jobs_of(captured.spans)]
+
+
+class TestCalls(testing.AdapterConformance):
+    threads_share_a_model = False
+
+    def make_model(self):
+        return compiled(dense())
+
+    def call(self, model):
+        return model(ones())[0]
+
+    def call_wrongly(self, model):
+        return model(ones(3, 3))
+
+
+class TestNewRequestsOnWorkers(TestCalls):
+    threads_share_a_model = True
+
+    def make_model(self):
+        return compiled(dense(), "CPU", models.STREAMS)
+
+    def call(self, model):
+        return model.infer_new_request(ones())[0]
+
+
+class TestAnAsynchronousRequest(TestCalls):
+    def make_model(self):
+        return compiled(dense(), "AUTO", {}).create_infer_request()
+
+    def call(self, model):
+        model.start_async(ones())
+        model.wait()
+        return model.results[0]
+
+    def call_wrongly(self, model):
+        model.start_async(ones(3, 3))
+
+
+def test_a_node_has_its_name_type_size_and_fused_layers(captured):
+    captured.telemetry.instrument(compiled(dense()))(ones())
+    assert captured.tree("infer.operation.type", "infer.operation.size").splitlines() == [
+        "infer m",
+        f"  dense infer.operation.type=FullyConnected infer.operation.size={4 * (16 + 32 + 8)}",
+        f"  softmax infer.operation.type=Softmax infer.operation.size={4 * (8 + 8)}",
+    ]
+    assert captured.span("dense").attributes["infer.openvino.layers"] == "dense,relu"
+    assert "f32" in captured.span("dense").attributes["infer.openvino.primitive"]
+    assert "infer.operation.quantized" not in captured.span("dense").attributes
+
+
+def test_weights_of_one_byte_are_quantized(ov, captured):
+    op, x = ov.opset13, ov.opset13.parameter([2, 64], ov.Type.f32)
+    weights = op.multiply(op.convert(ones(64, 64).astype("uint8"), "f32"), ones(64, 1) / 3)
+    model = ov.Model([op.matmul(x, weights, False, True, name="dense")], [x])
+    captured.telemetry.instrument(compiled(model))(ones(2, 64))
+    (job,) = jobs_of(captured.spans)
+    assert job.attributes["infer.operation.quantized"]
+    assert 64 * 64 < job.attributes["infer.operation.size"] < 2 * 64 * 64
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("is_static", [True, False])
+def test_the_jobs_of_minilm_are_the_nodes_that_openvino_executed(ov, captured, is_static):
+    core, ids = ov.Core(), ones(1, 16).astype("int64")
+    feeds = {"input_ids": 1000 * ids, "attention_mask": ids, "token_type_ids": 0 * ids}
+    model = core.read_model(need_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+    if is_static:
+        model.reshape({name: [1, 16] for name in feeds})
+    model = core.compile_model(model, "CPU", {**models.ONE_THREAD, "PERF_COUNT": True})
+    request = captured.telemetry.instrument(model).create_infer_request()
+    request.infer(feeds)
+    run, jobs = captured.span("infer model"), jobs_of(captured.spans)
+    profile = {node.node_name: node for node in request.profiling_info}
+    executed = {name for name, node in profile.items() if node.status == node.Status.EXECUTED}
+    assert len(executed) > 80
+    assert executed <= set(names(captured))
+    assert len(set(names(captured))) == len(jobs)
+    graph = {node.friendly_name: node.rt_info for node in model.get_runtime_model().get_ops()}
+    order = [int(graph[job.name]["execOrder"].astype(str)) for job in jobs]
+    assert order == sorted(order)
+    for job in jobs:
+        node, took_us = profile[job.name], (job.end_time - job.start_time) / 1000
+        assert job.attributes["infer.operation.type"] == graph[job.name]["layerType"].astype(str)
+        # The profiler times a little more than we do, and calls what took under 1 us "not run".
+        assert took_us <= node.real_time.total_seconds() * 1e6 + 2
+    assert run.attributes["infer.input.shapes"].startswith("input_ids[1,16], ")
+    query = next(job for job in jobs if "layer.0/attention/self/query" in job.name).attributes
+    if is_static:
+        assert query["infer.operation.size"] == 4 * (16 * 384 + 384 * 384 + 384 + 16 * 384)
+        assert all("infer.operation.size" in job.attributes for job in jobs)
+    else:
+        assert query["infer.operation.size_unknown"]
+
+
+def test_the_nodes_of_a_body_lie_within_their_loop(captured):
+    captured.telemetry.instrument(compiled(models.looping()))(turns(2))
+    assert captured.tree().split("\n") == ["infer m", "  loop", "    turn", "    turn", "  sum"]
+    turn = jobs_of(captured.spans)[1].attributes
+    assert (turn["infer.operation.type"], turn["infer.operation.size_unknown"]) == ("Softmax", True)
+
+
+def test_the_node_that_fails_is_marked(captured):
+    model = captured.telemetry.instrument(compiled(models.scattering(), "CPU", models.STREAMS))
+    with pytest.raises(RuntimeError, match="scatter"):
+        model(turns(5))
+    assert captured.tree() == "infer m !RuntimeError\n  softmax\n  scatter !RuntimeError"
+
+
+def test_nodes_that_share_a_name_keep_their_own_types_and_sizes(ov, captured):
+    op, name = ov.opset13, "é/same"
+    small, large = (op.parameter([2, width], ov.Type.f32) for width in (8, 16))
+    ends = [op.softmax(x, 1, name=name) for x in (small, large)] + [op.cum_sum(small, 1, name=name)]
+    ends = [op.cum_sum(end, 0, name=f"end {at}") for at, end in enumerate(ends)]
+    captured.telemetry.instrument(compiled(ov.Model(ends, [small, large])))([ones(), ones(2, 16)])
+    found = [
+        (job.attributes["infer.operation.type"], job.attributes.get("infer.operation.size"))
+        for job in jobs_of(captured.spans)
+        if job.name.startswith(name)
+    ]
+    assert sorted(found, key=str) == [("CumSum", 132), ("Softmax", 128), ("Softmax", 256)]
+
+
+def test_a_model_that_runs_within_a_node_is_not_taken_for_its_own(ov, captured):
+    inner = compiled(dense(prefix="inner "))
+
+    class Calling(ov.Op):
+        def __init__(self, inputs=None):
+            super().__init__(self, inputs)
+
+        def validate_and_infer_types(self):
+            self.set_output_type(0, ov.Type.f32, ov.PartialShape([2, 4]))
+
+        def evaluate(self, outputs, inputs):
+            outputs[0].data[:] = inner(inputs[0].data)[0]
+            return True
+
+        def has_evaluate(self):
+            return True
+
+    x = ov.opset13.parameter([2, 8], ov.Type.f32)
+    calling = Calling([x])
+    calling.set_friendly_name("calling")
+    outer = compiled(ov.Model([ov.opset13.cum_sum(calling, 1, name="sum")], [x], "m"))
+    captured.telemetry.instrument(outer)(ones())
+    assert captured.tree() == "infer m\n  calling\n  sum"
+
+
+def test_inputs_have_one_name_however_they_are_given(ov, captured):
+    model = captured.telemetry.instrument(compiled(dense((-1, 8))))
+    request, x = model.create_infer_request(), ones(3, 8)
+    for given in (x, [x], (x,), {0: x}, {"x": x}, {model.input(): x}, ov.Tensor(x), None):
+        request.infer(inputs=given)
+    assert [run.attributes["infer.input.shapes"] for run in runs_of(captured.spans)] == [
+        "x[3,8]"
+    ] * 8
+    assert all(job.attributes["infer.operation.size_unknown"] for job in jobs_of(captured.spans))
+
+
+def test_plain_values_have_their_shapes(ov, captured):
+    x = ov.opset13.parameter([-1, -1], ov.Type.f64, name="x")
+    model = captured.telemetry.instrument(compiled(ov.Model([ov.opset13.relu(x)], [x], "m")))
+    assert model([[1.0, 2.0]] * 3)[0].shape == (3, 2)
+    assert captured.span("infer m").attributes["infer.input.shapes"] == "x[3,2]"
+
+
+def test_requests_that_were_made_earlier_are_traced_and_let_go_with_their_model(ov, captured):
+    model = compiled(dense())
+    request = model.create_infer_request()
+    model(ones())
+    captured.telemetry.instrument(model)
+    request.infer(ones())
+    model(ones())
+    assert names(captured) == ["dense", "softmax"] * 2
+    captured.clear()
+    captured.telemetry.uninstrument(model)
+    request.infer(ones())
+    model.infer_new_request(ones())
+    assert (captured.spans, type(request)) == ([], ov.InferRequest)
+
+
+def test_a_model_is_named_after_its_file(ov, captured, tmp_path):
+    core, path = ov.Core(), tmp_path / "ranker.xml"
+    ov.save_model(dense(), path, compress_to_fp16=False)
+    for source in (path, str(path), core.read_model(path)):
+        captured.telemetry.instrument(core.compile_model(source, "CPU"))(ones())
+    assert [run.name for run in runs_of(captured.spans)] == ["infer ranker"] * 3
+
+
+def test_an_imported_model_has_its_nodes(ov, captured):
+    exported = io.BytesIO()
+    compiled(models.looping()).export_model(exported)
+    captured.telemetry.instrument(ov.Core().import_model(exported, "CPU"))(turns(1))
+    assert names(captured) == ["loop", "turn", "sum"]
+
+
+def test_exec_time_has_each_node_whose_size_is_known(configure, tmp_path):
+    telemetry = configure(exec_time=tmp_path / "exec_time.json")
+    telemetry.instrument(compiled(dense()))(ones())
+    telemetry.instrument(compiled(models.looping()))(turns(1))
+    assert telemetry.flush()
+    table = json.loads((tmp_path / "exec_time.json").read_text())["cpu"]
+    assert [size for size, _ in table["FullyConnected"]["0"]] == [224]
+    assert [size for size, _ in table["Softmax"]["0"]] == [64]  # and not that in the loop's body
+
+
+@pytest.mark.alone
+def test_a_slow_run_is_kept_with_its_nodes_and_its_cause():
+    with testing.capture(oi.Detail(keep_if_slow="auto")) as captured:
+        model = captured.telemetry.instrument(compiled(dense((-1, 8))))
+        usual, large = ones(), ones(1_000_000, 8)
+        for _ in range(100):
+            model(usual)
+        captured.clear()
+        model(large)
+    assert captured.span("infer m").attributes["infer.slow.cause"] in ("input_size", "page_faults")
+    assert names(captured) == ["dense", "softmax"]
+
+
+def test_models_and_requests_are_freed_without_the_garbage_collector(ov, captured):
+    gc.disable()
+    try:
+        for number in range(30):
+            model = captured.telemetry.instrument(compiled(dense(prefix=f"{number} ")))
+            request, queue = model.create_infer_request(), ov.AsyncInferQueue(model, 1)
+            request.set_callback(lambda userdata: None, None)
+            queue.set_callback(lambda request, userdata: None)
+            model(ones())
+            request.start_async(ones())
+            request.wait()
+            queue.start_async(ones())
+            queue.wait_all()
+            held = [weakref.ref(one) for one in (model, request, queue)]
+            del model, request, queue
+            assert [one() for one in held] == [None] * 3
+            assert names(captured) == [f"{number} dense", f"{number} softmax"] * 3
+            captured.clear()
+    finally:
+        gc.enable()

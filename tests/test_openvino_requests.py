@@ -1,0 +1,261 @@
+"""Requests on OpenVINO's own threads. A loop's count of turns shows whose nodes are whose."""
+
+import itertools
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from support import openvino_models as models
+from support.openvino_models import STREAMS, compiled, jobs_of, looping, ones, runs_of, turns
+
+MISSING = "infer.jobs.missing"
+LONG, WIDE = 3000, 20_000  # a run that lasts long enough to be caught in the act
+
+
+@pytest.fixture(autouse=True)
+def ov(native):
+    return models.need_collector()
+
+
+def request_span(captured, count):
+    return captured.tracer.start_as_current_span("request", attributes={"turns": count})
+
+
+def wanted_and_found(captured):
+    """For each request that has a run with jobs: the turns that it asked for, and those it has."""
+    spans = captured.spans
+    found = Counter(span.context.trace_id for span in spans if span.name == "turn")
+    good = {r.context.trace_id for r in runs_of(spans) if MISSING not in r.attributes}
+    good &= {job.context.trace_id for job in jobs_of(spans)}
+    requests = [span for span in spans if span.name == "request" and span.context.trace_id in good]
+    return [one.attributes["turns"] for one in requests], [
+        found[one.context.trace_id] for one in requests
+    ]
+
+
+def by_infer(ov, model):
+    return model.create_infer_request().infer, lambda: None
+
+
+def by_wait(ov, model):
+    request = model.create_infer_request()
+    return lambda inputs: (request.start_async(inputs), request.wait()), lambda: None
+
+
+def by_callback(ov, model):
+    request, done = model.create_infer_request(), threading.Semaphore(0)
+    request.set_callback(lambda userdata: done.release(), None)
+
+    def run(inputs):
+        request.start_async(inputs)
+        done.acquire(timeout=60)
+        ov.InferRequest.wait(request)  # OpenVINO loses its callback if it is started from within.
+
+    return run, lambda: None
+
+
+def by_queue(ov, model):
+    queue = ov.AsyncInferQueue(model, 3)
+    return queue.start_async, queue.wait_all
+
+
+def by_queue_with_callback(ov, model):
+    queue = ov.AsyncInferQueue(model, 3)
+    queue.set_callback(lambda request, userdata: None)
+    return queue.start_async, lambda: ov.AsyncInferQueue.wait_all(queue)
+
+
+WAYS = (by_infer, by_wait, by_callback, by_queue, by_queue_with_callback)
+
+
+@pytest.mark.parametrize(
+    ("device", "settings"),
+    [("CPU", models.ONE_THREAD), ("CPU", STREAMS), ("AUTO", {"PERFORMANCE_HINT": "THROUGHPUT"})],
+    ids=["one stream", "two streams", "AUTO"],
+)
+def test_under_load_each_request_gets_its_own_nodes(ov, captured, device, settings):
+    model = captured.telemetry.instrument(compiled(looping(), device, settings))
+    untraced, counts = compiled(looping(), device, settings), itertools.count()
+
+    def serve(way, model):
+        run, finish = way(ov, model)
+        for _ in range(30):
+            with request_span(captured, count := 1 + next(counts) % 11):
+                run(turns(count))
+        finish()
+
+    with ThreadPoolExecutor(2 * len(WAYS)) as pool:
+        list(pool.map(serve, WAYS * 2, [model, untraced] * len(WAYS)))
+    wanted, found = wanted_and_found(captured)
+    assert len(wanted) == len(runs_of(captured.spans)) == 30 * len(WAYS)
+    assert found == wanted
+
+
+@pytest.mark.parametrize("device", ["BATCH:CPU(2)", "MULTI:CPU", "HETERO:CPU"])
+def test_a_device_that_shares_requests_out_gives_the_right_nodes_or_says_why_not(
+    ov, captured, device
+):
+    model = captured.telemetry.instrument(compiled(models.dense((1, 8)), device, {}))
+    requests = [model.create_infer_request() for _ in range(2)]
+    for request in requests:
+        request.start_async(ones(1, 8))
+    for request in requests:
+        request.wait()
+    runs, jobs = runs_of(captured.spans), jobs_of(captured.spans)
+    assert len(runs) == 2
+    for run in runs:
+        own = [job.name for job in jobs if job.parent.span_id == run.context.span_id]
+        assert own == ([] if MISSING in run.attributes else ["dense", "softmax"])
+    assert not device.startswith("BATCH") or "tied" in runs[0].attributes[MISSING]
+
+
+def test_threads_that_fight_over_one_request_get_no_nodes_of_another(captured):
+    request = captured.telemetry.instrument(
+        compiled(looping(), "CPU", STREAMS)
+    ).create_infer_request()
+    request.infer(turns(3))
+    captured.clear()
+
+    def serve(_):
+        successes = 0
+        for _ in range(100):
+            with request_span(captured, 3):
+                try:
+                    request.start_async()
+                    request.wait()
+                    successes += 1
+                except RuntimeError as error:
+                    assert "busy" in str(error)  # noqa: PT017
+        return successes
+
+    with ThreadPoolExecutor(4) as pool:
+        successes = sum(pool.map(serve, range(4)))
+    request.wait()
+    spans = captured.spans
+    failed = {run.context.trace_id for run in runs_of(spans) if not run.status.is_ok}
+    assert successes
+    assert not failed & {job.context.trace_id for job in jobs_of(spans)}
+    wanted, found = wanted_and_found(captured)
+    assert found == wanted
+
+
+def test_a_start_that_is_refused_as_busy_takes_nothing_from_the_run_under_way(captured):
+    request = captured.telemetry.instrument(compiled(looping(WIDE))).create_infer_request()
+    request.start_async(turns(LONG, WIDE))
+    with pytest.raises(RuntimeError, match="busy"):
+        request.start_async()
+    request.wait()
+    first, refused = runs_of(captured.spans)
+    assert (first.status.is_ok, refused.status.is_ok, jobs_of(captured.spans)) == (True, False, [])
+    assert "two calls at once" in first.attributes[MISSING]
+
+
+def test_an_inference_behind_our_back_is_not_taken_for_ours(ov, captured):
+    request = captured.telemetry.instrument(compiled(looping())).create_infer_request()
+    request.start_async(turns(1))
+    ov.InferRequest.wait(request)
+    ov.InferRequest.infer(request, turns(2))
+    request.wait()
+    assert "two calls at once" in captured.span("infer m").attributes[MISSING]
+
+
+def test_threads_that_start_a_queue_at_once_get_no_nodes(ov, captured):
+    queue = ov.AsyncInferQueue(captured.telemetry.instrument(compiled(looping())), 2)
+
+    class Interrupting:
+        def __array__(self, *given, **keywords):
+            if not vars(self).setdefault("starts", []):
+                self.starts.append(thread := threading.Thread(target=queue.start_async))
+                thread.start()
+                thread.join()
+            return ones()
+
+    for index in range(2):
+        queue[index].infer(turns(1))
+    queue.start_async({**turns(1), "x": Interrupting()})
+    queue.wait_all()
+    assert [MISSING in run.attributes for run in runs_of(captured.spans)] == [True, True]
+
+
+def test_a_run_ends_with_its_inference_however_late_it_is_waited_for(ov, captured):
+    request = captured.telemetry.instrument(compiled(looping())).create_infer_request()
+    request.start_async(turns(1))
+    ov.InferRequest.wait(request)
+    time.sleep(0.05)
+    with captured.tracer.start_as_current_span("later"):
+        assert request.wait_for(1000)
+    run = captured.span("infer m")
+    assert captured.span("sum").end_time <= run.end_time < captured.span("later").start_time
+    assert "infer.run.cpu_ns" not in run.attributes
+
+
+def test_a_wait_that_times_out_ends_nothing(captured):
+    request = captured.telemetry.instrument(compiled(looping(WIDE))).create_infer_request()
+    request.start_async(turns(LONG, WIDE))
+    assert (request.wait_for(0), captured.spans) == (False, [])
+    request.wait()
+    assert captured.span("sum").status.is_ok
+
+
+@pytest.mark.parametrize("has_callback", [False, True])
+def test_a_failure_on_a_worker_marks_the_run_and_its_node(captured, has_callback):
+    request = captured.telemetry.instrument(compiled(models.scattering())).create_infer_request()
+    if has_callback:
+        request.set_callback(lambda userdata: None, None)
+    request.start_async(turns(5))
+    with pytest.raises(RuntimeError, match="scatter"):
+        request.wait()
+    assert captured.tree() == "infer m !RuntimeError\n  softmax\n  scatter !RuntimeError"
+
+
+@pytest.mark.parametrize("then", ["wait_all", "start_async"])
+def test_a_failure_in_a_queue_marks_its_run(ov, captured, then):
+    queue = ov.AsyncInferQueue(captured.telemetry.instrument(compiled(models.scattering())), 1)
+    queue.start_async(turns(5))
+    with pytest.raises(RuntimeError, match="scatter"):
+        getattr(queue, then)()
+    assert captured.tree() == "infer m !RuntimeError\n  softmax\n  scatter !RuntimeError"
+
+
+def test_a_callback_gets_its_userdata_and_may_start_its_request_again(ov, captured):
+    request = captured.telemetry.instrument(compiled(looping())).create_infer_request()
+    heard = []
+
+    def again(userdata):
+        heard.append(userdata)
+        if len(heard) == 1:
+            request.start_async(turns(2), "second")
+
+    request.set_callback(again, None)
+    request.start_async(turns(1), "first")
+    while not heard:
+        time.sleep(0.001)
+    request.wait()
+    request.wait()
+    assert heard[0] == "first"
+    assert [job.name for job in jobs_of(captured.spans)].count("turn") == 3
+    assert len(runs_of(captured.spans)) == 2
+
+
+def test_a_queues_userdata_stays_the_programs_own_even_once_uninstrumented(ov, captured):
+    model, heard = captured.telemetry.instrument(compiled(looping())), []
+    queue = ov.AsyncInferQueue(model, 2)
+    queue.set_callback(lambda request, userdata: heard.append(userdata))
+    queue.start_async(turns(1), "traced")
+    queue.wait_all()
+    captured.telemetry.uninstrument(model)
+    queue.start_async(inputs=turns(1), userdata="untraced")
+    queue.wait_all()
+    assert heard == queue.userdata == ["traced", "untraced"]
+    assert len(runs_of(captured.spans)) == 1
+
+
+def test_a_queue_can_be_instrumented_after_its_callback_is_set(ov, captured):
+    queue, heard = ov.AsyncInferQueue(compiled(looping()), 2), []
+    queue.set_callback(lambda request, userdata: heard.append(userdata))
+    captured.telemetry.instrument(queue).start_async(turns(1), "given")
+    queue.wait_all()
+    assert (heard, captured.tree()) == (["given"], "infer m\n  loop\n    turn\n  sum")
