@@ -320,6 +320,14 @@ def test_models_that_take_each_others_addresses_keep_their_names(hook, make, cap
         assert (names(captured)[1], len(captured.spans)) == (first, 5)
 
 
+def test_a_model_that_is_loaded_again_has_the_same_jobs(hook, make, captured):
+    made = []
+    for _ in range(2):
+        captured.telemetry.instrument(make()).infer(rows())
+        made.append(oi.Job._made)
+    assert made[0] == made[1]
+
+
 def test_a_forked_child_has_jobs(hook, make):
     make("branching")
     program = """
@@ -431,4 +439,13 @@ class TestCommands:
         manifest |= {"pkg-inputs": ["0:0:0"], "pkg-outputs": ["1:0:0"]}
         manifest["model-connect"] = [{"from": "0:0:0", "to": ["1:0:0"]}]
         (package / "metadata" / "MANIFEST").write_text(json.dumps(manifest))
-        assert "crashed a trial process" in error_line("profile", package)
+        for path in (package, models.write(tmp_path / "runs.circle", models.crashing())):
+            assert "crashed a trial process" in error_line("profile", path)
+
+    def test_a_model_that_loops_on_made_up_inputs_is_loaded(self, models, tmp_path):
+        from otel_infer._runtimes.model_files import Wishes
+        from otel_infer._runtimes.onert.model_file import load
+
+        path = Path(models.write(tmp_path / "endless.circle", models.endless()))
+        (declared,) = load(Wishes(path, None, [], True)).inputs
+        assert declared[:3] == ("input0", "float32", [1])

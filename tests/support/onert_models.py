@@ -153,6 +153,17 @@ def reshaping():
     return [main, *(g.giving(g.add(RESHAPE, *g.inputs, shape=(2, 2))) for g in (branch, other))]
 
 
+def endless():
+    main = Graph([Tensor((1,))])
+    return [main.giving(main.add(WHILE, *main.inputs, subgraphs=(1, 2))), *_counting_to(np.inf)]
+
+
+def crashing():
+    """onert compiles it, and then reads a tensor that has no memory."""
+    graph = Graph([x := Tensor((1,))])
+    return [graph.giving(graph.add(ADD, x, Tensor((1,))))]
+
+
 def quantized():
     """Its input and output are uint8."""
     graph = Graph([x := Tensor((1, 8), "uint8")])

@@ -1,5 +1,6 @@
 """Turns what the hook copied from onert's graphs into jobs."""
 
+import functools
 import weakref
 from collections.abc import Sequence
 from typing import Any, Final
@@ -27,13 +28,18 @@ class SessionJobs:
         return [made.get(id) or made.setdefault(id, self._job(id, resized)) for id in ids]
 
     def _job(self, id: int, resized: bool) -> Job:
-        number, node = self._hook.describe(self.graphs, id)
-        subgraph = f"${number} subg"
-        if node is None:
-            return Job(subgraph, "onert", [Operation("Subgraph")], _UNSIZED)
-        index, kind, backend, size, quantized, inputs, outputs = node
-        name = f"{subgraph} @{index} {kind}" if number else f"@{index} {kind}"
-        if resized or size < 0:
-            return Job(name, backend, [Operation(kind, 0, quantized)], _UNSIZED)
-        shapes = {names.INPUT_SHAPES: inputs, names.OUTPUT_SHAPES: outputs}
-        return Job(name, backend, [Operation(kind, size, quantized)], shapes)
+        return _described(*self._hook.describe(self.graphs, id), resized)
+
+
+# So that a model that is loaded again has the same jobs, and takes no new room in the exporters.
+@functools.lru_cache(maxsize=16384)
+def _described(number: int, node: tuple[Any, ...] | None, resized: bool) -> Job:
+    subgraph = f"${number} subg"
+    if node is None:
+        return Job(subgraph, "onert", [Operation("Subgraph")], _UNSIZED)
+    index, kind, backend, size, quantized, inputs, outputs = node
+    name = f"{subgraph} @{index} {kind}" if number else f"@{index} {kind}"
+    if resized or size < 0:
+        return Job(name, backend, [Operation(kind, 0, quantized)], _UNSIZED)
+    shapes = {names.INPUT_SHAPES: inputs, names.OUTPUT_SHAPES: outputs}
+    return Job(name, backend, [Operation(kind, size, quantized)], shapes)

@@ -169,7 +169,8 @@ void start_thread_with_claim(void *execution) {
     start_thread(execution);
 }
 
-void execute_with_claim(void *execution) {
+// onert makes a pointer to a member of this address, and an odd one would mean a virtual function.
+[[gnu::aligned(16)]] void execute_with_claim(void *execution) {
     if (here.graphs != nullptr) return execute(execution);
     Claim claim = collect(execution);
     Moved within(place_of(claim));
