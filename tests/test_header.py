@@ -172,6 +172,14 @@ def test_a_call_that_is_seen_to_end_late_has_its_true_end_and_not_the_callers_cp
     assert "infer.run.cpu_ns" not in span.attributes
 
 
+def test_a_run_without_jobs_reaches_the_files_with_its_reason(configure, tmp_path):
+    telemetry = configure(chrome_trace=tmp_path / "trace.json")
+    with adapters.TracedModel(telemetry._host, "m", "mine").native_call(why_no_jobs="no way"):
+        pass
+    assert telemetry.flush()
+    assert '"infer.jobs.missing":"no way"' in (tmp_path / "trace.json").read_text()
+
+
 def test_an_adapter_can_name_the_jobs_itself_or_disown_them(c, model, captured):
     jobs = [oi.Job("zero"), oi.Job("one")]
     for why in (None, "they may be another's"):

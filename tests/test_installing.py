@@ -1,5 +1,6 @@
 """Installs the package elsewhere, as a user would."""
 
+import itertools
 import shutil
 import site
 import sys
@@ -59,7 +60,7 @@ def test_from_a_wheel_built_from_the_source_distribution(c_core, source, tmp_pat
     run(sys.executable, "-m", "build", "--outdir", tmp_path, source)
     (wheel,) = tmp_path.glob("*.whl")
     files = zipfile.ZipFile(wheel).namelist()
-    assert "otel_infer/py.typed" in files
+    assert {"otel_infer/py.typed", "otel_infer/include/otel_infer.h"} <= set(files)
     assert any(name.endswith("licenses/LICENSE") for name in files)
     program = install(tmp_path / "venv", f"{wheel}[onnx]", borrow_dependencies=False)
     assert_demo_runs(program, "C core", tmp_path)
@@ -80,10 +81,11 @@ def test_from_a_git_url(request, source, tmp_path, compiler):
 
 def test_the_oldest_versions_tested_are_those_allowed():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    allowed = project["dependencies"] + project["optional-dependencies"]["onnx"]
+    extras = (project["optional-dependencies"][name] for name in ("onnx", "openvino", "litert"))
+    allowed = itertools.chain(project["dependencies"], *extras)
     wanted = [
         one.replace(">=", "==")
         for one in allowed
-        if one.startswith(("opentelemetry", "onnxruntime"))
+        if one.startswith(("opentelemetry", "onnxruntime", "openvino", "ai-edge"))
     ]
     assert (ROOT / "tests" / "oldest.txt").read_text().split() == wanted

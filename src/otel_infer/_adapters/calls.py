@@ -3,7 +3,6 @@
 import contextvars
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from types import TracebackType
 from typing import Any, Final, Self
 
@@ -44,12 +43,17 @@ class TracedModel:
         self.name = checked_name(name, "a model's name")
         self.runtime = checked_name(runtime, "a runtime's name")
         self._host = host
-        self._with_jobs = RunRequest.of_adapter(self.name, self.runtime)
-        self._without_jobs = replace(self._with_jobs, has_jobs=False)
+        self._request = RunRequest.of_adapter(self.name, self.runtime)
 
     def run(self, input_shapes: FindShapes | None = None) -> Run:
         """A context manager for a call whose jobs are timed from Python."""
-        return self._new_run(self._with_jobs, input_shapes)
+        run = self._host.run(self._request)
+        try:
+            if input_shapes is not None and (shapes := input_shapes()) is not None:
+                run.shapes = checked_shapes(shapes)
+        except Exception:
+            pass_on_interruption()  # Otherwise the inputs are wrong, and the runtime will say so.
+        return run
 
     def native_call(
         self,
@@ -65,17 +69,7 @@ class TracedModel:
         """
         if not (why_no_jobs or c_table()):
             why_no_jobs = "native jobs need otel-infer's C core, on Linux"
-        request = self._without_jobs if why_no_jobs else self._with_jobs
-        return NativeCall(self._new_run(request, input_shapes), self.runtime, jobs, why_no_jobs)
-
-    def _new_run(self, request: RunRequest, input_shapes: FindShapes | None) -> Run:
-        run = self._host.run(request)
-        try:
-            if input_shapes is not None and (shapes := input_shapes()) is not None:
-                run.shapes = checked_shapes(shapes)
-        except Exception:
-            pass_on_interruption()  # Otherwise the inputs are wrong, and the runtime will say so.
-        return run
+        return NativeCall(self.run(input_shapes), self.runtime, jobs, why_no_jobs)
 
 
 class NativeCall:
