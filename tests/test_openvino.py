@@ -179,6 +179,13 @@ def test_inputs_have_one_name_however_they_are_given(ov, captured):
     assert all(job.attributes["infer.operation.size_unknown"] for job in jobs_of(captured.spans))
 
 
+def test_wrong_inputs_of_a_dynamic_model_raise_from_openvino(captured):
+    model = captured.telemetry.instrument(compiled(dense((-1, 8))))
+    with pytest.raises(RuntimeError, match="no such input"):
+        model({"no such input": ones()})
+    assert "infer.input.shapes" not in captured.span("infer m").attributes
+
+
 def test_plain_values_have_their_shapes(ov, captured):
     x = ov.opset13.parameter([-1, -1], ov.Type.f64, name="x")
     model = captured.telemetry.instrument(compiled(ov.Model([ov.opset13.relu(x)], [x], "m")))

@@ -171,6 +171,7 @@ def test_threads_that_start_a_queue_at_once_get_no_nodes(ov, captured):
                 self.starts.append(thread := threading.Thread(target=queue.start_async))
                 thread.start()
                 thread.join()
+                ov.AsyncInferQueue.wait_all(queue)  # or OpenVINO may refuse the first as busy
             return ones()
 
     for index in range(2):

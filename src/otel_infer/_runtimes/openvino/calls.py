@@ -51,15 +51,12 @@ class Call:
 
     def aim(self, handle: int, request: Any, inputs: Any) -> None:
         tracer, nodes, self._handle = self._tracer, self._tracer.nodes, handle
-
-        def shapes() -> Any:
-            return tracer.inputs.shapes(inputs, request)
-
         if nodes is None or not handle:
             self._handle, why = 0, tracer.why_no_jobs or _NO_HANDLE
-            self.native = tracer.traced.native_call(shapes, why_no_jobs=why)
+            self.native = tracer.traced.native_call(why_no_jobs=why)
         else:
-            self.native = tracer.traced.native_call(shapes, jobs=nodes.jobs)
+            self.native = tracer.traced.native_call(jobs=nodes.jobs)
+        self.native.run.shapes = tracer.inputs.shapes(inputs, request)
 
     def claim(self) -> None:
         """Even with no buffer, so that another call cannot take this inference for its own."""

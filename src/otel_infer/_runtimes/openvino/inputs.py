@@ -1,7 +1,10 @@
 """The shapes of a call's inputs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
+
+from otel_infer._model.shapes import NamedShapes, checked_shapes
+from otel_infer._util.interrupts import pass_on_interruption
 
 
 class Inputs:
@@ -14,24 +17,38 @@ class Inputs:
         for port, name in zip(ports, self._names, strict=True):
             self._by_key |= dict.fromkeys(port.get_names(), name)
         shapes = [port.get_partial_shape() for port in ports]
-        self._fixed = {
-            name: tuple(shape.to_shape())
-            for name, shape in zip(self._names, shapes, strict=True)
-            if shape.is_static
-        }
+        self._static: NamedShapes | None = None
+        if all(shape.is_static for shape in shapes):
+            lengths = (tuple(shape.to_shape()) for shape in shapes)
+            self._static = tuple(zip(self._names, lengths, strict=True))
 
-    def shapes(self, given: Any, request: Any) -> Mapping[str, Sequence[int]]:
+    def shapes(self, given: Any, request: Any) -> NamedShapes | None:
+        """None if the inputs are wrong, which is for OpenVINO to say."""
+        if self._static is not None:
+            return self._static
+        try:
+            if type(given) is dict and list(given) == self._names:  # the usual call, in few steps
+                return tuple([(name, tuple(value.shape)) for name, value in given.items()])
+        except Exception:
+            pass_on_interruption()
+        try:
+            return self._shapes_of_any(given, request)
+        except Exception:
+            pass_on_interruption()
+            return None
+
+    def _shapes_of_any(self, given: Any, request: Any) -> NamedShapes:
         """An input that is not given keeps the tensor that the request has."""
-        if len(self._fixed) == len(self._names):
-            return self._fixed
-        found: dict[str, Any] = dict(self._fixed)
+        found: dict[str, Any] = {}
         for key, value in self._pairs(given):
             name = self._by_key[key] if isinstance(key, (str, int)) else input_name(key)
             found[name] = value.shape if hasattr(value, "shape") else _shape_of_plain(value)
-        return {
-            name: found[name] if name in found else request.get_input_tensor(index).shape
-            for index, name in enumerate(self._names)
-        }
+        return checked_shapes(
+            {
+                name: found[name] if name in found else request.get_input_tensor(index).shape
+                for index, name in enumerate(self._names)
+            }
+        )
 
     def _pairs(self, given: Any) -> Any:
         if given is None:

@@ -33,7 +33,7 @@ def _prove(compiled: Any, core: Any, collector: Any) -> None:
     other = compiled.create_infer_request()
     request, handles = collector.with_requests(compiled.create_infer_request)
     if len(handles) != 1:
-        raise RuntimeError("it does not name its requests to ITT, as it does from 2026.1 on")
+        raise RuntimeError("it does not name its requests to ITT; 2026.4 and later do")
     for start in (request.infer, request.start_async):
         buffer = core.Buffer()
         claim = collector.claim(handles[0], buffer.handle())
@@ -52,7 +52,8 @@ def _prove(compiled: Any, core: Any, collector: Any) -> None:
         ]
         seen = memoryview(ids).cast("I").tolist()
         if inferences != 1 or not ended_ns or any(outcomes) or not seen or seen != expected:
-            raise RuntimeError("the collector and its profiler do not see the same nodes")
+            # From 2026.1 to 2026.3, every node goes by the name of the first that ever ran.
+            raise RuntimeError("ITT and its profiler name different nodes, as before 2026.4")
 
 
 def main(runtime_file: str, search_path: list[str], plugin: str, *natives: str) -> None:

@@ -34,7 +34,6 @@ bool is_type(std::string_view text) {
 }
 
 void keep(std::string_view text) {
-    // Before 2026.4, a node's name is given again at each execution.
     if (kept.listeners == 0 && !is_type(text)) return;
     std::lock_guard guard(kept.lock);
     Texts &types = kept.types;
