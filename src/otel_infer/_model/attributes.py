@@ -38,6 +38,7 @@ PLACED_AT_IMPORT: Final = "infer.time.placed_at_import"
 PROFILED: Final = "infer.time.profiled"
 ESTIMATED_START: Final = "infer.time.estimated_start"
 
+RUN_RULE: Final = "infer.run.rule"  # by which an importer found it, in words
 CPU_NS: Final = "infer.run.cpu_ns"
 # The rest of a run's vitals, which only a slow run shows.
 QUEUE_WAIT_NS: Final = "infer.run.queue_wait_ns"

@@ -18,6 +18,7 @@ def load_samples(
     model: str | None,
     advance: Callable[[int], None] = lambda size: None,
     unnamed: str | None = None,
+    run: str | None = None,
 ) -> Samples:
     """Skips the first `warmup` runs of each model in each file.
 
@@ -26,7 +27,7 @@ def load_samples(
     samples, warmup = Samples(), checked_count(warmup, "warmup", 2**63)
     unfinished: list[Record] = []
     for path in paths:
-        file, seen = ProfileFile(path, model, unnamed), Counter[str]()
+        file, seen = ProfileFile(path, model, unnamed, run), Counter[str]()
         for record in file.records(advance):
             seen[record.model] += not record.is_load
             if names.UNFINISHED in record.run.attributes:

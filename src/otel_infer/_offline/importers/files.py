@@ -12,13 +12,10 @@ from otel_infer._model import attributes as names
 from otel_infer._model.records import Record
 from otel_infer._offline.importers import (
     chrome,
-    onert_trace,
+    dialects,
     onnxruntime_profile,
-    other_trace,
     otlp_json,
-    own_trace,
     spans,
-    torch_trace,
 )
 from otel_infer._offline.importers.json_stream import CutOffError, JsonStream
 from otel_infer._offline.importers.source import Source
@@ -50,14 +47,20 @@ def resolve(path: Path) -> Path:
 class ProfileFile:
     """`records` raises ProfileError. Once it is done, `warnings` says what was left out."""
 
-    def __init__(self, path: Path, model: str | None = None, unnamed: str | None = None) -> None:
+    def __init__(
+        self,
+        path: Path,
+        model: str | None = None,
+        unnamed: str | None = None,
+        run: str | None = None,
+    ) -> None:
         self.path = resolve(path)
         self.warnings: list[str] = []
         self.placed_at_present = False
-        self._model = encodable(
+        name = encodable(
             model or unnamed or _NAME_ENDING.sub("", self.path.name, count=1) or "model"
         )
-        self._model_was_given = bool(model)
+        self._asked = dialects.Asked(name, bool(model), run)
         self._chrome = chrome.ChromeReader()
         self._otlp = otlp_json.OtlpReader()
         self._onnxruntime: onnxruntime_profile.OnnxRuntimeReader | None = None
@@ -151,7 +154,7 @@ class ProfileFile:
                     self._chrome.add(event)
 
     def _read_onnxruntime(self, stream: JsonStream) -> None:
-        self._onnxruntime = onnxruntime_profile.OnnxRuntimeReader(self._model)
+        self._onnxruntime = onnxruntime_profile.OnnxRuntimeReader(self._asked.model)
         with self._malformed(lambda: f"up to event {stream.elements}"):
             for batch in stream.batches(profile.decode):
                 self._onnxruntime.add(batch)
@@ -159,20 +162,7 @@ class ProfileFile:
     def _trees(self) -> list[Tree]:
         if self._otlp.spans:
             return spans.to_trees(self._otlp.spans)
-        slices = self._chrome.slices()
-        for what, count in self._chrome.skipped.items():
-            self._source.warn(f"left out {what}: {count}")
-        if not slices:
-            return []
-        if (about := self._chrome.about("otel_infer")) is not None:
-            return own_trace.to_trees(self._chrome, slices, about)
-        if torch_trace.recognises(slices):
-            return torch_trace.to_trees(slices, self._model)
-        if onert_trace.recognises(slices):
-            return onert_trace.to_trees(slices, self._model, self._source.warn)
-        return other_trace.to_trees(
-            slices, self._model, self._model_was_given, self._source.cut_off
-        )
+        return dialects.to_trees(self._chrome, self._asked, self._source)
 
     def _written_last(self, trees: list[Tree]) -> Tree:
         """Runs with ids are written as they end, so it need not be the last to have begun."""
