@@ -1,15 +1,20 @@
 """Time spent in a span but in none of its children."""
 
-from otel_infer._model.records import Record
+from collections.abc import Iterable
+
+from otel_infer._model.records import NO_PARENT, Record
 
 
-def self_times(record: Record) -> list[int]:
+def self_times(record: Record, launched: Iterable[int] = ()) -> list[int]:
     """Each entry's, with the run's last. Children that overlap count once.
 
-    So does only the part of a child that lies within its parent: an imported GPU kernel can run
-    after the operator that launched it.
+    So does only the part of a child that lies within its parent. The `launched` entries ran on a
+    device while their parents went on, so they take time only from the run.
     """
     entries = list(record.unpacked())
+    for index in launched:
+        start, end, _, thread = entries[index]
+        entries[index] = start, end, NO_PARENT, thread
     # The run is last, which is where NO_PARENT points.
     covered_until = [*(entry[0] for entry in entries), record.start_ns]
     ends = [*(entry[1] for entry in entries), record.end_ns]

@@ -2,8 +2,10 @@
 
 import heapq
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from statistics import fmean, median_low
+from types import MappingProxyType
 from typing import Final, NamedTuple
 
 from otel_infer._offline.analysis.report import BaselineSource
@@ -27,6 +29,7 @@ class Baseline(NamedTuple):
     jobs: Mapping[str, float]
     runs: int = 0  # how many were averaged
     may_be_slow: bool = False  # Nothing shows that `Detail` kept any but slow runs.
+    device_times: Mapping[str, float] = MappingProxyType({})  # by the job that launched the work
 
 
 class _Peers:
@@ -114,9 +117,12 @@ class Baselines:
 
     def _average(self, runs: Sequence[int], may_be_slow: bool) -> Baseline:
         totals: dict[str, int] = {}
+        launched = Counter[str]()
         for run in runs:
+            launched.update(self.log.device_times(run))
             for job, time in self.log.self_times(run).items():
                 totals[job] = totals.get(job, 0) + time
         jobs = {job: total / len(runs) for job, total in totals.items()}
         duration_ns = fmean(self.log.durations[run] for run in runs)
-        return Baseline("runs", duration_ns, jobs, len(runs), may_be_slow)
+        device_times = {job: total / len(runs) for job, total in launched.items()}
+        return Baseline("runs", duration_ns, jobs, len(runs), may_be_slow, device_times)

@@ -1,16 +1,28 @@
 """Where a model's time went."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from itertools import chain
 from typing import Final
 
 from otel_infer._model.records import NO_PARENT
 from otel_infer._offline.analysis import slow_runs
 from otel_infer._offline.analysis.baseline import Baselines
-from otel_infer._offline.analysis.report import EventRow, Frame, ModelReport, Report, Row
+from otel_infer._offline.analysis.device import ON_DEVICE, JobKey, Launched
+from otel_infer._offline.analysis.layers import totals_report
+from otel_infer._offline.analysis.report import (
+    DeviceTime,
+    EventRow,
+    Frame,
+    ModelReport,
+    Report,
+    Row,
+)
 from otel_infer._offline.analysis.runs import UNACCOUNTED, RunLog
-from otel_infer._offline.analysis.samples import Columns, JobKey, ModelSamples, Samples
+from otel_infer._offline.analysis.samples import Columns, ModelSamples, Samples
 from otel_infer._offline.analysis.timeline import make_timeline
+from otel_infer._util.text import encodable
 
 _MOST_SHAPES: Final = 100
 _DEEPEST_FRAME: Final = 40
@@ -35,8 +47,32 @@ def _row(
     return Row(key.name, count, total, self_ns, mean, p50, p95, p99, share, failures, *key[1:])
 
 
-def _named(name: str) -> JobKey:
-    return JobKey(name, "", "")
+def _named(name: str, on_device: bool = False) -> JobKey:
+    return JobKey(name, "", "", on_device)
+
+
+def _ranked(rows: Iterable[Row], busy_ns: Mapping[JobKey, int], whole: int) -> list[Row]:
+    """Gives a device's rows the shares in which what overlaps counts once."""
+
+    def shared(row: Row) -> Row:
+        if not row.on_device:
+            return row
+        busy = busy_ns.get(JobKey(row.name, row.operation_type, row.backend, True), 0)
+        return replace(row, share=min(busy, row.self_ns) / (whole or 1))
+
+    return sorted(
+        map(shared, rows), key=lambda r: (-r.share, -r.self_ns, r.name, r.operation_type, r.backend)
+    )
+
+
+def _device_time(model: ModelSamples, whole: int) -> DeviceTime:
+    def launcher(one: Launched) -> JobKey:
+        return JobKey(one.launcher.name, one.launcher.operation_type, one.job.backend, True)
+
+    work = model.device
+    rows = (_row(key, times, None, whole) for key, times in work.durations(launcher).items())
+    (busy_ns,) = work.busy_ns(lambda one: _named("")).values()
+    return DeviceTime(busy_ns, busy_ns / (whole or 1), _ranked(rows, work.busy_ns(launcher), whole))
 
 
 def _by_input_shape(log: RunLog, whole: int) -> list[Row]:
@@ -54,17 +90,25 @@ def _by_input_shape(log: RunLog, whole: int) -> list[Row]:
     return [_row(_named(shape or "(unknown)"), times, None, whole) for shape, times in shapes]
 
 
+def _child(frame: Frame, name: str, on_device: bool) -> Frame:
+    key = name
+    while (found := frame.children.get(key)) and found.on_device != on_device:
+        key += ON_DEVICE if on_device else " (host)"
+    return found or frame.children.setdefault(key, Frame(name, on_device=on_device))
+
+
 def _flame(name: str, model: ModelSamples, whole: int) -> Frame:
     root, keys = Frame(name, whole), model.keys
     for (numbers, parents), rows in model.layouts.items():
         placed: dict[int, tuple[Frame, int]] = {NO_PARENT: (root, 0)}
         for position, (number, parent) in enumerate(zip(numbers, parents, strict=True)):
             frame, depth = placed[parent]
-            total, job = sum(rows.durations[position :: len(numbers)]), keys[number].name
+            total = sum(rows.durations[position :: len(numbers)])
+            job, _, _, on_device = keys[number]
             # ONNX Runtime's nodes do not nest, but their names are paths.
-            steps = job.strip("/").split("/") if job.startswith("/") else [job]
+            steps = job.strip("/").split("/") if job.startswith("/") and not on_device else [job]
             for step in steps[: max(0, _DEEPEST_FRAME - depth)]:
-                frame = frame.children.get(step) or frame.children.setdefault(step, Frame(step))
+                frame = _child(frame, step, on_device)
                 frame.total_ns += total
             placed[position] = frame, depth + len(steps)
     return root
@@ -88,9 +132,7 @@ def _model_report(name: str, model: ModelSamples, models: int, charted: bool) ->
             )
             for group, keys in groups.items()
         ]
-        return sorted(
-            made, key=lambda row: (-row.self_ns, row.name, row.operation_type, row.backend)
-        )
+        return _ranked(made, model.device.busy_ns(lambda one: group_of(one.job)), whole)
 
     def row(label: str, times: Sequence[int], of: int, failures: int = 0) -> Row | None:
         return _row(_named(label), times, None, of, failures) if times else None
@@ -107,8 +149,8 @@ def _model_report(name: str, model: ModelSamples, models: int, charted: bool) ->
         loads=row(name, model.loads, sum(model.loads)),
         unaccounted=row(UNACCOUNTED, list(model.unaccounted.values()), whole),
         failures=dict(model.failures.most_common()),
-        backends=rows(lambda key: _named(key.backend)),
-        operation_types=rows(lambda key: _named(key.operation_type)),
+        backends=rows(lambda key: _named(key.backend, key.on_device)),
+        operation_types=rows(lambda key: _named(key.operation_type, key.on_device)),
         jobs=rows(lambda key: key),
         events=[
             EventRow(
@@ -120,6 +162,8 @@ def _model_report(name: str, model: ModelSamples, models: int, charted: bool) ->
         run_durations_ns=model.durations.tolist(),
         flame=_flame(name, model, whole),
         timeline=make_timeline(baselines, outliers, models) if charted else None,
+        run_rules=dict(Counter(filter(None, model.log.rules)).most_common()),
+        device=_device_time(model, whole) if model.device else None,
     )
 
 
@@ -127,4 +171,9 @@ def make_report(samples: Samples, charted: bool = True) -> Report:
     """Only HTML shows the chart, which takes time to prepare."""
     models = sorted(samples.models.items(), key=lambda item: (-sum(item[1].durations), item[0]))
     reports = [_model_report(name, model, len(models), charted) for name, model in models]
+    # Totals cannot be pooled, and benchmark_app gives all its reports the same name.
+    named = Counter([*samples.models, *(totals.model for totals in samples.totals.values())])
+    for path, totals in samples.totals.items():
+        name = totals.model if named[totals.model] == 1 else f"{totals.model} ({path})"
+        reports.append(totals_report(encodable(name), totals))
     return Report(reports, samples.warnings)

@@ -1,11 +1,19 @@
 """What became slower or faster between two sets of runs."""
 
 import itertools
-from dataclasses import dataclass
+from collections.abc import Container
+from dataclasses import dataclass, field
 from typing import Final, Literal
 
 from otel_infer._offline.analysis.runs import UNACCOUNTED
-from otel_infer._offline.analysis.samples import ModelSamples, Samples
+from otel_infer._offline.analysis.samples import Samples
+from otel_infer._offline.analysis.sides import (
+    Series,
+    Side,
+    side_of_runs,
+    side_of_totals,
+    unlike_inputs,
+)
 from otel_infer._offline.analysis.significance import (
     can_tell,
     holm,
@@ -16,10 +24,11 @@ from otel_infer._offline.analysis.significance import (
 from otel_infer._util.errors import ProfileError
 
 WHOLE_RUN: Final = "(the run)"
+ALL_JOBS: Final = "(all jobs)"
 _LEVEL: Final = 0.01
 _SMALLEST_CHANGE: Final = 0.03  # Many runs make any drift significant.
 _LARGE_JOB: Final = 0.02
-Verdict = Literal["slower", "faster", "new", "gone", "same", "too few runs"]
+Verdict = Literal["slower", "faster", "new", "gone", "same", "too few runs", "untested"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,13 +46,20 @@ class Change:
 
 @dataclass(frozen=True, slots=True)
 class ModelComparison:
-    """`jobs` are in order of their effect on the run."""
+    """Changes are in order of their effect on the run. Only it and `jobs` can be over the limit.
+
+    A side that has only totals names its tool, and `run` is then the time in all jobs.
+    """
 
     name: str
     runs_before: int
     runs_after: int
     run: Change
     jobs: list[Change]
+    operation_types: list[Change] = field(default_factory=list)
+    kinds_of_work: list[Change] = field(default_factory=list)
+    totals_before: str = ""
+    totals_after: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,24 +69,7 @@ class Comparison:
     regressed: bool
 
 
-_Series = dict[str, list[int]]
-
-
-def _time_in_each_run(model: ModelSamples) -> _Series:
-    """By name alone, so that a job that moved to another backend is still the same job."""
-    totals: dict[str, dict[int, int]] = {}
-    for key, columns in model.by_job().items():
-        of_job = totals.get(key.name) or totals.setdefault(
-            key.name, dict.fromkeys(model.unaccounted, 0)
-        )
-        for run, time in zip(columns.runs, columns.self_times, strict=True):
-            of_job[run] += time
-    if totals:
-        totals[UNACCOUNTED] = model.unaccounted
-    return {name: list(times.values()) for name, times in totals.items()}
-
-
-def _over_limit(before: _Series, after: _Series, gated: list[str], limit: float | None) -> set[str]:
+def _over_limit(before: Series, after: Series, gated: list[str], limit: float | None) -> set[str]:
     """Tests whether it is slower than before times the limit: stricter than slower at all."""
     if limit is None:
         return set()
@@ -86,58 +85,107 @@ def _over_limit(before: _Series, after: _Series, gated: list[str], limit: float 
     return {name for name, p in zip(gated, holm(p_values), strict=True) if p <= _LEVEL}
 
 
-def _compare(
-    name: str, old: ModelSamples, new: ModelSamples, limit: float | None, warnings: list[str]
-) -> ModelComparison:
-    before, after = _time_in_each_run(old), _time_in_each_run(new)
+class _Test:
+    """Compares one table's series, with Holm's correction among them."""
+
+    def __init__(self, before: Series, after: Series, testable: bool) -> None:
+        self._before, self._after = before, after
+        self.typical = [
+            {name: trimmed_mean(times) for name, times in side.items()} for side in (before, after)
+        ]
+        self.shared = [name for name in before if name in after]
+        tested = self.shared if testable else []
+        two_sided = [
+            2 * min(p_greater(before[n], after[n]), p_greater(after[n], before[n])) for n in tested
+        ]
+        self._p_values = dict(zip(tested, holm(two_sided), strict=True))
+        self._sizes = {name: (len(before[name]), len(after[name])) for name in tested}
+        self.too_few = {
+            size for size in set(self._sizes.values()) if not can_tell(*size, len(tested), _LEVEL)
+        }
+
+    def change(self, name: str, over_limit: bool = False) -> Change:
+        old_ns, new_ns = (side.get(name, 0) for side in self.typical)
+        p_value = self._p_values.get(name)
+        verdict: Verdict = "slower" if new_ns > old_ns else "faster"
+        if name not in self._before or name not in self._after:
+            verdict = "new" if name in self._after else "gone"
+        elif p_value is None:
+            verdict = "untested"
+        elif over_limit:
+            verdict = "slower"
+        elif self._sizes[name] in self.too_few:
+            verdict = "too few runs"
+        elif p_value > _LEVEL or abs(new_ns - old_ns) <= _SMALLEST_CHANGE * old_ns:
+            verdict = "same"
+        return Change(name, verdict, old_ns, new_ns, new_ns - old_ns, p_value, over_limit)
+
+    def changes(self, over_limit: Container[str] = ()) -> list[Change]:
+        found = [self.change(name, name in over_limit) for name in self._before | self._after]
+        return sorted(found, key=lambda one: (-abs(one.effect_ns), one.name))
+
+
+def _comparable(before: Series, after: Series) -> tuple[Series, Series]:
+    """Without jobs on one side, none is known to be new or gone. Nor is the time in no job."""
     if not before or not after:
-        before, after = {}, {}  # Without jobs on one side, none is known to be new or gone.
-    before[WHOLE_RUN], after[WHOLE_RUN] = old.durations.tolist(), new.durations.tolist()
-    typical = [
-        {job: trimmed_mean(times) for job, times in side.items()} for side in (before, after)
-    ]
-    shared = [job for job in before if job in after]
-    two_sided = [
-        2 * min(p_greater(before[j], after[j]), p_greater(after[j], before[j])) for j in shared
-    ]
-    p_values = dict(zip(shared, holm(two_sided), strict=True))
-    large = [j for j in shared if any(side[j] >= _LARGE_JOB * side[WHOLE_RUN] for side in typical)]
+        return {}, {}
+    left_out = {UNACCOUNTED} - (before.keys() & after.keys())
+    old, new = ({n: t for n, t in side.items() if n not in left_out} for side in (before, after))
+    return old, new
+
+
+def _compare(
+    name: str, old: Side, new: Side, limit: float | None, warnings: list[str]
+) -> ModelComparison:
+    tool = old.tool or new.tool
+    before, after = _comparable(old.jobs, new.jobs)
+    if not tool:
+        whole = WHOLE_RUN
+        before[whole], after[whole] = old.durations, new.durations
+    elif limit is not None:
+        raise ProfileError(f"--fail-over needs runs to test, and {tool} writes only totals")
+    elif not before:
+        raise ProfileError(f"{name}: its runs have no jobs to compare with {tool}'s layers")
+    else:
+        whole = ALL_JOBS
+        before[whole], after[whole] = old.in_jobs, new.in_jobs
+        warnings.append(f"{name}: {tool} writes only totals, so no change can be told from noise")
+    test = _Test(before, after, not tool)
+    large = [j for j in test.shared if any(s[j] >= _LARGE_JOB * s[whole] for s in test.typical)]
     over_limit = _over_limit(before, after, [job for job in large if job != UNACCOUNTED], limit)
-    sizes = {job: (len(before[job]), len(after[job])) for job in shared}
-    enough = {size: can_tell(*size, len(shared), _LEVEL) for size in set(sizes.values())}
-    if not all(enough.values()):
-        needed = next(n for n in itertools.count(2) if can_tell(n, n, len(shared), _LEVEL))
-        few, other = min(size for size, is_enough in enough.items() if not is_enough)
+    if test.too_few:
+        needed = next(n for n in itertools.count(2) if can_tell(n, n, len(test.shared), _LEVEL))
+        few, other = min(test.too_few)
         warnings.append(
             f"{name}: too few runs to judge ({few} and {other}); it takes {needed} of each"
         )
+    if new.failures * old.runs > old.failures * new.runs:
+        warnings.append(f"{name}: more runs fail, {old.failures} before and {new.failures} after")
+    warnings += [f"{name}: {warning}" for warning in unlike_inputs(old, new)]
+    if old.rules and new.rules and old.rules != new.rules:
+        rules = [" or ".join(side.rules) for side in (old, new)]
+        warnings.append(f"{name}: a run is {rules[0]} before, but {rules[1]} after")
 
-    failed = [side.failures.total() for side in (old, new)]
-    if failed[1] * len(old.durations) > failed[0] * len(new.durations):
-        warnings.append(f"{name}: more runs fail, {failed[0]} before and {failed[1]} after")
+    return ModelComparison(
+        name,
+        old.runs,
+        new.runs,
+        test.change(whole, whole in over_limit),
+        [job for job in test.changes(over_limit) if job.name != whole],
+        _Test(*_comparable(old.types, new.types), not tool).changes(),
+        _Test(*_comparable(old.kinds, new.kinds), not tool).changes(),
+        old.tool,
+        new.tool,
+    )
 
-    def change(job: str) -> Change:
-        old_ns, new_ns = (side.get(job, 0) for side in typical)
-        verdict: Verdict = "slower" if new_ns > old_ns else "faster"
-        if job not in p_values:
-            verdict = "new" if job in after else "gone"
-        elif job in over_limit:
-            verdict = "slower"
-        elif not enough[sizes[job]]:
-            verdict = "too few runs"
-        elif p_values[job] > _LEVEL or abs(new_ns - old_ns) <= _SMALLEST_CHANGE * old_ns:
-            verdict = "same"
-        return Change(
-            job, verdict, old_ns, new_ns, new_ns - old_ns, p_values.get(job), job in over_limit
-        )
 
-    jobs = [change(job) for job in before | after if job != WHOLE_RUN]
-    jobs.sort(key=lambda one: (-abs(one.effect_ns), one.name))
-    return ModelComparison(name, len(old.durations), len(new.durations), change(WHOLE_RUN), jobs)
+def _sides(samples: Samples) -> dict[str, Side]:
+    found = {name: side_of_runs(model) for name, model in samples.models.items() if model.durations}
+    return found | {totals.model: side_of_totals(totals) for totals in samples.totals.values()}
 
 
 def make_comparison(before: Samples, after: Samples, limit: float | None) -> Comparison:
-    old, new = ({n: m for n, m in side.models.items() if m.durations} for side in (before, after))
+    old, new = _sides(before), _sides(after)
     if len(old) == len(new) == 1 and not before.models.keys() & after.models.keys():
         old = dict(zip(new, old.values(), strict=True))  # Often named after their files.
     if not old.keys() & new.keys():

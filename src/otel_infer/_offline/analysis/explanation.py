@@ -7,7 +7,7 @@ from otel_infer._model import attributes as names
 from otel_infer._offline.analysis import caveats
 from otel_infer._offline.analysis.baseline import Baselines
 from otel_infer._offline.analysis.gap import Gap, whole_of
-from otel_infer._offline.analysis.report import Explanation, JobExcess
+from otel_infer._offline.analysis.report import DeviceExcess, Explanation, JobExcess
 from otel_infer._offline.analysis.runs import UNKNOWN, RunLog
 
 
@@ -29,7 +29,17 @@ def explain_run(baselines: Baselines, run: int, top: int | None = None) -> Expla
             held.total() if held else 0,
             ", ".join(held or ()),
             share(gap.blamed.get(name, 0)),
+            name in gap.on_device,
         )
+
+    def launcher(name: str, device_ns: int) -> DeviceExcess:
+        if baseline.source != "runs":
+            return DeviceExcess(name, device_ns, None, None)
+        typical_ns = baseline.device_times.get(name, 0)
+        return DeviceExcess(name, device_ns, typical_ns, device_ns - typical_ns)
+
+    launchers = [launcher(*item) for item in log.device_times(run).most_common()]
+    launchers.sort(key=lambda one: -max(0, one.extra_ns or 0))
 
     # First those that grew most, pauses included, and then those with no baseline, by size.
     grown = gap.extras | {
@@ -49,6 +59,8 @@ def explain_run(baselines: Baselines, run: int, top: int | None = None) -> Expla
         jobs_left_out=len(gap.times) - len(shown),
         shares_by_cause={cause: part for cause, ns in gap.explained.items() if (part := share(ns))},
         notes=list(_notes(log, run, gap)),
+        device_by_operator=launchers[:top],
+        run_rule=log.rules[run],
     )
 
 
@@ -66,6 +78,8 @@ def _notes(log: RunLog, run: int, gap: Gap) -> Iterator[str]:
         yield f"The run's vitals were not measured, so {caveats.CANNOT_TELL}."
     elif info.cause in ("", UNKNOWN) and gap.blamed and not gap.is_noise:
         yield f"Without a known cause, {caveats.CANNOT_TELL}."
+    if gap.host_is_spared and not gap.is_noise:
+        yield caveats.DEVICE_FIRST
     if baseline.may_be_slow and not info.cause:
         yield caveats.MAY_BE_SLOW
     if log.kinds[run].profiled:

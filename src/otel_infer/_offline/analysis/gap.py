@@ -34,6 +34,7 @@ class Gap:
         self.duration_ns = log.durations[run]
         self.baseline = baseline = baselines.of(run)
         self.times = log.self_times(run)
+        self.on_device = log.on_device(run)
         self.paused: dict[str, Counter[str]] = {}  # by job, and then by cause
         for job, cause, duration_ns in log.pauses.get(run, ()):
             held = self.paused.setdefault(job, Counter())
@@ -46,7 +47,7 @@ class Gap:
             self.extras[job] -= self.paused[job].total()
 
         self.gap_ns = 0.0
-        self.is_noise = False
+        self.is_noise = self.host_is_spared = False
         self.blamed: dict[str, float] = {}
         self.explained: dict[str, float] = {}
         if baseline.duration_ns is not None:
@@ -56,6 +57,16 @@ class Gap:
             )
             if self.times:
                 self._split(verdict)
+                self._spare_the_waiting_host()
+
+    def _spare_the_waiting_host(self) -> None:
+        """A slow kernel also lengthens the host job that waits for it, which is not to blame."""
+        grown = {job: time for job, time in self.blamed.items() if time > 0}
+        device_ns = sum(grown.pop(job, 0) for job in self.on_device)
+        left_ns = max(0, self.gap_ns - sum(self.explained.values()) - device_ns)
+        if device_ns and (host_ns := sum(grown.values())) > left_ns:
+            self.host_is_spared = True
+            self.blamed = self.blamed | {job: ns * left_ns / host_ns for job, ns in grown.items()}
 
     def _split(self, verdict: RunInfo | None) -> None:
         located = sum(self.paused.values(), Counter[str]())

@@ -1,7 +1,7 @@
 """From files to samples."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from otel_infer._model import attributes as names
@@ -9,6 +9,7 @@ from otel_infer._model.jobs import checked_count
 from otel_infer._model.records import Record
 from otel_infer._offline.analysis.samples import Samples
 from otel_infer._offline.importers.files import ProfileFile
+from otel_infer._offline.importers.totals import OnlyTotalsError
 from otel_infer._util.errors import ProfileError
 
 
@@ -26,9 +27,22 @@ def load_samples(
     """
     samples, warmup = Samples(), checked_count(warmup, "warmup", 2**63)
     unfinished: list[Record] = []
+
+    def records(file: ProfileFile) -> Iterator[Record]:
+        try:
+            yield from file.records(advance)
+        except OnlyTotalsError as found:
+            if run is not None:
+                raise ProfileError(
+                    f"{file.path}: --run finds nothing in per-layer totals"
+                ) from None
+            if warmup:
+                file.warnings.append(f"{file.path}: per-layer totals have no warm-up runs to skip")
+            samples.totals[file.path] = found.totals
+
     for path in paths:
         file, seen = ProfileFile(path, model, unnamed, run), Counter[str]()
-        for record in file.records(advance):
+        for record in records(file):
             seen[record.model] += not record.is_load
             if names.UNFINISHED in record.run.attributes:
                 unfinished.append(record)
@@ -40,7 +54,7 @@ def load_samples(
     if not any(one.durations for one in samples.models.values()):
         for record in unfinished:
             samples.add(record)
-    if not any(one.durations or one.failures for one in samples.models.values()):
+    if not (samples.totals or any(m.durations or m.failures for m in samples.models.values())):
         cause = f"no run is left after {samples.skipped} warm-ups" if samples.skipped else "no runs"
         raise ProfileError(f"{', '.join(map(str, paths))}: {cause}")
     return samples

@@ -11,6 +11,7 @@ from otel_infer._offline.analysis.explanation import explain_run
 from otel_infer._offline.analysis.report import Explanation
 from otel_infer._offline.analysis.runs import FIRST_RUN, RunLog
 from otel_infer._offline.analysis.samples import Samples
+from otel_infer._offline.importers.totals import OnlyTotalsError
 from otel_infer._util.errors import ProfileError
 
 _TRACEPARENT: Final = re.compile(
@@ -99,6 +100,8 @@ def _slowest(runs: Sequence[_Run], where: str) -> tuple[_Run, str]:
 def make_explanation(samples: Samples, wanted: Wanted) -> Explanation:
     logs = [model.log for model in samples.models.values()]
     runs = [_Run(log, number) for log in logs for number in range(len(log))]
+    for path, totals in samples.totals.items():
+        raise OnlyTotalsError(totals, path)
     if not runs:
         raise ProfileError("these files hold only loads, and no run")
     advice = " in these files; a trace file holds only the runs that Detail picked"

@@ -9,7 +9,10 @@ BaselineSource = Literal["runs", "verdict", "none"]
 
 @dataclass(frozen=True, slots=True)
 class Row:
-    """`share` is self time over the time of the runs that have jobs."""
+    """`share` is self time over the time of the runs that have jobs.
+
+    On a device, the row's jobs may overlap, and that time counts once in its share.
+    """
 
     name: str
     count: int
@@ -23,6 +26,42 @@ class Row:
     failures: int = 0
     operation_type: str = ""
     backend: str = ""
+    on_device: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceTime:
+    """`busy_ns` is how long any device job was running. Rows are named after host jobs."""
+
+    busy_ns: int
+    share: float
+    by_operator: list[Row]
+
+
+@dataclass(frozen=True, slots=True)
+class LayerRow:
+    """`count` layers, with their time in one inference and its share of all the layers'."""
+
+    name: str
+    count: int
+    mean_ns: float
+    share: float
+    operation_type: str = ""
+    implementation: str = ""
+    total_ns: float | None = None
+    median_ns: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Totals:
+    """All that a file without runs tells. `mean_ns` is the sum of its layers'."""
+
+    tool: str
+    iterations: int | None
+    mean_ns: float
+    layers: list[LayerRow]
+    operation_types: list[LayerRow]
+    notes: list[str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +76,7 @@ class Cause:
     median_ns: float
     share_of_gap: float
     cause: str = ""
+    on_device: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,6 +132,17 @@ class JobExcess:
     pause_ns: int
     pause_cause: str
     share_of_gap: float
+    on_device: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceExcess:
+    """The time of all the device jobs that one host job launched in a run."""
+
+    name: str
+    device_ns: int
+    typical_ns: float | None
+    extra_ns: float | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,6 +160,8 @@ class Explanation:
     picked: str = ""  # the rule that chose this run
     other_runs: list[RunInfo] = field(default_factory=list)  # in its trace
     warnings: list[str] = field(default_factory=list)
+    device_by_operator: list[DeviceExcess] = field(default_factory=list)
+    run_rule: str = ""  # by which an importer found the run
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,11 +189,12 @@ class Frame:
     name: str
     total_ns: int = 0
     children: dict[str, "Frame"] = field(default_factory=dict)
+    on_device: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class ModelReport:
-    """Rows are in order of their share. `runs` is None if no run succeeded."""
+    """Rows are in order of their share. `runs` is None if no run succeeded, or with `totals`."""
 
     name: str
     # Keywords, so that they come first in JSON without moving the positional fields.
@@ -159,6 +213,9 @@ class ModelReport:
     run_durations_ns: list[int]
     flame: Frame
     timeline: Timeline | None = field(default=None, repr=False)  # for HTML only
+    run_rules: dict[str, int] = field(default_factory=dict)  # how many runs each found
+    device: DeviceTime | None = None
+    totals: Totals | None = None
 
 
 @dataclass(frozen=True, slots=True)

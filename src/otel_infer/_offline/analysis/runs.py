@@ -1,12 +1,15 @@
 """Keeps what is known of each single run of a model, failed ones included."""
 
+import sys
 from array import array
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Final, NamedTuple
 
 from otel_infer._model import attributes as names
 from otel_infer._model.records import Record
+from otel_infer._offline.analysis.device import Launches
 from otel_infer._offline.analysis.report import RunInfo
 from otel_infer._offline.importers.verdicts import VITALS
 
@@ -30,6 +33,7 @@ class JobTimes(NamedTuple):
     self_times: Sequence[int]
     offset: int
     unaccounted_ns: int
+    launches: Launches | None = None
 
 
 class Pause(NamedTuple):
@@ -58,6 +62,7 @@ class RunLog:
         self.trace_ids: list[int] = []  # 0 if the file had none
         self.span_ids = array("Q")
         self.kinds: list[Kind] = []
+        self.rules: list[str] = []  # by which an importer found each
         self.jobs: dict[int, JobTimes] = {}
         self.errors: dict[int, str] = {}
         self.lacking_jobs: set[int] = set()
@@ -79,6 +84,7 @@ class RunLog:
         self.span_ids.append(record.span_context.span_id * record.has_own_ids)
         kind = Kind(_text(attributes, names.INPUT_SHAPES), names.PROFILED in attributes)
         self.kinds.append(self._kinds.setdefault(kind, kind))
+        self.rules.append(sys.intern(_text(attributes, names.RUN_RULE)))
         cpu_ns = _number(attributes, names.CPU_NS)
         self._cpu_times.append(-1 if cpu_ns is None else cpu_ns)
         self.without_vitals += cpu_ns is None
@@ -131,6 +137,21 @@ class RunLog:
 
     def cause(self, run: int) -> str:
         return self.slow[run].cause if run in self.slow else ""
+
+    def on_device(self, run: int) -> set[str]:
+        """The names of the run's device jobs."""
+        jobs = self.jobs.get(run)
+        return (
+            {jobs.names[at] for at in jobs.launches.launchers} if jobs and jobs.launches else set()
+        )
+
+    def device_times(self, run: int) -> Counter[str]:
+        """By the name of the job that launched the work."""
+        totals = Counter[str]()
+        if (jobs := self.jobs.get(run)) and jobs.launches:
+            for position, launcher in jobs.launches.launchers.items():
+                totals[launcher.name] += jobs.self_times[jobs.offset + position]
+        return totals
 
     def self_times(self, run: int) -> dict[str, int]:
         """By the job's name, with the time in no job. It is empty for a run without jobs."""

@@ -3,24 +3,28 @@
 import re
 from array import array
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import le, sub
-from typing import Final, NamedTuple
+from pathlib import Path
+from typing import Final
 
 from otel_infer._model import attributes as names
 from otel_infer._model.jobs import Job
 from otel_infer._model.records import NO_PARENT, Record
 from otel_infer._model.self_time import self_times
+from otel_infer._offline.analysis.device import (
+    DeviceWork,
+    JobKey,
+    Launches,
+    key_of,
+    keys_of,
+    labels,
+)
 from otel_infer._offline.analysis.runs import JobTimes, RunLog
+from otel_infer._offline.importers.totals import LayerTotals
 
 _EVENT: Final = re.compile(rf"{re.escape(names.EVENT_PREFIX)}(.+)\.(count|duration_ns|value)", re.S)
-
-
-class JobKey(NamedTuple):
-    name: str
-    operation_type: str
-    backend: str
 
 
 def integers() -> "array[int]":
@@ -35,6 +39,7 @@ class Columns:
     self_times: "array[int]" = field(default_factory=integers)
     runs: "array[int]" = field(default_factory=integers)
     names: tuple[str, ...] = ()  # of a layout's jobs
+    launches: Launches | None = None  # of a layout that has device jobs
 
 
 # The jobs of a run, and their parents. Most runs of a model have the same, and so their times
@@ -46,11 +51,19 @@ class _Numbers(dict[Job, int]):
     def __init__(self) -> None:
         super().__init__()
         self.of_key: dict[JobKey, int] = {}
+        self.shapes: dict[JobKey, set[str]] = {}
+        self.any_on_device = False
 
     def __missing__(self, job: Job) -> int:
-        key = JobKey(job.name, job.operation_type, job.backend)
-        number = self[job] = self.of_key.setdefault(key, len(self.of_key))
+        key = key_of(job)
+        self.any_on_device |= key.on_device
+        if shapes := job.attributes.get(names.INPUT_SHAPES):
+            self.shapes.setdefault(key._replace(backend=""), set()).add(str(shapes))
+        number = self[job] = self.number(key)
         return number
+
+    def number(self, key: JobKey) -> int:
+        return self.of_key.setdefault(key, len(self.of_key))
 
 
 class ModelSamples:
@@ -66,7 +79,9 @@ class ModelSamples:
         self.failures: Counter[str] = Counter()
         self.job_failures: Counter[JobKey] = Counter()
         self.events: dict[str, dict[str, float]] = {}
+        self.device = DeviceWork()
         self._numbers = _Numbers()
+        self.job_shapes = self._numbers.shapes
 
     @property
     def keys(self) -> list[JobKey]:
@@ -75,8 +90,7 @@ class ModelSamples:
     def add(self, record: Record) -> None:
         for index, own in record.annotations.items():
             if own.failed:
-                job = record.jobs[index]
-                self.job_failures[JobKey(job.name, job.operation_type, job.backend)] += 1
+                self.job_failures[key_of(record.jobs[index], own.attributes)] += 1
         if record.run.failed:
             kind = str(record.run.attributes.get(names.ERROR_TYPE, "error"))
             self.failures[f"{kind} (load)" if record.is_load else kind] += 1
@@ -98,17 +112,24 @@ class ModelSamples:
         words = memoryview(record.entries).cast("q")
         starts, ends = words[0::3].tolist(), words[1::3].tolist()
         parents = tuple(memoryview(record.entries).cast("i")[4::6].tolist())
+        numbers, keys = tuple(map(self._numbers.__getitem__, record.jobs)), None
+        if self._numbers.any_on_device:
+            keys = keys_of(record)
+            numbers = tuple(map(self._numbers.number, keys))
+        if (rows := self.layouts.get((numbers, parents))) is None:
+            rows = self.layouts[numbers, parents] = _layout(record, keys, parents)
         own_times = durations = list(map(sub, ends, starts))
-        if max(parents) == NO_PARENT and all(
+        if keys and rows.launches:
+            self.device.add(run, record, keys, rows.launches)
+            *own_times, self.unaccounted[run] = self_times(record, rows.launches.outermost)
+        elif max(parents) == NO_PARENT and all(
             map(le, [record.start_ns, *ends], [*starts, record.end_ns])
         ):
             self.unaccounted[run] = duration - sum(durations)
         else:
             *own_times, self.unaccounted[run] = self_times(record)
-        layout = (tuple(map(self._numbers.__getitem__, record.jobs)), parents)
-        if (rows := self.layouts.get(layout)) is None:
-            rows = self.layouts[layout] = Columns(names=tuple(job.name for job in record.jobs))
-        times = JobTimes(rows.names, rows.self_times, len(rows.self_times), self.unaccounted[run])
+        offset = len(rows.self_times)
+        times = JobTimes(rows.names, rows.self_times, offset, self.unaccounted[run], rows.launches)
         rows.durations.extend(durations)
         rows.self_times.extend(own_times)
         rows.runs.append(run)
@@ -128,14 +149,23 @@ class ModelSamples:
                 columns.durations += rows.durations[position :: len(numbers)]
                 columns.self_times += rows.self_times[position :: len(numbers)]
                 columns.runs += rows.runs
-        return found
+        return {key: columns for key, columns in found.items() if columns.runs}
+
+
+def _layout(record: Record, keys: Sequence[JobKey] | None, parents: Sequence[int]) -> Columns:
+    if keys and any(key.on_device for key in keys):
+        return Columns(names=labels(keys), launches=Launches(keys, parents))
+    return Columns(names=tuple(job.name for job in record.jobs))
 
 
 def _job_times(record: Record) -> JobTimes | None:
     if not record.jobs:
         return None
-    *own_times, unaccounted_ns = self_times(record)
-    return JobTimes([job.name for job in record.jobs], array("q", own_times), 0, unaccounted_ns)
+    rows = _layout(record, keys_of(record), [entry[2] for entry in record.unpacked()])
+    *own_times, unaccounted_ns = self_times(
+        record, rows.launches.outermost if rows.launches else ()
+    )
+    return JobTimes(rows.names, array("q", own_times), 0, unaccounted_ns, rows.launches)
 
 
 def _number(value: object) -> float | None:
@@ -149,6 +179,7 @@ def _number(value: object) -> float | None:
 class Samples:
     def __init__(self) -> None:
         self.models: dict[str, ModelSamples] = {}
+        self.totals: dict[Path, LayerTotals] = {}  # of the files that have no runs
         self.file_warnings: list[str] = []
         self.skipped = 0  # warm-up runs
 

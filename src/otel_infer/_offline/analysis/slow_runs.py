@@ -77,10 +77,13 @@ def _pooled(baselines: Baselines, runs: Sequence[int], left_out: list[str]) -> S
     typical: dict[str, float] = {}
     known, sources = Counter[str](), Counter[str]()
     gap_ns, is_noise, may_be_slow = 0.0, True, False
+    on_device, host_is_spared = set[str](), False
     for run in runs:
         gap = Gap(baselines, run)
         gap_ns += gap.gap_ns
         is_noise &= gap.is_noise
+        on_device |= gap.on_device
+        host_is_spared |= gap.host_is_spared
         may_be_slow |= gap.baseline.may_be_slow and run not in log.slow
         sources[gap.baseline.source] += 1
         jobs = {job: gap.baseline.jobs.get(job, 0) for job in gap.blamed}
@@ -92,7 +95,9 @@ def _pooled(baselines: Baselines, runs: Sequence[int], left_out: list[str]) -> S
 
     def cause(name: str, typical_ns: float, extra_ns: float, verdict: str = "") -> Cause:
         share = 0 if is_noise else max(0, extra_ns) / whole
-        return Cause(name, typical_ns + extra_ns / count, typical_ns, share, verdict)
+        return Cause(
+            name, typical_ns + extra_ns / count, typical_ns, share, verdict, name in on_device
+        )
 
     causes = [cause(job, typical[job] / known[job], time) for job, time in blamed.items()]
     causes += [cause(f"({name})", 0, time, name) for name, time in explained.items()]
@@ -110,6 +115,7 @@ def _pooled(baselines: Baselines, runs: Sequence[int], left_out: list[str]) -> S
         "Time that a verdict explains is under its cause, and is not blamed on a job.": explained,
         f"In {counted(causeless)} of no known cause, {caveats.CANNOT_TELL}.": unproven,
         caveats.NO_SHAPES: not is_noise and any(not log.kinds[r].input_shapes for r in unjudged),
+        caveats.DEVICE_FIRST: host_is_spared and not is_noise,
         caveats.MAY_BE_SLOW: may_be_slow,
         f"Some jobs of {counted(lacking_jobs)} are not in the files.": lacking_jobs,
     }

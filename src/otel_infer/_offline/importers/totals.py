@@ -176,8 +176,8 @@ def _csv_rows(text: str) -> Iterator[tuple[str, list[str]]]:
     # The tools quote nothing, so a quote is part of a name unless a spreadsheet saved the file.
     quoted = separator != ";" or '"' in header[0]
     lines = io.StringIO(text[header.start() :], newline="")
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    for row in csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=True):
+    quote = '"' if quoted else None
+    for row in csv.reader(lines, delimiter=separator, quotechar=quote, skipinitialspace=True):
         while row and not row[-1].strip():
             row.pop()
         if row:

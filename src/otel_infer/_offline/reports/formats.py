@@ -10,7 +10,7 @@ import msgspec
 
 from otel_infer._offline.analysis.comparison import Comparison
 from otel_infer._offline.analysis.report import Explanation, ModelReport, Report, Row
-from otel_infer._offline.reports import blocks, tables, verdicts
+from otel_infer._offline.reports import blocks, changes, tables, verdicts
 from otel_infer._util.text import markdown_cell, printable
 
 REPORT_FORMATS: Final = ("table", "json", "markdown", "csv", "html")
@@ -21,9 +21,10 @@ _OF_A_SLOW_RUN: Final = (
 )
 _CSV_COLUMNS: Final = (
     *("model", "section"),
-    *(field.name for field in dataclasses.fields(Row)),
+    *(field.name for field in dataclasses.fields(Row) if field.name != "on_device"),
     *("value", "slow_ns", "median_ns", "share_of_gap"),
     *_OF_A_SLOW_RUN,
+    *("on_device", "implementation"),  # New columns go last, so that the others stay in place.
 )
 
 
@@ -41,7 +42,7 @@ def render(
         return _json(found)
     sections: Iterable[blocks.Section]
     if isinstance(found, Comparison):
-        sections = tables.comparison_sections(found, top)
+        sections = changes.comparison_sections(found, top)
     elif isinstance(found, Explanation):
         sections = [verdicts.explanation_section(found, top)]
     elif format == "csv":
@@ -111,8 +112,12 @@ def _csv(report: Report) -> str:
             "job": model.jobs,
             "event": model.events,
             "slow_cause": model.slow_runs.causes if model.slow_runs else (),
+            "device_by_operator": model.device.by_operator if model.device else (),
+            "layer": model.totals.layers if model.totals else (),
+            "layer_type": model.totals.operation_types if model.totals else (),
         }
         notes = [*model.notes, *(model.slow_runs.notes if model.slow_runs else ())]
+        notes += model.totals.notes if model.totals else ()
         rows = [
             ("slow_run", {key: getattr(run, key) for key in _OF_A_SLOW_RUN})
             for group in model.slow_by_cause
@@ -122,6 +127,12 @@ def _csv(report: Report) -> str:
             (name, dataclasses.asdict(r)) for name, found in sections.items() for r in found if r
         ]
         rows += [("failure", {"name": kind, "count": n}) for kind, n in model.failures.items()]
+        rows += [("run_rule", {"name": rule, "count": n}) for rule, n in model.run_rules.items()]
+        if device := model.device:
+            rows.append(("device_busy", {"total_ns": device.busy_ns, "share": device.share}))
+        if totals := model.totals:
+            whole = {"name": totals.tool, "count": totals.iterations, "mean_ns": totals.mean_ns}
+            rows.append(("totals", whole))
         rows += [("note", {"explanation": note}) for note in notes]
         for section, row in rows:
             named = {"model": model.name, "section": section, **row}

@@ -1,24 +1,23 @@
-"""A report or a comparison, as tables."""
+"""A report, as tables."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Final
 
 from otel_infer._offline.analysis.caveats import counted
-from otel_infer._offline.analysis.comparison import Comparison
-from otel_infer._offline.analysis.report import Cause, ModelReport, Row, SlowRuns
-from otel_infer._offline.analysis.runs import UNACCOUNTED
+from otel_infer._offline.analysis.report import Cause, LayerRow, ModelReport, Row, SlowRuns, Totals
 from otel_infer._offline.reports.blocks import (
     Cell,
     Listing,
-    Number,
     Section,
     Table,
     count_cell,
+    name_cell,
     rest,
     share_cell,
     time_cell,
 )
-from otel_infer._offline.reports.verdicts import slow_by_cause
+from otel_infer._offline.reports.verdicts import DEVICE_TITLE, slow_by_cause
 from otel_infer._util.units import duration
 
 _MEASURES: Final = ("count", "total", "self", "mean", "p50", "p95", "p99", "share")
@@ -33,8 +32,8 @@ def rows_table(
     shown = [row for place, row in enumerate(rows) if top is None or place < top or row.failures]
     cells: list[list[Cell]] = [
         [
-            row.name,
-            *(row.operation_type, row.backend) * kinds,
+            name_cell(row.name),
+            *(name_cell(row.operation_type), row.backend) * kinds,
             count_cell(row.count),
             *map(
                 time_cell,
@@ -84,7 +83,7 @@ def main_causes(slow: SlowRuns, top: int) -> list[Cause]:
 def slow_runs_table(slow: SlowRuns, top: int) -> Table:
     rows: list[list[Cell]] = [
         [
-            c.name,
+            name_cell(c.name, c.on_device),
             time_cell(c.slow_ns),
             time_cell(c.median_ns),
             time_cell(c.slow_ns - c.median_ns, True),
@@ -110,6 +109,12 @@ def events_table(model: ModelReport) -> Table:
 
 
 def summary(model: ModelReport) -> str:
+    if totals := model.totals:
+        over = f" over {counted(totals.iterations, 'iteration')}" if totals.iterations else ""
+        return (
+            f"totals from {totals.tool}{over}, {counted(len(totals.layers), 'layer')} that add up "
+            f"to {duration(totals.mean_ns)} an inference"
+        )
     parts = ["no successful run"]
     if runs := model.runs:
         times = {"mean": runs.mean_ns, "p50": runs.p50_ns, "p95": runs.p95_ns, "p99": runs.p99_ns}
@@ -120,12 +125,14 @@ def summary(model: ModelReport) -> str:
     if model.loads:
         parts.append(f"loaded in {duration(model.loads.mean_ns)}")
     parts += [f"{count} failed with {kind}" for kind, count in model.failures.items()]
-    return ", ".join(parts)
+    several = len(model.run_rules) > 1
+    rules = [rule + f" ({count})" * several for rule, count in model.run_rules.items()]
+    return ", ".join(parts) + f"; rule for runs: {', '.join(rules)}" * bool(rules)
 
 
 def by_type_table(model: ModelReport, top: int | None) -> Table:
-    rows = [*model.operation_types, *filter(None, [model.unaccounted])]
-    table = rows_table("By operator type", "operator", rows, None)
+    rows = [*_on_host(model.operation_types), *filter(None, [model.unaccounted])]
+    table = rows_table(_of_the_host("By operator type", model), "operator", rows, None)
     if top is None or len(rows) <= top + 1:
         return table
     return Table(
@@ -133,40 +140,87 @@ def by_type_table(model: ModelReport, top: int | None) -> Table:
     )
 
 
+def _on_host(rows: Sequence[Row]) -> list[Row]:
+    return [row for row in rows if not row.on_device]
+
+
+def _of_the_host(title: str, model: ModelReport) -> str:
+    return title + ", on the host" * bool(model.device)
+
+
+def _backends_table(model: ModelReport) -> Table:
+    rows = [replace(row, name=name_cell(row.name, row.on_device)) for row in model.backends]
+    return rows_table("By backend", "backend", rows, None)
+
+
+def _device_tables(model: ModelReport, top: int | None) -> Iterator[Table]:
+    if model.device is None:
+        return
+    launchers, jobs = model.device.by_operator, [row for row in model.jobs if row.on_device]
+    # Rows of one name then differ only in their device.
+    several = len({row.backend for row in jobs}) > 1
+    table = rows_table(DEVICE_TITLE, "launched by", launchers, top, several)
+    note = (
+        f"Device jobs were running for {model.device.share:.1%} of the runs' time. The host goes "
+        "on meanwhile, so do not add its shares to these. What overlaps counts once in a share."
+    )
+    yield replace(table, notes=[*table.notes, note])
+    title = "Slowest jobs, on the device" if top else "Jobs, on the device"
+    yield rows_table(title, "job", jobs, top, several or not top)
+
+
+def _layers_table(title: str, rows: Sequence[LayerRow], top: int | None, of_types: bool) -> Table:
+    shown = rows[:top]
+
+    def times(values: Iterable[float | None]) -> list[Cell]:
+        return ["" if value is None else time_cell(value) for value in values]
+
+    columns: dict[str, Sequence[Cell]] = {
+        "operator": [name_cell(row.operation_type) for row in shown],
+        "implementation": [row.implementation for row in shown],
+        "layers": [count_cell(row.count) if of_types else "" for row in shown],
+        "mean": times(row.mean_ns for row in shown),
+        "median": times(row.median_ns for row in shown),
+        "total": times(row.total_ns for row in shown),
+        "share": [share_cell(row.share) for row in shown],
+    }
+    known = {"operator" if of_types else "layer": [name_cell(row.name) for row in shown]} | {
+        column: cells for column, cells in columns.items() if any(cells)
+    }
+    cells = list(zip(*known.values(), strict=True))
+    return Table(title, list(known), cells, rest(len(shown), len(rows)))
+
+
+def _totals_tables(totals: Totals, top: int | None) -> list[Table]:
+    layers = _layers_table("Slowest layers" if top else "Layers", totals.layers, top, False)
+    types = _layers_table("By operator type", totals.operation_types, top and 2 * top, True)
+    return [replace(layers, notes=[*layers.notes, *totals.notes]), types]
+
+
+def whole_tables(model: ModelReport) -> list[Table]:
+    """With every row, for a page that can scroll and search."""
+    if model.totals:
+        return _totals_tables(model.totals, None)
+    return [
+        *_device_tables(model, None),
+        rows_table(_of_the_host("Jobs", model), "job", _on_host(model.jobs), None, True),
+        by_type_table(model, None),
+        _backends_table(model),
+        events_table(model),
+    ]
+
+
 def report_section(model: ModelReport, top: int) -> Section:
     tables = [
+        *(_totals_tables(model.totals, top) if model.totals else ()),
         shapes_table(model, top),
         *([slow_runs_table(model.slow_runs, min(top, 5))] if model.slow_runs else []),
-        rows_table("By backend", "backend", model.backends, None),
+        _backends_table(model),
+        *_device_tables(model, top),
         by_type_table(model, 2 * top),
-        rows_table("Slowest jobs", "job", model.jobs, top),
+        rows_table(_of_the_host("Slowest jobs", model), "job", _on_host(model.jobs), top),
         events_table(model),
     ]
     blocks: list[Table | Listing] = [*filter(None, [slow_by_cause(model, min(top, _RUNS_A_CAUSE))])]
     blocks += [table for table in tables if table.rows or table.notes]
     return Section(model.name, summary(model), blocks)
-
-
-def comparison_sections(comparison: Comparison, top: int) -> Iterator[Section]:
-    for model in comparison.models:
-        changed = [job for job in model.jobs if job.verdict not in ("same", "too few runs")]
-        shown = [job for place, job in enumerate(changed) if place < top or job.over_limit]
-        rows: list[list[Cell]] = [
-            [
-                c.name,
-                c.verdict + ", over the limit" * c.over_limit,
-                time_cell(c.before_ns),
-                time_cell(c.after_ns),
-                time_cell(c.effect_ns, True),
-                Number(ratio := c.effect_ns / c.before_ns, f"{ratio:+.1%}") if c.before_ns else "",
-                "" if c.p_value is None else Number(c.p_value, f"{c.p_value:.2g}"),
-            ]
-            for c in (model.run, *shown)
-        ]
-        columns = ("job", "verdict", "before", "after", "effect", "change", "p")
-        table = Table(
-            "Changes, by effect on the run", columns, rows, rest(len(shown), len(changed))
-        )
-        counts = f"{model.runs_before} runs before, {model.runs_after} after"
-        some, of = (sum(job.name != UNACCOUNTED for job in jobs) for jobs in (changed, model.jobs))
-        yield Section(model.name, f"{counts}; {some} of {of} jobs changed", [table])

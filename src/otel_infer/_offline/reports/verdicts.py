@@ -13,12 +13,14 @@ from otel_infer._offline.reports.blocks import (
     Listing,
     Section,
     Table,
+    name_cell,
     rest,
     share_cell,
     time_cell,
 )
 from otel_infer._util.units import duration
 
+DEVICE_TITLE: Final = "Device time, by the operator that launched it"
 _VITALS: Final = {
     names.CPU_NS: "on the CPU",
     names.QUEUE_WAIT_NS: "waiting for a core",
@@ -104,7 +106,7 @@ def jobs_table(found: Explanation, top: int) -> Table:
     def row(job: JobExcess) -> list[Cell]:
         pause = f"{duration(job.pause_ns)} {job.pause_cause}" if job.pause_ns else ""
         return [
-            job.name,
+            name_cell(job.name, job.on_device),
             time_cell(job.self_ns),
             *[pause] * pauses,
             "unknown" if job.typical_ns is None else time_cell(job.typical_ns),
@@ -121,9 +123,26 @@ def jobs_table(found: Explanation, top: int) -> Table:
     return Table("Jobs against the baseline", columns, list(map(row, shown)), notes)
 
 
+def _device_table(found: Explanation, top: int) -> Table:
+    rows: list[list[Cell]] = [
+        [
+            name_cell(one.name),
+            time_cell(one.device_ns),
+            "unknown" if one.typical_ns is None else time_cell(one.typical_ns),
+            "" if one.extra_ns is None else time_cell(one.extra_ns, True),
+        ]
+        for one in found.device_by_operator[:top]
+    ]
+    columns = ("launched by", "device time", "typical", "extra")
+    return Table(DEVICE_TITLE, columns, rows, rest(len(rows), len(found.device_by_operator)))
+
+
 def explanation_section(found: Explanation, top: int) -> Section:
-    verdict = Table("Verdict", (), (), [*verdict_lines(found.run), f"Picked: {found.picked}"])
-    blocks = [verdict, jobs_table(found, top)]
+    lines = [*verdict_lines(found.run), f"Picked: {found.picked}"]
+    lines += [f"Rule for runs: {found.run_rule}"] * bool(found.run_rule)
+    blocks = [Table("Verdict", (), (), lines), jobs_table(found, top)]
+    if found.device_by_operator:
+        blocks.append(_device_table(found, top))
     if others := found.other_runs[:top]:
         rows: list[list[Cell]] = [
             [Id(run.span_id), run.model, time_cell(run.duration_ns), run.cause, run.error]

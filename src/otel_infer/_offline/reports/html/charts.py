@@ -48,6 +48,20 @@ class Scale:
         ]
 
 
+def on_host(frame: Frame) -> Frame:
+    children = {key: on_host(child) for key, child in frame.children.items() if not child.on_device}
+    return Frame(frame.name, frame.total_ns, children)
+
+
+def on_device(frame: Frame) -> Frame:
+    """A host's frame is then as wide as the device work that was launched within it."""
+    if frame.on_device:
+        return frame
+    children = {key: on_device(child) for key, child in frame.children.items()}
+    launching = {key: child for key, child in children.items() if child.total_ns}
+    return Frame(frame.name, sum(child.total_ns for child in launching.values()), launching)
+
+
 def boxes(frame: Frame, depth: int = 0, left: float = 0, width: float = 100) -> Iterator[Box]:
     yield Box(frame.name, frame.total_ns, depth, left, width)
     # Children that ran side by side can add up to more than their parent.
