@@ -4,7 +4,7 @@ import itertools
 import os
 import re
 from collections.abc import Hashable
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Final
 
 from otel_infer._util.log import warn
@@ -42,3 +42,10 @@ class ModelNames:
                 return name
         warn("over %d models have been seen, so further ones share names", _MOST_MODELS)
         return f"{usual} #more"
+
+    def of_file(self, path: str | os.PathLike[str], usual: str) -> str:
+        """Most exports are called `model`, so a second model is named by where it lies."""
+        file = Path(path).absolute()
+        by_id = (model := hub_id(str(file))) and encodable(f"{model}/{usual}")
+        folders = (f"{'/'.join(file.parts[-1 - count : -1])}/{usual}" for count in (1, 2, 3))
+        return self.distinct(file.resolve(), usual, by_id, *map(encodable, folders))
