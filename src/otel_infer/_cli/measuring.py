@@ -42,6 +42,7 @@ class Measurement:
     shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     providers: Sequence[str] = ()
     libraries: Sequence[Path] = ()
+    trusted: bool = False
     runtime: str | None = None
     sweep: Sweep | None = None
 
@@ -80,7 +81,9 @@ class Measurement:
         settings, runtime = self.check(), self.runtime or runtime_for(path)
         if self.libraries and not RUNTIMES[runtime].takes_libraries:
             raise ConfigurationError(f"--custom-ops: {RUNTIMES[runtime].title} cannot load one")
-        wishes = Wishes(path, self.threads, self.providers, settings.native_hooks, self.libraries)
+        wishes = Wishes(
+            path, self.threads, self.providers, settings.native_hooks, self.libraries, self.trusted
+        )
         samples, durations = Samples(), Durations()
         telemetry = Telemetry(settings, None, open_files=False)
         telemetry._destinations.add_local("report", CallbackExporter(samples.add))
@@ -122,6 +125,8 @@ class Measurement:
             raise ConfigurationError("--sweep: some of these sizes give the same inputs")
         keep_load()
 
+        for note in subject.notes:
+            click.echo(printable(note))
         for name, one in inputs.items():
             click.echo(printable(f"Inputs of {name}: {one.text}"))
             doing = f"Measuring {name}: {self.warmup} warm-up and {self.runs} measured runs"

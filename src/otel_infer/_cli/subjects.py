@@ -26,6 +26,7 @@ class Runtime(NamedTuple):
     extra: str
     suffixes: tuple[str, ...]
     takes_libraries: bool = False  # of custom operators
+    package: str | None = None  # ours, if it is not named after the runtime
 
 
 # A file goes to the first that takes its suffix, and one with an unknown suffix to the first.
@@ -34,12 +35,15 @@ RUNTIMES: Final = {
     "openvino": Runtime("OpenVINO", "openvino", (".xml",)),
     "litert": Runtime("LiteRT", "litert", (".tflite",)),
     "onert": Runtime("onert", "onert", (".circle",)),
+    "pytorch": Runtime("PyTorch", "torch", (".pt2",), takes_libraries=True, package="torch"),
 }
 
 
 def runtime_for(path: Path) -> str:
     if (path / "metadata" / "MANIFEST").is_file():
         return "onert"
+    if not path.exists() or (path / "config.json").is_file():  # Hugging Face's id or folder
+        return "pytorch"
     if path.is_dir():
         raise ConfigurationError(f"{path} is a folder: name the model's file")
     takers = (name for name, one in RUNTIMES.items() if path.suffix.lower() in one.suffixes)
@@ -73,6 +77,7 @@ class Task:
 
 class Subject(Protocol):
     described: dict[str, Any]  # the arguments of its loads and runs
+    notes: Sequence[str]  # for the user, once it is loaded
 
     def load(self) -> Sequence[Declared]: ...
 
@@ -89,6 +94,8 @@ def subject_for(runtime: str, name: str, wishes: Wishes, scratch: Path) -> Subje
 
 class _OnOnnxRuntime:
     """Not instrumented as a service is, since that would profile a measured run for its shapes."""
+
+    notes: Sequence[str] = ()
 
     def __init__(self, name: str, wishes: Wishes, scratch: Path) -> None:
         from otel_infer._runtimes.onnxruntime.access import find_access
@@ -146,15 +153,18 @@ class _Instrumented:
     not compete with measuring the next.
     """
 
+    notes: Sequence[str] = ()
+
     def __init__(self, runtime: str, name: str, wishes: Wishes) -> None:
-        self._module = importlib.import_module(f"otel_infer._runtimes.{runtime}.model_file")
+        package = RUNTIMES[runtime].package or runtime
+        self._module = importlib.import_module(f"otel_infer._runtimes.{package}.model_file")
         self._module.check(wishes)
         self._wishes = wishes
         self.described = {"model": name, "runtime": runtime}
 
     def load(self) -> Sequence[Declared]:
         loaded: Loaded = self._module.load(self._wishes)
-        self._loaded = loaded
+        self._loaded, self.notes = loaded, loaded.notes
         return loaded.inputs
 
     def measure(self, feeds: Mapping[str, Any], task: Task) -> None:
@@ -173,7 +183,7 @@ class _Instrumented:
             stopped.clear()
             task.telemetry._destinations.wait_for_files()
 
-        options = Options(task.name)
+        options = Options(task.name, **self._loaded.options)
         adapter_for(target).instrument(replace(host, run=new_run), target, options)
         try:
             call = self._loaded.bind(feeds)

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from otel_infer._runtimes.dimensions import Dimensions
-from otel_infer._runtimes.model_files import Declared
+from otel_infer._runtimes.model_files import Declared, Extent
 from otel_infer._util.errors import ConfigurationError
 from otel_infer._util.text import one_line
 
@@ -22,6 +22,7 @@ _DTYPES: Final = {
 }
 # These index tables that may have a single row. Other integers are ones: masks, counts, divisors.
 _ZEROS: Final = re.compile(r"type|segment|position|index|indices", re.IGNORECASE)
+_WHOLE_NUMBERS: Final = re.compile(r"(ids|mask|lengths?|indices|labels)$")
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,21 +55,47 @@ def make_inputs(
         _check_fit(by_name[name], array.shape, dims, f"--input {name}: {files[name]} has shape")
     fixed = {**shapes, **{name: array.shape for name, array in feeds.items()}}
     named.sizes |= _sizes_shown(by_name, fixed)
+    extents = {name: extent for one in declared for name, extent in one.extents.items()}
+    usual = _usual_sizes(extents, named.sizes)
+    named.sizes |= usual
 
     generator, unsure = np.random.default_rng(0), []
     for one in declared:
         if one.name in feeds or (one.optional and one.name not in fixed):
             continue
+        if one.name not in fixed and not one.type:
+            raise ConfigurationError(
+                f"the model does not say what its input {one.name} is: "
+                f"pass --input {one.name}=FILE.npy or --shape {one.name}=N,N"
+            )
         if one.name not in fixed and (one.shape is None or None in one.shape):
             unsure.append(one.name)
         shape = fixed[one.name] if one.name in fixed else _shape_of(one, named)
         feeds[one.name] = _generate(one, shape, generator)
 
     feeds = {one.name: feeds[one.name] for one in declared if one.name in feeds}
-    texts = (f"{name} {by_name[name].type}{list(array.shape)}" for name, array in feeds.items())
-    assumed = [f"{' and '.join(named.defaulted)} at 1 (see --dim)"] if named.defaulted else []
+    texts = (
+        f"{name} {by_name[name].type or array.dtype}{list(array.shape)}"
+        for name, array in feeds.items()
+    )
+    sizes = [f"{name} at {size}" for name, size in usual.items()]
+    sizes += [f"{' and '.join(named.defaulted)} at 1"] if named.defaulted else []
+    assumed = [f"{', '.join(sizes)} (see --dim)"] if sizes else []
     assumed += [f"a guess at the shape of {' and '.join(unsure)} (see --shape)"] if unsure else []
     return Inputs(feeds, ", ".join(texts) or "none", assumed)
+
+
+def _usual_sizes(extents: Mapping[str, Extent], given: Mapping[str, int]) -> dict[str, int]:
+    """For the dimensions that are not given. Those that are must be within their limits."""
+    for name, extent in extents.items():
+        size = given.get(name, extent.least)
+        if size < extent.least or (extent.most is not None and size > extent.most):
+            raise ConfigurationError(f"{name} is {size}; the model takes {extent.limits}")
+    usual = {name: extent.usual for name, extent in extents.items() if name not in given}
+    if unknown := [name for name, size in usual.items() if size is None]:
+        wanted = " ".join(f"--dim {name}=N" for name in unknown)
+        raise ConfigurationError(f"the model does not say how large its input is: pass {wanted}")
+    return {name: size for name, size in usual.items() if size is not None}
 
 
 def _check_fit(declared: Declared, shape: Sequence[int], dims: Mapping[str, int], it: str) -> None:
@@ -102,6 +129,8 @@ def _shape_of(declared: Declared, named: Dimensions) -> list[int]:
 
 
 def _dtype(declared: Declared) -> np.dtype[Any]:
+    if not declared.type:
+        return np.dtype("int64" if _WHOLE_NUMBERS.search(declared.name) else "float32")
     if declared.type not in _DTYPES:
         raise ConfigurationError(f"input {declared.name} is a {declared.type}, which cannot be fed")
     return np.dtype(_DTYPES[declared.type])
@@ -112,6 +141,8 @@ def _generate(
 ) -> NDArray[Any]:
     dtype = _dtype(declared)
     try:
+        if declared.make is not None:
+            return np.asarray(declared.make(shape, generator), dtype)
         if dtype.kind == "f":
             # Positive, so that square roots and logarithms stay finite.
             return np.asarray(generator.uniform(0.1, 1.0, shape), dtype)
@@ -133,6 +164,8 @@ def _load(declared: Declared, path: Path) -> NDArray[Any]:
             cause = "it is not one; write it with numpy.save"
         raise ConfigurationError(f"{place}: cannot read {path} as a .npy file: {cause}") from None
 
+    if not declared.type and array.dtype.kind in "biuf":
+        return array.astype(array.dtype.name, copy=False)
     dtype = _dtype(declared)
     if array.dtype.kind == dtype.kind == "U":
         return array.astype(object)

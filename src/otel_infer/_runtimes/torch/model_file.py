@@ -1,0 +1,95 @@
+"""Loads a PyTorch model for `otel-infer profile`."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Final
+
+import torch
+
+from otel_infer._runtimes.model_files import Loaded, Wishes
+from otel_infer._runtimes.torch.exported import Exported
+from otel_infer._runtimes.torch.pretrained import Pretrained
+from otel_infer._util.errors import ConfigurationError, ModelError, OtelInferError
+from otel_infer._util.text import one_line
+
+_ON_A_GPU: Final = "Each module waits for the GPU, which adds time, and operators are not timed."
+_prepared: Final[dict[Path, Exported | Pretrained]] = {}  # by `check`, for `load`
+
+
+def check(wishes: Wishes) -> None:
+    """Downloads and examines the model beforehand, so that neither counts as loading."""
+    _device(wishes.providers)
+    with suppress(ModelError):  # `load` raises it again, where it is recorded.
+        _prepared[wishes.path] = _prepare(wishes)
+
+
+def load(wishes: Wishes) -> Loaded:
+    device = _device(wishes.providers)
+    source = _prepared.pop(wishes.path, None) or _prepare(wishes)
+    if wishes.threads:
+        torch.set_num_threads(wishes.threads)
+    try:
+        module = source.load(device)
+    except OtelInferError:
+        raise
+    except Exception as error:
+        raise ModelError(f"cannot load {wishes.path}: {one_line(error)}") from error
+    types = {one.name: getattr(torch, one.type, None) for one in source.inputs}
+
+    def bind(feeds: Mapping[str, Any]) -> Callable[[], object]:
+        args, kwargs = source.arguments(
+            {
+                name: torch.tensor(array, dtype=types[name], device=device)
+                for name, array in feeds.items()
+            }
+        )
+
+        def run() -> object:
+            with torch.inference_mode():
+                return module(*args, **kwargs)
+
+        return run
+
+    if device.type == "cpu":
+        return Loaded(module, source.inputs, bind, source.notes, {"operators": True})
+    return Loaded(module, source.inputs, bind, [*source.notes, _ON_A_GPU], {"synchronize": True})
+
+
+def _prepare(wishes: Wishes) -> Exported | Pretrained:
+    added = frozenset[str]().union(*map(_load_library, wishes.libraries))
+    try:
+        if wishes.path.is_file():
+            return Exported(wishes.path, wishes.trusted, added)
+        return Pretrained(wishes.path, wishes.trusted)
+    except OtelInferError:
+        raise
+    except Exception as error:
+        raise ModelError(f"cannot load {wishes.path}: {one_line(error)}") from error
+
+
+@functools.cache
+def _load_library(path: Path) -> frozenset[str]:
+    """The operators that it adds."""
+    before = frozenset(torch._C._dispatch_get_all_op_names())
+    try:
+        torch.ops.load_library(str(path.absolute()))
+    except (OSError, RuntimeError) as error:
+        cause = one_line(error.__cause__ or error)
+        raise ConfigurationError(f"--custom-ops: cannot load {path}: {cause}") from None
+    return frozenset(torch._C._dispatch_get_all_op_names()) - before
+
+
+def _device(providers: Sequence[str]) -> Any:
+    """The first that is there."""
+    words = [name.lower() for name in providers] or ["cpu"]
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    present = ["cpu", *(["cuda", *gpus] if gpus else [])]
+    for word in words:
+        if word != "cpu" and word.partition(":")[0] != "cuda":
+            raise ConfigurationError(f"--provider {word}: PyTorch takes cpu, cuda or cuda:N")
+    for word in words:
+        if word in present:
+            return torch.device(word)
+    raise ConfigurationError(f"--provider {words[0]}: PyTorch finds only {', '.join(present)} here")
