@@ -43,6 +43,7 @@ class Measurement:
     providers: Sequence[str] = ()
     libraries: Sequence[Path] = ()
     trusted: bool = False
+    signature: str | None = None
     runtime: str | None = None
     sweep: Sweep | None = None
 
@@ -81,9 +82,11 @@ class Measurement:
         settings, runtime = self.check(), self.runtime or runtime_for(path)
         if self.libraries and not RUNTIMES[runtime].takes_libraries:
             raise ConfigurationError(f"--custom-ops: {RUNTIMES[runtime].title} cannot load one")
+        if self.signature is not None and runtime != "litert":
+            raise ConfigurationError(f"--signature is for LiteRT, not {RUNTIMES[runtime].title}")
         wishes = Wishes(
             path, self.threads, self.providers, settings.native_hooks, self.libraries, self.trusted
-        )
+        )._replace(signature=self.signature)
         samples, durations = Samples(), Durations()
         telemetry = Telemetry(settings, None, open_files=False)
         telemetry._destinations.add_local("report", CallbackExporter(samples.add))

@@ -88,6 +88,7 @@ class _Model(click.Path):
     is_flag=True,
     help="Let a PyTorch model run code of its own, which can do anything that you can.",
 )
+@click.option("--signature", metavar="NAME", help="Which of a LiteRT model's signatures to run.")
 @click.option("--name", help="The model's name in the results. The default is its file's.")
 @measuring_options
 def profile(

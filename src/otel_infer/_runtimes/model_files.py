@@ -40,6 +40,7 @@ class Wishes(NamedTuple):
     native_hooks: bool
     libraries: Sequence[Path] = ()  # of custom operators
     trusted: bool = False  # whether code that comes with the model may run
+    signature: str | None = None  # the one to measure, of a LiteRT model's
 
 
 class Loaded(NamedTuple):
