@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import pytest
 from playwright.sync_api import sync_playwright
 
+from support import devices
 from support.needs import need
 from support.processes import cli
 from support.traces import write_runs
@@ -203,3 +204,16 @@ def test_text_is_readable_in_light_and_dark(judged, scheme):
             map(luminance, (text, paper if background.startswith("rgba") else background))
         )
         assert (high + 0.05) / (low + 0.05) >= 4.5
+
+
+def test_the_host_and_the_device_have_a_flame_graph_each(browser, tmp_path):
+    kernels = [devices.kernel("gemm", 100, 1000, stream=stream) for stream in (7, 8)]
+    run = devices.run_of(1000, devices.host("mm", 0, 100, *kernels), devices.host("add", 100, 200))
+    trace = devices.write(tmp_path / "t.json", [run] * 3)
+    cli("report", trace, "--format", "html", "-o", tmp_path / "r.html")
+    with opened(browser, tmp_path / "r.html") as page:
+        frames = [
+            flame.locator("button").all_inner_texts() for flame in page.locator(".flame").all()
+        ]
+        assert frames == [["m", "mm", "add"], ["m", "mm", "gemm"]]
+        assert job_names(page) == ["mm"]
