@@ -265,8 +265,12 @@ def test_another_interpreter_within_a_run_keeps_its_nodes_to_itself(hook, captur
     inner = captured.telemetry.instrument(ours(models.nonzero(), **builtin), name="inner")
 
     class Outer(Interpreter):
+        def _ensure_safe(self):  # LiteRT's `invoke` begins with it.
+            if vars(self).pop("calls_inner", False):
+                outputs(inner, x=[1] * 8)
+
         def invoke(self):
-            outputs(inner, x=[1] * 8)
+            self.calls_inner = True
             super().invoke()
 
     outer = captured.telemetry.instrument(Outer(None, models.lookup(), []), name="m")
@@ -277,6 +281,28 @@ def test_another_interpreter_within_a_run_keeps_its_nodes_to_itself(hook, captur
     captured.clear()
     outputs(outer, **LOOKUP)
     assert captured.tree() == LOOKUP_TREE
+
+
+def test_a_subclass_that_feeds_itself_has_each_calls_nodes_and_shapes(litert, hook, captured, np):
+    from otel_infer.litert import Interpreter
+
+    class Feeding(Interpreter):
+        def invoke(self, length):
+            models.feed(self, x=np.ones((length, 4)), rows=[0, 1])
+            super().invoke()
+
+    class Runner(litert.SignatureRunner):
+        def __call__(self, length):
+            super().__call__(rows=np.zeros(2, np.int32), x=np.ones((length, 4), np.float32))
+
+    interpreter = captured.telemetry.instrument(Feeding(model_content=models.lookup()), name="m")
+    runner = captured.telemetry.instrument(Runner(ours(models.lookup()), "lookup"), name="m")
+    for call in (interpreter.invoke, runner):
+        for length in (3, 5):
+            captured.clear()
+            call(length)
+            assert captured.tree(MISSING) == LOOKUP_TREE
+            assert f"x[{length},4]" in captured.span("infer m").attributes["infer.input.shapes"]
 
 
 class FixesShapes:
@@ -363,8 +389,7 @@ def test_a_larger_input_is_named_as_the_cause(hook, clock, np):
     from otel_infer.litert import Interpreter
 
     class Slowed(Interpreter):
-        def invoke(self):
-            super().invoke()
+        def _ensure_safe(self):  # LiteRT's `invoke` begins with it.
             clock.advance(0.005 * self.get_input_details()[0]["shape"][0])
 
     with testing.capture(oi.Detail(keep_if_slow="auto")) as captured:

@@ -11,7 +11,7 @@ from otel_infer._runtimes.model_files import Declared, Wishes
 from otel_infer._util.errors import ConfigurationError, ModelError
 from support import litert_models as models
 from support.needs import need_module
-from support.processes import ROOT, cli, python
+from support.processes import ROOT, cli, error_line, python
 from support.spans import tree
 
 JOBS = ["  xnnpack to squared", "  picked", "  xnnpack to y"]
@@ -149,6 +149,24 @@ def test_profile_takes_a_tflite_file(hook):
     Path("net.tflite").write_bytes(models.mobilenet(64, 0.25, batch=-1))
     said = cli("profile", "net.tflite", "--provider", "cpu", "--shape", "image=2,64,64,3").stdout
     assert "DEPTHWISE_CONV_2D" in said
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(("given", "key", "other"), [([], "z", "a"), (["--signature=a"], "a", "z")])
+def test_profile_says_which_signature_it_measures(hook, http, given, key, other):
+    Path("two.tflite").write_bytes(models.lookup("z", "a"))
+    given = [*given, "--shape=x=2,4", "--runs=2", f"--otlp-endpoint={http.endpoint}"]
+    said = cli("profile", "two.tflite", *given).stdout
+    assert re.search(f"the signature {key}, .* also has {other} ", said)
+    subgraphs = {span.attributes.get("infer.litert.subgraph") for span in http.spans}
+    assert subgraphs == {None, "za".index(key)}
+
+
+@pytest.mark.once
+def test_profile_refuses_a_signature_that_it_cannot_run():
+    assert "the model has lookup" in error_line("profile", "model.tflite", "--signature=a")
+    given = ["--signature=lookup", "--runtime=onert"]
+    assert "is for LiteRT, not onert" in error_line("profile", "model.tflite", *given)
 
 
 def load(path="model.tflite", providers=(), native_hooks=True):

@@ -14,8 +14,9 @@ import pytest
 
 import otel_infer as oi
 from otel_infer import testing
+from support import litert_models
 from support.needs import need, need_module
-from support.processes import cli, error_line, python
+from support.processes import ROOT, cli, error_line, python
 
 if sys.version_info[:2] != (3, 11):
     pytest.skip("onert has wheels for Python 3.11 only", allow_module_level=True)
@@ -216,20 +217,70 @@ def test_an_asynchronous_run_ends_before_a_late_wait(hook, make, ratio):
     assert captured.spans[0].end_time < waited_at
 
 
-def test_a_subclass_gives_one_run_without_another_models_jobs(hook, onert, make, captured):
+def test_a_subclass_has_a_run_for_each_inference_with_its_own_shapes(hook, onert, make, captured):
     plain, traced = make("branching"), captured.telemetry.instrument(make("reshaping"))
 
     class Cascade(onert.infer.session):
-        def infer(self, inputs):
+        def infer(self, count):
             plain.infer([array([0])])
             traced.infer(reshape_to(2, 2))
-            super().infer(inputs)
-            self.run()
+            super().infer(rows(count))
+
+        def run(self, *counts):
+            for count in counts:
+                self.infer(count)
 
     make()
-    captured.telemetry.instrument(Cascade("dense.tflite")).infer(rows())
-    beneath = [line.strip() for line in captured.tree().splitlines() if re.match(r"  \S", line)]
-    assert beneath == ["infer reshaping", *DENSE, *DENSE]
+    captured.telemetry.instrument(Cascade("dense.tflite")).run(1, 3)
+    runs = [span for span in captured.spans if not span.parent]
+    assert [run.name for run in runs] == ["infer reshaping", "infer dense"] * 2
+    assert [run.attributes["infer.input.shapes"] for run in runs[1::2]] == ["[1,16]", "[3,16]"]
+    assert captured.tree().count("\n  ".join(["infer dense", *DENSE])) == 2
+
+
+def test_a_mixins_method_is_not_hidden(onert, make, captured):
+    class Serving:
+        def run(self):
+            return "served"
+
+    make()
+    session = type("Service", (onert.infer.session, Serving), {})("dense.tflite")
+    assert (captured.telemetry.instrument(session).run(), captured.spans) == ("served", [])
+
+
+@pytest.mark.parametrize("change", ["instrument", "uninstrument"])
+def test_a_run_outlasts_a_change_of_instrumenting(hook, onert, make, captured, change):
+    session = make()
+    session.infer(rows())
+    captured.telemetry.instrument(session).run_async()
+    getattr(captured.telemetry, change)(session)
+    session.wait()
+    assert names(captured) == ["infer dense", *DENSE]
+    assert (type(session) is onert.infer.session) == (change == "uninstrument")
+
+
+def test_a_run_that_is_waited_for_behind_our_back_is_sent_at_the_next(hook, make, captured):
+    session = make()
+    session.infer(rows())
+    captured.telemetry.instrument(session).run_async()
+    session.session.wait()
+    session.run_async()
+    session.wait()
+    assert names(captured) == ["infer dense", *DENSE] * 2
+
+
+def test_zero_code_mode_names_a_second_model_by_its_id_on_the_hub(
+    hook, onert, models, captured, tmp_path
+):
+    from otel_infer._adapters import Options
+    from otel_infer._runtimes.onert import adapter
+
+    for folder in (tmp_path, tmp_path / "models--owner--name" / "snapshots" / "0a1b"):
+        folder.mkdir(parents=True, exist_ok=True)
+        session = onert.infer.session(models.write(folder / "model.tflite", models.dense()))
+        adapter.instrument(captured.telemetry._host, session, Options(automatic=True))
+        session.infer(rows())
+    assert names(captured)[::5] == ["infer model", "infer owner/name/model"]
 
 
 def test_a_replaced_native_session_has_its_own_jobs(hook, make, captured):
@@ -373,6 +424,14 @@ def test_the_trials_model_is_the_one_that_we_build(models, tmp_path):
 
 
 @pytest.mark.once
+def test_the_example_in_the_docs_runs(hook, models, tmp_path):
+    models.write(tmp_path / "model.tflite", models.dense())
+    (example,) = re.findall(r"^```py\n(.*?)^```", (ROOT / "docs/onert.md").read_text(), re.M | re.S)
+    assert python(example).stderr == ""
+    assert DENSE[0] in Path("trace.json").read_text()
+
+
+@pytest.mark.once
 class TestCommands:
     @pytest.mark.parametrize(
         ("variables", "reason"),
@@ -424,6 +483,22 @@ class TestCommands:
         assert kind in cli("profile", *given, "--runs=3", "--out=out").stdout
         table = json.loads(Path("out/exec_time.json").read_text())
         assert dict(table[backend][kind][quantized]).keys() == {size}
+
+    def test_profile_says_which_signatures_it_leaves_out(self, models, tmp_path):
+        from otel_infer._runtimes.model_files import Wishes
+        from otel_infer._runtimes.onert.model_file import load
+
+        need_module("ai_edge_litert.schema_py_generated", "LiteRT")
+        builder = litert_models.Builder()
+        for key in ("encode", "decode"):
+            graph = builder.graph(key)
+            graph.returns(graph.node("NEG", [graph.input("x", [2])], graph.tensor("y", [2])))
+            builder.signature(key, graph)
+        Path("two.tflite").write_bytes(builder.finish())
+        (note,) = load(Wishes(Path("two.tflite"), None, [], True)).notes
+        assert note.endswith("the signature encode. The model also has decode.")
+        package = Path(models.write_package(tmp_path / "p", models.branching()))
+        assert load(Wishes(package, None, [], True)).notes == []
 
     def test_profile_refuses_in_one_line(self, models, tmp_path):
         whole = Path(models.write(tmp_path / "whole.circle", models.dense()))

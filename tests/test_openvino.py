@@ -186,6 +186,16 @@ def test_wrong_inputs_of_a_dynamic_model_raise_from_openvino(captured):
     assert "infer.input.shapes" not in captured.span("infer m").attributes
 
 
+def test_a_static_model_that_refuses_an_input_has_that_inputs_shape(ov, captured):
+    request = captured.telemetry.instrument(compiled(dense())).create_infer_request()
+    request.infer()
+    for wrong in (ones(5, 3), {"x": ones(5, 3)}, [ones(5, 3)], ov.Tensor(ones(5, 3))):
+        with pytest.raises(RuntimeError):
+            request.infer(wrong, share_inputs=True)
+    shapes = [run.attributes["infer.input.shapes"] for run in runs_of(captured.spans)]
+    assert shapes == ["x[2,8]"] + ["x[5,3]"] * 4
+
+
 def test_plain_values_have_their_shapes(ov, captured):
     x = ov.opset13.parameter([-1, -1], ov.Type.f64, name="x")
     model = captured.telemetry.instrument(compiled(ov.Model([ov.opset13.relu(x)], [x], "m")))

@@ -7,7 +7,7 @@ import textwrap
 import pytest
 
 from support import openvino_models as models
-from support.needs import need_download
+from support.needs import need_download, need_module
 from support.processes import cli, error_line, python
 
 REPORT = """
@@ -121,7 +121,8 @@ def test_zero_code_mode_names_models_apart(collector, tmp_path):
     program = """
         import openvino
         for folder in "aba":
-            openvino.compile_model(f"{folder}/model.xml")()
+            model = openvino.compile_model(f"{folder}/model.xml")
+            model.create_infer_request().get_compiled_model()()
     """
     command = [sys.executable, "-c", textwrap.dedent(program)]
     cli("run", *command, cwd=tmp_path, env={"OTEL_INFER_CHROME_TRACE": "trace.json"})
@@ -150,6 +151,41 @@ def test_profile_takes_an_ir_file(collector, file):
 def test_profile_takes_an_onnx_file(collector):
     minilm = need_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
     assert "FullyConnected" in cli("profile", minilm, "--runtime", "openvino", "--runs", 3).stdout
+
+
+@pytest.mark.once
+def test_profile_sweeps_an_onnx_files_named_dimension_and_gives_sizes(collector, tmp_path):
+    onnx = need_module("onnx", "onnx")
+    make = onnx.helper
+    x, y = (make.make_tensor_value_info(name, 1, ["rows", 2, "width"]) for name in "xy")
+    graph = make.make_graph([make.make_node("Softmax", ["x"], ["y"])], "g" * 300, [x], [y])
+    onnx.save(
+        make.make_model(graph, opset_imports=[make.make_opsetid("", 17)]), tmp_path / "m.onnx"
+    )
+    options = ["--runtime=openvino", "--dim=width=4", "--sweep=rows=1,3", "--runs=2", "--out=."]
+    said = cli("profile", "m.onnx", *options, cwd=tmp_path).stdout
+    assert "compiled for the shapes of these inputs" in said
+    table = json.loads((tmp_path / "exec_time.json").read_text())
+    assert [size for size, _ in table["cpu"]["Softmax"]["0"]] == [64, 192]
+    assert "infer m (rows=3)" in (tmp_path / "trace.json").read_text()
+
+
+@pytest.mark.parametrize(("declared", "warned"), [([(1, 4), 8], False), ([-1, -1], True)])
+def test_shapes_that_a_dynamic_model_cannot_take_fail_as_it_runs(
+    tmp_path, caplog, declared, warned
+):
+    models.need_openvino()
+    from otel_infer._runtimes.model_files import Wishes
+    from otel_infer._runtimes.openvino.model_file import load
+
+    model = models.dense((-1, 8))
+    model.reshape({"x": declared})
+    models.need_openvino().save_model(model, tmp_path / "m.xml")
+    loaded = load(Wishes(tmp_path / "m.xml", None, (), True))
+    run = loaded.bind({"x": models.ones(5, 3 if warned else 8)})
+    assert ("measured as a dynamic one" in caplog.text) == warned
+    with pytest.raises(RuntimeError):
+        run()
 
 
 @pytest.mark.once

@@ -176,6 +176,7 @@ def test_threads_that_start_a_queue_at_once_get_no_nodes(ov, captured):
 
     for index in range(2):
         queue[index].infer(turns(1))
+    captured.clear()
     queue.start_async({**turns(1), "x": Interrupting()})
     queue.wait_all()
     assert [MISSING in run.attributes for run in runs_of(captured.spans)] == [True, True]
@@ -260,3 +261,101 @@ def test_a_queue_can_be_instrumented_after_its_callback_is_set(ov, captured):
     captured.telemetry.instrument(queue).start_async(turns(1), "given")
     queue.wait_all()
     assert (heard, captured.tree()) == (["given"], "infer m\n  loop\n    turn\n  sum")
+
+
+ONE_TURN = "infer m\n  loop\n    turn\n  sum"
+
+
+@pytest.mark.parametrize("instrumented", ["model", "queue"])
+def test_a_queues_subclass_keeps_its_own_arguments(ov, captured, instrumented):
+    class Tagging(ov.AsyncInferQueue):
+        def start_async(self, count, *, tag):
+            super().start_async(turns(count), {"id": tag + 1})
+
+        def set_callback(self, heard):
+            super().set_callback(lambda request, userdata: heard.append(userdata))
+
+    model, heard = compiled(looping()), []
+    queue = Tagging(captured.telemetry.instrument(model) if instrumented == "model" else model, 1)
+    if instrumented == "queue":
+        captured.telemetry.instrument(queue)
+    queue.set_callback(heard)
+    queue.start_async(1, tag=1)
+    queue.wait_all()
+    assert (heard, queue.userdata, captured.tree()) == ([{"id": 2}], heard, ONE_TURN)
+
+
+@pytest.mark.parametrize("is_first", [True, False])
+def test_subclasses_of_a_model_and_a_request_are_traced_beneath_their_methods(
+    ov, captured, is_first
+):
+    class Request(ov.InferRequest):
+        def infer(self, rows, *, times=1):
+            return list(map(super().infer, [ones(rows, 8)] * times))
+
+    class Model(ov.CompiledModel):
+        def __call__(self, rows):
+            return Request(self.create_infer_request()).infer(rows, times=2)
+
+    plain = compiled(models.dense((-1, 8)))
+    instrument = captured.telemetry.instrument
+    model = Model(instrument(plain)) if is_first else instrument(Model(plain))
+    assert len(model(3)) == 2
+    run = ["infer m infer.input.shapes=x[3,8]", "  dense", "  softmax"]
+    assert captured.tree("infer.input.shapes").splitlines() == run * 2
+    captured.telemetry.uninstrument(model)
+    captured.clear()
+    model(3)
+    assert captured.spans == []
+
+
+def test_an_override_that_goes_round_super_is_warned_of(ov, captured, caplog):
+    class Direct(ov.InferRequest):
+        def infer(self, inputs):
+            return ov.InferRequest.infer(self, inputs)
+
+    request = captured.telemetry.instrument(Direct(compiled(looping()).create_infer_request()))
+    assert request.infer(turns(1))[0].shape == (2, 8)
+    assert "Direct.infer is not traced" in caplog.text
+
+
+@pytest.mark.parametrize("take", [lambda queue: queue[0], lambda queue: next(iter(queue))])
+def test_a_request_that_is_taken_from_a_queue_ends_and_makes_runs(ov, captured, take):
+    model = captured.telemetry.instrument(compiled(looping()))
+    queue = ov.AsyncInferQueue(model, 1)
+    queue.start_async(turns(1))
+    (request := take(queue)).wait()
+    assert captured.tree(MISSING) == ONE_TURN
+    queue.start_async(turns(1))
+    ov.AsyncInferQueue.wait_all(queue)
+    take(queue).infer(turns(1))
+    queue.wait_all()
+    assert captured.tree(MISSING) == "\n".join([ONE_TURN] * 3)
+    captured.telemetry.uninstrument(model)
+    captured.clear()
+    request.infer(turns(1))
+    assert captured.spans == []
+
+
+def test_the_model_that_a_request_gives_is_traced_as_its_own(ov, captured):
+    model = captured.telemetry.instrument(compiled(looping()))
+    for request in (model.create_infer_request(), ov.AsyncInferQueue(model, 1)[0]):
+        captured.clear()
+        (again := request.get_compiled_model())(turns(1))
+        assert captured.tree(MISSING) == ONE_TURN
+    captured.telemetry.uninstrument(model)
+    captured.clear()
+    again(turns(1))
+    assert captured.spans == []
+
+
+@pytest.mark.parametrize("change", ["instrument", "uninstrument"])
+def test_a_run_outlasts_a_change_of_instrumenting(ov, captured, change):
+    model = captured.telemetry.instrument(compiled(looping()))
+    request, queue = model.create_infer_request(), ov.AsyncInferQueue(model, 1)
+    request.start_async(turns(1))
+    queue.start_async(turns(1))
+    getattr(captured.telemetry, change)(model)
+    request.wait()
+    queue[0].wait()
+    assert len(runs_of(captured.spans)) == 2

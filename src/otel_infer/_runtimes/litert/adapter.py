@@ -8,9 +8,10 @@ from typing import Any, Final
 from ai_edge_litert.interpreter import Interpreter, SignatureRunner
 
 from otel_infer._adapters import Host, Options, TracedModel, subclassing
-from otel_infer._runtimes.litert import construction
+from otel_infer._runtimes.litert import beneath, construction
 from otel_infer._runtimes.litert.access import access_or_warn
 from otel_infer._runtimes.litert.naming import default_name, named_inputs
+from otel_infer._util.interrupts import pass_on_interruption
 from otel_infer._util.log import warn
 from otel_infer._util.text import encodable
 
@@ -68,24 +69,30 @@ class _Tracing:
     def trace_interpreter(self, interpreter: Any) -> None:
         original, probe = subclassing.original_class(interpreter), self._probe
         new_call = self._calls_of(self._name)
-        inputs = named_inputs(interpreter)
+        inputs = named_inputs(interpreter).items()
 
-        def shapes(self: Any) -> dict[str, list[int]]:
-            shape_of = self._interpreter.TensorSize
-            return {name: shape_of(index, 0).tolist() for name, index in inputs.items()}
-
-        @functools.wraps(original.invoke)
-        def invoke(self: Any, *given: Any, **keywords: Any) -> Any:
-            with new_call(lambda: shapes(self)) as call:
+        @functools.wraps(Interpreter.invoke)
+        def invoke(self: Any) -> Any:
+            call = new_call()
+            try:
+                call.run.shapes = tuple(
+                    [
+                        (name, (*self._interpreter.TensorSize(at, 0).tolist(),))
+                        for name, at in inputs
+                    ]
+                )
+            except Exception:
+                pass_on_interruption()
+            with call:
                 try:
-                    return probe.record(call.buffer, original.invoke, self, *given, **keywords)
+                    return probe.record(call.buffer, Interpreter.invoke, self)
                 finally:
                     if probe.missed_nodes():
                         call.discard_jobs(_MISSED_NODES)
 
-        @functools.wraps(original.get_signature_runner)
+        @functools.wraps(Interpreter.get_signature_runner)
         def get_signature_runner(interpreter: Any, *given: Any, **keywords: Any) -> Any:
-            runner = original.get_signature_runner(interpreter, *given, **keywords)
+            runner = Interpreter.get_signature_runner(interpreter, *given, **keywords)
             try:
                 self._adopt(interpreter, runner)
             except Exception:
@@ -93,7 +100,9 @@ class _Tracing:
             return runner
 
         members = {"invoke": invoke, "get_signature_runner": get_signature_runner}
-        interpreter.__class__ = subclassing.traced_class(original, members, self._options)
+        interpreter.__class__ = beneath.traced_beneath(
+            original, Interpreter, members, self._options
+        )
         for runner in list(vars(interpreter).setdefault(_RUNNERS, weakref.WeakSet())):
             self._adopt(interpreter, runner)
 
@@ -123,19 +132,24 @@ class _Tracing:
     def _runner_class(self, original: Any, name: str) -> type:
         new_call, probe = self._calls_of(name), self._probe
 
-        @functools.wraps(original.__call__)
+        @functools.wraps(SignatureRunner.__call__)
         def call_runner(self: Any, /, *given: Any, **inputs: Any) -> Any:
-            wrapper = self._interpreter_wrapper
-            with new_call(lambda: {key: inputs[key].shape for key in sorted(inputs)}) as call:
+            wrapper, call = self._interpreter_wrapper, new_call()
+            try:
+                call.run.shapes = tuple([(key, (*inputs[key].shape,)) for key in sorted(inputs)])
+            except Exception:
+                pass_on_interruption()  # Otherwise the inputs are wrong, and LiteRT will say so.
+            with call:
                 wrapper.buffer = call.buffer
                 try:
-                    return original.__call__(self, *given, **inputs)
+                    return SignatureRunner.__call__(self, *given, **inputs)
                 finally:
                     wrapper.buffer = 0
                     if probe.missed_nodes():
                         call.discard_jobs(_MISSED_NODES)
 
-        return subclassing.traced_class(original, {"__call__": call_runner}, self._options)
+        members = {"__call__": call_runner}
+        return beneath.traced_beneath(original, SignatureRunner, members, self._options)
 
 
 def _restore_runner(runner: Any) -> None:

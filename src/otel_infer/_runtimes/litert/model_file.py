@@ -28,14 +28,14 @@ def check(wishes: Wishes) -> None:
     """Runs the trial processes beforehand, so that they do not count as loading."""
     if wishes.libraries:
         raise ConfigurationError("libraries of custom operators cannot be loaded for LiteRT")
-    _fault_of(wishes.path.absolute(), _resolver(wishes.providers))
+    _fault_of(wishes.path.absolute(), _resolver(wishes.providers), wishes.signature)
     find_access(wishes.native_hooks)
 
 
 def load(wishes: Wishes) -> Loaded:
     check(wishes)
     path, resolver = wishes.path, _resolver(wishes.providers)
-    if fault := _fault_of(path.absolute(), resolver):
+    if fault := _fault_of(path.absolute(), resolver, wishes.signature):
         raise ModelError(f"cannot load {path}: {fault}")
     interpreter = Interpreter.__new__(Interpreter)
     settings = {"num_threads": wishes.threads, "experimental_op_resolver_type": resolver}
@@ -43,8 +43,13 @@ def load(wishes: Wishes) -> Loaded:
         construction.initialize(
             Interpreter.__init__, (interpreter, str(path)), settings, wishes.native_hooks
         )
+        keys = list(interpreter.get_signature_list())
+        if wishes.signature is not None or len(keys) > 1:
+            return _signature_of(interpreter, keys, wishes.signature)
         interpreter.allocate_tensors()
         inputs, details = named_inputs(interpreter), interpreter.get_input_details()
+    except ConfigurationError:
+        raise
     except (ValueError, RuntimeError) as error:
         raise ModelError(f"cannot load {path}: {one_line(error)}") from error
 
@@ -67,6 +72,22 @@ def load(wishes: Wishes) -> Loaded:
     return Loaded(interpreter, list(map(_declared, inputs, details)), bind)
 
 
+def _signature_of(interpreter: Any, keys: list[str], wanted: str | None) -> Loaded:
+    """`invoke` runs only the first subgraph, so a signature is run by its runner."""
+    if wanted is not None and wanted not in keys:
+        known = ", ".join(keys) or "none"
+        raise ConfigurationError(f"--signature {wanted}: no such signature; the model has {known}")
+    subgraph_of = interpreter._interpreter.GetSubgraphIndexFromSignature
+    key = min(keys, key=subgraph_of) if wanted is None else wanted
+    runner = interpreter.get_signature_runner(key)
+    interpreter._interpreter.AllocateTensors(subgraph_of(key))
+    note = f"A run is one call of the signature {key}, with the copying of its inputs and outputs."
+    if others := [one for one in keys if one != key]:
+        note += f" The model also has {', '.join(others)} (see --signature)."
+    inputs = [_declared(*one) for one in runner.get_input_details().items()]
+    return Loaded(runner, inputs, lambda feeds: functools.partial(runner, **feeds), [note])
+
+
 def _resolver(providers: Sequence[str]) -> Any:
     words = [name.lower() for name in providers] or ["xnnpack"]
     if unknown := [word for word in words if word not in _RESOLVERS]:
@@ -75,9 +96,10 @@ def _resolver(providers: Sequence[str]) -> Any:
 
 
 @functools.lru_cache(maxsize=1)
-def _fault_of(path: Path, resolver: Any) -> str:
+def _fault_of(path: Path, resolver: Any, signature: str | None) -> str:
     """LiteRT trusts a file that it is given by name, and a damaged one can crash it."""
-    printed, stopped = run_trial(_TRIAL, [list(map(str, sys.path)), str(path), resolver.name])
+    arguments = [list(map(str, sys.path)), str(path), resolver.name, signature]
+    printed, stopped = run_trial(_TRIAL, arguments)
     if "crashed" in stopped and "refused" not in printed:
         return "it crashed LiteRT, so it is probably damaged"
     return stopped if "refused" in printed else ""

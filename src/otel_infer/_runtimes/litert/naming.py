@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any, Final
 
 from otel_infer._adapters import Host
-from otel_infer._adapters.model_names import hub_id
 from otel_infer._runtimes.litert.construction import PATH
 from otel_infer._util.interrupts import pass_on_interruption
 from otel_infer._util.text import encodable
@@ -21,12 +20,7 @@ def default_name(host: Host, interpreter: Any, automatic: bool) -> str:
         return host.names.distinct(_identity(interpreter), _UNNAMED)
     path = Path(os.fsdecode(given)).absolute()
     usual = encodable(path.stem)
-    if not automatic:
-        return usual
-    # Most exports are called `model.tflite`, so a second model is named by where it lies.
-    folders = (f"{'/'.join(path.parts[-1 - count : -1])}/{usual}" for count in (1, 2, 3))
-    by_id = (model := hub_id(str(path))) and f"{model}/{usual}"
-    return host.names.distinct(path.resolve(), usual, by_id, *map(encodable, folders))
+    return host.names.of_file(path, usual) if automatic else usual
 
 
 def _identity(interpreter: Any) -> Hashable:

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 
-def main(search_path: list[str], path: str, resolver: str) -> None:
+def main(search_path: list[str], path: str, resolver: str, signature: str | None) -> None:
     sys.path[:] = search_path
     from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
@@ -15,7 +15,11 @@ def main(search_path: list[str], path: str, resolver: str) -> None:
             raise ValueError("it is not a .tflite file")
         # LiteRT checks the structure only of a model that it is given in memory.
         kind = OpResolverType[resolver]
-        Interpreter(model_content=content, experimental_op_resolver_type=kind).allocate_tensors()
+        interpreter = Interpreter(model_content=content, experimental_op_resolver_type=kind)
+        interpreter.allocate_tensors()
+        if signature in interpreter.get_signature_list():
+            graphs = interpreter._interpreter
+            graphs.AllocateTensors(graphs.GetSubgraphIndexFromSignature(signature))
     except Exception as error:
         print("refused", flush=True)
         sys.exit(" ".join(str(error).split()))

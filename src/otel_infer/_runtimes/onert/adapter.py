@@ -2,7 +2,6 @@
 
 import functools
 import os
-import threading
 import weakref
 from collections.abc import Callable
 from pathlib import Path
@@ -12,120 +11,127 @@ import onert
 from onert.native.libnnfw_api_pybind import nnfw_session
 
 from otel_infer._adapters import Host, NativeCall, Options, TracedModel, subclassing
+from otel_infer._model.shapes import NamedShapes, checked_shapes
+from otel_infer._runtimes.onert import beneath
 from otel_infer._runtimes.onert.access import Access, access_or_warn
 from otel_infer._runtimes.onert.jobs import SessionJobs
+from otel_infer._util.interrupts import pass_on_interruption
 from otel_infer._util.text import encodable
 
 _RUNTIME: Final = "onert"
 _NOT_ONERTS: Final = "its native session has been replaced by another kind of object"
-_INFER: Final = onert.infer.session.infer
+_Session: Final = onert.infer.session
+# On a session, so that it outlasts the instrumenting: the run that `wait` is to end.
+_AWAITED: Final = "_otel_infer_awaited"
 _Method = Callable[..., Any]
-_Given = tuple[Any, ...]
 
 # What native sessions were loaded from, so that zero-code mode can name them without the hook.
 _paths: Final = weakref.WeakKeyDictionary[Any, str]()
 
 
-class _TracedSession:
+class _Tracing:
     """It holds neither the session nor the native one within it, which pybind11 binds."""
 
     def __init__(self, model: TracedModel, access: Access) -> None:
         self._model = model
         self._hook, self._problem = access
         self._jobs: SessionJobs | None = None
-        self._awaited: NativeCall | None = None
 
-    def infer(self, method: _Method, given: _Given, keywords: dict[str, Any]) -> Any:
-        def shapes() -> list[Any]:
-            return [one.shape for one in (given[1] if given[1:] else keywords["inputs_array"])]
+    def blocking(self, method: _Method, shapes_of: _Method) -> _Method:
+        @functools.wraps(method)
+        def traced(*given: Any, **keywords: Any) -> Any:
+            call, jobs, binding = self._new_call(given, keywords, shapes_of)
+            with call:
+                if jobs is None:
+                    return method(*given, **keywords)
+                return self._hook.call(jobs.graphs, binding, call.buffer, method, given, keywords)
 
-        # A subclass's method may feed the model anything.
-        call, jobs = self._new_call(given[0], shapes if method is _INFER else None)
-        with call:
-            return self._observed(call, jobs, method, given, keywords)
+        return traced
 
-    def run(self, method: _Method, given: _Given, keywords: dict[str, Any]) -> Any:
-        call, jobs = self._new_call(given[0], lambda: _bound_shapes(given[0]))
-        with call:
-            return self._observed(call, jobs, method, given, keywords)
+    def starting(self, method: _Method) -> _Method:
+        @functools.wraps(method)
+        def traced(*given: Any, **keywords: Any) -> Any:
+            call, jobs, binding = self._new_call(given, keywords, _bound_shapes)
+            try:
+                call.begin()
+                if jobs is None:
+                    result = method(*given, **keywords)
+                else:
+                    hook = self._hook
+                    result = hook.call(jobs.graphs, binding, call.buffer, method, given, keywords)
+                vars(given[0])[_AWAITED] = call, jobs
+            except BaseException as error:
+                call.end(error)
+                raise
+            return result
 
-    def run_async(self, method: _Method, given: _Given, keywords: dict[str, Any]) -> Any:
-        call, jobs = self._new_call(given[0], lambda: _bound_shapes(given[0]))
-        try:
-            call.begin()
-            result = self._observed(call, jobs, method, given, keywords)
-            self._awaited = call
-        except BaseException as error:
-            call.end(error)
-            raise
-        return result
-
-    def wait(self, method: _Method, given: _Given, keywords: dict[str, Any]) -> Any:
-        call, self._awaited = self._awaited, None
-        if call is None:
-            return method(*given, **keywords)
-        try:
-            result = method(*given, **keywords)
-            call.end(at_ns=self._hook.ended_ns(self._jobs.graphs) if self._jobs else 0)
-        except BaseException as error:
-            call.end(error)
-            raise
-        return result
+        return traced
 
     def _new_call(
-        self, session: Any, shapes: Callable[[], list[Any]] | None
-    ) -> tuple[NativeCall, SessionJobs | None]:
-        binding, jobs = vars(session).get("session"), self._jobs
-        if self._hook is None or type(binding) is not nnfw_session:
-            return self._model.native_call(shapes, why_no_jobs=self._problem or _NOT_ONERTS), None
-        if jobs is None or jobs.binding() is not binding:
-            jobs = self._jobs = SessionJobs(self._hook, binding)
-        return self._model.native_call(shapes, jobs=jobs), jobs
-
-    def _observed(
-        self,
-        call: NativeCall,
-        jobs: SessionJobs | None,
-        method: _Method,
-        given: _Given,
-        keywords: dict[str, Any],
-    ) -> Any:
-        if jobs is None or (binding := jobs.binding()) is None:
-            return method(*given, **keywords)
-        return self._hook.call(jobs.graphs, binding, call.buffer, method, given, keywords)
-
-
-def _bound_shapes(session: Any) -> list[Any]:
-    return [info.dims[: info.rank] for info in session.get_inputs_tensorinfo()]
-
-
-def _unless_within(running: set[int], trace: _Method) -> _Method:
-    """A subclass's method may call another, and the two are one run."""
-
-    def outermost(method: _Method, given: _Given, keywords: dict[str, Any]) -> Any:
-        if (thread := threading.get_ident()) in running:
-            return method(*given, **keywords)
+        self, given: tuple[Any, ...], keywords: dict[str, Any], shapes_of: _Method
+    ) -> tuple[NativeCall, SessionJobs | None, Any]:
+        own, jobs = vars(given[0]), self._jobs
+        if _AWAITED in own:  # The program has waited for it on the native session.
+            _end(own.pop(_AWAITED, None))
+        if self._hook is None or type(binding := own.get("session")) is not nnfw_session:
+            jobs = binding = None
+            call = self._model.native_call(why_no_jobs=self._problem or _NOT_ONERTS)
+        else:
+            if jobs is None or jobs.binding() is not binding:
+                jobs = self._jobs = SessionJobs(self._hook, binding)
+            call = self._model.native_call(jobs=jobs)
         try:
-            running.add(thread)
-            return trace(method, given, keywords)
-        finally:
-            running.discard(thread)
-
-    return outermost
+            call.run.shapes = shapes_of(*given, **keywords)
+        except Exception:
+            pass_on_interruption()  # Otherwise the inputs are wrong, and onert will say so.
+        return call, jobs, binding
 
 
-def _member(original: type, name: str, trace: _Method) -> _Method:
-    def delegated(session: Any, *given: Any, **keywords: Any) -> Any:
+def _given_shapes(_: Any, inputs_array: Any, **__: Any) -> NamedShapes:
+    return tuple([("", (*one.shape,)) for one in inputs_array])
+
+
+def _bound_shapes(session: Any) -> NamedShapes:
+    infos = _Session.get_inputs_tensorinfo(session)
+    return checked_shapes([info.dims[: info.rank] for info in infos])
+
+
+def _end(awaited: tuple[NativeCall, SessionJobs | None] | None) -> None:
+    if awaited is not None:
+        call, jobs = awaited
+        call.end(at_ns=jobs.ended_ns() if jobs else 0)
+
+
+def _delegated(name: str) -> _Method:
+    """onert's class has only `infer`, and hands the other names on to the native session."""
+
+    def method(session: Any, *given: Any, **keywords: Any) -> Any:
         return session.__getattr__(name)(*given, **keywords)
 
-    # onert's class has only `infer`, and hands the other names on to the native session.
-    method = getattr(original, name, delegated)
+    method.__name__ = method.__qualname__ = name
+    return method
 
-    @functools.wraps(method)
-    def traced(*given: Any, **keywords: Any) -> Any:
-        return trace(method, given, keywords)
 
-    return traced
+def _wait(session: Any, *given: Any, **keywords: Any) -> Any:
+    awaited = vars(session).pop(_AWAITED, None)
+    try:
+        result = session.__getattr__("wait")(*given, **keywords)
+        _end(awaited)
+    except BaseException as error:
+        if awaited is not None:
+            awaited[0].end(error)
+        raise
+    return result
+
+
+def _give_members(session: Any, members: dict[str, _Method], options: Options) -> None:
+    original = subclassing.original_class(session)
+    # They would hide a mixin's methods of the same names, which onert's class does not.
+    mixins = super(_Session, original)
+    members = {
+        name: one for name, one in members.items() if name == "infer" or not hasattr(mixins, name)
+    }
+    session.__class__ = beneath.traced_beneath(original, _Session, members, options)
 
 
 def _source(session: Any, access: Access) -> Path | None:
@@ -143,10 +149,7 @@ def _name(host: Host, source: Path | None, distinct: bool) -> str:
     if source is None:
         return _RUNTIME
     usual = encodable((source.name if source.is_dir() else source.stem) or _RUNTIME)
-    if not distinct:
-        return usual
-    folders = (f"{'/'.join(source.parts[-1 - count : -1])}/{usual}" for count in (1, 2, 3))
-    return host.names.distinct(source.resolve(), usual, *map(encodable, folders))
+    return host.names.of_file(source, usual) if distinct else usual
 
 
 def accepts(target: object) -> bool:
@@ -159,17 +162,24 @@ def instrument(host: Host, session: Any, options: Options) -> None:
         return
     access = access_or_warn(host.native_hooks)
     name = options.name or _name(host, _source(session, access), options.automatic)
-    traced = _TracedSession(TracedModel(host, name, _RUNTIME), access)
-    original = subclassing.original_class(session)
-    traces = {one: getattr(traced, one) for one in ("infer", "run", "run_async", "wait")}
-    if original is not onert.infer.session:
-        running: set[int] = set()
-        traces = {one: _unless_within(running, trace) for one, trace in traces.items()}
-    members = {one: _member(original, one, trace) for one, trace in traces.items()}
-    session.__class__ = subclassing.traced_class(original, members, options)
+    tracing = _Tracing(TracedModel(host, name, _RUNTIME), access)
+    members = {
+        "infer": tracing.blocking(_Session.infer, _given_shapes),
+        "run": tracing.blocking(_delegated("run"), _bound_shapes),
+        "run_async": tracing.starting(_delegated("run_async")),
+        "wait": _wait,
+    }
+    _give_members(session, members, options)
 
 
-uninstrument = subclassing.restore_class
+def uninstrument(session: Any) -> None:
+    def wait(session: Any, *given: Any, **keywords: Any) -> Any:
+        subclassing.restore_class(session)
+        return _wait(session, *given, **keywords)
+
+    subclassing.restore_class(session)
+    if _AWAITED in vars(session):  # It has yet to end a run.
+        _give_members(session, {"wait": wait}, Options(automatic=True))
 
 
 def instrument_all(host: Host) -> Callable[[], None]:

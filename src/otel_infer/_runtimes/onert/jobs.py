@@ -27,6 +27,10 @@ class SessionJobs:
         made = self._made[resized]
         return [made.get(id) or made.setdefault(id, self._job(id, resized)) for id in ids]
 
+    def ended_ns(self) -> int:
+        """When the latest asynchronous run ended, or 0."""
+        return int(self._hook.ended_ns(self.graphs))
+
     def _job(self, id: int, resized: bool) -> Job:
         return _described(*self._hook.describe(self.graphs, id), resized)
 

@@ -1,6 +1,8 @@
 """Loads a model's file, or an nnpackage's folder, for `otel-infer profile`."""
 
 import functools
+import json
+import struct
 import sys
 import tempfile
 from collections.abc import Callable, Mapping
@@ -11,6 +13,7 @@ import onert
 from onert.native.libnnfw_api_pybind import prepare_config
 
 from otel_infer._runtimes.model_files import Declared, Loaded, Wishes
+from otel_infer._runtimes.onert.signatures import signatures_in
 from otel_infer._runtimes.trials import run_trial
 from otel_infer._util.errors import ConfigurationError, ModelError
 from otel_infer._util.text import one_line
@@ -77,6 +80,16 @@ class _Feeder:
         return lambda: session.run()
 
 
+def _notes(path: Path) -> list[str]:
+    if path.is_dir():
+        path /= json.loads((path / "metadata" / "MANIFEST").read_bytes())["models"][0]
+    signatures = signatures_in(path) if path.suffix in _SUFFIXES else {}
+    if not (others := [key for key, subgraph in signatures.items() if subgraph]):
+        return []
+    first = "".join(f", the signature {key}" for key in signatures if key not in others)
+    return [f"onert runs only the first subgraph{first}. The model also has {', '.join(others)}."]
+
+
 def load(wishes: Wishes) -> Loaded:
     if problem := check(wishes):
         raise ModelError(f"cannot load {wishes.path}: {problem}")
@@ -87,4 +100,8 @@ def load(wishes: Wishes) -> Loaded:
             feeder.prepare()  # Otherwise it is compiled for the shapes that it is given.
     except Exception as error:
         raise ModelError(f"cannot load {wishes.path}: {one_line(error)}") from error
-    return Loaded(session, feeder.inputs, feeder.bind)
+    try:
+        notes = _notes(wishes.path)
+    except (OSError, ValueError, LookupError, struct.error) as error:
+        notes = [f"onert runs only the first subgraph. Any others are unknown: {one_line(error)}"]
+    return Loaded(session, feeder.inputs, feeder.bind, notes)

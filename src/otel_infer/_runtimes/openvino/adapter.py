@@ -7,7 +7,6 @@ from typing import Any
 import openvino
 
 from otel_infer._adapters import Host, Options, subclassing
-from otel_infer._adapters.model_names import hub_id
 from otel_infer._runtimes.openvino import origins, requests
 from otel_infer._runtimes.openvino.access import find_access
 from otel_infer._runtimes.openvino.calls import Tracer
@@ -36,6 +35,7 @@ def instrument(host: Host, target: Any, options: Options) -> None:
     # Every way to run a model goes through a request, so its own class only marks it.
     model.__class__ = subclassing.traced_class(subclassing.original_class(model), {}, options)
     origin.on_child = lambda child: requests.trace(child, tracer, options)
+    origin.on_variant = lambda variant: instrument(host, variant, Options(name))
     for child in _children_of(model):
         requests.trace(child, tracer, options)
 
@@ -44,7 +44,8 @@ def uninstrument(target: Any) -> None:
     if not isinstance(target, openvino.CompiledModel):
         requests.stop_tracing(target)
         return
-    origins.origin_of(target).on_child = None
+    origin = origins.origin_of(target)
+    origin.on_child = origin.on_variant = None
     for child in _children_of(target):
         requests.stop_tracing(child)
     subclassing.restore_class(target)
@@ -62,8 +63,9 @@ def instrument_all(host: Host) -> Callable[[], None]:
 def _model_of(target: Any) -> Any:
     if isinstance(target, openvino.CompiledModel):
         return target
-    request = target[0] if isinstance(target, openvino.AsyncInferQueue) else target
-    return request.get_compiled_model()
+    if isinstance(target, openvino.AsyncInferQueue):
+        target = openvino.AsyncInferQueue.__getitem__(target, 0)
+    return openvino.InferRequest.get_compiled_model(target)
 
 
 def _children_of(model: Any) -> list[Any]:
@@ -78,7 +80,4 @@ def _default_name(host: Host, model: Any, file: str | None, distinct: bool) -> s
         return usual
     if file is None:
         return host.names.distinct((usual, repr(model)), usual)  # which lists its ports
-    path = Path(file)
-    folders = (f"{'/'.join(path.parts[-1 - count : -1])}/{usual}" for count in (1, 2, 3))
-    by_id = (on_hub := hub_id(file)) and f"{on_hub}/{usual}"
-    return host.names.distinct(path.resolve(), usual, by_id, *map(encodable, folders))
+    return host.names.of_file(file, usual)

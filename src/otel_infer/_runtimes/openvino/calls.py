@@ -46,16 +46,13 @@ class Call:
     is_contested = False  # whether it may have run on another request than the one it claimed
     _claim: Any = None
 
-    def __init__(self, tracer: Tracer) -> None:
-        self._tracer, self._collector = tracer, tracer.collector
-
-    def aim(self, handle: int, request: Any, inputs: Any) -> None:
-        tracer, nodes, self._handle = self._tracer, self._tracer.nodes, handle
-        if nodes is None or not handle:
+    def aim(self, tracer: Tracer, handle: int, request: Any, inputs: Any) -> None:
+        self._collector, self._handle = tracer.collector, handle
+        if tracer.nodes is None or not handle:
             self._handle, why = 0, tracer.why_no_jobs or _NO_HANDLE
             self.native = tracer.traced.native_call(why_no_jobs=why)
         else:
-            self.native = tracer.traced.native_call(jobs=nodes.jobs)
+            self.native = tracer.traced.native_call(jobs=tracer.nodes.jobs)
         self.native.run.shapes = tracer.inputs.shapes(inputs, request)
 
     def claim(self) -> None:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from otel_infer._model.shapes import NamedShapes, checked_shapes
 from otel_infer._util.interrupts import pass_on_interruption
 
@@ -13,22 +15,25 @@ class Inputs:
     def __init__(self, model: Any) -> None:
         ports = model.inputs
         self._names = [input_name(port) for port in ports]
+        self._name_set = set(self._names)
         self._by_key: dict[object, str] = dict(enumerate(self._names))
         for port, name in zip(ports, self._names, strict=True):
             self._by_key |= dict.fromkeys(port.get_names(), name)
         shapes = [port.get_partial_shape() for port in ports]
-        self._static: NamedShapes | None = None
-        if all(shape.is_static for shape in shapes):
-            lengths = (tuple(shape.to_shape()) for shape in shapes)
-            self._static = tuple(zip(self._names, lengths, strict=True))
+        self._static = [shape.to_shape() for shape in shapes if shape.is_static]
+        self._declared = tuple(zip(self._names, map(tuple, self._static), strict=False))
 
     def shapes(self, given: Any, request: Any) -> NamedShapes | None:
-        """None if the inputs are wrong, which is for OpenVINO to say."""
-        if self._static is not None:
-            return self._static
-        try:
-            if type(given) is dict and list(given) == self._names:  # the usual call, in few steps
-                return tuple([(name, tuple(value.shape)) for name, value in given.items()])
+        """As they are given, even to a static model. None if they cannot be told."""
+        try:  # the usual calls, in few steps
+            if type(given) is np.ndarray and len(self._names) == 1:
+                return ((self._names[0], given.shape),)
+            if type(given) is dict and given.keys() == self._name_set:
+                return tuple([(name, tuple(given[name].shape)) for name in self._names])
+            if type(given) in (list, tuple) and len(given) == len(self._names):
+                return tuple(zip(self._names, [tuple(one.shape) for one in given], strict=True))
+            if given is None and [one.shape for one in request.input_tensors] == self._static:
+                return self._declared
         except Exception:
             pass_on_interruption()
         try:

@@ -1,6 +1,7 @@
 """Loads a model file for `otel-infer profile`."""
 
 import functools
+from collections.abc import Mapping, Sequence
 from typing import Any, Final
 
 import openvino
@@ -8,10 +9,16 @@ import openvino
 from otel_infer._runtimes.model_files import Declared, Loaded, Wishes
 from otel_infer._runtimes.openvino import origins
 from otel_infer._runtimes.openvino.inputs import input_name
+from otel_infer._runtimes.openvino.onnx_dimensions import dimension_names
 from otel_infer._util.errors import ConfigurationError, ModelError
+from otel_infer._util.log import logger
 from otel_infer._util.text import one_line
 
 _META_DEVICES: Final = ("AUTO", "BATCH", "HETERO", "MULTI")
+_RESHAPED: Final = (
+    "The model is dynamic, and is compiled for the shapes of these inputs. Left dynamic, it may be"
+    " slower."
+)
 
 
 def check(wishes: Wishes) -> None:
@@ -35,15 +42,41 @@ def load(wishes: Wishes) -> Loaded:
     core = openvino.Core()
     settings = {} if wishes.threads is None else {"INFERENCE_NUM_THREADS": wishes.threads}
     try:
-        model = core.compile_model(core.read_model(wishes.path), _device(wishes), settings)
+        source: Any = core.read_model(wishes.path)
+        model = core.compile_model(source, _device(wishes), settings)
+        names = dimension_names(wishes.path) if wishes.path.suffix.lower() == ".onnx" else {}
     except Exception as error:
         raise ModelError(f"cannot load {wishes.path}: {_cause(error)}") from error
-    inputs = [_declared(port, wishes) for port in model.inputs]
+    inputs = [_declared(port, names, wishes) for port in model.inputs]
+    declared = [port.get_partial_shape() for port in model.inputs]
+    is_dynamic = any(shape.is_dynamic for shape in declared)
+    source = source if is_dynamic else None  # Only a dynamic one is compiled again.
+
+    def fixed_to(shapes: Sequence[Any]) -> Any:
+        """Only the nodes of a static model have sizes."""
+        if not all(map(openvino.PartialShape.compatible, declared, shapes)):
+            return model  # which will refuse them, as a reshaped one would not
+        try:
+            reshaped = source.clone()
+            reshaped.reshape(dict(enumerate(shapes)))
+            variant = core.compile_model(reshaped, _device(wishes), settings)
+        except RuntimeError as error:
+            logger.warning(
+                "the model cannot be compiled for these shapes, so it is measured as a dynamic one,"
+                " whose jobs have no sizes: %s",
+                _cause(error),
+            )
+            return model
+        if instrument := origins.origin_of(model).on_variant:
+            instrument(variant)
+        return variant
 
     def bind(feeds: Any) -> Any:
-        return functools.partial(model, {at: feeds[one.name] for at, one in enumerate(inputs)})
+        values = [feeds[one.name] for one in inputs]
+        shapes = [openvino.PartialShape(list(value.shape)) for value in values]
+        return functools.partial(fixed_to(shapes) if is_dynamic else model, dict(enumerate(values)))
 
-    return Loaded(model, inputs, bind)
+    return Loaded(model, inputs, bind, [_RESHAPED] if is_dynamic else [])
 
 
 def _device(wishes: Wishes) -> str:
@@ -56,11 +89,15 @@ def _cause(error: Exception) -> str:
     return one_line(RuntimeError(" ".join(lines).strip() or str(error)))
 
 
-def _declared(port: Any, wishes: Wishes) -> Declared:
+def _declared(port: Any, names: Mapping[str, Sequence[str]], wishes: Wishes) -> Declared:
     name, kind, shape = input_name(port), port.get_element_type(), port.get_partial_shape()
     lengths = None
     if shape.rank.is_static:
-        lengths = [length.get_length() if length.is_static else None for length in shape]
+        named = dict(enumerate(next(filter(None, map(names.get, port.get_names())), ())))
+        lengths = [
+            length.get_length() if length.is_static else named.get(axis) or None
+            for axis, length in enumerate(shape)
+        ]
     if kind == openvino.Type.string:
         return Declared(name, "str", lengths)
     # NumPy has no such types, and OpenVINO gives the type that it would pack them into.

@@ -17,14 +17,17 @@ from otel_infer._runtimes.openvino.access import find_access
 from otel_infer._util.log import warn
 
 _ORIGIN: Final = "_otel_infer_origin"
-_HANDLES: Final = "_otel_infer_handles"
+_SLOTS: Final = "_otel_infer_slots"
 _PATH: Final = "_otel_infer_path"
 _Method = Callable[..., Any]
 
 
 @dataclass(eq=False)
 class Origin:
-    """Of one compiled model. It keeps neither the model nor its requests alive."""
+    """Of one compiled model, and shared by all the objects that stand for it.
+
+    It keeps neither the model nor its requests alive.
+    """
 
     path: str | None = None
     texts: Sequence[bytes] = ()  # among which are the names of the nodes in the bodies of loops
@@ -33,9 +36,18 @@ class Origin:
         default_factory=weakref.WeakValueDictionary
     )
     on_child: Callable[[Any], None] | None = None
+    on_variant: Callable[[Any], None] | None = None  # traces another compilation as this model
 
     def living_children(self) -> list[Any]:
         return [child for held in self.children.valuerefs() if (child := held()) is not None]
+
+
+@dataclass(eq=False, slots=True)
+class Slot:
+    """Of one native request, and shared by all the objects that stand for it."""
+
+    handle: int = 0  # It is 0 unless the request has one CPU request of its own.
+    pending: Any = None  # the asynchronous `Call` that has yet to be ended
 
 
 on_model: list[Callable[[Any], None]] = []  # Each is given every model that is compiled.
@@ -47,10 +59,16 @@ def origin_of(model: Any) -> Origin:
     return found
 
 
-def handle_of(child: Any, index: int = 0) -> int:
-    """Of a request, or of one in a queue. It is 0 unless that has one CPU request of its own."""
-    handles = vars(child).get(_HANDLES)
-    return handles[index] if handles else 0
+def slots_of(child: Any, handles: Sequence[int] = ()) -> list[Slot]:
+    """That of a request, or those of a queue's requests."""
+    if _SLOTS not in vars(child):
+        is_queue = isinstance(child, openvino.AsyncInferQueue)
+        count = openvino.AsyncInferQueue.__len__(child) if is_queue else 1
+        # With any other count, a device is sharing CPU requests out, or splitting the model up.
+        handles = handles if len(handles) == count else [0] * count
+        vars(child).setdefault(_SLOTS, list(map(Slot, handles)))
+    found: list[Slot] = vars(child)[_SLOTS]
+    return found
 
 
 def begin_noting(native_hooks: bool) -> None:
@@ -66,6 +84,9 @@ def _wrap_makers() -> None:
         (openvino.Core, "compile_model", _compile),
         (openvino.Core, "import_model", _compile),
         (openvino.CompiledModel, "create_infer_request", _create_request),
+        (openvino.CompiledModel, "__init__", _copy_model),
+        (openvino.InferRequest, "__init__", _copy_request),
+        (openvino.InferRequest, "get_compiled_model", _get_model),
         (openvino.AsyncInferQueue, "__init__", _make_queue),
     ):
         method = getattr(kind, name)
@@ -122,6 +143,36 @@ def _create_request(method: _Method) -> _Method:
     return create
 
 
+def _copy_model(method: _Method) -> _Method:
+    """A subclass's object can be made only as a copy, which stands for the same native one."""
+
+    def copy(model: Any, other: Any, *given: Any, **keywords: Any) -> None:
+        method(model, other, *given, **keywords)
+        if isinstance(other, openvino.CompiledModel):
+            setattr(model, _ORIGIN, origin_of(other))
+
+    return copy
+
+
+def _copy_request(method: _Method) -> _Method:
+    def copy(request: Any, other: Any) -> None:
+        method(request, other)
+        if isinstance(other, openvino.InferRequest):
+            setattr(request, _SLOTS, slots_of(other))
+            _note_child(other, request, ())
+
+    return copy
+
+
+def _get_model(method: _Method) -> _Method:
+    def get(request: Any) -> Any:
+        model = method(request)  # a new object each time
+        setattr(model, _ORIGIN, origin_of(request))
+        return model
+
+    return get
+
+
 def _make_queue(method: _Method) -> _Method:
     def make(queue: Any, *given: Any, **keywords: Any) -> None:
         _, handles = _with_handles(functools.partial(method, queue, *given, **keywords))
@@ -135,12 +186,10 @@ def _with_handles(make: Callable[[], Any]) -> Any:
     return _collector.with_requests(make) if _collector else (make(), ())
 
 
-def _note_child(model: Any, child: Any, handles: Sequence[int]) -> None:
+def _note_child(source: Any, child: Any, handles: Sequence[int]) -> None:
     try:
-        # With any other count, a device is sharing CPU requests out, or splitting the model up.
-        if len(handles) == (len(child) if isinstance(child, openvino.AsyncInferQueue) else 1):
-            vars(child)[_HANDLES] = handles
-        origin = vars(child)[_ORIGIN] = origin_of(model)
+        slots_of(child, handles)
+        origin = vars(child)[_ORIGIN] = origin_of(source)
         origin.children[id(child)] = child
         if (on_child := origin.on_child) is not None:
             on_child(child)
