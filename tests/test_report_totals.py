@@ -105,7 +105,7 @@ def test_the_cpp_benchmark_apps_reports_and_a_request_that_never_ran(tmp_path):
         return f"{HEADER};\n{layer}\nTotal;;;;{time};{time};\n\n"
 
     def nodes(time):
-        node = {"name": "a", "node_type": "Add", "exec_type": "jit", "real_time": time}
+        node = {"name": "a", "node_type": "Add", "exec_type": f"jit{time}", "real_time": time}
         return {"nodes": [node], "total_real_time": time}
 
     assert layers_of(saved(tmp_path, rows(1) + rows(2) + rows(0))) == {'"a;b': 1500}
@@ -124,6 +124,7 @@ def test_the_cpp_benchmark_apps_reports_and_a_request_that_never_ran(tmp_path):
         lambda text: re.sub(r"(\d)\.(\d)", r"\1,\2", text),
         lambda text: re.sub(r"[^;\n]+", r'"\g<0>"', text),
         lambda text: "Counters of Monday;;\n\n" + text,
+        lambda text: re.sub(r"(?m)^([^;\n]*);(.*)$", r"\2;\1", text),
         lambda text: gzip.compress(text.encode()),
     ],
 )
@@ -137,6 +138,8 @@ def test_a_csv_reads_the_same_however_it_was_saved(tmp_path, resaved):
         (f"{HEADER}\na;EXECUTED;Add;jit;1;1\n", "may be cut off"),
         (f"{HEADER}\na;EXECUTED;Add;jit;1;1\nTotal;;;;3;3\n", "add up to 1 ms, but Total is 3"),
         (f"{HEADER}\na;EXECUTED;Add;jit;-1;1\n", "'a' has the time '-1'"),
+        (f"{HEADER}\nTotal;;;;0;0\na;EXECUTED;Add;jit;1;1\n", "comes after the Total"),
+        ('[{"count": 1}\n, {"name": "a", "averageMs": 0, "percentage" : -nan }]', "timed no layer"),
         (f"{HEADER}\na;EXECUTED\n", "does not fit the header"),
         ("layerName;execStatus;realTime (us)\n", "no column realTime"),
         ("Command line parameters\nniter;20\n", "-report_type detailed_counters"),

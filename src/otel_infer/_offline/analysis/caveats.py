@@ -8,8 +8,8 @@ CANNOT_TELL: Final = (
 NO_SHAPES: Final = "Input shapes are unknown, so a larger input would look like slow jobs."
 MAY_BE_SLOW: Final = "If Detail kept only slow runs, then this baseline is slow too."
 DEVICE_FIRST: Final = (
-    "The host may only have waited for the device, so its jobs share what the device's leave of "
-    "the gap."
+    "Jobs on the host may only have waited for the device, so device jobs get their part of the "
+    "gap first."
 )
 NO_ORDINARY_RUN: Final = "the files hold no other ordinary run with jobs at the same input shape"
 

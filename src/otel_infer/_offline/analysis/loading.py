@@ -33,9 +33,7 @@ def load_samples(
             yield from file.records(advance)
         except OnlyTotalsError as found:
             if run is not None:
-                raise ProfileError(
-                    f"{file.path}: --run finds nothing in per-layer totals"
-                ) from None
+                file.warnings.append(f"{file.path}: --run is ignored: totals have no runs")
             if warmup:
                 file.warnings.append(f"{file.path}: per-layer totals have no warm-up runs to skip")
             samples.totals[file.path] = found.totals

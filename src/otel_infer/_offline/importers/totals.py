@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, Final
 
 from otel_infer._offline.importers.source import Source
+from otel_infer._offline.importers.tree import natural_number
 from otel_infer._util.errors import ProfileError
 from otel_infer._util.text import encodable
 
@@ -27,7 +28,10 @@ _TRTEXEC: Final = re.compile(
 _OPENVINO_JSON: Final = re.compile(
     rb'\s*\{\s*("report_type"\s*:\s*"\w*"\s*,\s*)?"(avg|detailed)_performance"'
 )
-_HEADER: Final = r'(?im)(?:^|\r)[ ",;\t]{0,20}layerName"? *([;,\t|]) *"?execStatus'
+_HEADER: Final = (
+    r"(?im)(?:^|(?<=\r))(?=[^\r\n]{0,300}\blayerName\b)(?=[^\r\n]{0,300}\bexecStatus\b)"
+    r"[^\r\n;,\t|]*+([;,\t|])"
+)
 _STATISTICS: Final = re.compile(rb'\s*("?Command line parameters|\{\s*"cmd_options")')
 _TRTEXEC_NAME: Final = re.compile(r'(?m)^(, \{ "name" : ")(.*)(", "timeMs" : )')
 _NOT_A_PERCENTAGE: Final = re.compile(r'("percentage" : )-?nan(\(ind\))?(?= \})')
@@ -129,8 +133,7 @@ def _trtexec(text: str, model: str) -> LayerTotals:
         text = _TRTEXEC_NAME.sub(lambda m: m[1] + json.dumps(m[2])[1:-1] + m[3], text)
         items = json.loads(_NOT_A_PERCENTAGE.sub(r"\g<1>0", text))
     count = items.pop(0)["count"] if "count" in items[0] and "name" not in items[0] else None
-    if count is not None and (type(count) is not int or not 0 <= count < 2**63):
-        raise ValueError(f"the count is {str(count)[:40]!r}, not a number of iterations")
+    count = None if count is None else natural_number(count, "the count")
     layers = []
     for item in items:
         name = _text(item["name"])
@@ -197,19 +200,21 @@ def _csv_tables(text: str) -> Iterator[list[Layer]]:
                 raise ValueError("the header has no column realTime (ms)")
             continue
         if layers is None:
+            if len(row) >= len(columns):
+                raise ValueError(f"the row {separator.join(row)[:80]!r} comes after the Total")
             continue
         if row[0].startswith("Total time:"):  # as the Python tool's sorted report ends
             yield layers
             layers = None
             continue
-        if (extra := len(row) - len(columns)) > 0 and separator == ";":
+        if (extra := len(row) - len(columns)) > 0 and (separator, columns[0]) == (";", "layername"):
             row[: extra + 1] = [separator.join(row[: extra + 1])]  # It was in the name.
         cells = dict(zip(columns, (cell.strip() for cell in row), strict=False))
         if _TIME_COLUMN not in cells or len(row) > len(columns):
             raise ValueError(f"the row {separator.join(row)[:80]!r} does not fit the header")
-        name = cells["layername"]
+        name = cells.get("layername", "")
         time = _nanoseconds(cells[_TIME_COLUMN].replace(",", "."), name)
-        if name == "Total" and not cells["execstatus"]:
+        if name == "Total" and not cells.get("execstatus"):
             _check_total(layers, time)
             yield layers
             layers = None
@@ -229,11 +234,15 @@ def _check_total(layers: list[Layer], total_ns: float) -> None:
 def _averaged(tables: list[list[Layer]], model: str) -> LayerTotals:
     """A table is a request's counters. One that never ran has only zeros."""
     used = [table for table in tables if any(layer.mean_ns for layer in table)]
-    sums: dict[tuple[Layer, int], float] = {}
+    # Names can repeat within a table, and each request may have had another implementation.
+    alike: dict[tuple[str, int], list[Layer]] = {}
     for table in used:
-        seen = Counter[Layer]()
+        seen = Counter[str]()
         for layer in table:
-            seen[same := replace(layer, mean_ns=0)] += 1
-            sums[same, seen[same]] = sums.get((same, seen[same]), 0) + layer.mean_ns
-    layers = [replace(layer, mean_ns=time / len(used)) for (layer, _), time in sums.items()]
+            seen[layer.name] += 1
+            alike.setdefault((layer.name, seen[layer.name]), []).append(layer)
+    layers = [
+        replace(same[0], mean_ns=sum(layer.mean_ns for layer in same) / len(used))
+        for same in alike.values()
+    ]
     return LayerTotals(model, "benchmark_app", layers, requests=len(used))
