@@ -2,12 +2,19 @@
 
 import json
 import re
+import time
+from dataclasses import replace
 
 import pytest
+import requests
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 
+import otel_infer as oi
+from otel_infer import analysis
+from otel_infer._offline.importers.files import ProfileFile
 from services.harness import PROTOCOLS, eventually, minilm_inputs
+from support.processes import cli
 from support.spans import attributes_of, tree
 
 BAD_INPUTS = [
@@ -106,3 +113,103 @@ def test_a_run_beneath_a_request_that_the_sdk_exports(
     assert (request, run) == ("POST /embed", "  infer minilm")
     assert len(nodes) > 100
     assert_shown_as_sent(jaeger, sent)
+
+
+def download(jaeger, path, service, spans):
+    """What the button beside a search's results saves."""
+    url = f"http://127.0.0.1:{jaeger.ports['JAEGER_UI_PORT']}/api/traces"
+
+    def whole():
+        path.write_bytes(requests.get(url, {"service": service, "limit": 999}, timeout=30).content)
+        return path.read_bytes().count(b'"operationName"') == spans
+
+    eventually(whole, f"{spans} spans in Jaeger")
+    return path
+
+
+def assert_same_spans(local, downloaded):
+    """Jaeger rounds starts and durations down to microseconds."""
+    both = (list(ProfileFile(path).records()) for path in (local, downloaded))
+    for wanted, got in zip(*both, strict=True):
+        assert got.span_context.span_id == wanted.span_context.span_id
+        assert (got.run.attributes, got.run.failed) == (wanted.run.attributes, wanted.run.failed)
+        assert [(j.name, j.backend, j.operations, j.attributes) for j in got.jobs] == [
+            (j.name, j.backend, j.operations, j.attributes) for j in wanted.jobs
+        ]
+        entries = [*got.unpacked(), (got.start_ns, got.end_ns)]
+        for (start, end, parent, _), truth in zip(entries[:-1], wanted.unpacked(), strict=True):
+            assert parent == truth[2]
+            assert entries[parent][0] <= start <= end <= entries[parent][1]
+            assert 0 <= truth[0] - start < 2000
+            assert 0 <= truth[1] - end < 2000
+
+
+def assert_same_answers(local, downloaded):
+    (wanted,), (got,) = (analysis.analyze(path).models for path in (local, downloaded))
+    assert got.run_durations_ns == [time // 1000 * 1000 for time in wanted.run_durations_ns]
+    assert got.failures == wanted.failures
+    assert {job.name: (job.count, job.failures) for job in got.jobs} == {
+        job.name: (job.count, job.failures) for job in wanted.jobs
+    }
+    assert {job.name: job.mean_ns for job in got.jobs} == pytest.approx(
+        {job.name: job.mean_ns for job in wanted.jobs}, abs=2000
+    )
+
+    def verdicts(model):
+        runs = [run for group in model.slow_by_cause for run in group.runs]
+        return {run.span_id: replace(run, start_unix_ns=0, duration_ns=0) for run in runs}
+
+    assert verdicts(got) == verdicts(wanted)
+    return got
+
+
+def test_a_download_gives_the_answers_of_the_local_trace(jaeger, configure, minilm, tmp_path):
+    local = tmp_path / "trace.json"
+    telemetry = configure(
+        service_name="downloaded",
+        chrome_trace=local,
+        otlp_endpoint=f"http://{jaeger.endpoint}",
+        otlp_protocol="grpc",
+        detail=oi.Detail(),
+    )
+    session = telemetry.instrument(minilm, name="minilm")
+    for _ in range(5):
+        session.run(None, minilm_inputs())
+    with pytest.raises(Exception, match="Non-zero status code"):
+        session.run(None, minilm_inputs(length=600))
+    assert telemetry.flush(60)
+    count = telemetry.stats()["otlp"].exported
+    downloaded = download(jaeger, tmp_path / "jaeger.json", "downloaded", count)
+    assert_same_spans(local, downloaded)
+    model = assert_same_answers(local, downloaded)
+    assert (model.runs.count, sum(model.failures.values())) == (5, 1)
+    assert len(model.jobs) > 100
+
+
+def test_verdicts_and_nesting_survive_a_download(jaeger, configure, tmp_path):
+    local = tmp_path / "trace.json"
+    telemetry = configure(
+        service_name="judged",
+        chrome_trace=local,
+        otlp_endpoint=f"http://{jaeger.endpoint}",
+        otlp_protocol="grpc",
+        detail=oi.Detail(),
+    )
+    outer, inner = oi.Job("outer"), oi.Job("inner")
+    fused = oi.Job("fused", operations=[oi.Operation("Conv", 4), oi.Operation("Relu", 8)])
+    for number in range(150):
+        # Jobs that end together are those that rounding can put outside their parents.
+        with telemetry.run("m") as run, run.job(outer), run.job(inner), run.job(fused):
+            time.sleep(0.5 if number == 140 else 0.001)
+    assert telemetry.flush(60)
+    downloaded = download(jaeger, tmp_path / "jaeger.json", "judged", 150 * 4)
+    assert_same_spans(local, downloaded)
+    assert_same_answers(local, downloaded)
+    wanted, got = (analysis.explain(path) for path in (local, downloaded))
+    assert got.run.cause
+    assert (got.run.cause, got.run.explanation) == (wanted.run.cause, wanted.run.explanation)
+    assert (got.run.trace_id, got.jobs[0].name) == (wanted.run.trace_id, "fused")
+    assert {job.name: job.self_ns for job in got.jobs} == pytest.approx(
+        {job.name: job.self_ns for job in wanted.jobs}, abs=4000
+    )
+    assert wanted.run.trace_id in cli("explain", downloaded).stdout

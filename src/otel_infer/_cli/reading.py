@@ -43,12 +43,8 @@ def terminal_width() -> int:
 
 @contextmanager
 def reading(paths: Sequence[Path]) -> Iterator[Callable[[int], None]]:
-    from otel_infer._offline.importers.files import resolve
+    from otel_infer._offline.importers.folders import resolve
 
-    for folder in filter(Path.is_dir, paths):
-        if others := len(list(folder.glob("trace.*.json"))):
-            unread = f"{others} rotated or other processes' traces are not read"
-            print_warnings([f"{folder}: {unread}; name them, as in {folder / 'trace*.json'}"])
     # Millions of objects that all stay alive would have the collector walk them again and again.
     gc.disable()
     size = sum(file.stat().st_size for file in map(resolve, paths) if file.exists())
@@ -59,10 +55,10 @@ def reading(paths: Sequence[Path]) -> Iterator[Callable[[int], None]]:
             yield advance
 
 
-def read_records(path: Path, model: str | None) -> list[Record]:
+def read_records(path: Path, model: str | None, run: str | None = None) -> list[Record]:
     from otel_infer._offline.importers.files import ProfileFile
 
-    file = ProfileFile(path, model)
+    file = ProfileFile(path, model, run=run, only_runs=False)
     with reading([path]) as advance:
         records = list(file.records(advance))
     if not records:
@@ -84,7 +80,7 @@ def writing(output: Path) -> Iterator[None]:
 
 
 def check_output(output: Path, inputs: Iterable[Path]) -> None:
-    from otel_infer._offline.importers.files import resolve
+    from otel_infer._offline.importers.folders import resolve
 
     if output.exists():
         if any(file.exists() and output.samefile(file) for file in map(resolve, inputs)):

@@ -3,28 +3,21 @@
 import base64
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, Final
 
 import msgspec
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.trace import Link, Status, StatusCode, TraceState
 
-from otel_infer._model import attributes as names
 from otel_infer._model.records import Annotations, SpanEvent
+from otel_infer._offline.importers.span_list import SpanList, enum, hex_id, node, span_kind
 from otel_infer._offline.importers.spans import Span, context
-from otel_infer._offline.importers.tree import (
-    EARLIEST_UNIX_NS,
-    Node,
-    natural_number,
-    shallow,
-    whole_number,
-)
-from otel_infer._util.threads import Thread
+from otel_infer._offline.importers.tree import natural_number, shallow, whole_number
 
 # Tempo's API says "batches".
 KEYS: Final = ("resourceSpans", "resource_spans", "batches")
 AROUND_A_SPAN: Final = b"{[{["
-_KINDS: Final = ("UNSPECIFIED", "INTERNAL", "SERVER", "CLIENT", "PRODUCER", "CONSUMER")
 decode: Final = msgspec.json.Decoder(list[dict[str, Any]]).decode
 
 
@@ -43,19 +36,19 @@ def _get(message: dict[str, Any], name: str, default: Any = None) -> Any:
 
 
 def _id(text: str, size: int) -> int:
-    """Hex, as OTLP says, or base64, as protobuf's own JSON has it."""
-    try:
-        is_hex = len(text) == 2 * size
-        raw = bytes.fromhex(text) if is_hex else base64.b64decode(text, validate=True)
-    except (ValueError, TypeError):
-        raw = None
-    if raw is None or len(raw) not in (0, size):
-        raise ValueError(f"{str(text)[:40]!r} is not an id of {size} bytes")
-    return int.from_bytes(raw)
+    """Hex, as OTLP says, or base64, as protobuf's own JSON and Tempo's API have it."""
+    # The base64 of either size ends in padding.
+    if isinstance(text, str) and text.endswith("="):
+        with suppress(ValueError):
+            if len(raw := base64.b64decode(text, validate=True)) == size:
+                return int.from_bytes(raw)
+    return hex_id(text, size)
 
 
 def _value(value: dict[str, Any]) -> Any:
     for kind, content in value.items():
+        if content is None:
+            continue
         match kind.replace("_v", "V").removesuffix("Value"):
             case "string":
                 return str(content)
@@ -78,14 +71,6 @@ def _attributes(pairs: Any) -> dict[str, Any]:
     return {str(pair["key"]): shallow(_value(_get(pair, "value", {}))) for pair in pairs or ()}
 
 
-def _enum(value: Any, words: tuple[str, ...]) -> int:
-    name = str(value).rpartition("_")[2]
-    for number, word in enumerate(words):
-        if name in (word, str(number)) or value == number:
-            return number
-    raise ValueError(f"{value!r} is none of {', '.join(words)}")
-
-
 def _time(message: dict[str, Any], name: str) -> int:
     return natural_number(_get(message, name, 0), name)
 
@@ -102,9 +87,8 @@ def _link(link: Any) -> Link:
 
 def _annotations(span: dict[str, Any]) -> Annotations:
     status = _get(span, "status", {})
-    code = StatusCode(_enum(_get(status, "code", 0), ("UNSET", "OK", "ERROR")))
+    code = StatusCode(enum(_get(status, "code", 0), ("UNSET", "OK", "ERROR")))
     message = str(_get(status, "message", "")) if code is StatusCode.ERROR else None
-    kind = _enum(_get(span, "kind", 1), _KINDS)
     return Annotations(
         _attributes(span.get("attributes")),
         None if code is StatusCode.UNSET else Status(code, message),
@@ -118,45 +102,33 @@ def _annotations(span: dict[str, Any]) -> Annotations:
         dropped_attributes=_uint32(span, "droppedAttributesCount"),
         dropped_events=_uint32(span, "droppedEventsCount"),
         dropped_links=_uint32(span, "droppedLinksCount"),
-        kind=kind if kind > 1 else None,
+        kind=span_kind(_get(span, "kind", 1)),
     )
 
 
 def _span(span: dict[str, Any], resource: Resource) -> Span:
     start, end = _time(span, "startTimeUnixNano"), _time(span, "endTimeUnixNano")
-    if not start and end >= EARLIEST_UNIX_NS:
-        raise ValueError("it has no startTimeUnixNano")
-    if end < start:
-        raise ValueError("it ends before it starts")
-    trace_id, span_id = _id(_get(span, "traceId", ""), 16), _id(_get(span, "spanId", ""), 8)
-    if not trace_id or not span_id:
-        raise ValueError("it has no id")
-    own = _annotations(span)
-    number = own.attributes.get(names.THREAD_ID)
-    thread = Thread(number, f"thread {number}") if isinstance(number, int) else Thread(0, "spans")
-    node = Node(str(_get(span, "name", "")), start, end, thread, own)
-    parent_id, flags = _id(_get(span, "parentSpanId", ""), 8), _uint32(span, "flags")
     return Span(
-        node, trace_id, span_id, parent_id, resource, flags, str(_get(span, "traceState", ""))
+        node(_get(span, "name", ""), start, end, _annotations(span), "startTimeUnixNano"),
+        _id(_get(span, "traceId", ""), 16),
+        _id(_get(span, "spanId", ""), 8),
+        _id(_get(span, "parentSpanId", ""), 8),
+        resource,
+        _uint32(span, "flags"),
+        str(_get(span, "traceState", "")),
     )
 
 
-class OtlpReader:
+def add(batch: list[dict[str, Any]], found: SpanList) -> None:
     """Raises ValueError, TypeError, KeyError or AttributeError for what is not OTLP."""
+    for resource_spans in batch:
+        attributes = _attributes(_get(resource_spans, "resource", {}).get("attributes"))
+        resource = found.resource(attributes)
+        for span in _spans_in(resource_spans):
+            found.add(_span(span, resource))
 
-    def __init__(self) -> None:
-        self.spans: list[Span] = []
-        self._resources: dict[str, Resource] = {}
 
-    def add(self, batch: list[dict[str, Any]]) -> None:
-        for resource_spans in batch:
-            attributes = _attributes(_get(resource_spans, "resource", {}).get("attributes"))
-            if (key := repr(sorted(attributes.items()))) not in self._resources:
-                self._resources[key] = Resource(attributes)
-            for span in self._spans_in(resource_spans):
-                self.spans.append(_span(span, self._resources[key]))
-
-    def _spans_in(self, resource_spans: dict[str, Any]) -> Iterator[dict[str, Any]]:
-        for name in ("scopeSpans", "instrumentationLibrarySpans"):
-            for scope in _get(resource_spans, name, ()):
-                yield from _get(scope, "spans", ())
+def _spans_in(resource_spans: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    for name in ("scopeSpans", "instrumentationLibrarySpans"):
+        for scope in _get(resource_spans, name, ()):
+            yield from _get(scope, "spans", ())

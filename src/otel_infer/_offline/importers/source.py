@@ -14,6 +14,7 @@ MAX_BYTES: Final = 8 * 2**30
 MAX_COMPRESSION: Final = 400
 _JUDGED_FROM_BYTES: Final = 32 * 2**20
 _CHUNK_BYTES: Final = 2**20
+_UNDECODED_BYTES: Final = 2**12
 _SHORT_MEMBER_BYTES: Final = 32  # too few to hold an event
 
 
@@ -32,9 +33,12 @@ class Source:
         self.path = path
         self.warnings: list[str] = []
         self.cut_off = False
+        self.undecoded_head = b""  # once `head` is read; a binary file can pass for UTF-16
         self._file = file
         self._advance = advance
         self._read = 0
+        self._chunks = self._as_utf8()
+        self._head: bytes | None = None
 
     def error(self, place: str, cause: str) -> ProfileError:
         return ProfileError(f"{self.path}: {place}: {cause}")
@@ -42,7 +46,22 @@ class Source:
     def warn(self, message: str) -> None:
         self.warnings.append(f"{self.path}: {message}")
 
+    def head(self) -> bytes:
+        """The start of the file, for telling its format."""
+        if self._head is None:
+            self._head = b""
+            while (
+                len(self._head) < _CHUNK_BYTES and (chunk := next(self._chunks, None)) is not None
+            ):
+                self._head += chunk
+        return self._head
+
     def chunks(self) -> Iterator[bytes]:
+        """From the start. They can be taken once."""
+        yield self.head()
+        yield from self._chunks
+
+    def _as_utf8(self) -> Iterator[bytes]:
         decoder, head, size = None, b"", 0
         for chunk in self._decompressed():
             size += len(chunk)
@@ -52,6 +71,7 @@ class Source:
                 chunk = head = head + chunk
                 if len(head) < 4:
                     continue
+                self.undecoded_head = head[:_UNDECODED_BYTES]
                 if not (encoding := json.detect_encoding(head)).startswith("utf-8"):
                     decoder = codecs.getincrementaldecoder(encoding)("replace")
                 chunk = chunk.removeprefix(codecs.BOM_UTF8)

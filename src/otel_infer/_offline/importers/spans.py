@@ -1,7 +1,9 @@
-"""Spans with ids, from OTLP or from our Chrome trace, as runs."""
+"""Spans with ids, from a file of spans or from our Chrome trace, as runs."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
 from typing import Final
 
 from opentelemetry.sdk.resources import Resource
@@ -21,7 +23,13 @@ from otel_infer._offline.importers.tree import (
 )
 
 _CONSTANT: Final = (names.INPUT_SHAPES, names.OUTPUT_SHAPES, names.TIME_KIND)
+_MICROSECOND: Final = 1000
+_MILLISECOND: Final = 10**6
 _Key = tuple[int, int]  # a trace id and a span id
+
+
+class NoSuchSpanError(Exception):
+    """None has the name that `--run` gives."""
 
 
 @dataclass(slots=True, eq=False)
@@ -77,17 +85,78 @@ def _is_job(span: Span, parent: Span | None, any_of_ours: bool) -> bool:
         return bool(span.parent_id)
     if any_of_ours or parent is None or parent.resource is not span.resource:
         return False
-    return parent.node.start <= span.node.start and span.node.end <= parent.node.end
+    step = _rounding_step(span.node, parent.node)
+    return parent.node.start - step <= span.node.start and span.node.end <= parent.node.end + step
 
 
-def to_trees(given: Iterable[Span], events: Sequence[Span] = ()) -> list[Tree]:
+def _rounding_step(child: Node, parent: Node) -> int:
+    """How far rounding alone can put a child outside its parent.
+
+    Jaeger rounds starts and durations apart, Grafana passes times through floats, and some SDKs
+    take their starts from a clock that counts milliseconds.
+    """
+    is_ours = names.OPERATION_TYPE in child.own.attributes
+    is_coarse = not (is_ours or child.start % _MILLISECOND or parent.start % _MILLISECOND)
+    return _MILLISECOND if is_coarse else _MICROSECOND
+
+
+def _undo_rounding(root: Node) -> None:
+    """Puts each job back within its parent. One that is further out, as device work is, stays."""
+    moves = [
+        (node, parent)
+        for node, parent in descendants(root)
+        if node.own.attributes.get(names.TIME_KIND) != names.DEVICE_TIME
+        and parent.start - (step := _rounding_step(node, parent)) <= node.start
+        and node.end <= parent.end + step
+    ]
+    for node, parent in moves:
+        node.start = min(max(node.start, parent.start), parent.end)
+        node.end = max(min(node.end, parent.end), node.start)
+
+
+def _jobs_within(runs: Iterable[Span], spans: dict[_Key, Span]) -> set[Span]:
+    children: dict[_Key, list[Span]] = {}
+    for span in spans.values():
+        if (parent := spans.get(span.parent_key)) and _is_job(span, parent, False):
+            children.setdefault(span.parent_key, []).append(span)
+    jobs, waiting = set(), list(runs)
+    while waiting:
+        inner = children.pop(waiting.pop().key, [])
+        jobs.update(inner)
+        waiting += inner
+    return jobs
+
+
+def any_is_ours(spans: Iterable[Span]) -> bool:
+    return any(names.MODEL_NAME in span.node.own.attributes for span in spans)
+
+
+def _named(run: str, spans: dict[_Key, Span]) -> list[Span]:
+    if named := [span for span in spans.values() if span.node.name == run]:
+        return named
+    time: Counter[str] = Counter()
+    for span in spans.values():
+        time[span.node.name] += span.node.end - span.node.start
+    likely = dict.fromkeys([*get_close_matches(run, time), *dict(time.most_common(5))])
+    raise NoSuchSpanError(
+        f"no span is named {run!r}; try {', '.join(repr(n[:80]) for n in likely)}"
+    )
+
+
+def to_trees(
+    given: Iterable[Span], events: Sequence[Span] = (), run: str | None = None
+) -> list[Tree]:
     """Beside our runs, the application's spans are kept as records without jobs. In a file with
-    none of ours, each span that no parent holds is a run, and those within it are its jobs.
+    none of ours, each span that no parent holds is a run, or else each that is named `run`, and
+    those within it are its jobs.
     """
     spans = {span.key: span for span in given}  # A span that was sent twice counts once.
-    any_of_ours = any(names.MODEL_NAME in span.node.own.attributes for span in spans.values())
-    job_spans = {s for s in spans.values() if _is_job(s, spans.get(s.parent_key), any_of_ours)}
-    trees = {s.key: _tree(s, any_of_ours) for s in spans.values() if s not in job_spans}
+    any_of_ours = any_is_ours(spans.values())
+    if run is None:
+        job_spans = {s for s in spans.values() if _is_job(s, spans.get(s.parent_key), any_of_ours)}
+    else:
+        job_spans = _jobs_within(_named(run, spans), spans)
+    trees = {s.key: _tree(s, any_of_ours, run) for s in spans.values() if s not in job_spans}
 
     orphans: dict[_Key, list[Span]] = {}
     for span in filter(job_spans.__contains__, spans.values()):
@@ -101,6 +170,8 @@ def to_trees(given: Iterable[Span], events: Sequence[Span] = ()) -> list[Tree]:
         root = made_up_run([span.node for span in siblings], model)
         trees[key] = Tree(root, model, siblings[0].resource, context(*key), owns_run_span=False)
 
+    for tree in trees.values():
+        _undo_rounding(tree.root)
     owners = _give_jobs(trees, {span.node: span for span in job_spans})
     if len(owners) != len(job_spans) + len(trees):
         raise ValueError("some spans are their own ancestors")
@@ -111,13 +182,17 @@ def to_trees(given: Iterable[Span], events: Sequence[Span] = ()) -> list[Tree]:
     return list(trees.values())
 
 
-def _tree(span: Span, any_of_ours: bool) -> Tree:
+def _tree(span: Span, any_of_ours: bool, run: str | None) -> Tree:
     model = span.node.own.attributes.get(names.MODEL_NAME)
     flags, state = type(SAMPLED)(span.flags & 0xFF | SAMPLED), TraceState.from_header([span.state])
+    name = "" if model is None else str(model)  # No model marks a span that reports pass over.
+    if not any_of_ours and run in (None, span.node.name):
+        name = span.node.name or "(unnamed)"
+        rule = "each outermost span of a service" if run is None else f"each span named {run}"
+        span.node.own.attributes[names.RUN_RULE] = rule
     return Tree(
         span.node,
-        # No model marks a span that reports pass over.
-        str(model) if model is not None else "" if any_of_ours else span.node.name or "(unnamed)",
+        name,
         span.resource,
         SpanContext(span.trace_id, span.span_id, False, flags, state),
         context(*span.parent_key, bool(span.flags & 0x200)) if span.parent_id else None,
