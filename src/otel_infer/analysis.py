@@ -15,15 +15,19 @@ from otel_infer._offline.analysis.picking import Wanted, make_explanation
 from otel_infer._offline.analysis.report import (
     Cause,
     CauseGroup,
+    DeviceExcess,
+    DeviceTime,
     EventRow,
     Explanation,
     Frame,
     JobExcess,
+    LayerRow,
     ModelReport,
     Report,
     Row,
     RunInfo,
     SlowRuns,
+    Totals,
 )
 from otel_infer._offline.reports.formats import render
 
@@ -32,16 +36,20 @@ __all__ = [
     "CauseGroup",
     "Change",
     "Comparison",
+    "DeviceExcess",
+    "DeviceTime",
     "EventRow",
     "Explanation",
     "Frame",
     "JobExcess",
+    "LayerRow",
     "ModelComparison",
     "ModelReport",
     "Report",
     "Row",
     "RunInfo",
     "SlowRuns",
+    "Totals",
     "analyze",
     "compare",
     "explain",
@@ -49,9 +57,17 @@ __all__ = [
 ]
 
 
-def analyze(*files: str | os.PathLike[str], warmup: int = 0, model: str | None = None) -> Report:
-    """Where the time went. `model` names that of files which do not. Raises `ProfileError`."""
-    return make_report(load_samples([Path(file) for file in files], warmup, model))
+def analyze(
+    *files: str | os.PathLike[str],
+    warmup: int = 0,
+    model: str | None = None,
+    run: str | None = None,
+) -> Report:
+    """Where the time went. Raises `ProfileError`.
+
+    `model` names that of files which do not, and `run` the slices or spans that are runs.
+    """
+    return make_report(load_samples([Path(file) for file in files], warmup, model, run=run))
 
 
 def explain(
@@ -60,6 +76,7 @@ def explain(
     span_id: str | int | None = None,
     warmup: int = 0,
     model: str | None = None,
+    run: str | None = None,
 ) -> Explanation:
     """One run's verdict and jobs: by default, the slowest run's. Raises `ProfileError`.
 
@@ -78,9 +95,11 @@ def compare(
     *,
     warmup: int = 0,
     fail_over: float | None = None,
+    run: str | None = None,
 ) -> Comparison:
     """What changed. With `fail_over=0.1`, `regressed` says if anything large is 10% slower."""
     old, new = (
-        load_samples([Path(file)], warmup, None, unnamed="model") for file in (before, after)
+        load_samples([Path(file)], warmup, None, unnamed="model", run=run)
+        for file in (before, after)
     )
     return make_comparison(old, new, fail_over)

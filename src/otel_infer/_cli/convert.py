@@ -8,6 +8,7 @@ from pathlib import Path
 import click
 
 from otel_infer._cli import reading
+from otel_infer._cli.run_option import run_option
 from otel_infer._delivery.exporter import Exporter
 from otel_infer._exporters.exec_time.table import ExecTimeTable
 from otel_infer._model.records import Record
@@ -78,10 +79,11 @@ _WRITERS = {"chrome": _to_chrome, "otlp-json": _to_otlp_json, "exec-time": _to_e
 @click.option("--to", type=click.Choice(list(_WRITERS)), required=True)
 @click.option("-o", "--output", type=reading.OUTPUT, required=True)
 @reading.model_option
-def convert(file: Path, to: str, output: Path, model: str | None) -> None:
+@run_option
+def convert(file: Path, to: str, output: Path, model: str | None, run: str | None) -> None:
     """Write a profile or a trace in another format."""
     reading.check_output(output, [file])
-    records = reading.read_records(file, model)
+    records = reading.read_records(file, model, run)
     with reading.writing(output):
         written = _WRITERS[to](records, output, file)
     click.echo(f"Wrote {', '.join(map(str, written))}")

@@ -7,6 +7,7 @@ from pathlib import Path
 import click
 
 from otel_infer._cli import reading
+from otel_infer._cli.run_option import run_option
 
 
 def _share(ctx: click.Context, param: click.Parameter, text: str | None) -> float | None:
@@ -30,8 +31,15 @@ def _share(ctx: click.Context, param: click.Parameter, text: str | None) -> floa
 @click.option("--format", type=click.Choice(["table", "json", "markdown"]), default="table")
 @reading.warmup_option
 @reading.top_option
+@run_option
 def diff(
-    before: Path, after: Path, fail_over: float | None, format: str, warmup: int, top: int
+    before: Path,
+    after: Path,
+    fail_over: float | None,
+    format: str,
+    warmup: int,
+    top: int,
+    run: str | None,
 ) -> None:
     """Show what became slower, faster, new or gone."""
     from otel_infer._offline.analysis.comparison import make_comparison
@@ -40,7 +48,7 @@ def diff(
 
     with reading.reading([before, after]) as advance:
         old, new = (
-            load_samples([file], warmup, None, advance, "model") for file in (before, after)
+            load_samples([file], warmup, None, advance, "model", run) for file in (before, after)
         )
     found = make_comparison(old, new, fail_over)
     reading.print_warnings(found.warnings)

@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 
 from otel_infer._cli import reading
+from otel_infer._cli.run_option import run_option
 
 
 @click.command(context_settings={"show_default": True})
@@ -20,6 +21,7 @@ from otel_infer._cli import reading
 @reading.warmup_option
 @reading.top_option
 @reading.model_option
+@run_option
 def explain(
     files: tuple[Path, ...],
     trace_id: str | None,
@@ -29,6 +31,7 @@ def explain(
     warmup: int,
     top: int,
     model: str | None,
+    run: str | None,
 ) -> None:
     """Show why one run was slow, and its jobs against the baseline."""
     from otel_infer._offline.analysis.loading import load_samples
@@ -39,7 +42,7 @@ def explain(
     if output is not None:
         reading.check_output(output, files)
     with reading.reading(files) as advance:
-        found = make_explanation(load_samples(files, warmup, model, advance), wanted)
+        found = make_explanation(load_samples(files, warmup, model, advance, run=run), wanted)
     reading.print_warnings(found.warnings)
     reading.write_text(
         render(found, format, top=top, width=reading.terminal_width()), output, format

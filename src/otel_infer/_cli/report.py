@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 
 from otel_infer._cli import reading
+from otel_infer._cli.run_option import run_option
 
 
 @click.command(context_settings={"show_default": True})
@@ -16,6 +17,7 @@ from otel_infer._cli import reading
 @reading.warmup_option
 @reading.top_option
 @reading.model_option
+@run_option
 def report(
     files: tuple[Path, ...],
     format: str,
@@ -23,6 +25,7 @@ def report(
     warmup: int,
     top: int,
     model: str | None,
+    run: str | None,
 ) -> None:
     """Show the slow runs by cause, and where the time went."""
     from otel_infer._offline.analysis.breakdown import make_report
@@ -32,7 +35,7 @@ def report(
     if output is not None:
         reading.check_output(output, files)
     with reading.reading(files) as advance:
-        found = make_report(load_samples(files, warmup, model, advance), format == "html")
+        found = make_report(load_samples(files, warmup, model, advance, run=run), format == "html")
     reading.print_warnings(found.warnings)
     reading.write_text(
         render(found, format, top=top, width=reading.terminal_width()), output, format

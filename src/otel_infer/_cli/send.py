@@ -8,6 +8,7 @@ import click
 
 from otel_infer._cli import reading
 from otel_infer._cli.options import otlp_options
+from otel_infer._cli.run_option import run_option
 from otel_infer._delivery.channel import Channel
 from otel_infer._exporters.otlp.settings import read_otlp_settings, why_no_endpoint
 from otel_infer._model.limits import NO_LIMITS
@@ -19,13 +20,16 @@ from otel_infer._util.errors import ConfigurationError, OtelInferError
 @click.argument("file", type=reading.PROFILE)
 @otlp_options
 @reading.model_option
+@run_option
 @click.option(
     "--timeout",
     type=click.FloatRange(0, 1e6),
     default=10,
     help="Seconds without progress to allow.",
 )
-def send(file: Path, model: str | None, timeout: float, **arguments: str | None) -> None:
+def send(
+    file: Path, model: str | None, run: str | None, timeout: float, **arguments: str | None
+) -> None:
     """Send a profile or a trace to an OTLP receiver."""
     from otel_infer._exporters.otlp.exporter import OtlpExporter
 
@@ -33,7 +37,7 @@ def send(file: Path, model: str | None, timeout: float, **arguments: str | None)
     settings = read_otlp_settings(arguments, False, sources)
     if settings is None:
         raise ConfigurationError(why_no_endpoint(sources))
-    records = reading.read_records(file, model)
+    records = reading.read_records(file, model, run)
     exporter = OtlpExporter(settings, NO_LIMITS)
     exporter.queue_bytes = sys.maxsize
     channel = Channel("otlp", exporter)

@@ -81,12 +81,21 @@ class ChromeReader:
             self._halves.setdefault((pid, tid), []).append((nanoseconds(event.ts, "ts"), event))
         elif event.ph == "M":
             self.metadata[str(event.name), pid, tid] = _args(event)
-        elif event.ph and event.ph not in _NOT_SLICES:
-            self.skipped["asynchronous or unknown events"] += 1
+        elif event.dur or (event.ph and event.ph not in _NOT_SLICES):
+            category = f" of the category {event.cat[:40]}" if event.cat else ""
+            self.skipped[f"asynchronous or unknown events{category}"] += 1
 
     def about(self, name: str) -> dict[str, Any] | None:
         """The arguments of a metadata event."""
         return next((args for key, args in sorted(self.metadata.items()) if key[0] == name), None)
+
+    def processes(self) -> dict[str, str]:
+        """Their names, by pid."""
+        return {
+            pid: str(args.get("name"))
+            for (name, pid, _), args in self.metadata.items()
+            if name == "process_name"
+        }
 
     def last_read(self) -> Node:
         return self._slices[-1].node

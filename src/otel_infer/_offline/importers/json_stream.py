@@ -6,6 +6,7 @@ from typing import Any, Final, TypeVar
 
 import msgspec
 
+from otel_infer._offline.importers import torch_repair
 from otel_infer._offline.importers.source import Source
 from otel_infer._util.errors import ProfileError
 
@@ -53,6 +54,8 @@ class JsonStream:
         self._buffer = bytearray()  # which drops its start without copying the rest
         self._offset = 0  # of the buffer within the text
         self._may_guess = True
+        self._may_need_repair = True
+        self._has_repaired = False
         self.elements = 0
 
     def error(self, cause: str, at: int = 0) -> ProfileError:
@@ -111,6 +114,8 @@ class JsonStream:
             if self.peek() != b"{":
                 raise self.error(f"element {self.elements + 1} is not an object")
             while (batch := self._guessed_batch(decode)) is None:
+                if self._repair():
+                    continue
                 ends, closed = self._ends(stop_at_first=False)
                 if closed:
                     # In JSON lines, each guess would copy all the lines that follow, and fail.
@@ -154,6 +159,21 @@ class JsonStream:
                 self.elements += len(batch)
                 return batch
         return None
+
+    def _repair(self) -> bool:
+        """Before brackets are counted, since a stray quote turns strings inside out."""
+        if not self._may_need_repair:
+            return False
+        self._may_need_repair = False
+        text, example = torch_repair.escape_names(self._buffer)
+        if example is None:
+            return False
+        if not self._has_repaired:
+            self._source.warn(f"repaired names that PyTorch wrote unescaped, such as {example}")
+        self._offset -= len(text) - len(self._buffer)
+        self._buffer, self._has_repaired = bytearray(text), True
+        self._may_guess = _is_shallow(self._buffer)
+        return True
 
     def _ends(self, stop_at_first: bool) -> tuple[list[int], bool]:
         """Where each whole object or array in the buffer ends, and whether their array does."""
@@ -230,5 +250,5 @@ class JsonStream:
             if len(self._buffer) >= max(1, 2 * before):
                 break
         if grown := len(self._buffer) > before:
-            self._may_guess = _is_shallow(self._buffer)
+            self._may_guess, self._may_need_repair = _is_shallow(self._buffer), True
         return grown

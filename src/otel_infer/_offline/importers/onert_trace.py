@@ -1,7 +1,6 @@
 """The Chrome trace of onert, and of neurun before it."""
 
 import re
-from collections.abc import Callable
 from typing import Final
 
 from otel_infer._model import attributes as names
@@ -9,6 +8,7 @@ from otel_infer._model.jobs import Operation
 from otel_infer._offline.importers.chrome import Slice
 from otel_infer._offline.importers.tree import Jobs, Node, Tree, as_run, made_up_run, service
 
+RULE: Final = "each outermost graph"
 _GRAPH: Final = re.compile(r"(?:#\d+ model )?\$\d+ subg|Graph")
 # "(+2)" says that the job holds two more operations, whose types are not given.
 _JOB: Final = re.compile(r"[@$]\d+ (\S+)(?: \(\+(\d+)\))?")
@@ -33,9 +33,7 @@ def _innermost(candidates: list[Node], node: Node) -> Node | None:
     )
 
 
-def to_trees(slices: list[Slice], model: str, warn: Callable[[str], None]) -> list[Tree]:
-    if foreign := sum(not _is_onerts(one) for one in slices):
-        warn(f"left out slices that are not onert's: {foreign}")
+def to_trees(slices: list[Slice], model: str) -> list[Tree]:
     jobs = Jobs()
     roots: list[Node] = []
     strays: list[Node] = []
@@ -66,6 +64,8 @@ def to_trees(slices: list[Slice], model: str, warn: Callable[[str], None]) -> li
             if job[1] in _CALLS_GRAPHS:
                 callers.setdefault(session, []).append(node)
     runs = [as_run(root, model, "onert") for root in roots]
+    for run in runs:
+        run.own.attributes[names.RUN_RULE] = RULE
     if strays:
         runs.append(made_up_run(strays, f"{model} (outside any run)" if roots else model, "onert"))
     return [Tree(run, run.own.attributes[names.MODEL_NAME], service(model)) for run in runs]

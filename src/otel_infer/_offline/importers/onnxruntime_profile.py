@@ -1,6 +1,7 @@
 """An ONNX Runtime profile, of a session or of one run. It can hold a million events."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import starmap
 from operator import attrgetter, itemgetter
@@ -10,7 +11,11 @@ from opentelemetry.trace import Status, StatusCode
 
 from otel_infer._model import attributes as names
 from otel_infer._model.records import ENTRY, Annotations, Record
+from otel_infer._offline.importers import onnxruntime_kernels
+from otel_infer._offline.importers.asked import Asked
+from otel_infer._offline.importers.source import Source
 from otel_infer._offline.importers.tree import LARGEST_TIME_NS, check_times, new_context, service
+from otel_infer._offline.importers.unused import warn_of_unused
 from otel_infer._runtimes.onnxruntime import profile
 from otel_infer._runtimes.onnxruntime.profile import ProfiledRun
 from otel_infer._util.threads import Thread
@@ -18,6 +23,8 @@ from otel_infer._util.threads import Thread
 _CATEGORY: Final = re.compile(rb'"cat"\s*:\s*"(Session|Node)"')
 _NAME: Final = re.compile(rb'_kernel_time"|"model_run"|"session_initialization"|"model_loading_')
 _LOADING: Final = ("model_loading_uri", "model_loading_array", "session_initialization")
+# The executor's slice says again how long a run or a body took, in every profile.
+_UNDERSTOOD: Final = (*_LOADING, "model_run", "SequentialExecutor::Execute")
 _MAY_SHOW_NO_OUTPUT: Final = re.compile(r"Sequence|Optional|ZipMap|Identity|^If$|^Loop$|^Scan$")
 
 
@@ -26,9 +33,14 @@ def recognises(head: bytes) -> bool:
 
 
 class OnnxRuntimeReader:
-    def __init__(self, model: str) -> None:
-        self._model = model
-        self._resource = service(model)
+    def __init__(self, asked: Asked, source: Source) -> None:
+        if asked.run not in (None, "model_run"):
+            source.warn("--run is ignored: in ONNX Runtime's profile, each model_run is a run")
+        self._model = asked.model
+        self._source = source
+        self._resource = service(asked.model)
+        self._kernels = onnxruntime_kernels.Kernels()
+        self._unused: Counter[str] = Counter()
         self._reader = profile.ProfileReader()
         self._runs: list[ProfiledRun] = []
         self._nodes: list[profile.Node] = []
@@ -43,8 +55,18 @@ class OnnxRuntimeReader:
         runs, nodes = self._reader.split(events)
         self._runs += runs
         self._nodes += nodes
-        if len(runs) + len(nodes) < len(events):
-            self._loading += [event for event in events if event.name in _LOADING]
+        others = [event for event in events if not event.name.endswith(profile.NODE_SUFFIX)]
+        self._loading += [event for event in others if event.name in _LOADING]
+        self._unused.update(
+            event.cat or event.name
+            for event in others
+            if event.dur and event.name not in _UNDERSTOOD
+            if event.cat != onnxruntime_kernels.CATEGORY
+        )
+        if any(event.cat == onnxruntime_kernels.CATEGORY for event in others):
+            self._kernels.add(events)
+        else:
+            self._kernels.pass_over(events)
 
     def records(self, now_ns: int) -> Iterator[Record]:
         """Placed so that the last ends at `now_ns`. Each run's nodes are freed as it is made."""
@@ -56,12 +78,18 @@ class OnnxRuntimeReader:
         loading = [
             ProfiledRun(e.ts * 1000, (e.ts + e.dur) * 1000, e.tid, []) for e in self._loading
         ]
+        self._kernels.place(sorted(runs, key=attrgetter("start")))
+        kernels = [self._kernels.take(run) for run in runs]
+        for run, own in zip(runs, kernels, strict=True):
+            run.end = max([run.end, *map(itemgetter(1), own)])
+        self._warn()
         offset = now_ns - max((run.end for run in (*runs, *loading)), default=0)
         if loading:
             start, end = min(run.start for run in loading), max(run.end for run in loading)
-            yield self._record(ProfiledRun(start, end, loading[0].thread_id, []), offset, True)
+            yield self._record(ProfiledRun(start, end, loading[0].thread_id, []), [], offset, True)
         for number, run in enumerate(runs):
-            record = self._record(run, offset, False)
+            record = self._record(run, kernels[number], offset, False)
+            record.run.attributes[names.RUN_RULE] = "each model_run"
             if number >= whole:
                 record.run.attributes[names.UNFINISHED] = True
             elif run.nodes:
@@ -69,10 +97,23 @@ class OnnxRuntimeReader:
             run.nodes = []
             yield record
 
-    def _record(self, run: ProfiledRun, offset: int, is_load: bool) -> Record:
-        nodes, model = run.nodes, self._model
+    def _warn(self) -> None:
+        self._unused[onnxruntime_kernels.CATEGORY] += self._kernels.unused
+        warn_of_unused(self._unused, self._source)
+        if count := self._reader.untyped_nodes:
+            self._source.warn(f"nodes without args, whose operator type is unknown: {count}")
+
+    def _thread(self, thread_id: int) -> Thread:
+        if stream := self._kernels.streams.get(thread_id):
+            return Thread(-thread_id, stream)
+        return Thread(thread_id, f"thread {thread_id}")
+
+    def _record(
+        self, run: ProfiledRun, kernels: list[profile.Node], offset: int, is_load: bool
+    ) -> Record:
+        nodes, model = run.nodes + kernels, self._model
         name = f"{'load' if is_load else 'infer'} {model}"
-        end = max(run.end, nodes[-1][1]) if nodes else run.end
+        end = max(run.end, run.nodes[-1][1]) if run.nodes else run.end
         check_times(name, run.start, end, offset)
         thread_ids = list(map(itemgetter(2), nodes))
         threads = {id: n for n, id in enumerate(dict.fromkeys([run.thread_id, *thread_ids]))}
@@ -90,7 +131,7 @@ class OnnxRuntimeReader:
             span_context=new_context(),
             parent=None,
             resource=self._resource,
-            thread=_thread(run.thread_id),
+            thread=self._thread(run.thread_id),
             start_ns=run.start,
             end_ns=end,
             wall_offset_ns=offset,
@@ -99,14 +140,10 @@ class OnnxRuntimeReader:
             detailed=True,
             jobs=list(map(itemgetter(3), nodes)),
             entries=b"".join(starmap(ENTRY.pack, rows)),
-            threads=list(map(_thread, threads)),
+            threads=list(map(self._thread, threads)),
             annotations={},
             has_own_ids=False,
         )
-
-
-def _thread(thread_id: int) -> Thread:
-    return Thread(thread_id, f"thread {thread_id}")
 
 
 def _mark_failure(record: Record, run: ProfiledRun) -> None:

@@ -1,31 +1,35 @@
-"""The trace of `torch.profiler`, old and new."""
+"""The trace of `torch.profiler`, old and new. Its categories are Kineto's activity types."""
 
-from bisect import bisect_right
+from collections.abc import Callable
 from typing import Any, Final
 
 from otel_infer._model import attributes as names
 from otel_infer._model.jobs import Operation
+from otel_infer._offline.importers import runs, torch_runs
+from otel_infer._offline.importers.asked import Asked
 from otel_infer._offline.importers.chrome import Slice
-from otel_infer._offline.importers.tree import (
-    Jobs,
-    Node,
-    Tree,
-    as_run,
-    descendants,
-    made_up_run,
-    nest_by_time,
-    service,
-)
+from otel_infer._offline.importers.frames import without_crossing
+from otel_infer._offline.importers.torch_runs import Kinds
+from otel_infer._offline.importers.tree import Jobs, Node, Tree, made_up_run, nest_by_time
 
+_RUNTIME: Final = "pytorch"
 _OPERATORS: Final = ("cpu_op", "operator")
 _ON_HOST: Final = (*_OPERATORS, "user_annotation", "python_function")
-_LAUNCHES: Final = ("cuda_runtime", "runtime", "cuda_driver", "xpu_runtime")
-_ON_DEVICE: Final = ("kernel", "gpu_memcpy", "gpu_memset", "memcpy", "memset")
+# By their endings, since each accelerator has its own: cuda_runtime, xpu_driver, gpu_memcpy.
+_LAUNCHES: Final = ("runtime", "_driver")
+_ON_DEVICE: Final = ("kernel", "memcpy", "memset", "mtia_ccp_events")
+_ON_EITHER: Final = ("hpu_op", "collective_comm")  # Their process tells which.
+_NOT_GPUS: Final = ("mtia", "hpu", "xpu", "privateuse1")
 _NOT_TENSORS: Final = ("", "Scalar", "ScalarList", "TensorList", "GenericList")
 
 
+def is_the_profilers_own(one: Slice) -> bool:
+    """The slice that only says for how long the profiler was on."""
+    return one.tid == "PyTorch Profiler"
+
+
 def recognises(slices: list[Slice]) -> bool:
-    return any(s.category.lower() in _OPERATORS or s.tid == "PyTorch Profiler" for s in slices)
+    return any(s.category.lower() in _ON_HOST or is_the_profilers_own(s) for s in slices)
 
 
 def _shapes(args: dict[str, Any]) -> dict[str, str]:
@@ -41,79 +45,81 @@ def _shapes(args: dict[str, Any]) -> dict[str, str]:
     return {names.INPUT_SHAPES: ", ".join(tensors)} if tensors else {}
 
 
-def _parents(roots: list[Node]) -> dict[Node, Node]:
-    return {node: parent for root in roots for node, parent in descendants(root)}
+def _accelerator(slices: list[Slice]) -> str:
+    """Kernels have the same category on all of them, but other events name it."""
+    makers = {one.category.partition("_")[0] for one in slices}
+    return next((one for one in _NOT_GPUS if one in makers and "cuda" not in makers), "gpu")
 
 
-def _attach_kernels(
-    roots: list[Node], launches: dict[str, Node], kernels: list[tuple[str, Node]]
-) -> list[Node]:
-    """Put each beneath the operator around its launch. Returns those that have none."""
-    parents, strays = _parents(roots), []
-    for correlation, kernel in kernels:
-        launch = launches.get(correlation)
-        if launch is None:
-            strays.append(kernel)
-            continue
-        launcher = parents.get(launch, launch)
-        launcher.children.append(kernel)
-        launcher.own.attributes[names.TIME_KIND] = names.LAUNCH_TIME
-    return strays
+def _id(args: dict[str, Any], *keys: str) -> str | None:
+    return next((str(args[key]) for key in keys if args.get(key) not in (None, 0, "0")), None)
 
 
-def _beside_steps(roots: list[Node], steps: set[Node]) -> list[Node]:
-    """The outermost nodes that are not steps, nor within one, nor an annotation around one."""
-    parents = _parents(roots)
-    around: set[Node] = set()
-    for node in steps:
-        while node in parents and parents[node] not in around:
-            around.add(node := parents[node])
-    beside, waiting = [], list(roots)
-    for node in waiting:
-        if node in steps:
-            continue
-        if node in around:
-            waiting += node.children
-        else:
-            beside.append(node)
-    return beside
-
-
-def to_trees(slices: list[Slice], model: str) -> list[Tree]:
-    """Each profiler step is a run. Without steps, the whole trace is one."""
-    jobs, on_host, launches, kernels = Jobs(), [], {}, []
+def _timeline(slices: list[Slice], kinds: Kinds) -> list[Node]:
+    """The outermost nodes, with each device's work beneath the operator that launched it."""
+    jobs, on_host, on_device = Jobs(), [], []
+    by_correlation: dict[str | None, Node] = {}
+    by_external_id: dict[str | None, Node] = {}
+    hosts = {one.pid for one in slices if one.category.lower() in _ON_HOST}
+    accelerator = _accelerator(slices)
     for one in slices:
         node, category = one.node, one.category.lower()
         args, node.own.attributes = node.own.attributes, {}
-        if category in _ON_DEVICE:
-            kind = "kernel" if category == "kernel" else category.removeprefix("gpu_")
+        correlation, external = _id(args, "correlation"), _id(args, "External id", "external id")
+        if category.endswith(_ON_DEVICE) or (category in _ON_EITHER and one.pid not in hosts):
+            kind = category[-6:] if category.endswith(("memcpy", "memset")) else "kernel"
+            backend = f"{accelerator}:{args.get('device', one.pid)}"
             timed = {names.TIME_KIND: names.DEVICE_TIME}
-            node.job = jobs.get(
-                node.name, f"gpu:{args.get('device', one.pid)}", Operation(kind), **timed
-            )
-            kernels.append((str(args.get("correlation")), node))
-        elif category in _ON_HOST or category in _LAUNCHES:
-            node.job = jobs.get(node.name, "cpu", **_shapes(args))
-            on_host.append(node)
-            if category in _LAUNCHES and "correlation" in args:
-                launches[str(args["correlation"])] = node
-    roots = nest_by_time(on_host)
-    if kernels:
-        roots += _attach_kernels(roots, launches, kernels)
-    if not roots:
-        return []
+            node.job = jobs.get(node.name, backend, Operation(kind), **timed)
+            on_device.append((node, correlation, external))
+            continue
+        if category.endswith(_LAUNCHES) or category in _ON_EITHER:
+            kinds.launches.add(node)
+            by_correlation[correlation] = node
+        elif category == "python_function":
+            kinds.frames.add(node)
+        elif category in _ON_HOST:
+            by_external_id[external] = node
+            if category in _OPERATORS:
+                kinds.operators.add(node)
+        else:
+            continue
+        node.job = jobs.get(node.name, "cpu", **_shapes(args))
+        on_host.append(node)
+    roots = nest_by_time(without_crossing(on_host, kinds.frames))
 
-    steps = [node for node in on_host if node.name.startswith("ProfilerStep#")]
-    if not steps:
-        return [Tree(made_up_run(roots, model, "pytorch"), model, service(model))]
-    starts = [step.start for step in steps]
-    outside: list[Node] = []
-    # Such as the backward pass, which has a thread of its own.
-    for node in _beside_steps(roots, set(steps)):
-        step = steps[bisect_right(starts, node.start) - 1]
-        (step.children if step.start <= node.start < step.end else outside).append(node)
-    trees = [Tree(as_run(step, model, "pytorch"), model, service(model)) for step in steps]
-    if outside:
+    operator_around: dict[Node, Node] = {}
+    for node in runs.everything_in(roots if on_device else ()):
+        if operator := node if node in kinds.operators else operator_around.get(node):
+            operator_around.update(dict.fromkeys(node.children, operator))
+    for node, correlation, external in on_device:
+        if correlation and (launch := by_correlation.get(correlation)):
+            runs.launched(operator_around.get(launch, launch), node)
+        elif external and (operator := by_external_id.get(external)):
+            runs.launched(operator, node)
+        else:
+            roots.append(node)
+    return roots
+
+
+def to_trees(slices: list[Slice], asked: Asked, warn: Callable[[str], None]) -> list[Tree]:
+    kinds, model = Kinds(), asked.model
+    roots = _timeline(slices, kinds)
+    if asked.run is None:
+        found, roots = torch_runs.find(roots, kinds, warn)
+    else:
+        found = runs.named(roots, asked.run)
+    if not found.runs:
+        return runs.whole_file(torch_runs.without_idle_frames(roots, kinds), model, _RUNTIME)
+    outside = runs.gather(roots, found.runs, kinds.frames)
+    calls = torch_runs.without_closing_steps(found.runs, kinds)
+    closing = set(found.runs).difference(calls)
+    for one in slices:
+        if one.node in closing:
+            one.category = "the profiler's empty closing step"
+    trees = [runs.to_tree(call, found.rule, model, _RUNTIME, model) for call in calls]
+    if asked.run is None and torch_runs.is_step(calls[0]) and torch_runs.has_work(outside, kinds):
         rest = f"{model} (outside any step)"
-        trees.append(Tree(made_up_run(outside, rest, "pytorch"), rest, service(model)))
+        run = made_up_run(outside, rest)
+        trees.append(runs.to_tree(run, "all that is in no step", rest, _RUNTIME, model))
     return trees

@@ -18,7 +18,7 @@ from otel_infer._util.threads import Thread
 
 RUNTIME: Final = "onnxruntime"
 
-_NODE_SUFFIX: Final = "_kernel_time"
+NODE_SUFFIX: Final = "_kernel_time"
 # Times are whole microseconds, so by time alone a brief node would nest in its successor.
 _HAS_SUBGRAPH: Final = frozenset(
     (
@@ -53,9 +53,16 @@ class _Args(msgspec.Struct, gc=False):
     output_size: str | int = 0
     input_type_shape: msgspec.Raw = _NO_SHAPES
     output_type_shape: msgspec.Raw = _NO_SHAPES
+    # A kernel's.
+    parent_name: str = ""
+    stream: str | int = ""
+
+
+_NO_ARGS: Final = _Args()
 
 
 class Event(msgspec.Struct, gc=False):
+    cat: str = ""
     name: str = ""
     ts: int = 0
     dur: int = 0
@@ -152,6 +159,7 @@ class ProfileReader:
     """Gives the same `Job` for the same node in each run, so that it is prepared only once."""
 
     def __init__(self) -> None:
+        self.untyped_nodes = 0
         self._has_subgraphs = False
         self._jobs: dict[tuple[object, ...], Job] = {}
 
@@ -174,7 +182,9 @@ class ProfileReader:
         nodes: list[Node] = []
         for event in events:
             start, end, args = event.ts * 1000, (event.ts + event.dur) * 1000, event.args
-            if args is not None and event.name.endswith(_NODE_SUFFIX):
+            if event.name.endswith(NODE_SUFFIX):
+                if args is None or not args.op_name:
+                    args, self.untyped_nodes = args or _NO_ARGS, self.untyped_nodes + 1
                 nodes.append((start, end, event.tid, self._job_of(event, args), NO_PARENT))
             elif event.name == "model_run":
                 runs.append(ProfiledRun(start, end, event.tid, []))
@@ -238,7 +248,8 @@ class ProfileReader:
             names.INPUT_SHAPES: _shapes(bytes(args.input_type_shape)),
             names.OUTPUT_SHAPES: _shapes(bytes(args.output_type_shape)),
         }
-        name = name.removesuffix(_NODE_SUFFIX) or kind
+        shapes[names.SIZE_UNKNOWN] = args == _NO_ARGS
+        name = name.removesuffix(NODE_SUFFIX) or kind
         job = self._jobs[key] = _job(name, kind, [args.provider or "unknown"], max(size, 0), shapes)
         return job
 

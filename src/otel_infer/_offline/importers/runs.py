@@ -1,0 +1,166 @@
+"""Makes runs of the slices that a rule has picked, in a trace that has no ids."""
+
+import difflib
+import re
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from typing import Final, NamedTuple
+
+from otel_infer._model import attributes as names
+from otel_infer._offline.importers.tree import Node, Tree, as_run, made_up_run, service
+
+WHOLE_FILE: Final = "whole-file"  # as the value of --run
+_NUMBER: Final = re.compile(r"(?<=[^\d#_ ])[#_ ]?\d{1,20}$")
+# As opposed to `layer_3`, which is a part of one call.
+_COUNTS_CALLS: Final = re.compile(
+    r"(#|(step|iter|iteration|batch|request|run|call)[_ ]?)\d+$", re.I
+)
+_NAMES_LISTED: Final = 8
+_LEVELS_SEARCHED: Final = 4
+
+
+class NoSuchRunError(Exception):
+    """No slice has the name that the user gave."""
+
+
+class Found(NamedTuple):
+    """Without runs, the whole file is one."""
+
+    runs: Sequence[Node] = ()
+    rule: str = "the whole file"
+
+
+def outermost(nodes: Iterable[Node], wanted: Callable[[Node], bool]) -> list[Node]:
+    """The wanted nodes, among these and within them, that no other wanted node holds."""
+    found, waiting = [], list(nodes)
+    for node in waiting:
+        if wanted(node):
+            found.append(node)
+        else:
+            waiting += node.children
+    return sorted(found, key=lambda node: (node.start, node.end, node.name))
+
+
+def everything_in(nodes: Iterable[Node]) -> Iterator[Node]:
+    """They and their descendants, parents first."""
+    waiting = list(nodes)
+    for node in waiting:
+        yield node
+        waiting += node.children
+
+
+def is_on_device(node: Node) -> bool:
+    return node.job is not None and node.job.attributes.get(names.TIME_KIND) == names.DEVICE_TIME
+
+
+def launched(launcher: Node, work: Node) -> None:
+    launcher.children.append(work)
+    launcher.own.attributes[names.TIME_KIND] = names.LAUNCH_TIME
+
+
+def stem(name: str) -> str:
+    """Without the number that counts its calls: `step` for `step#3`."""
+    return _NUMBER.sub("", name)
+
+
+def named(roots: Sequence[Node], name: str) -> Found:
+    """What `--run` asks for."""
+    runs = outermost(roots, lambda n: name in (n.name, stem(n.name)) and not is_on_device(n))
+    if runs:
+        return Found(runs, f"each {name}, as --run says")
+    if name == WHOLE_FILE:
+        return Found()
+    times, counts = Counter[str](), Counter[str]()
+    for node in everything_in(roots):
+        if not is_on_device(node):
+            times[stem(node.name)] += node.end - node.start
+            counts[stem(node.name)] += 1
+    longest = [one for one, _ in times.most_common(1000)]
+    likely = difflib.get_close_matches(name, longest) + sorted(longest, key=lambda n: counts[n] < 2)
+    listed = ", ".join(
+        f"{one[:80]!r} ({counts[one]})" for one in list(dict.fromkeys(likely))[:_NAMES_LISTED]
+    )
+    raise NoSuchRunError(f"no slice is named {name!r}; likely names and their counts: {listed}")
+
+
+def repeated(nodes: Sequence[Node], may_be_a_run: Callable[[Node], bool]) -> Found:
+    """Those of one name, if there are several and they hold two thirds of all the slices."""
+    groups: dict[str, list[Node]] = {}
+    for node in filter(may_be_a_run, nodes):
+        name = stem(node.name) if _COUNTS_CALLS.search(node.name) else node.name
+        groups.setdefault(name, []).append(node)
+    total = size_of(nodes)
+    for name, group in groups.items():
+        if len(group) > 1 and 3 * size_of(group) >= 2 * total:
+            return Found(group, f"each {name}")
+    return Found()
+
+
+def repeated_within(run: Node) -> Found:
+    """What may be the calls in a loop, or just as well the layers of one call."""
+    for _ in range(_LEVELS_SEARCHED):
+        found = repeated(run.children, lambda node: bool(node.children) and "::" not in node.name)
+        if found.runs or not run.children:
+            break
+        run = max(run.children, key=lambda child: child.end - child.start)
+    return found
+
+
+def size_of(nodes: Iterable[Node]) -> int:
+    return sum(1 for _ in everything_in(nodes))
+
+
+class Holders:
+    """Finds the run in whose time a slice of another thread lies."""
+
+    def __init__(self, runs: Iterable[Node]) -> None:
+        self._runs = sorted(runs, key=lambda run: run.start)
+        self._starts = [run.start for run in self._runs]
+        self._threads = {run.thread for run in self._runs}
+
+    def of(self, node: Node) -> Node | None:
+        index = bisect_right(self._starts, node.start)
+        if not index or node.thread in self._threads:
+            return None
+        run = self._runs[index - 1]
+        fits = node.end <= run.end or is_on_device(node)
+        return run if node.start < run.end and fits else None
+
+
+def gather(roots: Sequence[Node], runs: Sequence[Node], frames: Container[Node] = ()) -> list[Node]:
+    """Give each run what other threads did meanwhile. Returns what is in no run.
+
+    What holds a run is left out, and so are the `frames` beside runs, but not what is in them.
+    """
+    for run in runs:
+        outlast(run)
+    picked, holders = set(runs), Holders(runs)
+    around: set[Node] = set()
+    for node in reversed(list(everything_in(roots))):
+        if any(child in picked or child in around for child in node.children):
+            around.add(node)
+    outside: list[Node] = []
+    for node in outermost(roots, lambda n: n in picked or not (n in around or n in frames)):
+        if node not in picked:
+            holder = holders.of(node)
+            (holder.children if holder else outside).append(node)
+    return outside
+
+
+def outlast(run: Node) -> None:
+    """A run is over when the last of the work that it launched is."""
+    run.end = max(node.end for node in everything_in([run]))
+
+
+def to_tree(run: Node, rule: str, model: str, runtime: str | None, file_model: str) -> Tree:
+    outlast(run)
+    run.own.attributes.pop(names.TIME_KIND, None)
+    run.own.attributes[names.RUN_RULE] = rule
+    return Tree(as_run(run, model, runtime), model, service(file_model))
+
+
+def whole_file(roots: Sequence[Node], model: str, runtime: str | None) -> list[Tree]:
+    if not roots:
+        return []
+    return [to_tree(made_up_run(roots, model), Found().rule, model, runtime, model)]
