@@ -70,7 +70,7 @@ def _measure(
 class _ClockAlone:
     """Stands in for the gauge, and reads no vitals."""
 
-    def __init__(self) -> None:
+    def __init__(self, brief_ns: int = 0) -> None:
         self.start_ns = time.monotonic_ns()
 
     def stop(self) -> None:

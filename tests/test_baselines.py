@@ -262,3 +262,22 @@ def test_the_first_run_is_the_first_to_begin(captured):
     with captured.telemetry.run("m") as cold, captured.telemetry.run("m") as later:
         pass
     assert ["infer.slow.cause" in run.span.attributes for run in (cold, later)] == [True, False]
+
+
+def test_a_settled_baseline_reads_few_runs_in_full_and_misses_no_slow_one(serve, native):
+    warm(serve, 300)
+    samples = serve.telemetry._route.judge.baseline("m").plain.samples()
+    assert sum(one.gauge is not None for one in samples) == len(samples) // 4
+    for ordinary_before in range(5):
+        warm(serve, 40 + ordinary_before)
+        verdict = serve(2 * MS, 2 * MS, 20 * MS, 2 * MS)
+        assert (verdict["cause"], verdict["job"], verdict["typical_ns"]) == ("job", "c", 8_000_000)
+        warm(serve, ordinary_before)
+        assert serve(26 * MS, cpu=8e6, queue_wait=18e6, involuntary=5)["cause"] == "cpu_wait"
+
+
+def test_a_long_unused_shape_is_judged_afresh(serve):
+    warm(serve, 201)
+    for _ in range(300):
+        serve(1 * MS, tokens=2)
+    assert serve(8 * MS)["cause"] == "input_size"

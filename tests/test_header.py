@@ -82,6 +82,14 @@ def test_the_current_buffer_is_the_threads_own_and_runs_nest(c, model):
     assert (c.current(), elsewhere) == (0, [0])
 
 
+@pytest.mark.parametrize("inner", [{"why_no_jobs": "none"}, {"jobs": list}])
+def test_a_call_that_takes_no_registered_jobs_hides_the_outer_buffer(c, model, inner):
+    with model.native_call() as outer:
+        with model.native_call(**inner):
+            assert c.current() == 0
+        assert c.current() == outer.buffer
+
+
 def test_a_description_reaches_the_span_and_equal_ones_share_an_id(c, model, captured):
     described = "gemm é\xff".encode()[:-1], b"npu", b"MatMul"
     ids = [c.job(*described, size) for size in (64, 64, 2**64 - 1, 2**63)]

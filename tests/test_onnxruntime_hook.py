@@ -16,6 +16,7 @@ from onnx import TensorProto, helper
 import otel_infer as oi
 from otel_infer import testing
 from support.models import reshape_model, save_model
+from support.needs import need_module
 from support.processes import DATA, python
 from support.sessions import each_way, feeds, open_session, plainly, tokens, with_vectors
 from support.spans import from_sdk, tree
@@ -363,3 +364,42 @@ def test_a_child_forked_among_runs_records_its_own(path, http):
     failed = [span for span in http.spans if span.name == "boom"]
     assert [[str(span.attributes["thread.id"]), "0"] for span in failed] == ended
     assert (len(failed), all(span.failed for span in failed)) == (5, True)
+
+
+@each_mode
+def test_a_session_that_a_node_calls_keeps_its_nodes_to_itself(tmp_path, path, mode):
+    need_module("onnxruntime_extensions", "onnxruntime-extensions")
+    nodes = [helper.make_node("Calling", ["x"], ["y"], "calling", domain="ai.onnx.contrib")]
+    value = [[helper.make_tensor_value_info(name, TensorProto.FLOAT, [4])] for name in "xy"]
+    opsets = [helper.make_opsetid("ai.onnx.contrib", 1), helper.make_opsetid("", 17)]
+    model = helper.make_model(
+        helper.make_graph(nodes, "g", *value), opset_imports=opsets, ir_version=8
+    )
+    (outer := tmp_path / "outer.onnx").write_bytes(model.SerializeToString())
+    code = """
+        import sys, numpy as np, onnxruntime as ort, onnxruntime_extensions as extensions
+        from otel_infer import testing
+        plain, traced = (ort.InferenceSession(sys.argv[2]) for _ in range(2))
+
+        @extensions.onnx_op(op_type="Calling")
+        def calling(x):
+            for session in (plain, traced, plain):
+                session.run(None, {"x": x, "shape": np.array([4])})
+            return x
+
+        options = ort.SessionOptions()
+        options.execution_mode = getattr(ort.ExecutionMode, sys.argv[3])
+        options.register_custom_ops_library(extensions.get_library_path())
+        outer = ort.InferenceSession(sys.argv[1], options)
+        with testing.capture() as captured:
+            for session in (outer, traced):
+                captured.telemetry.instrument(session)
+            for _ in range(3):  # The first is profiled, and so has options of its own.
+                captured.clear()
+                outer.run(None, {"x": np.ones(4, np.float32)})
+        print(captured.tree())
+    """
+    said = python(code, outer, path, mode.name).stdout.splitlines()
+    # Under ORT_PARALLEL the node may run on a worker, where the inner run starts a trace.
+    assert said[:2] == ["infer outer", "  calling"]
+    assert said[2:] in (DETAILED, [f"  {line}" for line in DETAILED])

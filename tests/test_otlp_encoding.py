@@ -10,9 +10,11 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import Link, SpanContext, Status, StatusCode, TraceFlags, TraceState
 
 import otel_infer as oi
+from otel_infer._exporters.otlp import messages
 from otel_infer._exporters.otlp.as_json import as_json
 from otel_infer._exporters.otlp.encoder import OtlpEncoder
 from otel_infer._exporters.prepared import Prepared
+from otel_infer._model.attributes import CPU_NS
 from otel_infer._model.ids import job_span_id
 from otel_infer._model.records import ENTRY, Annotations, Record, SpanEvent
 from otel_infer._util.threads import Thread
@@ -187,3 +189,9 @@ def test_prepared_jobs_are_bounded_by_their_size_and_not_their_number():
     for _ in range(40):
         prepared.of([oi.Job("large", attributes={"text": "x" * 20_000}) for _ in range(200)])
     assert len(prepared) < 2000
+
+
+@given(st.integers(-1, 2**64))
+def test_a_cpu_time_is_encoded_as_the_library_would(number):
+    ours = messages._attribute_field(CPU_NS, number)
+    assert ours == messages._encode_attribute(CPU_NS, number)

@@ -521,3 +521,28 @@ def test_a_burst_of_runs_with_new_jobs_fits_the_replay_queue(configure):
     exporter.open.set()
     assert telemetry.flush(60)
     provider.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("limits", "shapes"),
+    [
+        ({}, "tokens[1,16]"),
+        ({"max_span_attribute_length": 4}, "toke"),
+        ({"max_attributes": 0}, None),
+    ],
+)
+def test_what_we_add_to_a_runs_span_obeys_the_providers_limits(
+    configure, make_application, limits, shapes
+):
+    app = make_application(span_limits=SpanLimits(**limits))
+    telemetry = configure(tracer_provider=app.provider)
+    for _ in range(140):
+        with telemetry.run("m", input_shapes={"tokens": (1, 16)}):
+            pass
+    assert {span.attributes.get("infer.input.shapes") for span in app.spans} == {shapes}
+
+
+def test_a_runs_span_that_the_program_has_ended_is_left_as_it_was(configure, app):
+    with configure(tracer_provider=app.provider).run("m", input_shapes=[(1,)]) as run:
+        run.span.end()
+    assert "infer.input.shapes" not in app.spans[0].attributes

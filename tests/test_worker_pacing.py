@@ -42,5 +42,5 @@ def test_a_flush_ends_the_rest(resting):
 
 def test_a_full_batch_behind_it_ends_the_rest(resting):
     telemetry, exported = resting
-    infer(telemetry, 10_000)
+    infer(telemetry, 20_000)
     assert exported.get(timeout=60).model == "first"

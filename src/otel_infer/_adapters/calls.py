@@ -23,6 +23,8 @@ Shapes = Mapping[str, Iterable[int]] | Iterable[Iterable[int]]
 FindShapes = Callable[[], Shapes | None]
 FindJobs = Callable[[Sequence[int]], Sequence[Job]]
 
+_make_current: Final[Callable[[int], int]] = getattr(native, "make_current", int)
+_HAS_TABLE: Final = bool(c_table())
 _FAILED: Final = 1  # as in buffer.h
 _LEFT_OPEN: Final = 2
 
@@ -67,13 +69,14 @@ class TracedModel:
         `jobs` turns the ids that were written into jobs. It is called as the run ends, and only if
         they are wanted. With `why_no_jobs` nothing is recorded, and the run's span says why.
         """
-        if not (why_no_jobs or c_table()):
+        if not (why_no_jobs or _HAS_TABLE):
             why_no_jobs = "native jobs need otel-infer's C core, on Linux"
         return NativeCall(self.run(input_shapes), self.runtime, jobs, why_no_jobs)
 
 
 class NativeCall:
-    """A context manager around a call that blocks. Within it, `otel_infer_current` is its buffer.
+    """A context manager around a call that blocks. Within it, `otel_infer_current` is its buffer,
+    if that takes registered jobs, and is otherwise 0.
 
     For a call that ends in a callback, use `begin` and `end` instead, and hand `buffer` to the
     runtime.
@@ -81,6 +84,7 @@ class NativeCall:
 
     buffer = 0  # an `otel_infer_buffer`, which is 0 if nobody wants the jobs
     _written: Any = None
+    _outer: int | None = None  # what was current on the thread
     _context: contextvars.Context | None = None
 
     def __init__(self, run: Run, runtime: str, jobs: FindJobs, why_no_jobs: str | None) -> None:
@@ -91,7 +95,9 @@ class NativeCall:
 
     def __enter__(self) -> Self:
         try:
-            self._begin(blocking=True)
+            self._begin()
+            # Any other buffer's ids would be mistaken for registered ones, and the other way round.
+            self._outer = _make_current(self.buffer if self._jobs is registered_jobs else 0)
         except BaseException as error:
             self.__exit__(None, error, None)
             raise
@@ -105,6 +111,8 @@ class NativeCall:
         traceback: TracebackType | None,
     ) -> None:
         run, written = self.run, self._written
+        if self._outer is not None:
+            _make_current(self._outer)
         if written is not None:
             written.close()  # First, so that a job that is left open ends within the run.
         run.stop(error)
@@ -120,7 +128,7 @@ class NativeCall:
     def begin(self) -> None:
         """The run is current in a context of its own, so the caller's stays as it is."""
         self._turns, self._context = threading.Lock(), contextvars.copy_context()
-        self._context.run(self._begin, blocking=False)
+        self._context.run(self._begin)
 
     def end(self, error: BaseException | None = None, at_ns: int = 0) -> None:
         """From any thread. Only the first call counts.
@@ -141,7 +149,7 @@ class NativeCall:
             written.close()
         self.run.set_attribute(names.JOBS_MISSING, why)
 
-    def _begin(self, blocking: bool) -> None:
+    def _begin(self) -> None:
         run = self.run
         run.prepare()
         try:
@@ -151,8 +159,6 @@ class NativeCall:
                 self._written = written = native.Buffer()
                 self.buffer = written.handle()
                 run.watch_buffer(written, self._name_of, needs_gil=False)
-                if blocking:
-                    written.enter()
         except Exception:
             warn("the jobs of a run of %r cannot be recorded", run.model, traceback=True)
             self.discard_jobs("too many runs were being recorded at once")

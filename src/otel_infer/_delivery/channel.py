@@ -18,11 +18,10 @@ from otel_infer._util.locks import new_lock
 from otel_infer._util.log import warn
 from otel_infer._util.wakeups import Wakeups
 
-_BATCH_BYTES: Final = 256 * 1024  # of records, which is about 1.5 MiB encoded
+_BATCH_BYTES: Final = 512 * 1024  # of records, which is about 3 MiB encoded
 _SHORTEST_PAUSE_SECONDS: Final = 0.1
-_LARGEST_BATCH_BYTES: Final = 2 * _BATCH_BYTES  # for a worker that is behind
 # A worker that holds the GIL stalls inference, so a batch's work is spread over many runs.
-_WORK_SECONDS: Final = 0.001
+_WORK_SECONDS: Final = 0.0004
 _REST_SECONDS: Final = 0.01
 
 
@@ -225,7 +224,7 @@ class Channel:
         self._changed.wait_for(lambda: self._queue or self._closed)
         self._changed.wait_for(self._batch_is_due, self._exporter.linger_seconds)
         with self._lock:
-            while self._queue and self._sending_bytes < _LARGEST_BATCH_BYTES:
+            while self._queue and self._sending_bytes < _BATCH_BYTES:
                 record, spans, size = self._queue.popleft()
                 records.append(record)
                 self._queued_bytes -= size

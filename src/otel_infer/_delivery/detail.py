@@ -63,6 +63,7 @@ class _Model:
 
     def __init__(self, detail: Detail) -> None:
         self.armed = 0
+        self.dry_until = 0.0  # Before then, no ordinary run can have a token.
         self._per_second = None if detail.per_second == math.inf else detail.per_second
         self._tokens = self._most = (
             max(detail._burst, self._per_second) if self._per_second else 0.0
@@ -82,7 +83,8 @@ class _Model:
         self._counted_at = now
         repaid = min(self._owed, max(0.0, self._tokens - _RESERVE * self._most))
         self._tokens, self._owed = min(self._most, self._tokens - repaid), self._owed - repaid
-        if self._tokens < 1 + leaving_share * self._most:
+        if (lacking := 1 + leaving_share * self._most - self._tokens) > 0:
+            self.dry_until = now + lacking / self._per_second if self._per_second else math.inf
             return False
         self._tokens -= 1
         return True
@@ -112,6 +114,8 @@ class DetailPolicy:
         self._detail = detail
         self.looks_back = detail.keep_if_slow is not None or bool(detail.keep_if_failed)
         self._ratio = float(not self.looks_back) if detail.ratio is None else detail.ratio
+        # Otherwise only a run that fails, or has a verdict, can be kept.
+        self.times_runs = detail.keep_if_slow not in (None, "auto")
         self.picks_every_run = self._ratio >= 1 and detail.per_second is None
         self.after_fork()
 
@@ -120,6 +124,9 @@ class DetailPolicy:
         self._models: dict[str, _Model] = {}
 
     def picks(self, model: str) -> bool:
+        known = self._models.get(model)
+        if known and not known.armed and (not self._ratio or time.monotonic() < known.dry_until):
+            return False
         at_random = self._ratio >= 1 or ids.generator.random() < self._ratio
         if not self.looks_back and (not at_random or self._detail.per_second is None):
             return at_random

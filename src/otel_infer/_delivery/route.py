@@ -82,6 +82,8 @@ class Route:
             return False
         if self.measure_run is not None:
             self.measure_run(request, step, duration_ns, error_type, cause)
+        if not (cause or error_type or self.policy.times_runs):
+            return False
         if not self.policy.looks_back or (slowed and not tentative):
             return False
         return self.policy.keeps(

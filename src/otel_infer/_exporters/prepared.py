@@ -20,6 +20,7 @@ class Prepared(dict[Job, T]):
         super().__init__()
         self._prepare = prepare
         self._bytes = self._largest_run = 0
+        self._latest: tuple[Sequence[Job], tuple[T, ...]] = (), ()
 
     def __missing__(self, job: Job) -> T:
         prepared = self[job] = self._prepare(job)
@@ -27,12 +28,16 @@ class Prepared(dict[Job, T]):
         return prepared
 
     def of(self, jobs: Sequence[Job]) -> tuple[T, ...]:
+        latest, prepared = self._latest
+        if jobs == latest:  # Comparing is far quicker than looking each one up.
+            return prepared
         # A model of any size stays prepared.
         self._largest_run = max(self._largest_run, len(jobs))
         if self._bytes > _BYTES_KEPT and len(self) > self._largest_run + _SPARE_JOBS:
             self.clear()
             self._bytes = 0
-        return tuple(map(self.__getitem__, jobs))
+        self._latest = jobs[:], (prepared := tuple(map(self.__getitem__, jobs)))
+        return prepared
 
 
 def annotated(

@@ -4,8 +4,8 @@ import math
 import operator
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
-from itertools import starmap
-from typing import Any, NamedTuple
+from itertools import repeat, starmap
+from typing import Any, NamedTuple, cast
 
 from otel_infer._util.text import within_attribute_limit
 
@@ -47,12 +47,14 @@ def input_shapes(named: NamedShapes) -> InputShapes | None:
 
 def checked_shapes(given: Mapping[str, Iterable[int]] | Iterable[Iterable[int]]) -> NamedShapes:
     try:
-        pairs: Any = given.items() if isinstance(given, Mapping) else (("", one) for one in given)
-        named = tuple((str(name), tuple(map(operator.index, shape))) for name, shape in pairs)
+        is_named = type(given) is dict or (type(given) is not list and isinstance(given, Mapping))
+        pairs: Any = cast(Any, given).items() if is_named else zip(repeat(""), given)
+        named = tuple([(str(name), tuple(map(operator.index, shape))) for name, shape in pairs])
     except TypeError:
         raise TypeError(
             'input_shapes must be like {"tokens": (1, 16)} or [(1, 16)], with integers'
         ) from None
-    if any(length < 0 for _, shape in named for length in shape):
-        raise ValueError("input_shapes must be the run's own, with no negative length")
+    for _, shape in named:
+        if shape and min(shape) < 0:
+            raise ValueError("input_shapes must be the run's own, with no negative length")
     return named

@@ -108,13 +108,13 @@ class Run(Spanned):
         self.detailed = False  # It turns true if the run is kept.
         self.tentative = False  # whether its jobs are recorded in case it is slow, or fails
         self.takes_jobs = False  # whether anyone may want its jobs
-        self.shapes: NamedShapes | None = None  # of its inputs. Set it before the run stops.
+        self.shapes: NamedShapes | None = None  # of its inputs. Set it before `prepare`.
         self.start_ns = self.end_ns = self.wall_offset_ns = self._entered = 0
         self.target = 0  # the id of what is run, by which a generation knows its steps
         self._gauge: core.Gauge | None = None
         self._watch: Watch | None = None
         self._verdict: Verdict | None = None
-        self._span = trace.INVALID_SPAN
+        self._span, self._held = trace.INVALID_SPAN, None
         self._recorder: core.Recorder | None = None  # The C core reads it when an event ends.
         self._presence: Presence | None = None
         self._token: Token[Any] | None = None
@@ -220,7 +220,9 @@ class Run(Spanned):
             self.detailed, self.tentative = wanted is True, wanted is None
             self.takes_jobs = wanted is not False or bool(self._observers)
             if route.judge is not None and not self.request.is_load:
-                self._watch = Watch(route.judge, self.request, self.start_ns)
+                self._watch = watch = Watch(route.judge, self.request, self.shapes, self.start_ns)
+                if self._within and self._within[1].step:
+                    watch.brief_ns = 0  # It has the baseline of its kind of step.
                 self.takes_jobs |= self.request.jobs_are_cheap and KEEPS_JOB_BASELINES
             if self._observers or (wanted and self._backends):
                 recording = self._record_jobs()
@@ -261,7 +263,7 @@ class Run(Spanned):
             return
         # The API cannot move a span's start. Any but the SDK's keeps the one that it was given.
         state, given = getattr(self._span, "__dict__", {}), self.start_ns + self.wall_offset_ns
-        self._gauge = core.Gauge()
+        self._gauge = core.Gauge(self._watch.brief_ns if self._watch else 0)
         self.start_ns = self.end_ns = self._gauge.start_ns
         if state.get("_start_time") == given:
             state["_start_time"] = self.start_ns + self.wall_offset_ns
@@ -304,7 +306,15 @@ class Run(Spanned):
         )
         slowed = self._slowed or (self.detailed and detail_slows)
         step = self._within[1].step if self._within else None
-        cause = self._give_verdict(gauge, cpu_ns, step, slowed, failed=error is not None)
+        watch, self._watch = self._watch, None  # It holds the runtime's buffer.
+        cause = None
+        if watch is not None and gauge is self._gauge:
+            found: dict[str, Any] = {} if cpu_ns is None else {names.CPU_NS: cpu_ns}
+            if slowed or error is not None or not watch.passes_briefly(self.start_ns, self.end_ns):
+                cause = self._give_verdict(watch, gauge, found, step, slowed, error is not None)
+            elif watch.shapes is not None:
+                found[names.INPUT_SHAPES] = watch.shapes.text
+            self._set_attributes(found)
         if self._within and (cause or error is not None):
             self._make_notable(self._within[0], failed=error is not None)
         kind = None if error is None else self._mark_failed(error)
@@ -331,13 +341,15 @@ class Run(Spanned):
         stage.hear(Ended(self.model, place, context, *times, self.detailed, failed, verdict))
 
     def _give_verdict(
-        self, gauge: core.Gauge, cpu_ns: int | None, step: str | None, slowed: bool, failed: bool
+        self,
+        watch: Watch,
+        gauge: core.Gauge,
+        found: dict[str, Any],
+        step: str | None,
+        slowed: bool,
+        failed: bool,
     ) -> str | None:
-        """Returns the cause, if the run was slow."""
-        watch, self._watch = self._watch, None  # It holds the runtime's buffer.
-        if watch is None or gauge is not self._gauge:
-            return None
-        found: dict[str, Any] = {} if cpu_ns is None else {names.CPU_NS: cpu_ns}
+        """Adds to the attributes that were `found`. Returns the cause, if the run was slow."""
         try:
             if shapes := self.shapes and input_shapes(self.shapes):
                 found[names.INPUT_SHAPES] = shapes.text
@@ -350,7 +362,6 @@ class Run(Spanned):
             warn("a run of %r could not be judged", self.model, traceback=True)
         if self._verdict is not None:
             found |= self._verdict.of_run
-        self._set_attributes(found)
         return found.get(names.SLOW_CAUSE)
 
     def finish(self) -> None:

@@ -1,7 +1,7 @@
 """What a run and a stage share: a span, on whichever route, and its record."""
 
 import time
-from typing import Any, cast
+from typing import Any, Final, cast
 
 from opentelemetry import trace
 from opentelemetry.context import Context
@@ -15,6 +15,8 @@ from otel_infer._run.own_spans import RunSpan
 from otel_infer._util.log import warn
 from otel_infer._util.threads import current_thread
 
+_ROOM: Final = 64  # attributes. Near the SDK's limit, the SDK decides what is dropped.
+
 
 class Spanned:
     """`_place`, then `_start_span` or `_withhold_span`, and at last `_end_span`."""
@@ -25,6 +27,7 @@ class Spanned:
         "_annotations",
         "_context",
         "_finished",
+        "_held",
         "_name",
         "_parent",
         "_process",
@@ -42,6 +45,7 @@ class Spanned:
     # Kept even for a span that the sampler drops, since the files show it too.
     _annotations: Annotations
     _finished: bool  # also before it begins, and if it cannot
+    _held: dict[str, Any] | None  # its span's own attributes, where we may write to them directly
     _span: trace.Span
     _span_ended: bool
     detailed: bool  # whether its jobs become spans, and the files get it
@@ -88,6 +92,7 @@ class Spanned:
         except Exception:
             warn("the tracer provider could not start a run's span", traceback=True)
             self._span = trace.NonRecordingSpan(parent)
+        self._held = _plain_attributes(self._span)
         own = self._span.get_span_context()
         if own.span_id in (0, parent.span_id):
             # A no-op provider makes no ids, and the Chrome trace still needs them.
@@ -113,7 +118,8 @@ class Spanned:
     def _as_record(self, model: str, is_load: bool, jobs: dict[str, Any]) -> Record:
         route, run, context = self._route, self._annotations, None
         if route.tracer is not None:
-            run = annotations_of_span(self._span) or run
+            if route.local or route.every:  # Only these want more than the jobs.
+                run = annotations_of_span(self._span) or run
             # Without the request's span, which a waiting record must not keep alive.
             context = trace.set_span_in_context(trace.INVALID_SPAN, self._context)
         return Record(
@@ -149,7 +155,10 @@ class Spanned:
         self._set_attributes({key: value})
 
     def _set_attributes(self, attributes: dict[str, Any]) -> None:
-        if self.start_ns and attributes:
+        held, span = self._held, cast(Any, self._span)
+        if held is not None and len(held) + len(attributes) < _ROOM and span._end_time is None:
+            held.update(attributes)
+        elif self.start_ns and attributes:
             self._own_annotations().attributes.update(attributes)
             if self._route.tracer is not None and not self._span_ended:
                 self._span.set_attributes(attributes)
@@ -160,3 +169,12 @@ class Spanned:
             own = Annotations(dict(annotations.attributes))
             self._annotations = self.__dict__.setdefault("_copied", own)
         return self._annotations
+
+
+def _plain_attributes(span: Any) -> dict[str, Any] | None:
+    """Those of the SDK's own span, unless a limit could apply. Its checks take 30 us or more."""
+    bounded: Any = getattr(span, "_attributes", None)
+    is_plain = type(span).__module__ == "opentelemetry.sdk.trace" and (
+        getattr(bounded, "max_value_len", 0) is None and (bounded.maxlen or 0) >= _ROOM
+    )
+    return getattr(bounded, "_dict", None) if is_plain else None

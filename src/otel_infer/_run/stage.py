@@ -80,7 +80,7 @@ class Stage(Spanned):
     ) -> None:
         self._name, self._find_route, self._given_context = name, find_route, context
         self._annotations = Annotations()
-        self._span = trace.INVALID_SPAN
+        self._span, self._held = trace.INVALID_SPAN, None
         self._finished, self._span_ended, self.detailed = True, False, False
         self.start_ns = self.last_run_end_ns = self._runs = self._left_out = 0
         self._largest_excesses = [0] * _SLOWEST_RUNS  # a heap

@@ -5,13 +5,15 @@ from dataclasses import dataclass
 from typing import Any, Final
 
 from otel_infer._core import native
+from otel_infer._model.shapes import InputShapes, NamedShapes
 from otel_infer._verdict.durations import WINDOW, Durations
 
 _MOST_SHAPES: Final = 512
 LARGER: Final = 1.5  # times the largest usual inputs
 _RARE_RUNS: Final = 4  # of a window. With more, a large input is usual.
-_SHORTEST_IDLE_NS: Final = 500_000_000
+SHORTEST_IDLE_NS: Final = 500_000_000
 _IDLE_GAPS: Final = 10  # times a long one among the usual gaps between runs
+_BRIEF_RUNS: Final = 3  # for each that is learned in full
 
 
 @dataclass(slots=True)
@@ -30,6 +32,19 @@ class Circumstance:
         self.ordinary_runs += not slow
 
 
+@dataclass(slots=True)
+class Allowance:
+    """Lets the next few runs at some shapes teach only their durations, if they are not slow.
+
+    Reading a run's vitals and folding in its jobs is most of what judging it costs.
+    """
+
+    shapes: InputShapes | None
+    under_ns: int
+    until: int  # the number of a run
+    left: int = _BRIEF_RUNS
+
+
 class Baseline:
     def __init__(self) -> None:
         self.runs = 0
@@ -43,6 +58,7 @@ class Baseline:
         self.usual_sizes: deque[int] = deque(maxlen=WINDOW)
         # Each size comes after its run's number.
         self.rare_sizes: deque[tuple[int, int]] = deque(maxlen=WINDOW // 4)
+        self.allowances: dict[NamedShapes | None, Allowance] = {}
         self._steps: dict[str, Baseline] = {}
         self._shapes: set[int] = set()
         self._job_shares: dict[int, Any] = {}
@@ -69,7 +85,7 @@ class Baseline:
         return sum(size <= LARGER * rare for rare in recent) < _RARE_RUNS
 
     def is_idle(self, gap_ns: int) -> bool:
-        if gap_ns < _SHORTEST_IDLE_NS or len(gaps := sorted(self.gaps.copy())) < 8:
+        if gap_ns < SHORTEST_IDLE_NS or len(gaps := sorted(self.gaps.copy())) < 8:
             return False
         return gap_ns > _IDLE_GAPS * gaps[-3]
 
@@ -84,6 +100,14 @@ class Baseline:
             self.rare_sizes.append((self.runs, size))
         else:
             self.usual_sizes.appendleft(size)
+
+    def allow(self, shapes: InputShapes | None, under_ns: float) -> None:
+        """Only a full window has enough runs with vitals to spare the next ones."""
+        if self.runs >= WINDOW:
+            if len(self.allowances) >= _MOST_SHAPES:
+                self.allowances = {}
+            allowance = Allowance(shapes, int(under_ns), self.runs + WINDOW)
+            self.allowances[shapes.named if shapes else None] = allowance
 
     def job_shares(self, size: int) -> Any:
         """Shares change slowly with the size, so one table serves until it doubles."""

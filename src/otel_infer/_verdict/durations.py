@@ -3,10 +3,10 @@
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import groupby, starmap
 from operator import attrgetter
 from statistics import median_low
-from typing import Final, NamedTuple
+from typing import Any, Final, NamedTuple
 
 from otel_infer._core import core
 from otel_infer._model.shapes import InputShapes
@@ -24,7 +24,7 @@ LEAST_LIMIT: Final = 1.75
 class Sample(NamedTuple):
     size: int
     duration_ns: int
-    gauge: core.Gauge
+    gauge: core.Gauge | None  # None if its vitals were not read
     shapes: InputShapes | None
     slow: bool = False
     paused: bool = False  # if so, it says nothing of how much the model's own time varies
@@ -91,15 +91,16 @@ class Durations:
 
     def __init__(self) -> None:
         self.fit: Fit | None = None
-        self._samples: deque[Sample] = deque(maxlen=WINDOW)
+        self._samples: deque[tuple[Any, ...]] = deque(maxlen=WINDOW)
         self._runs_to_fit = _FEWEST_RUNS
 
     def samples(self) -> list[Sample]:
-        return list(self._samples.copy())
+        return list(starmap(Sample, self._samples.copy()))
 
-    def learn(self, sample: Sample) -> None:
+    def learn(self, sample: tuple[Any, ...], slow: bool) -> None:
+        """It takes the fields of a `Sample`, since making one would cost each run more."""
         self._samples.append(sample)
-        self._runs_to_fit -= _SLOW_RUNS_BETWEEN_FITS if sample.slow else 1
+        self._runs_to_fit -= _SLOW_RUNS_BETWEEN_FITS if slow else 1
         if self._runs_to_fit <= 0:
             self._runs_to_fit = min(len(self._samples) // 2, _MOST_RUNS_BETWEEN_FITS)
             self.fit = _fit(self.samples()) or self.fit

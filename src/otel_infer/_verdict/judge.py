@@ -7,11 +7,11 @@ from typing import Final
 
 from otel_infer._core import core, native
 from otel_infer._model.request import RunRequest
-from otel_infer._model.shapes import InputShapes
+from otel_infer._model.shapes import InputShapes, NamedShapes
 from otel_infer._util.log import warn
-from otel_infer._verdict.baseline import Baseline
+from otel_infer._verdict.baseline import SHORTEST_IDLE_NS, Baseline
 from otel_infer._verdict.causes import Verdict
-from otel_infer._verdict.durations import LEAST_LIMIT, Sample
+from otel_infer._verdict.durations import LEAST_LIMIT
 from otel_infer._verdict.evidence import Evidence
 from otel_infer._verdict.inquiry import Inquiry
 from otel_infer._verdict.pauses import PAUSES
@@ -61,14 +61,18 @@ class Watch:
         "_judge",
         "_request",
         "_whole",
+        "brief_ns",
         "buffer",
         "compile_ns",
         "name_of",
         "needs_gil",
+        "shapes",
     )
 
-    def __init__(self, judge: Judge, request: RunRequest, now_ns: int) -> None:
-        self.compile_ns = 0
+    def __init__(
+        self, judge: Judge, request: RunRequest, shapes: NamedShapes | None, now_ns: int
+    ) -> None:
+        self.compile_ns = self.brief_ns = 0  # A run under that is ordinary, whatever its vitals.
         self.buffer: object = None  # that a native hook writes the jobs to
         self.name_of: Callable[[int], str] | None = None  # of a job in it, by its id
         self.needs_gil = True  # whether Python runs between and within the jobs
@@ -78,6 +82,24 @@ class Watch:
         # Claimed now, since a run that begins later may end before the cold one does.
         self._is_first, whole.is_cold = whole.is_cold, False
         self._before = judge.surroundings.reading(now_ns)
+        allowance = whole.allowances.get(shapes or None)
+        if allowance and allowance.left > 0 and whole.runs < allowance.until and not self._is_first:
+            allowance.left -= 1
+            self.shapes, self.brief_ns = allowance.shapes, allowance.under_ns
+
+    def passes_briefly(self, start_ns: int, end_ns: int) -> bool:
+        """Whether a run that succeeded has been learned, and needs no `verdict`."""
+        model = self._whole
+        gap_ns = start_ns - model.ended_ns
+        if end_ns - start_ns >= self.brief_ns or gap_ns >= SHORTEST_IDLE_NS:
+            return False
+        shapes = self.shapes
+        size = shapes.size if shapes else 1
+        model.gaps.append(gap_ns if gap_ns > 0 else 0)
+        model.usual_sizes.appendleft(size)
+        model.runs, model.ended_ns = model.runs + 1, end_ns
+        model.plain.learn((size, end_ns - start_ns, None, shapes), False)
+        return True
 
     def verdict(
         self,
@@ -111,7 +133,12 @@ class Watch:
                 typical_ns = fit.typical(median_low(model.usual_sizes.copy()))
             is_fair = basis is own or sized_ns > typical_ns * fit.limit  # Its size alone would do.
             times, least_ns = _AS_IT_IS if is_fair else _WHEN_WE_SLOWED_IT
-            if duration_ns > max(typical_ns * LEAST_LIMIT * times, typical_ns + least_ns):
+            if duration_ns <= (
+                most_ns := max(typical_ns * LEAST_LIMIT * times, typical_ns + least_ns)
+            ):
+                if not (failed or slowed or is_rare or step):
+                    model.allow(shapes, most_ns)
+            else:
                 inquiry = self._inquire(gauge, shapes, gap_ns)
                 # A model's own time may vary widely, but that must not hide a pause.
                 is_slow = duration_ns > typical_ns * fit.limit * times
@@ -126,7 +153,8 @@ class Watch:
         if not failed:
             slow, paused = verdict is not None, verdict is not None and verdict.cause in PAUSES
             model.learn(size, gap_ns, slow, is_rare, is_new and fit is not None)
-            own.learn(Sample(size, duration_ns, gauge, shapes, slow, paused))
+            read = None if duration_ns < self.brief_ns else gauge
+            own.learn((size, duration_ns, read, shapes, slow, paused), slow)
             if jobs is not None and not slow:
                 model.job_shares(size).fold(jobs, start_ns, end_ns)
         return verdict

@@ -18,7 +18,7 @@ OWN_CGROUPS = Path("/proc/self/cgroup")
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 
 _IS_READABLE: Final = native is not None and sys.platform == "linux"
-_FRESH_NS: Final = 20_000_000
+_FRESH_NS: Final = 50_000_000
 _FRESH_NS_A_THREAD: Final = 1_000_000  # So the cost stays a fixed small share of the time.
 _MOST_THREADS: Final = 512  # gevent lists every greenlet.
 _THROTTLING_FRESH_NS: Final = 1_000_000_000

@@ -4,7 +4,6 @@
 typedef struct {
     PyObject_HEAD
     otel_infer_buffer handle; /* 0 once closed */
-    otel_infer_buffer outer;  /* what was current on the thread that entered it */
     Contents contents;
 } Buffer;
 
@@ -21,11 +20,8 @@ static PyObject *Buffer_new(PyTypeObject *type, PyObject *Py_UNUSED(args), PyObj
 Contents buffer_contents(PyObject *buffer)
 {
     Buffer *self = (Buffer *)buffer;
-    if (self->handle) {
-        if (buffer_api.current() == self->handle)
-            buffer_make_current(self->outer);
+    if (self->handle)
         self->contents = buffer_close(self->handle);
-    }
     self->handle = 0;
     return self->contents;
 }
@@ -51,13 +47,6 @@ static void Buffer_dealloc(PyObject *self)
 static PyObject *Buffer_handle(Buffer *self, PyObject *Py_UNUSED(none))
 {
     return PyLong_FromUnsignedLongLong(self->handle);
-}
-
-static PyObject *Buffer_enter(Buffer *self, PyObject *Py_UNUSED(none))
-{
-    if (self->handle && buffer_api.current() != self->handle)
-        self->outer = buffer_make_current(self->handle);
-    Py_RETURN_NONE;
 }
 
 static PyObject *Buffer_close(PyObject *self, PyObject *Py_UNUSED(none))
@@ -106,6 +95,12 @@ static PyObject *Buffer_read(PyObject *self, PyObject *Py_UNUSED(none))
     return result;
 }
 
+PyObject *make_current(PyObject *Py_UNUSED(module), PyObject *handle)
+{
+    otel_infer_buffer buffer = PyLong_AsUnsignedLongLong(handle);
+    return PyErr_Occurred() ? NULL : PyLong_FromUnsignedLongLong(buffer_make_current(buffer));
+}
+
 PyObject *describe_job(PyObject *Py_UNUSED(module), PyObject *id)
 {
     const Description *found = registered_job((uint32_t)PyLong_AsUnsignedLongMask(id));
@@ -116,7 +111,6 @@ PyObject *describe_job(PyObject *Py_UNUSED(module), PyObject *id)
 
 static PyMethodDef methods[] = {
     {"handle", (PyCFunction)Buffer_handle, METH_NOARGS, "What a hook writes to: an otel_infer_buffer."},
-    {"enter", (PyCFunction)Buffer_enter, METH_NOARGS, "Make it this thread's current one, until it is closed."},
     {"close", (PyCFunction)Buffer_close, METH_NOARGS, "Stop recording. Returns how many jobs began."},
     {"read", (PyCFunction)Buffer_read, METH_NOARGS,
      "Close it, and return the jobs' 32-bit ids, their packed entries, the threads' ids, a byte\n"

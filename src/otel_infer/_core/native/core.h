@@ -21,6 +21,7 @@ Contents buffer_contents(PyObject *buffer);
 /* One block to give to PyMem_Free: the entries, then their jobs' ids, then their outcomes. */
 Entry *buffer_copy(Contents contents, uint32_t **ids);
 
+PyObject *make_current(PyObject *module, PyObject *handle);
 PyObject *describe_job(PyObject *module, PyObject *id);
 PyObject *on_collection(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
 PyObject *read_counters(PyObject *module, PyObject *path);

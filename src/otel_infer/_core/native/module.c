@@ -6,6 +6,7 @@ static PyMethodDef functions[] = {
     {"insisting", insisting, METH_O, NULL},
     {"on_collection", (PyCFunction)(void (*)(void))on_collection, METH_FASTCALL, NULL},
 #ifdef __linux__
+    {"make_current", make_current, METH_O, "Set what otel_infer_current gives this thread. Returns what it gave."},
     {"describe_job", describe_job, METH_O, "A registered job's description, as buffer.h lays it out, or None."},
     {"read_counters", read_counters, METH_O, "The start of a small file, or nothing if it cannot be read."},
 #endif

@@ -24,7 +24,7 @@ typedef struct {
 
 typedef struct {
     PyObject_HEAD
-    long long start_ns, end_ns;
+    long long start_ns, end_ns, brief_ns;
     unsigned long thread;
     int64_t counters[COUNTERS]; /* their readings until it stops, and then their changes */
 } Gauge;
@@ -102,18 +102,23 @@ static int64_t nanoseconds(struct timeval time)
 }
 #endif
 
-static void read_all(int64_t *counters)
+static void read_cpu(int64_t *counters)
 {
     for (int at = 0; at < COUNTERS; at++)
         counters[at] = UNKNOWN;
-    /* Another callback, or a finalizer, can hand the GIL over before a collection has ended. */
-    counters[GC] = all_gc_ns + (collection_began ? now_ns() - collection_began : 0);
-    counters[OWN_GC] = own_gc_ns;
 #ifdef CLOCK_THREAD_CPUTIME_ID
     struct timespec time;
     if (clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time) == 0)
         counters[CPU] = (int64_t)time.tv_sec * 1000000000 + time.tv_nsec;
 #endif
+}
+
+static void read_all(int64_t *counters)
+{
+    read_cpu(counters);
+    /* Another callback, or a finalizer, can hand the GIL over before a collection has ended. */
+    counters[GC] = all_gc_ns + (collection_began ? now_ns() - collection_began : 0);
+    counters[OWN_GC] = own_gc_ns;
 #ifdef __linux__
     struct rusage usage;
     /* Some sandboxes answer with zeros, and no real thread has yet to fault or switch. */
@@ -132,10 +137,12 @@ static void read_all(int64_t *counters)
 #endif
 }
 
-static PyObject *Gauge_new(PyTypeObject *type, PyObject *Py_UNUSED(args), PyObject *Py_UNUSED(keywords))
+static PyObject *Gauge_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords))
 {
-    Gauge *self = (Gauge *)type->tp_alloc(type, 0);
+    long long brief_ns = PyTuple_GET_SIZE(args) ? PyLong_AsLongLong(PyTuple_GET_ITEM(args, 0)) : 0;
+    Gauge *self = brief_ns == -1 && PyErr_Occurred() ? NULL : (Gauge *)type->tp_alloc(type, 0);
     if (self != NULL) {
+        self->brief_ns = brief_ns;
         self->thread = PyThread_get_thread_ident();
         read_all(self->counters);
         self->start_ns = now_ns();
@@ -153,7 +160,7 @@ static PyObject *Gauge_stop(Gauge *self, PyObject *Py_UNUSED(none))
     if (!self->end_ns) {
         int64_t now[COUNTERS];
         self->end_ns = now_ns();
-        read_all(now);
+        (self->end_ns - self->start_ns < self->brief_ns ? read_cpu : read_all)(now);
         int moved = self->thread != PyThread_get_thread_ident();
         for (int at = 0; at < COUNTERS; at++) {
             int64_t before = self->counters[at];

@@ -25,7 +25,8 @@ class Vitals(NamedTuple):
 class Gauge:
     __slots__ = ("end_ns", "start_ns")
 
-    def __init__(self) -> None:
+    def __init__(self, brief_ns: int = 0, /) -> None:
+        """Of a run that takes less than `brief_ns`, only the CPU time is read."""
         self.start_ns, self.end_ns = time.monotonic_ns(), 0
 
     def stop(self) -> int | None:

@@ -78,7 +78,7 @@ class OtlpEncoder:
         prepared = annotated(self._prepared.of(record.jobs), record, self._job_fields)
         if (kept := kept_entries(record)) is not None:
             prepared = tuple(part if i in kept else None for i, part in enumerate(prepared))
-        per_thread = tuple(messages.thread_fields(thread.id) for thread in record.threads)
+        per_thread = tuple(map(messages.thread_fields, record.threads))
         common = messages.fields_common_to_jobs(
             record, record.model[: self._limits.span_value_length]
         )

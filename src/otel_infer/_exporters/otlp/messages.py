@@ -9,14 +9,16 @@ from functools import lru_cache
 from itertools import starmap
 from typing import Any, Final
 
-from opentelemetry.proto.common.v1.common_pb2 import AnyValue, InstrumentationScope
+from opentelemetry.proto.common.v1.common_pb2 import AnyValue, InstrumentationScope, KeyValue
 from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans, ScopeSpans, Span
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.trace import SpanContext
 
+from otel_infer._core.twin.encode import varint
 from otel_infer._model import attributes as names
 from otel_infer._model.records import Annotations, Record
 from otel_infer._util.text import encodable
+from otel_infer._util.threads import Thread
 from otel_infer._version import __version__
 
 _REMOTENESS_KNOWN: Final = 0x100
@@ -25,6 +27,7 @@ _SHORT_TEXT: Final = 256
 _UINT64: Final = 2**64 - 1
 # Each after its tag: trace id, span id, start, end and flags.
 _PLACE: Final = struct.Struct("<2s16s2s8scQcQ2sI")
+_CPU_KEY: Final = KeyValue(key=names.CPU_NS).SerializeToString()
 
 SCOPE: Final = ScopeSpans(
     scope=InstrumentationScope(name=names.SCOPE_NAME, version=__version__)
@@ -71,7 +74,11 @@ _remembered_attribute = lru_cache(maxsize=4096)(_encode_attribute)
 
 
 def _attribute_field(key: str, value: object) -> bytes:
-    """Jobs have most of theirs in common."""
+    """Jobs have most of theirs in common, and every run has a CPU time of its own."""
+    if key is names.CPU_NS and type(value) is int and 0 <= value < 2**63:
+        number = varint(value)
+        pair = _CPU_KEY + bytes([0x12, len(number) + 1, 0x18]) + number
+        return bytes([0x4A, len(pair)]) + pair
     plain = type(value) is int or (type(value) is str and len(key) + len(value) < _SHORT_TEXT)
     return _remembered_attribute(key, value) if plain else _encode_attribute(key, value)
 
@@ -120,17 +127,19 @@ def job_fields(name: str, own: Annotations) -> bytes:
 
 def fields_common_to_jobs(record: Record, model: str) -> bytes:
     context = record.span_context
-    span = Span(
-        trace_id=context.trace_id.to_bytes(16),
-        trace_state=_state_of(context),
-        flags=_flags(context, None),
-        kind=Span.SPAN_KIND_INTERNAL,
-    )
-    return span.SerializeToString() + _attribute_field(names.MODEL_NAME, model)
+    rest = _common_to_runs(_state_of(context), _flags(context, None), model)
+    return b"\x0a\x10" + context.trace_id.to_bytes(16) + rest
 
 
-def thread_fields(thread_id: int) -> bytes:
-    return _attribute_field(names.THREAD_ID, thread_id)
+@lru_cache(maxsize=256)
+def _common_to_runs(state: str, flags: int, model: str) -> bytes:
+    span = Span(trace_state=state, flags=flags, kind=Span.SPAN_KIND_INTERNAL)
+    return span.SerializeToString() + _encode_attribute(names.MODEL_NAME, model)
+
+
+@lru_cache(maxsize=1024)
+def thread_fields(thread: Thread) -> bytes:
+    return _encode_attribute(names.THREAD_ID, thread.id)
 
 
 def run_fields(name: str, own: Annotations) -> bytes:

@@ -53,11 +53,13 @@ def _signature_reader(name: str, method: _Method) -> Callable[[_Given, dict[str,
     if method is not getattr(onnxruntime.InferenceSession, name):
         return lambda given, keywords: None  # A subclass's method may feed the model anything.
     read, argument_names = _METHODS[name]
-    arguments = [_Argument(method, argument) for argument in argument_names]
+    first, *others = (_Argument(method, argument) for argument in argument_names)
 
     def signature(given: _Given, keywords: dict[str, Any]) -> Signature:
         try:
-            return read(*[argument.get(given, keywords) for argument in arguments])
+            if not others:
+                return read(first.get(given, keywords))
+            return read(*[argument.get(given, keywords) for argument in (first, *others)])
         except Exception:
             pass_on_interruption()
             return None  # The inputs are wrong, which is for ONNX Runtime to say.
@@ -77,7 +79,7 @@ def _traced(name: str, method: _Method, model: TracedModel) -> _Method:
         theirs = options.get(given, keywords)
         call = Call(model, theirs, copies_options=copies_options)
         try:
-            call.begin(session, lambda: signature(given, keywords))
+            call.begin(session, signature(given, keywords))
             if call.options is not theirs:
                 given = options.replaced(given, keywords, call.options)
             result = method(session, *given, **keywords)
@@ -107,7 +109,7 @@ def _traced_async(method: _Method, model: TracedModel) -> _Method:
             return theirs(outputs, user_data, message)
 
         try:
-            call.begin(session, lambda: signature(given, keywords))
+            call.begin(session, signature(given, keywords))
             given = options.replaced(given, keywords, call.options)
             given = callback.replaced(given, keywords, done)
             return method(session, *given, **keywords)

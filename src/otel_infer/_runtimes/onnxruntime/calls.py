@@ -3,7 +3,6 @@
 import contextvars
 import os
 import threading
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Final
 
@@ -85,32 +84,25 @@ class Call:
         self._model = model
         self._blocking = blocking
         self._copies_options = copies_options
+        # No thread waits for an asynchronous run, so only its options tell it from another.
+        self._is_shared = not blocking and options is not None
+        self._may_mix_runs = self._is_shared or model.subclassed
         self._run = model.host.run(model.request(options))
 
-    def begin(self, session: Any, signature: Callable[[], Signature]) -> None:
+    def begin(self, session: Any, signature: Signature) -> None:
         run, model = self._run, self._model
-        run.target = id(session)
+        run.target, run.shapes, theirs = id(session), signature, self._theirs
         run.prepare()
         try:
-            run.shapes = signature()
-            if self._theirs is not None and run.request.has_jobs:
+            if theirs is not None and run.request.has_jobs:
                 self._join_sharers()
-            if model.session_profiles or is_profiling(self._theirs):
+            if model.session_profiles or (theirs is not None and is_profiling(theirs)):
                 run.mark_profiled()
             if run.takes_jobs and run.request.has_jobs:
                 self._listen(session)
         except Exception:
             warn("the nodes of a run of %r cannot be recorded", model.name, traceback=True)
         run.start()
-
-    @property
-    def _is_shared(self) -> bool:
-        """No thread waits for an asynchronous run, so only its options tell it from another."""
-        return not self._blocking and self._theirs is not None
-
-    @property
-    def _may_mix_runs(self) -> bool:
-        return self._is_shared or self._model.subclassed
 
     def _join_sharers(self) -> None:
         _with_options.add(self)
@@ -123,24 +115,27 @@ class Call:
 
     def _listen(self, session: Any) -> None:
         run, model = self._run, self._model
-        options = self._theirs or onnxruntime.RunOptions()
         profiles = run.detailed
+        # Otherwise its thread tells it from other runs, and making options takes time.
+        if self.options is None and (model.subclassed or not self._blocking):
+            self.options = onnxruntime.RunOptions()
         if nodes := model.nodes_of(session):
             self._nodes = nodes
             if self._theirs is None or not nodes.takes_adapters:
                 self._signature = run.shapes
-            self._tap = nodes.tap(None if self._copies_options else options, self._blocking)
+            self._tap = nodes.tap(None if self._copies_options else self.options, self._blocking)
             if not self._may_mix_runs:
                 run.watch_buffer(self._tap.buffer, nodes.name_of, needs_gil=False)
             profiles = (
                 (run.detailed or run.tentative)
                 and (self._blocking or not self._overlapped)
+                and not nodes.schedule.is_content(self._signature)
                 and model.can_profile(self._theirs)
                 and nodes.schedule.take_turn(self._signature, run.detailed)
             )
-        self.options = options
         if profiles and model.profiler is not None:
-            self._profile = model.profiler.start(options)
+            self.options = self.options or onnxruntime.RunOptions()
+            self._profile = model.profiler.start(self.options)
             if self._profile is not None:
                 run.mark_profiled()
                 # ONNX Runtime may not have read their options yet.
@@ -171,14 +166,14 @@ class Call:
         if self._profile is not None:
             self._profile.stop(borrowed=self._theirs is not None)
         recorded = self._recorded(failed=error is not None)
+        if recorded is None and self._profile is None:
+            return
         if nodes is not None and recorded is not None and self._profile is None:
             jobs = nodes.known_jobs(signature, recorded)
             waits = jobs is None and (nodes.schedule.under_way or not nodes.has_met(recorded))
             if not (waits and model.host.backlog.has_room(_MOST_RUNS_WAITING)):
                 recorded.give_to(self._run, jobs or nodes.jobs(signature, recorded), error)
                 return
-        elif self._profile is None:
-            return
         if nodes is not None and self._profile is not None:
             nodes.schedule.under_way.add(self)
         # A copy, because the exception's frames hold the caller's tensors.
@@ -238,7 +233,7 @@ class AsyncCall:
         self._turns = threading.Lock()
         self._call = self._context.run(Call, model, options, blocking=False)
 
-    def begin(self, session: Any, signature: Callable[[], Signature]) -> None:
+    def begin(self, session: Any, signature: Signature) -> None:
         self._context.run(self._call.begin, session, signature)
         self.options = self._call.options
 

@@ -40,6 +40,11 @@ class Schedule:
         for state in self._states.values():
             state.under_way = False
 
+    def is_content(self, signature: Signature) -> bool:
+        """A quick way to know that `take_turn` would refuse."""
+        state = self._states.get(signature)
+        return state is not None and not state.due
+
     def take_turn(self, signature: Signature, picked: bool) -> bool:
         """Whether to profile this run.
 

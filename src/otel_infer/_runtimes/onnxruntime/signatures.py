@@ -26,7 +26,12 @@ def _signature(shapes: Iterable[tuple[str, Any]]) -> Signature:
 
 
 def of_feed(feed: Any) -> Signature:
-    return _signature([(name, _shape_of(value)) for name, value in feed.items()])
+    found = []
+    for name, value in feed.items():
+        if (shape := value.shape if type(value) is np.ndarray else _shape_of(value)) is None:
+            return None
+        found.append((name, shape))
+    return tuple(found)
 
 
 def of_vector(feed_names: Any, feeds: Any) -> Signature:

@@ -213,13 +213,16 @@ def _call_on_device(
 def _prepare_jobs(outer: Outermost, model: Model, args: Arguments, kwargs: Keywords) -> Tap | None:
     run, tap = outer.run, None
     try:
-        precision = _precision(outer, args, kwargs)
-        given = chain(enumerate(args), kwargs.items())
-        switches = tuple(pair for pair in given if type(pair[1]) in (int, bool))
-        signature = None if run.shapes is None else (run.shapes, precision, switches)
-        if model.sizes.should_measure(signature, run.detailed):
-            outer.measured = []
-        run.describe_jobs = partial(model.sizes.describe, signature, precision, outer.measured)
+        sizes = model.sizes
+        if run.detailed or sizes.wanted:
+            signature, precision = _signature(outer, args, kwargs)
+            if sizes.should_measure(signature, run.detailed):
+                outer.measured = []
+            run.describe_jobs = partial(sizes.describe, signature, precision, outer.measured)
+        else:  # Few such runs are kept, so their signatures can wait.
+            run.describe_jobs = lambda jobs: (
+                jobs and sizes.describe(*_signature(outer, args, kwargs), None, jobs)
+            )
         if model.operators is not None:
             tap = Tap(model.operators, outer.device)
             run.watch_buffer(tap.buffer, model.operators.name_of, needs_gil=True)
@@ -231,12 +234,15 @@ def _prepare_jobs(outer: Outermost, model: Model, args: Arguments, kwargs: Keywo
     return tap
 
 
-def _precision(outer: Outermost, args: Arguments, kwargs: Keywords) -> Hashable:
-    """What the types of a run's tensors depend on."""
+def _signature(outer: Outermost, args: Arguments, kwargs: Keywords) -> tuple[Hashable, Hashable]:
+    """What the shapes and types of a run's tensors depend on, and what the types alone do."""
     with torch._C.DisableTorchFunction():
         values = (outer.weight, *args, *kwargs.values())
         kinds = [value.dtype for value in values if issubclass(type(value), torch.Tensor)]
-    return outer.device.type, torch._C._is_any_autocast_enabled(), *kinds
+    precision = outer.device.type, torch._C._is_any_autocast_enabled(), *kinds
+    given = chain(enumerate(args), kwargs.items())
+    switches = tuple(pair for pair in given if type(pair[1]) in (int, bool))
+    return None if outer.run.shapes is None else (outer.run.shapes, precision, switches), precision
 
 
 def _prepare(module: Any, model: Model | None, args: Arguments, kwargs: Keywords) -> Outermost:

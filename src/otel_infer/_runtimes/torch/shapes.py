@@ -2,7 +2,7 @@
 
 from collections import UserDict
 from collections.abc import Iterable, Mapping
-from itertools import islice
+from itertools import islice, repeat
 from typing import Any, Final
 
 import torch
@@ -13,6 +13,7 @@ from otel_infer._util.interrupts import pass_on_interruption
 _MOST_ITEMS: Final = 256  # of one list or dict
 _SEQUENCES: Final = (list, tuple)
 _MOST_LEVELS: Final = 4
+_PLAIN_LENGTHS: Final = frozenset([int])
 
 Tensors = tuple[tuple[Any, tuple[int, ...]], ...]  # the type and the shape of each
 
@@ -53,23 +54,26 @@ def _items_of(value: Any) -> Iterable[tuple[Any, Any]] | None:
 def shapes_of(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> NamedShapes | None:
     """It looks one level into a list or a dict. None if a shape cannot be told."""
     found: list[tuple[str, Any]] = []
-    for name, value in (*(("", value) for value in args), *kwargs.items()):
-        if type(value) in _SEQUENCES:
+    for name, value in (*zip(repeat(""), args), *kwargs.items()):
+        if type(value) is torch.Tensor:
+            found.append((name, value))
+        elif type(value) in _SEQUENCES:
             found += [(name, item) for item in value[:_MOST_ITEMS]]
         elif (items := _items_of(value)) is not None:
             found += [item for item in islice(items, _MOST_ITEMS) if type(item[0]) is str]
         else:
             found.append((name, value))
+    shapes = []
     try:
         # A subclass or a mode must not see a question that the program never asked.
         with torch._C.DisableTorchFunction():
-            shapes = tuple(
-                (name, tuple(value.shape))
-                for name, value in found
-                if issubclass(type(value), torch.Tensor) and type(value) is not torch.nn.Parameter
-            )
+            for name, value in found:
+                if issubclass(type(value), torch.Tensor) and type(value) is not torch.nn.Parameter:
+                    shapes.append((name, shape := tuple(value.shape)))
+                    # Reading a symbolic length would fix it in the graph that is being traced.
+                    if not _PLAIN_LENGTHS.issuperset(map(type, shape)):
+                        return None
     except Exception:
         pass_on_interruption()
         return None  # as of a nested tensor
-    # Reading a symbolic length would fix it in the graph that is being traced.
-    return shapes if all(type(length) is int for _, shape in shapes for length in shape) else None
+    return tuple(shapes)

@@ -16,6 +16,7 @@ from otel_infer._util.text import within_attribute_limit
 
 _MOST_SIGNATURES: Final = 256
 _MOST_JOBS: Final = 16384
+_ANY: Final = object()
 
 # A call's job, module, inputs and outputs. The last two are None where they are not known.
 Measured = list[Any]
@@ -27,7 +28,6 @@ _Calls = dict[Job, list[Job] | None]
 class _Signature:
     calls: _Calls | None = None
     detailed_runs: int = 0
-    is_wanted: bool = False
     latest: tuple[list[Job], Sequence[Job]] = field(default_factory=lambda: ([], ()))
 
 
@@ -35,6 +35,7 @@ class Sizes:
     """It takes no lock: a race between threads makes a run be measured needlessly."""
 
     def __init__(self) -> None:
+        self.wanted: set[Hashable] = {_ANY}  # the signatures whose next run is to be measured
         self._signatures: dict[Hashable, _Signature] = {}
         self._jobs: dict[tuple[Job, Tensors, Tensors, int], Job] = {}
         self._weights: dict[tuple[Job, Hashable], int | None] = {}
@@ -42,11 +43,10 @@ class Sizes:
     def should_measure(self, signature: Hashable, detailed: bool) -> bool:
         """Measuring again, ever more rarely, finds the shapes that depend on values."""
         if not detailed:
-            known = self._signatures.get(signature)
-            return not self._signatures if known is None else known.is_wanted
+            return _ANY in self.wanted or signature in self.wanted
         known = self._of(signature)
         known.detailed_runs += 1
-        return signature is None or known.is_wanted or known.detailed_runs.bit_count() == 1
+        return signature is None or signature in self.wanted or known.detailed_runs.bit_count() == 1
 
     def describe(
         self,
@@ -65,7 +65,7 @@ class Sizes:
             return jobs
         known = self._of(signature)
         if known.calls is None:
-            known.is_wanted = True
+            self.wanted.add(signature)
             return jobs
         plain, sized = known.latest
         if plain != jobs:
@@ -78,7 +78,7 @@ class Sizes:
         for call in measured:
             own.setdefault(call[0], []).append(self._sized(precision, *call))
         known = self._of(signature)
-        known.is_wanted = False
+        self.wanted -= {signature, _ANY}
         if all(call[3] is not None for call in measured):  # A failure tells nothing of other runs.
             before = known.calls or {}
             calls = {job: _agreed(job, sized, before.get(job, sized)) for job, sized in own.items()}
@@ -87,7 +87,7 @@ class Sizes:
 
     def _of(self, signature: Hashable) -> _Signature:
         if signature not in self._signatures and len(self._signatures) >= _MOST_SIGNATURES:
-            self._signatures = {}
+            self._signatures, self.wanted = {}, set()
         return self._signatures.setdefault(signature, _Signature())
 
     def _sized(
@@ -106,7 +106,7 @@ class Sizes:
             return job
         if (sized := self._jobs.get(key := (job, inputs, outputs, weights))) is None:
             if len(self._jobs) >= _MOST_JOBS:
-                self._jobs, self._signatures = {}, {}
+                self._jobs, self._signatures, self.wanted = {}, {}, set()
             size = sum(dtype.itemsize * math.prod(shape) for dtype, shape in inputs + outputs)
             attributes = {
                 names.TIME_KIND: job.attributes[names.TIME_KIND],

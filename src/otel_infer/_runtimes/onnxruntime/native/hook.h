@@ -46,7 +46,7 @@ private:
 // claims.cc: which run a step belongs to.
 
 // A run is known by the address of `terminate` in its RunOptions, which every step is given.
-// Where ONNX Runtime copies the options, a blocking call claims null, which stands for any.
+// A blocking call that has none, or whose options ONNX Runtime copies, claims null: any.
 struct Claim {
     std::atomic<uint64_t> serial;  // 0 while free
     std::atomic<const bool *> terminate;

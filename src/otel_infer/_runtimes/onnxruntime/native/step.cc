@@ -32,7 +32,7 @@ public:
         : outer_(innermost), terminate_(terminate) {
         nested_ = outer_ != nullptr && outer_->terminate_ == terminate;
         claim_ = nested_ ? outer_->claim_ : use_claim(terminate, &context);
-        if (claim_ == nullptr && outer_ == nullptr) claim_ = use_claim(nullptr, &context);
+        if (claim_ == nullptr) claim_ = threads_own_claim(context);
         if (claim_ == nullptr) return;
         innermost = this;
         const Graph *graph = nested_ ? outer_->body_ : nullptr;
@@ -53,6 +53,14 @@ public:
     }
 
 private:
+    // Unless this step is of a session that a node of that claim's run has called.
+    Claim *threads_own_claim(const Context &context) const {
+        Claim *claim = use_claim(nullptr, &context);
+        for (const Timing *outer = outer_; claim != nullptr && outer != nullptr; outer = outer->outer_)
+            if (outer->claim_ == claim) return claim->users--, nullptr;
+        return claim;
+    }
+
     static inline thread_local Timing *innermost = nullptr;
     Timing *outer_;
     const bool *terminate_;
