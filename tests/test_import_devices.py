@@ -49,7 +49,8 @@ def test_device_work_is_beneath_its_launcher(file, work, warnings):
     ],
 )
 def test_each_accelerator_of_pytorch(tmp_path, launch, work, backend):
-    events = [event("go", 6, 2, launch, correlation=9), event("k", 9, 7, work, 7, 3, correlation=9)]
+    events = [event("go", 6, 2, launch, correlation=9), event("k", 9, 7, work, 7, 3)]
+    events[1]["args"] = {"correlation": 9.0, "device": 3.0}
     read = Read(write(tmp_path, STEP + events))
     assert (read.device, read.warnings) == ([[("mm", "k", backend, 7)]], [])
 

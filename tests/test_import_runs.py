@@ -194,7 +194,7 @@ def test_each_call_in_a_real_jax_trace_has_its_own_execution(file, model, rule):
     fusions = sorted((e["ts"], e["dur"]) for e in events if e.get("name") == "ynn_fusion")
     read = Read(path, model=None)
     assert ({run.model for run in read.runs}, read.rules) == ({model}, {rule})
-    assert [[work[1:] for work in run] for run in read.device] == [
-        [("ynn_fusion", "cpu:0", int(duration))] for _, duration in fusions
+    assert read.device == [
+        [("PjitFunction(predict)", "ynn_fusion", "cpu:0", int(duration))] for _, duration in fusions
     ]
     assert all(whole >= part for whole, (_, part) in zip(read.durations, fusions, strict=True))

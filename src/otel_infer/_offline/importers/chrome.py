@@ -55,7 +55,7 @@ def nanoseconds(microseconds: _Time | None, field: str) -> int:
     return time
 
 
-def _word(value: object) -> str:
+def word(value: object) -> str:
     """The same for 7, 7.0 and "7"."""
     return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
 
@@ -70,7 +70,7 @@ class ChromeReader:
         self._halves: dict[tuple[str, str], list[tuple[int, Event]]] = {}
 
     def add(self, event: Event) -> None:
-        pid, tid = _word(event.pid), _word(event.tid)
+        pid, tid = word(event.pid), word(event.tid)
         if event.ph == "X":
             start, duration = nanoseconds(event.ts, "ts"), nanoseconds(event.dur or 0, "dur")
             if duration < 0:
@@ -156,6 +156,6 @@ def _args(event: Event) -> dict[str, Any]:
 
 
 def _slice(event: Event, start: int, end: int) -> Slice:
-    name = "" if event.name is None else _word(event.name)
+    name = "" if event.name is None else word(event.name)
     node = Node(name, start, end, Thread(0, ""), Annotations(_args(event)))
-    return Slice(node, event.cat or "", _word(event.pid), _word(event.tid))
+    return Slice(node, event.cat or "", word(event.pid), word(event.tid))

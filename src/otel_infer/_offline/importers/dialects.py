@@ -61,7 +61,7 @@ def _of_another_writer(
         if asked.run is not None:
             source.warn(f"--run is ignored: in onert's trace, {onert_trace.RULE} is a run")
         return onert_trace.to_trees(slices, asked.model)
-    elif tensorflow_timeline.recognises(slices, processes):
+    elif tensorflow_timeline.recognises(processes):
         if asked.run is not None:
             source.warn("--run is ignored: TensorFlow's timeline is of one run")
         return tensorflow_timeline.to_trees(slices, processes, asked.model)

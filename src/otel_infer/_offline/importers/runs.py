@@ -11,7 +11,7 @@ from otel_infer._model import attributes as names
 from otel_infer._offline.importers.tree import Node, Tree, as_run, made_up_run, service
 
 WHOLE_FILE: Final = "whole-file"  # as the value of --run
-_NUMBER: Final = re.compile(r"(?<=[^\d#_ ])[#_ ]?\d{1,20}$")
+_NUMBER: Final = re.compile(r"(?<=[^\d#_. ])[#_. ]?\d{1,20}$")
 # As opposed to `layer_3`, which is a part of one call.
 _COUNTS_CALLS: Final = re.compile(
     r"(#|(step|iter|iteration|batch|request|run|call)[_ ]?)\d+$", re.I

@@ -14,8 +14,8 @@ _DEVICE: Final = re.compile(r"([a-z_]{1,20}:\d+)/(stream:\w+|memcpy)")
 _SUMMARIES: Final = ("memcpy", "stream:all")  # Each may repeat the streams, and those before it.
 
 
-def recognises(slices: list[Slice], processes: dict[str, str]) -> bool:
-    return any(s.category == "Op" and processes.get(s.pid, "").endswith(" Compute") for s in slices)
+def recognises(processes: dict[str, str]) -> bool:
+    return any(name.startswith("/") and name.endswith(" Compute") for name in processes.values())
 
 
 def to_trees(slices: list[Slice], processes: dict[str, str], model: str) -> list[Tree]:

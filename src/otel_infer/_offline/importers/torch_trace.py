@@ -7,7 +7,7 @@ from otel_infer._model import attributes as names
 from otel_infer._model.jobs import Operation
 from otel_infer._offline.importers import runs, torch_runs
 from otel_infer._offline.importers.asked import Asked
-from otel_infer._offline.importers.chrome import Slice
+from otel_infer._offline.importers.chrome import Slice, word
 from otel_infer._offline.importers.frames import without_crossing
 from otel_infer._offline.importers.torch_runs import Kinds
 from otel_infer._offline.importers.tree import Jobs, Node, Tree, made_up_run, nest_by_time
@@ -52,7 +52,7 @@ def _accelerator(slices: list[Slice]) -> str:
 
 
 def _id(args: dict[str, Any], *keys: str) -> str | None:
-    return next((str(args[key]) for key in keys if args.get(key) not in (None, 0, "0")), None)
+    return next((word(args[key]) for key in keys if args.get(key) not in (None, 0, "0")), None)
 
 
 def _timeline(slices: list[Slice], kinds: Kinds) -> list[Node]:
@@ -68,7 +68,7 @@ def _timeline(slices: list[Slice], kinds: Kinds) -> list[Node]:
         correlation, external = _id(args, "correlation"), _id(args, "External id", "external id")
         if category.endswith(_ON_DEVICE) or (category in _ON_EITHER and one.pid not in hosts):
             kind = category[-6:] if category.endswith(("memcpy", "memset")) else "kernel"
-            backend = f"{accelerator}:{args.get('device', one.pid)}"
+            backend = f"{accelerator}:{word(args.get('device', one.pid))}"
             timed = {names.TIME_KIND: names.DEVICE_TIME}
             node.job = jobs.get(node.name, backend, Operation(kind), **timed)
             on_device.append((node, correlation, external))
@@ -117,8 +117,9 @@ def to_trees(slices: list[Slice], asked: Asked, warn: Callable[[str], None]) -> 
     for one in slices:
         if one.node in closing:
             one.category = "the profiler's empty closing step"
+    of_steps = asked.run is None and torch_runs.is_step(calls[0])
     trees = [runs.to_tree(call, found.rule, model, _RUNTIME, model) for call in calls]
-    if asked.run is None and torch_runs.is_step(calls[0]) and torch_runs.has_work(outside, kinds):
+    if of_steps and torch_runs.has_work(outside, kinds):
         rest = f"{model} (outside any step)"
         run = made_up_run(outside, rest)
         trees.append(runs.to_tree(run, "all that is in no step", rest, _RUNTIME, model))

@@ -69,7 +69,9 @@ def _attach(roots: list[Node], work: list[Node]) -> list[Node]:
                 launchers.setdefault((key, str(node.own.attributes[key])), node)
     calls: dict[str, list[Node]] = {}
     for call in outermost(roots, _is_call):
-        calls.setdefault(_plain(_function(call) or ""), []).append(call)
+        # JAX writes a call twice, and the inner one is still a job where the outer is the run.
+        inner = next((child for child in call.children if child.name == call.name), call)
+        calls.setdefault(_plain(_function(call) or ""), []).append(inner)
     strays: list[Node] = []
     executions: dict[str, dict[str, list[Node]]] = {}
     for node in sorted(work, key=lambda node: node.start):
