@@ -121,7 +121,7 @@ class Holders:
 
     def of(self, node: Node) -> Node | None:
         index = bisect_right(self._starts, node.start)
-        if not index or node.thread in self._threads:
+        if not index or (node.thread in self._threads and not is_on_device(node)):
             return None
         run = self._runs[index - 1]
         fits = node.end <= run.end or is_on_device(node)
