@@ -9,7 +9,7 @@ VENDORS := $(patsubst %,.cache/vendors/%/.installed,ddtrace logfire phoenix trac
 FREE_THREADED := $(abspath .cache/python3.14t)
 OLD_TORCH := $(abspath .cache/torch2.5)
 PIP_INSTALL := -m pip install --quiet --no-compile
-CORE_TESTS := recorder.py bypass.py buffer.py onnxruntime_hook.py onnxruntime_live.py otlp_encoding.py jobs_become_spans.py failures_harm_nothing.py events.py observers.py span_caps.py baselines.py signals.py torch_operators.py header.py litert.py onert.py openvino.py
+CORE_TESTS := recorder.py bypass.py buffer.py onnxruntime_hook.py onnxruntime_live.py otlp_encoding.py jobs_become_spans.py failures_harm_nothing.py events.py observers.py span_caps.py baselines.py signals.py torch_operators.py header.py litert.py onert.py openvino.py openvino_requests.py
 SANITIZE := -g -O1 -Wall -Wextra -Werror -fsanitize=address,undefined -fno-sanitize-recover=all
 # Unoptimised, since compiling these takes far longer than their tests do.
 GO_BUILD = GOGC=400 go build -C $1 -gcflags='all=-N -l -dwarf=false' -ldflags='-s -w' -o '$(abspath $@)'
@@ -45,7 +45,7 @@ test-sanitized: $(VENV)/.test
 	  --build-lib $(SANITIZED) --build-temp $(SANITIZED)/objects
 	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
 	  LD_LIBRARY_PATH=$(wildcard $(abspath $(VENV))/lib/*/site-packages/onert/native/nnfw/backend) \
-	  CI=true ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc PYTHONPATH=$(abspath $(SANITIZED)) \
+	  CI=true TBB_ENABLE_SANITIZERS=1 ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc PYTHONPATH=$(abspath $(SANITIZED)) \
 	  $(BIN)/pytest --capture=sys $(addprefix tests/test_,$(CORE_TESTS)) -k 'not another_layout and not TestCommands' $(ARGS)
 
 test-oldest:

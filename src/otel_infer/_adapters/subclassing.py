@@ -5,6 +5,7 @@ Methods set on the instance would hold it in a cycle, and so keep a replaced mod
 
 import copyreg
 import functools
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, Final
 
@@ -36,6 +37,24 @@ def traced_class(original: Any, members: Mapping[str, Any], options: Options) ->
     common = {_ORIGINAL_CLASS: original, _BY_HAND: not options.automatic, "__slots__": ()}
     common |= {"__module__": original.__module__, "__reduce_ex__": reduce_as_original}
     made: type = type(original)(original.__name__, (original,), {**common, **members})
+    return made
+
+
+def traced_beneath(original: Any, base: Any, members: Mapping[str, Any], options: Options) -> type:
+    """As `traced_class`, but the members lie just above the runtime's own class, `base`.
+
+    So a subclass's methods keep their own arguments, and reach ours through `super()`.
+    """
+    if original is base:
+        return traced_class(base, members, options)
+    for kind in original.__mro__[: original.__mro__.index(base)]:
+        for name in members.keys() & vars(kind).keys():
+            code = getattr(inspect.unwrap(vars(kind)[name]), "__code__", None)
+            if code is not None and name in code.co_names and "super" not in code.co_names:
+                method = f"{kind.__name__}.{name}"
+                warn("%s is not traced, unless it calls super().%s", method, name, topic=method)
+    made = traced_class(original, {}, options)
+    made.__bases__ = (original, type(base)(base.__name__, (base,), {"__slots__": (), **members}))
     return made
 
 

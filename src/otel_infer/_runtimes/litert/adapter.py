@@ -8,7 +8,7 @@ from typing import Any, Final
 from ai_edge_litert.interpreter import Interpreter, SignatureRunner
 
 from otel_infer._adapters import Host, Options, TracedModel, subclassing
-from otel_infer._runtimes.litert import beneath, construction
+from otel_infer._runtimes.litert import construction
 from otel_infer._runtimes.litert.access import access_or_warn
 from otel_infer._runtimes.litert.naming import default_name, named_inputs
 from otel_infer._util.interrupts import pass_on_interruption
@@ -100,7 +100,7 @@ class _Tracing:
             return runner
 
         members = {"invoke": invoke, "get_signature_runner": get_signature_runner}
-        interpreter.__class__ = beneath.traced_beneath(
+        interpreter.__class__ = subclassing.traced_beneath(
             original, Interpreter, members, self._options
         )
         for runner in list(vars(interpreter).setdefault(_RUNNERS, weakref.WeakSet())):
@@ -149,7 +149,7 @@ class _Tracing:
                         call.discard_jobs(_MISSED_NODES)
 
         members = {"__call__": call_runner}
-        return beneath.traced_beneath(original, SignatureRunner, members, self._options)
+        return subclassing.traced_beneath(original, SignatureRunner, members, self._options)
 
 
 def _restore_runner(runner: Any) -> None:

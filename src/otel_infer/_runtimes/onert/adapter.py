@@ -12,7 +12,6 @@ from onert.native.libnnfw_api_pybind import nnfw_session
 
 from otel_infer._adapters import Host, NativeCall, Options, TracedModel, subclassing
 from otel_infer._model.shapes import NamedShapes, checked_shapes
-from otel_infer._runtimes.onert import beneath
 from otel_infer._runtimes.onert.access import Access, access_or_warn
 from otel_infer._runtimes.onert.jobs import SessionJobs
 from otel_infer._util.interrupts import pass_on_interruption
@@ -131,7 +130,7 @@ def _give_members(session: Any, members: dict[str, _Method], options: Options) -
     members = {
         name: one for name, one in members.items() if name == "infer" or not hasattr(mixins, name)
     }
-    session.__class__ = beneath.traced_beneath(original, _Session, members, options)
+    session.__class__ = subclassing.traced_beneath(original, _Session, members, options)
 
 
 def _source(session: Any, access: Access) -> Path | None:

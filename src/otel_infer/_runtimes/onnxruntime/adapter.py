@@ -9,7 +9,6 @@ from typing import Any, Final
 import onnxruntime
 
 from otel_infer._adapters import Host, Options, subclassing
-from otel_infer._adapters.model_names import hub_id
 from otel_infer._runtimes.onnxruntime import scratch, signatures
 from otel_infer._runtimes.onnxruntime.access import access_or_warn
 from otel_infer._runtimes.onnxruntime.calls import AsyncCall, Call, TracedModel
@@ -127,14 +126,10 @@ def _default_name(session: Any) -> str:
 
 
 def _distinct_name(host: Host, session: Any) -> str:
-    """Most exports are called `model.onnx`, so a second model is named by where it lies."""
     usual, given = _default_name(session), getattr(session, "_model_path", None)
     if not isinstance(given, str):
         return host.names.distinct(hash(getattr(session, "_model_bytes", None)), usual)
-    path = Path(given).absolute()
-    folders = (f"{'/'.join(path.parts[-1 - count : -1])}/{usual}" for count in (1, 2, 3))
-    by_id = (model := hub_id(given)) and f"{model}/{usual}"
-    return host.names.distinct(path.resolve(), usual, by_id, *map(encodable, folders))
+    return host.names.of_file(Path(given), usual)
 
 
 def accepts(target: object) -> bool:

@@ -12,7 +12,6 @@ from typing import Any, Final, NamedTuple
 import openvino
 
 from otel_infer._adapters import Options, subclassing
-from otel_infer._runtimes.openvino import beneath
 from otel_infer._runtimes.openvino.calls import Call, Tracer
 from otel_infer._runtimes.openvino.origins import Slot, origin_of, slots_of
 from otel_infer._util.interrupts import pass_on_interruption
@@ -227,7 +226,7 @@ def _traced_class(original: Any, automatic: bool) -> type:
     """One for all requests, since `infer_new_request` makes a request for each call."""
     is_queue = issubclass(original, _Queue)
     base, members = (_Queue, _OF_A_QUEUE) if is_queue else (_Request, _OF_A_REQUEST)
-    return beneath.traced_beneath(original, base, members, Options(automatic=automatic))
+    return subclassing.traced_beneath(original, base, members, Options(automatic=automatic))
 
 
 def _set_tracer(child: Any, tracer: Tracer | None) -> None:
