@@ -118,12 +118,13 @@ class TestJaeger:
         [
             json.dumps,
             lambda whole: json.dumps(whole, indent=2, sort_keys=True),
+            lambda whole: json.dumps({"data": [dict(reversed(t.items())) for t in whole["data"]]}),
             lambda whole: json.dumps(whole["data"]),
             lambda whole: "\n".join(map(json.dumps, whole["data"])),
             lambda whole: "\n".join(json.dumps({"data": [one]}) for one in whole["data"]),
             lambda whole: json.dumps([{"data": [one]} for one in whole["data"]]),
         ],
-        ids=["download", "sorted", "traces", "lines", "joined", "slurped"],
+        ids=["download", "sorted", "reversed", "traces", "lines", "joined", "slurped"],
     )
     def test_a_download(self, form, save):
         report = analysis.analyze(save(form(json.loads(JAEGER.read_bytes()))))
@@ -471,6 +472,9 @@ class TestTriton:
             "left out requests that reached no model: 1",
             "left out requests without REQUEST_START and REQUEST_END: 1",
         ]
+
+    def test_if_no_request_can_be_used_the_error_says_why(self, save):
+        assert "no runs; left out requests without" in refusal(save(request(1, "m", MARK=0)))
 
     def test_the_file_of_a_server_that_still_runs_has_no_end(self, save):
         entries = [one for n in range(3) for one in request(n + 1, "m", **computing(100 * n))]

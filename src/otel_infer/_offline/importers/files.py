@@ -76,8 +76,11 @@ class ProfileFile:
             trees, left_out = found.trees(run, self._only_runs), found.left_out
         else:
             return dialects.to_trees(self._contents.chrome, self._asked, self._source)
-        for what, count in sorted(left_out.items()):
-            self._source.warn(f"left out {what}: {count}")
+        counts = [f"left out {what}: {count}" for what, count in sorted(left_out.items())]
+        if counts and not trees:
+            raise ProfileError(f"{self.path}: no runs; {'; '.join(counts[:5])}")
+        for warning in counts:
+            self._source.warn(warning)
         return trees
 
     def _written_last(self, trees: list[Tree]) -> Tree:

@@ -27,7 +27,8 @@ _NOT_ATTRIBUTES: Final = (
     "internal.span.format",
 )
 _TRACES: Final = re.compile(
-    rb'\[\s*\{\s*"(?:traceID|spans|processes)"\s*:(?=.*"(?:spanID|serviceName)")', re.DOTALL
+    rb'\[\s*\{\s*"(?:traceID|spans|processes|warnings)"\s*:(?=.*"(?:spanID|serviceName)")',
+    re.DOTALL,
 )
 decode: Final = msgspec.json.Decoder(list[dict[str, Any]]).decode
 
