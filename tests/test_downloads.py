@@ -146,6 +146,7 @@ class TestJaeger:
                 ("big", "int64", str(2**60 + 1)),
                 ("raw", "binary", "AAE="),
                 ("text", "string", "[1]"),
+                ("infer.jobs.skipped", "string", '["a"]'),
                 ("error", "bool", True),
                 ("otel.status_description", "string", "no"),
                 ("span.kind", "string", "server"),
@@ -162,6 +163,7 @@ class TestJaeger:
         job = jaeger_span("fused", 2, 1, 1, 2, [*JOB, *arrays])
         (record,), _ = read(save(jaeger_trace(run, job)))
         own = record.run
+        assert own.attributes.pop("infer.jobs.skipped") == ["a"]
         assert own.attributes == {MODEL[0]: "m", "big": 2**60 + 1, "raw": b"\0\1", "text": "[1]"}
         assert (own.failed, own.status.description, own.kind) == (True, "no", 2)
         assert (record.parent, [link.context.span_id for link in own.links]) == (None, [15])

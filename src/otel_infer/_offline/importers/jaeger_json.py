@@ -17,7 +17,7 @@ from otel_infer._offline.importers.spans import Span, context
 from otel_infer._offline.importers.tree import natural_number, shallow, whole_number
 
 # Jaeger has no arrays, and turns them into JSON text. Other such text may always have been text.
-_ARRAYS: Final = (names.OPERATION_TYPES, names.OPERATION_SIZES)
+_ARRAYS: Final = (names.OPERATION_TYPES, names.OPERATION_SIZES, names.JOBS_SKIPPED)
 # Of the instrumentation scope, which no importer keeps, and of Jaeger's own making.
 _NOT_ATTRIBUTES: Final = (
     "otel.scope.name",
