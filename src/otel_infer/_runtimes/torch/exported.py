@@ -35,6 +35,8 @@ class Exported:
                 f"cannot load {path}: it is not a file that torch.export.save wrote. "
                 "Export the model with that, or name its Hugging Face folder"
             )
+        if torch.__version__ < "2.9" and any(n.endswith("_weights_config.json") for n in names):
+            raise ModelError(f"cannot load {path}: it needs PyTorch 2.9 or later")
         if not trusted:
             self._file, had_guards = inert_copy(path, custom_operators)
             if had_guards:

@@ -56,7 +56,7 @@ def _copy(source: zipfile.ZipFile, copy: zipfile.ZipFile, checker: Checker) -> b
     had_guards = bool(program.get("guards_code"))
     copy.writestr(f"model/{_PROGRAM}", json.dumps(checker.program(program)))
     copy.writestr(f"model/{_EXAMPLES}", b"")
-    raw = [name for name in _HEADERS if name in entries]
+    raw: list[str] = [name for name in _HEADERS if name in entries]
     for kind, table in tables.items():
         tensors = json.loads(read(table))["config"]
         for name, tensor in tensors.items():

@@ -19,6 +19,7 @@ from otel_infer._util.errors import ConfigurationError
 _WORD: Final = re.compile(r"\w*", re.ASCII)
 _ATTRIBUTE: Final = re.compile(r"(?!(.*\.)?__)[\w.-]+", re.ASCII)
 _ATTRIBUTE_FIELDS: Final = ("parameter_name", "buffer_name", "tensor_constant_name")
+_TEXT_FIELDS: Final = ("name", "as_name", "target", "as_operator", "expr_str", *_ATTRIBUTE_FIELDS)
 _BY_NAME: Final = re.compile(r"\w+_values|as_string_to_argument|opset_version")  # no fields within
 
 _ARITHMETIC: Final = re.compile(
@@ -81,6 +82,9 @@ class Checker:
 
     def _check(self, value: Any, field: str = "", in_node: bool = False) -> None:
         """It also empties the nodes' metadata."""
+        if field in _TEXT_FIELDS and isinstance(value, list | dict):
+            # SymPy, for one, would evaluate the text within it.
+            raise OwnCodeError(f"it has a {field} that is not text")
         if isinstance(value, list):
             for item in value:
                 self._check(item, field, in_node)

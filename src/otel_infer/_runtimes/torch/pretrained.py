@@ -64,12 +64,14 @@ class Pretrained:
                 config=self._config,
                 dtype="auto",
                 trust_remote_code=self._trusted,
-                weights_only=not self._trusted,
+                weights_only=True,
             )
         except pickle.UnpicklingError:
-            if self._trusted:
-                raise
-            raise OwnCodeError("its weights are a pickle of more than tensors") from None
+            # Trust would not help: transformers 5 unpickles only tensors, whatever it is told.
+            raise ModelError(
+                f"cannot load {self._place}: its weights are damaged, or are a pickle of more than "
+                "tensors, which could run code. Save them as safetensors"
+            ) from None
         self._float = model.dtype
         self.inputs = inputs_of(model, self._preprocessor)
         note = f"A run is one forward pass of {type(model).__name__}"
