@@ -8,6 +8,11 @@ SANITIZED := .cache/sanitized
 VENDORS := $(patsubst %,.cache/vendors/%/.installed,ddtrace logfire phoenix traceloop)
 FREE_THREADED := $(abspath .cache/python3.14t)
 OLD_TORCH := $(abspath .cache/torch2.5)
+TOOLCHAIN := $(abspath .cache/manylinux)
+MACHINE := $(shell uname -m)
+WHEEL_CC := $(TOOLCHAIN)/bin/$(MACHINE)-conda-linux-gnu-
+# Not Python's own flags, which may name a folder of this machine. An old glibc has these apart.
+WHEEL_LINK := -shared -s -Wl,--no-as-needed -ldl -lpthread -Wl,--as-needed
 PIP_INSTALL := -m pip install --quiet --no-compile
 CORE_TESTS := recorder.py bypass.py buffer.py onnxruntime_hook.py onnxruntime_live.py otlp_encoding.py jobs_become_spans.py failures_harm_nothing.py events.py observers.py span_caps.py baselines.py signals.py torch_operators.py header.py litert.py onert.py openvino.py openvino_requests.py
 SANITIZE := -g -O1 -Wall -Wextra -Werror -fsanitize=address,undefined -fno-sanitize-recover=all
@@ -18,7 +23,7 @@ OLDEST := PIP_CONSTRAINT=$(abspath tests/oldest.txt) VENV=.venv-oldest
 # Nothing is compiled at install, and each of the tests' many processes would compile it all again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: environments services demo test test-python-core test-services test-vendors test-sanitized test-oldest test-oldest-torch test-free-threaded lint bench clean
+.PHONY: wheel environments services demo test test-python-core test-services test-vendors test-sanitized test-oldest test-oldest-torch test-free-threaded lint bench clean
 
 demo: $(VENV)/.package
 	$(BIN)/otel-infer demo --verdicts
@@ -68,9 +73,19 @@ lint: $(VENV)/.lint
 bench: $(VENV)/.test $(VENV)/.torch
 	$(BIN)/python -m benchmarks $(ARGS)
 
+# Built from the source distribution, so nothing that was built in place gets in. auditwheel
+# refuses a wheel that needs anything newer than its tag.
+wheel: $(VENV)/.wheel $(TOOLCHAIN)/.installed
+	rm -rf build/wheel
+	OTEL_INFER_REQUIRE_NATIVE=1 CC=$(WHEEL_CC)gcc CXX=$(WHEEL_CC)g++ CPPFLAGS=-g0 \
+	  LDSHARED='$(WHEEL_CC)gcc $(WHEEL_LINK)' LDCXXSHARED='$(WHEEL_CC)g++ $(WHEEL_LINK)' \
+	  $(BIN)/python -m build --outdir build/wheel
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/auditwheel repair --plat manylinux_2_24_$(MACHINE) \
+	  --only-plat --wheel-dir dist build/wheel/*.whl
+
 services: $(SERVICES)/otelcol $(SERVICES)/jaeger
 
-environments: $(VENV)/.test $(VENV)/.torch $(VENDORS) $(OLD_TORCH)/.package $(FREE_THREADED)/.package
+environments: $(VENV)/.test $(TOOLCHAIN)/.installed $(VENV)/.torch $(VENDORS) $(OLD_TORCH)/.package $(FREE_THREADED)/.package
 	$(OLDEST) $(MAKE) .venv-oldest/.test
 
 clean:
@@ -89,6 +104,16 @@ $(VENV)/.package: $(VENV)/.pip $(PACKAGE)
 
 $(VENV)/.test $(VENV)/.lint $(VENV)/.uv: $(VENV)/.%: $(VENV)/.package
 	$(BIN)/python $(PIP_INSTALL) --group $*
+	touch $@
+
+$(VENV)/.wheel: $(VENV)/.pip pyproject.toml
+	$(BIN)/python $(PIP_INSTALL) --group wheel
+	touch $@
+
+# The hooks must share the runtimes' libstdc++, and GCC 11 and later ask for too new a one.
+$(TOOLCHAIN)/.installed:
+	micromamba create -q -y -p $(TOOLCHAIN) -c conda-forge \
+	  $(foreach name,gxx_impl_linux-%=10 sysroot_linux-%=2.17,$(subst %,$(MACHINE:x86_64=64),$(name)))
 	touch $@
 
 # With uv, because pip takes minutes to unpack the CUDA build. The tests' limits apply too.

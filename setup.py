@@ -1,5 +1,9 @@
-"""Declares the native parts. Where one cannot be built, the package does without it."""
+"""Declares the native parts. Where one cannot be built, the package does without it.
 
+With OTEL_INFER_REQUIRE_NATIVE=1, as in `make wheel`, a part that cannot be built fails the build.
+"""
+
+import os
 import sys
 import sysconfig
 from pathlib import Path
@@ -9,6 +13,11 @@ from setuptools import Extension, setup
 CORE = Path("src/otel_infer/_core/native")
 INCLUDE = Path("src/otel_infer/include")
 HAS_HOOKS = sys.platform == "linux"
+HAS_GIL = not sysconfig.get_config_var("Py_GIL_DISABLED")
+ALL_ARE_REQUIRED = os.environ.get("OTEL_INFER_REQUIRE_NATIVE") == "1"
+
+if ALL_ARE_REQUIRED and not (HAS_HOOKS and HAS_GIL):
+    sys.exit("OTEL_INFER_REQUIRE_NATIVE is set, but the hooks need Linux and a Python with the GIL")
 
 
 def extension(name: str, *flags: str) -> Extension:
@@ -26,7 +35,7 @@ def extension(name: str, *flags: str) -> Extension:
         include_dirs=[CORE.as_posix(), INCLUDE.as_posix()],
         # Hidden, so that no name of ours can be confused with one of a runtime's.
         extra_compile_args=[*flags, "-fvisibility=hidden"] if HAS_HOOKS else [],
-        optional=True,
+        optional=not ALL_ARE_REQUIRED,
     )
 
 
@@ -44,5 +53,8 @@ if HAS_HOOKS:
     )
     extensions += [extension(f"otel_infer._runtimes.{hook}", "-std=c++17") for hook in hooks]
 
-# The recorder relies on the GIL, and loading it would turn that back on.
-setup(ext_modules=[] if sysconfig.get_config_var("Py_GIL_DISABLED") else extensions)
+setup(
+    # The recorder relies on the GIL, and loading it would turn that back on.
+    ext_modules=extensions if HAS_GIL else [],
+    options={"build_ext": {"parallel": os.cpu_count()}},
+)
