@@ -16,6 +16,7 @@ from otel_infer._util.log import warn
 from otel_infer._util.threads import current_thread
 
 _ROOM: Final = 64  # attributes. Near the SDK's limit, the SDK decides what is dropped.
+_AS_THEY_ARE: Final = frozenset([bool, float, int, str])  # It would convert any other value.
 
 
 class Spanned:
@@ -156,7 +157,12 @@ class Spanned:
 
     def _set_attributes(self, attributes: dict[str, Any]) -> None:
         held, span = self._held, cast(Any, self._span)
-        if held is not None and len(held) + len(attributes) < _ROOM and span._end_time is None:
+        if (
+            held is not None
+            and len(held) + len(attributes) < _ROOM
+            and span._end_time is None
+            and _AS_THEY_ARE.issuperset(map(type, attributes.values()))
+        ):
             held.update(attributes)
         elif self.start_ns and attributes:
             self._own_annotations().attributes.update(attributes)
