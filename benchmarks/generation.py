@@ -33,7 +33,7 @@ def _cost(receiver: Receiver) -> Result:
     with Service(receiver, {}) as ours, Service(receiver) as theirs:
         traced, bare = ours.telemetry.instrument(twin(model)), twin(model)
         ours.call, theirs.call = lambda: (call(traced), next(steps)), lambda: call(bare)
-        costs = alternate(ours, theirs, 9, 4)
+        costs = alternate(ours, theirs, 9, 4, warm_up=10)
     receiver.expect(ours.spans + theirs.spans + next(steps))
     measure = f"{_TOKENS} tokens of distilgpt2, replayed at the default budget"
     return Result(measure, costs[0], HAND_WRITTEN, costs[1], 1.03)

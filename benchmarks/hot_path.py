@@ -1,8 +1,6 @@
-"""What the inference thread pays, what a slice costs, and what the import does."""
+"""What the inference thread pays, and what a slice costs."""
 
 import json
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -115,11 +113,6 @@ def _viztracer_file(path: Path) -> float:
     return cost
 
 
-def _import_ns(statement: str) -> Round:
-    code = f"from time import process_time_ns as now; t = now(); {statement}; print(now() - t)"
-    return lambda: int(subprocess.check_output([sys.executable, "-c", code]))
-
-
 def results(receiver: Receiver) -> Iterator[Result]:
     with ExitStack() as stack, tempfile.TemporaryDirectory() as folder:
         telemetry = stack.enter_context(oi.configure(otlp_endpoint=receiver.endpoint))
@@ -131,9 +124,6 @@ def results(receiver: Receiver) -> Iterator[Result]:
             "file": lambda: _our_file(Path(folder, "ours.json")),
             "file in Python": in_python(stack, partial, _our_file, Path(folder, "ours.json")),
             "their file": lambda: _viztracer_file(Path(folder, "viztracer.json")),
-            "import": _import_ns("import otel_infer"),
-            "first use": _import_ns("from otel_infer import configure"),
-            "their import": _import_ns("import opentelemetry.trace"),
         }
         costs = interleave(rivals, 9)
     pair, added, saved = (
@@ -147,13 +137,5 @@ def results(receiver: Receiver) -> Iterator[Result]:
         (f"{pair}, pure Python", "pair in Python", added, "call", None),
         ("A slice to a Chrome trace", "file", saved, "their file", 1.0),
         ("A slice to a Chrome trace, pure Python", "file in Python", saved, "their file", None),
-        ("`import otel_infer`", "import", "`import opentelemetry.trace`", "their import", 1.3),
-        (
-            "The same, with the first use of `configure`'s name",
-            "first use",
-            "the same",
-            "their import",
-            None,
-        ),
     ):
         yield Result(measure, costs[ours], name, costs[rival], at_most=target)

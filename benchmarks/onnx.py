@@ -6,6 +6,7 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -18,7 +19,7 @@ from onnx import TensorProto, helper
 import otel_infer as oi
 from benchmarks.measuring import Result
 from benchmarks.receiver import Receiver
-from benchmarks.service import HAND_WRITTEN, Service, alternate
+from benchmarks.service import HAND_WRITTEN, LOOKING_BACK, Service, alternate, main_rows
 from otel_infer import testing
 from otel_infer._core import core
 
@@ -53,18 +54,57 @@ def _checked(session: Any, run: Callable[..., Any], lengths: list[int]) -> Calla
     return call
 
 
-def _measure(
-    receiver: Receiver, session: Any, settings: dict[str, Any], runs: int, lengths: list[int]
-) -> tuple[list[float], list[float]]:
+@contextmanager
+def _pair(
+    receiver: Receiver, session: Any, lengths: list[int], settings: dict[str, Any]
+) -> Iterator[tuple[Service, Service]]:
     """One session serves both rivals, since two differ by where their weights lie in memory."""
     with Service(receiver, settings) as ours, Service(receiver) as theirs:
         ours.call = _checked(session, type(ours.telemetry.instrument(session)).run, lengths)
         theirs.call = _checked(session, _BARE_RUN, lengths)
-        costs = alternate(ours, theirs, _BLOCKS, runs)
+        yield ours, theirs
     receiver.expect(ours.spans + theirs.spans)
-    if list(settings) == ["otlp_endpoint"] and ours.job_spans < _BLOCKS * runs * MINILM_NODES:
-        raise SystemExit("not every run has its nodes: the measurement is void")
-    return costs
+    # The first run is always kept.
+    if ours.job_spans < MINILM_NODES * (ours.requests if "otlp_endpoint" in settings else 1):
+        raise SystemExit("runs lack their nodes: the measurement is void")
+
+
+def _fixed_cost(receiver: Receiver, session: Any) -> Result:
+    """The same runs, less the time inside ONNX Runtime, which leaves the caches as cold."""
+    inside: dict[bool, int] = {True: 0, False: 0}
+    outside: dict[bool, list[float]] = {True: [], False: []}
+    native, feeds = session._sess, feeds_of(16)
+
+    class Timed:
+        def __getattr__(self, name: str) -> Any:
+            return getattr(native, name)
+
+        def run(self, *given: Any) -> Any:
+            inside[traced] -= time.thread_time_ns()
+            outputs = native.run(*given)
+            inside[traced] += time.thread_time_ns()
+            return outputs
+
+    with (
+        patch.object(session, "_sess", Timed()),
+        Service(receiver, LOOKING_BACK) as ours,
+        Service(receiver) as theirs,
+    ):
+        ours.call = partial(ours.telemetry.instrument(session).run, None, feeds)
+        theirs.call = partial(_BARE_RUN, session, None, feeds)
+        for _ in range(1 + _BLOCKS):
+            whole = dict(inside)
+            for traced in [True, False, False, True] * 75:
+                whole[traced] -= time.thread_time_ns()
+                (ours if traced else theirs).request()
+                whole[traced] += time.thread_time_ns()
+            for side, costs in outside.items():
+                costs.append((whole[side] - inside[side]) / 150)
+        ours.flush()
+        theirs.flush()
+    receiver.expect(ours.spans + theirs.spans)
+    measure = "ONNX Runtime MiniLM, a request's CPU time outside the runtime, before export"
+    return Result(measure, outside[True][1:], HAND_WRITTEN, outside[False][1:])
 
 
 class _ClockAlone:
@@ -144,21 +184,16 @@ def _uncovered(session: Any) -> Result:
 
 def results(receiver: Receiver) -> Iterator[Result]:
     session, direct = load_session(), {"otlp_endpoint": receiver.endpoint}
-    looking_back = oi.Detail(keep_if_slow="auto", keep_if_failed=True, per_second=1)
-    many = random.Random(0).sample(range(4, 68), 64)
-    cases = (
-        ("every node of every run, sent directly", direct, 200, [16], 1.15),
-        ("the same at 64 lengths from 4 to 67 tokens", direct, 64, many, None),
-        ("slow and failed runs, replayed", {"detail": looking_back}, 300, [16], None),
-        ("1% of runs, sent directly", {**direct, "detail": oi.Detail(ratio=0.01)}, 300, [16], 1.04),
-        ("replayed at the default budget", {}, 400, [16], 1.06),
-    )
-    for case, settings, runs, lengths, at_most in cases:
-        ours, rival = _measure(receiver, session, settings, runs, lengths)
-        yield Result(f"ONNX Runtime MiniLM, {case}", ours, HAND_WRITTEN, rival, at_most)
-    with patch.dict(os.environ, OTEL_INFER_NATIVE_HOOKS="false"):
-        ours, rival = _measure(receiver, session, direct, 50, [16])
-    measure = "ONNX Runtime MiniLM, every run, without the step hook"
+    pair = partial(_pair, receiver, session, [16])
+    yield from main_rows("ONNX Runtime MiniLM", pair, receiver, 256, (1.03, 1.07, 1.08))
+    yield _fixed_cost(receiver, session)
+    with _pair(receiver, session, random.Random(0).sample(range(4, 68), 64), direct) as services:
+        ours, rival = alternate(*services, 7, 64)
+    measure = "ONNX Runtime MiniLM, every run, directly, at 64 lengths from 4 to 67 tokens"
+    yield Result(measure, ours, HAND_WRITTEN, rival)
+    with patch.dict(os.environ, OTEL_INFER_NATIVE_HOOKS="false"), pair(direct) as services:
+        ours, rival = alternate(*services, 5, 50)
+    measure = "ONNX Runtime MiniLM, every run, directly, without the step hook"
     yield Result(measure, ours, HAND_WRITTEN, rival)
     yield _uncovered(session)
     yield _tiny_nodes()

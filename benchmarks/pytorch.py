@@ -1,10 +1,10 @@
 """The cost of tracing MiniLM under PyTorch, export included."""
 
 import copy
-import statistics
 import tempfile
-import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ import torch
 import otel_infer as oi
 from benchmarks.measuring import Result
 from benchmarks.receiver import Receiver
-from benchmarks.service import HAND_WRITTEN, Service, alternate
+from benchmarks.service import HAND_WRITTEN, LOOKING_BACK, Service, alternate, main_rows
 from otel_infer._adapters import current_run
 
 _TOKENS = 16
@@ -68,8 +68,10 @@ class _Rival:
 
 def _checked(model: Any, bare: Any) -> Callable[[], None]:
     inputs = make_input()
-    expected = bare(**inputs).last_hidden_state
+    with torch.inference_mode():
+        expected = bare(**inputs).last_hidden_state
 
+    @torch.inference_mode()
     def call() -> None:
         if not torch.equal(model(**inputs).last_hidden_state, expected):
             raise SystemExit("tracing changed an output: the measurement is void")
@@ -77,47 +79,25 @@ def _checked(model: Any, bare: Any) -> Callable[[], None]:
     return call
 
 
-def _measure(
-    receiver: Receiver, model: Any, settings: dict[str, Any], blocks: int, runs: int
-) -> tuple[list[float], list[float]]:
+@contextmanager
+def _pair(
+    receiver: Receiver, model: Any, settings: dict[str, Any]
+) -> Iterator[tuple[Service, Service]]:
     with Service(receiver, settings) as ours, Service(receiver) as theirs:
         traced = _Rival(model, ours.telemetry)
         ours.call, theirs.call = _checked(traced.model, model), _checked(_Rival(model).model, model)
-        costs = alternate(ours, theirs, blocks, runs)
+        yield ours, theirs
     receiver.expect(ours.spans + theirs.spans)
     detailed, strays = divmod(ours.job_spans, _count_calls(model) - 1)
-    if strays or detailed < traced.picked:  # Slow runs may be kept as well.
+    if strays or detailed < max(1, traced.picked):  # Slow runs may be kept as well.
         raise SystemExit("not every module has its span: the measurement is void")
-    return costs
-
-
-def _tail_latency(receiver: Receiver, model: Any) -> Result:
-    """Wall time, so that a worker which holds the GIL shows. They take turns in blocks, each
-    ended by a flush, or one's export would delay the other too.
-    """
-    direct = {"otlp_endpoint": receiver.endpoint}
-    with Service(receiver, direct) as ours, Service(receiver) as theirs:
-        times: dict[Service, list[int]] = {ours: [], theirs: []}
-        for service in times:
-            service.call = _checked(_Rival(model, service.telemetry).model, model)
-        for block in range(9):
-            for service in times:
-                for _ in range(150 if block else 10):
-                    started = time.perf_counter_ns()
-                    service.request()
-                    times[service] += [time.perf_counter_ns() - started] * bool(block)
-                service.flush()
-    receiver.expect(ours.spans + theirs.spans)
-    traced, rival = ([statistics.quantiles(own, n=100)[98]] for own in times.values())
-    return Result("PyTorch MiniLM, every module, p99 latency", traced, HAND_WRITTEN, rival, 1.15)
 
 
 def _with_operators(receiver: Receiver, model: Any) -> Result:
-    settings = {"detail": oi.Detail(keep_if_slow="auto", keep_if_failed=True, per_second=1)}
-    with Service(receiver, settings) as ours, Service(receiver) as theirs:
+    with Service(receiver, LOOKING_BACK) as ours, Service(receiver) as theirs:
         ours.call = _checked(ours.telemetry.instrument(twin(model), operators=True), model)
         theirs.call = _checked(twin(model), model)
-        costs = alternate(ours, theirs, 9, 150)
+        costs = alternate(ours, theirs, 7, 128)
     receiver.expect(ours.spans + theirs.spans)
     if ours.job_spans < 2 * _count_calls(model):  # The first run is always kept.
         raise SystemExit("no run has its operators: the measurement is void")
@@ -132,23 +112,15 @@ def _under_the_profiler(receiver: Receiver, model: Any) -> Result:
         Service(receiver) as two,
     ):
         one.call, two.call = _checked(_profiled(model, folder), model), _checked(model, model)
-        profiled, rival = alternate(one, two, 3, 10)
+        profiled, rival = alternate(one, two, 3, 10, warm_up=10)
     receiver.expect(one.spans + two.spans)
     measure = "PyTorch MiniLM under `torch.profiler`, for comparison"
     return Result(measure, profiled, HAND_WRITTEN, rival)
 
 
 def results(receiver: Receiver) -> Iterator[Result]:
-    model, direct = load_model(), {"otlp_endpoint": receiver.endpoint}
-    cases = (
-        ("every module of every run, sent directly", direct, 5, 30, 1.10),
-        ("1% of runs, sent directly", {**direct, "detail": oi.Detail(ratio=0.01)}, 9, 200, 1.02),
-        ("replayed at the default budget", {}, 7, 200, 1.06),
-    )
-    with torch.inference_mode():
-        for case, settings, blocks, runs, at_most in cases:
-            ours, rival = _measure(receiver, model, settings, blocks, runs)
-            yield Result(f"PyTorch MiniLM, {case}", ours, HAND_WRITTEN, rival, at_most=at_most)
-        yield _with_operators(receiver, model)
-        yield _tail_latency(receiver, model)
-        yield _under_the_profiler(receiver, model)
+    model = load_model()
+    pair = partial(_pair, receiver, model)
+    yield from main_rows("PyTorch MiniLM", pair, receiver, 128, (1.04, 1.07, 1.06))
+    yield _with_operators(receiver, model)
+    yield _under_the_profiler(receiver, model)

@@ -12,7 +12,8 @@ from benchmarks.measuring import Result, Round, interleave
 from benchmarks.onnx import feeds_of, load_session
 from benchmarks.receiver import Receiver
 
-_LOAD = "import json, os, sys; events = json.load(open(sys.argv[1])); os._exit(0)"
+# With the garbage collector off, as `report` has it.
+_LOAD = "import gc, json, os, sys; gc.disable(); events = json.load(open(sys.argv[1])); os._exit(0)"
 # A small process between, since a child's peak starts from the size of its parent.
 _PEAK_OF = """
 import resource, subprocess, sys
