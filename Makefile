@@ -83,7 +83,7 @@ wheel: $(VENV)/.wheel $(TOOLCHAIN)/.installed
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/auditwheel repair --plat manylinux_2_24_$(MACHINE) \
 	  --only-plat --wheel-dir dist build/wheel/*.whl
 
-services: $(SERVICES)/otelcol $(SERVICES)/jaeger
+services: $(SERVICES)/otelcol $(SERVICES)/jaeger $(SERVICES)/prometheus $(SERVICES)/traceql/parse.js
 
 environments: $(VENV)/.test $(TOOLCHAIN)/.installed $(VENV)/.torch $(VENDORS) $(OLD_TORCH)/.package $(FREE_THREADED)/.package
 	$(OLDEST) $(MAKE) .venv-oldest/.test
@@ -150,3 +150,21 @@ $(SERVICES)/otelcol: $(wildcard tests/services/collector/*)
 $(SERVICES)/jaeger: $(wildcard tests/services/jaeger/*)
 	$(call GO_BUILD,tests/services/jaeger) github.com/jaegertracing/jaeger/cmd/jaeger
 	touch $@
+
+# Those on the PATH, or else Debian's: unpacked, because installing them would start a server.
+# Newer releases of Debian have promtool in a package of its own.
+$(SERVICES)/prometheus:
+	mkdir -p $(@D)/debian
+	cd $(@D) && if command -v prometheus && command -v promtool; then \
+	  ln -sf "$$(command -v promtool)" "$$(command -v prometheus)" .; \
+	else \
+	  apt-get download -qq prometheus $$(apt-cache pkgnames promtool) && \
+	  for package in *.deb; do dpkg-deb -x $$package debian && rm $$package; done && \
+	  mv debian/usr/bin/promtool debian/usr/bin/prometheus .; \
+	fi
+	rm -r $(@D)/debian
+
+$(SERVICES)/traceql/parse.js: $(wildcard tests/services/traceql/*)
+	mkdir -p $(@D) && cp tests/services/traceql/package*.json $(@D)
+	cd $(@D) && npm ci --silent --ignore-scripts --no-audit
+	cp tests/services/traceql/parse.js $@

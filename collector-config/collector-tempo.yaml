@@ -14,6 +14,9 @@ processors:
     limit_mib: ${env:MEMORY_LIMIT_MIB:-512}
 
 exporters:
+  prometheus:
+    endpoint: ${env:LISTEN_HOST:-127.0.0.1}:${env:PROMETHEUS_PORT:-8889}
+    enable_open_metrics: true # The older format has no exemplars, which lead to traces.
   otlp_grpc:
     endpoint: ${env:TEMPO_ENDPOINT:-127.0.0.1:24317}
     tls:
@@ -38,3 +41,7 @@ service:
       receivers: [otlp]
       processors: [memory_limiter]
       exporters: [otlp_grpc]
+    metrics:
+      receivers: [otlp]
+      processors: [memory_limiter]
+      exporters: [prometheus]

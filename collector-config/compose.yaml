@@ -30,6 +30,15 @@ services:
     volumes:
       - ./compose/tempo.yaml:/etc/tempo.yaml:ro
 
+  prometheus:
+    image: prom/prometheus:v3.5.0
+    command: [--config.file=/etc/prometheus/prometheus.yaml, --enable-feature=exemplar-storage]
+    volumes:
+      - ./compose/prometheus.yaml:/etc/prometheus/prometheus.yaml:ro
+      - ./alerts.yaml:/etc/prometheus/alerts.yaml:ro
+    ports: ["127.0.0.1:9090:9090"]
+    depends_on: [collector]
+
   grafana:
     image: grafana/grafana:12.2.0
     environment:
@@ -38,6 +47,8 @@ services:
       GF_AUTH_DISABLE_LOGIN_FORM: "true"
       GF_ANALYTICS_REPORTING_ENABLED: "false"
     volumes:
-      - ./compose/grafana.yaml:/etc/grafana/provisioning/datasources/tempo.yaml:ro
+      - ./compose/grafana.yaml:/etc/grafana/provisioning/datasources/otel-infer.yaml:ro
+      - ./compose/grafana-dashboards.yaml:/etc/grafana/provisioning/dashboards/otel-infer.yaml:ro
+      - ./dashboard.json:/etc/dashboards/otel-infer.json:ro
     ports: ["127.0.0.1:3000:3000"]
-    depends_on: [tempo]
+    depends_on: [prometheus, tempo]

@@ -59,6 +59,7 @@ connectors:
 exporters:
   prometheus:
     endpoint: ${env:LISTEN_HOST:-127.0.0.1}:${env:PROMETHEUS_PORT:-8889}
+    enable_open_metrics: true # The older format has no exemplars, which lead to traces.
   # Jaeger or Tempo.
   otlp_grpc:
     endpoint: ${env:BACKEND_ENDPOINT:-127.0.0.1:14317}
@@ -89,4 +90,8 @@ service:
       exporters: [span_metrics]
     metrics:
       receivers: [span_metrics]
+      exporters: [prometheus]
+    metrics/services:
+      receivers: [otlp]
+      processors: [memory_limiter]
       exporters: [prometheus]

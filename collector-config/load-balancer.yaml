@@ -16,16 +16,21 @@ processors:
 exporters:
   load_balancing:
     routing_key: traceID
-    protocol:
+    protocol: &protocol
       otlp:
         tls:
           insecure: ${env:GATEWAY_INSECURE:-true}
-    resolver:
+    resolver: &resolver
       # For gateways that come and go, use `dns: {hostname: NAME}` with a headless service.
       static:
         hostnames:
           - ${env:GATEWAY_1:-127.0.0.1:5317}
           - ${env:GATEWAY_2:-127.0.0.1:6317}
+  # A process's counters must stay on one gateway, or Prometheus would count them once for each.
+  load_balancing/metrics:
+    routing_key: resource
+    protocol: *protocol
+    resolver: *resolver
 
 service:
   pipelines:
@@ -33,3 +38,7 @@ service:
       receivers: [otlp]
       processors: [memory_limiter]
       exporters: [load_balancing]
+    metrics:
+      receivers: [otlp]
+      processors: [memory_limiter]
+      exporters: [load_balancing/metrics]

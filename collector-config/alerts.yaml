@@ -1,0 +1,102 @@
+# Prometheus rules for otel-infer's metrics. docs/dashboard.md describes them.
+# Put the address of your copy of the manual in place of `docs/` in each runbook_url.
+groups:
+  - name: otel-infer
+    rules:
+      # A counter first appears with a count already in it, which increase() would miss. So a series
+      # that is new in the window counts whole, and only an older one counts by its increase.
+      - record: model:infer_runs:increase10m
+        expr: |
+          sum by (job, infer_model_name, infer_step_kind, error_type) (
+            (max_over_time(infer_run_duration_seconds_count[10m])
+              unless last_over_time(infer_run_duration_seconds_count[1h] offset 10m))
+            or increase(infer_run_duration_seconds_count[10m])
+          )
+      - record: cause:infer_run_slow:increase10m
+        expr: |
+          sum by (job, infer_model_name, infer_slow_cause) (
+            (max_over_time(infer_run_slow_total[10m])
+              unless last_over_time(infer_run_slow_total[1h] offset 10m))
+            or increase(infer_run_slow_total[10m])
+          )
+      - record: destination:infer_spans_dropped:increase10m
+        expr: |
+          sum by (job, infer_destination) (
+            (max_over_time(infer_spans_dropped_total[10m])
+              unless last_over_time(infer_spans_dropped_total[1h] offset 10m))
+            or increase(infer_spans_dropped_total[10m])
+          )
+      - record: destination:infer_spans_exported:increase10m
+        expr: |
+          sum by (job, infer_destination) (
+            (max_over_time(infer_spans_exported_total[10m])
+              unless last_over_time(infer_spans_exported_total[1h] offset 10m))
+            or increase(infer_spans_exported_total[10m])
+          )
+      # `> 0` leaves out an idle model, whose NaN would spoil any average that included it.
+      - record: model:infer_run_duration_seconds:mean10m
+        expr: |
+          sum by (job, infer_model_name, infer_step_kind) (
+            rate(infer_run_duration_seconds_sum{error_type=""}[10m]))
+          / (sum by (job, infer_model_name, infer_step_kind) (
+            rate(infer_run_duration_seconds_count{error_type=""}[10m])) > 0)
+
+      - alert: InferenceRunsSlow
+        expr: |
+          (cause:infer_run_slow:increase10m >= 5)
+          / on (job, infer_model_name) group_left ()
+          sum by (job, infer_model_name) (model:infer_runs:increase10m)
+          > 0.02
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            {{ $value | humanizePercentage }} of the runs of {{ $labels.infer_model_name }}
+            in {{ $labels.job }} were slow, with the cause {{ $labels.infer_slow_cause }}.
+          runbook_url: docs/troubleshooting.md#{{ $labels.infer_slow_cause }}
+
+      # A lasting shift becomes the model's baseline, after which its runs get no verdict.
+      - alert: InferenceLatencyRisen
+        expr: |
+          model:infer_run_duration_seconds:mean10m
+          / avg_over_time(model:infer_run_duration_seconds:mean10m[1h] offset 30m)
+          > 2
+          and ignoring (error_type) model:infer_runs:increase10m{error_type=""} >= 100
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            Runs of {{ $labels.infer_model_name }} in {{ $labels.job }}
+            take {{ $value | printf "%.1f" }} times as long as they did an hour ago.
+          runbook_url: docs/troubleshooting.md#latency-has-risen
+
+      - alert: InferenceRunsFailing
+        expr: |
+          (sum by (job, infer_model_name) (model:infer_runs:increase10m{error_type!=""}) >= 5)
+          / sum by (job, infer_model_name) (model:infer_runs:increase10m)
+          > 0.01
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: >-
+            {{ $value | humanizePercentage }} of the runs of {{ $labels.infer_model_name }}
+            in {{ $labels.job }} failed.
+          runbook_url: docs/troubleshooting.md#failed-runs
+
+      - alert: InferenceSpansDropped
+        expr: |
+          destination:infer_spans_dropped:increase10m
+          / (destination:infer_spans_dropped:increase10m
+            + destination:infer_spans_exported:increase10m)
+          > 0.01
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            {{ $labels.job }} dropped {{ $value | humanizePercentage }} of its spans
+            for the destination {{ $labels.infer_destination }}.
+          runbook_url: docs/troubleshooting.md#dropped-spans
