@@ -18,7 +18,6 @@ from opentelemetry import context as context_api
 from opentelemetry import trace
 
 from otel_infer._core import core
-from otel_infer._delivery import caps
 from otel_infer._delivery.caps import Grant
 from otel_infer._delivery.channel import Channel
 from otel_infer._delivery.route import Route
@@ -27,7 +26,7 @@ from otel_infer._model import ids
 from otel_infer._model.jobs import Job
 from otel_infer._model.records import Annotations
 from otel_infer._model.request import RunRequest
-from otel_infer._model.shapes import NamedShapes, input_shapes
+from otel_infer._model.shapes import input_shapes
 from otel_infer._run import failures
 from otel_infer._run.backends import Backend
 from otel_infer._run.current import current
@@ -36,12 +35,11 @@ from otel_infer._run.job_scope import JobScope
 from otel_infer._run.outcome import Outcome
 from otel_infer._run.presence import Presence, restore
 from otel_infer._run.recording import Recording, TimedJobs
-from otel_infer._run.spanned import Spanned
-from otel_infer._run.stage import Ended, Place, Stage, stage_around
+from otel_infer._run.stage import stage_around
+from otel_infer._run.staged import Staged
 from otel_infer._util.interrupts import pass_on_interruption
 from otel_infer._util.log import warn
 from otel_infer._util.memory import resident_bytes
-from otel_infer._verdict.causes import Verdict
 from otel_infer._verdict.judge import KEEPS_JOB_BASELINES, Watch
 
 _UNTRACED = "a run of %r could not be traced"
@@ -51,7 +49,7 @@ def _ignore(job: Job, /) -> None:
     pass
 
 
-class Run(Spanned):
+class Run(Staged):
     """A context manager, made by `Telemetry.run`. No tracing fault is raised from its methods.
 
     `begin(job)` and `end(job)` time a job in a hot loop. The job is a child of the innermost one
@@ -74,21 +72,13 @@ class Run(Spanned):
         "_running",
         "_slowed",
         "_token",
-        "_verdict",
         "_watch",
         "begin",
         "end",
-        "model",
         "request",
-        "shapes",
         "takes_jobs",
-        "target",
         "tentative",
     ]
-    # Few runs have these.
-    _within: tuple[Stage, Place] | None = None
-    _grant: Grant | None = None
-    _is_withheld = False
     # For an adapter to set. Both are called as a run finishes: the first if anyone wants its jobs,
     # and the second with those that become spans, which may be none.
     late_jobs: Callable[[], TimedJobs] | None = None
@@ -108,12 +98,10 @@ class Run(Spanned):
         self.detailed = False  # It turns true if the run is kept.
         self.tentative = False  # whether its jobs are recorded in case it is slow, or fails
         self.takes_jobs = False  # whether anyone may want its jobs
-        self.shapes: NamedShapes | None = None  # of its inputs. Set it before `prepare`.
+        self.shapes, self.target, self._verdict = None, 0, None
         self.start_ns = self.end_ns = self.wall_offset_ns = self._entered = 0
-        self.target = 0  # the id of what is run, by which a generation knows its steps
         self._gauge: core.Gauge | None = None
         self._watch: Watch | None = None
-        self._verdict: Verdict | None = None
         self._span, self._held = trace.INVALID_SPAN, None
         self._recorder: core.Recorder | None = None  # The C core reads it when an event ends.
         self._presence: Presence | None = None
@@ -233,30 +221,6 @@ class Run(Spanned):
         except Exception:
             warn(_UNTRACED, self.model, traceback=True)
 
-    def _start_within(self, stage: Stage, now_ns: int) -> None:
-        place, parent = stage.admit(self.target), self._parent
-        self._within = stage, place
-        self._own_annotations().attributes.update(place.attributes)
-        share = caps.ROUTINE_SPANS if place.is_routine else 1.0
-        if parent is not None and not self._route.take_span(parent, share) and place.is_routine:
-            self._is_withheld, self._grant = True, Grant(share=0)
-            self._withhold_span(parent, now_ns)
-            return
-        self._grant = Grant(share=caps.ROUTINE_JOBS if place.is_routine else caps.NOTABLE_JOBS)
-        self._start_span(now_ns)
-
-    def _make_notable(self, stage: Stage, failed: bool) -> None:
-        """A slow or failed run in a stage gets the room that the routine ones have left."""
-        found = self._verdict.of_run if self._verdict else {}
-        is_worst = failed or stage.stands_out(found.get(names.SLOW_EXCESS_NS, 0))
-        spans, jobs = (1.0, caps.NOTABLE_JOBS) if is_worst else (caps.SLOW_SPANS, caps.SLOW_JOBS)
-        if self._is_withheld and self._parent and self._route.take_span(self._parent, spans):
-            end_ns, self._is_withheld = self.end_ns, False
-            self._start_span(self.start_ns)
-            self.end_ns = end_ns
-        if self._grant is not None and not self._is_withheld:
-            self._grant.share = max(self._grant.share, jobs)
-
     def start(self) -> None:
         """Start the clock, so that making the span is no part of the run's time."""
         if not self._running:
@@ -332,13 +296,6 @@ class Run(Spanned):
             reserved._notify(duration_ns, None)
         if self._observers:
             self._notify("on_run_end", Outcome(self.start_ns, self.end_ns, error))
-
-    def _tell(self, stage: Stage, place: Place, failed: bool) -> None:
-        found = self._verdict.of_run if self._verdict else {}
-        verdict = {key: value for key, value in found.items() if key.startswith(names.SLOW_PREFIX)}
-        context = None if self._is_withheld else self._span_context
-        times, place.shapes = (self.start_ns, self.end_ns), self.shapes
-        stage.hear(Ended(self.model, place, context, *times, self.detailed, failed, verdict))
 
     def _give_verdict(
         self,
