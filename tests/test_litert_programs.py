@@ -107,7 +107,7 @@ def test_after_a_trial_that_fails_no_interpreter_gets_the_delegate(hook, fault, 
     from otel_infer._runtimes.litert import trial
 
     script = Path(trial.__file__).read_text()
-    Path("trial.py").write_text(script.replace("if __name__", f"import os; {fault}\nif __name__"))
+    Path("trial.py").write_text(f"{script}\nimport os; {fault}")
     program = f"""{CAPTURING}
 from otel_infer._runtimes.litert import access
 access._TRIAL = "trial.py"

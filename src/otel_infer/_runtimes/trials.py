@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Final
 
@@ -13,6 +14,7 @@ from otel_infer._util.interrupts import pass_on_interruption
 from otel_infer._util.text import one_line
 
 _TRIAL_SECONDS: Final = 60
+_HOST: Final = Path(__file__).with_name("trial_host.py")
 
 
 def hook_module(name: str, wanted: bool) -> Any:
@@ -27,6 +29,22 @@ def hook_module(name: str, wanted: bool) -> Any:
         return importlib.import_module(name)
     except ImportError as error:
         raise RuntimeError(f"the hook needs a C++ compiler at installation: {error}") from None
+
+
+def prove_hook(script: Path, runtime: Any, hook: Any, *arguments: str, **variables: str) -> None:
+    """Raises RuntimeError, with the reason, unless the script's trial of the hook succeeds."""
+    printed, stopped = try_modules(script, runtime, [native, hook], *arguments, **variables)
+    if "proven hook" not in printed:
+        raise RuntimeError(stopped or "checking it gave no answer")
+
+
+def try_modules(
+    script: Path, runtime: Any, modules: Sequence[Any], *arguments: str, **variables: str
+) -> tuple[str, str]:
+    """Has trial_host.py call the script's `main`, and answers as `run_trial` does."""
+    files = [module.__file__ for module in modules]
+    given = [str(script), runtime.__name__, runtime.__file__, files, arguments]
+    return run_trial(_HOST, [list(map(str, sys.path)), *given], **variables)
 
 
 def run_trial(script: Path, given: list[Any], **variables: str) -> tuple[str, str]:

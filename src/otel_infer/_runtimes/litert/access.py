@@ -1,14 +1,13 @@
 """Says whether the delegate can be used, and why not."""
 
 import functools
-import sys
 from pathlib import Path
 from typing import Any, Final, NamedTuple
 
 import ai_edge_litert
 
-from otel_infer._adapters import c_table, native
-from otel_infer._runtimes.trials import hook_module, run_trial
+from otel_infer._adapters import c_table
+from otel_infer._runtimes.trials import hook_module, prove_hook
 from otel_infer._util.interrupts import pass_on_interruption
 from otel_infer._util.log import logger
 from otel_infer._util.text import one_line
@@ -27,10 +26,7 @@ def find_access(native_hooks: bool) -> Access:
     """No interpreter gets the delegate until a trial process has come through it."""
     try:
         module = hook_module(_HOOK_MODULE, native_hooks)
-        given = [ai_edge_litert.__file__, list(map(str, sys.path))]
-        printed, stopped = run_trial(_TRIAL, [*given, native.__file__, module.__file__])
-        if "proven hook" not in printed:
-            raise RuntimeError(stopped or "a trial process ended early")
+        prove_hook(_TRIAL, ai_edge_litert, module)
         if not module.connect(c_table()):
             raise RuntimeError("the hook was built for another version of otel-infer")
     except RuntimeError as error:

@@ -1,14 +1,7 @@
-"""Proves the delegate, as a script in a process of its own, where a crash harms nobody.
-
-Its one argument is JSON: where LiteRT is, the search path, and the two native files to load.
-"""
+"""Proves the delegate. trial_host.py runs this in a process of its own."""
 
 import base64
-import importlib.util
-import json
-import sys
 import zlib
-from pathlib import Path
 from typing import Any, Final
 
 # y = QUANTIZE(IF(GATHER((x + x) * w, rows))), from `trial` in tests/support/litert_models.py.
@@ -24,15 +17,6 @@ MODEL: Final = zlib.decompress(
         "l/CZlbeoIme2IL7u0SZi0ugR5UOWD19QnmR50gPP6gYStcZd5v3yN85jdnY="
     )
 )
-
-
-def _load(path: str) -> Any:
-    spec = importlib.util.spec_from_file_location(Path(path).name.partition(".")[0], path)
-    if spec is None or spec.loader is None:
-        raise RuntimeError(f"{path} cannot be loaded")
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
 
 
 def _feed(interpreter: Any, length: int, row: int) -> None:
@@ -113,14 +97,9 @@ def _fail(core: Any, probe: Any, timed: Any) -> None:
     raise RuntimeError("the delegate does not see a node fail")
 
 
-def main(runtime_file: str, search_path: list[str], core_file: str, hook_file: str) -> None:
-    sys.path[:] = search_path
-    import ai_edge_litert
+def main(_: Any, core: Any, hook: Any) -> None:
     from ai_edge_litert.interpreter import Interpreter
 
-    if ai_edge_litert.__file__ != runtime_file:
-        raise RuntimeError("a new process imports another copy of it")
-    core, hook = _load(core_file), _load(hook_file)
     hook.connect(core.API)
     probe = hook.Probe()
     timed = Interpreter(model_content=MODEL, experimental_delegates=[probe])
@@ -130,10 +109,3 @@ def main(runtime_file: str, search_path: list[str], core_file: str, hook_file: s
         _compare(core, probe, timed, plain, length)
     _fail(core, probe, timed)
     print("proven hook", flush=True)
-
-
-if __name__ == "__main__":
-    try:
-        main(*json.loads(sys.argv[1]))
-    except Exception as error:
-        sys.exit(" ".join(str(error).split()))

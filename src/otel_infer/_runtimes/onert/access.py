@@ -2,15 +2,14 @@
 
 import functools
 import importlib.metadata
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any, Final, NamedTuple
 
 import onert
 
-from otel_infer._adapters import c_table, native
-from otel_infer._runtimes.trials import hook_module, run_trial
+from otel_infer._adapters import c_table
+from otel_infer._runtimes.trials import hook_module, prove_hook
 from otel_infer._util.interrupts import pass_on_interruption
 from otel_infer._util.log import logger
 from otel_infer._util.text import one_line
@@ -29,13 +28,8 @@ def find_access(native_hooks: bool) -> Access:
     """Nothing private is touched here until a trial process has come through it."""
     try:
         hook = hook_module(_HOOK_MODULE, native_hooks)
-        # The trial works in another folder, so no path may be relative.
-        search_path = [str(Path(entry).absolute()) for entry in sys.path]
         with tempfile.TemporaryDirectory(prefix="otel-infer-") as folder:
-            given = [onert.__file__, search_path, folder, [native.__file__, hook.__file__]]
-            printed, stopped = run_trial(_TRIAL, given)
-        if "proven hook" not in printed:
-            raise RuntimeError(stopped or "checking it gave no answer")
+            prove_hook(_TRIAL, onert, hook, folder)
         hook.install(c_table())
     except (RuntimeError, OSError) as error:
         pass_on_interruption()

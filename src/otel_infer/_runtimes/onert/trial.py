@@ -1,10 +1,6 @@
-"""Proves the observer hook, as a script in a process of its own, where a crash harms nobody.
-
-Its one argument is JSON: where onert is, the search path, an empty folder, and the files to load.
-"""
+"""Proves the observer hook. trial_host.py runs this in a process of its own."""
 
 import base64
-import importlib.util
 import json
 import os
 import sys
@@ -37,15 +33,6 @@ _JOBS: Final = [
     (0, (2, "Dequantize", "cpu", 5, 1, "[1]", "[1]")),
     (0, (3, "Reshape", "cpu", -1, 0, "[1], [2]", "[1,1]")),
 ]
-
-
-def _load(path: str) -> Any:
-    spec = importlib.util.spec_from_file_location(Path(path).name.partition(".")[0], path)
-    if spec is None or spec.loader is None:
-        raise RuntimeError(f"{path} cannot be loaded")
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
 
 
 def _feeds(rows: int = 1) -> list[Any]:
@@ -90,13 +77,8 @@ def _compare_with_trace() -> None:
         raise RuntimeError("the hook and its own trace do not see the same jobs")
 
 
-def main(runtime_file: str, search_path: list[str], folder: str, natives: list[str]) -> None:
-    sys.path[:] = search_path
-    import onert
-
-    if onert.__file__ != runtime_file:
-        raise RuntimeError("a new process imports another copy of it")
-    core, hook = map(_load, natives)
+def main(onert: Any, core: Any, hook: Any, folder: str) -> None:
+    sys.path[:] = [str(Path(entry).absolute()) for entry in sys.path]  # It works in `folder`.
     os.environ.clear()  # onert's settings are all variables, and the program's must not count.
     os.chdir(folder)
     Path(_FILE).write_bytes(MODEL)
@@ -117,10 +99,3 @@ def main(runtime_file: str, search_path: list[str], folder: str, natives: list[s
         raise RuntimeError("the hook does not work beside its own tracing")
     _compare_with_trace()
     print("proven hook", flush=True)
-
-
-if __name__ == "__main__":
-    try:
-        main(*json.loads(sys.argv[1]))
-    except Exception as error:
-        sys.exit(str(error))

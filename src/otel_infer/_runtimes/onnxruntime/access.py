@@ -2,7 +2,6 @@
 
 import functools
 import re
-import sys
 from pathlib import Path
 from typing import Any, Final, NamedTuple, Protocol
 
@@ -11,7 +10,7 @@ import onnxruntime
 from otel_infer._adapters import native
 from otel_infer._runtimes.onnxruntime import private_api
 from otel_infer._runtimes.onnxruntime.private_api import CApi, StepHook
-from otel_infer._runtimes.trials import hook_module, run_trial
+from otel_infer._runtimes.trials import hook_module, try_modules
 from otel_infer._util.interrupts import pass_on_interruption
 from otel_infer._util.log import logger
 from otel_infer._util.text import one_line
@@ -63,9 +62,8 @@ def find_access(native_hooks: bool) -> Access:
     except RuntimeError as error:
         pass_on_interruption()
         no_hook = str(error)
-    natives = [native.__file__, module.__file__] if module else []
-    given = [onnxruntime.__file__, list(map(str, sys.path)), private_api.__file__, natives]
-    printed, stopped = run_trial(_TRIAL, given, ORT_DISABLE_TELEMETRY="1")
+    modules = [private_api, native, module] if module else [private_api]
+    printed, stopped = try_modules(_TRIAL, onnxruntime, modules, ORT_DISABLE_TELEMETRY="1")
     switch: Switch | None = None
     if all(hasattr(onnxruntime.RunOptions, a) for a in ("enable_profiling", "profile_file_prefix")):
         switch = AttributeSwitch()

@@ -1,13 +1,10 @@
-"""Proves the private layouts, as a script in a process of its own, where a crash harms nobody.
+"""Proves the private layouts. trial_host.py runs this in a process of its own.
 
-Its one argument is JSON: where ONNX Runtime is, the search path, and the files to load. It prints
-a line for each thing that it has proven, and stops at the first that it cannot.
+It prints a line for each thing that it has proven, and stops at the first that it cannot.
 """
 
-import importlib.util
 import json
 import queue
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any, Final
@@ -21,15 +18,6 @@ _MODEL: Final = bytes.fromhex(
     "09080112050a0312016e5a0b0a016312060a04080912005a0f0a0173120a0a08080712040a02080162090a017912"
     "040a02080142040a001011"
 )
-
-
-def _load(path: str) -> Any:
-    spec = importlib.util.spec_from_file_location(Path(path).name.partition(".")[0], path)
-    if spec is None or spec.loader is None:
-        raise RuntimeError(f"{path} cannot be loaded")
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
 
 
 def _feeds(branch: bool = True, size: int = 2) -> dict[str, Any]:
@@ -116,21 +104,9 @@ class _Trial:
             raise RuntimeError("the hook and its profiler do not see the same nodes")
 
 
-def main(runtime_file: str, search_path: list[str], private_api: str, natives: list[str]) -> None:
-    sys.path[:] = search_path
-    import onnxruntime
-
-    if onnxruntime.__file__ != runtime_file:
-        raise RuntimeError("a new process imports another copy of it")
-    trial = _Trial(onnxruntime, _load(private_api))
+def main(onnxruntime: Any, private_api: Any, *natives: Any) -> None:
+    trial = _Trial(onnxruntime, private_api)
     trial.prove_profiler()
     print("proven profiler", flush=True)
     if natives:
-        print("proven hook", trial.prove_hook(*map(_load, natives)), flush=True)
-
-
-if __name__ == "__main__":
-    try:
-        main(*json.loads(sys.argv[1]))
-    except Exception as error:
-        sys.exit(str(error))
+        print("proven hook", trial.prove_hook(*natives), flush=True)

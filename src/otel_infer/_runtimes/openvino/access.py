@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 from typing import Any, Final, NamedTuple
 
-from otel_infer._adapters import c_table, native
-from otel_infer._runtimes.trials import hook_module, run_trial
+from otel_infer._adapters import c_table
+from otel_infer._runtimes.trials import hook_module, prove_hook
 from otel_infer._util.interrupts import pass_on_interruption
 from otel_infer._util.locks import new_lock
 from otel_infer._util.text import one_line
@@ -35,23 +35,18 @@ def find_access(native_hooks: bool) -> Access:
     # Not at the top, because its import may call on `origins`, which imports this module.
     openvino = importlib.import_module("openvino")
     with _attaching:
-        return _attach(native_hooks, openvino.__file__)
+        return _attach(native_hooks, openvino)
 
 
 @functools.cache
-def _attach(native_hooks: bool, runtime_file: str) -> Access:
+def _attach(native_hooks: bool, openvino: Any) -> Access:
     """The plugin is not touched here until a trial process has come through it."""
     try:
         collector = hook_module(_COLLECTOR_MODULE, native_hooks)
         for variable in _THEIR_VARIABLES:
             if variable in os.environ:
                 raise RuntimeError(f"{variable} is set, so ITT is left to its owner")
-        plugin = _unloaded_plugin()
-        files = [plugin, native.__file__, collector.__file__]
-        given = [runtime_file, list(map(str, sys.path)), *files]
-        printed, stopped = run_trial(_TRIAL, given, OPENVINO_TELEMETRY_OPTOUT="1")
-        if "proven hook" not in printed:
-            raise RuntimeError(stopped or "its trial proved nothing")
+        prove_hook(_TRIAL, openvino, collector, _unloaded_plugin(), OPENVINO_TELEMETRY_OPTOUT="1")
         # Another thread may have loaded it meanwhile.
         collector.attach(os.fsencode(_unloaded_plugin()), c_table())
     except (RuntimeError, OSError) as error:

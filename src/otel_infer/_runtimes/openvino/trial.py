@@ -1,23 +1,9 @@
-"""Proves the collector, as a script in a process of its own, where a crash harms nobody.
+"""Proves the collector. trial_host.py runs this in a process of its own."""
 
-Its one argument is JSON: where OpenVINO is, the search path, and the files to load.
-"""
-
-import importlib.util
-import json
 import os
-import sys
-from pathlib import Path
-from typing import Any
+from typing import Any, Final
 
-
-def _load(path: str) -> Any:
-    spec = importlib.util.spec_from_file_location(Path(path).name.partition(".")[0], path)
-    if spec is None or spec.loader is None:
-        raise RuntimeError(f"{path} cannot be loaded")
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+NOT_IMPORTED: Final = ("openvino.tools.ovc",)  # It is slow to import.
 
 
 def _compiled(openvino: Any, hint: str) -> Any:
@@ -56,22 +42,8 @@ def _prove(compiled: Any, core: Any, collector: Any) -> None:
             raise RuntimeError("ITT and its profiler name different nodes, as before 2026.4")
 
 
-def main(runtime_file: str, search_path: list[str], plugin: str, *natives: str) -> None:
-    sys.path[:] = search_path
-    sys.modules["openvino.tools.ovc"] = None  # type: ignore[assignment]  # It is slow to import.
-    import openvino
-
-    if openvino.__file__ != runtime_file:
-        raise RuntimeError("a new process imports another copy of it")
-    core, collector = map(_load, natives)
+def main(openvino: Any, core: Any, collector: Any, plugin: str) -> None:
     collector.attach(os.fsencode(plugin), core.API)
     for hint in ("LATENCY", "THROUGHPUT"):
         _prove(_compiled(openvino, hint), core, collector)
     print("proven hook", flush=True)
-
-
-if __name__ == "__main__":
-    try:
-        main(*json.loads(sys.argv[1]))
-    except Exception as error:
-        sys.exit(str(error))

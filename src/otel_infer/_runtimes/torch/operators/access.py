@@ -1,14 +1,13 @@
 """Finds whether the operator hook is safe with this PyTorch, and says why if it is not."""
 
 import functools
-import sys
 from pathlib import Path
 from typing import Any, Final
 
 import torch
 
 from otel_infer._adapters import native
-from otel_infer._runtimes.trials import hook_module, run_trial
+from otel_infer._runtimes.trials import hook_module, prove_hook
 from otel_infer._util.interrupts import pass_on_interruption
 from otel_infer._util.log import logger
 from otel_infer._util.text import one_line
@@ -22,10 +21,7 @@ def find_hook(native_hooks: bool) -> tuple[Any, str]:
     """The hook's module, or else None and the reason."""
     try:
         module = hook_module(_HOOK_MODULE, native_hooks)
-        given = [torch.__file__, list(map(str, sys.path)), [native.__file__, module.__file__]]
-        printed, stopped = run_trial(_TRIAL, given, CUDA_VISIBLE_DEVICES="")
-        if "proven hook" not in printed:
-            raise RuntimeError(stopped)
+        prove_hook(_TRIAL, torch, module, CUDA_VISIBLE_DEVICES="")
         module.install(native.API)
     except RuntimeError as error:
         pass_on_interruption()

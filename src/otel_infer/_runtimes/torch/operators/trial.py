@@ -1,25 +1,10 @@
-"""Proves the hook against PyTorch's own profiler, as a script in a process of its own.
+"""Proves the hook against PyTorch's profiler. trial_host.py runs this in a process of its own."""
 
-Its one argument is JSON: where PyTorch is, the search path, and the files to load.
-"""
-
-import importlib
-import json
-import sys
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 
-def main(runtime_file: str, search_path: list[str], natives: list[str]) -> None:
-    sys.path[:] = search_path
-    import torch
-
-    if torch.__file__ != runtime_file:
-        raise RuntimeError("a new process imports another copy of it")
-    sys.path[:0] = [str(Path(file).parent) for file in natives]
-    core, hook = (importlib.import_module(Path(file).name.partition(".")[0]) for file in natives)
-    del sys.path[: len(natives)]
+def main(torch: Any, core: Any, hook: Any) -> None:
     hook.install(core.API)
     image, weights = torch.ones(1, 1, 4, 4), torch.ones(2, 1, 3, 3)
 
@@ -43,10 +28,3 @@ def main(runtime_file: str, search_path: list[str], natives: list[str]) -> None:
     if seen != outermost or failed != b"\0\0\0\1" or not torch.equal(output, expected):
         raise RuntimeError("the hook and its profiler do not see the same operators")
     print("proven hook", flush=True)
-
-
-if __name__ == "__main__":
-    try:
-        main(*json.loads(sys.argv[1]))
-    except Exception as error:
-        sys.exit(str(error))
