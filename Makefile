@@ -111,9 +111,11 @@ $(VENV)/.wheel: $(VENV)/.pip pyproject.toml
 	touch $@
 
 # The hooks must share the runtimes' libstdc++, and GCC 11 and later ask for too new a one.
+# conda's GCC would also write its own folder into each library's search path.
 $(TOOLCHAIN)/.installed:
 	micromamba create -q -y -p $(TOOLCHAIN) -c conda-forge \
 	  $(foreach name,gxx_impl_linux-%=10 sysroot_linux-%=2.17,$(subst %,$(MACHINE:x86_64=64),$(name)))
+	sed -i 's|-rpath $(TOOLCHAIN)/lib||g' $(TOOLCHAIN)/lib/gcc/*/*/specs
 	touch $@
 
 # With uv, because pip takes minutes to unpack the CUDA build. The tests' limits apply too.
