@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+import time
 from collections import Counter
 from pathlib import Path
 
@@ -13,7 +14,8 @@ import pytest
 from onnx import TensorProto, helper
 
 from otel_infer._cli.measuring import Measurement
-from otel_infer._runtimes.onnxruntime import measuring, profile
+from otel_infer._offline.importers.files import ProfileFile
+from otel_infer._runtimes.onnxruntime import feeding, measuring, profile
 from otel_infer._util.units import duration
 from support.models import reshape_model, save_model
 from support.needs import need
@@ -311,6 +313,20 @@ def test_a_sequence_is_fed_with_its_length_first(tmp_path, http):
     assert inputs_line(model) == "parts float32[1, 2, 4]"
     cli("profile", model, "--shape", "parts=3,2,4", "--runs", 1, "--otlp-endpoint", http.endpoint)
     assert named(http.spans, "join").attributes["infer.output.shapes"] == "float[6,4]"
+
+
+def test_reading_the_inputs_is_no_part_of_the_load(tmp_path, monkeypatch):
+    """It can import the onnx package, and parse the whole model again."""
+    declared_inputs, began = feeding.declared_inputs, []
+
+    def noting_when(*arguments):
+        began.append(time.time_ns())
+        return declared_inputs(*arguments)
+
+    monkeypatch.setattr(feeding, "declared_inputs", noting_when)
+    Measurement("m", 1, 0, 1, tmp_path, None, None).run(relu_model(tmp_path / "m.onnx", x=[2]))
+    (load,) = (one for one in ProfileFile(tmp_path).records() if one.is_load)
+    assert load.end_ns + load.wall_offset_ns <= began[0]
 
 
 def test_a_sweep_shows_latency_against_the_dimension(tmp_path, http):

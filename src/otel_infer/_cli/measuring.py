@@ -113,12 +113,13 @@ class Measurement:
         load.prepare()
         load.start()
         try:
-            declared = subject.load()
+            subject.load()
         except ModelError as error:
             load.stop(error)
             keep_load()
             raise
         load.stop(None)
+        declared = subject.inputs()
         cases = self.sweep.cases(self.name, self.dims) if self.sweep else {self.name: self.dims}
         inputs = {
             name: make_inputs(declared, dims, self.shapes, self.files)

@@ -79,7 +79,10 @@ class Subject(Protocol):
     described: dict[str, Any]  # the arguments of its loads and runs
     notes: Sequence[str]  # for the user, once it is loaded
 
-    def load(self) -> Sequence[Declared]: ...
+    def load(self) -> None:
+        """It is timed, so it does nothing that only we need."""
+
+    def inputs(self) -> Sequence[Declared]: ...
 
     def measure(self, feeds: Mapping[str, Any], task: Task) -> None:
         """Raises ModelError at the first run that fails, having recorded it."""
@@ -109,10 +112,12 @@ class _OnOnnxRuntime:
         )
         self.described = self._file.described
 
-    def load(self) -> Sequence[Declared]:
+    def load(self) -> None:
+        self._session = self._file.load()
+
+    def inputs(self) -> Sequence[Declared]:
         from otel_infer._runtimes.onnxruntime.feeding import declared_inputs
 
-        self._session = self._file.load()
         return declared_inputs(self._session, self._file.path)
 
     def measure(self, feeds: Mapping[str, Any], task: Task) -> None:
@@ -162,10 +167,12 @@ class _Instrumented:
         self._wishes = wishes
         self.described = {"model": name, "runtime": runtime}
 
-    def load(self) -> Sequence[Declared]:
+    def load(self) -> None:
         loaded: Loaded = self._module.load(self._wishes)
         self._loaded, self.notes = loaded, loaded.notes
-        return loaded.inputs
+
+    def inputs(self) -> Sequence[Declared]:
+        return self._loaded.inputs
 
     def measure(self, feeds: Mapping[str, Any], task: Task) -> None:
         host, target, stopped = task.telemetry._host, self._loaded.target, list[Run]()
