@@ -509,6 +509,13 @@ class TestFolders:
         report = analysis.analyze(tmp_path.joinpath(*self.SESSION.split("/")[:levels]))
         assert (report.models[0].run_durations_ns, report.warnings) == ([7000], [])
 
+    def test_the_model_is_named_after_the_log_and_not_the_host(self, save, tmp_path):
+        operators = [{"ph": "X", "name": "add", "ts": 1, "dur": 7}]
+        file = save(json.dumps(operators), f"{self.SESSION}/vm.trace.json.gz")
+        assert [analysis.analyze(one).models[0].name for one in (file, tmp_path / "logs")] == [
+            "train"
+        ] * 2
+
     def test_the_newest_is_read_and_the_others_are_counted(self, save, tmp_path):
         newest = save(chrome(7), f"{self.SESSION}/host.trace.json.gz")
         save(chrome(9), f"{self.SESSION.replace('2026', '2025')}/host.trace.json.gz")

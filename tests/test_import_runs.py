@@ -198,3 +198,29 @@ def test_each_call_in_a_real_jax_trace_has_its_own_execution(file, model, rule):
         [("PjitFunction(predict)", "ynn_fusion", "cpu:0", int(duration))] for _, duration in fusions
     ]
     assert all(whole >= part for whole, (_, part) in zip(read.durations, fusions, strict=True))
+
+
+def test_explain_takes_the_name_of_a_run_from_python_too(tmp_path):
+    path = write(tmp_path, calls())
+    assert analysis.explain(path, run="mm").run.duration_ns == 30_000
+
+
+@pytest.mark.parametrize(
+    ("name", "models"),
+    [("step#{}", {"step": 3}), ("request {}", {"request": 3}), ("resnet{}", None)],
+)
+def test_numbered_calls_are_runs_of_one_model(name, models, tmp_path):
+    events = [one for n in range(3) for one in calls(1, start=100 * n, name=name.format(n))]
+    report = analysis.analyze(write(tmp_path, events))
+    apart = {name.format(n): 1 for n in range(3)}
+    assert {model.name: model.runs.count for model in report.models} == (models or apart)
+
+
+def test_a_report_says_why_its_shares_pass_the_whole(tmp_path):
+    alone = [event("ProfilerStep#1", 0, 100, "user_annotation"), event("mm", 5, 90, "cpu_op")]
+    note = "on several threads at once"
+    assert note not in analysis.render(analysis.analyze(write(tmp_path, alone)))
+    both = [*alone, event("mm", 5, 90, "cpu_op", tid=2)]
+    text = analysis.render(analysis.analyze(write(tmp_path, both)))
+    assert "180.0%" in text
+    assert text.count(note) == 3

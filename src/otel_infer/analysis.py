@@ -22,6 +22,8 @@ from otel_infer._offline.analysis.report import (
     Frame,
     JobExcess,
     LayerRow,
+    Memory,
+    MemoryRow,
     ModelReport,
     Report,
     Row,
@@ -43,6 +45,8 @@ __all__ = [
     "Frame",
     "JobExcess",
     "LayerRow",
+    "Memory",
+    "MemoryRow",
     "ModelComparison",
     "ModelReport",
     "Report",
@@ -86,7 +90,8 @@ def explain(
         f"{trace_id:032x}" if isinstance(trace_id, int) else trace_id,
         f"{span_id:016x}" if isinstance(span_id, int) else span_id,
     )
-    return make_explanation(load_samples([Path(file) for file in files], warmup, model), wanted)
+    samples = load_samples([Path(file) for file in files], warmup, model, run=run)
+    return make_explanation(samples, wanted)
 
 
 def compare(

@@ -24,6 +24,9 @@ OUTPUT_SHAPES: Final = "infer.output.shapes"
 EVENT_PREFIX: Final = "infer.event."
 MEMORY_BEFORE: Final = "infer.memory.resident.before"
 MEMORY_AFTER: Final = "infer.memory.resident.after"
+# Of an imported job, in bytes. The device's name follows.
+ALLOCATED_PREFIX: Final = "infer.memory.allocated."
+PEAK_PREFIX: Final = "infer.memory.peak."
 JOBS_SKIPPED: Final = "infer.jobs.skipped"
 
 TIME_KIND: Final = "infer.time.kind"

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
+from statistics import quantiles
 from typing import Final
 
 from otel_infer._model.records import NO_PARENT
@@ -28,21 +29,21 @@ _MOST_SHAPES: Final = 100
 _DEEPEST_FRAME: Final = 40
 
 
-def percentile(ordered: Sequence[float], share: float) -> float:
-    """Interpolates between the two nearest samples."""
-    position = (len(ordered) - 1) * share
-    below = int(position)
-    above = min(below + 1, len(ordered) - 1)
-    return ordered[below] + (ordered[above] - ordered[below]) * (position - below)
+def _percentiles(times: Sequence[int]) -> tuple[float, float, float]:
+    """The 50th, 95th and 99th."""
+    if len(times) < 2:
+        return (float(sum(times)),) * 3
+    cuts = quantiles(times, n=100, method="inclusive")
+    return cuts[49], cuts[94], cuts[98]
 
 
 def _row(
     key: JobKey, durations: Iterable[int], self_ns: int | None, whole: int, failures: int = 0
 ) -> Row:
-    ordered = sorted(durations)
-    count, total = len(ordered), sum(ordered)
+    times = list(durations)
+    count, total = len(times), sum(times)
     self_ns = total if self_ns is None else self_ns
-    p50, p95, p99 = (percentile(ordered or [0], share) for share in (0.5, 0.95, 0.99))
+    p50, p95, p99 = _percentiles(times)
     mean, share = total / (count or 1), self_ns / (whole or 1)
     return Row(key.name, count, total, self_ns, mean, p50, p95, p99, share, failures, *key[1:])
 
@@ -164,6 +165,7 @@ def _model_report(name: str, model: ModelSamples, models: int, charted: bool) ->
         timeline=make_timeline(baselines, outliers, models) if charted else None,
         run_rules=dict(Counter(filter(None, model.log.rules)).most_common()),
         device=_device_time(model, whole) if model.device else None,
+        memory=model.memory.report(),
     )
 
 

@@ -39,6 +39,24 @@ class DeviceTime:
 
 
 @dataclass(frozen=True, slots=True)
+class MemoryRow:
+    """The most that one execution of a job allocated on a device."""
+
+    name: str
+    operation_type: str
+    device: str
+    allocated_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Memory:
+    """`peak_bytes` is the most that each device's allocator had in use."""
+
+    peak_bytes: dict[str, int]
+    jobs: list[MemoryRow]
+
+
+@dataclass(frozen=True, slots=True)
 class LayerRow:
     """`count` layers, with their time in one inference and its share of all the layers'."""
 
@@ -216,6 +234,7 @@ class ModelReport:
     run_rules: dict[str, int] = field(default_factory=dict)  # how many runs each found
     device: DeviceTime | None = None
     totals: Totals | None = None
+    memory: Memory | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -21,10 +21,12 @@ from otel_infer._offline.analysis.device import (
     keys_of,
     labels,
 )
-from otel_infer._offline.analysis.runs import JobTimes, RunLog
+from otel_infer._offline.analysis.memory import MemoryUse
+from otel_infer._offline.analysis.runs import UNACCOUNTED, JobTimes, RunLog
 from otel_infer._offline.importers.totals import LayerTotals
 
 _EVENT: Final = re.compile(rf"{re.escape(names.EVENT_PREFIX)}(.+)\.(count|duration_ns|value)", re.S)
+_NO_JOB: Final = JobKey(UNACCOUNTED, "", "")
 
 
 def integers() -> "array[int]":
@@ -53,10 +55,12 @@ class _Numbers(dict[Job, int]):
         self.of_key: dict[JobKey, int] = {}
         self.shapes: dict[JobKey, set[str]] = {}
         self.any_on_device = False
+        self.memory = MemoryUse()
 
     def __missing__(self, job: Job) -> int:
         key = key_of(job)
         self.any_on_device |= key.on_device
+        self.memory.add(key, job.attributes)
         if shapes := job.attributes.get(names.INPUT_SHAPES):
             self.shapes.setdefault(key._replace(backend=""), set()).add(str(shapes))
         number = self[job] = self.number(key)
@@ -82,6 +86,7 @@ class ModelSamples:
         self.device = DeviceWork()
         self._numbers = _Numbers()
         self.job_shapes = self._numbers.shapes
+        self.memory = self._numbers.memory
 
     @property
     def keys(self) -> list[JobKey]:
@@ -107,6 +112,9 @@ class ModelSamples:
         self.profiled += names.PROFILED in record.run.attributes
         for own in (record.run, *record.annotations.values()):
             self._add_events(own.attributes)
+        self.memory.add(_NO_JOB, record.run.attributes)
+        for index, own in record.annotations.items():
+            self.memory.add(key_of(record.jobs[index]), own.attributes)
         if not record.jobs:
             return None
         words = memoryview(record.entries).cast("q")

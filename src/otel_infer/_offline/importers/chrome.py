@@ -9,6 +9,7 @@ from typing import Any, Final
 import msgspec
 
 from otel_infer._model.records import Annotations
+from otel_infer._offline.importers import torch_memory
 from otel_infer._offline.importers.tree import LARGEST_TIME_NS, Node, shallow
 from otel_infer._util.threads import Thread
 
@@ -66,6 +67,7 @@ class ChromeReader:
     def __init__(self) -> None:
         self.metadata: dict[tuple[str, str, str], dict[str, Any]] = {}  # by name, pid and tid
         self.skipped: Counter[str] = Counter()
+        self.allocations: dict[tuple[str, str], list[torch_memory.Allocation]] = {}  # by pid, tid
         self._slices: list[Slice] = []
         self._halves: dict[tuple[str, str], list[tuple[int, Event]]] = {}
 
@@ -81,6 +83,12 @@ class ChromeReader:
             self._halves.setdefault((pid, tid), []).append((nanoseconds(event.ts, "ts"), event))
         elif event.ph == "M":
             self.metadata[str(event.name), pid, tid] = _args(event)
+        elif event.name == torch_memory.EVENT:
+            try:
+                one = torch_memory.allocation(nanoseconds(event.ts, "ts"), _args(event))
+                self.allocations.setdefault((pid, tid), []).append(one)
+            except ValueError:
+                self.skipped["memory events without a time or a size"] += 1
         elif event.dur or (event.ph and event.ph not in _NOT_SLICES):
             category = f" of the category {event.cat[:40]}" if event.cat else ""
             self.skipped[f"asynchronous or unknown events{category}"] += 1

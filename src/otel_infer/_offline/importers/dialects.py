@@ -37,7 +37,7 @@ def to_trees(reader: chrome.ChromeReader, asked: Asked, source: Source) -> list[
         return own_trace.to_trees(reader, slices, about)
     slices = _with_true_times(slices, source)
     try:
-        trees = _of_another_writer(slices, reader.processes(), asked, source)
+        trees = _of_another_writer(slices, reader, asked, source)
     except runs.NoSuchRunError as error:
         raise source.error("--run", str(error)) from None
     # Counted here from what is left over, so that no importer can drop a slice in silence.
@@ -53,10 +53,11 @@ def to_trees(reader: chrome.ChromeReader, asked: Asked, source: Source) -> list[
 
 
 def _of_another_writer(
-    slices: list[Slice], processes: dict[str, str], asked: Asked, source: Source
+    slices: list[Slice], reader: chrome.ChromeReader, asked: Asked, source: Source
 ) -> list[Tree]:
+    processes = reader.processes()
     if torch_trace.recognises(slices):
-        trees = torch_trace.to_trees(slices, asked, source.warn)
+        trees = torch_trace.to_trees(slices, reader.allocations, asked, source.warn)
     elif onert_trace.recognises(slices):
         if asked.run is not None:
             source.warn(f"--run is ignored: in onert's trace, {onert_trace.RULE} is a run")

@@ -39,9 +39,8 @@ class ProfileFile:
         self.path = folders.resolve(path)
         self.warnings = folders.passed_over(path)
         self.placed_at_present = False
-        name = encodable(
-            model or unnamed or _NAME_ENDING.sub("", self.path.name, count=1) or "model"
-        )
+        own = folders.log_name(self.path) or _NAME_ENDING.sub("", self.path.name, count=1)
+        name = encodable(model or unnamed or own or "model")
         self._asked = Asked(name, bool(model), run)
         self._only_runs = only_runs
 

@@ -40,6 +40,12 @@ def resolve(path: Path) -> Path:
     raise ProfileError(f"{path}: the folder holds no {_OURS} and no profiler's trace; name a file")
 
 
+def log_name(file: Path) -> str:
+    """The folder above `plugins/profile/TIME`, whose files are named only after their host."""
+    parts = file.absolute().parts
+    return parts[-5] if len(parts) > 5 and parts[-4:-2] == ("plugins", "profile") else ""
+
+
 def passed_over(path: Path) -> list[str]:
     """Warnings of what else a folder holds."""
     if not path.is_dir():

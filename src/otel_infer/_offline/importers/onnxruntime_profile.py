@@ -1,15 +1,17 @@
 """An ONNX Runtime profile, of a session or of one run. It can hold a million events."""
 
+import functools
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from itertools import starmap
+from itertools import starmap, zip_longest
 from operator import attrgetter, itemgetter
 from typing import Final, cast
 
 from opentelemetry.trace import Status, StatusCode
 
 from otel_infer._model import attributes as names
+from otel_infer._model.jobs import Job
 from otel_infer._model.records import ENTRY, Annotations, Record
 from otel_infer._offline.importers import onnxruntime_kernels
 from otel_infer._offline.importers.asked import Asked
@@ -41,7 +43,7 @@ class OnnxRuntimeReader:
         self._resource = service(asked.model)
         self._kernels = onnxruntime_kernels.Kernels()
         self._unused: Counter[str] = Counter()
-        self._reader = profile.ProfileReader()
+        self._reader = profile.ProfileReader(with_memory=True)
         self._runs: list[ProfiledRun] = []
         self._nodes: list[profile.Node] = []
         self._loading: list[profile.Event] = []
@@ -78,6 +80,7 @@ class OnnxRuntimeReader:
         loading = [
             ProfiledRun(e.ts * 1000, (e.ts + e.dur) * 1000, e.tid, []) for e in self._loading
         ]
+        self._drop_shared_allocations(runs)
         self._kernels.place(sorted(runs, key=attrgetter("start")))
         kernels = [self._kernels.take(run) for run in runs]
         for run, own in zip(runs, kernels, strict=True):
@@ -96,6 +99,19 @@ class OnnxRuntimeReader:
                 _mark_failure(record, run)
             run.nodes = []
             yield record
+
+    def _drop_shared_allocations(self, runs: list[ProfiledRun]) -> None:
+        """A node's figure is the whole arena's growth, which includes other threads' doing."""
+        plain, count = functools.cache(_without_allocations), 0
+        for run in _not_alone(runs):
+            nodes = [(*node[:3], plain(node[3]), node[4]) for node in run.nodes]
+            count += nodes != run.nodes
+            run.nodes = nodes
+        if count:
+            self._source.warn(
+                "left out the memory by job of runs in which other runs or nodes used the arena "
+                f"at the same time: {count}"
+            )
 
     def _warn(self) -> None:
         self._unused[onnxruntime_kernels.CATEGORY] += self._kernels.unused
@@ -144,6 +160,20 @@ class OnnxRuntimeReader:
             annotations={},
             has_own_ids=False,
         )
+
+
+def _not_alone(runs: list[ProfiledRun]) -> Iterator[ProfiledRun]:
+    ordered, reached = sorted(runs, key=attrgetter("start")), -LARGEST_TIME_NS
+    for run, following in zip_longest(ordered, ordered[1:]):
+        overlaps = run.start < reached or (following and following.start < run.end)
+        if overlaps or len(set(map(itemgetter(2), run.nodes))) > 1:
+            yield run
+        reached = max(reached, run.end)
+
+
+def _without_allocations(job: Job) -> Job:
+    kept = {k: v for k, v in job.attributes.items() if not k.startswith(names.ALLOCATED_PREFIX)}
+    return job if kept == job.attributes else Job(job.name, job.backend, job.operations, kept)
 
 
 def _mark_failure(record: Record, run: ProfiledRun) -> None:

@@ -59,7 +59,7 @@ def to_trees(slices: list[Slice], asked: Asked, cut_off: bool) -> list[Tree]:
         return runs.whole_file(roots, asked.model, None)
     outside = set(runs.gather(roots, found.runs))
     calls = sorted(found.runs, key=lambda call: call.start)
-    models = [asked.model_of(asked.run or call.name) for call in calls]
+    models = [asked.model_of(asked.run or runs.call_name(call.name)) for call in calls]
     if unfinished := [node for node in rest if node in outside]:
         calls, models = [*calls, made_up_run(unfinished, models[-1])], [*models, models[-1]]
     return [

@@ -1,4 +1,8 @@
-"""OTLP JSON: one request, one a line, or an array of them."""
+"""OTLP JSON: one request, one a line, or an array of them.
+
+Not through protobuf's json_format, which reads OTLP's hex ids as base64 without complaint, and
+takes four times as long to make the messages as this module takes to make the spans.
+"""
 
 import base64
 import re

@@ -64,6 +64,11 @@ def stem(name: str) -> str:
     return _NUMBER.sub("", name)
 
 
+def call_name(name: str) -> str:
+    """The same for `step#3` and `step#4`, but not for `resnet18` and `resnet50`."""
+    return stem(name) if _COUNTS_CALLS.search(name) else name
+
+
 def named(roots: Sequence[Node], name: str) -> Found:
     """What `--run` asks for."""
     runs = outermost(roots, lambda n: name in (n.name, stem(n.name)) and not is_on_device(n))
@@ -88,8 +93,7 @@ def repeated(nodes: Sequence[Node], may_be_a_run: Callable[[Node], bool]) -> Fou
     """Those of one name, if there are several and they hold two thirds of all the slices."""
     groups: dict[str, list[Node]] = {}
     for node in filter(may_be_a_run, nodes):
-        name = stem(node.name) if _COUNTS_CALLS.search(node.name) else node.name
-        groups.setdefault(name, []).append(node)
+        groups.setdefault(call_name(node.name), []).append(node)
     total = size_of(nodes)
     for name, group in groups.items():
         if len(group) > 1 and 3 * size_of(group) >= 2 * total:

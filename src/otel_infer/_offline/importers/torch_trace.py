@@ -5,10 +5,11 @@ from typing import Any, Final
 
 from otel_infer._model import attributes as names
 from otel_infer._model.jobs import Operation
-from otel_infer._offline.importers import runs, torch_runs
+from otel_infer._offline.importers import runs, torch_memory, torch_runs
 from otel_infer._offline.importers.asked import Asked
 from otel_infer._offline.importers.chrome import Slice, word
 from otel_infer._offline.importers.frames import without_crossing
+from otel_infer._offline.importers.torch_memory import Allocation
 from otel_infer._offline.importers.torch_runs import Kinds
 from otel_infer._offline.importers.tree import Jobs, Node, Tree, made_up_run, nest_by_time
 
@@ -21,6 +22,7 @@ _ON_DEVICE: Final = ("kernel", "memcpy", "memset", "mtia_ccp_events")
 _ON_EITHER: Final = ("hpu_op", "collective_comm")  # Their process tells which.
 _NOT_GPUS: Final = ("mtia", "hpu", "xpu", "privateuse1")
 _NOT_TENSORS: Final = ("", "Scalar", "ScalarList", "TensorList", "GenericList")
+_Allocations = dict[tuple[str, str], list[Allocation]]  # by pid and tid
 
 
 def is_the_profilers_own(one: Slice) -> bool:
@@ -55,7 +57,9 @@ def _id(args: dict[str, Any], *keys: str) -> str | None:
     return next((word(args[key]) for key in keys if args.get(key) not in (None, 0, "0")), None)
 
 
-def _timeline(slices: list[Slice], kinds: Kinds) -> list[Node]:
+def _timeline(
+    slices: list[Slice], allocations: _Allocations, kinds: Kinds, warn: Callable[[str], None]
+) -> list[Node]:
     """The outermost nodes, with each device's work beneath the operator that launched it."""
     jobs, on_host, on_device = Jobs(), [], []
     by_correlation: dict[str | None, Node] = {}
@@ -87,6 +91,11 @@ def _timeline(slices: list[Slice], kinds: Kinds) -> list[Node]:
         node.job = jobs.get(node.name, "cpu", **_shapes(args))
         on_host.append(node)
     roots = nest_by_time(without_crossing(on_host, kinds.frames))
+    if allocations:
+        threads = {(one.pid, one.tid): one.node.thread for one in slices}
+        by_thread = [(threads.get(key), own) for key, own in allocations.items()]
+        if unplaced := torch_memory.give(by_thread, roots, kinds.operators, accelerator):
+            warn(f"left out allocations that are in no slice: {unplaced}")
 
     operator_around: dict[Node, Node] = {}
     for node in runs.everything_in(roots if on_device else ()):
@@ -102,9 +111,11 @@ def _timeline(slices: list[Slice], kinds: Kinds) -> list[Node]:
     return roots
 
 
-def to_trees(slices: list[Slice], asked: Asked, warn: Callable[[str], None]) -> list[Tree]:
+def to_trees(
+    slices: list[Slice], allocations: _Allocations, asked: Asked, warn: Callable[[str], None]
+) -> list[Tree]:
     kinds, model = Kinds(), asked.model
-    roots = _timeline(slices, kinds)
+    roots = _timeline(slices, allocations, kinds, warn)
     if asked.run is None:
         found, roots = torch_runs.find(roots, kinds, warn)
     else:

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Final, NamedTuple
 
+from rich.filesize import decimal
+
 from otel_infer._offline.analysis.device import ON_DEVICE
 from otel_infer._util.units import duration
 
@@ -85,6 +87,10 @@ def name_cell(name: str, on_device: bool = False) -> str:
 
 def time_cell(nanoseconds: float, signed: bool = False) -> Number:
     return Number(nanoseconds, "+" * (signed and nanoseconds > 0) + duration(nanoseconds))
+
+
+def size_cell(size: int) -> Number:
+    return Number(size, decimal(size))
 
 
 def count_cell(number: float) -> Number:

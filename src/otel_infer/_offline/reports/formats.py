@@ -24,7 +24,8 @@ _CSV_COLUMNS: Final = (
     *(field.name for field in dataclasses.fields(Row) if field.name != "on_device"),
     *("value", "slow_ns", "median_ns", "share_of_gap"),
     *_OF_A_SLOW_RUN,
-    *("on_device", "implementation"),  # New columns go last, so that the others stay in place.
+    # New columns go last, so that the others stay in place.
+    *("on_device", "implementation", "device", "allocated_bytes", "peak_bytes"),
 )
 
 
@@ -115,6 +116,7 @@ def _csv(report: Report) -> str:
             "device_by_operator": model.device.by_operator if model.device else (),
             "layer": model.totals.layers if model.totals else (),
             "layer_type": model.totals.operation_types if model.totals else (),
+            "memory": model.memory.jobs if model.memory else (),
         }
         notes = [*model.notes, *(model.slow_runs.notes if model.slow_runs else ())]
         notes += model.totals.notes if model.totals else ()
@@ -130,6 +132,8 @@ def _csv(report: Report) -> str:
         rows += [("run_rule", {"name": rule, "count": n}) for rule, n in model.run_rules.items()]
         if device := model.device:
             rows.append(("device_busy", {"total_ns": device.busy_ns, "share": device.share}))
+        for place, size in model.memory.peak_bytes.items() if model.memory else ():
+            rows.append(("memory_peak", {"device": place, "peak_bytes": size}))
         if totals := model.totals:
             whole = {"name": totals.tool, "count": totals.iterations, "mean_ns": totals.mean_ns}
             rows.append(("totals", whole))

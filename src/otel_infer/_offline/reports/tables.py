@@ -15,6 +15,7 @@ from otel_infer._offline.reports.blocks import (
     name_cell,
     rest,
     share_cell,
+    size_cell,
     time_cell,
 )
 from otel_infer._offline.reports.verdicts import DEVICE_TITLE, slow_by_cause
@@ -23,6 +24,7 @@ from otel_infer._util.units import duration
 _MEASURES: Final = ("count", "total", "self", "mean", "p50", "p95", "p99", "share")
 _RUNS_A_CAUSE: Final = 3
 _SMALLEST_SHARE: Final = 0.01
+_WHOLE: Final = 1.005  # with room for a writer's rounding
 
 
 def rows_table(
@@ -45,7 +47,10 @@ def rows_table(
         for row in shown
     ]
     columns = [label, *("operator", "backend") * kinds, *_MEASURES, *["failures"] * failures]
-    return Table(title, columns, cells, rest(len(shown), len(rows)))
+    notes = rest(len(shown), len(rows))
+    if sum(row.share for row in rows if not row.on_device) > _WHOLE:
+        notes.append("Jobs ran on several threads at once, so the shares add up to over 100%.")
+    return Table(title, columns, cells, notes)
 
 
 def shapes_table(model: ModelReport, top: int | None) -> Table:
@@ -108,6 +113,24 @@ def events_table(model: ModelReport) -> Table:
     return Table("Custom events", ("event", "count", "total", "value"), rows)
 
 
+def _memory_tables(model: ModelReport, top: int | None) -> Iterator[Table]:
+    if (memory := model.memory) is None:
+        return
+    shown = memory.jobs[:top]
+    rows: list[list[Cell]] = [
+        [name_cell(r.name), name_cell(r.operation_type), r.device, size_cell(r.allocated_bytes)]
+        for r in shown
+    ]
+    columns = ("job", "operator", "device", "allocated")
+    notes = (
+        rest(len(shown), len(memory.jobs)) if rows else ["No job is known to have allocated any."]
+    )
+    yield Table("Memory by job, the most in one execution", columns, rows, notes)
+    if memory.peak_bytes:
+        rows = [[device, size_cell(size)] for device, size in memory.peak_bytes.items()]
+        yield Table("Peak memory", ("device", "in use"), rows)
+
+
 def summary(model: ModelReport) -> str:
     if totals := model.totals:
         over = f" over {counted(totals.iterations, 'iteration')}" if totals.iterations else ""
@@ -135,9 +158,8 @@ def by_type_table(model: ModelReport, top: int | None) -> Table:
     table = rows_table(_of_the_host("By operator type", model), "operator", rows, None)
     if top is None or len(rows) <= top + 1:
         return table
-    return Table(
-        table.title, table.columns, [*table.rows[:top], table.rows[-1]], rest(top + 1, len(rows))
-    )
+    notes = [*rest(top + 1, len(rows)), *table.notes]
+    return replace(table, rows=[*table.rows[:top], table.rows[-1]], notes=notes)
 
 
 def _on_host(rows: Sequence[Row]) -> list[Row]:
@@ -206,6 +228,7 @@ def whole_tables(model: ModelReport) -> list[Table]:
         rows_table(_of_the_host("Jobs", model), "job", _on_host(model.jobs), None, True),
         by_type_table(model, None),
         _backends_table(model),
+        *_memory_tables(model, None),
         events_table(model),
     ]
 
@@ -219,6 +242,7 @@ def report_section(model: ModelReport, top: int) -> Section:
         *_device_tables(model, top),
         by_type_table(model, 2 * top),
         rows_table(_of_the_host("Slowest jobs", model), "job", _on_host(model.jobs), top),
+        *_memory_tables(model, top),
         events_table(model),
     ]
     blocks: list[Table | Listing] = [*filter(None, [slow_by_cause(model, min(top, _RUNS_A_CAUSE))])]

@@ -53,6 +53,9 @@ class _Args(msgspec.Struct, gc=False):
     output_size: str | int = 0
     input_type_shape: msgspec.Raw = _NO_SHAPES
     output_type_shape: msgspec.Raw = _NO_SHAPES
+    # Of its provider's arena, in recent versions.
+    mem_requested_in_use_delta: str | int = 0
+    mem_in_use_peak: str | int = 0
     # A kernel's.
     parent_name: str = ""
     stream: str | int = ""
@@ -134,6 +137,15 @@ def _shapes(raw: bytes) -> str:
     )
 
 
+def _memory(args: _Args) -> dict[str, int]:
+    device = args.provider.removesuffix("ExecutionProvider").lower() or "unknown"
+    sizes = {
+        names.ALLOCATED_PREFIX + device: int(args.mem_requested_in_use_delta),
+        names.PEAK_PREFIX + device: int(args.mem_in_use_peak),
+    }
+    return {name: size for name, size in sizes.items() if 0 < size < 2**63}
+
+
 def thread_named(thread_id: int) -> Thread:
     """One of ONNX Runtime's own."""
     return Thread(thread_id, f"onnxruntime {thread_id}")
@@ -158,8 +170,9 @@ def unsized_job(name: str, kind: str, providers: Sequence[str]) -> Job:
 class ProfileReader:
     """Gives the same `Job` for the same node in each run, so that it is prepared only once."""
 
-    def __init__(self) -> None:
+    def __init__(self, with_memory: bool = False) -> None:
         self.untyped_nodes = 0
+        self._with_memory = with_memory  # which makes a node a new job whenever its figures change
         self._has_subgraphs = False
         self._jobs: dict[tuple[object, ...], Job] = {}
 
@@ -173,6 +186,8 @@ class ProfileReader:
             args.output_size,
             bytes(args.input_type_shape),
             bytes(args.output_type_shape),
+            self._with_memory and args.mem_requested_in_use_delta,
+            self._with_memory and args.mem_in_use_peak,
         )
         return self._jobs.get(key) or self._new_job(key, event.name, args)
 
@@ -244,13 +259,16 @@ class ProfileReader:
         kind = args.op_name or "unknown"
         self._has_subgraphs |= kind in _HAS_SUBGRAPH
         size = int(args.activation_size) + int(args.parameter_size) + int(args.output_size)
-        shapes: dict[str, object] = {
+        attributes: dict[str, object] = {
             names.INPUT_SHAPES: _shapes(bytes(args.input_type_shape)),
             names.OUTPUT_SHAPES: _shapes(bytes(args.output_type_shape)),
         }
-        shapes[names.SIZE_UNKNOWN] = args == _NO_ARGS
+        attributes[names.SIZE_UNKNOWN] = args == _NO_ARGS
+        if self._with_memory:
+            attributes |= _memory(args)
         name = name.removesuffix(NODE_SUFFIX) or kind
-        job = self._jobs[key] = _job(name, kind, [args.provider or "unknown"], max(size, 0), shapes)
+        providers = [args.provider or "unknown"]
+        job = self._jobs[key] = _job(name, kind, providers, max(size, 0), attributes)
         return job
 
 
