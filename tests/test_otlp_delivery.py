@@ -210,6 +210,16 @@ def test_the_delay_that_a_receiver_asks_for_is_kept(request, configure, monkeypa
     assert pauses == [(pytest.approx(100, abs=10), True)]
 
 
+@pytest.mark.parametrize("after", ["", "soon", "-5", "1.5", "Mon, 01 Jan 99999999999 00:00:00 GMT"])
+def test_a_delay_that_cannot_be_read_leaves_our_own_backoff(configure, http, monkeypatch, after):
+    firmness = []
+    monkeypatch.setattr(Channel, "pause", lambda _, seconds, firm: not firmness.append(firm))
+    http.script.append(lambda request: request.reply(429, headers={"Retry-After": after}))
+    telemetry = configure(**http.settings)
+    infer(telemetry)
+    assert (telemetry.flush(), firmness) == (True, [False])
+
+
 def test_a_flush_does_not_cut_short_a_delay_that_was_asked_for(configure, grpc_receiver):
     grpc_receiver.script.append(throttle_grpc)
     telemetry = configure(**grpc_receiver.settings)

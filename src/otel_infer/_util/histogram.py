@@ -1,4 +1,8 @@
-"""Percentiles of durations, in constant memory."""
+"""Percentiles of durations, in constant memory.
+
+`statistics.quantiles` needs every sample, which a service cannot keep. The SDK's exponential
+histogram is private, and gives no percentiles.
+"""
 
 import math
 from typing import Final

@@ -15,7 +15,7 @@ _HEADER_VALUE: Final = re.compile(r"[\x20-\x7e]*")
 
 
 def headers(value: object) -> dict[str, str]:
-    """No message here quotes the input, which holds credentials."""
+    """No message here quotes the credentials in the input, as `parse_env_headers` would."""
     pairs: list[tuple[object, object]]
     if isinstance(value, str):
         items = [item.partition("=") for item in value.split(",") if item.strip()]

@@ -2,7 +2,6 @@
 
 import time
 import zlib
-from email.utils import parsedate_to_datetime
 from typing import Final
 
 import requests
@@ -26,13 +25,9 @@ _WINDOW_BITS: Final = {"gzip": 31, "deflate": 15}  # by which zlib chooses the f
 
 
 def _retry_after(header: str | None) -> float | None:
-    if header is None:
-        return None
     try:
-        if header.strip().isdecimal():
-            return float(header)
-        return max(0.0, parsedate_to_datetime(header).timestamp() - time.time())
-    except (ValueError, OverflowError):
+        return urllib3.Retry().parse_retry_after(header) if header else None
+    except (urllib3.exceptions.InvalidHeader, ValueError, OverflowError):
         return None
 
 

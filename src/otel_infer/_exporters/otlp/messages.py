@@ -35,6 +35,7 @@ SCOPE: Final = ScopeSpans(
 
 
 def _set_value(target: AnyValue, value: object) -> None:
+    """The official encoder's is private, and raises for a lone surrogate or a huge integer."""
     if isinstance(value, str):
         target.string_value = encodable(value)
     elif isinstance(value, bool):
