@@ -16,6 +16,7 @@ from otel_infer._util import log
 from support.clock import Clock
 from support.models import need_onnx
 from support.needs import need, need_download, need_module
+from support.processes import ROOT
 from support.receivers import GrpcReceiver, HttpReceiver
 from support.spans import from_sdk
 
@@ -40,6 +41,32 @@ settings.load_profile("seeded")
 if not os.environ.get("CI") and importlib.util.find_spec("onnxruntime") is None:
     collect_ignore = ["test_profile_command.py"]
     collect_ignore_glob = ["test_onnxruntime_*.py"]
+
+
+def _in_the_root():
+    """Tools keep their caches in hidden folders, and may make one at any time."""
+    return {path.name for path in ROOT.iterdir() if path.is_file() or path.name[0] != "."}
+
+
+@pytest.fixture(scope="session")
+def check_the_root():
+    """A file that a test leaves in the repository's root gets committed sooner or later."""
+    known = _in_the_root()
+
+    def check():
+        left = _in_the_root() - known
+        known.update(left)
+        if left:
+            pytest.fail(f"the repository's root has gained {sorted(left)}", pytrace=False)
+
+    yield check
+    check()
+
+
+@pytest.fixture(autouse=True)
+def _nothing_is_left_in_the_root(check_the_root):
+    yield
+    check_the_root()
 
 
 @pytest.fixture(autouse=True)

@@ -2,6 +2,7 @@
 
 import ast
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ import otel_infer as oi
 from otel_infer._adapters import Adapter
 from otel_infer._adapters.registry import registry
 from support.needs import need_module
-from support.processes import cli, python
+from support.processes import ROOT, cli, python, run
 
 PACKAGE = Path(oi.__file__).parent
 
@@ -83,3 +84,15 @@ def test_asking_for_a_c_core_that_is_missing_is_an_error(tmp_path):
         True,
     )
     assert "pure-Python core" in cli("--version", env=without | {"OTEL_INFER_CORE": ""}).stdout
+
+
+@pytest.mark.once
+def test_a_test_that_leaves_a_file_in_the_root_fails(tmp_path):
+    shutil.copytree(ROOT / "tests" / "support", tmp_path / "tests" / "support")
+    shutil.copy(ROOT / "tests" / "conftest.py", tmp_path / "tests")
+    tests = "def test_untidy(): open('stray.json', 'w').close()\ndef test_tidy(): pass"
+    (tmp_path / "tests" / "test_two.py").write_text(tests)
+    result = run(sys.executable, "-m", "pytest", "-q", cwd=tmp_path, check=False)
+    assert "root has gained ['stray.json']" in result.stdout
+    assert "ERROR tests/test_two.py::test_untidy" in result.stdout
+    assert (result.returncode, "2 passed, 1 error" in result.stdout) == (1, True)
