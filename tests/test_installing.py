@@ -1,20 +1,27 @@
 """Installs the package elsewhere, as a user would."""
 
+import importlib.util
 import itertools
+import platform
+import re
 import shutil
 import site
 import sys
 import tomllib
 import venv
 import zipfile
+from pathlib import Path
 
 import pytest
 
 from support.models import need_onnx
 from support.needs import need
 from support.processes import ROOT, run
+from support.served import JOBS, PROGRAMS, write_model
 
 pytestmark = [pytest.mark.timeout(900), pytest.mark.once]
+
+TOOLCHAIN = ROOT / ".cache" / "manylinux"
 
 
 @pytest.fixture(scope="module")
@@ -39,44 +46,112 @@ def source(tmp_path_factory):
     return copy
 
 
-def install(folder, requirement, *, borrow_dependencies, env=None):
-    venv.create(folder)
-    python = folder / "bin" / "python"
-    pip = [sys.executable, "-m", "pip", "--python", python, "install", "--no-compile", requirement]
-    run(*pip, *["--no-deps"] * borrow_dependencies, env=env)
-    if borrow_dependencies:
-        (packages,) = folder.glob("lib/*/site-packages")
-        (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
-    return folder / "bin" / "otel-infer"
+def with_only(folder, *programs):
+    """The variables of a machine that has these programs, and no others."""
+    (folder / "programs").mkdir()
+    for name in programs:
+        need(shutil.which(name), name)
+        (folder / "programs" / name).symlink_to(shutil.which(name))
+    return {"PATH": str(folder / "programs"), "CC": "cc", "CXX": "c++", "OTEL_INFER_CORE": ""}
 
 
-def assert_demo_runs(program, core_name, folder):
-    assert f"({core_name})" in run(program, "--version", env={"OTEL_INFER_CORE": ""}).stdout
-    assert "Slowest jobs" in run(program, "demo", cwd=folder).stdout
+def install(folder, *arguments, env):
+    """Returns the `bin` of a new environment."""
+    venv.create(folder / "venv")
+    programs = folder / "venv" / "bin"
+    pip = [sys.executable, "-m", "pip", "--python", programs / "python"]
+    run(*pip, "install", "--no-compile", *arguments, env=env)
+    return programs
+
+
+def borrow_packages(programs):
+    """They come after the environment's own, and the checkout is not among them."""
+    (packages,) = programs.parent.glob("lib/*/site-packages")
+    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+
+
+def assert_demo_runs(programs, core_name, folder, env):
+    assert f"({core_name})" in run(programs / "otel-infer", "--version", env=env).stdout
+    assert "Slowest jobs" in run(programs / "otel-infer", "demo", cwd=folder, env=env).stdout
     assert '"infer demo"' in (folder / "otel-infer-out" / "trace.json").read_text()
 
 
-def test_from_a_wheel_built_from_the_source_distribution(c_core, source, tmp_path):
-    run(sys.executable, "-m", "build", "--outdir", tmp_path, source)
-    (wheel,) = tmp_path.glob("*.whl")
-    files = zipfile.ZipFile(wheel).namelist()
+def make_wheel(source, **options):
+    """With the tools that are here already."""
+    need(sys.platform == "linux", "Linux")
+    need((TOOLCHAIN / ".installed").exists(), "the wheel's compiler, which `make wheel` installs")
+    tools = [f"BIN={Path(sys.executable).parent}", f"TOOLCHAIN={TOOLCHAIN}", "VENV=.venv"]
+    env = {"MAKEFLAGS": ""}
+    return run("make", "wheel", *tools, "--old-file=.venv/.wheel", cwd=source, env=env, **options)
+
+
+@pytest.fixture(scope="module")
+def wheel(source):
+    make_wheel(source)
+    (built,) = (source / "dist").iterdir()
+    return built
+
+
+def test_the_wheel_is_manylinux_and_whole(wheel, tmp_path):
+    assert wheel.name.endswith(f"-manylinux_2_24_{platform.machine()}.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        files = archive.namelist()
+        libraries = [archive.extract(name, tmp_path) for name in files if ".so" in name]
     assert {"otel_infer/py.typed", "otel_infer/include/otel_infer.h"} <= set(files)
     assert any(name.endswith("licenses/LICENSE") for name in files)
-    program = install(tmp_path / "venv", f"{wheel}[onnx]", borrow_dependencies=False)
-    assert_demo_runs(program, "C core", tmp_path)
-
-
-@pytest.mark.parametrize("compiler", ["present", "missing"])
-def test_from_a_git_url(request, source, tmp_path, compiler):
-    if compiler == "present":
-        request.getfixturevalue("c_core")
-    program = install(
-        tmp_path / "venv",
-        f"otel-infer[onnx] @ git+{source.as_uri()}",
-        borrow_dependencies=True,
-        env={"CC": str(tmp_path / "no-compiler")} if compiler == "missing" else {},
+    # One from each folder of sources, and no copy of a library that a runtime loads too.
+    assert sorted(Path(one).parent.relative_to(tmp_path) for one in libraries) == sorted(
+        folder.parent.relative_to(ROOT / "src") for folder in (ROOT / "src").rglob("native")
     )
-    assert_demo_runs(program, "C core" if compiler == "present" else "pure-Python core", tmp_path)
+    assert not re.search("RPATH|RUNPATH", run("readelf", "--dynamic", *libraries).stdout)
+
+
+def test_every_hook_works_from_the_wheel_with_no_compiler(wheel, http, tmp_path):
+    env = with_only(tmp_path)
+    programs = install(tmp_path, f"{wheel}[onnx]", env=env)
+    assert_demo_runs(programs, "C core", tmp_path, env)  # with only what it asks for
+
+    borrow_packages(programs)
+    program = "import otel_infer; telemetry = otel_infer.configure(detail=otel_infer.Detail())\n"
+    program += f"assert otel_infer.__file__.startswith({str(tmp_path)!r})\n"
+    present = set(filter(importlib.util.find_spec, PROGRAMS))
+    for runtime in sorted(present):
+        write_model(runtime, tmp_path)
+        program += f"{PROGRAMS[runtime]}telemetry.instrument(model); infer()\n"
+    # In the same process, so that each hook is proven only once.
+    program += "telemetry.shutdown(); from otel_infer._cli.main import main; main()"
+    env |= {"OTEL_INFER_OTLP_ENDPOINT": http.endpoint, "OTEL_INFER_OPERATORS": "true"}
+    said = run(programs / "python", "-c", program, "doctor", cwd=tmp_path, env=env).stdout
+    assert set(re.findall(r"^  (\w+) .* works?$", said, re.MULTILINE)) == present
+    assert {JOBS[runtime] for runtime in present} <= {span.name for span in http.spans}
+    need(present == set(PROGRAMS), f"{sorted(PROGRAMS.keys() - present)}, for their hooks")
+
+
+def test_no_wheel_is_made_if_a_hook_does_not_compile(source, tmp_path):
+    copy = shutil.copytree(source, tmp_path / "copy", ignore=shutil.ignore_patterns("dist"))
+    # The other parts are left with nothing to compile, to save time.
+    for file in (copy / "src").rglob("native/*.c*"):
+        file.write_text("#error a broken hook" if file.name == "hook.cc" else "")
+    result = make_wheel(copy, check=False)
+    assert result.returncode != 0
+    assert "a broken hook" in result.stdout + result.stderr
+    assert not list(copy.rglob("*.whl"))
+
+
+@pytest.mark.parametrize(
+    ("compiler", "core_name", "why_no_hook"),
+    [((), "pure-Python core", "the C core"), (("cc", "as", "ld"), "C core", "a C++ compiler")],
+    ids=["no compiler", "C but not C++"],
+)
+def test_from_a_git_url(source, tmp_path, compiler, core_name, why_no_hook):
+    env = with_only(tmp_path, "git", "uname", *compiler) | {"CFLAGS": "-O0"}
+    programs = install(tmp_path, "--no-deps", f"otel-infer @ git+{source.as_uri()}", env=env)
+    borrow_packages(programs)
+    assert_demo_runs(programs, core_name, tmp_path, env)
+    # What `doctor` would say of this runtime, without the wait for the others.
+    ask = "from otel_infer._runtimes.onnxruntime import access; print(access.describe(True))"
+    said = run(programs / "python", "-c", ask, cwd=tmp_path, env=env).stdout
+    assert f"the hook needs {why_no_hook}" in said
 
 
 def test_the_oldest_versions_tested_are_those_allowed():

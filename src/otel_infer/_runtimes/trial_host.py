@@ -31,7 +31,8 @@ def main(
 ) -> None:
     sys.path[:] = search_path
     trial = _load(script)
-    sys.modules.update(dict.fromkeys(getattr(trial, "NOT_IMPORTED", ()), None))  # type: ignore[arg-type]
+    # Importing a module that is None here fails at once.
+    sys.modules.update(dict.fromkeys(getattr(trial, "NOT_IMPORTED", ()), None))
     runtime = importlib.import_module(runtime_name)
     if runtime.__file__ != runtime_file:
         raise RuntimeError("a new process imports another copy of it")
