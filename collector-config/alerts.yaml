@@ -86,9 +86,10 @@ groups:
             in {{ $labels.job }} failed.
           runbook_url: docs/troubleshooting.md#failed-runs
 
+      # `recorder` counts calls that made no span. It exports none, so one such call would be 100%.
       - alert: InferenceSpansDropped
         expr: |
-          destination:infer_spans_dropped:increase10m
+          destination:infer_spans_dropped:increase10m{infer_destination!="recorder"}
           / (destination:infer_spans_dropped:increase10m
             + destination:infer_spans_exported:increase10m)
           > 0.01

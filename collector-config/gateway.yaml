@@ -27,6 +27,13 @@ processors:
         type: latency
         latency:
           threshold_ms: ${env:SLOW_MS:-500}
+      # The dashboard links to these. A first run is marked however long it took.
+      - name: verdict
+        type: ottl_condition
+        ottl_condition:
+          error_mode: ignore
+          span:
+            - span.attributes["infer.slow.cause"] != nil and span.attributes["infer.slow.cause"] != "first_run"
       - name: failed
         type: status_code
         status_code:

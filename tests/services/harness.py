@@ -35,10 +35,17 @@ def _listening(port):
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
+def built(name):
+    path = ROOT / ".cache" / "services" / name
+    need(path.exists(), f"{name}, which `make test-services` provides")
+    return path
+
+
 class Service:
+    ready_line = "Everything is ready"
+
     def __init__(self, program, arguments, folder, ports, variables):
-        path = ROOT / ".cache" / "services" / program
-        need(path.exists(), f"{program}, which `make test-services` builds")
+        path = built(program)
         self.ports = {}
         for name in ports:
             while (port := free_port()) in self.ports.values():
@@ -67,7 +74,7 @@ class Service:
 
     def _ready(self):
         assert self._process.poll() is None, self.log
-        return "Everything is ready" in self.log and all(map(_listening, self.ports.values()))
+        return self.ready_line in self.log and all(map(_listening, self.ports.values()))
 
     @property
     def pid(self):
@@ -93,9 +100,7 @@ class Collector(Service):
         quiet = {"service::telemetry::metrics::level": "none"}  # They would take port 8888.
         arguments = [f"--config={CONFIGS / file}" for file in files]
         arguments.append(f"--config=yaml:{json.dumps({**quiet, **(overlay or {})})}")
-        ports = ["OTLP_GRPC_PORT", "OTLP_HTTP_PORT"]
-        if "gateway.yaml" in files:
-            ports.append("PROMETHEUS_PORT")
+        ports = ["OTLP_GRPC_PORT", "OTLP_HTTP_PORT", "PROMETHEUS_PORT"]
         super().__init__("otelcol", arguments, folder, ports, variables)
 
     def settings(self, protocol="http/protobuf"):

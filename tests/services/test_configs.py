@@ -1,6 +1,8 @@
 """The files in collector-config/ start, stay on loopback and agree with one another."""
 
 import re
+import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -8,12 +10,12 @@ import yaml
 
 import otel_infer as oi
 from services.harness import CONFIGS, eventually
-from support.processes import ROOT
+from support.processes import ROOT, run
 from support.spans import tree
 
 COMPOSE = yaml.safe_load((CONFIGS / "compose.yaml").read_text())["services"]
 # Every file is a Collector's unless listed, so a new one is tested without being named.
-APART = {"compose.yaml", "jaeger.yaml", "load-balancer.yaml"}
+APART = {"alerts.yaml", "compose.yaml", "jaeger.yaml", "load-balancer.yaml"}
 COLLECTORS = sorted({path.name for path in CONFIGS.glob("*.yaml")} - APART)
 
 
@@ -49,6 +51,26 @@ def test_a_config_is_valid_and_passes_a_trace_on_loopback(name, make_collector, 
     assert not re.search(r"\t(warn|error)\t", collector.log)
 
 
+@pytest.mark.parametrize("name", COLLECTORS)
+def test_a_config_takes_the_metrics_of_opentelemetry_instrument(name, make_collector, tmp_path):
+    collector = make_collector(name, METRICS_INTERVAL="100ms").start()
+    program = tmp_path / "app.py"
+    program.write_text(
+        "import otel_infer as oi\nwith oi.configure().run('m') as run, run.job(oi.Job('a')): pass"
+    )
+    env = {
+        "OTEL_SERVICE_NAME": "embedder",
+        "OTEL_EXPORTER_OTLP_ENDPOINT": collector.settings("grpc")["otlp_endpoint"],
+    }
+    command = Path(sys.executable).with_name("opentelemetry-instrument")
+    assert run(command, sys.executable, program, env=env).stderr == ""
+    if name == "gateway.yaml":  # Its own metrics of this process share the page.
+        eventually(lambda: "infer_operator_duration" in collector.metrics(), "derived metrics")
+    line = r'^infer_run_duration_seconds_count\{.*instance=".+",job="embedder".*\} 1$'
+    assert re.search(line, collector.metrics(), re.M)
+    assert not re.search(r"\t(warn|error)\t", collector.log)
+
+
 def test_jaeger_stays_on_loopback(jaeger):
     assert listens_on(jaeger) == own_ports(jaeger)
 
@@ -56,10 +78,12 @@ def test_jaeger_stays_on_loopback(jaeger):
 def test_the_load_balancer_is_a_tested_config_but_for_its_exporter():
     # The test build of the Collector lacks that exporter.
     balancer, tested = with_defaults("load-balancer.yaml"), with_defaults("collector-jaeger.yaml")
-    ((name, exporter),) = balancer.pop("exporters").items()
-    assert exporter["routing_key"] == "traceID"
+    traces, metrics = balancer.pop("exporters").items()
+    assert traces[1]["routing_key"] == "traceID"
+    assert metrics[1] == {**traces[1], "routing_key": "resource"}
     del tested["exporters"]
-    tested["service"]["pipelines"]["traces"]["exporters"] = [name]
+    tested["service"]["pipelines"]["traces"]["exporters"] = [traces[0]]
+    tested["service"]["pipelines"]["metrics"]["exporters"] = [metrics[0]]
     assert balancer == tested
 
 
@@ -77,7 +101,7 @@ def test_the_composed_collector_feeds_both_viewers(make_collector, backend, jaeg
 @pytest.mark.parametrize("name", COMPOSE)
 def test_a_container_is_pinned_private_and_has_its_files(name):
     service = COMPOSE[name]
-    assert re.fullmatch(r"[\w/-]+:\d+\.\d+\.\d+", service["image"])
+    assert re.fullmatch(r"[\w/-]+:v?\d+\.\d+\.\d+", service["image"])
     assert all(port.startswith("127.0.0.1:") for port in service.get("ports", ()))
     for volume in service["volumes"]:
         assert yaml.safe_load((CONFIGS / volume.split(":")[0]).read_text())
@@ -90,8 +114,26 @@ def test_the_containers_are_told_each_others_ports():
     tempo, told = with_defaults("compose/tempo.yaml"), COMPOSE["collector"]["environment"]
     assert told["JAEGER_ENDPOINT"] == f"jaeger:{port(with_defaults('jaeger.yaml'))}"
     assert told["TEMPO_ENDPOINT"] == f"tempo:{port(tempo['distributor'])}"
-    (source,) = with_defaults("compose/grafana.yaml")["datasources"]
-    assert source["url"] == f"http://tempo:{tempo['server']['http_listen_port']}"
+    traces, metrics = with_defaults("compose/grafana.yaml")["datasources"]
+    assert traces["url"] == f"http://tempo:{tempo['server']['http_listen_port']}"
+    assert metrics["url"] == f"http://prometheus:{COMPOSE['prometheus']['ports'][0].split(':')[2]}"
+    assert metrics["jsonData"]["exemplarTraceIdDestinations"][0]["datasourceUid"] == traces["uid"]
+    (scrape,) = with_defaults("compose/prometheus.yaml")["scrape_configs"]
+    served = with_defaults("collector-jaeger.yaml")["exporters"]["prometheus"]["endpoint"]
+    assert scrape["static_configs"] == [{"targets": [f"collector:{served.split(':')[1]}"]}]
+
+
+def test_the_containers_look_for_the_dashboard_and_the_alerts_where_they_are_mounted():
+    def mounted(service, file):
+        (inside,) = [v.split(":")[1] for v in COMPOSE[service]["volumes"] if v.startswith(file)]
+        return Path(inside)
+
+    (provider,) = with_defaults("compose/grafana-dashboards.yaml")["providers"]
+    assert mounted("grafana", "./dashboard.json").parent == Path(provider["options"]["path"])
+    config = mounted("prometheus", "./compose/prometheus.yaml")
+    assert f"--config.file={config}" in COMPOSE["prometheus"]["command"]
+    (rules,) = with_defaults("compose/prometheus.yaml")["rule_files"]
+    assert mounted("prometheus", "./alerts.yaml") == config.parent / rules
 
 
 def test_the_collectors_image_is_the_release_that_is_tested():

@@ -67,6 +67,18 @@ def test_a_slow_trace_is_kept_whole_and_a_fast_one_only_counted(
     assert found == {kind: 2 * n for kind, n in types.items()}
 
 
+def test_a_run_with_a_verdict_is_kept_however_short(gateway, backend, configure):
+    telemetry = configure(**gateway.settings())
+    for compiles in (False, False, True):
+        with telemetry.run("m") as run:
+            if compiles:
+                time.sleep(0.01)
+                run.note_compilation(10**9)
+        assert telemetry.flush(60)
+    (kept,) = eventually(lambda: backend.spans, "the slow trace")  # Traces are judged in order.
+    assert kept.attributes["infer.slow.cause"] == "compile"
+
+
 def test_microseconds_fall_in_their_own_buckets_and_names_make_no_series(gateway, configure):
     for process in range(2):
         telemetry = configure(service_name="embedder", **gateway.settings())
