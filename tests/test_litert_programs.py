@@ -140,7 +140,7 @@ show(interpreter)
 def test_the_example_in_the_docs_runs(hook):
     Path("mobilenet.tflite").write_bytes(models.mobilenet(224, 0.25))
     page = (ROOT / "docs" / "litert.md").read_text()
-    result = python("\n".join(re.findall(r"^```py\n(.*?)^```", page, re.M | re.S)))
+    result = python("\n".join(re.findall(r"^```python\n(.*?)^```", page, re.M | re.S)))
     assert warnings_in(result) == []
     assert "xnnpack to scores" in Path("trace.json").read_text()
 

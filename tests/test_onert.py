@@ -426,7 +426,9 @@ def test_the_trials_model_is_the_one_that_we_build(models, tmp_path):
 @pytest.mark.once
 def test_the_example_in_the_docs_runs(hook, models, tmp_path):
     models.write(tmp_path / "model.tflite", models.dense())
-    (example,) = re.findall(r"^```py\n(.*?)^```", (ROOT / "docs/onert.md").read_text(), re.M | re.S)
+    (example,) = re.findall(
+        r"^```python\n(.*?)^```", (ROOT / "docs/onert.md").read_text(), re.M | re.S
+    )
     assert python(example).stderr == ""
     assert DENSE[0] in Path("trace.json").read_text()
 

@@ -547,7 +547,7 @@ def test_a_task_that_outlives_a_call_traces_what_it_calls(model, x):
 
 def test_the_manuals_examples_run(tmp_path):
     page = (ROOT / "docs" / "pytorch.md").read_text()
-    examples = re.findall(r"^```py\n(.*?)^```", page, re.M | re.S)
+    examples = re.findall(r"^```python\n(.*?)^```", page, re.M | re.S)
     python("\n".join(examples), cwd=tmp_path)
     trace = (tmp_path / "trace.json").read_text()
     assert all(name in trace for name in ("infer mlp", "ReLU", "subgraph 0"))

@@ -41,8 +41,9 @@ def moment(unix_ns: int) -> str:
 
 def _sentence(run: RunInfo) -> str:
     typical = f"It typically takes {duration(run.typical_ns)}." if run.typical_ns else ""
-    return (run.explanation or f"The verdict has no sentence. {typical}".strip()) + (
-        " (otel-infer's own work slowed it.)" * run.own_work
+    said = run.explanation or f"The verdict has no sentence. {typical}".strip()
+    return said + " (otel-infer's own work slowed it.)" * (
+        run.own_work and "otel-infer" not in said
     )
 
 
