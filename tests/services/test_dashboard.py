@@ -140,8 +140,10 @@ def assert_summarises(shown, prefix, values, edges):
     assert shown.keys() == {f"{prefix} {figure}" for figure in ("p50", "p99", "mean")}
     assert shown[f"{prefix} mean"] == pytest.approx(mean(values), rel=0.005)
     for percent in (50, 99):
-        true = sorted(values)[math.ceil(len(values) * percent / 100) - 1]
-        assert bisect_left(edges, shown[f"{prefix} p{percent}"]) == bisect_left(edges, true)
+        rank = len(values) * percent / 100  # If it is whole, rounding can tip it either way.
+        low, high = (sorted(values)[math.ceil(rank + slack) - 1] for slack in (-0.02, 0.02))
+        bucket = bisect_left(edges, shown[f"{prefix} p{percent}"])
+        assert bisect_left(edges, low) <= bucket <= bisect_left(edges, high)
 
 
 @pytest.fixture(scope="module")
