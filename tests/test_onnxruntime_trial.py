@@ -11,7 +11,7 @@ import otel_infer as oi
 from otel_infer import testing
 from otel_infer._runtimes.onnxruntime import access, private_api
 from support.models import reshape_model
-from support.processes import ROOT, cli, python, run
+from support.processes import cli, python, run
 from support.sessions import feeds, open_session, plainly
 
 PROGRAM = """
@@ -67,7 +67,7 @@ def edit(file, old, new):
         ("step.cc", "= !*go_on;", "= *go_on;", "do not see the same nodes"),
         ("step.cc", "(original.load());", "(size_t{8});", "crashed a trial process"),
         (
-            "step.cc",
+            "../../../include/otel_infer.h",
             "!= OTEL_INFER_API_VERSION",
             "!= OTEL_INFER_API_VERSION + 1",
             "different versions",
@@ -78,7 +78,7 @@ def edit(file, old, new):
 def test_a_hook_built_for_another_layout(package, path, file, old, new, why):
     edit(package / HOOK / "native" / file, old, new)
     (built,) = (package / HOOK).glob(f"_step_hook{sysconfig.get_config_var('EXT_SUFFIX')}")
-    includes = [f"-I{sysconfig.get_path('include')}", f"-I{ROOT}/src/otel_infer/_core/native"]
+    includes = [f"-I{sysconfig.get_path('include')}", f"-I{package}/src/otel_infer/include"]
     sources = (package / HOOK / "native").glob("*.cc")
     run(
         "c++",

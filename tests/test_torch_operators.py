@@ -242,6 +242,6 @@ def test_a_hook_built_for_another_layout(tmp_path, old, new, why):
     assert old in text
     source.write_text(text.replace(old, new))
     built = folder / f"_operator_hook{sysconfig.get_config_var('EXT_SUFFIX')}"
-    includes = [f"-I{sysconfig.get_path('include')}", f"-I{package}/_core/native"]
+    includes = [f"-I{sysconfig.get_path('include')}", f"-I{oi.get_include()}"]
     run("c++", "-std=c++17", "-shared", "-fPIC", *includes, source, "-o", built)
     assert_only_modules_are_left(why, PYTHONPATH=str(tmp_path))
