@@ -17,7 +17,7 @@ import pytest
 from support.models import need_onnx
 from support.needs import need
 from support.processes import ROOT, run
-from support.served import JOBS, PROGRAMS, write_model
+from support.served import JOBS, PROGRAMS, instrumented, write_model
 
 pytestmark = [pytest.mark.timeout(900), pytest.mark.once]
 
@@ -117,7 +117,7 @@ def test_every_hook_works_from_the_wheel_with_no_compiler(wheel, http, tmp_path)
     present = set(filter(importlib.util.find_spec, PROGRAMS))
     for runtime in sorted(present):
         write_model(runtime, tmp_path)
-        program += f"{PROGRAMS[runtime]}telemetry.instrument(model); infer()\n"
+        program += f"{instrumented(runtime)}infer()\n"
     # In the same process, so that each hook is proven only once.
     program += "telemetry.shutdown(); from otel_infer._cli.main import main; main()"
     env |= {"OTEL_INFER_OTLP_ENDPOINT": http.endpoint, "OTEL_INFER_OPERATORS": "true"}

@@ -6,7 +6,7 @@ import pytest
 
 from support.needs import need_module
 from support.processes import cli, python
-from support.served import PROGRAMS, write_model
+from support.served import PROGRAMS, instrumented, write_model
 
 pytestmark = pytest.mark.once
 
@@ -37,7 +37,7 @@ def test_tracing_imports_no_library_of_the_commands(runtime, way, http, tmp_path
     if way == "configure":
         program = (
             f"{LIST_AT_EXIT}import otel_infer\ntelemetry = otel_infer.configure()\n"
-            f"{PROGRAMS[runtime]}model = telemetry.instrument(model)\n{SERVE}telemetry.shutdown()"
+            f"{instrumented(runtime)}{SERVE}telemetry.shutdown()"
         )
         result = python(program, env=env, cwd=tmp_path)
     else:

@@ -41,6 +41,12 @@ JOBS = {
 }
 
 
+def instrumented(runtime):
+    """The program as it is written for a `telemetry` of its own."""
+    program = PROGRAMS[runtime].replace("ai_edge_litert.interpreter", "otel_infer.litert")
+    return f"{program}telemetry.instrument(model)\n"
+
+
 def write_model(runtime, folder):
     if runtime in ("onnxruntime", "openvino"):
         reshape_model(folder / "tiny.onnx")
