@@ -48,6 +48,12 @@ def test_sound_names_beside_a_broken_one_keep_their_escapes(tmp_path):
     assert Read(write(tmp_path, text)).jobs == [['a "b" \\', 'c "d"']]
 
 
+def test_a_frames_windows_path_that_happens_to_be_valid_json_is_read_as_written(tmp_path):
+    path = r"torch\nn\functional.py(9): relu"
+    text = trace([path, "aten::relu"]).replace("cpu_op", "python_function", 1)
+    assert Read(write(tmp_path, text), "whole-file").jobs == [[path, "aten::relu"]]
+
+
 def test_a_sound_file_with_its_keys_in_another_order_is_left_alone(tmp_path):
     first = {"cat": "cpu_op", "name": "a", "ph": "X", "ts": 1, "dur": 1, "tid": "t", "pid": 1}
     last = {"ph": "X", "ts": 3, "dur": 1, "cat": "cpu_op", "name": "b"}

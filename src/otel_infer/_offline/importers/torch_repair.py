@@ -16,6 +16,14 @@ _FAULTS: Final = (
     # Windows paths.
     re.compile(rb'("(?:traceName|Call stack)": ")([^"\n]*+)(?<!\\)(?=")'),
 )
+_AS_WRITTEN: Final = str.maketrans(
+    {"\b": r"\b", "\f": r"\f", "\n": r"\n", "\r": r"\r", "\t": r"\t"}
+)
+
+
+def frame_name(decoded: str) -> str:
+    r"""A Windows path such as `torch\nn\functional.py` happens to be valid JSON, of other text."""
+    return decoded.translate(_AS_WRITTEN)
 
 
 def _is_sound(text: bytes) -> bool:

@@ -10,6 +10,7 @@ from otel_infer._offline.importers.asked import Asked
 from otel_infer._offline.importers.chrome import Slice, word
 from otel_infer._offline.importers.frames import without_crossing
 from otel_infer._offline.importers.torch_memory import Allocation
+from otel_infer._offline.importers.torch_repair import frame_name
 from otel_infer._offline.importers.torch_runs import Kinds
 from otel_infer._offline.importers.tree import Jobs, Node, Tree, made_up_run, nest_by_time
 
@@ -82,6 +83,7 @@ def _timeline(
             by_correlation[correlation] = node
         elif category == "python_function":
             kinds.frames.add(node)
+            node.name = frame_name(node.name)
         elif category in _ON_HOST:
             by_external_id[external] = node
             if category in _OPERATORS:
