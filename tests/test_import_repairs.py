@@ -50,7 +50,8 @@ def test_sound_names_beside_a_broken_one_keep_their_escapes(tmp_path):
 
 def test_a_frames_windows_path_that_happens_to_be_valid_json_is_read_as_written(tmp_path):
     path = r"torch\nn\functional.py(9): relu"
-    text = trace([path, "aten::relu"]).replace("cpu_op", "python_function", 1)
+    events = [event("PATH", 0, 9, "python_function"), event("aten::relu", 2, 5, "cpu_op")]
+    text = json.dumps({"traceEvents": events}).replace("PATH", path)
     assert Read(write(tmp_path, text), "whole-file").jobs == [[path, "aten::relu"]]
 
 
