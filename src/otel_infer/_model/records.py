@@ -117,7 +117,7 @@ class Record(NamedTuple):
 
     @property
     def size_in_memory(self) -> int:
-        size = _RECORD_BYTES + (0 if self.run.shared else _size_of(self.run))
+        size = _RECORD_BYTES + (_ANNOTATIONS_BYTES if self.run.shared else _size_of(self.run))
         if self.detailed:
             size += _ENTRY_BYTES * len(self.jobs) + _SLICE_BYTES * len(self.events)
             size += sum(map(_size_of, self.annotations.values()))
