@@ -28,6 +28,11 @@ CONFIGURE = "import otel_infer; otel_infer.configure()\n"
 WITH_JOBS = "infer ranker\n  dense\n  softmax\n" * 2
 
 
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
 @pytest.fixture
 def collector(native):
     models.need_collector()
