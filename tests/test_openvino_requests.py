@@ -138,8 +138,107 @@ def test_threads_that_fight_over_one_request_get_no_nodes_of_another(captured):
     failed = {run.context.trace_id for run in runs_of(spans) if not run.status.is_ok}
     assert successes
     assert not failed & {job.context.trace_id for job in jobs_of(spans)}
+    assert len(runs_of(spans)) == 400
     wanted, found = wanted_and_found(captured)
     assert found == wanted
+
+
+class Meanwhile:
+    """An input that acts as another thread would: after a call's claim, and before its start."""
+
+    def __init__(self, act):
+        self.acts = [act]
+
+    def __array__(self, *given, **keywords):
+        while self.acts:
+            self.acts.pop()()
+        return ones()
+
+
+def test_an_input_is_converted_no_more_often_than_without_us(captured):
+    model, conversions = compiled(looping()), []
+
+    class Lazy:
+        def __array__(self, *given, **keywords):
+            conversions.append(1)
+            return ones()
+
+    model({**turns(1), "x": Lazy()})
+    untraced = len(conversions)
+    captured.telemetry.instrument(model)({**turns(1), "x": Lazy()})
+    assert len(conversions) == 2 * untraced
+
+
+@pytest.mark.parametrize("wait", [lambda one: one.wait(), lambda one: one.wait_for(0)])
+def test_a_wait_ends_no_call_that_has_yet_to_start(captured, wait):
+    request = captured.telemetry.instrument(compiled(looping())).create_infer_request()
+    request.infer(turns(1))
+    request.start_async()
+    request.wait()
+    captured.clear()
+    request.start_async({**turns(1), "x": Meanwhile(lambda: wait(request))})
+    request.wait()
+    assert captured.tree(MISSING) == ONE_TURN
+
+
+@pytest.mark.parametrize("has_callback", [False, True])
+def test_a_call_that_is_overtaken_stays_open_and_neither_gets_nodes(captured, has_callback):
+    request = captured.telemetry.instrument(compiled(looping())).create_infer_request()
+    if has_callback:
+        request.set_callback(lambda userdata: None, None)
+    request.start_async(turns(1))
+    request.wait()
+    captured.clear()
+    ended = []
+
+    def overtake():
+        request.start_async(turns(2))
+        request.wait()
+        ended.extend(runs_of(captured.spans))
+
+    request.start_async({**turns(1), "x": Meanwhile(overtake)})
+    request.wait()
+    assert (len(ended), jobs_of(captured.spans)) == (1, [])
+    reasons = [run.attributes[MISSING] for run in runs_of(captured.spans)]
+    assert reasons == ["its request was used by two calls at once"] * 2
+
+
+def test_a_late_callback_does_not_end_the_next_call(ov, captured, monkeypatch):
+    from otel_infer._runtimes.openvino import pending
+
+    request = captured.telemetry.instrument(compiled(looping())).create_infer_request()
+    arrived, may_go, end_at_callback = threading.Event(), threading.Event(), pending.end_at_callback
+
+    def late(slot):
+        arrived.set()
+        may_go.wait(60)
+        end_at_callback(slot)
+
+    monkeypatch.setattr(pending, "end_at_callback", late)
+    request.set_callback(lambda userdata: None, None)
+    request.start_async(turns(1))
+    arrived.wait(60)
+    let_go = Meanwhile(lambda: (may_go.set(), ov.InferRequest.wait(request)))
+    request.start_async({**turns(1), "x": let_go})
+    request.wait()
+    assert captured.tree(MISSING) == "\n".join([ONE_TURN] * 2)
+
+
+@pytest.mark.parametrize("method", ["infer", "start_async"])
+def test_a_refused_call_gets_no_nodes_of_the_inference_that_was_in_its_way(ov, captured, method):
+    request = captured.telemetry.instrument(compiled(looping())).create_infer_request()
+
+    def be_in_the_way():
+        ov.InferRequest.start_async(request, turns(LONG * 30))
+        try:
+            ov.InferRequest.start_async(request)
+        finally:
+            ov.InferRequest.wait(request)
+
+    with pytest.raises(RuntimeError, match="busy"):
+        getattr(request, method)({**turns(1), "x": Meanwhile(be_in_the_way)})
+    assert jobs_of(captured.spans) == []
+    assert "two calls at once" in captured.span("infer m").attributes[MISSING]
 
 
 def test_a_start_that_is_refused_as_busy_takes_nothing_from_the_run_under_way(captured):
@@ -165,19 +264,16 @@ def test_an_inference_behind_our_back_is_not_taken_for_ours(ov, captured):
 def test_threads_that_start_a_queue_at_once_get_no_nodes(ov, captured):
     queue = ov.AsyncInferQueue(captured.telemetry.instrument(compiled(looping())), 2)
 
-    class Interrupting:
-        def __array__(self, *given, **keywords):
-            if not vars(self).setdefault("starts", []):
-                self.starts.append(thread := threading.Thread(target=queue.start_async))
-                thread.start()
-                thread.join()
-                ov.AsyncInferQueue.wait_all(queue)  # or OpenVINO may refuse the first as busy
-            return ones()
+    def interrupt():
+        thread = threading.Thread(target=queue.start_async)
+        thread.start()
+        thread.join()
+        ov.AsyncInferQueue.wait_all(queue)  # or OpenVINO may refuse the first as busy
 
     for index in range(2):
         queue[index].infer(turns(1))
     captured.clear()
-    queue.start_async({**turns(1), "x": Interrupting()})
+    queue.start_async({**turns(1), "x": Meanwhile(interrupt)})
     queue.wait_all()
     assert [MISSING in run.attributes for run in runs_of(captured.spans)] == [True, True]
 

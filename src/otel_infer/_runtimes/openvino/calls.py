@@ -11,6 +11,8 @@ from otel_infer._util.log import warn
 
 _NO_HANDLE: Final = "its request has no CPU request of its own, so no node can be tied to it"
 _NOT_SEEN: Final = "its request's own CPU request did not run it, so no node can be tied to it"
+_NOT_BEGUN: Final = "it failed before any of its nodes was seen"
+_BUSY: Final = "Infer Request is busy"  # OpenVINO's words
 _CONTESTED: Final = "its request was used by two calls at once"
 _NO_ROOM: Final = "too many runs were being recorded at once"
 
@@ -44,7 +46,9 @@ class Call:
     """First `aim` it. Then enter or begin `native`, and `claim`. Before that ends, `release`."""
 
     is_contested = False  # whether it may have run on another request than the one it claimed
+    is_started = False  # whether OpenVINO has accepted it
     _claim: Any = None
+    _ended_ns = 0  # when its inference ended, if that is known
 
     def aim(self, tracer: Tracer, handle: int, request: Any, inputs: Any) -> None:
         self._collector, self._handle = tracer.collector, handle
@@ -70,22 +74,24 @@ class Call:
         inferences, ended_ns = self._collector.outcome(claim)
         return bool(ended_ns) if inferences == 1 else None
 
-    def release(self, failed: bool) -> int:
-        """Returns when its inference ended, or 0 if that is not known."""
-        claim, self._claim = self._claim, None
-        if claim is None:
-            return 0
+    def release(self, error: BaseException | None) -> None:
+        """The claim goes last, so that another thread that ends the call cannot skip the check."""
+        if (claim := self._claim) is None:
+            return
         inferences, ended_ns = self._collector.outcome(claim)
-        inferences += 2 * self.is_contested
-        if inferences == 1 and ended_ns:
-            return int(ended_ns)
-        if inferences or not failed:
-            self.native.discard_jobs(_CONTESTED if inferences else _NOT_SEEN)
-        return 0
+        is_shared = self.is_contested or (isinstance(error, RuntimeError) and _BUSY in str(error))
+        if inferences == 1 and ended_ns and not is_shared:
+            self._ended_ns = ended_ns
+        elif inferences or is_shared:
+            self.native.discard_jobs(_CONTESTED)
+        else:  # Another call's inference could still write to the buffer.
+            self.native.discard_jobs(_NOT_SEEN if error is None else _NOT_BEGUN)
+        self._claim = None
 
     def end(self, error: BaseException | None = None) -> None:
         """For a call that does not block. Only the first time counts."""
         try:
-            self.native.end(error, self.release(error is not None))
+            self.release(error)
+            self.native.end(error, self._ended_ns)
         except Exception:
             warn("a run of %r could not be ended", self.native.run.model, traceback=True)

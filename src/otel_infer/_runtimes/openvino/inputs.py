@@ -47,7 +47,7 @@ class Inputs:
         found: dict[str, Any] = {}
         for key, value in self._pairs(given):
             name = self._by_key[key] if isinstance(key, (str, int)) else input_name(key)
-            found[name] = value.shape if hasattr(value, "shape") else _shape_of_plain(value)
+            found[name] = _shape_of(value)
         return checked_shapes(
             {
                 name: found[name] if name in found else request.get_input_tensor(index).shape
@@ -67,10 +67,11 @@ class Inputs:
         return ((0, given),) if is_one and not hasattr(given[0], "shape") else enumerate(given)
 
 
-def _shape_of_plain(value: Any) -> tuple[int, ...]:
+def _shape_of(value: Any) -> tuple[int, ...]:
+    """It converts nothing, since a conversion may be costly or work only once."""
     if not isinstance(value, (list, tuple)):
-        return () if isinstance(value, (int, float, str, bytes)) else value.__array__().shape
-    return (len(value), *_shape_of_plain(value[0])) if value else (0,)
+        return () if isinstance(value, (int, float, str, bytes)) else tuple(value.shape)
+    return (len(value), *_shape_of(value[0])) if value else (0,)
 
 
 def input_name(port: Any) -> str:

@@ -47,7 +47,8 @@ class Slot:
     """Of one native request, and shared by all the objects that stand for it."""
 
     handle: int = 0  # It is 0 unless the request has one CPU request of its own.
-    pending: Any = None  # the asynchronous `Call` that has yet to be ended
+    pending: set[Any] = field(default_factory=set)  # each asynchronous `Call` yet to be ended
+    owes_callback: bool = False  # whether a call was ended before its callback came
 
 
 on_model: list[Callable[[Any], None]] = []  # Each is given every model that is compiled.

@@ -12,6 +12,7 @@ from typing import Any, Final, NamedTuple
 import openvino
 
 from otel_infer._adapters import Options, subclassing
+from otel_infer._runtimes.openvino import pending
 from otel_infer._runtimes.openvino.calls import Call, Tracer
 from otel_infer._runtimes.openvino.origins import Slot, origin_of, slots_of
 from otel_infer._util.interrupts import pass_on_interruption
@@ -32,41 +33,6 @@ class _State:
         self.takes_tickets = False
 
 
-def _end(slot: Slot, call: Call | None, error: BaseException | None = None) -> None:
-    if call is not None:
-        if slot.pending is call:
-            slot.pending = None
-        call.end(error)
-
-
-def _end_if_over(slot: Slot, request: Any) -> None:
-    if (call := slot.pending) is None:
-        return
-    try:
-        # Within a callback, only the collector knows that the inference is over.
-        if _Request.wait_for(request, 0) or call.has_ended:
-            _end(slot, call)
-    except Exception as error:
-        pass_on_interruption()
-        _end(slot, call, error)
-
-
-def _start(slot: Slot, call: Call, start: _Method, /, *given: Any, **keywords: Any) -> Any:
-    earlier = slot.pending
-    try:
-        call.native.begin()
-        call.claim()
-        slot.pending = slot.pending or call
-        result = start(*given, **keywords)
-    except BaseException as error:
-        _end(slot, call, error)
-        raise
-    if earlier is not None:  # It is over, or OpenVINO would have refused this one as busy.
-        slot.pending = call
-        earlier.end()
-    return result
-
-
 class _Ticket(NamedTuple):
     """Goes in place of a queue's userdata, since its callback is not told which request it is."""
 
@@ -80,39 +46,35 @@ class _TracedRequest:
 
     def infer(self: Any, inputs: Any = None, *given: Any, **keywords: Any) -> Any:
         (slot,) = self._otel_infer_slots
-        if slot.pending is not None:
-            _end_if_over(slot, self)
+        pending.end_if_over(slot, self)
         if (tracer := self._otel_infer_state.tracer) is None:
             return _Request.infer(self, inputs, *given, **keywords)
         call = Call()
         call.aim(tracer, slot.handle, self, inputs)
         with call.native:
-            failed = True
             try:
                 call.claim()
                 result = _Request.infer(self, inputs, *given, **keywords)
-                failed = False
-            finally:
-                call.release(failed)
+                call.release(None)
+            except BaseException as error:
+                call.release(error)
+                raise
         return result
 
     def start_async(self: Any, inputs: Any = None, *given: Any, **keywords: Any) -> Any:
         (slot,) = self._otel_infer_slots
-        if slot.pending is not None:
-            _end_if_over(slot, self)
+        pending.end_if_over(slot, self)
         if (tracer := self._otel_infer_state.tracer) is None:
             return _Request.start_async(self, inputs, *given, **keywords)
         call = Call()
         call.aim(tracer, slot.handle, self, inputs)
-        return _start(slot, call, _Request.start_async, self, inputs, *given, **keywords)
+        return pending.start(slot, call, _Request.start_async, self, inputs, *given, **keywords)
 
     def set_callback(self: Any, callback: Any, userdata: Any) -> Any:
         (slot,) = self._otel_infer_slots
 
         def end_and_call(userdata: Any) -> Any:
-            # Another thread may have started the request again already.
-            if (call := slot.pending) is not None and call.has_ended is not False:
-                _end(slot, call)
+            pending.end_at_callback(slot)
             return callback(userdata)
 
         ours = end_and_call if callable(callback) else callback
@@ -123,15 +85,15 @@ def _ending_a_run(wait: _Method) -> _Method:
     @functools.wraps(wait)
     def wait_and_end(self: Any, *given: Any, **keywords: Any) -> Any:
         (slot,) = self._otel_infer_slots
-        call = slot.pending  # A callback may start the next one meanwhile.
+        calls = pending.started(slot)  # A callback may start the next one meanwhile.
         try:
             result = wait(self, *given, **keywords)
         except RuntimeError as error:
             pass_on_interruption()
-            _end(slot, call, error)
+            pending.end(slot, calls, error)
             raise
         if result is not False:
-            _end(slot, call)
+            pending.end(slot, calls)
         return result
 
     return wait_and_end
@@ -159,10 +121,10 @@ class _TracedQueue:
                 _settle(self)  # The error may be that of an earlier run.
                 raise
             slot, request = self._otel_infer_slots[index], _native_request(self, index)
-            _end_if_over(slot, request)
+            pending.end_if_over(slot, request)
             call.aim(tracer, slot.handle, request, inputs)
             userdata = _Ticket(slot, call, userdata) if state.takes_tickets else userdata
-            return _start(slot, call, start, self, inputs, userdata, *given, **keywords)
+            return pending.start(slot, call, start, self, inputs, userdata, *given, **keywords)
         finally:
             state.starting.discard(call)
 
@@ -170,7 +132,7 @@ class _TracedQueue:
         def end_and_call(request: Any, userdata: Any) -> Any:
             if type(userdata) is _Ticket:
                 slot, call, userdata = userdata
-                _end(slot, call)
+                pending.end(slot, [call])
             return callback(request, userdata)
 
         result = _Queue.set_callback(self, end_and_call if callable(callback) else callback)
@@ -206,8 +168,8 @@ def _as_member(queue: Any, index: int, request: Any) -> Any:
 
 def _settle(queue: Any) -> None:
     for index, slot in enumerate(queue._otel_infer_slots):
-        if slot.pending is not None:
-            _end_if_over(slot, _native_request(queue, index))
+        if slot.pending:
+            pending.end_if_over(slot, _native_request(queue, index))
 
 
 def _members(base: Any, traced: type) -> dict[str, Any]:
