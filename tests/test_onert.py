@@ -269,6 +269,41 @@ def test_a_run_that_is_waited_for_behind_our_back_is_sent_at_the_next(hook, make
     assert names(captured) == ["infer dense", *DENSE] * 2
 
 
+@pytest.mark.parametrize("method", ["run", "run_async"])
+def test_a_refused_call_takes_nothing_from_the_run_under_way(
+    hook, make, captured, monkeypatch, method
+):
+    session = make()
+    session.infer(rows())
+    captured.telemetry.instrument(session).run_async()
+    with monkeypatch.context() as under_way:
+        under_way.setattr(hook, "ended_ns", lambda graphs: 0)
+        with pytest.raises(Exception, match="INVALID_STATE"):
+            getattr(session, method)()
+    ended = list(captured.spans)
+    captured.clear()
+    session.wait()  # before any assertion, since onert aborts if nobody waits
+    (refused,) = ended
+    assert "under way" in refused.attributes["infer.jobs.missing"]
+    assert names(captured) == ["infer dense", *DENSE]
+
+
+@pytest.mark.parametrize("method", ["run", "run_async"])
+def test_a_run_whose_end_was_not_seen_is_sent_once_the_next_is_accepted(
+    hook, make, captured, monkeypatch, method
+):
+    session = make()
+    session.infer(rows())
+    captured.telemetry.instrument(session).run_async()
+    session.session.wait()
+    monkeypatch.setattr(hook, "ended_ns", lambda graphs: 0)
+    getattr(session, method)()
+    if method == "run_async":
+        session.wait()
+    session.run()
+    assert Counter(names(captured)) == {"infer dense": 3, **dict.fromkeys(DENSE, 2)}
+
+
 def test_zero_code_mode_names_a_second_model_by_its_id_on_the_hub(
     hook, onert, models, captured, tmp_path
 ):

@@ -19,6 +19,7 @@ from otel_infer._util.text import encodable
 
 _RUNTIME: Final = "onert"
 _NOT_ONERTS: Final = "its native session has been replaced by another kind of object"
+_UNDER_WAY: Final = "another run of its session was under way"
 _Session: Final = onert.infer.session
 # On a session, so that it outlasts the instrumenting: the run that `wait` is to end.
 _AWAITED: Final = "_otel_infer_awaited"
@@ -42,7 +43,7 @@ class _Tracing:
             call, jobs, binding = self._new_call(given, keywords, shapes_of)
             with call:
                 if jobs is None:
-                    return method(*given, **keywords)
+                    return _without_hook(method, given, keywords)
                 return self._hook.call(jobs.graphs, binding, call.buffer, method, given, keywords)
 
         return traced
@@ -54,7 +55,7 @@ class _Tracing:
             try:
                 call.begin()
                 if jobs is None:
-                    result = method(*given, **keywords)
+                    result = _without_hook(method, given, keywords)
                 else:
                     hook = self._hook
                     result = hook.call(jobs.graphs, binding, call.buffer, method, given, keywords)
@@ -70,11 +71,13 @@ class _Tracing:
         self, given: tuple[Any, ...], keywords: dict[str, Any], shapes_of: _Method
     ) -> tuple[NativeCall, SessionJobs | None, Any]:
         own, jobs = vars(given[0]), self._jobs
-        if _AWAITED in own:  # The program has waited for it on the native session.
+        if _AWAITED in own and not _is_under_way(own):  # The program may use the native `wait`.
             _end(own.pop(_AWAITED, None))
         if self._hook is None or type(binding := own.get("session")) is not nnfw_session:
             jobs = binding = None
             call = self._model.native_call(why_no_jobs=self._problem or _NOT_ONERTS)
+        elif _AWAITED in own:  # onert will refuse this call, and the hook must keep to that run.
+            jobs, call = None, self._model.native_call(why_no_jobs=_UNDER_WAY)
         else:
             if jobs is None or jobs.binding() is not binding:
                 jobs = self._jobs = SessionJobs(self._hook, binding)
@@ -93,6 +96,18 @@ def _given_shapes(_: Any, inputs_array: Any, **__: Any) -> NamedShapes:
 def _bound_shapes(session: Any) -> NamedShapes:
     infos = _Session.get_inputs_tensorinfo(session)
     return checked_shapes([info.dims[: info.rank] for info in infos])
+
+
+def _is_under_way(own: dict[str, Any]) -> bool:
+    """Whether the hook has yet to see the end of the run that a session awaits."""
+    _, jobs = own.get(_AWAITED, (None, None))
+    return jobs is not None and jobs.binding() is own.get("session") and not jobs.ended_ns()
+
+
+def _without_hook(method: _Method, given: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    result = method(*given, **keywords)
+    _end(vars(given[0]).pop(_AWAITED, None))  # It is over, or onert would have refused this call.
+    return result
 
 
 def _end(awaited: tuple[NativeCall, SessionJobs | None] | None) -> None:
