@@ -5,6 +5,7 @@ import gc
 import json
 import pickle
 import sys
+import threading
 import weakref
 from collections import Counter
 
@@ -257,6 +258,32 @@ def test_each_signature_is_a_model_and_follows_its_interpreter(np, traced, captu
     captured.clear()
     assert runners[0](**given)["y"].shape == (2, 4)
     assert not captured.spans
+
+
+def test_a_runners_call_outlasts_its_instrumenting(np, traced, captured):
+    interpreter = traced(models.lookup())
+    call = interpreter.get_signature_runner().__call__
+    captured.telemetry.uninstrument(interpreter)
+    assert call(x=np.ones((1, 4), np.float32), rows=np.zeros(2, np.int32))["y"].shape == (2, 4)
+
+
+def test_threads_that_share_a_runner_each_get_their_own_nodes(np, traced, captured):
+    runner = traced(models.lookup()).get_signature_runner()
+    given = {"x": np.ones((1, 4), np.float32), "rows": np.zeros(2, np.int32)}
+    other = threading.Thread(target=runner, kwargs=given)
+
+    class Overtaken(dict):
+        """LiteRT's runner counts its inputs as its call begins."""
+
+        def __len__(self):
+            if other.ident is None:
+                other.start()
+                other.join()
+            return super().__len__()
+
+    runner._inputs = Overtaken(runner._inputs)
+    runner(**given)
+    assert captured.tree() == "\n".join([LOOKUP_TREE] * 2)
 
 
 def test_another_interpreter_within_a_run_keeps_its_nodes_to_itself(hook, captured, builtin):

@@ -3,6 +3,7 @@
 import functools
 import weakref
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, Final
 
 from ai_edge_litert.interpreter import Interpreter, SignatureRunner
@@ -23,6 +24,9 @@ _NO_DELEGATE: Final = (
 )
 _MISSED_NODES: Final = "one of the interpreter's delegates or custom operators cannot be timed"
 
+# That of the runner's call under way. Threads may share a runner, so it is not kept there.
+_buffer: Final[ContextVar[int]] = ContextVar("otel_infer.litert", default=0)
+
 
 class _NoProbe:
     def record(self, _: int, function: Any, /, *given: Any, **keywords: Any) -> Any:
@@ -35,8 +39,6 @@ class _NoProbe:
 class _RecordingWrapper:
     """Stands between a runner and LiteRT, since a runner's call may add nodes before it invokes."""
 
-    buffer = 0
-
     def __init__(self, wrapped: Any, probe: Any) -> None:
         self.wrapped, self._probe = wrapped, probe
 
@@ -47,7 +49,7 @@ class _RecordingWrapper:
         return found
 
     def Invoke(self, *given: Any) -> Any:  # noqa: N802
-        return self._probe.record(self.buffer, self.wrapped.Invoke, *given)
+        return self._probe.record(_buffer.get(), self.wrapped.Invoke, *given)
 
 
 class _Tracing:
@@ -134,17 +136,17 @@ class _Tracing:
 
         @functools.wraps(SignatureRunner.__call__)
         def call_runner(self: Any, /, *given: Any, **inputs: Any) -> Any:
-            wrapper, call = self._interpreter_wrapper, new_call()
+            call, before = new_call(), _buffer.get()
             try:
                 call.run.shapes = tuple([(key, (*inputs[key].shape,)) for key in sorted(inputs)])
             except Exception:
                 pass_on_interruption()  # Otherwise the inputs are wrong, and LiteRT will say so.
             with call:
-                wrapper.buffer = call.buffer
                 try:
+                    _buffer.set(call.buffer)
                     return SignatureRunner.__call__(self, *given, **inputs)
                 finally:
-                    wrapper.buffer = 0
+                    _buffer.set(before)
                     if probe.missed_nodes():
                         call.discard_jobs(_MISSED_NODES)
 
