@@ -142,6 +142,30 @@ def test_a_streamers_thread_stays_in_the_requests_trace(captured, gpt2):
     assert not any("dog" in str(dict(span.attributes)) for span in captured.spans)
 
 
+def test_a_streamer_is_known_by_its_identity_alone(captured, tiny):
+    class Keyed(transformers.TextStreamer):
+        def __init__(self, key):
+            super().__init__(None)
+            self.key = key
+
+        def __hash__(self):
+            return hash(self.key)
+
+        def __eq__(self, other):
+            return self.key == other.key
+
+        put = end = lambda *given: None
+
+    model, streamers = captured.telemetry.instrument(tiny, name="m"), {}
+    for name in ("first", "second"):
+        with captured.tracer.start_as_current_span(name):
+            streamers[name] = Keyed("the same")
+    for streamer in streamers.values():
+        generate(model, streamer=streamer)
+    parents = [span.parent.span_id for span in captured.spans if span.name == "generate m"]
+    assert parents == [captured.span(name).context.span_id for name in streamers]
+
+
 def test_a_streamer_that_cannot_be_hashed(captured, tiny):
     streamer = types.SimpleNamespace(put=lambda tokens: None, end=lambda: None)
     generate(captured.telemetry.instrument(tiny, name="m"), streamer=streamer)

@@ -2,14 +2,15 @@
 
 import functools
 import weakref
-from collections.abc import Hashable
 from typing import Any, Final
 
 from opentelemetry import context as context_api
 from opentelemetry import trace
 from opentelemetry.context import Context
 
-_made_in: Final[weakref.WeakKeyDictionary[Any, Context]] = weakref.WeakKeyDictionary()
+# By id, since a subclass's `__hash__` and `__eq__` may fail, or take one streamer for another.
+# The weak reference removes the entry when its streamer dies.
+_made_in: Final[dict[int, tuple[Context, object]]] = {}
 
 
 @functools.cache
@@ -21,8 +22,8 @@ def follow() -> None:
     @functools.wraps(make)
     def make_and_note(streamer: Any, *args: Any, **kwargs: Any) -> None:
         make(streamer, *args, **kwargs)
-        if isinstance(streamer, Hashable):
-            _made_in[streamer] = context_api.get_current()
+        watch = weakref.ref(streamer, functools.partial(_made_in.pop, id(streamer)))
+        _made_in[id(streamer)] = context_api.get_current(), watch
 
     TextStreamer.__init__ = make_and_note
 
@@ -34,6 +35,5 @@ def context_of(keywords: dict[str, Any]) -> Context | None:
         "streamer", passed_on.get("streamer") if type(passed_on) is dict else None
     )
     # Only once, since a streamer that is used again may serve another request.
-    is_known = isinstance(streamer, Hashable) and streamer in _made_in
-    noted = _made_in.pop(streamer, None) if is_known else None
+    noted, _ = _made_in.pop(id(streamer), (None, None))
     return None if trace.get_current_span().get_span_context().is_valid else noted
