@@ -12,12 +12,21 @@ from support import openvino_models as models
 from support.openvino_models import STREAMS, compiled, jobs_of, looping, ones, runs_of, turns
 
 MISSING = "infer.jobs.missing"
-LONG, WIDE = 3000, 20_000  # a run that lasts long enough to be caught in the act
 
 
 @pytest.fixture(autouse=True)
 def ov(native):
     return models.need_collector()
+
+
+@pytest.fixture
+def held(ov, captured):
+    """A request, and the event without which its inference cannot end."""
+    opened = threading.Event()
+    request = captured.telemetry.instrument(compiled(models.gated(opened))).create_infer_request()
+    yield request, opened
+    opened.set()
+    ov.InferRequest.wait(request)  # Its destructor would wait with the GIL, which the gate needs.
 
 
 def request_span(captured, count):
@@ -225,14 +234,17 @@ def test_a_late_callback_does_not_end_the_next_call(ov, captured, monkeypatch):
 
 
 @pytest.mark.parametrize("method", ["infer", "start_async"])
-def test_a_refused_call_gets_no_nodes_of_the_inference_that_was_in_its_way(ov, captured, method):
-    request = captured.telemetry.instrument(compiled(looping())).create_infer_request()
+def test_a_refused_call_gets_no_nodes_of_the_inference_that_was_in_its_way(
+    ov, captured, held, method
+):
+    request, opened = held
 
     def be_in_the_way():
-        ov.InferRequest.start_async(request, turns(LONG * 30))
+        ov.InferRequest.start_async(request, turns(1))
         try:
             ov.InferRequest.start_async(request)
         finally:
+            opened.set()
             ov.InferRequest.wait(request)
 
     with pytest.raises(RuntimeError, match="busy"):
@@ -241,11 +253,12 @@ def test_a_refused_call_gets_no_nodes_of_the_inference_that_was_in_its_way(ov, c
     assert "two calls at once" in captured.span("infer m").attributes[MISSING]
 
 
-def test_a_start_that_is_refused_as_busy_takes_nothing_from_the_run_under_way(captured):
-    request = captured.telemetry.instrument(compiled(looping(WIDE))).create_infer_request()
-    request.start_async(turns(LONG, WIDE))
+def test_a_start_that_is_refused_as_busy_takes_nothing_from_the_run_under_way(captured, held):
+    request, opened = held
+    request.start_async(turns(1))
     with pytest.raises(RuntimeError, match="busy"):
         request.start_async()
+    opened.set()
     request.wait()
     first, refused = runs_of(captured.spans)
     assert (first.status.is_ok, refused.status.is_ok, jobs_of(captured.spans)) == (True, False, [])
@@ -290,10 +303,11 @@ def test_a_run_ends_with_its_inference_however_late_it_is_waited_for(ov, capture
     assert "infer.run.cpu_ns" not in run.attributes
 
 
-def test_a_wait_that_times_out_ends_nothing(captured):
-    request = captured.telemetry.instrument(compiled(looping(WIDE))).create_infer_request()
-    request.start_async(turns(LONG, WIDE))
+def test_a_wait_that_times_out_ends_nothing(captured, held):
+    request, opened = held
+    request.start_async(turns(1))
     assert (request.wait_for(0), captured.spans) == (False, [])
+    opened.set()
     request.wait()
     assert captured.span("sum").status.is_ok
 

@@ -38,10 +38,10 @@ def dense(shape=(2, 8), prefix=""):
     )
 
 
-def looping(width=8):
+def looping():
     """Runs `turn` within `loop` as many times as its second input says."""
     ov = need_openvino()
-    op, shape = ov.opset13, [2, width]
+    op, shape = ov.opset13, [2, 8]
     x, turns = op.parameter(shape, ov.Type.f32, name="x"), op.parameter([1], ov.Type.i32, name="n")
     carried = op.parameter(shape, ov.Type.f32)
     results = [op.result(op.softmax(carried, 1, name="turn")), op.result(op.constant([True]))]
@@ -55,8 +55,8 @@ def looping(width=8):
     return ov.Model([op.cum_sum(last, 1, name="sum")], [x, turns], "m")
 
 
-def turns(count, width=8):
-    return {"x": ones(2, width), "n": ones(1).astype("int32") * count}
+def turns(count):
+    return {"x": ones(), "n": ones(1).astype("int32") * count}
 
 
 def scattering():
@@ -66,6 +66,36 @@ def scattering():
     x, at = op.parameter([2, 8], ov.Type.f32, name="x"), op.parameter([1], ov.Type.i32, name="n")
     first = op.softmax(x, 1, name="softmax")
     return ov.Model([op.scatter_update(first, at, ones(1, 8), 0, name="scatter")], [x, at], "m")
+
+
+def gated(opened):
+    """Its inference cannot end until the event is set. It takes the inputs of `looping`."""
+    ov = need_openvino()
+
+    class Gate(ov.Op):
+        def __init__(self, inputs=None):
+            super().__init__(self, inputs)
+
+        def validate_and_infer_types(self):
+            self.set_output_type(0, ov.Type.f32, self.get_input_partial_shape(0))
+
+        def clone_with_new_inputs(self, inputs):
+            return Gate(inputs)
+
+        def has_evaluate(self):
+            return True
+
+        def visit_attributes(self, visitor):
+            return True
+
+        def evaluate(self, outputs, inputs):
+            inputs[0].copy_to(outputs[0])
+            return opened.wait(60)
+
+    op = ov.opset13
+    x, count = op.parameter([2, 8], ov.Type.f32, name="x"), op.parameter([1], ov.Type.i32, name="n")
+    gate = Gate([x.output(0), count.output(0)])
+    return ov.Model([op.cum_sum(gate.output(0), 1, name="sum")], [x, count], "m")
 
 
 def jobs_of(spans):
