@@ -89,7 +89,7 @@ def _tokens(name: str, config: Any, length: str, usual: int) -> Declared:
 
 
 def _dimensions_of(name: str, config: Any, preprocessor: Mapping[str, Any]) -> list[Dimension]:
-    """Those after the batch, of an input of floats. None if they cannot be told."""
+    """Those after the batch, of an input of floats. Empty if they cannot be told."""
     if name == "pixel_values":
         return _image(_part(config, "vision_config", "encoder"), preprocessor)
     config = _part(config, "encoder")
