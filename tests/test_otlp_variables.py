@@ -156,6 +156,13 @@ def test_header_values_reach_no_log_even_when_echoed(export, receiver, caplog):
     assert "s3cret" not in caplog.text
 
 
+def test_a_header_value_within_another_does_not_uncover_the_rest_of_it(export, http, caplog):
+    echo = Status(message="key left7right is unknown").SerializeToString()
+    http.script.append(lambda request: request.reply(401, echo))
+    assert not export({}, **http.settings, otlp_headers={"tenant": "7", "key": "left7right"})
+    assert "key *** is unknown" in caplog.text
+
+
 @pytest.mark.parametrize(
     "headers", ["Bearer s3cret", "key=s3cret%0A1", "s3cret key=1", {"key": b"s3cret"}]
 )

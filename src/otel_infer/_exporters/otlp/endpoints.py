@@ -13,11 +13,16 @@ _SIGNALS: Final = (FOR_TRACES, f"{GENERAL}METRICS_", f"{GENERAL}LOGS_")
 _HOST_LABEL: Final = re.compile(r"\w[\w-]{0,62}|[0-9a-f]*:[0-9a-f:]*(%\w+)?")
 
 
+def _without_secrets(url: str) -> str:
+    """It may not parse, so a password may hold any character, and a query may hold an @."""
+    scheme = found[0] if (found := re.match(r"\w+://", url)) else ""
+    return scheme + url.partition("?")[0][max(len(scheme), url.rfind("@") + 1) :]
+
+
 def parse_url(value: object, grpc: bool, insecure: bool) -> SplitResult:
     given = env.text(value).strip()
     example = "http://localhost:" + ("4317" if grpc else "4318")
-    shown = re.sub(r"[^/]*@", "", given).partition("?")[0]
-    problem = ValueError(f"{shown!r} is not a URL such as {example}")
+    problem = ValueError(f"{_without_secrets(given)!r} is not a URL such as {example}")
     if grpc and "://" not in given:
         given = f"{'http' if insecure else 'https'}://{given}"
     try:

@@ -54,7 +54,8 @@ class OtlpSettings:
         """A server's or a library's words, less any credentials of ours that they echo."""
         secrets = [*self.headers.values(), self.url.password, self.url.query]
         secrets += [value.rpartition(" ")[2] for value in self.headers.values()]
-        for secret in filter(None, secrets):
+        # Longest first, since hiding a secret within another would keep that from matching.
+        for secret in sorted(filter(None, secrets), key=len, reverse=True):
             text = text.replace(secret, "***")
         return printable(text[:300])
 
