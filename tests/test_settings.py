@@ -1,3 +1,4 @@
+import os
 import time
 
 import pytest
@@ -126,3 +127,25 @@ def test_a_timeout_may_be_in_the_sdks_seconds_or_milliseconds(configure, http, m
 def test_an_unknown_core_is_reported():
     result = python("import otel_infer; otel_infer.configure()", env={"OTEL_INFER_CORE": "pyton"})
     assert "expected c or python, not 'pyton'" in result.stderr
+
+
+@pytest.mark.parametrize(
+    "endpoint",
+    [
+        "https://user:s3cret/s3cret@host",
+        "https://user:s3cret?s3cret@host",
+        "user:s3cret//s3cret@host",
+        "htp://host?mail=a@b&key=s3cret",
+    ],
+)
+def test_a_malformed_endpoint_is_quoted_without_its_secrets(endpoint):
+    with pytest.raises(oi.ConfigurationError, match="is not a URL such as") as caught:
+        oi.configure(otlp_endpoint=endpoint)
+    assert "s3cret" not in str(caught.value)
+
+
+def test_a_summary_does_not_take_the_place_of_a_pipe_or_a_device(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with pytest.raises(oi.ConfigurationError, match=r"summary: .*pipe is not a regular file"):
+        oi.configure(summary=pipe)
+    assert (pipe.is_fifo(), list(tmp_path.iterdir())) == (True, [pipe])
