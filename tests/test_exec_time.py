@@ -356,3 +356,17 @@ def test_a_profiled_time_stands_only_until_there_is_a_true_one(configure, tmp_pa
     runs = [(900, True), (700, True), (100, False), (900, True), (200, False)]
     assert [stored_after(first, *run) for run in runs] == [900, 800, 100, 100, 150]
     assert stored_after(configure(exec_time=path), 900, True) == 150
+
+
+def test_an_operation_takes_one_place_in_the_table_however_it_is_updated(
+    configure, path, monkeypatch
+):
+    monkeypatch.setattr("otel_infer._exporters.exec_time.table._MOST_ENTRIES", 3)
+    telemetry = configure(exec_time=path)
+    for operations in ("ab", "abcd"):
+        with telemetry.run("m") as run:
+            for operation in operations:
+                with run.job(oi.Job(operation)):
+                    pass
+        telemetry.flush()
+    assert list(stored(path)["cpu"]) == ["a", "b", "c"]

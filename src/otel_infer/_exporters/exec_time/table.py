@@ -39,6 +39,7 @@ class ExecTimeTable:
         self._lock = new_lock()
         self._stored = file.read(self.path)  # as last read or written
         self._changed: dict[Key, Times] = {}  # whole entries, as updated since
+        self._added = 0  # how many of those are not stored
         self._provisional: dict[Key, set[int]] = {}  # sizes whose times a profiler has inflated
 
     @property
@@ -111,7 +112,7 @@ class ExecTimeTable:
                 for key, ours in self._changed.items():
                     _merge(merged.setdefault(key, {}), self._stored.get(key, {}), ours)
                 file.write(self.path, merged)
-            self._stored, self._changed = merged, {}
+            self._stored, self._changed, self._added = merged, {}, 0
         except OSError as error:
             pass_on_interruption()
             raise ExecTimeError(f"cannot write {self.path}: {one_line(error)}") from None
@@ -127,6 +128,7 @@ class ExecTimeTable:
                 return
             if key not in self._changed:
                 self._changed[key] = dict(known)
+                self._added += key not in self._stored
             times = self._changed[key]
             if size in doubted and not provisional:
                 doubted.remove(size)
@@ -140,7 +142,7 @@ class ExecTimeTable:
         return (
             key in self._changed
             or key in self._stored
-            or len(self._changed) + len(self._stored) < _MOST_ENTRIES
+            or len(self._stored) + self._added < _MOST_ENTRIES
         )
 
     def _check_writable(self) -> None:
@@ -153,7 +155,7 @@ class ExecTimeTable:
     def _after_fork(self) -> None:
         """The parent writes its own updates."""
         self._lock = new_lock()
-        self._changed = {}
+        self._changed, self._added = {}, 0
 
 
 def _merge(theirs: Times, base: Times, ours: Times) -> None:
