@@ -7,6 +7,7 @@ from otel_infer import testing
 def test_a_capture_ignores_the_environment_and_drops_nothing(monkeypatch, tmp_path):
     monkeypatch.setenv("OTEL_INFER_CHROME_TRACE", str(tmp_path / "t.json"))
     monkeypatch.setenv("OTEL_TRACES_SAMPLER", "always_off")
+    monkeypatch.setenv("OTEL_SDK_DISABLED", "true")
     job = oi.Job("a")
     with testing.capture() as captured:
         for _ in range(1500):

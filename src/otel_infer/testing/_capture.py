@@ -34,6 +34,7 @@ class Capture:
             id_generator=OwnIds(),
             span_limits=standard_limits(),
         )
+        provider._disabled = False  # Test suites often set OTEL_SDK_DISABLED for their own code.
         provider.add_span_processor(SimpleSpanProcessor(self._exporter))
         self.tracer: trace.Tracer = provider.get_tracer(__name__)
         self.telemetry = Telemetry(
