@@ -9,6 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import pytest
+from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 from packaging.version import Version
 
 from support.models import reshape_model
@@ -152,6 +153,40 @@ OWN_TELEMETRY = "import otel_infer; otel_infer.configure(summary='s.md').instrum
 )
 def test_run_keeps_quiet_if_the_program_has_a_destination_of_its_own(program):
     assert "nowhere" not in otel_infer_run(program).stderr
+
+
+LATE_METERS = """
+from opentelemetry import metrics
+from opentelemetry.sdk.metrics import MeterProvider
+metrics.set_meter_provider(MeterProvider())
+"""
+
+
+@pytest.mark.parametrize(
+    ("exporter", "then", "warnings"),
+    [("otlp", "", 1), ("otlp", LATE_PROVIDER, 1), ("otlp", LATE_METERS, 0), ("none", "", 0)],
+    ids=["alone", "tracer provider", "meter provider", "none"],
+)
+def test_run_says_once_that_the_metrics_asked_for_need_a_provider(exporter, then, warnings):
+    env = {"OTEL_METRICS_EXPORTER": exporter}
+    said = otel_infer_run(ONNX_PROGRAM + then, "--summary", "s.md", env=env).stderr
+    assert (said.count("records no metrics"), "nowhere" in said) == (warnings, False)
+
+
+def test_a_signal_handlers_exception_during_set_up_reaches_the_program():
+    program = """
+import signal
+from otel_infer._auto import hooks
+def give_up(*_):
+    raise TimeoutError
+signal.signal(signal.SIGALRM, give_up)
+hooks.global_provider = lambda: signal.raise_signal(signal.SIGALRM)
+try:
+    import onnxruntime
+except TimeoutError:
+    print("timed out")
+"""
+    assert otel_infer_run(program).stdout == "timed out\n"
 
 
 def test_a_program_that_calls_configure_under_run_shares_its_files():
@@ -308,6 +343,17 @@ def test_opentelemetry_instrument_finds_us_and_writes_no_exec_time(http):
     assert (result.stdout, lines.count("infer tiny")) == ("['onnxruntime']\n", 30)
     assert 10 <= lines.count("  boom") < 20
     assert not Path("e.json").exists()
+
+
+def test_opentelemetry_instrument_sends_the_dashboards_metrics(http):
+    result = opentelemetry_instrument(
+        ONNX_PROGRAM, http, OTEL_METRICS_EXPORTER="otlp", OTEL_TRACES_EXPORTER="none"
+    )
+    assert (set(http.paths), "records no metrics" in result.stderr) == ({"/v1/metrics"}, False)
+    (resource,) = ExportMetricsServiceRequest.FromString(http.bodies[-1]).resource_metrics
+    sent = {metric.name: metric for scope in resource.scope_metrics for metric in scope.metrics}
+    assert sent["infer.run.duration"].histogram.data_points[0].count == 30
+    assert {"infer.operation.time", "infer.spans.exported"} <= sent.keys()
 
 
 def test_otel_sdk_disabled_turns_both_off(http):

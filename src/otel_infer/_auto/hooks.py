@@ -20,6 +20,7 @@ from otel_infer._util import process
 from otel_infer._util.environment import Sources
 from otel_infer._util.errors import OtelInferError
 from otel_infer._util.files import begin_command
+from otel_infer._util.interrupts import pass_on_interruption
 from otel_infer._util.locks import new_lock
 from otel_infer._util.log import logger
 from otel_infer._util.text import one_line
@@ -54,6 +55,7 @@ class Hooks:
                     self._host = self._host or self._configure()
                     self._undo.append(entry.load().instrument_all(self._host))
         except Exception as error:
+            pass_on_interruption()
             ours = isinstance(error, OtelInferError)
             logger.warning(
                 "otel-infer cannot trace %s: %s", entry.runtime, error, exc_info=not ours

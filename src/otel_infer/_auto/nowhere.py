@@ -1,7 +1,8 @@
-"""Tells the user when runs are traced for nobody."""
+"""Tells the user when runs, or the metrics that were asked for, reach nobody."""
 
 import dataclasses
 import time
+from collections.abc import Iterator
 from typing import Final
 
 from opentelemetry import trace
@@ -9,6 +10,7 @@ from opentelemetry import trace
 from otel_infer._adapters import Host, Run, RunRequest
 from otel_infer._setup.routing import global_meters, global_provider
 from otel_infer._setup.settings import Settings
+from otel_infer._util import environment as env
 from otel_infer._util import process
 from otel_infer._util.log import logger
 
@@ -17,23 +19,36 @@ _PATIENCE_SECONDS: Final = 10.0
 
 
 def warning_if_nowhere(host: Host, settings: Settings) -> Host:
-    """The host itself, if the settings name a destination."""
-    if settings.otlp or settings.chrome_trace or settings.exec_time or settings.summary:
+    """The host itself, if everything has a destination already."""
+    if not any(_warnings(settings)):
         return host
-    return host if _has_provider() else dataclasses.replace(host, run=_Watch(host).run)
+    return dataclasses.replace(host, run=_Watch(host, settings).run)
 
 
-def _has_provider() -> bool:
-    traces = not isinstance(global_provider(), trace.NoOpTracerProvider | None)
+def _warnings(settings: Settings) -> Iterator[str]:
     # The API's stand-in and its no-op provider have nothing to shut down.
-    return traces or hasattr(global_meters(), "shutdown")
+    if hasattr(global_meters(), "shutdown"):
+        return
+    named = settings.otlp or settings.chrome_trace or settings.exec_time or settings.summary
+    if not named and isinstance(global_provider(), trace.NoOpTracerProvider | None):
+        yield (
+            "otel-infer has nowhere to send this program's runs, as it has set no tracer"
+            " provider: give `otel-infer run` --otlp-endpoint, --chrome-trace or --summary"
+        )
+    if env.read("OTEL_METRICS_EXPORTER").lower() not in ("", "none"):
+        yield (
+            "otel-infer records no metrics, though OTEL_METRICS_EXPORTER is set, as this program"
+            " has set no meter provider: start it with `opentelemetry-instrument`, from"
+            " otel-infer[auto], which sets one up"
+        )
 
 
 class _Watch:
     """Judges once: when runs have gone on for a while, or else at exit."""
 
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: Host, settings: Settings) -> None:
         self._run = host.run
+        self._settings = settings
         self._due: float | None = None
         self._judged = False
         process.call_first_at_exit(self._judge)
@@ -53,8 +68,5 @@ class _Watch:
         if self._due is None or self._judged:
             return
         self._judged = True
-        if not _has_provider():
-            logger.warning(
-                "otel-infer has nowhere to send this program's runs, as it has set no tracer"
-                " provider: give `otel-infer run` --otlp-endpoint, --chrome-trace or --summary"
-            )
+        for warning in _warnings(self._settings):
+            logger.warning(warning)
