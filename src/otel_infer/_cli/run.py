@@ -1,6 +1,7 @@
 """otel-infer run"""
 
 import os
+import signal
 from pathlib import Path
 
 import click
@@ -32,6 +33,8 @@ _PATHS = ("chrome_trace", "exec_time", "summary")
 @click.option("--keep-if-failed", "detail_keep_if_failed", is_flag=True, default=None)
 def run(command: tuple[str, ...], **options: str | bool | None) -> None:
     """Run a Python program with its models traced: otel-infer run -- python app.py"""
+    if not command[0]:
+        raise OtelInferError("the command is empty")
     if options["otlp_endpoint"] and (otlp := read_otlp_settings(options, False, Sources())):
         # Our credentials are for the endpoint that was set beside them, which is now replaced.
         for variable in otlp.withheld:
@@ -57,6 +60,9 @@ def run(command: tuple[str, ...], **options: str | bool | None) -> None:
         begin_command(afresh=True)
         search_path = [str(Path(startup.__file__).parent), os.environ.get("PYTHONPATH")]
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))
+    # Python ignores these, and an ignored signal stays ignored in the program.
+    for name in signal.Signals.__members__.keys() & {"SIGPIPE", "SIGXFSZ"}:
+        signal.signal(signal.Signals[name], signal.SIG_DFL)
     try:
         # In place of this process, so that signals and the exit status are the program's own.
         os.execvp(command[0], command)
