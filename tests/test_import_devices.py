@@ -80,8 +80,8 @@ def test_a_kernel_without_a_launch_follows_its_external_id_or_its_time(tmp_path)
 def test_asynchronous_events_are_counted_by_category(tmp_path):
     read = Read(write(tmp_path, [*STEP, {"ph": "b", "cat": "net", "ts": 1}, {"dur": 4}]))
     assert read.warnings == [
-        "left out asynchronous or unknown events of the category net: 1",
         "left out asynchronous or unknown events: 1",
+        "left out asynchronous or unknown events of the category net: 1",
     ]
 
 

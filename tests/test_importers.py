@@ -411,7 +411,10 @@ def test_a_file_cut_anywhere_gives_its_whole_events_and_their_count(
 def test_an_unfinished_run_stays_out_of_a_report(tmp_path):
     content = ORT_SESSION.read_bytes()
     report = analysis.analyze(saved(tmp_path, content[: content.rindex(b"SequentialExecutor")]))
-    assert (report.models[0].runs.count, len(report.warnings)) == (1, 1)
+    assert report.models[0].runs.count == 1
+    cut_off, left_out = report.warnings
+    assert "cut off" in cut_off
+    assert left_out.endswith("left out 1 run that may be unfinished")
 
 
 odd_values = st.sampled_from(

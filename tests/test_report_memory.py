@@ -62,8 +62,8 @@ def test_allocations_that_cannot_be_used_are_counted(tmp_path):
     path = write(tmp_path, STEP + strays)
     assert memory_of(path) == OF_THE_STEP
     assert [warning.partition(": ")[2] for warning in analysis.analyze(path).warnings] == [
-        "left out memory events without a time or a size: 1",
         "left out allocations that are in no slice: 2",
+        "left out memory events without a time or a size: 1",
     ]
 
 

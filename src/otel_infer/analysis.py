@@ -103,6 +103,8 @@ def compare(
     run: str | None = None,
 ) -> Comparison:
     """What changed. With `fail_over=0.1`, `regressed` says if anything large is 10% slower."""
+    if fail_over is not None and not fail_over >= 0:  # NaN would let every regression pass.
+        raise ValueError(f"fail_over must be a share of 0 or more, such as 0.1, not {fail_over}")
     old, new = (
         load_samples([Path(file)], warmup, None, unnamed="model", run=run)
         for file in (before, after)

@@ -8,7 +8,6 @@ from pathlib import Path
 import click
 
 from otel_infer._cli import reading
-from otel_infer._cli.run_option import run_option
 from otel_infer._delivery.exporter import Exporter
 from otel_infer._exporters.exec_time.table import ExecTimeTable
 from otel_infer._model.records import Record
@@ -79,7 +78,7 @@ _WRITERS = {"chrome": _to_chrome, "otlp-json": _to_otlp_json, "exec-time": _to_e
 @click.option("--to", type=click.Choice(list(_WRITERS)), required=True)
 @click.option("-o", "--output", type=reading.OUTPUT, required=True)
 @reading.model_option
-@run_option
+@reading.run_option
 def convert(file: Path, to: str, output: Path, model: str | None, run: str | None) -> None:
     """Write a profile or a trace in another format."""
     reading.check_output(output, [file])

@@ -7,7 +7,6 @@ from pathlib import Path
 import click
 
 from otel_infer._cli import reading
-from otel_infer._cli.run_option import run_option
 
 
 def _share(ctx: click.Context, param: click.Parameter, text: str | None) -> float | None:
@@ -31,7 +30,7 @@ def _share(ctx: click.Context, param: click.Parameter, text: str | None) -> floa
 @click.option("--format", type=click.Choice(["table", "json", "markdown"]), default="table")
 @reading.warmup_option
 @reading.top_option
-@run_option
+@reading.run_option
 def diff(
     before: Path,
     after: Path,

@@ -85,8 +85,14 @@ class Measurement:
         if self.signature is not None and runtime != "litert":
             raise ConfigurationError(f"--signature is for LiteRT, not {RUNTIMES[runtime].title}")
         wishes = Wishes(
-            path, self.threads, self.providers, settings.native_hooks, self.libraries, self.trusted
-        )._replace(signature=self.signature)
+            path,
+            self.threads,
+            self.providers,
+            settings.native_hooks,
+            self.libraries,
+            self.trusted,
+            self.signature,
+        )
         samples, durations = Samples(), Durations()
         telemetry = Telemetry(settings, None, open_files=False)
         telemetry._destinations.add_local("report", CallbackExporter(samples.add))

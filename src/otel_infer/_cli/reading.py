@@ -24,6 +24,11 @@ model_option = click.option(
     metavar="NAME",
     help="For a file that names no model. The default is the file's name.",
 )
+run_option = click.option(
+    "--run",
+    metavar="NAME",
+    help="The name of the slices or spans that are runs, in another program's trace.",
+)
 warmup_option = click.option(
     "--warmup", type=click.IntRange(0), default=0, help="Skip each model's first runs in each file."
 )
@@ -55,7 +60,7 @@ def reading(paths: Sequence[Path]) -> Iterator[Callable[[int], None]]:
             yield advance
 
 
-def read_records(path: Path, model: str | None, run: str | None = None) -> list[Record]:
+def read_records(path: Path, model: str | None, run: str | None) -> list[Record]:
     from otel_infer._offline.importers.files import ProfileFile
 
     file = ProfileFile(path, model, run=run, only_runs=False)

@@ -5,7 +5,6 @@ from pathlib import Path
 import click
 
 from otel_infer._cli import reading
-from otel_infer._cli.run_option import run_option
 
 
 @click.command(context_settings={"show_default": True})
@@ -17,7 +16,7 @@ from otel_infer._cli.run_option import run_option
 @reading.warmup_option
 @reading.top_option
 @reading.model_option
-@run_option
+@reading.run_option
 def report(
     files: tuple[Path, ...],
     format: str,

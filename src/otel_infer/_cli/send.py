@@ -8,7 +8,6 @@ import click
 
 from otel_infer._cli import reading
 from otel_infer._cli.options import otlp_options
-from otel_infer._cli.run_option import run_option
 from otel_infer._delivery.channel import Channel
 from otel_infer._exporters.otlp.settings import read_otlp_settings, why_no_endpoint
 from otel_infer._model.limits import NO_LIMITS
@@ -20,7 +19,7 @@ from otel_infer._util.errors import ConfigurationError, OtelInferError
 @click.argument("file", type=reading.PROFILE)
 @otlp_options
 @reading.model_option
-@run_option
+@reading.run_option
 @click.option(
     "--timeout",
     type=click.FloatRange(0, 1e6),

@@ -1,5 +1,6 @@
 """Keeps the times of runs and jobs, compactly, from any number of records."""
 
+import math
 import re
 from array import array
 from collections import Counter
@@ -181,7 +182,9 @@ def _number(value: object) -> float | None:
         number = float(str(value))
     except ValueError:
         return None
-    return None if number - number else int(number) if number.is_integer() else number
+    if not math.isfinite(number):
+        return None
+    return int(number) if number.is_integer() else number
 
 
 class Samples:

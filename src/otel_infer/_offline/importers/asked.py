@@ -3,6 +3,10 @@
 from typing import NamedTuple
 
 
+class NoSuchRunError(Exception):
+    """No slice or span has the name that `--run` gives."""
+
+
 class Asked(NamedTuple):
     model: str  # or else the file's name
     model_was_given: bool

@@ -15,6 +15,7 @@ from otel_infer._offline.importers.source import Source
 from otel_infer._offline.importers.span_list import SpanList, enum, hex_id, node, span_kind
 from otel_infer._offline.importers.spans import Span, context
 from otel_infer._offline.importers.tree import natural_number, shallow
+from otel_infer._util.text import encodable
 
 _KIND: Final = re.compile(rb'"kind": ?"SpanKind\.')
 _CONTEXT: Final = re.compile(rb'"context": ?\{[^{}]{0,999}"trace_id": ?"0x')
@@ -38,7 +39,11 @@ def _time(text: Any) -> int:
 
 
 def _attributes(attributes: Any) -> dict[str, Any]:
-    return {key: shallow(value) for key, value in (attributes or {}).items()}
+    """Python's json, unlike msgspec, lets lone surrogates through."""
+    return {
+        encodable(key): encodable(value) if isinstance(value, str) else shallow(value)
+        for key, value in (attributes or {}).items()
+    }
 
 
 def _context(message: dict[str, Any]) -> tuple[int, int, str]:

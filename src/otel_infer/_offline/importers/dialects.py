@@ -20,15 +20,11 @@ from otel_infer._offline.importers.source import Source
 from otel_infer._offline.importers.tree import Tree
 from otel_infer._offline.importers.unused import warn_of_unused
 
-__all__ = ["Asked", "to_trees"]
-
 _HOUR_NS: Final = 3600 * 10**9
 
 
 def to_trees(reader: chrome.ChromeReader, asked: Asked, source: Source) -> list[Tree]:
     slices = reader.slices()
-    for what, count in reader.skipped.items():
-        source.warn(f"left out {what}: {count}")
     if not slices:
         return []
     if (about := reader.about("otel_infer")) is not None:
@@ -36,10 +32,7 @@ def to_trees(reader: chrome.ChromeReader, asked: Asked, source: Source) -> list[
             source.warn("--run is ignored: otel-infer's own trace says what its runs are")
         return own_trace.to_trees(reader, slices, about)
     slices = _with_true_times(slices, source)
-    try:
-        trees = _of_another_writer(slices, reader, asked, source)
-    except runs.NoSuchRunError as error:
-        raise source.error("--run", str(error)) from None
+    trees = _of_another_writer(slices, reader, asked, source)
     # Counted here from what is left over, so that no importer can drop a slice in silence.
     used = set(runs.everything_in(tree.root for tree in trees))
     unused = Counter(

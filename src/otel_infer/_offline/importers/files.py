@@ -9,7 +9,7 @@ from typing import Final
 from otel_infer._model import attributes as names
 from otel_infer._model.records import Record
 from otel_infer._offline.importers import dialects, folders, spans
-from otel_infer._offline.importers.asked import Asked
+from otel_infer._offline.importers.asked import Asked, NoSuchRunError
 from otel_infer._offline.importers.contents import Contents, malformed
 from otel_infer._offline.importers.source import Source
 from otel_infer._offline.importers.tree import EARLIEST_UNIX_NS, Tree, to_record, whole_number
@@ -56,7 +56,7 @@ class ProfileFile:
         try:
             with malformed(source, lambda: "its spans"):
                 yield from self._make_records()
-        except spans.NoSuchSpanError as error:
+        except NoSuchRunError as error:
             raise source.error("--run", str(error)) from None
 
     def _ignore_run(self, reason: str) -> None:
@@ -73,14 +73,25 @@ class ProfileFile:
                 self._ignore_run("otel-infer's own spans say what the runs are")
                 run = None
             trees, left_out = found.trees(run, self._only_runs), found.left_out
+            if self._only_runs:
+                self._warn_of_missing_spans(trees)
         else:
-            return dialects.to_trees(self._contents.chrome, self._asked, self._source)
+            chrome = self._contents.chrome
+            trees, left_out = dialects.to_trees(chrome, self._asked, self._source), chrome.skipped
         counts = [f"left out {what}: {count}" for what, count in sorted(left_out.items())]
         if counts and not trees:
             raise ProfileError(f"{self.path}: no runs; {'; '.join(counts[:5])}")
         for warning in counts:
             self._source.warn(warning)
         return trees
+
+    def _warn_of_missing_spans(self, trees: list[Tree]) -> None:
+        warn = self._source.warn
+        if count := sum(not tree.owns_run_span for tree in trees):
+            warn(f"runs without their own span, timed from their first job to their last: {count}")
+        with_jobs = (tree.root for tree in trees if tree.root.children)
+        if count := sum(names.JOBS_DROPPED in root.own.attributes for root in with_jobs):
+            warn(f"runs with dropped jobs, whose time counts as a parent's or in no job: {count}")
 
     def _written_last(self, trees: list[Tree]) -> Tree:
         """Runs with ids are written as they end, so it need not be the last to have begun."""

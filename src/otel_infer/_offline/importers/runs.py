@@ -8,6 +8,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Final, NamedTuple
 
 from otel_infer._model import attributes as names
+from otel_infer._offline.importers.asked import NoSuchRunError
 from otel_infer._offline.importers.tree import Node, Tree, as_run, made_up_run, service
 
 WHOLE_FILE: Final = "whole-file"  # as the value of --run
@@ -18,10 +19,6 @@ _COUNTS_CALLS: Final = re.compile(
 )
 _NAMES_LISTED: Final = 8
 _LEVELS_SEARCHED: Final = 4
-
-
-class NoSuchRunError(Exception):
-    """No slice has the name that the user gave."""
 
 
 class Found(NamedTuple):

@@ -10,6 +10,7 @@ from otel_infer._model import attributes as names
 from otel_infer._model.records import Annotations
 from otel_infer._offline.importers.spans import Span, to_trees
 from otel_infer._offline.importers.tree import EARLIEST_UNIX_NS, Node, Tree
+from otel_infer._util.text import encodable
 from otel_infer._util.threads import Thread
 
 _KINDS: Final = ("UNSPECIFIED", "INTERNAL", "SERVER", "CLIENT", "PRODUCER", "CONSUMER")
@@ -43,7 +44,7 @@ def node(name: Any, start: int, end: int, own: Annotations, start_field: str) ->
         raise ValueError("it ends before it starts")
     number = own.attributes.get(names.THREAD_ID)
     thread = Thread(number, f"thread {number}") if isinstance(number, int) else Thread(0, "spans")
-    return Node(str(name), start, end, thread, own)
+    return Node(encodable(str(name)), start, end, thread, own)
 
 
 class SpanList:

@@ -12,6 +12,7 @@ from opentelemetry.trace import Link, SpanContext, TraceState
 from otel_infer._model import attributes as names
 from otel_infer._model.ids import job_index, job_span_id
 from otel_infer._model.jobs import Job, Operation
+from otel_infer._offline.importers.asked import NoSuchRunError
 from otel_infer._offline.importers.tree import (
     SAMPLED,
     Jobs,
@@ -26,10 +27,6 @@ _CONSTANT: Final = (names.INPUT_SHAPES, names.OUTPUT_SHAPES, names.TIME_KIND)
 _MICROSECOND: Final = 1000
 _MILLISECOND: Final = 10**6
 _Key = tuple[int, int]  # a trace id and a span id
-
-
-class NoSuchSpanError(Exception):
-    """None has the name that `--run` gives."""
 
 
 @dataclass(slots=True, eq=False)
@@ -138,9 +135,7 @@ def _named(run: str, spans: dict[_Key, Span]) -> list[Span]:
     for span in spans.values():
         time[span.node.name] += span.node.end - span.node.start
     likely = dict.fromkeys([*get_close_matches(run, time), *dict(time.most_common(5))])
-    raise NoSuchSpanError(
-        f"no span is named {run!r}; try {', '.join(repr(n[:80]) for n in likely)}"
-    )
+    raise NoSuchRunError(f"no span is named {run!r}; try {', '.join(repr(n[:80]) for n in likely)}")
 
 
 def to_trees(
