@@ -102,6 +102,24 @@ def test_no_reference_leaks(kind, rig):
     assert counts() == before
 
 
+def test_members_in_slots_are_read_afresh_and_may_be_missing(rig):
+    class Outer:
+        __slots__ = ("quiet", "usual")
+
+    class Other:
+        __slots__ = ("another", "quiet", "usual")
+
+    bound = MethodType(rig.interceptor, rig.module)
+    for outer in (Outer(), Other(), Outer()):
+        rig.scope.set(outer)
+        outer.usual = None
+        for outer.quiet in (True, False, True):
+            assert module_call(rig.module) == (None if outer.quiet else bound)
+        del outer.quiet
+        with pytest.raises(AttributeError, match="quiet"):
+            module_call(rig.module)
+
+
 class Tensor:
     def __init__(self, is_cpu):
         self.is_cpu = is_cpu

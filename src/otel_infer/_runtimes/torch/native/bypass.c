@@ -1,12 +1,15 @@
 /* A property that gives the usual answers of `_read` in slot.py without entering Python.
  * It is a subclass of `property`, whose Python getter is all that Dynamo can see through. */
+#include "field.h"
 #include "usual_call.h"
 
 typedef struct {
     PyObject *name, *interceptors, *scope, *module_call;
 } State;
 
-static PyObject *strangers, *bypassable_name, *quiet_name, *usual_name, *idle_name, *call_impl_name;
+static PyObject *strangers, *call_impl_name;
+static Field bypassable_field = {.name = "bypassable"}, idle_field = {.name = "idle"};
+static Field quiet_field = {.name = "quiet"}, usual_field = {.name = "usual"};
 
 /* It follows the fields of `property`, whose struct is private. */
 static State *state_of(PyObject *self)
@@ -37,9 +40,9 @@ static int Slot_init(PyObject *self, PyObject *args, PyObject *Py_UNUSED(keyword
 }
 
 /* 1, 0, or -1 on an error, as are the next two. */
-static int flag(PyObject *owner, PyObject *name)
+static int flag(PyObject *owner, Field *field)
 {
-    PyObject *value = PyObject_GetAttr(owner, name);
+    PyObject *value = field_of(owner, field);
     int answer = value == NULL ? -1 : value == Py_True;
     Py_XDECREF(value);
     return answer;
@@ -47,8 +50,8 @@ static int flag(PyObject *owner, PyObject *name)
 
 static int is_bypassed(PyObject *outer, PyObject *interceptor)
 {
-    int quiet = outer == Py_None ? 0 : flag(outer, quiet_name);
-    return quiet == 1 ? flag(interceptor, bypassable_name) : quiet;
+    int quiet = outer == Py_None ? 0 : flag(outer, &quiet_field);
+    return quiet == 1 ? flag(interceptor, &bypassable_field) : quiet;
 }
 
 static int is_read_by_module_call(State *state)
@@ -90,7 +93,7 @@ static PyObject *interceptor_of(State *state, PyObject *module)
 
 static PyObject *intercepted(State *state, PyObject *module, PyObject *interceptor, PyObject *outer)
 {
-    PyObject *usual = outer == Py_None ? Py_NewRef(outer) : PyObject_GetAttr(outer, usual_name);
+    PyObject *usual = outer == Py_None ? Py_NewRef(outer) : field_of(outer, &usual_field);
     PyObject *stored = usual == NULL ? NULL : stored_in(state, module);
     PyObject *call = stored == NULL     ? NULL
                      : usual == Py_None ? PyMethod_New(interceptor, module)
@@ -108,7 +111,7 @@ static PyObject *answer_with(PyObject *self, PyObject *module, PyObject *interce
         return bypassed < 0 ? NULL : stored_in(state, module);
     if (!is_read_by_module_call(state))
         return PyProperty_Type.tp_descr_get(self, module, NULL);
-    int idle = flag(interceptor, idle_name);
+    int idle = flag(interceptor, &idle_field);
     if (idle != 1)
         return idle < 0 ? NULL : intercepted(state, module, interceptor, outer);
     PyObject *stored = stored_in(state, module);
@@ -167,10 +170,6 @@ PyMODINIT_FUNC PyInit__bypass(void)
     SlotType.tp_base = &PyProperty_Type;
     SlotType.tp_basicsize = PyProperty_Type.tp_basicsize + (Py_ssize_t)sizeof(State);
     if (!prepare_usual_calls() || !(strangers = PyLong_FromLong(0)) ||
-        !(usual_name = PyUnicode_InternFromString("usual")) ||
-        !(bypassable_name = PyUnicode_InternFromString("bypassable")) ||
-        !(quiet_name = PyUnicode_InternFromString("quiet")) ||
-        !(idle_name = PyUnicode_InternFromString("idle")) ||
         !(call_impl_name = PyUnicode_InternFromString("_call_impl")))
         return NULL;
     PyObject *module = PyModule_Create(&definition);

@@ -2,11 +2,19 @@
  * other call to that. After each operator the caches are cold, and Python takes 6 us over it. */
 #include "usual_call.h"
 #include "exceptions.h"
+#include "field.h"
 
 enum { SITES, BEGIN, END, FAIL, CURRENT_CALLBACK, HAS_MODE, TENSOR, PARAMETER, FIELDS };
-enum { USUAL, INTERCEPTOR, MODULE, STORED };
 
-static PyObject *parameters_name, *is_cpu_name, *on_cpu_name, *call_impl_name;
+/* It lives only for one call, so it is in no cycle that needs collecting. */
+typedef struct {
+    PyObject_HEAD
+    vectorcallfunc call;
+    PyObject *usual, *interceptor, *module, *stored;
+} UsualCall;
+
+static PyObject *parameters_name, *is_cpu_name, *call_impl_name;
+static Field on_cpu_field = {.name = "on_cpu"};
 
 /* Takes the reference. 1, 0, or -1 on an error, as are the next two. */
 static int is(PyObject *value, PyObject *expected)
@@ -61,15 +69,15 @@ static void fail(PyObject *usual, PyObject *job)
     raise_again(error);
 }
 
-static PyObject *timed(PyObject *bound, PyObject *const *args, Py_ssize_t count, PyObject *keywords)
+static PyObject *timed(PyObject *bound, PyObject *const *args, size_t count, PyObject *keywords)
 {
-    PyObject *usual = PyTuple_GET_ITEM(bound, USUAL), *module = PyTuple_GET_ITEM(bound, MODULE);
-    PyObject *interceptor = PyTuple_GET_ITEM(bound, INTERCEPTOR), *stored = PyTuple_GET_ITEM(bound, STORED);
+    UsualCall *self = (UsualCall *)bound;
+    PyObject *usual = self->usual, *module = self->module, *interceptor = self->interceptor, *stored = self->stored;
     int is_usual = is(PyObject_CallNoArgs(PyTuple_GET_ITEM(usual, CURRENT_CALLBACK)), Py_None);
     if (is_usual == 1)
-        is_usual = runs_on_cpu(usual, module, args, count);
+        is_usual = runs_on_cpu(usual, module, args, PyVectorcall_NARGS(count));
     PyObject *site = is_usual == 1 ? PyDict_GetItemWithError(PyTuple_GET_ITEM(usual, SITES), interceptor) : NULL;
-    PyObject *job = site == NULL ? NULL : PyObject_GetAttr(site, on_cpu_name);
+    PyObject *job = site == NULL ? NULL : field_of(site, &on_cpu_field);
     if (PyErr_Occurred())
         return NULL;
     PyObject *call = job == NULL         ? PyMethod_New(interceptor, module)
@@ -77,7 +85,7 @@ static PyObject *timed(PyObject *bound, PyObject *const *args, Py_ssize_t count,
                                          : Py_NewRef(stored);
     PyObject *output = NULL;
     if (call != NULL && (job == NULL || tell(usual, BEGIN, job)))
-        output = PyObject_Vectorcall(call, args, (size_t)count, keywords);
+        output = PyObject_Vectorcall(call, args, count, keywords);
     if (call != NULL && job != NULL) {
         if (output == NULL)
             fail(usual, job);
@@ -89,22 +97,40 @@ static PyObject *timed(PyObject *bound, PyObject *const *args, Py_ssize_t count,
     return output;
 }
 
-static PyMethodDef definition = {"timed", (PyCFunction)(void (*)(void))timed, METH_FASTCALL | METH_KEYWORDS, NULL};
+static void UsualCall_dealloc(UsualCall *self)
+{
+    Py_DECREF(self->usual);
+    Py_DECREF(self->interceptor);
+    Py_DECREF(self->module);
+    Py_DECREF(self->stored);
+    PyObject_Free(self);
+}
+
+static PyTypeObject UsualCallType = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "otel_infer._runtimes.torch._bypass.UsualCall",
+    .tp_basicsize = sizeof(UsualCall),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_VECTORCALL,
+    .tp_vectorcall_offset = offsetof(UsualCall, call),
+    .tp_call = PyVectorcall_Call,
+    .tp_dealloc = (destructor)UsualCall_dealloc,
+};
 
 PyObject *usual_call(PyObject *usual, PyObject *interceptor, PyObject *module, PyObject *stored)
 {
     if (!PyTuple_Check(usual) || PyTuple_GET_SIZE(usual) != FIELDS || !PyDict_Check(PyTuple_GET_ITEM(usual, SITES)))
         return PyErr_Format(PyExc_TypeError, "expected the fields of a usual call");
-    PyObject *bound = PyTuple_Pack(4, usual, interceptor, module, stored);
-    PyObject *call = bound == NULL ? NULL : PyCFunction_New(&definition, bound);
-    Py_XDECREF(bound);
-    return call;
+    UsualCall *self = PyObject_New(UsualCall, &UsualCallType);
+    if (self != NULL)
+        *self = (UsualCall){self->ob_base, timed, Py_NewRef(usual), Py_NewRef(interceptor), Py_NewRef(module),
+                            Py_NewRef(stored)};
+    return (PyObject *)self;
 }
 
 int prepare_usual_calls(void)
 {
-    return (parameters_name = PyUnicode_InternFromString("_parameters"))
+    return PyType_Ready(&UsualCallType) == 0
+           && (parameters_name = PyUnicode_InternFromString("_parameters"))
            && (is_cpu_name = PyUnicode_InternFromString("is_cpu"))
-           && (on_cpu_name = PyUnicode_InternFromString("on_cpu"))
            && (call_impl_name = PyUnicode_InternFromString("_call_impl"));
 }

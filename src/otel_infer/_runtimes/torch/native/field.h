@@ -1,0 +1,31 @@
+/* Reads a member of one of our own classes. A lookup by name touches a dozen cold cache lines, so
+ * the place of a member that is in `__slots__` is remembered. */
+#pragma once
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <structmember.h>
+
+typedef struct {
+    PyTypeObject *type;
+    Py_ssize_t offset;
+    const char *name;
+} Field;
+
+static PyObject *find_field(PyObject *owner, Field *field)
+{
+    PyObject *members = Py_TYPE(owner)->tp_dict; /* A built-in type may have none. */
+    PyObject *member = members == NULL ? NULL : PyDict_GetItemString(members, field->name);
+    if (member != NULL && Py_IS_TYPE(member, &PyMemberDescr_Type)
+        && ((PyMemberDescrObject *)member)->d_member->type == T_OBJECT_EX) {
+        field->offset = ((PyMemberDescrObject *)member)->d_member->offset;
+        Py_XSETREF(field->type, (PyTypeObject *)Py_NewRef(Py_TYPE(owner)));
+    }
+    return PyObject_GetAttrString(owner, field->name);
+}
+
+/* As PyObject_GetAttr. */
+static inline PyObject *field_of(PyObject *owner, Field *field)
+{
+    PyObject *value = Py_IS_TYPE(owner, field->type) ? *(PyObject **)((char *)owner + field->offset) : NULL;
+    return value != NULL ? Py_NewRef(value) : find_field(owner, field);
+}
