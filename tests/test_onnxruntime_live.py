@@ -147,6 +147,21 @@ def test_the_callers_options_are_respected_and_left_unchanged(captured, session,
     assert options.logid == "mine"
 
 
+def test_an_interrupt_as_profiling_is_switched_on_gives_the_options_back(session, monkeypatch):
+    options, enable = ort.RunOptions(), private_api.CApi.enable
+    flag = private_api.address_of(options) + private_api.CApi(ort)._profiling_offset
+
+    def interrupted(*given):
+        enable(*given)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(private_api.CApi, "enable", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        plainly(session, feeds(), options)
+    assert not ctypes.c_bool.from_address(flag).value
+    assert not run_profiles.is_profiling(options)
+
+
 def test_a_run_that_read_shared_options_just_too_early_leaves_no_file(
     captured, session, tmp_path, monkeypatch
 ):

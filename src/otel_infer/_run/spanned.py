@@ -156,11 +156,11 @@ class Spanned:
         self._set_attributes({key: value})
 
     def _set_attributes(self, attributes: dict[str, Any]) -> None:
-        held, span = self._held, cast(Any, self._span)
+        held = self._held
         if (
             held is not None
             and len(held) + len(attributes) < _ROOM
-            and span._end_time is None
+            and self._span._end_time is None  # type: ignore[attr-defined]
             and _AS_THEY_ARE.issuperset(map(type, attributes.values()))
         ):
             held.update(attributes)

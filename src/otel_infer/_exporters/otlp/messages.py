@@ -71,7 +71,7 @@ def _encode_attribute(key: str, value: object) -> bytes:
     return span.SerializeToString()
 
 
-_remembered_attribute = lru_cache(maxsize=4096)(_encode_attribute)
+_remembered_attribute = lru_cache(maxsize=4096, typed=True)(_encode_attribute)
 
 
 def _attribute_field(key: str, value: object) -> bytes:
@@ -80,7 +80,8 @@ def _attribute_field(key: str, value: object) -> bytes:
         number = varint(value)
         pair = _CPU_KEY + bytes([0x12, len(number) + 1, 0x18]) + number
         return bytes([0x4A, len(pair)]) + pair
-    plain = type(value) is int or (type(value) is str and len(key) + len(value) < _SHORT_TEXT)
+    is_short = type(value) is str and len(key) + len(value) < _SHORT_TEXT
+    plain = is_short or type(value) in (int, bool)
     return _remembered_attribute(key, value) if plain else _encode_attribute(key, value)
 
 
@@ -94,6 +95,7 @@ def _state_of(context: SpanContext) -> str:
 
 
 def _describe(span: Span, name: str, own: Annotations) -> bytes:
+    """All but its attributes."""
     span.name = encodable(name)
     # The official encoder sends an empty status too.
     span.status.SetInParent()
@@ -119,11 +121,15 @@ def _describe(span: Span, name: str, own: Annotations) -> bytes:
     span.dropped_attributes_count = own.dropped_attributes
     span.dropped_events_count = own.dropped_events
     span.dropped_links_count = own.dropped_links
-    return span.SerializeToString() + b"".join(starmap(_attribute_field, own.attributes.items()))
+    return span.SerializeToString()
+
+
+def _attribute_fields(own: Annotations) -> bytes:
+    return b"".join(starmap(_attribute_field, own.attributes.items()))
 
 
 def job_fields(name: str, own: Annotations) -> bytes:
-    return _describe(Span(), name, own)
+    return _describe(Span(), name, own) + _attribute_fields(own)
 
 
 def fields_common_to_jobs(record: Record, model: str) -> bytes:
@@ -144,7 +150,14 @@ def thread_fields(thread: Thread) -> bytes:
 
 
 def run_fields(name: str, own: Annotations) -> bytes:
-    return _describe(Span(kind=Span.SPAN_KIND_INTERNAL), name, own)
+    if len(name) < _SHORT_TEXT and own == Annotations(own.attributes, shared=own.shared):
+        return _of_a_plain_run(name) + _attribute_fields(own)
+    return _describe(Span(kind=Span.SPAN_KIND_INTERNAL), name, own) + _attribute_fields(own)
+
+
+@lru_cache(maxsize=256)
+def _of_a_plain_run(name: str) -> bytes:
+    return _describe(Span(kind=Span.SPAN_KIND_INTERNAL), name, Annotations())
 
 
 def place_of_run(record: Record) -> bytes:

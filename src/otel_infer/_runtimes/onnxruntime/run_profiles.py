@@ -72,16 +72,20 @@ class RunProfiler:
     def start(self, options: Any) -> RunProfile | None:
         """None if another run has just borrowed these options, or there is nowhere to write."""
         started = RunProfile(self._switch, options)
-        if _switched_on.setdefault(id(options), started) is not started:
-            return None
         try:
+            if _switched_on.setdefault(id(options), started) is not started:
+                return None
             started.folder = scratch.make_folder()
-        except OSError as error:
-            del _switched_on[id(options)]
+            self._switch.enable(options, str(started.folder / "run"))
+        except BaseException as error:  # A signal must not leave the caller's options profiling.
+            started.stop(borrowed=False)
+            if hasattr(started, "folder"):
+                scratch.remove_folder(started.folder)
+            if not isinstance(error, OSError):
+                raise
             pass_on_interruption()  # A request's TimeoutError is an OSError.
             warn("a run of %r cannot be profiled: %s", self._model, one_line(error))
             return None
-        self._switch.enable(options, str(started.folder / "run"))
         return started
 
     def take(
