@@ -11,6 +11,7 @@ import pytest
 import requests
 
 import otel_infer as oi
+from otel_infer._util import process
 from support.inference import infer
 from support.processes import python
 from support.spans import tree
@@ -46,6 +47,16 @@ def test_multiprocessing_children_export_their_own_spans_once(receiver, tmp_path
     assert tree(receiver.spans) == ["infer parent", "  a"] * 2 + ["infer child", "  a"] * 2
     slices = [[e for e in json.loads(f.read_text()) if e["ph"] == "X"] for f in tmp_path.iterdir()]
     assert sorted(map(len, slices)) == [2, 2, 4]
+
+
+def test_an_exit_handler_that_raises_does_not_stop_the_others(monkeypatch):
+    ran = []
+    handlers = [lambda: ran.append("first"), lambda: 1 / 0, lambda: ran.append("last")]
+    monkeypatch.setattr(process, "_exit_handlers", dict.fromkeys(handlers))
+    monkeypatch.setattr(process, "_stand_ins", {})
+    with pytest.raises(ZeroDivisionError):
+        process.run_exit_handlers()
+    assert ran == ["first", "last"]
 
 
 def test_a_run_that_is_open_at_a_fork_is_the_parents(http):

@@ -1,9 +1,11 @@
 import os
 import time
+from pathlib import Path
 
 import pytest
 
 import otel_infer as oi
+from otel_infer._util.files import replacing
 from support.processes import python
 
 
@@ -144,8 +146,20 @@ def test_a_malformed_endpoint_is_quoted_without_its_secrets(endpoint):
     assert "s3cret" not in str(caught.value)
 
 
-def test_a_summary_does_not_take_the_place_of_a_pipe_or_a_device(tmp_path):
+def test_a_summary_does_not_take_the_place_of_a_pipe(tmp_path, caplog):
     os.mkfifo(pipe := tmp_path / "pipe")
-    with pytest.raises(oi.ConfigurationError, match=r"summary: .*pipe is not a regular file"):
-        oi.configure(summary=pipe)
-    assert (pipe.is_fifo(), list(tmp_path.iterdir())) == (True, [pipe])
+    with oi.configure(summary=pipe) as telemetry:
+        with telemetry.run("m"):
+            pass
+        assert not telemetry.flush(60)
+    assert "it is not a regular file" in caplog.text
+    assert pipe.is_fifo()
+
+
+def test_a_device_is_written_to_and_not_replaced():
+    reader, terminal = os.openpty()
+    with replacing(Path(os.ttyname(terminal))) as file:
+        file.write(b"table")
+    assert os.read(reader, 100) == b"table"
+    os.close(reader)
+    os.close(terminal)

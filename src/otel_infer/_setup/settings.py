@@ -1,8 +1,6 @@
 """Everything that `configure` can be told, checked before any of it is used."""
 
-import os
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Final
@@ -41,15 +39,6 @@ class Settings:
     flush_at_exit: bool = False  # only for `otel-infer run`, which is itself the request to write
     disabled: bool = False
     lossless: bool = False  # for tests and commands, which would rather use memory than drop
-
-
-def _path_to_replace(value: str | os.PathLike[str]) -> Path:
-    """A new file is renamed over it, which would destroy a pipe, or a device such as /dev/null."""
-    path = env.path(value)
-    with suppress(OSError):  # Whoever opens it reports that.
-        if path.exists() and not (path.is_file() or path.is_dir()):
-            raise ValueError(f"{path} is not a regular file")
-    return path
 
 
 def _seconds_or_word(text: str) -> object:
@@ -125,7 +114,7 @@ def read_settings(
             "chrome_trace_max_files", env.positive_integer, CHROME_TRACE_MAX_FILES
         ),
         exec_time=pick("exec_time", env.path),
-        summary=pick("summary", _path_to_replace),
+        summary=pick("summary", env.path),
         detail=_read_detail(sources, arguments.get("detail")),
         max_spans_per_run=pick("max_spans_per_run", env.positive_integer, usual.max_spans_per_run),
         max_spans_per_trace=pick(

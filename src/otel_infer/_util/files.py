@@ -18,6 +18,12 @@ _STARTED_VARIABLE: Final = "_OTEL_INFER_STARTED"
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` only once it is whole and on disk."""
     path = path.resolve()  # Replacing a link would leave its target stale.
+    if path.is_char_device():  # such as /dev/null, which renaming would destroy
+        with path.open("wb") as device:
+            yield device
+        return
+    if path.exists() and not (path.is_file() or path.is_dir()):
+        raise OSError(errno.EINVAL, "it is not a regular file")
     temporary = path.with_name(f".{path.name[:200]}.{os.urandom(4).hex()}.tmp")
     try:
         with temporary.open("xb") as file:

@@ -6,6 +6,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any, Final, Protocol
 
 from otel_infer._util.interrupts import pass_on_interruption
@@ -49,8 +50,9 @@ def call_last_if_exit_is_skipped(handler: Callable[[], None]) -> None:
 
 def run_exit_handlers() -> None:
     """For a process that is about to end without running `atexit`."""
-    for handler in [*_exit_handlers, *_stand_ins]:
-        handler()
+    with ExitStack() as handlers:  # As with `atexit`, one that raises does not stop the rest.
+        for handler in reversed([*_exit_handlers, *_stand_ins]):
+            handlers.callback(handler)
 
 
 def _work_until_a_fork(work: Callable[[], None]) -> None:
