@@ -8,6 +8,7 @@ import pytest
 
 import otel_infer as oi
 from otel_infer import analysis
+from otel_infer._model.attributes import SIZE_UNKNOWN
 from support import verdicts
 from support.processes import cli, error_line
 from support.traces import write_runs
@@ -105,3 +106,24 @@ def test_json_can_hold_the_lone_surrogates_that_a_console_printed(tmp_path):
     (path := tmp_path / "log.txt").write_text(json.dumps(span))
     (model,) = json.loads(analysis.render(analysis.analyze(path), "json"))["models"]
     assert (model["name"], model["input_shapes"][0]["name"]) == (r"a\ud800", r"b\ud800")
+
+
+def test_converting_to_exec_time_says_which_jobs_have_no_size(tmp_path):
+    with oi.configure(chrome_trace=(trace := tmp_path / "t.json")) as telemetry:
+        with telemetry.run("m") as run:
+            for job in (
+                oi.Job("sized", "cpu", [oi.Operation("Add", 8)]),
+                oi.Job("plain", "cpu", [oi.Operation("Mul")]),
+                oi.Job("dynamic", "cpu", [oi.Operation("Div")], {SIZE_UNKNOWN: True}),
+            ):
+                with run.job(job):
+                    pass
+    said = cli("convert", trace, "--to", "exec-time", "-o", tmp_path / "e.json").stderr
+    assert "their size is unknown: 1" in said
+    assert "counts as 0: 1" in said
+
+
+def test_a_negative_number_of_rows_is_refused(tmp_path):
+    path = write_runs(tmp_path / "t.json", [{"a": 100}] * 3)
+    with pytest.raises(ValueError, match="top"):
+        analysis.render(analysis.analyze(path), top=-1)

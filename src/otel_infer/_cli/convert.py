@@ -3,6 +3,8 @@
 import sys
 import tempfile
 import zlib
+from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
 import click
@@ -10,6 +12,7 @@ import click
 from otel_infer._cli import reading
 from otel_infer._delivery.exporter import Exporter
 from otel_infer._exporters.exec_time.table import ExecTimeTable
+from otel_infer._model import attributes as names
 from otel_infer._model.records import Record
 from otel_infer._util.errors import OtelInferError
 from otel_infer._util.files import replacing
@@ -67,7 +70,19 @@ def _to_exec_time(records: list[Record], output: Path, source: Path) -> list[Pat
     table = ExecTimeTable(output)
     _export_all(ExecTimeExporter(table), records, output)
     table.flush()
+    counts = Counter(_jobs_without_sizes(records))
+    reading.print_warnings(f"{source}: {kind}: {count}" for kind, count in counts.items())
     return [output]
+
+
+def _jobs_without_sizes(records: list[Record]) -> Iterator[str]:
+    for record in records:
+        for index, job in enumerate(record.jobs):
+            own = record.annotations.get(index)
+            if names.SIZE_UNKNOWN in {**job.attributes, **(own.attributes if own else {})}:
+                yield "jobs left out, as their size is unknown"
+            elif not job.size:
+                yield "jobs that give no size, which counts as 0"
 
 
 _WRITERS = {"chrome": _to_chrome, "otlp-json": _to_otlp_json, "exec-time": _to_exec_time}

@@ -87,4 +87,4 @@ def _notes(log: RunLog, run: int, gap: Gap) -> Iterator[str]:
     if info.error and gap.times:
         yield "The run failed, so it may have ended before some of its jobs."
     if run in log.lacking_jobs:
-        yield "Some of its jobs were dropped, so their time counts as a parent's or as in no job."
+        yield "It had jobs dropped. Any that the file lacks count in a parent, or in no job."

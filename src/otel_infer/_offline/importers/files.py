@@ -91,7 +91,7 @@ class ProfileFile:
             warn(f"runs without their own span, timed from their first job to their last: {count}")
         with_jobs = (tree.root for tree in trees if tree.root.children)
         if count := sum(names.JOBS_DROPPED in root.own.attributes for root in with_jobs):
-            warn(f"runs with dropped jobs, whose time counts as a parent's or in no job: {count}")
+            warn(f"runs with dropped jobs, which this file may lack: {count}")
 
     def _written_last(self, trees: list[Tree]) -> Tree:
         """Runs with ids are written as they end, so it need not be the last to have begun."""

@@ -39,6 +39,8 @@ def render(
     """`top` limits the rows of tables and Markdown. `width` is the terminal's."""
     if format not in (known := REPORT_FORMATS if isinstance(found, Report) else _OTHER_FORMATS):
         raise ValueError(f"format must be one of {', '.join(known)}, not {format!r}")
+    if top < 0:
+        raise ValueError(f"top must not be negative, and is {top}")
     if format == "json":
         return _json(found)
     sections: Iterable[blocks.Section]
