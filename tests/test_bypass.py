@@ -138,9 +138,9 @@ def test_a_usual_call_is_timed_and_leaks_nothing_whatever_fails(rig, fault):
 
         return act
 
-    sites = {rig.interceptor: SimpleNamespace(on_cpu=job)}
+    jobs = {rig.interceptor: job}
     steps = (step("begin"), step("end"), step("fail"), step("callback"), step("mode", False))
-    rig.scope.set(SimpleNamespace(quiet=False, usual=(sites, *steps, Tensor, Tensor)))
+    rig.scope.set(SimpleNamespace(quiet=False, usual=(jobs, *steps, Tensor, Tensor)))
     vars(rig.module).update(_parameters={}, _call_impl=step("call", output))
 
     def call():

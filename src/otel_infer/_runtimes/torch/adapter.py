@@ -122,7 +122,7 @@ def _attach(module: Any, model: Model, depth: int | None) -> None:
     with _lock:
         for each, site in places:
             interceptor = slot.interceptor_of(each)
-            model.sites[interceptor] = site
+            model.sites[interceptor], model.on_cpu[interceptor] = site, site.on_cpu
             interceptor.users.add(model)
             _settle(interceptor)
         root = slot.interceptor_of(module)

@@ -77,6 +77,7 @@ class Model:
         self.synchronize = synchronize
         self.automatic = automatic
         self.sites: dict[Interceptor, Site] = {}
+        self.on_cpu: dict[Interceptor, Job] = {}  # each site's, with one cache miss less
         self.parts: list[Model] = []  # submodules that are also called by themselves
         self.sizes = Sizes()
         self.operators = None if hook is None else Operators(hook)
@@ -228,7 +229,8 @@ def _prepare_jobs(outer: Outermost, model: Model, args: Arguments, kwargs: Keywo
             run.watch_buffer(tap.buffer, model.operators.name_of, needs_gil=True)
             outer.jobs, run.late_jobs = tap, tap.read
         if outer.device is CPU and outer.measured is None:
-            outer.usual = model.sites, outer.jobs.begin, outer.jobs.end, outer.jobs.fail, *_OF_TORCH
+            jobs = outer.jobs
+            outer.usual = model.on_cpu, jobs.begin, jobs.end, jobs.fail, *_OF_TORCH
     except Exception:
         warn("a run of %r may lack its sizes or operators", model.name, traceback=True)
     return tap

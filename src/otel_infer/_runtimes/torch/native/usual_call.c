@@ -2,9 +2,10 @@
  * other call to that. After each operator the caches are cold, and Python takes 6 us over it. */
 #include "usual_call.h"
 #include "exceptions.h"
-#include "field.h"
 
-enum { SITES, BEGIN, END, FAIL, CURRENT_CALLBACK, HAS_MODE, TENSOR, PARAMETER, FIELDS };
+#include <stddef.h>
+
+enum { JOBS, BEGIN, END, FAIL, CURRENT_CALLBACK, HAS_MODE, TENSOR, PARAMETER, FIELDS };
 
 /* It lives only for one call, so it is in no cycle that needs collecting. */
 typedef struct {
@@ -14,7 +15,6 @@ typedef struct {
 } UsualCall;
 
 static PyObject *parameters_name, *is_cpu_name, *call_impl_name;
-static Field on_cpu_field = {.name = "on_cpu"};
 
 /* Takes the reference. 1, 0, or -1 on an error, as are the next two. */
 static int is(PyObject *value, PyObject *expected)
@@ -76,10 +76,10 @@ static PyObject *timed(PyObject *bound, PyObject *const *args, size_t count, PyO
     int is_usual = is(PyObject_CallNoArgs(PyTuple_GET_ITEM(usual, CURRENT_CALLBACK)), Py_None);
     if (is_usual == 1)
         is_usual = runs_on_cpu(usual, module, args, PyVectorcall_NARGS(count));
-    PyObject *site = is_usual == 1 ? PyDict_GetItemWithError(PyTuple_GET_ITEM(usual, SITES), interceptor) : NULL;
-    PyObject *job = site == NULL ? NULL : field_of(site, &on_cpu_field);
+    PyObject *job = is_usual == 1 ? PyDict_GetItemWithError(PyTuple_GET_ITEM(usual, JOBS), interceptor) : NULL;
     if (PyErr_Occurred())
         return NULL;
+    Py_XINCREF(job);
     PyObject *call = job == NULL         ? PyMethod_New(interceptor, module)
                      : stored == Py_None ? PyObject_GetAttr(module, call_impl_name)
                                          : Py_NewRef(stored);
@@ -118,7 +118,7 @@ static PyTypeObject UsualCallType = {
 
 PyObject *usual_call(PyObject *usual, PyObject *interceptor, PyObject *module, PyObject *stored)
 {
-    if (!PyTuple_Check(usual) || PyTuple_GET_SIZE(usual) != FIELDS || !PyDict_Check(PyTuple_GET_ITEM(usual, SITES)))
+    if (!PyTuple_Check(usual) || PyTuple_GET_SIZE(usual) != FIELDS || !PyDict_Check(PyTuple_GET_ITEM(usual, JOBS)))
         return PyErr_Format(PyExc_TypeError, "expected the fields of a usual call");
     UsualCall *self = PyObject_New(UsualCall, &UsualCallType);
     if (self != NULL)
