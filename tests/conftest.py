@@ -27,6 +27,8 @@ for variable in list(os.environ):
 os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1", GRPC_VERBOSITY="NONE")
 os.environ.update(OPENVINO_TELEMETRY_OPTOUT="1")
 os.environ["no_proxy"] = os.environ["NO_PROXY"] = "127.0.0.1,localhost"
+# NumPy's pool spins once it is imported, and a verdict would take that for a runtime's helpers.
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 settings.register_profile(
     "seeded",

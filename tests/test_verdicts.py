@@ -57,6 +57,28 @@ class Served:
         assert ("infer.slow.job" in self.run) == (cause == "job")
 
 
+class Awaited:
+    """Work for another thread. A short run could end before the scheduler lets that begin."""
+
+    def __init__(self, work):
+        self._work, self._begun = work, threading.Event()
+
+    def __call__(self, *_):
+        self._begun.set()
+        self._work()
+
+    def started_by(self, start):
+        return lambda: (start(), self._begun.wait(60))
+
+
+def call_beside(work, subject, plants):
+    work = Awaited(work)
+    with plants.on_another_thread(
+        work, lambda start: subject.during_the_next_run(work.started_by(start))
+    ):
+        subject.call()
+
+
 @pytest.fixture
 def serve(request, tmp_path):
     with contextlib.ExitStack() as stack:
@@ -136,8 +158,8 @@ def test_a_collection_is_not_blamed_on_the_job_that_it_lands_in(serve, kind, pla
 
 @each_runtime
 def test_a_busy_thread_that_comes_and_goes_within_the_run(serve, kind, plants):
-    served, hold = serve(kind), plants.holding_the_gil(LONG)
-    served.subject.during_the_next_run(lambda: _thread.start_new_thread(hold, ()))
+    served, hold = serve(kind), Awaited(plants.holding_the_gil(LONG))
+    served.subject.during_the_next_run(hold.started_by(lambda: _thread.start_new_thread(hold, ())))
     served.subject.call()
     served.assert_cause("gil", "another thread")
 
@@ -156,24 +178,22 @@ def test_a_collection_that_takes_the_only_core(serve, kind, plants):
 @each_runtime
 def test_a_collection_on_another_thread(serve, kind, plants):
     served = serve(kind)
-    with plants.on_another_thread(plants.collection(LONG), served.subject.during_the_next_run):
-        served.subject.call()
+    call_beside(plants.collection(LONG), served.subject, plants)
     served.assert_cause("gc", "on another thread")
 
 
 @each_runtime
 def test_a_busy_python_thread(serve, kind, plants):
     served = serve(kind)
-    work = plants.holding_the_gil(LONG)
-    with plants.on_another_thread(work, served.subject.during_the_next_run):
-        served.subject.call()
+    call_beside(plants.holding_the_gil(LONG), served.subject, plants)
     served.assert_cause("gil", "'neighbour'")
     assert "infer.slow.own_work" not in served.run
 
 
 def test_our_own_worker_is_named_when_it_holds_the_gil(serve, plants):
-    served, work = serve(OwnSubject), plants.holding_the_gil(LONG)
-    served.subject.within = lambda: served.captured.telemetry._host.backlog.submit(lambda _: work())
+    served, work = serve(OwnSubject), Awaited(plants.holding_the_gil(LONG))
+    backlog = served.captured.telemetry._host.backlog
+    served.subject.within = work.started_by(lambda: backlog.submit(work))
     served.subject.call()
     served.assert_cause("gil", "otel-infer's own worker")
     assert served.run["infer.slow.own_work"]
