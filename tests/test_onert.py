@@ -269,13 +269,19 @@ def test_a_run_that_is_waited_for_behind_our_back_is_sent_at_the_next(hook, make
     assert names(captured) == ["infer dense", *DENSE] * 2
 
 
+def started(make, captured):
+    """A session whose asynchronous run has yet to be waited for."""
+    session = make()
+    session.infer(rows())
+    captured.telemetry.instrument(session).run_async()
+    return session
+
+
 @pytest.mark.parametrize("method", ["run", "run_async"])
 def test_a_refused_call_takes_nothing_from_the_run_under_way(
     hook, make, captured, monkeypatch, method
 ):
-    session = make()
-    session.infer(rows())
-    captured.telemetry.instrument(session).run_async()
+    session = started(make, captured)
     with monkeypatch.context() as under_way:
         under_way.setattr(hook, "ended_ns", lambda graphs: 0)
         with pytest.raises(Exception, match="INVALID_STATE"):
@@ -292,9 +298,7 @@ def test_a_refused_call_takes_nothing_from_the_run_under_way(
 def test_a_run_whose_end_was_not_seen_is_sent_once_the_next_is_accepted(
     hook, make, captured, monkeypatch, method
 ):
-    session = make()
-    session.infer(rows())
-    captured.telemetry.instrument(session).run_async()
+    session = started(make, captured)
     session.session.wait()
     monkeypatch.setattr(hook, "ended_ns", lambda graphs: 0)
     getattr(session, method)()

@@ -79,7 +79,9 @@ def _jobs_without_sizes(records: list[Record]) -> Iterator[str]:
     for record in records:
         for index, job in enumerate(record.jobs):
             own = record.annotations.get(index)
-            if names.SIZE_UNKNOWN in {**job.attributes, **(own.attributes if own else {})}:
+            if names.SIZE_UNKNOWN in job.attributes or (
+                own and names.SIZE_UNKNOWN in own.attributes
+            ):
                 yield "jobs left out, as their size is unknown"
             elif not job.size:
                 yield "jobs that give no size, which counts as 0"

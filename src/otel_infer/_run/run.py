@@ -336,8 +336,7 @@ class Run(Staged):
                 if late_jobs is not None and (self.detailed or self._observers):
                     recording.add_all(late_jobs())
                 attributes, jobs = recording.finish(self.start_ns, self.end_ns, self.detailed)
-                if attributes:
-                    self._set_attributes(attributes)
+                self._set_attributes(attributes)
                 if describe_jobs := self.__dict__.pop("describe_jobs", None):
                     described = describe_jobs(jobs.get("jobs", ()))
                     jobs |= {"jobs": described} if jobs else {}

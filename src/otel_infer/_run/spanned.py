@@ -156,6 +156,8 @@ class Spanned:
         self._set_attributes({key: value})
 
     def _set_attributes(self, attributes: dict[str, Any]) -> None:
+        if not attributes:
+            return
         held = self._held
         if (
             held is not None
@@ -164,7 +166,7 @@ class Spanned:
             and _AS_THEY_ARE.issuperset(map(type, attributes.values()))
         ):
             held.update(attributes)
-        elif self.start_ns and attributes:
+        elif self.start_ns:
             self._own_annotations().attributes.update(attributes)
             if self._route.tracer is not None and not self._span_ended:
                 self._span.set_attributes(attributes)
