@@ -197,6 +197,28 @@ def test_a_fork_during_a_stalled_grpc_request_leaves_both_able_to_export(grpc_re
     assert sorted(tree(grpc_receiver.spans)) == ["infer child", "infer parent"]
 
 
+def test_closing_our_channel_does_not_shut_grpc_down_where_a_fork_could_meet_it(grpc_receiver):
+    code = """
+        import sys, time, grpc, psutil, otel_infer as oi
+
+        def threads_go():
+            time.sleep(1)  # gRPC may shut down on another thread.
+            return psutil.Process().num_threads() <= before
+
+        before = psutil.Process().num_threads()
+        grpc.insecure_channel(sys.argv[1].removeprefix("http://")).close()
+        while not threads_go():
+            pass
+        telemetry = oi.configure(otlp_endpoint=sys.argv[1], otlp_protocol="grpc")
+        with telemetry.run("m"):
+            pass
+        assert telemetry.shutdown()
+        assert not threads_go()
+    """
+    python(code, grpc_receiver.endpoint)
+    assert tree(grpc_receiver.spans) == ["infer m"]
+
+
 @pytest.mark.parametrize(
     "setup",
     [

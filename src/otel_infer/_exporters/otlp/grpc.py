@@ -32,6 +32,7 @@ _OPTIONS: Final = (
     ("grpc.use_local_subchannel_pool", 1),
 )
 _fork_gate: Final = ForkGate()
+_idle_channels: Final[list[grpc.Channel]] = []
 
 
 def _retry_after(error: grpc.RpcError) -> float | None:
@@ -60,6 +61,16 @@ def _connect(settings: OtlpSettings) -> grpc.Channel:
     return grpc.secure_channel(target, credentials, _OPTIONS, compression)
 
 
+def _keep_grpc_running(settings: OtlpSettings) -> None:
+    """Opens a channel that is never used, so never connects, and is never closed.
+
+    When its last channel closes, gRPC shuts down on a thread that its fork handlers do not wait
+    for. A fork at that moment hangs, or else leaves the child a lock that nobody will release.
+    """
+    if not _idle_channels:
+        _idle_channels.append(_connect(settings))
+
+
 def _without_blocking_greenlets(call: Callable[[], Accepted | Refused]) -> Accepted | Refused:
     """Under gevent a worker is a greenlet. gRPC waits in C, which would stop all the others."""
     monkey = sys.modules.get("gevent.monkey")
@@ -75,7 +86,8 @@ class GrpcTransport:
         self._channel: grpc.Channel | None = None
 
     def send(self, body: bytes, timeout: float) -> Accepted | Refused:
-        with _fork_gate.inside(interrupt=self.close):
+        with _fork_gate.inside(interrupt=self._disconnect):
+            _keep_grpc_running(self._settings)
             channel = self._channel = self._channel or _connect(self._settings)
             return _without_blocking_greenlets(lambda: self._export(channel, body, timeout))
 
@@ -96,6 +108,10 @@ class GrpcTransport:
             return Refused("a fork closed the connection", retryable=True)
 
     def close(self) -> None:
+        with _fork_gate.inside(interrupt=self._disconnect):
+            self._disconnect()
+
+    def _disconnect(self) -> None:
         channel, self._channel = self._channel, None
         if channel is not None:
             channel.close()
