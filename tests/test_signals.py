@@ -103,7 +103,9 @@ def interrupted_at(count, action):
         raise TimeoutError
 
     def watch(frame, happening, _):
-        is_ours = frame.f_code.co_filename.startswith(package)
+        # Within the SDK's `end`, which may use one of our locks, a signal can lose the span.
+        in_the_sdk = frame.f_back.f_code.co_qualname == "Span.end"
+        is_ours = frame.f_code.co_filename.startswith(package) and not in_the_sdk
         # The pure-Python core cannot guard its own first instruction.
         if happening in ("call", "c_return") and is_ours and frame.f_code.co_name != "insist":
             left[0] -= 1
@@ -222,6 +224,57 @@ def test_a_clean_up_that_is_interrupted_twice_keeps_both_exceptions():
 needs_guarded_lock = pytest.mark.skipif(
     sys.version_info[:2] != (3, 14), reason="only Python 3.14 needs the guard"
 )
+
+
+@needs_guarded_lock
+@pytest.mark.parametrize("route", ["private", "replay", "direct"])
+def test_a_signal_as_any_librarys_lock_is_taken_holds_nothing_up(native, http, tmp_path, route):
+    code = """
+        import _thread, contextlib, faulthandler, itertools, signal, sys, threading
+        import otel_infer as oi
+        from opentelemetry.sdk.trace import TracerProvider
+
+        def time_out(number, frame):
+            raise TimeoutError
+
+        def watch(frame, happening, function):
+            is_lock = isinstance(getattr(function, "__self__", 0), _thread.LockType | _thread.RLock)
+            if happening == "c_return" and is_lock and function.__name__ == "__enter__":
+                places.add(frame.f_code.co_qualname)
+                if next(taken) == count:
+                    time_out(signal.SIGALRM, frame)
+
+        def step():
+            with contextlib.suppress(ValueError), telemetry.batch([telemetry.ticket()]):
+                with telemetry.run("m") as run, run.job(oi.Job("a")):
+                    raise ValueError
+
+        _, route, endpoint, file = sys.argv
+        signal.signal(signal.SIGALRM, time_out)
+        faulthandler.dump_traceback_later(120, exit=True)
+        places = set()
+        for count in itertools.count():
+            settings, taken = {"chrome_trace": f"{file}{count}.json"}, itertools.count()
+            if route != "private":
+                settings["tracer_provider"] = TracerProvider()
+            if route != "replay":
+                settings["otlp_endpoint"] = endpoint
+            telemetry = oi.configure(**settings)
+            sys.setprofile(watch)
+            with contextlib.suppress(TimeoutError):
+                step()
+            sys.setprofile(None)
+            other = threading.Thread(target=step)
+            other.start()
+            other.join()
+            assert telemetry.shutdown(60)
+            if next(taken) <= count:
+                break
+        print(*places)
+    """
+    places = python(code, route, http.endpoint, tmp_path / "t").stdout.split()
+    assert "Thread.start" in places
+    assert "enumerate" in places or sys.platform != "linux"
 
 
 @needs_guarded_lock

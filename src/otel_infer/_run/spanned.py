@@ -1,10 +1,12 @@
 """What a run and a stage share: a span, on whichever route, and its record."""
 
+import threading
 import time
 from typing import Any, Final, cast
 
 from opentelemetry import trace
 from opentelemetry.context import Context
+from opentelemetry.sdk.trace import Span as SdkSpan
 
 from otel_infer._delivery.route import Route
 from otel_infer._model import attributes as names
@@ -12,6 +14,7 @@ from otel_infer._model import ids
 from otel_infer._model.records import Annotations, Record, annotations_of_span
 from otel_infer._run import failures
 from otel_infer._run.own_spans import RunSpan
+from otel_infer._util.locks import LOCKS_ARE_EXPOSED, guard_locks_of
 from otel_infer._util.log import warn
 from otel_infer._util.threads import current_thread
 
@@ -93,6 +96,8 @@ class Spanned:
         except Exception:
             warn("the tracer provider could not start a run's span", traceback=True)
             self._span = trace.NonRecordingSpan(parent)
+        if LOCKS_ARE_EXPOSED:
+            _guard_locks(self._span)
         self._held = _plain_attributes(self._span)
         own = self._span.get_span_context()
         if own.span_id in (0, parent.span_id):
@@ -177,6 +182,13 @@ class Spanned:
             own = Annotations(dict(annotations.attributes))
             self._annotations = self.__dict__.setdefault("_copied", own)
         return self._annotations
+
+
+def _guard_locks(span: Any) -> None:
+    """A step that a signal cut short is repeated, and would wait for a lock that it left held."""
+    # Only the main thread runs handlers.
+    if threading.current_thread() is threading.main_thread() and isinstance(span, SdkSpan):
+        guard_locks_of(span, span._attributes, span._events, span._links)
 
 
 def _plain_attributes(span: Any) -> dict[str, Any] | None:

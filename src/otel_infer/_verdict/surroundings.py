@@ -13,6 +13,7 @@ from typing import Final, NamedTuple
 
 from otel_infer._core import native
 from otel_infer._util.interrupts import pass_on_interruption
+from otel_infer._util.locks import call_threading
 
 OWN_CGROUPS = Path("/proc/self/cgroup")
 CGROUP_ROOT = Path("/sys/fs/cgroup")
@@ -54,7 +55,7 @@ def _throttled_ns(file: Path) -> int:
 def _cpu_of_threads() -> dict[int, tuple[str, int]]:
     """Those that Python's `threading` knows, by the system's id."""
     found = {}
-    for thread in threading.enumerate()[:_MOST_THREADS]:
+    for thread in call_threading(threading.enumerate)[:_MOST_THREADS]:
         if (number := thread.native_id) and number not in found:
             try:
                 # Linux's id for its clock. pthread_getcpuclockid can crash on a dead thread.
