@@ -6,7 +6,6 @@ from typing import Any, Final, cast
 
 from opentelemetry import trace
 from opentelemetry.context import Context
-from opentelemetry.sdk.trace import Span as SdkSpan
 
 from otel_infer._delivery.route import Route
 from otel_infer._model import attributes as names
@@ -18,6 +17,7 @@ from otel_infer._util.locks import LOCKS_ARE_EXPOSED, guard_locks_of
 from otel_infer._util.log import warn
 from otel_infer._util.threads import current_thread
 
+_SDK: Final = "opentelemetry.sdk.trace"  # Importing it fails if one of its variables is bad.
 _ROOM: Final = 64  # attributes. Near the SDK's limit, the SDK decides what is dropped.
 _AS_THEY_ARE: Final = frozenset([bool, float, int, str])  # It would convert any other value.
 
@@ -187,14 +187,14 @@ class Spanned:
 def _guard_locks(span: Any) -> None:
     """A step that a signal cut short is repeated, and would wait for a lock that it left held."""
     # Only the main thread runs handlers.
-    if threading.current_thread() is threading.main_thread() and isinstance(span, SdkSpan):
+    if threading.current_thread() is threading.main_thread() and type(span).__module__ == _SDK:
         guard_locks_of(span, span._attributes, span._events, span._links)
 
 
 def _plain_attributes(span: Any) -> dict[str, Any] | None:
     """Those of the SDK's own span, unless a limit could apply. Its checks take 30 us or more."""
     bounded: Any = getattr(span, "_attributes", None)
-    is_plain = type(span).__module__ == "opentelemetry.sdk.trace" and (
+    is_plain = type(span).__module__ == _SDK and (
         getattr(bounded, "max_value_len", 0) is None and (bounded.maxlen or 0) >= _ROOM
     )
     return getattr(bounded, "_dict", None) if is_plain else None
