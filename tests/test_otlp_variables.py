@@ -163,6 +163,14 @@ def test_a_header_value_within_another_does_not_uncover_the_rest_of_it(export, h
     assert "key *** is unknown" in caplog.text
 
 
+def test_a_short_header_value_is_not_hidden_within_other_words(export, http, caplog):
+    echo = Status(message="tenant 1 is unknown").SerializeToString()
+    http.script.append(lambda request: request.reply(401, echo))
+    assert not export({}, **http.settings, otlp_headers={"tenant": "1"})
+    assert "HTTP 401" in caplog.text
+    assert "tenant *** is unknown" in caplog.text
+
+
 @pytest.mark.parametrize(
     "headers", ["Bearer s3cret", "key=s3cret%0A1", "s3cret key=1", {"key": b"s3cret"}]
 )

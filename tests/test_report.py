@@ -105,9 +105,10 @@ def test_names_stay_text_in_every_format(tmp_path):
     assert {part.content for part in inline} >= set(shown)
 
 
-def test_too_many_warmups_is_an_error(tmp_path):
+@pytest.mark.parametrize("count", [5, 10**30])
+def test_too_many_warmups_is_an_error(tmp_path, count):
     path = write_runs(tmp_path / "t.json", [{"a": 1}] * 2)
-    assert "no run is left after 2 warm-ups" in error_line("report", path, "--warmup", 5)
+    assert "no run is left after 2 warm-ups" in error_line("report", path, "--warmup", count)
 
 
 def noisy(path, seed, runs=30, **scales):

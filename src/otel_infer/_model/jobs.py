@@ -34,7 +34,7 @@ def checked_name(value: object, what: str) -> str:
     return encodable(value)
 
 
-def checked_count(value: Any, what: str, most: int) -> int:
+def checked_count(value: Any, what: str, most: float) -> int:
     """Take any integer type, NumPy's included."""
     try:
         number = operator.index(value)

@@ -1,5 +1,6 @@
 """Where and how to send OTLP, from arguments and the standard variables."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +18,7 @@ HTTP: Final = "http/protobuf"
 HTTP_JSON: Final = "http/json"
 GRPC: Final = "grpc"
 PROTOCOLS: Final = (HTTP, GRPC, HTTP_JSON)
+_SHORTEST_SECRET: Final = 4
 _TRACES_PATH: Final = "/v1/traces"
 _STANDARD: Final = (FOR_TRACES, GENERAL)
 _ALL: Final = (OURS, *_STANDARD)
@@ -56,7 +58,9 @@ class OtlpSettings:
         secrets += [value.rpartition(" ")[2] for value in self.headers.values()]
         # Longest first, since hiding a secret within another would keep that from matching.
         for secret in sorted(filter(None, secrets), key=len, reverse=True):
-            text = text.replace(secret, "***")
+            # A value such as "1" is hidden only where it stands alone, and not within "HTTP 401".
+            edges = (r"(?<!\w)", r"(?!\w)") if len(secret) < _SHORTEST_SECRET else ("", "")
+            text = re.sub(re.escape(secret).join(edges), "***", text)
         return printable(text[:300])
 
     @property

@@ -1,5 +1,6 @@
 """From files to samples."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -27,7 +28,7 @@ def load_samples(
 
     `unnamed` stands in for the files' names as that of a model that has none.
     """
-    samples, warmup = Samples(), checked_count(warmup, "warmup", 2**63)
+    samples, warmup = Samples(), checked_count(warmup, "warmup", math.inf)
     unfinished: list[Record] = []
     earlier_ids: set[tuple[int, int]] = set()
 
