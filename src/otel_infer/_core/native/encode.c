@@ -20,7 +20,7 @@ typedef struct {
 
 typedef char *(*Writer)(char *out, const Span *span);
 
-/* The same as _ids.job_span_id. */
+/* As job_span_id in _model/ids.py. */
 static inline uint64_t job_span_id(uint64_t run_span_id, int64_t index)
 {
     uint64_t id = run_span_id + (uint64_t)(index + 1) * 0x9E3779B97F4A7C15u;
