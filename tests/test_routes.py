@@ -480,6 +480,7 @@ def test_files_are_fed_whatever_the_sampler_says(configure, make_application, ht
     assert exported == {"otlp": 0, "exec_time": 1, "chrome_trace": 2, "recorder": 0}
 
 
+@pytest.mark.usefixtures("clock")  # Or a run that the machine stalls would be kept as well.
 def test_replay_defaults_to_a_budget_for_each_model_and_direct_to_every_run(configure, app, http):
     replay = configure(tracer_provider=app.provider)
     started = time.monotonic()
