@@ -55,6 +55,21 @@ def test_it_is_usable_after_twenty_runs_of_which_some_were_outliers(serve):
     assert verdict["explanation"].startswith("24.0 ms against a typical 8.00 ms: ")
 
 
+def test_a_collection_before_the_jobs_does_not_excuse_a_slow_job(serve, clock, native):
+    warm(serve)
+    clock.counts = {"gc": 300_000_000, "own_gc": 300_000_000}
+    with serve.telemetry.run("m", input_shapes=[(1, 16)]) as run:
+        clock.collections = [(clock.now, clock.now + 300_000_000)]
+        clock.advance(300 * MS)
+        for job, seconds in zip(JOBS, (2 * MS, 2 * MS, 500 * MS, 2 * MS), strict=True):
+            start = clock.now
+            clock.advance(seconds)
+            run.record(job, start, clock.now)
+    found = run._annotations.attributes
+    assert (found["infer.slow.cause"], found["infer.slow.job"]) == ("job", "c")
+    assert "garbage collector held it up for 300 ms" in found["infer.slow.explanation"]
+
+
 def test_the_top_of_a_tight_distribution_and_a_tiny_excess_are_not_slow(serve):
     warm(serve)
     assert not serve(12 * MS)

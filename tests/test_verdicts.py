@@ -329,7 +329,7 @@ def test_a_runtime_of_your_own_can_say_that_it_compiled(serve):
 def test_with_two_causes_the_larger_is_named_and_the_sentence_gives_both(serve, plants):
     served = serve(OwnSubject)
     served.subject.before = plants.collection(LONG)
-    served.subject.within = lambda: time.sleep(3 * LONG)
+    served.subject.within = lambda: time.sleep(4 * LONG)
     served.subject.call()
     served.assert_cause("job", "'culprit'", "garbage collector")
     assert "infer.job.pause.cause" not in served.captured.span("culprit").attributes

@@ -9,6 +9,7 @@ class Clock:
     def __init__(self):
         self.now = time.monotonic_ns()
         self.counts = {}  # of the next run, where they are not those of undisturbed work
+        self.collections = []
 
     def advance(self, seconds):
         self.now += round(seconds * 1e9)
@@ -38,4 +39,4 @@ class _Gauge:
         return self._counts
 
     def collections(self):
-        return []
+        return self._clock.collections

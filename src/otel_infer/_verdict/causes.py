@@ -58,15 +58,21 @@ class _Account:
         return before - self.left
 
     def _place_collections(self) -> dict[Suspect, int]:
-        """The thread's own, whose times are known, each in the innermost job that held it."""
+        """The thread's own, whose times are known, each in the innermost job that held it.
+
+        One in none of them goes to the time outside the jobs, if that is long enough to hold it.
+        """
         placed: dict[Suspect, int] = {}
+        outside = next((one for one in self.run.suspects if one.entry is None), None)
         for start, end in self.run.collections:
             holders = [
                 one for one in self.run.suspects if one.start_ns <= start < end <= one.end_ns
             ]
-            holder = min(holders, key=lambda one: one.end_ns - one.start_ns, default=None)
-            if holder and self.run.jobs_need_the_gil and self.over(holder) >= (end - start) / 2:
-                placed[holder] = placed.get(holder, 0) + end - start
+            holder = min(holders, key=lambda one: one.end_ns - one.start_ns, default=outside)
+            if holder and self.run.jobs_need_the_gil:
+                held = placed.get(holder, 0) + end - start
+                if self.over(holder) >= held / 2:
+                    placed[holder] = held
         return placed
 
     def over(self, suspect: Suspect) -> float:
