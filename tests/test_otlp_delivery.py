@@ -236,5 +236,6 @@ def test_pauses_grow_and_are_jittered(configure, http, monkeypatch):
     telemetry = configure(**http.settings)
     infer(telemetry)
     assert telemetry.flush()
-    assert pauses[:7] == sorted(pauses[:7])
-    assert (len(set(pauses)), pauses[0] <= 0.25, 7.5 <= max(pauses) <= 15) == (12, True, True)
+    longest = [min(0.25 * 2**attempt, 15) for attempt in range(12)]
+    assert all(most / 2 <= pause <= most for pause, most in zip(pauses, longest, strict=True))
+    assert len(set(pauses)) == 12
