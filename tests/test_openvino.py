@@ -222,14 +222,14 @@ def test_a_model_is_named_after_its_file(ov, captured, tmp_path):
     core, path = ov.Core(), tmp_path / "ranker.xml"
     ov.save_model(dense(), path, compress_to_fp16=False)
     for source in (path, str(path), core.read_model(path)):
-        captured.telemetry.instrument(core.compile_model(source, "CPU"))(ones())
+        captured.telemetry.instrument(core.compile_model(source, "CPU", models.F32))(ones())
     assert [run.name for run in runs_of(captured.spans)] == ["infer ranker"] * 3
 
 
 def test_an_imported_model_has_its_nodes(ov, captured):
     exported = io.BytesIO()
     compiled(models.looping()).export_model(exported)
-    captured.telemetry.instrument(ov.Core().import_model(exported, "CPU"))(turns(1))
+    captured.telemetry.instrument(ov.Core().import_model(exported, "CPU", models.F32))(turns(1))
     assert names(captured) == ["loop", "turn", "sum"]
 
 

@@ -20,9 +20,9 @@ with testing.capture() as captured:
     request.wait()
 print(captured.tree("infer.jobs.missing"))
 """
-COMPILE = """
+COMPILE = f"""
 import sys, openvino
-model = openvino.Core().compile_model(sys.argv[1], "CPU")
+model = openvino.Core().compile_model(sys.argv[1], "CPU", {models.F32})
 """
 CONFIGURE = "import otel_infer; otel_infer.configure()\n"
 WITH_JOBS = "infer ranker\n  dense\n  softmax\n" * 2
@@ -125,8 +125,9 @@ def test_zero_code_mode_names_models_apart(collector, tmp_path):
         models.need_openvino().save_model(models.dense(prefix=f"{folder} "), path)
     program = """
         import openvino
+        config = {"INFERENCE_PRECISION_HINT": "f32"}
         for folder in "aba":
-            model = openvino.compile_model(f"{folder}/model.xml")
+            model = openvino.compile_model(f"{folder}/model.xml", config=config)
             model.create_infer_request().get_compiled_model()()
     """
     command = [sys.executable, "-c", textwrap.dedent(program)]
@@ -171,7 +172,9 @@ def test_profile_sweeps_an_onnx_files_named_dimension_and_gives_sizes(collector,
     said = cli("profile", "m.onnx", *options, cwd=tmp_path).stdout
     assert "compiled for the shapes of these inputs" in said
     table = json.loads((tmp_path / "exec_time.json").read_text())
-    assert [size for size, _ in table["cpu"]["Softmax"]["0"]] == [64, 192]
+    # The command leaves the precision to the processor, so each end has 2 or 4 bytes a number.
+    sizes = [size for size, _ in table["cpu"]["Softmax"]["0"]]
+    assert sizes in ([64, 192], [48, 144], [32, 96])
     assert "infer m (rows=3)" in (tmp_path / "trace.json").read_text()
 
 

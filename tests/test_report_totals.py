@@ -200,7 +200,8 @@ def test_what_the_installed_benchmark_app_writes(tmp_path):
     square = ("FLOAT", [256, 256])
     model = save_model(tmp_path / "m.onnx", [node], {"x": square, "w": square}, {"y": square})
     report = ("-report_type", "average_counters", "-report_folder", tmp_path)
-    run(Path(sys.executable).with_name("benchmark_app"), "-m", model, "-niter", 4, *report)
+    options = ("-m", model, "-niter", 4, "-infer_precision", "f32")
+    run(Path(sys.executable).with_name("benchmark_app"), *options, *report)
     path = tmp_path / AVERAGE.name
     (found,) = json.loads(cli("report", path, "--format", "json").stdout)["models"]
     total_ms = float(re.search(r"Total;;;;([\d.]+)", path.read_text())[1])

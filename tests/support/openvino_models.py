@@ -5,7 +5,9 @@ import sys
 from otel_infer._runtimes.openvino import early
 from support.needs import need, need_module
 
-ONE_THREAD = {"INFERENCE_NUM_THREADS": 1, "INFERENCE_PRECISION_HINT": "f32"}
+# On a processor with bfloat16, OpenVINO otherwise adds nodes that convert, and sizes halve.
+F32 = {"INFERENCE_PRECISION_HINT": "f32"}
+ONE_THREAD = {"INFERENCE_NUM_THREADS": 1, **F32}
 STREAMS = {"PERFORMANCE_HINT": "THROUGHPUT", "NUM_STREAMS": 2, "INFERENCE_NUM_THREADS": 2}
 
 
@@ -25,7 +27,7 @@ def ones(*shape):
 
 
 def compiled(model, device="CPU", settings=ONE_THREAD):
-    return need_openvino().Core().compile_model(model, device, settings)
+    return need_openvino().Core().compile_model(model, device, F32 | settings)
 
 
 def dense(shape=(2, 8), prefix=""):

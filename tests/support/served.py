@@ -11,7 +11,7 @@ infer = lambda: model.run(None, {"x": numpy.ones(2, "f"), "shape": numpy.array([
 """,
     "openvino": """
 import numpy, openvino
-model = openvino.Core().compile_model("tiny.onnx", "CPU")
+model = openvino.Core().compile_model("tiny.onnx", "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
 infer = lambda: model({"x": numpy.ones(2, "f"), "shape": numpy.array([2])})
 """,
     "ai_edge_litert": """
