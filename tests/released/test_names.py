@@ -7,16 +7,18 @@ from operator import attrgetter
 import pytest
 
 import otel_infer as oi
-from otel_infer import analysis, testing
+from otel_infer import adapters, analysis, testing
 
 NAMES = {
     oi: """Backend CallableJob ChromeTraceExporter ConfigurationError DataflowExecutor Detail Event
         EventListener EventStatistics EventSummary ExecTimeError ExecTimeTable ExecutionObserver Job
         LinearExecutor Operation OtelInferError Outcome ParallelExecutor ProfileError Run Stats
-        Telemetry Timer __version__ configure event_name register_event""",
-    testing: "Capture capture span_tree",
+        Telemetry Timer __version__ configure event_name register_event Ticket get_include""",
+    testing: "Capture capture span_tree AdapterConformance",
+    adapters: "Adapter Host NativeCall Options TracedModel c_table",
     analysis: """Cause Change Comparison EventRow Frame ModelComparison ModelReport Report Row
-        SlowRuns analyze compare render""",
+        SlowRuns analyze compare render CauseGroup DeviceExcess DeviceTime Explanation JobExcess
+        LayerRow Memory MemoryRow RunInfo Totals explain""",
 }
 
 SIGNATURES = """
@@ -73,21 +75,48 @@ span_tree(spans)
 analyze(*, warmup=0, model=None)
 compare(before, after, *, warmup=0, fail_over=None)
 render(found, format="table", *, top=10, width=140)
+configure(*, short_names=None)
+Telemetry.run(model, *, input_shapes=None)
+Telemetry.instrument(target, *, operators=None)
+Telemetry.batch(tickets)
+Run.note_compilation(duration_ns)
+TracedModel(host, name, runtime)
+TracedModel.run(input_shapes=None)
+TracedModel.native_call(input_shapes=None, *, jobs, why_no_jobs=None)
+NativeCall.end(error=None, at_ns=0)
+NativeCall.discard_jobs(why)
+analyze(*, run=None)
+compare(before, after, *, run=None)
+explain(*, trace_id=None, span_id=None, warmup=0, model=None, run=None)
 """
 
 FIELDS = {
     "Report": "models warnings",
     "ModelReport": """name runs loads unaccounted failures backends operation_types jobs events
-        slow_runs run_durations_ns flame""",
+        slow_runs run_durations_ns flame slow_by_cause notes input_shapes timeline run_rules device
+        totals memory""",
     "Row": """name count total_ns self_ns mean_ns p50_ns p95_ns p99_ns share failures
-        operation_type backend""",
+        operation_type backend on_device""",
     "EventRow": "name count total_ns value",
-    "SlowRuns": "count slow_ns median_ns causes trace_ids",
-    "Cause": "name slow_ns median_ns share_of_gap",
-    "Frame": "name total_ns children",
+    "SlowRuns": "count slow_ns median_ns causes trace_ids is_noise notes",
+    "Cause": "name slow_ns median_ns share_of_gap cause on_device",
+    "Frame": "name total_ns children on_device",
     "Comparison": "models warnings regressed",
-    "ModelComparison": "name runs_before runs_after run jobs",
+    "ModelComparison": """name runs_before runs_after run jobs operation_types kinds_of_work
+        totals_before totals_after""",
     "Change": "name verdict before_ns after_ns effect_ns p_value over_limit",
+    "Explanation": """run baseline baseline_runs baseline_ns jobs jobs_left_out shares_by_cause
+        notes picked other_runs warnings device_by_operator run_rule""",
+    "RunInfo": """model trace_id span_id start_unix_ns duration_ns input_shapes error cause
+        explanation typical_ns excess_ns job own_work vitals""",
+    "JobExcess": "name self_ns typical_ns extra_ns pause_ns pause_cause share_of_gap on_device",
+    "CauseGroup": "cause excess_ns runs",
+    "DeviceExcess": "name device_ns typical_ns extra_ns",
+    "DeviceTime": "busy_ns share by_operator",
+    "Memory": "peak_bytes jobs",
+    "MemoryRow": "name operation_type device allocated_bytes",
+    "Totals": "tool iterations mean_ns layers operation_types notes",
+    "LayerRow": "name count mean_ns share operation_type implementation total_ns median_ns",
 }
 
 
