@@ -118,7 +118,7 @@ class _ClockAlone:
 
 
 def _with_gauge(gauge: type, call: Callable[[], None]) -> None:
-    core.Gauge = gauge
+    core.RunCounters = gauge
     call()
 
 
@@ -128,10 +128,10 @@ def cost_of_verdicts(receiver: Receiver) -> Result:
     with (
         Service(receiver, settings) as ours,
         Service(receiver, settings) as theirs,
-        patch.object(core, "Gauge", core.Gauge),
+        patch.object(core, "RunCounters", core.RunCounters),
     ):
         theirs.telemetry._route.judge = None
-        for service, gauge in ((ours, core.Gauge), (theirs, _ClockAlone)):
+        for service, gauge in ((ours, core.RunCounters), (theirs, _ClockAlone)):
             call = _checked(session, type(service.telemetry.instrument(session)).run, [16])
             service.call = partial(_with_gauge, gauge, call)
         costs = alternate(ours, theirs, _BLOCKS, 300)

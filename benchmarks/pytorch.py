@@ -13,7 +13,7 @@ import otel_infer as oi
 from benchmarks.measuring import Result
 from benchmarks.receiver import Receiver
 from benchmarks.service import HAND_WRITTEN, LOOKING_BACK, Service, alternate, main_rows
-from otel_infer._adapters import current_run
+from otel_infer._adapters import open_run
 
 _TOKENS = 16
 
@@ -30,7 +30,7 @@ def make_input() -> dict[str, Any]:
     return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
 
 
-def twin(model: Any) -> Any:
+def fallback(model: Any) -> Any:
     """Modules of its own over the same weights, so that rivals share the processor's caches."""
     return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
 
@@ -56,14 +56,14 @@ class _Rival:
     """A model that counts the runs that are picked for detail, to know how many spans are due."""
 
     def __init__(self, model: Any, telemetry: oi.Telemetry | None = None) -> None:
-        self.model = twin(model)
+        self.model = fallback(model)
         self.picked = 0
         self.model.register_forward_hook(self._count)
         if telemetry is not None:
             telemetry.instrument(self.model)
 
     def _count(self, *_: object) -> None:
-        self.picked += (run := current_run()) is not None and run.detailed
+        self.picked += (run := open_run()) is not None and run.detailed
 
 
 def _checked(model: Any, bare: Any) -> Callable[[], None]:
@@ -95,8 +95,8 @@ def _pair(
 
 def _with_operators(receiver: Receiver, model: Any) -> Result:
     with Service(receiver, LOOKING_BACK) as ours, Service(receiver) as theirs:
-        ours.call = _checked(ours.telemetry.instrument(twin(model), operators=True), model)
-        theirs.call = _checked(twin(model), model)
+        ours.call = _checked(ours.telemetry.instrument(fallback(model), operators=True), model)
+        theirs.call = _checked(fallback(model), model)
         costs = alternate(ours, theirs, 7, 128)
     receiver.expect(ours.spans + theirs.spans)
     if ours.job_spans < 2 * _count_calls(model):  # The first run is always kept.

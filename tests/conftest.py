@@ -12,6 +12,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 import otel_infer as oi
 from otel_infer import testing
 from otel_infer._core import core
+from otel_infer._run import run
 from otel_infer._util import log
 from support.clock import Clock
 from support.models import need_onnx
@@ -177,7 +178,8 @@ def traced(request, configure, http, app):
 def clock(monkeypatch):
     """Runs then take as long as they are told to, on a thread that nothing disturbs."""
     made = Clock()
-    monkeypatch.setattr(core, "Gauge", made.gauge)
+    monkeypatch.setattr(core, "RunCounters", made.counters)
+    monkeypatch.setattr(run, "make_plan", lambda spec, route: None)  # The C core has its own clock.
     return made
 
 

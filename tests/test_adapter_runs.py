@@ -1,7 +1,8 @@
-"""An adapter's runs share one request, and are otherwise like any others."""
+"""An adapter's runs share one spec, and are otherwise like any others."""
 
 import contextlib
 import contextvars
+import functools
 import gc
 import weakref
 
@@ -11,13 +12,21 @@ from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
 import otel_infer as oi
+from otel_infer import adapters
 from otel_infer._exporters.otlp.exporter import OtlpExporter
-from otel_infer._model.request import RunRequest
 from support.processes import python
 from support.spans import tree, unchanging
 
-REQUEST = RunRequest.of_adapter("m", "mine")
 NEVER = oi.Detail(ratio=0)
+
+
+@functools.lru_cache(maxsize=1)
+def model_of(telemetry):
+    return adapters.TracedModel(telemetry._host, "m", "mine")
+
+
+def adapters_run(telemetry):
+    return model_of(telemetry).run()
 
 
 def fail(telemetry):
@@ -40,7 +49,7 @@ def count_an_event(telemetry):
 
 
 def nest_runs(telemetry):
-    with telemetry._adapter_run(REQUEST), telemetry.run("inner"):
+    with adapters_run(telemetry), telemetry.run("inner"):
         pass
 
 
@@ -50,7 +59,7 @@ def nest_runs(telemetry):
 def test_the_spans_are_the_same(configure, http, inside):
     telemetry, seen = configure(**http.settings, detail=NEVER), []
     for make in (
-        lambda: telemetry._adapter_run(REQUEST),
+        lambda: adapters_run(telemetry),
         lambda: telemetry.run("m", runtime="mine"),
     ):
         before = len(http.spans)
@@ -81,7 +90,7 @@ def test_listeners_metrics_and_the_summary_hear_every_run(configure, http, tmp_p
     with oi.EventStatistics().subscribe("nn_forward") as statistics:
         for more in ({}, {"summary": summary}, {"meter_provider": MeterProvider([reader])}):
             telemetry = configure(**http.settings, detail=NEVER, **more)
-            with telemetry._adapter_run(REQUEST):
+            with adapters_run(telemetry):
                 pass
             assert telemetry.flush()
     assert (statistics.result("nn_forward").count, len(http.spans)) == (3, 3)
@@ -92,7 +101,7 @@ def test_listeners_metrics_and_the_summary_hear_every_run(configure, http, tmp_p
 def test_the_sampler_is_still_asked(configure, http, monkeypatch):
     monkeypatch.setenv("OTEL_TRACES_SAMPLER", "always_off")
     telemetry = configure(**http.settings, detail=NEVER)
-    with telemetry._adapter_run(REQUEST):
+    with adapters_run(telemetry):
         pass
     assert (telemetry.flush(), http.spans) == (True, [])
 
@@ -100,7 +109,7 @@ def test_the_sampler_is_still_asked(configure, http, monkeypatch):
 def test_the_budget_is_asked_once_for_a_run(configure, http):
     telemetry, detailed = configure(**http.settings, detail=oi.Detail(per_second=1e-9)), 0
     for _ in range(30):
-        with telemetry._adapter_run(REQUEST) as run:
+        with adapters_run(telemetry) as run:
             detailed += run.detailed
     assert detailed == 10
 
@@ -110,12 +119,12 @@ def test_every_span_is_counted_when_the_queue_fills_and_after_shutdown(http, mon
     monkeypatch.setattr(OtlpExporter, "export", lambda _, __, to: to.pause(60, firm=True))
     telemetry = oi.configure(**http.settings, detail=NEVER)
     for _ in range(3000):
-        with telemetry._adapter_run(REQUEST):
+        with adapters_run(telemetry):
             pass
     full = telemetry.stats()["otlp"]
     assert (500 < full.pending < 1000, full.pending + full.dropped) == (True, 3000)
     telemetry.shutdown(0)
-    with telemetry._adapter_run(REQUEST):
+    with adapters_run(telemetry):
         pass
     assert telemetry.stats()["otlp"] == oi.Stats(dropped=3001)
 
@@ -126,7 +135,7 @@ def test_a_queued_run_keeps_nothing_of_the_callers_alive(configure, http):
     def serve():
         variable.set(tensor := set())
         for _ in range(3):
-            with telemetry._adapter_run(REQUEST):
+            with adapters_run(telemetry):
                 pass
         return weakref.ref(tensor)
 
@@ -139,10 +148,10 @@ def test_one_that_is_open_at_a_fork_is_the_parents(http):
     code = """
         import os, sys
         import otel_infer as oi
-        from otel_infer._model.request import RunRequest
+        from otel_infer.adapters import TracedModel
 
         telemetry = oi.configure(otlp_endpoint=sys.argv[1], detail=oi.Detail(ratio=0))
-        with telemetry._adapter_run(RunRequest.of_adapter("m", "r")):
+        with TracedModel(telemetry._host, "m", "r").run():
             if os.fork():
                 os.wait()
     """

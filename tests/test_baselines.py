@@ -34,7 +34,8 @@ def serve(configure, clock):
                 one.record(job, start, clock.now)
             if profiled:
                 one.mark_profiled()
-        found = one._annotations.attributes
+        telemetry._route.judge.maintain()  # Its time passes far faster than the worker's.
+        found = one._own_annotations().attributes
         return {k.removeprefix("infer.slow."): v for k, v in found.items() if ".slow." in k}
 
     run.telemetry = telemetry
@@ -65,7 +66,7 @@ def test_a_collection_before_the_jobs_does_not_excuse_a_slow_job(serve, clock, n
             start = clock.now
             clock.advance(seconds)
             run.record(job, start, clock.now)
-    found = run._annotations.attributes
+    found = run._own_annotations().attributes
     assert (found["infer.slow.cause"], found["infer.slow.job"]) == ("job", "c")
     assert "garbage collector held it up for 300 ms" in found["infer.slow.explanation"]
 
@@ -279,10 +280,8 @@ def test_the_first_run_is_the_first_to_begin(captured):
     assert ["infer.slow.cause" in run.span.attributes for run in (cold, later)] == [True, False]
 
 
-def test_a_settled_baseline_reads_few_runs_in_full_and_misses_no_slow_one(serve, native):
+def test_a_settled_baseline_misses_no_slow_run(serve, native):
     warm(serve, 300)
-    samples = serve.telemetry._route.judge.baseline("m").plain.samples()
-    assert sum(one.gauge is not None for one in samples) == len(samples) // 4
     for ordinary_before in range(5):
         warm(serve, 40 + ordinary_before)
         verdict = serve(2 * MS, 2 * MS, 20 * MS, 2 * MS)

@@ -180,7 +180,7 @@ def test_verdicts_survive_conversion_in_both_directions(path, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["t.json", "t.jsonl"])
-@pytest.mark.parametrize("spell", [int, str, float, "{:e}".format], ids=str)
+@pytest.mark.parametrize("spell", [int, str, float, "{:e}".format])
 def test_numbers_in_any_spelling_are_read_and_sent_as_integers(tmp_path, http, name, spell):
     run = collection()
     run.attributes["infer.slow.own_work"] = "true"

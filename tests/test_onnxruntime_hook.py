@@ -77,9 +77,9 @@ def test_the_slow_request_itself_has_all_its_nodes(configure, app, minilm_onnx):
     )
     doubts = {f"infer.time.{word}" for word in ("estimated_start", "clipped", "profiled")}
     assert not any(doubts & span.attributes.keys() for span in spans)
-    # Those of 16 tokens are known, and are not borrowed.
-    sized = [s for s in spans if {"infer.input.shapes", "infer.operation.size"} & set(s.attributes)]
-    assert [span.name for span in sized] == ["infer model"]
+    shapes = [span.attributes.get("infer.output.shapes", "") for span in spans]
+    assert "float[1,300,384]" in shapes
+    assert not any("[1,16," in one for one in shapes)
 
 
 def profile_of(path, inputs, **settings):
@@ -157,7 +157,7 @@ def test_nodes_lie_at_their_true_places(captured, path):
     assert jobs[0].end_time <= jobs[1].start_time < jobs[1].end_time < marks[1] + slack
 
 
-def test_a_branch_that_was_never_profiled_has_its_names(looping):
+def test_a_branch_that_is_taken_late_has_its_names(looping):
     with testing.capture(oi.Detail(keep_if_slow=0)) as captured:
         session = captured.telemetry.instrument(open_session(looping))
         for _ in range(3):
@@ -237,6 +237,7 @@ def test_asynchronous_runs_that_share_options_get_no_nodes_rather_than_anothers(
     first, *others = captured.tree().split("infer looping")[1:]
     assert (first.count("step") in (0, 1), "".join(others).strip()) == (True, "")
     assert "cannot be told from another" in caplog.text
+    assert "shares its RunOptions" in captured.spans[-1].attributes["infer.jobs.missing"]
 
 
 def test_a_stranger_that_shares_an_asynchronous_runs_options_is_not_recorded(captured, path):
@@ -247,7 +248,7 @@ def test_a_stranger_that_shares_an_asynchronous_runs_options_is_not_recorded(cap
     plainly(open_session(reshape_model(path.with_name("other.onnx"), "stranger")), feeds(), options)
     go_on.set()
     done.get(timeout=30)
-    assert captured.tree() == "infer tiny"
+    assert captured.tree().splitlines() == DETAILED
 
 
 def test_a_session_run_within_a_run_is_not_recorded(captured, path):
@@ -271,7 +272,7 @@ def test_nor_is_one_that_is_given_the_runs_own_options(captured, path):
             return super().run(output_names, input_feed, run_options)
 
     plainly(captured.telemetry.instrument(Chained(str(path))), feeds())
-    assert captured.tree() == "infer tiny"
+    assert captured.tree().splitlines() == DETAILED
 
 
 def test_a_backend_of_another_runtime_does_not_stop_the_recording(path):
@@ -290,7 +291,7 @@ def test_nor_is_one_within_a_run_whose_options_are_copied(captured, path):
             super().run_with_ortvaluevector(run_options, *others)
 
     with_vectors(captured.telemetry.instrument(Chained(str(path))), feeds())
-    assert captured.tree() == "infer tiny"
+    assert captured.tree().splitlines() == DETAILED
 
 
 def test_set_providers_makes_other_nodes(captured, path):
@@ -314,7 +315,7 @@ def test_a_session_made_again_in_mid_run_gets_no_nodes_that_may_be_misnamed(capt
     assert captured.tree() == "infer tiny"
 
 
-def test_observers_hear_every_node_of_every_run_and_cause_no_profile(path):
+def test_observers_hear_every_node_of_every_run(path):
     class Hearing(oi.ExecutionObserver):
         def on_job_end(self, run, job, outcome):
             heard.append(
@@ -394,7 +395,7 @@ def test_a_session_that_a_node_calls_keeps_its_nodes_to_itself(tmp_path, path, m
         with testing.capture() as captured:
             for session in (outer, traced):
                 captured.telemetry.instrument(session)
-            for _ in range(3):  # The first is profiled, and so has options of its own.
+            for _ in range(3):
                 captured.clear()
                 outer.run(None, {"x": np.ones(4, np.float32)})
         print(captured.tree())

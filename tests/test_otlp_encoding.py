@@ -13,7 +13,7 @@ import otel_infer as oi
 from otel_infer._exporters.otlp import messages
 from otel_infer._exporters.otlp.as_json import as_json
 from otel_infer._exporters.otlp.encoder import OtlpEncoder
-from otel_infer._exporters.prepared import Prepared
+from otel_infer._model.job_cache import JobCache
 from otel_infer._model.attributes import CPU_NS
 from otel_infer._model.ids import job_span_id
 from otel_infer._model.records import ENTRY, Annotations, Record, SpanEvent
@@ -181,7 +181,7 @@ def test_splitting_keeps_every_span_and_the_limit(batch, limit):
 
 def test_prepared_jobs_are_bounded_by_their_size_and_not_their_number():
     made = []
-    prepared = Prepared(made.append)
+    prepared = JobCache(made.append)
     shapes = [[oi.Job(f"{shape} {node}") for node in range(200)] for shape in range(100)]
     for jobs in shapes * 2:
         prepared.of(jobs)

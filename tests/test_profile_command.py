@@ -13,9 +13,10 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper
 
+from otel_infer._cli import subjects
 from otel_infer._cli.measuring import Measurement
 from otel_infer._offline.importers.files import ProfileFile
-from otel_infer._runtimes.onnxruntime import feeding, measuring, profile
+from otel_infer._runtimes.onnxruntime import feeding, profile
 from otel_infer._util.units import duration
 from support.models import reshape_model, save_model
 from support.needs import need
@@ -184,7 +185,7 @@ def test_a_long_measurement_takes_batches_and_loses_no_run(
 ):
     if hooks:
         request.getfixturevalue("step_hook")
-    monkeypatch.setattr(measuring, "_NODES_A_BATCH", 200)
+    monkeypatch.setattr(subjects, "_EVENTS_A_SESSION", 200)
     monkeypatch.setenv("OTEL_INFER_NATIVE_HOOKS", str(hooks))
     Measurement("tiny", 250, 3, 1, tmp_path / "out", http.endpoint, None).run(model)
     lines = tree(http.spans)

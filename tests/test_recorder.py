@@ -1,4 +1,4 @@
-"""The C core against its twin, below the public interface."""
+"""The C core against its fallback, below the public interface."""
 
 import contextlib
 import gc
@@ -16,9 +16,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
 
 import otel_infer as oi
-from otel_infer._core import twin
+from otel_infer._core import fallback
 from otel_infer._model.records import ENTRY
-from otel_infer._run.settle import settle
+from otel_infer._run.recording import nest
 from otel_infer._util.threads import Thread, current_thread
 
 JOBS = [oi.Job(name) for name in "abc"]
@@ -27,7 +27,7 @@ OTHER_THREAD = Thread(7, "device")
 
 @pytest.fixture(params=["c", "python"])
 def core(request):
-    return twin if request.param == "python" else request.getfixturevalue("c_core")
+    return fallback if request.param == "python" else request.getfixturevalue("c_core")
 
 
 class Driver:
@@ -71,7 +71,7 @@ class Driver:
         end = time.monotonic_ns()
         jobs, packed, threads, dropped, tidy = self.recorder.finish(self.start, end)
         if tidy:
-            assert settle(packed, self.start, end) == (packed, [])
+            assert nest(packed, self.start, end) == (packed, [])
         shape = [(parent, threads[thread]) for _, _, parent, thread in ENTRY.iter_unpack(packed)]
         return list(jobs), shape, dropped, tidy
 
@@ -113,7 +113,7 @@ def test_both_give_the_same_for_any_use_or_misuse(c_core, threads):
         def __init__(self):
             super().__init__()
             self.sides = [
-                (Driver(core), [copy_context(), copy_context()]) for core in (c_core, twin)
+                (Driver(core), [copy_context(), copy_context()]) for core in (c_core, fallback)
             ]
 
         @rule(thread=st.sampled_from(threads), task=st.integers(0, 1), call=calls)
@@ -147,7 +147,7 @@ def test_both_encode_the_same_bytes(c_core, rows, first, run_id, offset, encoder
     packed = b"".join(ENTRY.pack(*entry) for entry, _ in rows)
     parts = tuple(part for _, part in rows[first:])
     arguments = (packed, first, parts, (b"", b"tail"), b"common", run_id, offset)
-    assert getattr(c_core, encoder)(*arguments) == getattr(twin, encoder)(*arguments)
+    assert getattr(c_core, encoder)(*arguments) == getattr(fallback, encoder)(*arguments)
 
 
 @pytest.mark.parametrize(

@@ -199,18 +199,11 @@ def test_an_executor_starts_no_further_job(configure):
     assert ran == []
 
 
-def test_a_handler_can_flush_on_top_of_code_that_holds_a_queues_lock(configure, http):
-    telemetry = configure(**http.settings)
-    infer(telemetry)
-    with telemetry._destinations.channels["otlp"]._lock:
-        assert telemetry.flush(60)
-
-
 def test_a_clean_up_that_is_interrupted_twice_keeps_both_exceptions():
     errors = iter([TimeoutError, KeyboardInterrupt])
 
     class Scope:
-        @core.insisting
+        @core.retry_if_interrupted
         def clean_up(self):
             raise next(errors)
 
@@ -224,57 +217,6 @@ def test_a_clean_up_that_is_interrupted_twice_keeps_both_exceptions():
 needs_guarded_lock = pytest.mark.skipif(
     sys.version_info[:2] != (3, 14), reason="only Python 3.14 needs the guard"
 )
-
-
-@needs_guarded_lock
-@pytest.mark.parametrize("route", ["private", "replay", "direct"])
-def test_a_signal_as_any_librarys_lock_is_taken_holds_nothing_up(native, http, tmp_path, route):
-    code = """
-        import _thread, contextlib, faulthandler, itertools, signal, sys, threading
-        import otel_infer as oi
-        from opentelemetry.sdk.trace import TracerProvider
-
-        def time_out(number, frame):
-            raise TimeoutError
-
-        def watch(frame, happening, function):
-            is_lock = isinstance(getattr(function, "__self__", 0), _thread.LockType | _thread.RLock)
-            if happening == "c_return" and is_lock and function.__name__ == "__enter__":
-                places.add(frame.f_code.co_qualname)
-                if next(taken) == count:
-                    time_out(signal.SIGALRM, frame)
-
-        def step():
-            with contextlib.suppress(ValueError), telemetry.batch([telemetry.ticket()]):
-                with telemetry.run("m") as run, run.job(oi.Job("a")):
-                    raise ValueError
-
-        _, route, endpoint, file = sys.argv
-        signal.signal(signal.SIGALRM, time_out)
-        faulthandler.dump_traceback_later(120, exit=True)
-        places = set()
-        for count in itertools.count():
-            settings, taken = {"chrome_trace": f"{file}{count}.json"}, itertools.count()
-            if route != "private":
-                settings["tracer_provider"] = TracerProvider()
-            if route != "replay":
-                settings["otlp_endpoint"] = endpoint
-            telemetry = oi.configure(**settings)
-            sys.setprofile(watch)
-            with contextlib.suppress(TimeoutError):
-                step()
-            sys.setprofile(None)
-            other = threading.Thread(target=step)
-            other.start()
-            other.join()
-            assert telemetry.shutdown(60)
-            if next(taken) <= count:
-                break
-        print(*places)
-    """
-    places = python(code, route, http.endpoint, tmp_path / "t").stdout.split()
-    assert "Thread.start" in places
-    assert "enumerate" in places or sys.platform != "linux"
 
 
 @needs_guarded_lock

@@ -11,7 +11,7 @@ import pytest
 
 import otel_infer as oi
 from otel_infer import testing
-from otel_infer._adapters import current_run
+from otel_infer._adapters import open_run
 from support.needs import need_module
 
 try:
@@ -206,9 +206,9 @@ def test_copied_wrapped_and_restored_modules_answer_as_they_do_without_us(mode, 
 
 
 def test_a_copy_of_an_lstm_or_a_graph_module_runs_itself(captured):
-    twin = copy.copy(captured.telemetry.instrument(nn.LSTM(4, 4)))
-    twin.batch_first = True
-    assert twin(torch.ones(2, 1, 4))[1][0].shape == (1, 2, 4)
+    fallback = copy.copy(captured.telemetry.instrument(nn.LSTM(4, 4)))
+    fallback.batch_first = True
+    assert fallback(torch.ones(2, 1, 4))[1][0].shape == (1, 2, 4)
     graph = captured.telemetry.instrument(torch.fx.symbolic_trace(Shift(1)))
     assert (copy.copy(graph)(1), copy.deepcopy(graph)(1), captured.spans) == (3, 3, [])
 
@@ -270,16 +270,16 @@ class Timeout(BaseException):
 @pytest.mark.parametrize("under_dynamo", [False, True])
 def test_an_exception_wherever_a_signal_can_land_leaves_nothing_set(captured, under_dynamo):
     """A handler runs as a Python function starts, and after a C function has returned."""
-    from otel_infer._runtimes.torch import calls, dynamo
+    from otel_infer._runtimes.torch import calls, compat
 
     def time_out():
         raise Timeout
 
     model = captured.telemetry.instrument(Shift(1, Shift(1)))
-    files = tuple(f"torch/{name}.py" for name in ("calls", "slot", "dynamo", "devices"))
+    files = tuple(f"torch/{name}.py" for name in ("calls", "slot", "compat", "devices"))
     callback = False if under_dynamo else None  # False runs only what is already compiled.
     for number in itertools.count():
-        before = dynamo.swap_callback(callback)
+        before = compat.swap_callback(callback)
         try:
             landed = at_point(
                 number, time_out, sys.setprofile, ["call", "c_return"], files, lambda: model(1)
@@ -287,8 +287,8 @@ def test_an_exception_wherever_a_signal_can_land_leaves_nothing_set(captured, un
         except Timeout:
             landed = None
         finally:
-            left = dynamo.swap_callback(before)
-        assert (left, calls.outermost.get(), current_run()) == (callback, None, None), number
+            left = compat.swap_callback(before)
+        assert (left, calls.outermost.get(), open_run()) == (callback, None, None), number
         assert not landed
         if landed is False:
             break

@@ -2,11 +2,13 @@
 
 import _thread
 import contextlib
+import contextvars
 import gc
 import mmap
 import sys
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 from opentelemetry.sdk.metrics import MeterProvider
@@ -16,7 +18,7 @@ from opentelemetry.sdk.trace import sampling
 import otel_infer as oi
 from benchmarks.plants import Plants, spin
 from otel_infer import testing
-from otel_infer._verdict import surroundings
+from otel_infer._verdict import sampler
 from support.needs import need, need_module
 from support.processes import python
 from support.subjects import OnnxSubject, OwnSubject, TorchSubject
@@ -192,18 +194,20 @@ def test_a_busy_python_thread(serve, kind, plants):
 
 def test_our_own_worker_is_named_when_it_holds_the_gil(serve, plants):
     served, work = serve(OwnSubject), Awaited(plants.holding_the_gil(LONG))
-    backlog = served.captured.telemetry._host.backlog
-    served.subject.within = work.started_by(lambda: backlog.submit(work))
+    worker = served.captured.telemetry._destinations.worker
+    held_up = SimpleNamespace(_deliver=work)
+    served.subject.within = work.started_by(lambda: (worker.put(held_up), worker.wake()))
     served.subject.call()
     served.assert_cause("gil", "otel-infer's own worker")
     assert served.run["infer.slow.own_work"]
+    assert "infer.detailed" not in served.run  # That would make more of the same work.
 
 
 def test_a_thread_that_ends_in_the_run_is_still_seen(serve, plants):
     served, go, work = serve(OwnSubject), threading.Event(), plants.holding_the_gil(LONG)
     thread = threading.Thread(target=lambda: go.wait() and work(), name="brief")
     thread.start()
-    time.sleep(0.1)
+    served.captured.telemetry._route.judge.sampler.refresh()
     served.subject.within = lambda: (go.set(), time.sleep(0.001), thread.join())
     served.subject.call()
     served.assert_cause("gil", "'brief'")
@@ -237,8 +241,8 @@ def throttle(request, tmp_path, monkeypatch):
     (parent / "app" / quota).write_text("-1\n" if old else "max 100000\n")
     lines = "3:cpuset:/\n2:cpu,cpuacct:/pod/app\n0::/\n" if old else "0::/pod/app\n"
     (tmp_path / "own").write_text(lines)
-    monkeypatch.setattr(surroundings, "CGROUP_ROOT", tmp_path / "cgroup")
-    monkeypatch.setattr(surroundings, "OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(sampler, "CGROUP_ROOT", tmp_path / "cgroup")
+    monkeypatch.setattr(sampler, "OWN_CGROUPS", tmp_path / "own")
     count = f"throttled_{'time {}000000000' if old else 'usec {}000000'}"
     write = lambda seconds: (parent / "cpu.stat").write_text(  # noqa: E731
         f"nr_periods 9\nnr_throttled 3\n{count.format(seconds)}\n"
@@ -302,8 +306,7 @@ def test_a_new_shape_that_costs_more_than_its_size(serve, kind, native):
     for cause in ("new_shape", "job"):
         served.subject.slow_the_job(LONG)
         served.subject.call(17)
-        # ONNX Runtime profiles a shape's second run, and then no job can be compared.
-        served.assert_cause("unknown" if served.run.get("infer.time.profiled") else cause)
+        served.assert_cause(cause)
 
 
 def test_a_recompilation(serve, native):
@@ -347,12 +350,10 @@ def test_no_job_is_blamed_once_collections_cannot_be_seen(serve, plants, monkeyp
 
 def test_a_run_that_ends_on_another_thread_has_no_vitals_of_a_thread(captured):
     run = captured.telemetry.run("m")
-    run.prepare()
-    run.start()
-    thread = threading.Thread(target=run.stop, args=(None,))
+    contextvars.Context().run(run.__enter__)
+    thread = threading.Thread(target=run.__exit__, args=(None, None, None))
     thread.start()
     thread.join()
-    run.finish()
     assert "infer.run.cpu_ns" not in captured.span("infer m").attributes
 
 

@@ -20,6 +20,7 @@ typedef struct {
     Entry *entries;
     uint32_t *jobs;
     char *failed;
+    uint32_t noted;
 } Read;
 
 static _Atomic otel_infer_buffer shared;
@@ -31,9 +32,14 @@ static Read take(otel_infer_buffer buffer)
     static Entry entries[1 << 18];
     static uint32_t jobs[1 << 18];
     static char failed[1 << 18];
-    Read read = {buffer_close(buffer), entries, jobs, failed};
+    static Note notes[1 << 18];
+    Read read = {buffer_close(buffer), entries, jobs, failed, 0};
     assert(read.contents.count <= 1 << 18);
-    assert(buffer_read(read.contents, entries, jobs, failed) == 0);
+    assert(buffer_read(read.contents, entries, jobs, failed, notes) == 0);
+    for (uint32_t at = 0; at < read.contents.count; at++) {
+        read.noted += notes[at].bytes != NULL;
+        assert(!notes[at].bytes || (notes[at].size == 4 && !memcmp(notes[at].bytes, &jobs[at], 4)));
+    }
     buffer_recycle(read.contents);
     for (int32_t at = 0; at < (int32_t)read.contents.count; at++) {
         Entry entry = entries[at];
@@ -50,6 +56,7 @@ static void write_pair(otel_infer_buffer buffer, uint32_t job)
 {
     otel_infer_mark outer = buffer_api.begin(buffer, job, OUTERMOST);
     buffer_api.end(buffer_api.begin(buffer, job + 1, outer), 1);
+    buffer_api.note(buffer, outer, &job, sizeof job);
     buffer_api.end(outer, 0);
 }
 
@@ -93,6 +100,7 @@ static void threads_lose_and_cross_nothing(void)
     beside_threads(write_own_pairs, NULL);
     Read read = take(shared);
     assert(read.contents.count == 2 * THREADS * PAIRS && read.contents.dropped == 0);
+    assert(read.noted == THREADS * PAIRS);
     for (uint32_t at = 0; at < read.contents.count; at++) {
         int inner = read.entries[at].parent != NO_PARENT;
         assert(read.jobs[at] == 2 * read.entries[at].thread + inner && read.failed[at] == inner);

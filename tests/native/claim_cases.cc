@@ -8,15 +8,15 @@
 namespace {
 
 std::mutex gil;
-bool shared_terminate;
+bool shared_terminate, another_session;
 std::atomic<bool> stop;
 struct {
-    const void *begin, *end;
+    const void *begin, *end, *room;
 } no_kernels;
 
 Claim *claim_under_gil(bool blocking, otel_infer_buffer buffer) {
     std::lock_guard held(gil);
-    return claim(&shared_terminate, blocking, buffer, std::make_shared<Graphs>());
+    return claim(&no_kernels, blocking ? nullptr : &shared_terminate, buffer, std::make_shared<Graphs>());
 }
 
 void release_under_gil(Claim *made) {
@@ -25,7 +25,7 @@ void release_under_gil(Claim *made) {
 }
 
 otel_infer_buffer step(const void *context) {
-    Claim *found = use_claim(&shared_terminate, context);
+    Claim *found = use_claim(&no_kernels, &shared_terminate, context);
     if (found == nullptr) return 0;
     assert(found->graphs->find(&no_kernels, {})->state == &no_kernels);
     otel_infer_buffer buffer = found->buffer;
@@ -39,6 +39,7 @@ void call_blocking(otel_infer_buffer own) {
         int context;
         std::thread worker([&] { assert(step(&context) == own); });
         assert(step(nullptr) == own);
+        assert(use_claim(&another_session, &shared_terminate, &context) == nullptr);
         worker.join();
         release_under_gil(made);
         release_under_gil(claim_under_gil(false, 99));

@@ -2,7 +2,7 @@
 
 import time
 
-from otel_infer._core.twin.gauge import Vitals
+from otel_infer._core.fallback.counters import Vitals
 
 
 class Clock:
@@ -14,21 +14,21 @@ class Clock:
     def advance(self, seconds):
         self.now += round(seconds * 1e9)
 
-    def gauge(self, brief_ns=0):
-        return _Gauge(self, brief_ns)
+    def counters(self):
+        return _Counters(self)
 
 
-class _Gauge:
-    def __init__(self, clock, brief_ns):
-        self._clock, self._brief_ns = clock, brief_ns
+class _Counters:
+    def __init__(self, clock):
+        self._clock = clock
         self.start_ns, self.end_ns = clock.now, 0
 
     def stop(self):
+        if self.end_ns:
+            return self._counts.cpu
         self.end_ns = self._clock.now
         busy = dict.fromkeys(("cpu", "process_cpu"), self.end_ns - self.start_ns)
         self._counts = Vitals(**dict.fromkeys(Vitals._fields, 0) | busy | self._clock.counts)
-        if self.end_ns - self.start_ns < self._brief_ns:
-            self._counts = Vitals(self._counts.cpu)
         self._clock.counts = {}
         return self._counts.cpu
 

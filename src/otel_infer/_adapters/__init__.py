@@ -5,32 +5,28 @@ An adapter connects one runtime: it makes the runs, and has the runtime write th
 
 from otel_infer._adapters.calls import NativeCall, TracedModel
 from otel_infer._adapters.interface import Adapter, Host, Options
-from otel_infer._adapters.registered_jobs import c_table, registered_jobs
-from otel_infer._core import core, native
-from otel_infer._model.request import RunRequest
+from otel_infer._adapters.registered_jobs import c_table
+from otel_infer._core import native
 from otel_infer._run.failures import error_message
 from otel_infer._run.generation import Generation
-from otel_infer._run.recording import TimedJobs
-from otel_infer._run.run import Run, current_run
+from otel_infer._run.job_sources import JobSource, RunTimes, TimedJobs
+from otel_infer._run.run import Run, open_run
 from otel_infer._run.stage import Stage
 
 __all__ = [
     "Adapter",
     "Generation",
     "Host",
+    "JobSource",
     "NativeCall",
     "Options",
     "Run",
-    "RunRequest",
+    "RunTimes",
     "Stage",
     "TimedJobs",
     "TracedModel",
     "c_table",
-    "current_run",
     "error_message",
-    "insisting",
     "native",
-    "registered_jobs",
+    "open_run",
 ]
-
-insisting = core.insisting

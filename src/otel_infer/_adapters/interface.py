@@ -1,26 +1,23 @@
 """What an adapter is, and what it is given."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from otel_infer._adapters.model_names import ModelNames
-from otel_infer._delivery.backlog import Backlog
 from otel_infer._delivery.route import Route
-from otel_infer._model.request import RunRequest
-from otel_infer._run.run import Run
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Host:
     """One `Telemetry`, as an adapter sees it."""
 
-    run: Callable[[RunRequest], Run]
-    route: Callable[[], Route]  # for making a `Stage`
-    backlog: Backlog  # finishes runs off the inference thread, and a flush waits for it
+    route: Callable[[], Route]
     native_hooks: bool  # whether a hook into the runtime's private layout may be used
     operators: bool  # the default of that option
     names: ModelNames = field(default_factory=ModelNames)
+    memory: bool = False  # whether runs record the resident memory
+    attributes: Mapping[str, Any] = field(default_factory=dict)  # that every run gets
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,6 +8,7 @@ from typing import Final
 from otel_infer._core import native
 from otel_infer._model import attributes as names
 from otel_infer._model.jobs import Job, Operation
+from otel_infer._run.job_sources import JobSource
 from otel_infer._util.log import warn
 
 _SIZE_AND_QUANTIZED: Final = struct.Struct("=Q?")
@@ -21,12 +22,19 @@ def c_table() -> int:
     return getattr(native, "API", 0)
 
 
-def registered_jobs(ids: Sequence[int]) -> tuple[Job, ...]:
+class _RegisteredJobs(JobSource):
     """The jobs for ids that `otel_infer_register` gave."""
-    jobs = tuple(map(_job, ids))
-    if _UNREGISTERED in jobs:
-        warn("a native job has no name: it was registered before connecting, or past the limit")
-    return jobs
+
+    late = registered = True
+
+    def jobs(self, ids: Sequence[int], notes: Sequence[bytes | None]) -> Sequence[Job]:
+        jobs = tuple(map(_job, ids))
+        if _UNREGISTERED in jobs:
+            warn("a native job has no name: it was registered before connecting, or past the limit")
+        return jobs
+
+
+REGISTERED: Final = _RegisteredJobs()
 
 
 @functools.lru_cache(maxsize=65536)

@@ -20,7 +20,7 @@ def original_class(target: object) -> Any:
     return vars(type(target)).get(_ORIGINAL_CLASS, type(target))
 
 
-def must_yield(target: object, options: Options) -> bool:
+def is_instrumented_manually(target: object, options: Options) -> bool:
     """Whether zero-code mode asks for an object that the program has instrumented itself."""
     return options.automatic and vars(type(target)).get(_BY_HAND, False)
 

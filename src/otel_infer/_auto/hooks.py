@@ -10,7 +10,7 @@ import wrapt
 
 from otel_infer._adapters import Host
 from otel_infer._adapters.registry import Registration, registry
-from otel_infer._auto.nowhere import warning_if_nowhere
+from otel_infer._auto.nowhere import warn_if_nowhere
 from otel_infer._auto.sigterm import call_before_sigterm_kills
 from otel_infer._delivery.detail import BUDGETED
 from otel_infer._setup.routing import global_provider
@@ -77,7 +77,8 @@ class Hooks:
         self._undo.append(telemetry.shutdown)
         process.call_last_if_exit_is_skipped(_flush_provider)
         call_before_sigterm_kills(process.run_exit_handlers)
-        return warning_if_nowhere(telemetry._host, settings)
+        warn_if_nowhere(telemetry._destinations.worker, settings)
+        return telemetry._host
 
 
 def _flush_provider() -> None:

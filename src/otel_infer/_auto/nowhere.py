@@ -1,13 +1,12 @@
 """Tells the user when runs, or the metrics that were asked for, reach nobody."""
 
-import dataclasses
 import time
 from collections.abc import Iterator
 from typing import Final
 
 from opentelemetry import trace
 
-from otel_infer._adapters import Host, Run, RunRequest
+from otel_infer._delivery.worker import Worker
 from otel_infer._setup.routing import global_meters, global_provider
 from otel_infer._setup.settings import Settings
 from otel_infer._util import environment as env
@@ -18,11 +17,9 @@ from otel_infer._util.log import logger
 _PATIENCE_SECONDS: Final = 10.0
 
 
-def warning_if_nowhere(host: Host, settings: Settings) -> Host:
-    """The host itself, if everything has a destination already."""
-    if not any(_warnings(settings)):
-        return host
-    return dataclasses.replace(host, run=_Watch(host, settings).run)
+def warn_if_nowhere(worker: Worker, settings: Settings) -> None:
+    if any(_warnings(settings)):
+        worker.chores.append(_Check(worker, settings).make_if_due)
 
 
 def _warnings(settings: Settings) -> Iterator[str]:
@@ -43,30 +40,23 @@ def _warnings(settings: Settings) -> Iterator[str]:
         )
 
 
-class _Watch:
-    """Judges once: when runs have gone on for a while, or else at exit."""
+class _Check:
+    """Is made once: when runs have gone on for a while, or else at exit."""
 
-    def __init__(self, host: Host, settings: Settings) -> None:
-        self._run = host.run
-        self._settings = settings
+    def __init__(self, worker: Worker, settings: Settings) -> None:
+        self._worker, self._settings = worker, settings
         self._due: float | None = None
-        self._judged = False
-        process.call_first_at_exit(self._judge)
+        self._is_made = False
+        process.call_first_at_exit(self._make)
 
-    def run(self, request: RunRequest) -> Run:
-        if self._due is None:
-            self._due = time.monotonic() + _PATIENCE_SECONDS
-            process.watch_forks(self)
-        elif not self._judged and time.monotonic() >= self._due:
-            self._judge()
-        return self._run(request)
+    def make_if_due(self) -> None:
+        self._due = self._due or time.monotonic() + _PATIENCE_SECONDS
+        if time.monotonic() >= self._due:
+            self._make()
 
-    def _after_fork(self) -> None:
-        self._due = None  # The parent speaks for its own runs.
-
-    def _judge(self) -> None:
-        if self._due is None or self._judged:
-            return
-        self._judged = True
-        for warning in _warnings(self._settings):
-            logger.warning(warning)
+    def _make(self) -> None:
+        # A process's first run starts the worker.
+        if self._worker.has_started and not self._is_made:
+            self._is_made = True
+            for warning in _warnings(self._settings):
+                logger.warning(warning)

@@ -14,8 +14,9 @@ from otel_infer._exporters.callback import CallbackExporter
 from otel_infer._model import attributes as names
 from otel_infer._model.records import Record
 from otel_infer._offline.analysis.samples import Samples
+from otel_infer._runtimes.model_files import Wishes
 from otel_infer._runtimes.onnxruntime.demo_model import BOXES
-from otel_infer._runtimes.onnxruntime.model_file import ModelFile, resolve_providers
+from otel_infer._runtimes.onnxruntime.model_file import open_session
 from otel_infer._setup.telemetry import Telemetry
 from otel_infer._util.text import printable
 
@@ -25,10 +26,8 @@ _IMAGES: Final = 8
 
 class _Service:
     def __init__(self, measurement: Measurement, path: Path, telemetry: Telemetry) -> None:
-        file = ModelFile(
-            path, measurement.name, resolve_providers(()), measurement.threads or 1, None
-        )
-        self._session = telemetry.instrument(file.load(), name=measurement.name)
+        session = open_session(Wishes(path, measurement.threads or 1, (), True))
+        self._session = telemetry.instrument(session, name=measurement.name)
         self._images = np.random.default_rng(0).random((8 * _IMAGES, 3, 96, 96), np.float32)
 
     def request(

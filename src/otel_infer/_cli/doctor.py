@@ -89,10 +89,10 @@ def _send_test_trace(settings: Settings, otlp: OtlpSettings) -> tuple[bool, list
     answer, context = send_once(otlp, request.body), records[0].span_context
     rows = [("sent to", f"{otlp.address} by {otlp.protocol}")]
     if isinstance(answer, Refused):
-        rows.append(("outcome", f"failed: {otlp.quotable(answer.reason)}{otlp.note_on_withheld}"))
+        rows.append(("outcome", f"failed: {otlp.redact(answer.reason)}{otlp.note_on_withheld}"))
         return False, [*rows, ("likely cause", likely_cause(otlp, answer))]
     if answer.rejected_spans:
-        return False, [*rows, ("outcome", f"rejected: {otlp.quotable(answer.message)}")]
+        return False, [*rows, ("outcome", f"rejected: {otlp.redact(answer.message)}")]
     rows.append(("outcome", f"accepted; look for trace {context.trace_id:032x}"))
     if not context.trace_flags.sampled:
         rows.append(("but", "OTEL_TRACES_SAMPLER would have dropped this trace in a service"))

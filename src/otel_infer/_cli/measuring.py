@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -108,32 +109,21 @@ class Measurement:
         self.report(samples, telemetry, settings, complete, table)
 
     def _measure(self, subject: Subject, telemetry: Telemetry, settings: Settings) -> None:
-        from otel_infer._runtimes.inputs import make_inputs
-
-        def keep_load() -> None:
-            telemetry._destinations.open_files(settings)
-            load.finish()
-
         # A wrong --dim shows only once the model is loaded, and must not cost earlier results.
-        load = telemetry.load(**subject.described)
-        load.prepare()
-        load.start()
-        try:
-            subject.load()
-        except ModelError as error:
-            load.stop(error)
-            keep_load()
-            raise
-        load.stop(None)
-        declared = subject.inputs()
-        cases = self.sweep.cases(self.name, self.dims) if self.sweep else {self.name: self.dims}
-        inputs = {
-            name: make_inputs(declared, dims, self.shapes, self.files)
-            for name, dims in cases.items()
-        }
-        if len({one.text for one in inputs.values()}) < len(inputs):
-            raise ConfigurationError("--sweep: some of these sizes give the same inputs")
-        keep_load()
+        # So the load's span waits until the files are open.
+        with telemetry._destinations.held():
+            try:
+                with telemetry.load(**subject.described):
+                    subject.load()
+            except ModelError:
+                telemetry._destinations.open_files(settings)
+                raise
+            try:
+                inputs = self._make_inputs(subject)
+            except BaseException:
+                telemetry._destinations.worker.ring.clear()
+                raise
+            telemetry._destinations.open_files(settings)
 
         for note in subject.notes:
             click.echo(printable(note))
@@ -144,6 +134,19 @@ class Measurement:
             with progress(printable(doing), self.runs) as advance:
                 task = Task(telemetry, name, self.warmup, self.runs, partial(advance, 1))
                 subject.measure(one.feeds, task)
+
+    def _make_inputs(self, subject: Subject) -> dict[str, Any]:
+        from otel_infer._runtimes.inputs import make_inputs
+
+        declared = subject.inputs()
+        cases = self.sweep.cases(self.name, self.dims) if self.sweep else {self.name: self.dims}
+        inputs = {
+            name: make_inputs(declared, dims, self.shapes, self.files)
+            for name, dims in cases.items()
+        }
+        if len({one.text for one in inputs.values()}) < len(inputs):
+            raise ConfigurationError("--sweep: some of these sizes give the same inputs")
+        return inputs
 
     def report(
         self,

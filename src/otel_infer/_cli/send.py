@@ -41,11 +41,11 @@ def send(
     exporter.queue_bytes = sys.maxsize
     channel = Channel("otlp", exporter)
     for record in records:
-        channel.put(record, {})
+        channel.put(record)
     pending = sys.maxsize
     while 0 < channel.stats().pending < pending:
         pending = channel.stats().pending
-        channel.wait_until_idle(time.monotonic() + timeout)
+        channel.wait_for(channel.start_flush().mark, time.monotonic() + timeout)
     channel.close(time.monotonic() + 1)
 
     stats = channel.stats()

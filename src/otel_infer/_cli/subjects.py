@@ -1,24 +1,31 @@
 """The model that `profile` measures, on each runtime."""
 
 import importlib
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Final, NamedTuple, Protocol
 
 from opentelemetry import context as context_api
 
-from otel_infer._adapters import Options, Run, RunRequest
+from otel_infer._adapters import Host, Options, TracedModel
 from otel_infer._adapters.registry import adapter_for
 from otel_infer._cli.vendors import switch_off_vendors_telemetry
+from otel_infer._model import attributes as names
 from otel_infer._runtimes.model_files import Declared, Loaded, Wishes
 from otel_infer._setup.telemetry import Telemetry
 from otel_infer._util.errors import ConfigurationError, ModelError, OtelInferError
 from otel_infer._util.log import logger
+from otel_infer._util.otel_compat import suppress_instrumentation
 from otel_infer._util.text import one_line
 
 _RUNS_A_BATCH: Final = 50
+# A session's profiler holds 2 KB an event, stops at a million, and cannot be started again.
+_EVENTS_A_SESSION: Final = 200_000
+_RUNS_IN_FIRST_SESSION: Final = 100
 
 
 class Runtime(NamedTuple):
@@ -70,9 +77,30 @@ class Task:
     runs: int
     on_run: Callable[[], None]
 
-    def before_a_run(self) -> None:
-        if self.warmup and self.telemetry._route.judge:  # Its first run was not measured.
-            self.telemetry._route.judge.baseline(self.name).is_cold = False
+    @property
+    def host(self) -> Host:
+        return replace(self.telemetry._host, memory=True)
+
+    def warm_up(self, call: Callable[[], object]) -> int:
+        """Return how many runs were begun. A failure is left for a measured run to show."""
+        token, begun = suppress_instrumentation(), 0
+        try:
+            with suppress(Exception):
+                while begun < self.warmup:
+                    begun += 1
+                    call()
+        finally:
+            context_api.detach(token)
+        if begun and (judge := self.telemetry._route.judge):
+            judge.baseline(self.name).is_cold = False  # Its first run was not measured.
+        return begun
+
+    def measure(self, call: Callable[[], object]) -> None:
+        for done in range(0, self.runs, _RUNS_A_BATCH):
+            with self.telemetry._destinations.held():
+                for _ in range(min(_RUNS_A_BATCH, self.runs - done)):
+                    call()
+                    self.on_run()
 
 
 class Subject(Protocol):
@@ -95,68 +123,79 @@ def subject_for(runtime: str, name: str, wishes: Wishes, scratch: Path) -> Subje
         return _Instrumented(runtime, name, wishes)
 
 
+@contextmanager
+def _failing_as(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OtelInferError:
+        raise
+    except Exception as error:
+        raise ModelError(f"{path} failed to run: {one_line(error)}") from error
+
+
 class _OnOnnxRuntime:
-    """Not instrumented as a service is, since that would profile a measured run for its shapes."""
+    """Without the step hook, its jobs come from the session's own profiler."""
 
     notes: Sequence[str] = ()
 
     def __init__(self, name: str, wishes: Wishes, scratch: Path) -> None:
-        from otel_infer._runtimes.onnxruntime.access import find_access
-        from otel_infer._runtimes.onnxruntime.model_file import ModelFile, resolve_providers
+        from otel_infer._runtimes.onnxruntime import access, model_file
 
-        providers = resolve_providers(wishes.providers)
-        self._access = find_access(wishes.native_hooks)
-        folder = None if self._access.hook else scratch
-        self._file = ModelFile(
-            wishes.path, name, providers, wishes.threads, folder, wishes.libraries
-        )
-        self.described = self._file.described
+        providers = model_file.resolve_providers(wishes.providers)
+        self._wishes, self._problem = wishes, access.find_hook(wishes.native_hooks).problem
+        self._open = partial(model_file.open_session, wishes, scratch if self._problem else None)
+        backend = {names.BACKEND: ", ".join(providers)}
+        self.described: dict[str, Any] = {"model": name, "runtime": "onnxruntime"}
+        self.described["attributes"] = backend
 
     def load(self) -> None:
-        self._session = self._file.load()
+        self._session = self._open()
 
     def inputs(self) -> Sequence[Declared]:
         from otel_infer._runtimes.onnxruntime.feeding import declared_inputs
 
-        return declared_inputs(self._session, self._file.path)
+        return declared_inputs(self._session, self._wishes.path)
 
     def measure(self, feeds: Mapping[str, Any], task: Task) -> None:
-        from otel_infer._runtimes.onnxruntime import measuring
+        from otel_infer._runtimes.onnxruntime import adapter, feeding
 
-        described = {**self.described, "model": task.name}
+        host = replace(task.host, attributes=self.described["attributes"])
+        with _failing_as(self._wishes.path):
+            if self._problem:
+                self._measure_profiled(feeds, task, TracedModel(host, task.name, "onnxruntime"))
+            else:
+                adapter.instrument(host, self._session, Options(task.name))
+                task.warm_up(call := feeding.runner(self._session, feeds))
+                task.measure(call)
 
-        def reload() -> object:
-            with task.telemetry.load(**described):
-                return self._file.load()
+    def _measure_profiled(self, feeds: Mapping[str, Any], task: Task, model: TracedModel) -> None:
+        from otel_infer._runtimes.onnxruntime import feeding, profile, session_profile
 
-        def new_run() -> Run:
-            task.before_a_run()
-            return task.telemetry.run(**described, memory=True)
-
-        plan = measuring.Plan(
-            self._file,
-            feeds,
-            task.warmup,
-            new_run,
-            task.on_run,
-            task.telemetry._destinations.wait_for_files,
+        why = self._problem
+        logger.warning(
+            "these times include the profiler's work, for want of the step hook: %s", why
         )
-        switch, hook, problem = self._access
-        session, self._session = self._session, None if hook is None else self._session
-        if hook is not None and switch is not None:
-            measuring.measure_hooked(plan, session, task.runs, hook, switch)
-        else:
-            logger.warning(
-                "these times include the profiler's work, for want of the step hook: %s", problem
-            )
-            # A session's profiler cannot be started again, so it serves one measurement.
-            measuring.measure_profiled(plan, session or reload(), task.runs, reload)
+        reader, left, batch = profile.ProfileReader(), task.runs, _RUNS_IN_FIRST_SESSION
+        while batch := min(batch, left):
+            if self._session is None:
+                with task.telemetry.load(**dict(self.described, model=task.name)):
+                    self.load()
+            session, self._session, left = self._session, None, left - batch
+            call = feeding.runner(session, feeds)
+            runs = session_profile.SessionProfile(model, session, reader)
+            unmeasured = task.warm_up(call)
+            with task.telemetry._destinations.held():
+                try:
+                    for _ in range(batch):
+                        runs.measure(call, lambda: {key: one.shape for key, one in feeds.items()})
+                        task.on_run()
+                finally:
+                    events_a_run = runs.end(unmeasured, sys.exception())
+            batch = max(1, _EVENTS_A_SESSION // events_a_run - task.warmup)
 
 
 class _Instrumented:
-    """Traced by its runtime's adapter. Runs are finished in batches, so that exporting one does
-    not compete with measuring the next.
-    """
+    """Traced by its runtime's adapter."""
 
     notes: Sequence[str] = ()
 
@@ -175,47 +214,8 @@ class _Instrumented:
         return self._loaded.inputs
 
     def measure(self, feeds: Mapping[str, Any], task: Task) -> None:
-        host, target, stopped = task.telemetry._host, self._loaded.target, list[Run]()
-
-        def new_run(request: RunRequest) -> Run:
-            task.before_a_run()
-            run = host.run(replace(request, memory=True))
-            vars(run)["finish"] = lambda: stopped.append(run)
-            return run
-
-        def finish() -> None:
-            for run in dict.fromkeys(stopped):
-                del vars(run)["finish"]
-                run.finish()
-            stopped.clear()
-            task.telemetry._destinations.wait_for_files()
-
-        options = Options(task.name, **self._loaded.options)
-        adapter_for(target).instrument(replace(host, run=new_run), target, options)
-        try:
-            call = self._loaded.bind(feeds)
-            _warm_up(call, task.warmup)
-            for done in range(1, task.runs + 1):
-                call()
-                task.on_run()
-                if done % _RUNS_A_BATCH == 0:
-                    finish()
-        except OtelInferError:
-            raise
-        except Exception as error:
-            raise ModelError(f"{self._wishes.path} failed to run: {one_line(error)}") from error
-        finally:
-            finish()
-
-
-def _warm_up(call: Callable[[], object], runs: int) -> None:
-    token = context_api.attach(
-        context_api.set_value(context_api._SUPPRESS_INSTRUMENTATION_KEY, True)
-    )
-    try:
-        for _ in range(runs):
-            call()
-    except Exception:
-        return  # A measured run will fail in the same way, and show where.
-    finally:
-        context_api.detach(token)
+        target, options = self._loaded.target, Options(task.name, **self._loaded.options)
+        adapter_for(target).instrument(task.host, target, options)
+        with _failing_as(self._wishes.path):
+            task.warm_up(call := self._loaded.bind(feeds))
+            task.measure(call)

@@ -1,6 +1,6 @@
-"""The hot path. `core` is the C core or, where that is not to be had, its pure-Python twin.
+"""The hot path. `core` is the C core or, where that is not to be had, its pure-Python fallback.
 
-`native` is the C core or None. It alone has the buffer that native hooks write to.
+`native` is the C core or None. It alone has the buffer, the counters and the native call.
 """
 
 import importlib
@@ -26,10 +26,11 @@ def _load_native() -> Any:
         return None
 
 
-native: Any = _load_native()
-if TYPE_CHECKING or native is None:
-    from otel_infer._core import twin as core
+if TYPE_CHECKING:
+    from otel_infer._core import _native as core
+    from otel_infer._core import _native as native
 else:
-    core = native
+    native = _load_native()
+    core = native or importlib.import_module("otel_infer._core.fallback")
 
 __all__ = ["core", "native"]

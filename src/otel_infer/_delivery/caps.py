@@ -1,10 +1,13 @@
 """Keeps exported traces to a size that back ends accept."""
 
+import heapq
+import sys
 from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Final
 
+from otel_infer._model import attributes as names
 from otel_infer._model.records import NO_PARENT, Entry, Record
 from otel_infer._util.locks import new_lock
 
@@ -19,11 +22,12 @@ NOTABLE_JOBS: Final = 0.95  # of the first runs, failed ones, and those far slow
 
 
 @dataclass(slots=True)
-class Grant:
+class SpanQuota:
     """How many job spans the caps have promised one run."""
 
     spans: int = 0
     share: float = 1.0  # of the trace's cap, that it may fill
+    most: int = sys.maxsize
 
 
 class SpanCaps:
@@ -38,13 +42,13 @@ class SpanCaps:
         self._lock = new_lock()
         self._used: OrderedDict[int, int] = OrderedDict()
 
-    def grant(self, trace_id: int, grant: Grant, wanted: int) -> None:
-        """Raise a run's grant toward `wanted` job spans."""
+    def grant(self, trace_id: int, quota: SpanQuota, wanted: int) -> None:
+        """Raise a run's quota toward `wanted` job spans."""
         with self._lock:
             used = self._used.pop(trace_id, 0)
-            room = int(self._per_trace * grant.share) - used
-            more = max(0, min(min(wanted, self._per_run) - grant.spans, room))
-            grant.spans += more
+            room = int(self._per_trace * quota.share) - used
+            more = max(0, min(min(wanted, self._per_run, quota.most) - quota.spans, room))
+            quota.spans += more
             self._used[trace_id] = used + more
             if len(self._used) > _TRACES_REMEMBERED:
                 self._used.popitem(last=False)
@@ -62,8 +66,8 @@ def _with_ancestors(indexes: Iterable[int], entries: list[Entry]) -> set[int]:
 def kept_entries(record: Record) -> set[int] | None:
     """The entries that become exported spans, or None for all. Each one's parent is among them.
 
-    First come those that other spans refer to, then failures, then the longest. A parent is at
-    least as long as its child, and comes before it.
+    First come those that other spans refer to, then failures, then those that hold a slow run's
+    excess, then the longest. A parent is at least as long as its child, and comes before it.
     """
     if not record.capped_jobs:
         return None
@@ -71,7 +75,11 @@ def kept_entries(record: Record) -> set[int] | None:
     referred_to = _with_ancestors(record.referred_to, entries)
     failed = _with_ancestors((i for i, own in record.annotations.items() if own.failed), entries)
 
-    def rank(index: int) -> tuple[bool, bool, int]:
-        return index not in referred_to, index not in failed, entries[index][0] - entries[index][1]
+    marked = (i for i, own in record.annotations.items() if names.JOB_TYPICAL_NS in own.attributes)
+    suspect = _with_ancestors(marked, entries)
 
-    return set(sorted(range(len(entries)), key=rank)[: record.job_spans])
+    def rank(index: int) -> tuple[bool, bool, bool, int]:
+        start, end, _, _ = entries[index]
+        return index not in referred_to, index not in failed, index not in suspect, start - end
+
+    return set(heapq.nsmallest(record.job_spans, range(len(entries)), key=rank))

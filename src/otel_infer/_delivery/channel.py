@@ -8,21 +8,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Final
 
-from opentelemetry import context as context_api
-
 from otel_infer._delivery.exporter import Exporter
 from otel_infer._delivery.job_memory import JobMemory
 from otel_infer._model.records import Record
-from otel_infer._util import process
+from otel_infer._util import pacing, process
 from otel_infer._util.locks import new_lock
 from otel_infer._util.log import warn
+from otel_infer._util.otel_compat import suppress_instrumentation
 from otel_infer._util.wakeups import Wakeups
 
 _BATCH_BYTES: Final = 512 * 1024  # of records, which is about 3 MiB encoded
 _SHORTEST_PAUSE_SECONDS: Final = 0.1
-# A worker that holds the GIL stalls inference, so a batch's work is spread over many runs.
-_WORK_SECONDS: Final = 0.0004
-_REST_SECONDS: Final = 0.01
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,10 +38,7 @@ class Flush:
 
 
 class Channel:
-    """`put` never blocks: a record that does not fit is dropped whole, and counted.
-
-    A signal handler can raise after any call, so none comes between counts that belong together.
-    """
+    """`put` never blocks: a record that does not fit is dropped whole, and counted."""
 
     def __init__(self, name: str, exporter: Exporter) -> None:
         self.name = name
@@ -55,9 +48,8 @@ class Channel:
         self._start_afresh()
 
     def _start_afresh(self) -> None:
-        # Re-entrant, as by default, so that a signal handler may flush.
         self._lock = new_lock()
-        self._changed = Wakeups(self._lock)
+        self._changed = Wakeups()
         self._queue: deque[tuple[Record, int, int]] = deque()  # with its spans and its bytes
         self._queued_bytes = self._sending_bytes = self._sending_spans = 0
         self._exported = self._pending = self._dropped = self._dropped_at_last_flush = 0
@@ -76,10 +68,7 @@ class Channel:
         with self._lock:
             return Stats(self._exported, self._pending, self._dropped)
 
-    def put(self, record: Record, reached: dict["Channel", bool]) -> None:
-        if self in reached:
-            self._changed.notify()
-            return
+    def put(self, record: Record) -> None:
         exporter, lost, capped = self._exporter, 0, 0
         spans = exporter.span_count(record)
         if record.dropped_jobs or record.capped_jobs:
@@ -89,7 +78,6 @@ class Channel:
         size = record.size_in_memory + (self._job_memory.of(record) if record.jobs else 0)
         with self._lock:
             refusal = self._refusal(spans, size) if spans else None
-            reached[self] = True
             self._dropped += lost + capped
             self._dropped_at_last_flush += capped
             if refusal:
@@ -101,7 +89,7 @@ class Channel:
                 self._queue.append((record, spans, size))
                 if len(self._queue) == 1 or 0 <= self._queued_bytes - _BATCH_BYTES < size:
                     self._changed.notify()
-        if capped:
+        if capped and not record.is_pruned:
             warn("%s: the span caps left out %d jobs of a run", self.name, capped, topic=self.name)
         if refusal:
             warn("%s: dropped a run's %d spans: %s", self.name, spans, refusal, topic=self.name)
@@ -128,9 +116,7 @@ class Channel:
 
     def finish_flush(self, flush: Flush, deadline: float) -> bool:
         """True if its records have gone, and nothing was dropped since the last flush."""
-        gone = self._changed.wait_for(
-            lambda: self._settled >= flush.mark, deadline - time.monotonic()
-        )
+        gone = self.wait_for(flush.mark, deadline)
         with self._lock:
             self._flushes.discard(flush)
             whole = self._dropped == self._dropped_at_last_flush
@@ -138,12 +124,10 @@ class Channel:
                 self._dropped_at_last_flush = self._dropped
             return gone and whole
 
-    def wait_until_idle(self, deadline: float) -> None:
-        """Unlike a flush, this leaves any drops for the next flush to report."""
-        with self._lock:
-            self._flush_target = self._accepted
-            self._changed.notify()
-        self._changed.wait_for(lambda: not self._pending, deadline - time.monotonic())
+    def wait_for(self, mark: int, deadline: float) -> bool:
+        """Unlike `finish_flush`, this leaves any drops for the next flush to report."""
+        left = deadline - time.monotonic()
+        return self._changed.wait_for(lambda: self._settled >= mark, left)
 
     def close(self, deadline: float) -> bool:
         """Stop, and count what is still pending as dropped. True if there was none."""
@@ -186,8 +170,7 @@ class Channel:
             if self._has_worker:
                 return  # A signal cut the first one's start short, so a second was started.
             self._has_worker, self._worker = True, threading.current_thread()
-        # Otherwise an instrumented HTTP or gRPC client would trace each export.
-        context_api.attach(context_api.set_value(context_api._SUPPRESS_INSTRUMENTATION_KEY, True))
+        suppress_instrumentation()  # Or an instrumented client would trace each export.
         while self._export_next_batch():
             pass
         self._close_exporter()
@@ -211,11 +194,9 @@ class Channel:
 
     def _paced(self, records: list[Record]) -> Iterator[Record]:
         """It does not rest during a flush, or once it is falling behind."""
-        rest_at = time.monotonic() + _WORK_SECONDS
+        pacing.begin_work(lambda seconds: self._changed.wait_for(self._batch_is_due, seconds))
         for record in records:
-            if time.monotonic() > rest_at:
-                self._changed.wait_for(self._batch_is_due, _REST_SECONDS)
-                rest_at = time.monotonic() + _WORK_SECONDS
+            pacing.rest_if_due()
             yield record
 
     def _take_batch(self) -> list[Record]:
@@ -234,7 +215,8 @@ class Channel:
 
     def _batch_is_due(self) -> bool:
         hurried = self._closed or self._flush_target > self._settled
-        return hurried or self._queued_bytes >= _BATCH_BYTES
+        is_behind = self._pending > self._exporter.queue_spans // 4
+        return hurried or is_behind or self._queued_bytes >= _BATCH_BYTES
 
     def _close_exporter(self) -> None:
         try:

@@ -30,7 +30,7 @@ class Exporter(ABC):
 
     @abstractmethod
     def span_count(self, record: Record) -> int:
-        """How many of the record's spans belong here. Called on the inference thread."""
+        """How many of the record's spans belong here."""
 
     def lost_count(self, record: Record) -> int:
         """How many more would belong here, had they been recorded."""

@@ -10,7 +10,7 @@ from opentelemetry.trace import SpanContext
 from otel_infer._executors.graph import CallableJob, Graph
 from otel_infer._model import attributes as names
 from otel_infer._model.jobs import checked_name
-from otel_infer._run.own_spans import JobSpan
+from otel_infer._run.job_scope import JobSpan
 from otel_infer._run.run import Run
 from otel_infer._setup.telemetry import Telemetry
 from otel_infer._util import process

@@ -5,15 +5,16 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from operator import add
 from typing import Final
 
-from opentelemetry import metrics
+from opentelemetry import metrics, trace
+from opentelemetry.context import Context
 
 from otel_infer._delivery.channel import Stats
 from otel_infer._delivery.exporter import Delivery, Exporter
-from otel_infer._exporters.prepared import Prepared
 from otel_infer._model import attributes as names
+from otel_infer._model.job_cache import JobCache
 from otel_infer._model.records import Record
-from otel_infer._model.request import RunRequest
 from otel_infer._model.self_time import self_times
+from otel_infer._model.spec import RunSpec
 from otel_infer._util import process
 from otel_infer._util.locks import new_lock
 from otel_infer._version import __version__
@@ -140,19 +141,21 @@ class Instruments:
 
     def measure_run(
         self,
-        request: RunRequest,
+        spec: RunSpec,
         step: str | None,
         duration_ns: int,
         error_type: str | None,
         cause: str | None,
+        exemplar: trace.SpanContext,
     ) -> None:
-        runtime = request.described.attributes.get(names.RUNTIME_NAME)
-        attributes = self._runs.of(request.model, runtime, step, error_type)
-        self._duration.record(duration_ns / 1e9, attributes)
+        runtime = spec.described.attributes.get(names.RUNTIME_NAME)
+        attributes = self._runs.of(spec.model, runtime, step, error_type)
+        context = trace.set_span_in_context(trace.NonRecordingSpan(exemplar), Context())
+        self._duration.record(duration_ns / 1e9, attributes, context)
         if error_type is not None:
-            self._failures.add(1, attributes)
+            self._failures.add(1, attributes, context)
         if cause is not None:
-            self._slow.add(1, self._causes.of(request.model, cause))
+            self._slow.add(1, self._causes.of(spec.model, cause), context)
 
     def measure_generation(
         self, described: Mapping[str, str], first_token_ns: int, token_ns: float | None
@@ -194,7 +197,7 @@ class MetricsExporter(Exporter):
 
     def __init__(self, instruments: Instruments) -> None:
         self._instruments = instruments
-        self._kinds = Prepared(lambda job: (job.backend, job.operation_type))
+        self._kinds = JobCache(lambda job: (job.backend, job.operation_type))
 
     def span_count(self, record: Record) -> int:
         return len(record.jobs)

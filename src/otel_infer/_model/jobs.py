@@ -120,6 +120,29 @@ class Job:
         return any(operation.quantized for operation in self.operations)
 
 
+def with_shapes(job: Job, size: int, inputs: str, outputs: str) -> Job:
+    """Return a job of one operation, as it is at these shapes.
+
+    A model needs hundreds for each new input, so this skips the checks that `job` has passed.
+    """
+    (unsized,), made, operation = job.operations, object.__new__(Job), object.__new__(Operation)
+    attributes = {key: one for key, one in job.attributes.items() if key != names.SIZE_UNKNOWN}
+    for key, text in ((names.INPUT_SHAPES, inputs), (names.OUTPUT_SHAPES, outputs)):
+        if text:
+            attributes[key] = within_attribute_limit(text)
+    assign = object.__setattr__
+    assign(operation, "type", unsized.type)
+    assign(operation, "size", min(size, _MAX_SIZE))
+    assign(operation, "quantized", unsized.quantized)
+    assign(made, "name", job.name)
+    assign(made, "backend", job.backend)
+    assign(made, "operations", (operation,))
+    assign(made, "attributes", MappingProxyType(attributes))
+    assign(made, "_size_in_memory", job._size_in_memory + _VALUE_BYTES + len(inputs + outputs))
+    Job._made += 1
+    return made
+
+
 def span_attributes(job: Job, own: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """What every span of this job says, with one span's `own` attributes on top."""
     attributes: dict[str, Any] = {

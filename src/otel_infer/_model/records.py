@@ -63,7 +63,6 @@ class Annotations:
     dropped_events: int = 0
     dropped_links: int = 0
     kind: int | None = None  # OTLP's number, for an imported span that is not internal
-    shared: bool = False  # by many runs, so it is never changed
 
     @property
     def failed(self) -> bool:
@@ -106,6 +105,7 @@ class Record(NamedTuple):
     # How many jobs the caps keep out of the exported trace, and the entries that they must not.
     capped_jobs: int = 0
     referred_to: Collection[int] = ()
+    is_pruned: bool = False  # if so, the cap was our own choice, and is no cause for a warning
     has_own_ids: bool = True  # False if an importer made them up
 
     def unpacked(self) -> Iterator[Entry]:
@@ -117,7 +117,7 @@ class Record(NamedTuple):
 
     @property
     def size_in_memory(self) -> int:
-        size = _RECORD_BYTES + (_ANNOTATIONS_BYTES if self.run.shared else _size_of(self.run))
+        size = _RECORD_BYTES + _size_of(self.run)
         if self.detailed:
             size += _ENTRY_BYTES * len(self.jobs) + _SLICE_BYTES * len(self.events)
             size += sum(map(_size_of, self.annotations.values()))

@@ -4,13 +4,14 @@ import math
 import operator
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
-from itertools import repeat, starmap
+from itertools import starmap
 from typing import Any, NamedTuple, cast
 
 from otel_infer._util.text import within_attribute_limit
 
 Shape = tuple[int, ...]
 NamedShapes = tuple[tuple[str, Shape], ...]  # A positional input's name is empty.
+_SEQUENCES = (list, tuple)
 
 
 class InputShapes(NamedTuple):
@@ -45,16 +46,19 @@ def input_shapes(named: NamedShapes) -> InputShapes | None:
     return InputShapes(within_attribute_limit(", ".join(starmap(_text, named))), size, named)
 
 
-def checked_shapes(given: Mapping[str, Iterable[int]] | Iterable[Iterable[int]]) -> NamedShapes:
+def checked_shapes(given: Mapping[str, Iterable[int]] | Iterable[Any]) -> NamedShapes:
+    """Take a mapping, or a list of shapes, of which any may be a pair of a name and a shape."""
+    is_named = type(given) is dict or (type(given) not in _SEQUENCES and isinstance(given, Mapping))
+    found = []
     try:
-        is_named = type(given) is dict or (type(given) is not list and isinstance(given, Mapping))
-        pairs: Any = cast(Any, given).items() if is_named else zip(repeat(""), given)
-        named = tuple([(str(name), tuple(map(operator.index, shape))) for name, shape in pairs])
+        for one in cast(Any, given).items() if is_named else given:
+            is_pair = is_named or (type(one) is tuple and len(one) == 2 and type(one[0]) is str)
+            name, shape = cast(Any, one if is_pair else ("", one))
+            found.append((str(name), shape := tuple(map(operator.index, shape))))
+            if shape and min(shape) < 0:
+                raise ValueError("input_shapes must be the run's own, with no negative length")
     except TypeError:
         raise TypeError(
             'input_shapes must be like {"tokens": (1, 16)} or [(1, 16)], with integers'
         ) from None
-    for _, shape in named:
-        if shape and min(shape) < 0:
-            raise ValueError("input_shapes must be the run's own, with no negative length")
-    return named
+    return tuple(found)

@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, Final
+from typing import Any
 
 from opentelemetry import context as context_api
 from opentelemetry import trace
@@ -15,6 +15,7 @@ from otel_infer._model import attributes as names
 from otel_infer._model import ids
 from otel_infer._run.stage import Ended, Place, Stage
 from otel_infer._util.log import warn
+from otel_infer._util.otel_compat import SUPPRESS_KEY
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,9 +47,6 @@ def new_ticket() -> Ticket:
     return Ticket(*place, os.getpid(), time.time_ns(), ids.new_span_id())
 
 
-_SUPPRESSED: Final = context_api._SUPPRESS_INSTRUMENTATION_KEY
-
-
 class Batch(Stage):
     """A context manager, made by `Telemetry.batch`."""
 
@@ -58,19 +56,19 @@ class Batch(Stage):
             if not isinstance(ticket, Ticket):
                 raise TypeError(f"expected what ticket() returns, not {type(ticket).__name__}")
         # Nothing else is kept, since a batcher has the context of whichever request started it.
-        own = Context({_SUPPRESSED: True} if context_api.get_value(_SUPPRESSED) else {})
+        own = Context({SUPPRESS_KEY: True} if context_api.get_value(SUPPRESS_KEY) else {})
         super().__init__("batch", find_route, own)
         self._outer = None
         requests = {ticket: ticket._request() for ticket in given}
         self._size = {names.BATCH_SIZE: len(requests)}
-        self._annotations.attributes.update(self._size)
+        self._described.attributes.update(self._size)
         self._waiting = [pair for pair in requests.items() if pair[1].is_valid]
         self._links = list({(one.trace_id, one.span_id): one for _, one in self._waiting}.values())
         self._slowest: Ended | None = None
 
     def _opened(self) -> None:
         for link in self._links:
-            self._span.add_link(link)
+            self.span.add_link(link)
 
     def admit(self, target: int) -> Place:
         place = self._next_place()
@@ -86,7 +84,7 @@ class Batch(Stage):
     def _closing(self, error: BaseException | None) -> None:
         if self._slowest is not None:
             self._name = f"batch {self._slowest.model}"
-            self._span.update_name(self._name)
+            self.span.update_name(self._name)
         elif self._sampled and self._waiting and error is None:
             warn(
                 "a batch held no run: is its model called on a thread without the batch's context?"
@@ -110,7 +108,7 @@ class _Batched(Stage):
         self._link = (run and run.context) or batch._span_context
         self.detailed = batch.detailed
         found: dict[str, Any] = {names.QUEUE_NS: batch.start_ns - start_ns}
-        self._annotations.attributes.update(batch._size | found | dict(run.verdict if run else {}))
+        self._described.attributes.update(batch._size | found | dict(run.verdict if run else {}))
 
     def _opened(self) -> None:
-        self._span.add_link(self._link)
+        self.span.add_link(self._link)

@@ -37,7 +37,7 @@ class Generation(Stage):
             names.GEN_AI_PROVIDER: provider,
             names.GEN_AI_MODEL: model,
         }
-        self._annotations.attributes.update(self._series)
+        self._described.attributes.update(self._series)
         self._own_place = Place(is_routine=False)
         self._prefills_left: int | None = None
         self._steps = self._slow_steps = self._first_token_ns = 0
@@ -77,7 +77,7 @@ class Generation(Stage):
             self._own_place = place = self._outer.admit(0)
             self._set_attributes(place.attributes)
             for link in place.links:
-                self._span.add_link(link)
+                self.span.add_link(link)
 
     def admit(self, target: int) -> Place:
         place = self._next_place()
@@ -112,11 +112,11 @@ class Generation(Stage):
         if verdict := self._verdict():
             found[names.SLOW_STEPS] = self._slow_steps
         self._set_attributes(found | verdict)
-        if error is None and self._first_token_ns and self._route.measure_generation is not None:
+        if error is None and self._first_token_ns and self._route.meters is not None:
             later_ns = self.end_ns - self.start_ns - self._first_token_ns
             later = self._tokens_a_sequence - 1
             each_ns = later_ns / later if later > 0 else None
-            self._route.measure_generation(self._series, self._first_token_ns, each_ns)
+            self._route.meters.measure_generation(self._series, self._first_token_ns, each_ns)
         if self._outer is not None:
             times = self.start_ns, self.end_ns
             about = self._model, self._own_place, self._span_context

@@ -1,42 +1,31 @@
 """The jobs and events of one run, from the recorder to their part of the record."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
+from itertools import starmap
 from operator import attrgetter
-from types import MappingProxyType
-from typing import Any, Final, NamedTuple
+from typing import Any, Final
 
 from opentelemetry.trace import SpanContext
 
 from otel_infer._core import core
-from otel_infer._delivery.caps import Grant
+from otel_infer._delivery.caps import SpanQuota
 from otel_infer._delivery.route import Route
 from otel_infer._model import attributes as names
 from otel_infer._model.jobs import Job
-from otel_infer._model.records import NO_PARENT, Annotations
+from otel_infer._model.records import ENTRY, NO_PARENT, Annotations, Entry
 from otel_infer._run import failures
 from otel_infer._run.backends import Backend, DeviceClock
 from otel_infer._run.event_totals import RunEvents
+from otel_infer._run.job_sources import TimedJobs
 from otel_infer._run.outcome import Outcome
-from otel_infer._run.settle import settle, with_durations
 from otel_infer._util.log import warn
-from otel_infer._util.threads import Thread, current_thread
+from otel_infer._util.threads import current_thread
 
 # These bound a run that never ends.
 MOST_JOBS_A_RUN: Final = 2**18
 _MOST_EVENT_SLICES: Final = 2**15
 _BACKEND: Final = attrgetter("backend")
-
-
-class TimedJobs(NamedTuple):
-    """Jobs that were timed outside Python. An entry's parent and thread are indexes into these."""
-
-    jobs: tuple[Job, ...]
-    entries: bytes
-    threads: tuple[Thread, ...]
-    failures: Mapping[int, BaseException] = MappingProxyType({})
-    dropped: int = 0
-    unfinished: Sequence[int] = ()
 
 
 class Recording:
@@ -45,8 +34,7 @@ class Recording:
     def __init__(
         self,
         route: Route,
-        context: SpanContext,
-        grant: Grant,
+        quota: SpanQuota,
         draws_events: bool,
         backends: Mapping[str, Backend],
         notify: Callable[..., None] | None,
@@ -58,28 +46,28 @@ class Recording:
         )
         self.events = RunEvents(self.recorder)
         self._route = route
-        self._context = context
         self._backends = backends
         self._notify = notify
-        self._grant = grant
+        self._quota = quota
         self._annotations: dict[int, Annotations] = {}
         self._clocks: dict[int, DeviceClock] = {}
         self._device_ns: dict[int, int] = {}
         self._referred_to: set[int] = set()
+        self._unfinished: list[int] = []
 
     def annotations_of(self, index: int) -> Annotations:
         return self._annotations.get(index) or self._annotations.setdefault(index, Annotations())
 
-    def assure(self, index: int) -> bool:
+    def assure(self, index: int, run: SpanContext) -> bool:
         """Whether an entry of a detailed run can be sure of a span, and so be a parent."""
         if not self._route.jobs_can_be_parents:
             return False
-        if index >= self._grant.spans:
-            self._route.grant_spans(self._context, self._grant, index + 1)
-        return index < self._grant.spans
+        if index >= self._quota.spans:
+            self._route.grant_spans(run, self._quota, index + 1)
+        return index < self._quota.spans
 
     def note_reference(self, index: int) -> None:
-        if index < self._grant.spans:
+        if index < self._quota.spans:
             self._referred_to.add(index)
 
     def has_jobs_on(self, backends: Mapping[str, Backend]) -> bool:
@@ -113,9 +101,7 @@ class Recording:
     def close_all(self, error: BaseException | None, model: str) -> None:
         for index in reversed(self.recorder.open_entries()):
             if self._close_one(index, error) and error is None:
-                self.annotations_of(index).attributes[names.UNFINISHED] = True
-                name = self.recorder.entry(index)[0].name
-                warn("job %r was still open when its run of %r ended", name, model)
+                mark_unfinished(self.annotations_of(index), self.recorder.entry(index)[0], model)
 
     def _close_one(self, index: int, error: BaseException | None) -> bool:
         clock = self._clocks.pop(index, None)
@@ -130,22 +116,21 @@ class Recording:
         self.ended(index, error)
         return True
 
-    def add_all(self, timed: TimedJobs) -> None:
-        first, count = self.recorder.extend(timed.jobs, timed.entries, timed.threads, timed.dropped)
+    def add_all(self, timed: TimedJobs, error: BaseException | None) -> int:
+        """Take in jobs that were timed elsewhere, and return the index of the first."""
+        fields = tuple(timed.jobs), timed.entries, tuple(timed.threads), timed.dropped
+        first, count = self.recorder.extend(*fields)
         for at in range(count) if self._notify else timed.failures:
             if at < count:
-                self.ended(first + at, timed.failures.get(at))
-        for at in timed.unfinished:
-            if at < count:
-                self.annotations_of(first + at).attributes[names.UNFINISHED] = True
-                warn("job %r was still open when its run ended", timed.jobs[at].name)
+                failure = (timed.failures[at] or error) if at in timed.failures else None
+                self.ended(first + at, failure)
+        self._unfinished = [first + at for at in timed.unfinished if at < count]
+        return first
 
     def ended(self, index: int, error: BaseException | None) -> None:
         """Mark an entry that failed, and tell the observers of any."""
         if error is not None:
-            annotations = self.annotations_of(index)
-            annotations.status = failures.error_status(error, self._route.error_messages)
-            annotations.attributes[names.ERROR_TYPE] = failures.error_type(error)
+            mark_failed(self.annotations_of(index), error, self._route.error_messages)
         if self._notify:
             job, start_ns, end_ns, _ = self.recorder.entry(index)
             if index in self._device_ns:
@@ -154,42 +139,54 @@ class Recording:
 
     def finish(
         self, start_ns: int, end_ns: int, detailed: bool
-    ) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The attributes that the jobs give the run's span, and the record's fields."""
+    ) -> tuple[dict[str, Any], TimedJobs]:
+        """Return the totals of the events that the run's span gets, and the jobs."""
         self._notify = None  # It refers to the run, which refers to us.
-        jobs, entries, threads, dropped, tidy = self.recorder.finish(start_ns, end_ns)
+        jobs, entries, threads, dropped, is_nested = self.recorder.finish(start_ns, end_ns)
         by_owner, slices = self.events.finish(by_job=detailed)
         of_run = by_owner.pop(NO_PARENT, {})
-        if not detailed:
-            return of_run, {}
         for index, attributes in by_owner.items():
             self.annotations_of(index).attributes.update(attributes)
-        of_run[names.DETAILED] = True
-        referred_to = frozenset(self._referred_to)
-        self._route.grant_spans(self._context, self._grant, len(jobs))
-        capped = max(0, len(jobs) - self._grant.spans)
-        if dropped or capped:
-            of_run[names.JOBS_DROPPED] = dropped + capped
-        if dropped and jobs:  # With none, their source was lost, and has said so.
-            warn("a run has more than %d jobs; the rest are dropped", len(jobs))
         if self._device_ns:
-            entries, tidy = with_durations(entries, self._device_ns), False
-        if not tidy:
-            entries, clipped = settle(entries, start_ns, end_ns)
-            for index in clipped:
-                self.annotations_of(index).attributes[names.CLIPPED] = True
-            if clipped and clipped[0] not in self._device_ns:
-                warn(
-                    "job %r lies outside its run and was clipped: is it timed by monotonic_ns()?",
-                    jobs[clipped[0]].name,
-                )
-        return of_run, {
-            "jobs": jobs,
-            "entries": entries,
-            "threads": threads,
-            "annotations": self._annotations.copy(),
-            "dropped_jobs": dropped,
-            "capped_jobs": capped,
-            "referred_to": referred_to,
-            "events": slices,
-        }
+            entries, is_nested = _with_durations(entries, self._device_ns), False
+        timed = TimedJobs(jobs, entries, threads, dropped, is_nested, {}, self._unfinished)
+        timed.annotations, timed.events = self._annotations.copy(), slices
+        timed.referred_to = self._referred_to.copy()
+        return of_run, timed
+
+
+def mark_failed(own: Annotations, error: BaseException, with_message: bool) -> None:
+    own.status = failures.error_status(error, with_message)
+    own.attributes[names.ERROR_TYPE] = failures.error_type(error)
+
+
+def mark_unfinished(own: Annotations, job: Job, model: str) -> None:
+    own.attributes[names.UNFINISHED] = True
+    warn("job %r was still open when its run of %r ended", job.name, model)
+
+
+def _with_durations(entries: bytes, durations: Mapping[int, int]) -> bytes:
+    """Give some entries, by index, the duration that a device's own timer reported."""
+    changed = bytearray(entries)
+    for index, duration in durations.items():
+        start, _, parent, thread = ENTRY.unpack_from(entries, index * ENTRY.size)
+        ENTRY.pack_into(changed, index * ENTRY.size, start, start + duration, parent, thread)
+    return bytes(changed)
+
+
+def nest(entries: bytes, run_start_ns: int, run_end_ns: int) -> tuple[bytes, list[int]]:
+    """Move each entry up to the nearest ancestor that holds it, which keeps its times true.
+
+    Only time outside the run is cut off. Returns the entries and the indexes of those cut.
+    """
+    nested: list[Entry] = []
+    clipped: list[int] = []
+    for index, (start, end, parent, thread) in enumerate(ENTRY.iter_unpack(entries)):
+        if not run_start_ns <= start <= end <= run_end_ns:
+            start = min(max(start, run_start_ns), run_end_ns)
+            end = min(max(end, start), run_end_ns)
+            clipped.append(index)
+        while parent != NO_PARENT and not nested[parent][0] <= start <= end <= nested[parent][1]:
+            parent = nested[parent][2]
+        nested.append((start, end, parent, thread))
+    return b"".join(starmap(ENTRY.pack, nested)), clipped

@@ -3,7 +3,7 @@
 import heapq
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextvars import ContextVar, Token
+from contextvars import Token
 from dataclasses import dataclass, field
 from types import TracebackType
 from typing import Any, Final, NamedTuple, Self
@@ -14,23 +14,19 @@ from opentelemetry.context import Context
 
 from otel_infer._core import core
 from otel_infer._delivery.caps import ROUTINE_SPANS
-from otel_infer._delivery.channel import Channel
 from otel_infer._delivery.route import Route
 from otel_infer._model import attributes as names
 from otel_infer._model import ids
 from otel_infer._model.records import Annotations
 from otel_infer._model.shapes import NamedShapes
-from otel_infer._run.current import OpenSpan, current
+from otel_infer._run.context import ContextAttachment, current_run, current_stage, restore
 from otel_infer._run.failures import as_failure
-from otel_infer._run.presence import Presence, restore
-from otel_infer._run.spanned import Spanned
+from otel_infer._run.spans import SpanOwner
 from otel_infer._util.log import warn
 
 _FIRST_RUNS: Final = 3  # of a stage, which the caps favour
 _SLOWEST_RUNS: Final = 3
 _UNTRACED: Final = "%r could not be traced"
-
-enclosing: Final[ContextVar["Stage | None"]] = ContextVar("otel_infer.stage", default=None)
 
 
 @dataclass(slots=True)
@@ -66,38 +62,37 @@ class Ended(NamedTuple):
 
 def stage_around() -> "Stage | None":
     """The open stage that the caller is in, unless it is in one of that stage's runs."""
-    stage = enclosing.get()
-    if stage is None or stage._finished or stage._run_around is not current.get():
+    stage: Stage | None = current_stage.get()
+    if stage is None or not stage._is_open or stage._run_around is not current_run.get():
         return None
     return stage
 
 
-class Stage(Spanned):
+class Stage(SpanOwner):
     """A context manager. No tracing fault is raised from its methods."""
 
     def __init__(
         self, name: str, find_route: Callable[[], Route], context: Context | None = None
     ) -> None:
         self._name, self._find_route, self._given_context = name, find_route, context
-        self._annotations = Annotations()
-        self._span, self._held = trace.INVALID_SPAN, None
-        self._finished, self._span_ended, self.detailed = True, False, False
+        self._described = self._changed = Annotations()
+        self._span = None
+        self._is_open = self._has_ended = self.detailed = False
         self.start_ns = self.last_run_end_ns = self._runs = self._left_out = 0
         self._largest_excesses = [0] * _SLOWEST_RUNS  # a heap
-        self._run_around: OpenSpan | None = current.get()
+        self._run_around: SpanOwner | None = current_run.get()
         self._outer = stage_around()
-        self._presence: Presence | None = None
+        self._attachment: ContextAttachment | None = None
         self._token: Token[Any] | None = None
-        self._reached: dict[Channel, bool] | None = None
 
     def __enter__(self) -> Self:
         try:
             try:
                 outside = context_api.get_current()
                 self._open(outside, None)
-                self._presence = Presence(self._span, outside, self._context)
-                self._presence.enter()
-                self._token = enclosing.set(self)
+                self._attachment = ContextAttachment(self.span, outside, self._outside)
+                self._attachment.enter()
+                self._token = current_stage.set(self)
             except Exception:
                 warn(_UNTRACED, self._name, traceback=True)
         except BaseException as error:
@@ -105,7 +100,7 @@ class Stage(Spanned):
             raise
         return self
 
-    @core.insisting
+    @core.retry_if_interrupted
     def __exit__(
         self,
         kind: type[BaseException] | None,
@@ -114,14 +109,14 @@ class Stage(Spanned):
     ) -> None:
         token, self._token = self._token, None
         restore(token)
-        if self._presence is not None:
-            self._presence.leave()
-        self._presence = None
+        if self._attachment is not None:
+            self._attachment.leave()
+        self._attachment = None
         try:
             self._close(time.monotonic_ns(), as_failure(error))
         except Exception:
             warn(_UNTRACED, self._name, traceback=True)
-        self._reached, self._finished = None, True
+        self._is_open, self._given_context = False, None
 
     def record(self, start_ns: int, end_ns: int, error: BaseException | None = None) -> None:
         """In place of a `with` block, for work that has already been timed."""
@@ -139,28 +134,34 @@ class Stage(Spanned):
     def _open(self, outside: Context, start_ns: int | None) -> None:
         context = outside if self._given_context is None else self._given_context
         route = self._find_route()
-        now_ns = self._place(route, self._name, context, self._outer or self._run_around)
+        now_ns = self._place(route, context, self._outer or self._run_around)
         self._start_span(now_ns if start_ns is None else start_ns)
         self.detailed |= route.policy.picks_every_run
-        self._finished, self._reached = False, {}
+        self._is_open = True
         self._opened()
 
     def _close(self, end_ns: int, error: BaseException | None) -> None:
         """It can be repeated. After a fork within it, the span is the parent's to export."""
-        if self._reached is None or self._process is not ids.process_mark:
+        if not self.start_ns or self._process is not ids.process_mark:
             return
-        if not self._finished:
+        if not self._has_ended:
             self.end_ns = end_ns
             if error is not None:
                 self._mark_failed(error)
             if self._left_out:
                 self.set_attribute(names.CHILDREN_DROPPED, self._left_out)
             self._closing(error)
-            self._finished = True
+            self._has_ended = True
         self._end_span()
-        if self._route.wants_record(self.detailed, self._sampled):
+        route = self._route
+        if route.worker is not None and route.wants_record(self.detailed, self._sampled):
+            route.worker.put(self)
+
+    def _deliver(self) -> None:
+        if not self._is_delivered:
+            self._is_delivered = True
             # Having no model marks a span that the tables and the reports pass over.
-            self._route.submit(self._as_record("", False, {}), self._sampled, self._reached)
+            self._route.submit(self._as_record(""), self._sampled)
 
     def _opened(self) -> None:
         """For a subclass: the span has begun."""

@@ -2,13 +2,17 @@
 
 import sys
 import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Final
 
-from otel_infer._delivery.backlog import Backlog
-from otel_infer._delivery.channel import Channel, Flush
+from otel_infer._delivery.channel import Channel, Flush, Stats
 from otel_infer._delivery.exporter import Exporter
+from otel_infer._delivery.worker import Worker
 from otel_infer._exporters.exec_time.table import ExecTimeTable
+from otel_infer._exporters.otlp.settings import OtlpSettings
 from otel_infer._model.limits import Limits
 from otel_infer._setup.settings import Settings
 from otel_infer._util.errors import OtelInferError
@@ -19,16 +23,19 @@ if TYPE_CHECKING:
     from otel_infer._exporters.summary import SummaryExporter
 
 LONGEST_WAIT_SECONDS: Final = 1e6  # locks refuse an infinite timeout
+_STATS_SECONDS: Final = 1.0
 
 
 class Destinations:
     """Each exporter is imported only if it is wanted."""
 
     def __init__(self, settings: Settings, limits: Limits) -> None:
-        self.channels: dict[str, Channel] = {}
+        self.channels: tuple[Channel, ...] = ()
+        self.otlp: Channel | None = None
+        self._of_provider: dict[object, Channel] = {}  # by the exporter that each stands in for
         self.local: list[Channel] = []
         self.every: list[Channel] = []
-        self.backlog = Backlog()
+        self.worker = Worker()
         self.closed = False
         self._lossless = settings.lossless
         self._chrome: ChromeExporter | None = None
@@ -39,7 +46,7 @@ class Destinations:
             from otel_infer._exporters.otlp.exporter import OtlpExporter
 
             self._otlp = OtlpExporter(settings.otlp, limits)
-            self.add("otlp", self._otlp)
+            self.otlp = self.add("otlp", self._otlp)
 
     def set_limits(self, limits: Limits) -> None:
         if self._otlp is not None:
@@ -75,7 +82,7 @@ class Destinations:
             exporter.queue_bytes = exporter.queue_spans = sys.maxsize
         channel = Channel(name, exporter)
         # Replaced, not changed: another thread may be going through it.
-        self.channels = {**self.channels, name: channel}
+        self.channels = (*self.channels, channel)
         if self.closed:
             channel.close(0)
         return channel
@@ -83,12 +90,48 @@ class Destinations:
     def add_local(self, name: str, exporter: Exporter) -> None:
         self.local.append(self.add(name, exporter))
 
+    def of_provider(self, key: object, make: Callable[[], Exporter]) -> Channel:
+        if key not in self._of_provider:
+            self._of_provider = {**self._of_provider, key: self.add("provider", make())}
+        return self._of_provider[key]
+
+    def like_exporters(
+        self, targets: Mapping[object, OtlpSettings], limits: Limits
+    ) -> list[Channel]:
+        """Return a channel that sends where each of a provider's exporters does."""
+        from otel_infer._exporters.otlp.exporter import OtlpExporter
+
+        return [self.of_provider(k, partial(OtlpExporter, to, limits)) for k, to in targets.items()]
+
+    def flush_for_provider(self, deadline: float) -> bool:
+        """Deliver what would have been in the queues of the provider's own processors."""
+        channels = [channel for key, channel in self._of_provider.items() if key is not None]
+        return self._wait_for(channels, deadline)
+
+    def stats(self) -> dict[str, Stats]:
+        self.worker.wait(time.monotonic() + _STATS_SECONDS)
+        totals: dict[str, Stats] = {}
+        for channel in self.channels:
+            own, others = channel.stats(), totals.get(channel.name, Stats())
+            totals[channel.name] = Stats(
+                own.exported + others.exported,
+                own.pending + others.pending,
+                own.dropped + others.dropped,
+            )
+        return totals
+
     def drain(self, deadline: float) -> bool:
-        return self.backlog.wait(deadline) & self._finish_flush(self._start_flush(), deadline)
+        return self._wait_for(self.channels, deadline)
+
+    def _wait_for(self, channels: Iterable[Channel], deadline: float) -> bool:
+        complete = self.worker.wait(deadline)
+        marks = {channel: channel.start_flush() for channel in channels}
+        delivered = [channel.wait_for(flush.mark, deadline) for channel, flush in marks.items()]
+        return complete and all(delivered)
 
     def flush(self, deadline: float) -> bool:
-        complete = self.backlog.wait(deadline)
-        marks = self._start_flush()
+        complete = self.worker.wait(deadline)
+        marks = {channel: channel.start_flush() for channel in self.channels}
         # Files first, or a dead collector would use up the time that they need.
         of_files = {
             channel: marks.pop(channel)
@@ -97,9 +140,6 @@ class Destinations:
         }
         whole = self._finish_flush(of_files, deadline) & self._write_files(deadline)
         return self._finish_flush(marks, deadline) and whole and complete
-
-    def _start_flush(self) -> dict[Channel, Flush]:
-        return {channel: channel.start_flush() for channel in self.channels.values()}
 
     def _finish_flush(self, marks: dict[Channel, Flush], deadline: float) -> bool:
         delivered = [channel.finish_flush(mark, deadline) for channel, mark in marks.items()]
@@ -118,18 +158,26 @@ class Destinations:
 
     def wait_for_files(self) -> None:
         """However long it takes. For a command, which would rather wait than drop."""
-        for channel in (*self.local, *self.every):
-            channel.wait_until_idle(time.monotonic() + LONGEST_WAIT_SECONDS)
+        self._wait_for((*self.local, *self.every), time.monotonic() + LONGEST_WAIT_SECONDS)
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Export only after the block, so as not to disturb a measurement within it."""
+        try:
+            with self.worker.held():
+                yield
+        finally:
+            self.wait_for_files()
 
     def close(self, deadline: float) -> bool:
         self.closed = True
-        self.backlog.close(deadline)
-        emptied = [channel.close(deadline) for channel in self.channels.values()]
+        emptied = [channel.close(deadline) for channel in self.channels]
+        self.worker.close()
         return all(emptied)
 
     def after_fork(self) -> None:
-        self.backlog.after_fork()
-        for channel in self.channels.values():
+        self.worker.after_fork()
+        for channel in self.channels:
             channel.after_fork()
 
     def warn_of_unwritten(self) -> None:

@@ -1,4 +1,4 @@
-"""What stands in for a tracer provider where the application has none."""
+"""What spans of our own need of a provider: its limits, its resource and its sampler."""
 
 import socket
 
@@ -11,6 +11,7 @@ from otel_infer._model import ids
 from otel_infer._model.ids import RANDOM_TRACE_ID
 from otel_infer._model.limits import Limits
 from otel_infer._setup.sdk_variables import LIMITS, READ_AT_IMPORT, SAMPLER, without_unusable
+from otel_infer._util import otel_compat
 
 with without_unusable(READ_AT_IMPORT):
     from opentelemetry.sdk.trace import SpanLimits, TracerProvider, sampling
@@ -44,7 +45,7 @@ def standard_limits() -> SpanLimits:
 
 def limits_of(provider: object) -> Limits:
     """The provider's, where it shows them, or else those that the standard variables set."""
-    limits = getattr(provider, "_span_limits", None) or standard_limits()
+    limits = otel_compat.span_limits_of(provider) or standard_limits()
     return Limits(
         limits.max_span_attributes,
         limits.max_events,
@@ -56,19 +57,21 @@ def limits_of(provider: object) -> Limits:
     )
 
 
-class PrivateProvider:
-    """Gives runs their ids and asks the sampler. Their spans are our own, and travel in records."""
+def private_provider(resource: Resource) -> TracerProvider:
+    """For an application that has none. It reads the sampler's variables, and renews the resource
+    after a fork.
+    """
+    with without_unusable({**SAMPLER, **LIMITS}):
+        return TracerProvider(resource=resource, shutdown_on_exit=False)
 
-    def __init__(self, resource: Resource) -> None:
-        # The SDK's provider reads the sampler's variables, and renews the resource after a fork.
-        with without_unusable({**SAMPLER, **LIMITS}):
-            self._sdk = TracerProvider(resource=resource, shutdown_on_exit=False)
-        self._sampler = self._sdk.sampler
-        self._follows_parent = self._sampler is sampling.DEFAULT_ON
 
-    @property
-    def resource(self) -> Resource:
-        return self._sdk.resource
+class OwnSampler:
+    """Gives our own spans their ids, and asks the provider's sampler about them."""
+
+    def __init__(self, sampler: sampling.Sampler) -> None:
+        self._sampler = sampler
+        self._follows_parent = sampler is sampling.DEFAULT_ON
+        self.bounds = otel_compat.sampling_bounds(sampler)
 
     def new_span_context(
         self, name: str, context: Context, parent: SpanContext | None

@@ -1,27 +1,31 @@
 """Chooses the route, which depends on who owns the tracer provider."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, Final, TypeVar
 
 from opentelemetry import trace
 
 from otel_infer._delivery.channel import Channel
-from otel_infer._delivery.detail import BUDGETED, DetailPolicy
+from otel_infer._delivery.detail import BUDGETED, SPANS_A_RUN, DetailPolicy
 from otel_infer._delivery.route import Route
-from otel_infer._exporters.prepared import Prepared
 from otel_infer._model import attributes as names
+from otel_infer._model.job_cache import JobCache
 from otel_infer._model.short_names import with_short_name
 from otel_infer._setup.destinations import Destinations
 from otel_infer._setup.settings import Settings
 from otel_infer._util import environment as env
+from otel_infer._util import otel_compat
 from otel_infer._util.interrupts import pass_on_interruption
 from otel_infer._util.log import logger, warn
-from otel_infer._verdict.judge import Judge
 from otel_infer._version import __version__
 
 if TYPE_CHECKING:
     from opentelemetry.metrics import MeterProvider
+
+# Replayed spans are encoded in Python, which holds up requests, so the default makes few of them.
+_REPLAYED_SPANS_A_RUN: Final = 32
 
 Provider = TypeVar("Provider")
 
@@ -47,11 +51,11 @@ def global_meters() -> "MeterProvider | None":
     return _loaded(metrics.get_meter_provider, "OTEL_PYTHON_METER_PROVIDER")
 
 
-def _replay_through(provider: trace.TracerProvider, destinations: Destinations) -> Channel | None:
+def _replay_through(provider: Any, destinations: Destinations) -> Sequence[Channel]:
     from otel_infer._exporters.replay.exporter import ReplayExporter
 
     try:
-        exporter = ReplayExporter(provider)
+        return [destinations.of_provider(None, lambda: ReplayExporter(provider))]
     except TypeError as error:
         pass_on_interruption()
         # With ids of its making, the application's spans within a job would lose their parent.
@@ -62,45 +66,58 @@ def _replay_through(provider: trace.TracerProvider, destinations: Destinations) 
             type(provider).__qualname__,
             error,
         )
-        return None
-    return destinations.add("provider", exporter)
+        return ()
 
 
 def route_through(
-    provider: trace.TracerProvider | None,
-    settings: Settings,
-    destinations: Destinations,
-    before: Route,
+    provider: Any, settings: Settings, destinations: Destinations, before: Route
 ) -> Route:
-    """It keeps the caps, counts and metrics of the route `before`."""
+    """Choose a route for the application's provider, or for None. The rest is as `before`."""
     from otel_infer._exporters.replay.tracer import sdk_tracer_in
-    from otel_infer._setup.providers import PrivateProvider, limits_of
+    from otel_infer._setup.providers import OwnSampler, limits_of, private_provider
+    from otel_infer._setup.stock import inspect_provider
 
     tracer = None if provider is None else provider.get_tracer(names.SCOPE_NAME, __version__)
     # A provider that wraps the SDK's may show its limits and resource only in its tracers.
-    sdk = sdk_tracer_in(tracer)
-    limits = limits_of(sdk or provider)
-    destinations.set_limits(limits)
-    spans, detail = destinations.channels.get("otlp"), settings.default_detail
-    if isinstance(tracer, trace.NoOpTracer):
-        spans = None
-    elif provider is not None and not (settings.otlp and settings.otlp.named_for_us):
-        spans = _replay_through(provider, destinations)
-        detail = detail if spans is None else BUDGETED
-    private = PrivateProvider(before.default_resource) if provider is None else None
+    sdk, is_off = sdk_tracer_in(tracer), isinstance(tracer, trace.NoOpTracer)
+    destinations.set_limits(limits := limits_of(sdk or provider))
+    sampler, guards = None, tuple(otel_compat.guard_processors(sdk))
+    runs: Sequence[Channel] = ()
+    direct: Sequence[Channel] = [destinations.otlp] if destinations.otlp else ()
+    if provider is None:
+        provider = private_provider(before.default_resource)
+        sampler, runs = OwnSampler(provider.sampler), direct
+    elif sdk is not None:
+        # Once we have shut down, the provider must get the runs' spans again.
+        flush = destinations.flush_for_provider
+        stock = None if destinations.closed else inspect_provider(provider, tracer, flush)
+        if stock is not None:
+            sampler, guards = OwnSampler(sdk.sampler), stock.guards
+            runs = destinations.like_exporters(stock.targets, limits)
+
+    detail, is_quiet = settings.default_detail, False
+    if tracer is None or (settings.otlp and settings.otlp.named_for_us):
+        jobs = () if is_off else direct
+    else:
+        jobs = () if is_off else runs or _replay_through(provider, destinations)
+        detail = BUDGETED if jobs else detail
+        is_quiet = bool(jobs) and not runs and settings.detail is None
+    policy = DetailPolicy(
+        settings.detail or detail, _REPLAYED_SPANS_A_RUN if is_quiet else SPANS_A_RUN
+    )
     return replace(
         before,
         error_messages=settings.error_messages,
         draws_events=settings.chrome_trace is not None,
-        rename_jobs=Prepared(with_short_name).of if settings.short_names else None,
-        provider=private or (provider if hasattr(provider, "resource") else sdk),
-        tracer=tracer,
-        new_span_context=None if private is None else private.new_span_context,
-        jobs_can_be_parents=bool(private or sdk) or isinstance(tracer, trace.NoOpTracer),
+        rename_jobs=JobCache(with_short_name).of if settings.short_names else None,
+        provider=provider if hasattr(provider, "resource") else sdk,
+        tracer=tracer if sampler is None else None,
+        sampler=sampler,
+        guards=guards,
+        jobs_can_be_parents=bool(sampler or sdk) or is_off,
         limits=limits,
-        judge=before.judge or Judge(),
-        policy=DetailPolicy(settings.detail or detail),
-        spans=spans,
-        local=destinations.local,
-        every=destinations.every,
+        policy=policy,
+        most_kept_jobs=_REPLAYED_SPANS_A_RUN if is_quiet else sys.maxsize,
+        run_channels=runs,
+        job_channels=jobs,
     )

@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Final, Self, TypeVar
 
 from opentelemetry import context as context_api
@@ -12,6 +13,7 @@ from opentelemetry import trace
 
 from otel_infer._adapters import Host, Options
 from otel_infer._adapters.registry import adapter_for, prepare_runtimes
+from otel_infer._core import core
 from otel_infer._delivery.caps import SpanCaps
 from otel_infer._delivery.channel import Stats
 from otel_infer._delivery.detail import Detail
@@ -20,8 +22,8 @@ from otel_infer._model import attributes as names
 from otel_infer._model.jobs import checked_count, checked_name
 from otel_infer._model.limits import NO_LIMITS
 from otel_infer._model.records import Annotations
-from otel_infer._model.request import RunRequest
 from otel_infer._model.shapes import checked_shapes
+from otel_infer._model.spec import RunSpec
 from otel_infer._run.backends import Backend
 from otel_infer._run.batch import Batch, Ticket, new_ticket
 from otel_infer._run.observer import ExecutionObserver
@@ -29,10 +31,11 @@ from otel_infer._run.run import Run
 from otel_infer._setup.destinations import LONGEST_WAIT_SECONDS, Destinations
 from otel_infer._setup.routing import global_meters, global_provider, route_through
 from otel_infer._setup.settings import Settings, read_settings
-from otel_infer._util import process
+from otel_infer._util import otel_compat, process
 from otel_infer._util.environment import Sources
 from otel_infer._util.errors import ConfigurationError
 from otel_infer._util.locks import new_lock
+from otel_infer._verdict.judge import Judge
 
 if TYPE_CHECKING:
     from opentelemetry.metrics import MeterProvider
@@ -43,6 +46,7 @@ Model = TypeVar("Model")
 
 _FLUSH_SECONDS: Final = 10.0
 _EXIT_SECONDS: Final = 5.0
+_MOST_SPECS: Final = 1024
 
 
 def configure(
@@ -81,6 +85,13 @@ def configure(
     return Telemetry(settings, provider, meter_provider)
 
 
+def _with_attributes(run: Run, attributes: Mapping[str, Any]) -> Run:
+    own = run._own_annotations()
+    NO_LIMITS.add_attributes(own, attributes)
+    own.attributes.update(run._described.attributes)
+    return run
+
+
 def _deadline(timeout: float | None) -> float:
     longest = LONGEST_WAIT_SECONDS
     return time.monotonic() + (longest if timeout is None else min(timeout, longest))
@@ -96,41 +107,30 @@ class Telemetry:
         meter_provider: "MeterProvider | None" = None,
         open_files: bool = True,
     ) -> None:
-        from opentelemetry import metrics
-
         from otel_infer._setup.providers import default_resource, limits_of
 
-        self._settings = settings
+        self._settings, self._provider, self._meter_provider = settings, provider, meter_provider
         self._lock = new_lock()
-        # Replaced, not changed, so that an observer hears all of a run or none of it.
-        self._observers: tuple[ExecutionObserver, ...] = ()
-        self._backends: dict[str, Backend] = {}
-        self._destinations = Destinations(settings, limits_of(provider))
+        self._specs: dict[tuple[object, ...], RunSpec] = {}
+        self._span_totals: SpanTotals | None = None
+        self._destinations = destinations = Destinations(settings, limits_of(provider))
         if open_files:
-            self._destinations.open_files(settings)
-        self._host = Host(
-            self._adapter_run,
-            self._adapter_route,
-            self._destinations.backlog,
-            settings.native_hooks,
-            settings.operators,
-        )
+            destinations.open_files(settings)
+        self._host = Host(self._adapter_route, settings.native_hooks, settings.operators)
 
         caps = SpanCaps(settings.max_spans_per_run, settings.max_spans_per_trace)
         # Making a resource imports thread pools, and a provider that is older than that import
         # deadlocks in a forked child. So the application's own resource is used where it has one.
         resource = getattr(provider, "resource", None) or default_resource(settings.service_name)
-        self._route = self._nowhere = Route(resource, caps)
+        self._nowhere, self._route = Route(resource, caps), Route(resource, caps)
+        self._provider_guards: tuple[otel_compat.Guard, ...] = (otel_compat.NEVER_HOLDS,)
         if not settings.disabled:
-            self._route = route_through(provider, settings, self._destinations, self._route)
+            judge = Judge()
+            destinations.worker.chores.append(judge.maintain)
+            channels: dict[str, Any] = {"local": destinations.local, "every": destinations.every}
+            self._change_route(judge=judge, worker=destinations.worker, **channels)
+            self._reroute()
             prepare_runtimes(settings.native_hooks)
-        self._awaits_provider = provider is None and not settings.disabled
-        self._awaits_meters = not settings.disabled
-        self._find_meters = (lambda: meter_provider) if meter_provider else global_meters
-        self._last_meters: object = None
-        self._span_totals: SpanTotals | None = None
-        self._meter_globals = vars(getattr(metrics, "_internal", metrics))
-        self._adopt_providers()
         process.watch_forks(self)
         self._exit_first()
 
@@ -147,18 +147,16 @@ class Telemetry:
 
         `input_shapes`, such as `{"tokens": (1, 16)}`, lets a long input be told from a slow run.
         """
-        request = self._request(model, runtime, attributes, is_load=False, memory=memory)
-        run = Run(request, self._current_route, self._observers, self._backends)
-        if input_shapes is not None:
-            run.shapes = checked_shapes(input_shapes)
-        return run
+        spec = self._spec(model, runtime, False, memory)
+        run = Run(spec, None if input_shapes is None else checked_shapes(input_shapes))
+        return _with_attributes(run, attributes) if attributes else run
 
     def load(
         self, model: str, *, runtime: str | None = None, attributes: Mapping[str, Any] | None = None
     ) -> Run:
         """A context manager for loading a model: a span, with resident memory before and after."""
-        request = self._request(model, runtime, attributes, is_load=True, memory=True)
-        return Run(request, self._current_route, (), self._backends)
+        run = Run(self._spec(model, runtime, True, True))
+        return _with_attributes(run, attributes) if attributes else run
 
     def ticket(self) -> Ticket:
         """Call it in a request, as it joins a batcher's queue, and queue the ticket with it."""
@@ -198,57 +196,54 @@ class Telemetry:
         adapter_for(target).uninstrument(target)
         return target
 
-    def _request(
-        self,
-        model: str,
-        runtime: str | None,
-        attributes: Mapping[str, Any] | None,
-        is_load: bool,
-        memory: bool,
-    ) -> RunRequest:
+    def _spec(self, model: str, runtime: str | None, is_load: bool, memory: bool) -> RunSpec:
+        key = model, runtime if runtime is None else str(runtime), is_load, bool(memory)
+        if type(model) is str and (known := self._specs.get(key)):
+            return known
         model = checked_name(model, "a model's name")
-        described = Annotations()
-        if attributes:
-            NO_LIMITS.add_attributes(described, attributes)
-        described.attributes[names.MODEL_NAME] = model
+        described = {names.MODEL_NAME: model}
         if runtime is not None:
-            described.attributes[names.RUNTIME_NAME] = str(runtime)
-        return RunRequest(model, described, is_load, memory)
-
-    def _adapter_run(self, request: RunRequest) -> Run:
-        if context_api.get_current().get(context_api._SUPPRESS_INSTRUMENTATION_KEY):
-            return Run(request, lambda: self._nowhere, (), {})
-        return Run(request, self._current_route, self._observers, self._backends)
+            described[names.RUNTIME_NAME] = str(runtime)
+        if len(self._specs) >= _MOST_SPECS:
+            self._specs = {}
+        spec = RunSpec(model, Annotations(described), self._current_route, is_load, memory)
+        return self._specs.setdefault(key, spec)
 
     def _adapter_route(self) -> Route:
-        suppressed = context_api.get_value(context_api._SUPPRESS_INSTRUMENTATION_KEY)
-        return self._nowhere if suppressed else self._current_route()
+        is_suppressed = context_api.get_value(otel_compat.SUPPRESS_KEY)
+        return self._nowhere if is_suppressed else self._current_route()
 
     def _current_route(self) -> Route:
-        # Asking the API reads the environment. Should these private names go, we always ask.
-        if (self._awaits_provider and vars(trace).get("_TRACER_PROVIDER", True)) or (
-            self._awaits_meters and self._meter_globals.get("_METER_PROVIDER", True)
-        ):
-            self._adopt_providers()
+        if not core.guards_hold(self._route.guards):
+            self._reroute()
         return self._route
 
-    def _adopt_providers(self) -> None:
-        """The application may set its global providers after `configure`."""
-        if self._awaits_provider and (provider := global_provider()) is not None:
-            with self._lock:
-                if self._awaits_provider:
-                    self._route = route_through(
-                        provider, self._settings, self._destinations, self._route
-                    )
-                    self._awaits_provider = False
-                    self._exit_first()
-        if self._awaits_meters and (meters := self._find_meters()) is not self._last_meters:
-            with self._lock:
-                self._last_meters = meters
+    def _change_route(self, **changes: Any) -> None:
+        with self._lock:
+            self._route.is_current = False
+            self._route = replace(self._route, is_current=True, **changes)
+
+    def _reroute(self) -> None:
+        """Follow the application, which may set its global providers, or add a processor, late."""
+        with self._lock:
+            awaited = [otel_compat.guard_global_provider("trace")]
+            provider = self._provider or global_provider()
+            if provider is not self._provider or not core.guards_hold(self._provider_guards):
+                route = route_through(provider, self._settings, self._destinations, self._route)
+                self._route.is_current, route.is_current = False, True
+                self._provider, self._provider_guards = provider, route.guards
+                route.guards, self._route = (otel_compat.NEVER_HOLDS,), route
+                self._exit_first()
+            awaited = awaited if provider is None else []
+            if self._route.meters is None:
+                guard = otel_compat.guard_global_provider("metrics")
+                meters = self._meter_provider or global_meters()
                 # The API's stand-in and its no-op provider have nothing to shut down.
-                if self._awaits_meters and meters and hasattr(meters, "shutdown"):
-                    self._awaits_meters = False
+                if meters is not None and hasattr(meters, "shutdown"):
                     self._adopt_meters(meters)
+                elif self._meter_provider is None:
+                    awaited.append(guard)
+            self._change_route(guards=(*self._provider_guards, *awaited))
 
     def _adopt_meters(self, provider: "MeterProvider") -> None:
         from otel_infer._exporters.metrics import MetricsExporter, instruments_of
@@ -256,9 +251,8 @@ class Telemetry:
         instruments = instruments_of(provider)
         self._span_totals = instruments.span_totals
         self._span_totals.follow(self.stats)
-        self._route.measure_run = instruments.measure_run
-        self._route.measure_generation = instruments.measure_generation
         self._destinations.add_local("metrics", MetricsExporter(instruments))
+        self._change_route(meters=instruments)
         self._exit_first()
 
     def compile_backend(self, backend: Any = "inductor") -> Callable[..., Any]:
@@ -272,25 +266,25 @@ class Telemetry:
         if not isinstance(backend, Backend):
             raise TypeError(f"expected a Backend, not {backend!r}")
         with self._lock:
-            self._backends = {**self._backends, backend.name: backend}
+            self._change_route(backends={**self._route.backends, backend.name: backend})
 
     def add_observer(self, observer: ExecutionObserver) -> None:
         """Tell an observer of every run that is made from now on."""
         if not isinstance(observer, ExecutionObserver):
             raise TypeError(f"expected an instance of ExecutionObserver, not {observer!r}")
         with self._lock:
-            others = (other for other in self._observers if other is not observer)
-            self._observers = (*others, observer)
+            others = (other for other in self._route.observers if other is not observer)
+            self._change_route(observers=(*others, observer))
 
     def remove_observer(self, observer: ExecutionObserver) -> None:
         """It still hears the end of runs that are under way."""
         with self._lock:
-            self._observers = tuple(other for other in self._observers if other is not observer)
+            others = (other for other in self._route.observers if other is not observer)
+            self._change_route(observers=tuple(others))
 
     def stats(self) -> dict[str, Stats]:
         """Spans by destination. Under `"recorder"`, `dropped` counts calls that made no span."""
-        counted = {name: channel.stats() for name, channel in self._destinations.channels.items()}
-        return {**counted, "recorder": Stats(dropped=self._route.misuse.count)}
+        return {**self._destinations.stats(), "recorder": Stats(dropped=self._route.misuse.count)}
 
     def flush(self, timeout: float | None = _FLUSH_SECONDS) -> bool:
         """Deliver the finished runs and write exec time, within `timeout` seconds.
@@ -320,6 +314,9 @@ class Telemetry:
     def _close(self, deadline: float) -> bool:
         process.cancel_at_exit(self._at_exit)
         emptied = self._destinations.close(deadline)
+        if self._provider is not None and self._route.sampler is not None:
+            self._provider_guards = (otel_compat.NEVER_HOLDS,)
+            self._change_route(guards=self._provider_guards)
         if self._span_totals is not None:
             self._span_totals.read()  # We may be freed before the provider next asks.
         return emptied
@@ -337,3 +334,4 @@ class Telemetry:
         self._lock = new_lock()
         self._route.after_fork()
         self._destinations.after_fork()
+        self._change_route()

@@ -3,11 +3,9 @@
 import _thread
 import sys
 import threading
-from collections.abc import Callable
-from typing import Any, Final, TypeVar
+from typing import Final
 
-T = TypeVar("T")
-LOCKS_ARE_EXPOSED: Final = sys.version_info[:2] == (3, 14)
+_LOCKS_ARE_EXPOSED: Final = sys.version_info[:2] == (3, 14)
 
 
 class _GuardedRLock(_thread.RLock):  # type: ignore[misc]
@@ -30,25 +28,4 @@ class _GuardedRLock(_thread.RLock):  # type: ignore[misc]
 
 def new_lock() -> _thread.RLock:
     lock = threading.RLock()  # Under gevent this is its own kind, which must stay.
-    return _GuardedRLock() if LOCKS_ARE_EXPOSED and type(lock) is _thread.RLock else lock
-
-
-def guard_locks_of(*owners: Any) -> None:
-    """For new objects of another library's, which keep their lock in `_lock`."""
-    for owner in owners:
-        if type(getattr(owner, "_lock", None)) in (_thread.LockType, _thread.RLock):
-            owner._lock = new_lock()
-
-
-def call_threading(function: Callable[[], T]) -> T:
-    """For a function that takes `threading`'s own lock. No thread can start while that is held."""
-    lock: Any = LOCKS_ARE_EXPOSED and threading._active_limbo_lock  # type: ignore[attr-defined]
-    if type(lock) is not _thread.RLock:
-        return function()
-    depth = lock._recursion_count()  # type: ignore[attr-defined]
-    try:
-        return function()
-    except BaseException:
-        if lock._recursion_count() > depth:  # type: ignore[attr-defined]
-            lock.release()
-        raise
+    return _GuardedRLock() if _LOCKS_ARE_EXPOSED and type(lock) is _thread.RLock else lock

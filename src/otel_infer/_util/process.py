@@ -10,7 +10,6 @@ from contextlib import ExitStack
 from typing import Any, Final, Protocol
 
 from otel_infer._util.interrupts import pass_on_interruption
-from otel_infer._util.locks import call_threading
 
 WORKER_PREFIX: Final = "otel-infer "  # of our threads' names
 
@@ -76,7 +75,7 @@ def start_worker(name: str, work: Callable[[], None]) -> threading.Thread | None
         target=_work_until_a_fork, args=(work,), name=WORKER_PREFIX + name, daemon=True
     )
     try:
-        call_threading(worker.start)
+        worker.start()
     except RuntimeError:
         pass_on_interruption()
         return None

@@ -1,8 +1,10 @@
 """Names the calling thread."""
 
+import functools
 import os
 import threading
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Final, NamedTuple
 
 
 class Thread(NamedTuple):
@@ -10,16 +12,14 @@ class Thread(NamedTuple):
     name: str
 
 
-_local = threading.local()
+class _Local(threading.local):
+    def __init__(self) -> None:
+        self.thread = Thread(threading.get_native_id(), threading.current_thread().name)
 
 
-def current_thread() -> Thread:
-    try:
-        thread: Thread = _local.thread
-    except AttributeError:
-        thread = _local.thread = Thread(threading.get_native_id(), threading.current_thread().name)
-    return thread
-
+_local: Final = _Local()
+# After a thread's first call, this executes no Python.
+current_thread: Final[Callable[[], Thread]] = functools.partial(getattr, _local, "thread")
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: vars(_local).clear())
+    os.register_at_fork(after_in_child=lambda: _Local.__init__(_local))

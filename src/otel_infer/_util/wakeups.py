@@ -7,14 +7,12 @@ import queue
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 
 class Wakeups:
-    """Change the state under `lock`, then `notify`. Wait without holding it."""
+    """Change the state, then `notify`. Wait without holding a lock."""
 
-    def __init__(self, lock: Any) -> None:
-        self._lock = lock
+    def __init__(self) -> None:
         self._bells: set[queue.SimpleQueue[None]] = set()
 
     def notify(self) -> None:
@@ -22,16 +20,6 @@ class Wakeups:
             bell.put(None)
 
     def wait_for(self, condition: Callable[[], object], seconds: float | None = None) -> bool:
-        if not self._lock._is_owned():
-            return self._wait(condition, seconds)
-        # A signal handler is flushing, on top of code that holds the lock which the worker needs.
-        held = self._lock._release_save()
-        try:
-            return self._wait(condition, seconds)
-        finally:
-            self._lock._acquire_restore(held)
-
-    def _wait(self, condition: Callable[[], object], seconds: float | None) -> bool:
         deadline = None if seconds is None else time.monotonic() + seconds
         bell: queue.SimpleQueue[None] = queue.SimpleQueue()
         try:

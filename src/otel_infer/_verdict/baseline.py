@@ -1,19 +1,22 @@
 """What is ordinary for one model. Every part of it is bounded."""
 
-from collections import deque
+from array import array
+from collections import defaultdict, deque
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Final
+from itertools import chain
+from typing import Final
 
-from otel_infer._core import native
-from otel_infer._model.shapes import InputShapes, NamedShapes
-from otel_infer._verdict.durations import WINDOW, Durations
+from otel_infer._core import core, native
+from otel_infer._model.shapes import InputShapes, NamedShapes, input_shapes
+from otel_infer._verdict.durations import LEAST_LIMIT, WINDOW, Durations, Sample
 
+LEAST_EXCESS_NS: Final = 1_000_000  # of a slow run
 _MOST_SHAPES: Final = 512
 LARGER: Final = 1.5  # times the largest usual inputs
 _RARE_RUNS: Final = 4  # of a window. With more, a large input is usual.
-SHORTEST_IDLE_NS: Final = 500_000_000
+_SHORTEST_IDLE_NS: Final = 500_000_000
 _IDLE_GAPS: Final = 10  # times a long one among the usual gaps between runs
-_BRIEF_RUNS: Final = 3  # for each that is learned in full
 
 
 @dataclass(slots=True)
@@ -32,20 +35,9 @@ class Circumstance:
         self.ordinary_runs += not slow
 
 
-@dataclass(slots=True)
-class Allowance:
-    """Lets the next few runs at some shapes teach only their durations, if they are not slow.
-
-    Reading a run's vitals and folding in its jobs is most of what judging it costs.
-    """
-
-    shapes: InputShapes | None
-    under_ns: int
-    until: int  # the number of a run
-    left: int = _BRIEF_RUNS
-
-
 class Baseline:
+    """The C core reads `limits`, and adds to `unlearned` and `job_shares`, for an ordinary run."""
+
     def __init__(self) -> None:
         self.runs = 0
         self.is_cold = True
@@ -58,34 +50,73 @@ class Baseline:
         self.usual_sizes: deque[int] = deque(maxlen=WINDOW)
         # Each size comes after its run's number.
         self.rare_sizes: deque[tuple[int, int]] = deque(maxlen=WINDOW // 4)
-        self.allowances: dict[NamedShapes | None, Allowance] = {}
-        self._steps: dict[str, Baseline] = {}
+        self.steps: dict[str, Baseline] = {}
         self._shapes: set[int] = set()
-        self._job_shares: dict[int, Any] = {}
+        self.limits = b""
+        # The shapes and counters of each ordinary run, and the gap before it.
+        self.unlearned: deque[tuple[NamedShapes | None, core.RunCounters, int]]
+        self.unlearned = deque(maxlen=WINDOW)
+        # Shares change slowly with the size, so one table serves until that doubles.
+        self.job_shares: dict[int, native.JobShares] = defaultdict(
+            getattr(native, "JobShares", None)
+        )
 
     def of_step(self, kind: str) -> "Baseline":
         """Each kind of step in a generation has its own, so a prefill is not a slow decode."""
-        return self._steps.get(kind) or self._steps.setdefault(kind, Baseline())
+        return self.steps.get(kind) or self.steps.setdefault(kind, Baseline())
 
-    def meets(self, shapes: str) -> bool:
-        """Whether these are new. Once there are too many to remember, none is called so."""
-        if hash(shapes) in self._shapes or len(self._shapes) >= _MOST_SHAPES:
+    def meets(self, shapes: InputShapes | None) -> bool:
+        """Note these shapes, and say whether they are new. None is, once there are too many."""
+        if shapes is None or hash(shapes.text) in self._shapes or len(self._shapes) >= _MOST_SHAPES:
             return False
-        self._shapes.add(hash(shapes))
+        self._shapes.add(hash(shapes.text))
         return True
+
+    def note_ordinary(
+        self, shapes: NamedShapes | None, counters: core.RunCounters, gap_ns: int
+    ) -> None:
+        self.unlearned.append((shapes, counters, gap_ns))
+
+    def learn_noted(self) -> None:
+        with suppress(IndexError):  # Another thread may take the last one.
+            while self.unlearned:
+                named, counters, gap_ns = self.unlearned.popleft()
+                shapes = input_shapes(named) if named else None
+                size = shapes.size if shapes else 1
+                self.learn(size, gap_ns, False, False, self.meets(shapes))
+                self.plain.add(Sample(size, counters.end_ns - counters.start_ns, counters, shapes))
+
+    def catch_up(self) -> None:
+        """Learn from the runs that were only noted, and renew the fits that are due."""
+        self.learn_noted()
+        for durations in (self.plain, self.slowed):
+            if durations.needs_fit:
+                durations.refit()
+                self.publish_limits()
+
+    def publish_limits(self) -> None:
+        """Tell the C core up to which size, and under which duration, a run is surely ordinary."""
+        if (fit := self.plain.fit) is not None and self.usual_sizes:
+            knots = chain.from_iterable(zip(fit.sizes, fit.durations, strict=True))
+            fields = LEAST_LIMIT, LEAST_EXCESS_NS, self._largest_usual_size(), *knots
+            self.limits = array("d", fields).tobytes()
+
+    def _largest_usual_size(self) -> float:
+        # Not from the very largest, or one input just under the bar would raise it by half.
+        usual = sorted(self.usual_sizes.copy())
+        return LARGER * usual[-1 - len(usual) // 50]
 
     def is_larger_than_usual(self, size: int) -> bool:
         usual = self.usual_sizes
         if len(usual) < _RARE_RUNS or size <= LARGER * min(usual[0], usual[1], usual[2]):
             return False
-        # Not the very largest, or one input just under the bar would raise it by half.
-        if size <= LARGER * sorted(usual.copy())[-1 - len(usual) // 50]:
+        if size <= self._largest_usual_size():
             return False
         recent = (rare for number, rare in self.rare_sizes.copy() if number > self.runs - WINDOW)
         return sum(size <= LARGER * rare for rare in recent) < _RARE_RUNS
 
     def is_idle(self, gap_ns: int) -> bool:
-        if gap_ns < SHORTEST_IDLE_NS or len(gaps := sorted(self.gaps.copy())) < 8:
+        if gap_ns < _SHORTEST_IDLE_NS or len(gaps := sorted(self.gaps.copy())) < 8:
             return False
         return gap_ns > _IDLE_GAPS * gaps[-3]
 
@@ -101,19 +132,6 @@ class Baseline:
         else:
             self.usual_sizes.appendleft(size)
 
-    def allow(self, shapes: InputShapes | None, under_ns: float) -> None:
-        """Only a full window has enough runs with vitals to spare the next ones."""
-        if self.runs >= WINDOW:
-            if len(self.allowances) >= _MOST_SHAPES:
-                self.allowances = {}
-            allowance = Allowance(shapes, int(under_ns), self.runs + WINDOW)
-            self.allowances[shapes.named if shapes else None] = allowance
-
-    def job_shares(self, size: int) -> Any:
-        """Shares change slowly with the size, so one table serves until it doubles."""
-        tables, octave = self._job_shares, size.bit_length()
-        return tables.get(octave) or tables.setdefault(octave, native.JobShares())
-
-    def nearest_job_shares(self, size: int) -> Any:
-        tables, octave = self._job_shares, size.bit_length()
+    def nearest_job_shares(self, size: int) -> "native.JobShares | None":
+        tables, octave = self.job_shares, size.bit_length()
         return tables.get(octave) or tables.get(octave - 1) or tables.get(octave + 1)

@@ -3,10 +3,10 @@
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterator
-from itertools import groupby, starmap
+from itertools import groupby
 from operator import attrgetter
 from statistics import median_low
-from typing import Any, Final, NamedTuple
+from typing import Final, NamedTuple
 
 from otel_infer._core import core
 from otel_infer._model.shapes import InputShapes
@@ -15,6 +15,7 @@ WINDOW: Final = 128
 _FEWEST_RUNS: Final = 16
 _MOST_RUNS_BETWEEN_FITS: Final = 64
 _SLOW_RUNS_BETWEEN_FITS: Final = 8
+_OVERDUE_RUNS: Final = 32
 _LATEST_RUNS: Final = 41  # A shift that lasts for over half of these is the new normal.
 _RUNS_A_KNOT: Final = 7
 _WIDEST_KNOT: Final = 1.5  # its largest size over its smallest
@@ -24,7 +25,7 @@ LEAST_LIMIT: Final = 1.75
 class Sample(NamedTuple):
     size: int
     duration_ns: int
-    gauge: core.Gauge | None  # None if its vitals were not read
+    counters: core.RunCounters
     shapes: InputShapes | None
     slow: bool = False
     paused: bool = False  # if so, it says nothing of how much the model's own time varies
@@ -91,16 +92,25 @@ class Durations:
 
     def __init__(self) -> None:
         self.fit: Fit | None = None
-        self._samples: deque[tuple[Any, ...]] = deque(maxlen=WINDOW)
+        self._samples: deque[Sample] = deque(maxlen=WINDOW)
         self._runs_to_fit = _FEWEST_RUNS
 
     def samples(self) -> list[Sample]:
-        return list(starmap(Sample, self._samples.copy()))
+        return list(self._samples.copy())
 
-    def learn(self, sample: tuple[Any, ...], slow: bool) -> None:
-        """It takes the fields of a `Sample`, since making one would cost each run more."""
+    def add(self, sample: Sample) -> None:
         self._samples.append(sample)
-        self._runs_to_fit -= _SLOW_RUNS_BETWEEN_FITS if slow else 1
-        if self._runs_to_fit <= 0:
-            self._runs_to_fit = min(len(self._samples) // 2, _MOST_RUNS_BETWEEN_FITS)
-            self.fit = _fit(self.samples()) or self.fit
+        self._runs_to_fit -= _SLOW_RUNS_BETWEEN_FITS if sample.slow else 1
+
+    @property
+    def needs_fit(self) -> bool:
+        return self._runs_to_fit <= 0
+
+    @property
+    def needs_fit_now(self) -> bool:
+        """Whether the fit cannot wait for the worker: there is none, or slow runs keep coming."""
+        return self._runs_to_fit <= (-_OVERDUE_RUNS if self.fit else 0)
+
+    def refit(self) -> None:
+        self._runs_to_fit = min(len(self._samples) // 2, _MOST_RUNS_BETWEEN_FITS)
+        self.fit = _fit(self.samples()) or self.fit

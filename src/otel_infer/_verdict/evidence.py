@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from statistics import median_low
 from typing import Final, NamedTuple
 
-from otel_infer._core import core
-from otel_infer._core.twin.gauge import Vitals
+from otel_infer._core.fallback.counters import Vitals
 from otel_infer._model.shapes import InputShapes
 from otel_infer._verdict.durations import Sample
 
@@ -58,15 +57,11 @@ def cpu_of_others(vitals: Vitals) -> float:
     return max(0, vitals.process_cpu - vitals.cpu) if vitals.process_cpu and vitals.cpu else 0
 
 
-def _with_vitals(samples: list[Sample]) -> list[tuple[int, core.Gauge]]:
-    return [(one.duration_ns, one.gauge) for one in samples if one.gauge is not None]
-
-
 def usual_helpers(samples: list[Sample]) -> float:
     """A mean, since the kernel adds up a running thread's time only at each tick."""
-    ordinary = _with_vitals([one for one in samples if not one.slow])[-_RUNS_AVERAGED:]
-    cpu_ns = sum(cpu_of_others(Vitals(*gauge.counts())) for _, gauge in ordinary)
-    helpers = cpu_ns / (sum(took_ns for took_ns, _ in ordinary) or 1)
+    ordinary = [one for one in samples if not one.slow][-_RUNS_AVERAGED:]
+    cpu_ns = sum(cpu_of_others(Vitals(*one.counters.counts())) for one in ordinary)
+    helpers = cpu_ns / (sum(one.duration_ns for one in ordinary) or 1)
     return helpers if helpers > _FEWEST_HELPERS else 0
 
 
@@ -82,11 +77,11 @@ def stretch(shapes: InputShapes, samples: list[Sample]) -> float:
 
 def usual_vitals(samples: list[Sample], duration_ns: float) -> Vitals:
     """From the ordinary runs that came nearest to that duration, scaled to it."""
-    ordinary = _with_vitals([one for one in samples if not one.slow]) or _with_vitals(samples)
-    nearest = sorted(ordinary, key=lambda one: abs(one[0] - duration_ns))
+    ordinary = [one for one in samples if not one.slow] or samples
+    nearest = sorted(ordinary, key=lambda one: abs(one.duration_ns - duration_ns))
     scaled = [
-        [count and count * duration_ns / (took_ns or 1) for count in gauge.counts()]
-        for took_ns, gauge in nearest[:_RUNS_COMPARED]
+        [count and count * duration_ns / (one.duration_ns or 1) for count in one.counters.counts()]
+        for one in nearest[:_RUNS_COMPARED]
     ]
     known = (
         [count for count in column if count is not None] for column in zip(*scaled, strict=True)

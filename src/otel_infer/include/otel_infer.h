@@ -27,6 +27,7 @@ typedef uint32_t otel_infer_mark;
 
 #define OTEL_INFER_UNREGISTERED 0u
 #define OTEL_INFER_SIZE_UNKNOWN UINT64_MAX
+#define OTEL_INFER_LONGEST_NOTE 4000u /* bytes */
 
 typedef struct {
     const char *type; /* such as "Conv2D" */
@@ -42,6 +43,7 @@ typedef struct {
     otel_infer_buffer (*current)(void);
     uint32_t (*register_job)(const char *name, const char *backend,
                              const otel_infer_operation *operations, uint32_t count);
+    void (*note)(otel_infer_buffer buffer, otel_infer_mark mark, const void *bytes, uint32_t size);
 } otel_infer_api;
 
 #if defined(__linux__) && defined(__GNUC__)
@@ -89,6 +91,16 @@ static inline otel_infer_mark otel_infer_begin(otel_infer_buffer buffer, uint32_
 {
     const otel_infer_api *table = buffer ? OTEL_INFER_TABLE() : 0;
     return table ? table->begin(buffer, job, parent) : OTEL_INFER_DROPPED;
+}
+
+/* Attaches bytes to an open job, such as the shapes of this execution, for the adapter to read.
+ * They are copied. A note that is too long, or finds no room, is left out. */
+static inline void otel_infer_note(otel_infer_buffer buffer, otel_infer_mark mark, const void *bytes,
+                                   uint32_t size)
+{
+    const otel_infer_api *table = mark > OTEL_INFER_DROPPED ? OTEL_INFER_TABLE() : 0;
+    if (table)
+        table->note(buffer, mark, bytes, size);
 }
 
 static inline void otel_infer_close_(otel_infer_mark mark, int failed)

@@ -14,6 +14,7 @@ from otel_infer._setup.providers import OwnIds, standard_limits
 from otel_infer._setup.sdk_variables import READ_AT_IMPORT, without_unusable
 from otel_infer._setup.settings import Settings
 from otel_infer._setup.telemetry import Telemetry
+from otel_infer._util import otel_compat
 from otel_infer._util.text import printable
 
 with without_unusable(READ_AT_IMPORT):
@@ -34,7 +35,7 @@ class Capture:
             id_generator=OwnIds(),
             span_limits=standard_limits(),
         )
-        provider._disabled = False  # Test suites often set OTEL_SDK_DISABLED for their own code.
+        otel_compat.enable(provider)  # Test suites often set OTEL_SDK_DISABLED for their own code.
         provider.add_span_processor(SimpleSpanProcessor(self._exporter))
         self.tracer: trace.Tracer = provider.get_tracer(__name__)
         self.telemetry = Telemetry(

@@ -1,8 +1,8 @@
 /* The memory that native hooks write jobs into. It knows nothing of Python.
  *
- * A buffer is a list of chunks from one fixed pool, and each chunk has one writing thread. The
- * pool is never unmapped, so a stale index can always be read; a pin, and then a look at the
- * chunk's owner, tell whether it can be trusted. With no lock, a fork can leave none held.
+ * A buffer is two lists of chunks from one fixed pool: its jobs, and their notes. Each chunk has one
+ * writing thread. The pool is never unmapped, so a stale index can always be read; a pin, and then
+ * a look at the chunk's owner, tell whether it can be trusted. With no lock, a fork can leave none held.
  */
 #define _GNU_SOURCE
 #include "buffer.h"
@@ -10,13 +10,14 @@
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
 
 #define MOST_BUFFERS 8192
 #define MOST_CHUNKS 16384 /* 64 MiB, of which only what has been used is resident */
-#define CHUNKS_A_BUFFER 1536
+#define CHUNKS_A_BUFFER 1536 /* in each list */
 #define SLOTS 169 /* so that a chunk is a page */
 /* A long loop must leave room for the jobs that come after it, and for other runs. */
 #define FOR_NESTED_JOBS(limit) ((limit) / 4 * 3)
@@ -28,6 +29,8 @@
 #define GENERATION(word) ((uint32_t)((word) >> 32))
 #define VALUE(word) ((uint32_t)(word))
 
+enum { JOBS, NOTES, LISTS };
+
 typedef struct {
     int64_t start;
     _Atomic int64_t ended; /* 0 while open; then twice the time, plus 1 if it failed */
@@ -35,17 +38,26 @@ typedef struct {
     otel_infer_mark parent;
 } Slot;
 
+/* Its bytes follow it. */
+typedef struct {
+    otel_infer_mark mark;
+    uint32_t size;
+} NoteHeader;
+
 typedef struct {
     _Alignas(4096) _Atomic uint32_t pins; /* its buffer's, and one for each open job */
-    _Atomic uint32_t count;
+    _Atomic uint32_t count;               /* of slots, or of the bytes of notes */
     _Atomic otel_infer_buffer owner;
-    _Atomic uint32_t thread, older, place_in_buffer;
+    _Atomic uint32_t thread, list, older, place_in_buffer;
     uint32_t first_index, count_at_close; /* the reader's */
-    Slot slots[SLOTS];
+    union {
+        Slot slots[SLOTS];
+        char notes[SLOTS * sizeof(Slot)];
+    };
 } Chunk;
 
 typedef struct {
-    _Alignas(64) _Atomic uint64_t newest_chunk;
+    _Alignas(64) _Atomic uint64_t newest_chunk[LISTS];
     _Atomic uint64_t dropped;
 } Buffer;
 
@@ -62,7 +74,7 @@ static Pool chunk_pool, buffer_pool;
 
 typedef struct {
     uint32_t thread;
-    uint32_t latest_chunk; /* which saves walking past the chunks that other threads are writing */
+    uint32_t latest_chunk[LISTS]; /* which saves walking past the chunks that other threads are writing */
     otel_infer_buffer current;
 } Writer;
 
@@ -110,28 +122,31 @@ static int pin(uint32_t index)
     return pins != 0;
 }
 
-static int is_own(Writer writer, uint32_t index, otel_infer_buffer buffer)
+static int is_own(const Writer *writer, uint32_t index, otel_infer_buffer buffer, uint32_t list)
 {
-    return LOAD(chunks[index].owner) == buffer && LOAD(chunks[index].thread) == writer.thread;
+    Chunk *chunk = &chunks[index];
+    return LOAD(chunk->owner) == buffer && LOAD(chunk->thread) == writer->thread && LOAD(chunk->list) == list;
 }
 
-/* The calling thread's latest chunk, pinned, if it has room. Otherwise 0. */
-static uint32_t own_chunk(Writer writer, otel_infer_buffer buffer, uint32_t newest)
+/* The calling thread's latest chunk in the list, pinned, if its count is at most `fullest`. Otherwise 0. */
+static uint32_t own_chunk(const Writer *writer, otel_infer_buffer buffer, uint32_t list, uint32_t fullest)
 {
-    uint32_t index = is_own(writer, writer.latest_chunk, buffer) ? writer.latest_chunk : newest;
+    uint32_t index = writer->latest_chunk[list];
+    if (!is_own(writer, index, buffer, list))
+        index = VALUE(LOAD(buffers[VALUE(buffer)].newest_chunk[list]));
     /* Counted, because the links of a buffer that has just been closed can lead anywhere. */
-    for (int steps = 0; index && !is_own(writer, index, buffer) && steps < CHUNKS_A_BUFFER; steps++)
+    for (int steps = 0; index && !is_own(writer, index, buffer, list) && steps < CHUNKS_A_BUFFER; steps++)
         index = LOAD(chunks[index].older);
     if (!index || !pin(index))
         return 0;
-    if (is_own(writer, index, buffer) && LOAD(chunks[index].count) < SLOTS)
+    if (is_own(writer, index, buffer, list) && LOAD(chunks[index].count) <= fullest)
         return index;
     unpin(index);
     return 0;
 }
 
 /* Pinned, or 0. */
-static uint32_t new_chunk(Writer writer, otel_infer_buffer buffer, int nested)
+static uint32_t new_chunk(const Writer *writer, otel_infer_buffer buffer, uint32_t list, int nested)
 {
     if (nested && LOAD(chunk_pool.in_use) >= FOR_NESTED_JOBS(MOST_CHUNKS))
         return 0;
@@ -140,22 +155,35 @@ static uint32_t new_chunk(Writer writer, otel_infer_buffer buffer, int nested)
         return 0;
     Chunk *chunk = &chunks[index];
     STORE(chunk->count, 0);
-    STORE(chunk->thread, writer.thread);
+    STORE(chunk->thread, writer->thread);
+    STORE(chunk->list, list);
     STORE(chunk->owner, buffer);
     STORE(chunk->pins, 2);
-    _Atomic uint64_t *list = &buffers[VALUE(buffer)].newest_chunk;
-    for (uint64_t newest = LOAD(*list); GENERATION(newest) == GENERATION(buffer);) {
+    _Atomic uint64_t *head = &buffers[VALUE(buffer)].newest_chunk[list];
+    for (uint64_t newest = LOAD(*head); GENERATION(newest) == GENERATION(buffer);) {
         uint32_t place = VALUE(newest) ? LOAD(chunks[VALUE(newest)].place_in_buffer) + 1 : 0;
         if (place >= (nested ? FOR_NESTED_JOBS(CHUNKS_A_BUFFER) : CHUNKS_A_BUFFER))
             break;
         STORE(chunk->place_in_buffer, place);
         STORE(chunk->older, VALUE(newest));
-        if (atomic_compare_exchange_weak(list, &newest, TAGGED(GENERATION(buffer), index)))
+        if (atomic_compare_exchange_weak(head, &newest, TAGGED(GENERATION(buffer), index)))
             return index;
     }
     unpin(index);
     unpin(index);
     return 0;
+}
+
+/* A pinned chunk for the calling thread to append to, or 0. */
+static uint32_t writable_chunk(otel_infer_buffer buffer, uint32_t list, uint32_t fullest, int nested)
+{
+    Writer *writer = &here;
+    if (!writer->thread)
+        writer->thread = (uint32_t)syscall(SYS_gettid);
+    uint32_t index = own_chunk(writer, buffer, list, fullest);
+    if (index || (index = new_chunk(writer, buffer, list, nested)))
+        writer->latest_chunk[list] = index;
+    return index;
 }
 
 static otel_infer_mark drop(otel_infer_buffer buffer)
@@ -179,27 +207,27 @@ static int64_t now(void)
 #define CHUNK_OF(mark) ((mark) >> 8)
 #define SLOT_OF(mark) ((mark) & 255)
 
+/* Whether the mark is of a job in this buffer. */
+static int holds(otel_infer_buffer buffer, otel_infer_mark mark)
+{
+    uint32_t index = CHUNK_OF(mark);
+    return index && index <= MOST_CHUNKS && LOAD(chunks[index].owner) == buffer && LOAD(chunks[index].list) == JOBS
+           && SLOT_OF(mark) < LOAD(chunks[index].count);
+}
+
 static otel_infer_mark begin(otel_infer_buffer buffer, uint32_t job, otel_infer_mark parent)
 {
     if (!VALUE(buffer) || VALUE(buffer) > MOST_BUFFERS)
         return OTEL_INFER_DROPPED;
-    Writer writer = here;
-    if (!writer.thread)
-        writer.thread = here.thread = (uint32_t)syscall(SYS_gettid);
     Buffer *state = &buffers[VALUE(buffer)];
-    uint64_t newest = LOAD(state->newest_chunk);
     /* After one drop, the room that is left is for outermost jobs. */
-    if (GENERATION(newest) != GENERATION(buffer) || (parent && VALUE(LOAD(state->dropped))))
+    if (GENERATION(LOAD(state->newest_chunk[JOBS])) != GENERATION(buffer) || (parent && VALUE(LOAD(state->dropped))))
         return drop(buffer);
-    uint32_t index = own_chunk(writer, buffer, VALUE(newest));
-    if (!index && !(index = new_chunk(writer, buffer, parent != OTEL_INFER_OUTERMOST)))
+    uint32_t index = writable_chunk(buffer, JOBS, SLOTS - 1, parent != OTEL_INFER_OUTERMOST);
+    if (!index)
         return drop(buffer);
-    if (index != writer.latest_chunk)
-        here.latest_chunk = index;
-
-    uint32_t above = CHUNK_OF(parent), count = LOAD(chunks[index].count);
-    int has_parent = above && above <= MOST_CHUNKS && LOAD(chunks[above].owner) == buffer
-                     && SLOT_OF(parent) < LOAD(chunks[above].count);
+    uint32_t count = LOAD(chunks[index].count);
+    int has_parent = holds(buffer, parent);
     Slot *slot = &chunks[index].slots[count];
     slot->job = job;
     slot->parent = has_parent ? parent : OTEL_INFER_OUTERMOST;
@@ -217,13 +245,30 @@ static void end(otel_infer_mark mark, int failed)
     }
 }
 
+static void note(otel_infer_buffer buffer, otel_infer_mark mark, const void *bytes, uint32_t size)
+{
+    if (size > OTEL_INFER_LONGEST_NOTE || !holds(buffer, mark))
+        return;
+    NoteHeader header = {mark, size};
+    int nested = chunks[CHUNK_OF(mark)].slots[SLOT_OF(mark)].parent != OTEL_INFER_OUTERMOST;
+    uint32_t length = (uint32_t)sizeof header + size;
+    uint32_t index = writable_chunk(buffer, NOTES, (uint32_t)sizeof chunks->notes - length, nested);
+    if (!index)
+        return;
+    uint32_t used = LOAD(chunks[index].count);
+    memcpy(chunks[index].notes + used, &header, sizeof header);
+    memcpy(chunks[index].notes + used + sizeof header, bytes, size);
+    STORE(chunks[index].count, used + length);
+    unpin(index);
+}
+
 static otel_infer_buffer current(void)
 {
     return here.current;
 }
 
 const otel_infer_api buffer_api = {
-    OTEL_INFER_API_VERSION, sizeof(otel_infer_api), begin, end, current, register_job,
+    OTEL_INFER_API_VERSION, sizeof(otel_infer_api), begin, end, current, register_job, note,
 };
 
 otel_infer_buffer buffer_make_current(otel_infer_buffer buffer)
@@ -246,14 +291,18 @@ __attribute__((constructor)) static void watch_forks(void)
 otel_infer_buffer buffer_open(void)
 {
     uint32_t index = take(&buffer_pool, MOST_BUFFERS);
-    return index ? TAGGED(GENERATION(LOAD(buffers[index].newest_chunk)), index) : 0;
+    return index ? TAGGED(GENERATION(LOAD(buffers[index].newest_chunk[JOBS])), index) : 0;
 }
 
 Contents buffer_close(otel_infer_buffer buffer)
 {
     Buffer *state = &buffers[VALUE(buffer)];
     uint64_t renewed = TAGGED(GENERATION(buffer) + 1, 0);
-    Contents contents = {.newest_chunk = VALUE(atomic_exchange(&state->newest_chunk, renewed))};
+    Contents contents = {.newest_notes = VALUE(atomic_exchange(&state->newest_chunk[NOTES], renewed))};
+    /* The notes are counted first, so that each one's job is in a chunk that is counted too. */
+    for (uint32_t at = contents.newest_notes; at; at = LOAD(chunks[at].older))
+        chunks[at].count_at_close = LOAD(chunks[at].count);
+    contents.newest_chunk = VALUE(atomic_exchange(&state->newest_chunk[JOBS], renewed));
     contents.dropped = VALUE(atomic_exchange(&state->dropped, renewed));
     give_back(&buffer_pool, VALUE(buffer));
     /* Newest first, so that no job is counted without a parent that its own thread began. */
@@ -272,10 +321,11 @@ static int32_t index_of(otel_infer_mark mark)
 }
 
 /* A parent on another thread can lie in a later chunk than its child. */
-static int put_parents_first(uint32_t count, Entry *entries, uint32_t *jobs, char *outcomes)
+static int put_parents_first(uint32_t count, Entry *entries, uint32_t *jobs, char *outcomes, Note *notes)
 {
     struct {
         Entry entry;
+        Note note;
         uint32_t job;
         int32_t place, child;
         char outcome;
@@ -285,6 +335,8 @@ static int put_parents_first(uint32_t count, Entry *entries, uint32_t *jobs, cha
     for (uint32_t at = 0; at < count; at++) {
         was[at].entry = entries[at], was[at].job = jobs[at], was[at].outcome = outcomes[at];
         was[at].place = was[at].child = -1;
+        if (notes != NULL)
+            was[at].note = notes[at];
     }
     for (int32_t next = 0, placed = 0; next < (int32_t)count; next++) {
         int32_t at = next;
@@ -295,13 +347,29 @@ static int put_parents_first(uint32_t count, Entry *entries, uint32_t *jobs, cha
             entries[placed] = was[at].entry, jobs[placed] = was[at].job, outcomes[placed] = was[at].outcome;
             entries[placed].parent = parent == NO_PARENT ? NO_PARENT : was[parent].place;
             was[at].place = placed;
+            if (notes != NULL)
+                notes[placed] = was[at].note;
         }
     }
     free(was);
     return 0;
 }
 
-int buffer_read(Contents contents, Entry *entries, uint32_t *jobs, char *outcomes)
+static void read_notes(Contents contents, Note *notes)
+{
+    memset(notes, 0, contents.count * sizeof *notes);
+    for (uint32_t at = contents.newest_notes; at; at = LOAD(chunks[at].older)) {
+        NoteHeader header;
+        for (size_t used = 0; used < chunks[at].count_at_close; used += sizeof header + header.size) {
+            memcpy(&header, chunks[at].notes + used, sizeof header);
+            uint32_t index = (uint32_t)index_of(header.mark);
+            if (index < contents.count)
+                notes[index] = (Note){chunks[at].notes + used + sizeof header, header.size};
+        }
+    }
+}
+
+int buffer_read(Contents contents, Entry *entries, uint32_t *jobs, char *outcomes, Note *notes)
 {
     uint32_t before = contents.count;
     int in_order = 1;
@@ -320,13 +388,26 @@ int buffer_read(Contents contents, Entry *entries, uint32_t *jobs, char *outcome
             in_order &= entries[index].parent < (int32_t)index;
         }
     }
-    return in_order ? 0 : put_parents_first(contents.count, entries, jobs, outcomes);
+    if (notes != NULL)
+        read_notes(contents, notes);
+    return in_order ? 0 : put_parents_first(contents.count, entries, jobs, outcomes, notes);
+}
+
+static void recycle(uint32_t newest)
+{
+    for (uint32_t at = newest, older; at; at = older) {
+        older = LOAD(chunks[at].older);
+        unpin(at);
+    }
 }
 
 void buffer_recycle(Contents contents)
 {
-    for (uint32_t at = contents.newest_chunk, older; at; at = older) {
-        older = LOAD(chunks[at].older);
-        unpin(at);
-    }
+    recycle(contents.newest_notes);
+    recycle(contents.newest_chunk);
+}
+
+int buffers_are_scarce(void)
+{
+    return LOAD(chunk_pool.in_use) > MOST_CHUNKS / 2;
 }

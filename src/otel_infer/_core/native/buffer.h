@@ -18,11 +18,17 @@ typedef struct {
 
 /* What a buffer held when it was closed. */
 typedef struct {
-    uint32_t newest_chunk;
+    uint32_t newest_chunk, newest_notes;
     uint32_t count;
     uint32_t dropped;
     int64_t closed_at;
 } Contents;
+
+/* It points into the buffer. `bytes` is NULL for a job that has no note. */
+typedef struct {
+    const char *bytes;
+    uint32_t size;
+} Note;
 
 enum { JOB_ENDED, JOB_FAILED, JOB_LEFT_OPEN };
 
@@ -45,8 +51,11 @@ otel_infer_buffer buffer_make_current(otel_infer_buffer buffer);
 /* Call it once for each buffer, and then `buffer_recycle`. Writers may still be at work. */
 Contents buffer_close(otel_infer_buffer buffer);
 /* Fills `count` items of each array, parents first, with the system's ids of the threads.
- * A job that is still open ends where the buffer was closed. Returns -1 for want of memory. */
-int buffer_read(Contents contents, Entry *entries, uint32_t *jobs, char *outcomes);
+ * A job that is still open ends where the buffer was closed. `notes` may be NULL.
+ * Returns -1 for want of memory. */
+int buffer_read(Contents contents, Entry *entries, uint32_t *jobs, char *outcomes, Note *notes);
 void buffer_recycle(Contents contents);
+/* Whether so much of the pool is in use that no buffer should wait to be read. */
+int buffers_are_scarce(void);
 
 #endif

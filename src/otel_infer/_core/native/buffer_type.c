@@ -1,12 +1,6 @@
 /* A run's native buffer as a Python object, which gives its memory back when it is freed. */
 #include "core.h"
 
-typedef struct {
-    PyObject_HEAD
-    otel_infer_buffer handle; /* 0 once closed */
-    Contents contents;
-} Buffer;
-
 static PyObject *Buffer_new(PyTypeObject *type, PyObject *Py_UNUSED(args), PyObject *Py_UNUSED(keywords))
 {
     Buffer *self = (Buffer *)type->tp_alloc(type, 0);
@@ -26,13 +20,13 @@ Contents buffer_contents(PyObject *buffer)
     return self->contents;
 }
 
-Entry *buffer_copy(Contents contents, uint32_t **ids)
+Entry *buffer_copy(Contents contents, uint32_t **ids, Note *notes)
 {
     Entry *entries = PyMem_Malloc(contents.count * (sizeof(Entry) + sizeof(uint32_t) + 1));
     if (entries == NULL)
         return (Entry *)PyErr_NoMemory();
     *ids = (uint32_t *)(entries + contents.count);
-    if (buffer_read(contents, entries, *ids, (char *)(*ids + contents.count)) == 0)
+    if (buffer_read(contents, entries, *ids, (char *)(*ids + contents.count), notes) == 0)
         return entries;
     PyMem_Free(entries);
     return (Entry *)PyErr_NoMemory();
@@ -52,7 +46,7 @@ static PyObject *Buffer_handle(Buffer *self, PyObject *Py_UNUSED(none))
 static PyObject *Buffer_close(PyObject *self, PyObject *Py_UNUSED(none))
 {
     Contents contents = buffer_contents(self);
-    return PyLong_FromUnsignedLongLong((uint64_t)contents.count + contents.dropped);
+    return Py_BuildValue("II", (unsigned)contents.count, (unsigned)contents.dropped);
 }
 
 /* Puts each thread's place in the returned tuple where the entries have its id. */
@@ -78,21 +72,60 @@ static PyObject *number_threads(Entry *entries, uint32_t count)
     return places;
 }
 
-static PyObject *Buffer_read(PyObject *self, PyObject *Py_UNUSED(none))
+/* A loop repeats its notes, so recent ones are shared. */
+static PyObject *notes_as_tuple(const Note *notes, const uint32_t *ids, Py_ssize_t count)
 {
+    PyObject *all = PyTuple_New(count), *recent[64] = {NULL};
+    for (Py_ssize_t at = 0; all != NULL && at < count; at++) {
+        Note note = notes[at];
+        PyObject **known = &recent[ids[at] % 64], *made;
+        if (note.bytes == NULL)
+            made = Py_NewRef(Py_None);
+        else if (*known && PyBytes_GET_SIZE(*known) == note.size && !memcmp(PyBytes_AS_STRING(*known), note.bytes, note.size))
+            made = Py_NewRef(*known);
+        else
+            made = *known = PyBytes_FromStringAndSize(note.bytes, note.size);
+        if (made == NULL)
+            Py_CLEAR(all);
+        else
+            PyTuple_SET_ITEM(all, at, made);
+    }
+    return all;
+}
+
+static int is_nested_properly(const Entry *entries, Py_ssize_t count, Entry run)
+{
+    for (const Entry *entry = entries; entry < entries + count; entry++) {
+        const Entry *parent = entry->parent == NO_PARENT ? &run : &entries[entry->parent];
+        if (entry->start < parent->start || entry->end > parent->end)
+            return 0;
+    }
+    return 1;
+}
+
+static PyObject *Buffer_read(PyObject *self, PyObject *args)
+{
+    long long start_ns, end_ns;
+    if (!PyArg_ParseTuple(args, "LL", &start_ns, &end_ns))
+        return NULL;
     Contents contents = buffer_contents(self);
     Py_ssize_t count = contents.count;
-    uint32_t *jobs = NULL;
-    Entry *entries = buffer_copy(contents, &jobs);
-    if (entries == NULL)
-        return NULL;
-    char *outcomes = (char *)(jobs + count);
-    PyObject *threads = number_threads(entries, contents.count);
-    PyObject *result = Py_BuildValue("y#y#Ny#I", jobs, count * (Py_ssize_t)sizeof(uint32_t), entries,
-                                     count * (Py_ssize_t)sizeof(Entry), threads, outcomes, count,
-                                     (unsigned)contents.dropped);
+    uint32_t *ids = NULL;
+    Note *notes = PyMem_New(Note, count);
+    Entry *entries = notes == NULL ? (Entry *)PyErr_NoMemory() : buffer_copy(contents, &ids, notes);
+    PyObject *threads = entries == NULL ? NULL : number_threads(entries, contents.count), *result = NULL;
+    if (threads != NULL)
+        result = Py_BuildValue("y#Ny#Ny#N", ids, count * (Py_ssize_t)sizeof *ids, notes_as_tuple(notes, ids, count),
+                               entries, count * (Py_ssize_t)sizeof *entries, threads, (char *)(ids + count), count,
+                               PyBool_FromLong(is_nested_properly(entries, count, (Entry){start_ns, end_ns, 0, 0})));
     PyMem_Free(entries);
+    PyMem_Free(notes);
     return result;
+}
+
+PyObject *are_buffers_scarce(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none))
+{
+    return PyBool_FromLong(buffers_are_scarce());
 }
 
 PyObject *make_current(PyObject *Py_UNUSED(module), PyObject *handle)
@@ -110,11 +143,9 @@ PyObject *describe_job(PyObject *Py_UNUSED(module), PyObject *id)
 }
 
 static PyMethodDef methods[] = {
-    {"handle", (PyCFunction)Buffer_handle, METH_NOARGS, "What a hook writes to: an otel_infer_buffer."},
-    {"close", (PyCFunction)Buffer_close, METH_NOARGS, "Stop recording. Returns how many jobs began."},
-    {"read", (PyCFunction)Buffer_read, METH_NOARGS,
-     "Close it, and return the jobs' 32-bit ids, their packed entries, the threads' ids, a byte\n"
-     "for each job (1 if it failed, 2 if it was left open), and how many were dropped."},
+    {"handle", (PyCFunction)Buffer_handle, METH_NOARGS, NULL},
+    {"close", (PyCFunction)Buffer_close, METH_NOARGS, NULL},
+    {"read", (PyCFunction)Buffer_read, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

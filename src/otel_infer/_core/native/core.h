@@ -1,4 +1,4 @@
-/* The C core. twin/ documents each function, and gives the same results. */
+/* The C core. _native.pyi documents what Python sees of it. */
 #ifndef OTEL_INFER_CORE_H
 #define OTEL_INFER_CORE_H
 
@@ -7,7 +7,26 @@
 
 #include "buffer.h"
 
-extern PyTypeObject BufferType, GaugeType, JobSharesType, RecorderType, StopwatchType;
+extern PyTypeObject BufferType, JobSharesType, RecorderType, RunCountersType, RunType, StopwatchType,
+    TracedFunctionType;
+
+typedef struct {
+    PyObject_HEAD
+    otel_infer_buffer handle; /* 0 once closed */
+    Contents contents;
+} Buffer;
+
+enum {
+    CPU, SYSTEM, QUEUE_WAIT, VOLUNTARY, INVOLUNTARY, MINOR_FAULTS, MAJOR_FAULTS, OWN_GC,
+    OF_THE_PROCESS, GC = OF_THE_PROCESS, PROCESS_CPU, PROCESS_INVOLUNTARY, COUNTERS
+};
+
+typedef struct {
+    PyObject_HEAD
+    long long start_ns, end_ns;
+    unsigned long thread;
+    int64_t counters[COUNTERS]; /* their readings until it stops, and then their changes */
+} RunCounters;
 
 static inline Entry entry_at(PyObject *entries, Py_ssize_t index)
 {
@@ -19,13 +38,21 @@ static inline Entry entry_at(PyObject *entries, Py_ssize_t index)
 /* Closes a Buffer, if it is still open. */
 Contents buffer_contents(PyObject *buffer);
 /* One block to give to PyMem_Free: the entries, then their jobs' ids, then their outcomes. */
-Entry *buffer_copy(Contents contents, uint32_t **ids);
+Entry *buffer_copy(Contents contents, uint32_t **ids, Note *notes);
+/* Only the first call reads anything. */
+void stop_counters(RunCounters *counters);
+/* Folds a run into a JobShares. Once that has settled, it does so only for a run that `is_drawn`. */
+int learn_shares(PyObject *shares, PyObject *source, int64_t start, int64_t end, int is_drawn);
+int intern_run_names(void);
 
+PyObject *are_buffers_scarce(PyObject *module, PyObject *none);
+PyObject *guards_hold(PyObject *module, PyObject *guards);
+PyObject *is_within_limit(PyObject *module, PyObject *args);
 PyObject *make_current(PyObject *module, PyObject *handle);
 PyObject *describe_job(PyObject *module, PyObject *id);
 PyObject *on_collection(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
 PyObject *read_counters(PyObject *module, PyObject *path);
-PyObject *insisting(PyObject *module, PyObject *method);
+PyObject *retry_if_interrupted(PyObject *module, PyObject *method);
 PyObject *encode_otlp(PyObject *module, PyObject *args);
 PyObject *encode_chrome(PyObject *module, PyObject *args);
 

@@ -77,7 +77,7 @@ static int read_buffer(Contents contents, Timeline *run)
 {
     Py_ssize_t count = contents.dropped ? 0 : contents.count;
     uint32_t *ids = NULL;
-    Entry *entries = count ? buffer_copy(contents, &ids) : NULL;
+    Entry *entries = count ? buffer_copy(contents, &ids, NULL) : NULL;
     if ((count && entries == NULL) || (run->items = new_items(count)) == NULL) {
         PyMem_Free(entries);
         return -1;
@@ -199,15 +199,24 @@ static void fold(JobShares *self, Timeline run, double duration)
     }
 }
 
-static PyObject *JobShares_fold(JobShares *self, PyObject *args)
+int learn_shares(PyObject *shares, PyObject *source, int64_t start, int64_t end, int is_drawn)
 {
-    PyObject *source;
-    long long start, end;
+    JobShares *self = (JobShares *)shares;
+    if (!is_drawn && self->runs >= RUNS_REMEMBERED)
+        return 0;
     Timeline run = {NULL, 0};
-    int failed = !PyArg_ParseTuple(args, "OLL", &source, &start, &end) || read_run(source, start, end, &run);
+    int failed = read_run(source, start, end, &run);
     if (!failed && run.count)
         fold(self, run, (double)(end - start));
     free_items(run);
+    return failed;
+}
+
+static PyObject *JobShares_fold(PyObject *self, PyObject *args)
+{
+    PyObject *source;
+    long long start, end;
+    int failed = !PyArg_ParseTuple(args, "OLL", &source, &start, &end) || learn_shares(self, source, start, end, 1);
     return failed ? NULL : Py_NewRef(Py_None);
 }
 
@@ -298,12 +307,8 @@ static void JobShares_dealloc(JobShares *self)
 }
 
 static PyMethodDef methods[] = {
-    {"fold", (PyCFunction)JobShares_fold, METH_VARARGS,
-     "fold(source, start_ns, end_ns): learn from an ordinary run."},
-    {"compare", (PyCFunction)JobShares_compare, METH_VARARGS,
-     "compare(source, start_ns, end_ns, typical_ns): None if it cannot. Otherwise the time and the\n"
-     "usual share of what is in no job; and for the jobs furthest above their shares, the same,\n"
-     "and the index, id, start and end of the longest execution."},
+    {"fold", JobShares_fold, METH_VARARGS, NULL},
+    {"compare", (PyCFunction)JobShares_compare, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

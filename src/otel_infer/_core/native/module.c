@@ -3,12 +3,15 @@
 static PyMethodDef functions[] = {
     {"encode_otlp", encode_otlp, METH_VARARGS, NULL},
     {"encode_chrome", encode_chrome, METH_VARARGS, NULL},
-    {"insisting", insisting, METH_O, NULL},
+    {"retry_if_interrupted", retry_if_interrupted, METH_O, NULL},
+    {"guards_hold", guards_hold, METH_O, NULL},
+    {"is_within_limit", is_within_limit, METH_VARARGS, NULL},
     {"on_collection", (PyCFunction)(void (*)(void))on_collection, METH_FASTCALL, NULL},
 #ifdef __linux__
-    {"make_current", make_current, METH_O, "Set what otel_infer_current gives this thread. Returns what it gave."},
-    {"describe_job", describe_job, METH_O, "A registered job's description, as buffer.h lays it out, or None."},
-    {"read_counters", read_counters, METH_O, "The start of a small file, or nothing if it cannot be read."},
+    {"are_buffers_scarce", are_buffers_scarce, METH_NOARGS, NULL},
+    {"make_current", make_current, METH_O, NULL},
+    {"describe_job", describe_job, METH_O, NULL},
+    {"read_counters", read_counters, METH_O, NULL},
 #endif
     {NULL, NULL, 0, NULL},
 };
@@ -40,8 +43,10 @@ PyMODINIT_FUNC PyInit__native(void)
     if (module == NULL)
         return NULL;
     if (PyModule_AddType(module, &RecorderType) < 0 || PyModule_AddType(module, &StopwatchType) < 0
-        || PyModule_AddType(module, &GaugeType) < 0 || PyModule_AddType(module, &JobSharesType) < 0
-        || add_buffer(module) < 0 || PyModule_AddStringConstant(module, "NAME", "C core") < 0)
+        || PyModule_AddType(module, &RunCountersType) < 0 || PyModule_AddType(module, &JobSharesType) < 0
+        || PyModule_AddType(module, &RunType) < 0 || PyModule_AddType(module, &TracedFunctionType) < 0
+        || intern_run_names() < 0 || add_buffer(module) < 0
+        || PyModule_AddStringConstant(module, "NAME", "C core") < 0)
         Py_CLEAR(module);
     return module;
 }

@@ -117,14 +117,14 @@ static PyObject *index_or_error(Py_ssize_t index)
     return index == FAILED ? NULL : PyLong_FromSsize_t(index);
 }
 
-static PyObject *Recorder_begin(Recorder *self, PyObject *job)
+PyObject *Recorder_begin(Recorder *self, PyObject *job)
 {
     if (open_entry(self, job, 0) == FAILED)
         return NULL;
     Py_RETURN_NONE;
 }
 
-static PyObject *Recorder_end(Recorder *self, PyObject *job)
+PyObject *Recorder_end(Recorder *self, PyObject *job)
 {
     Py_ssize_t at = find_open(self, job);
     if (at == FAILED)

@@ -122,6 +122,8 @@ static inline int32_t innermost(Recorder *self, Py_ssize_t thread)
     return scoped;
 }
 
+PyObject *Recorder_begin(Recorder *self, PyObject *job);
+PyObject *Recorder_end(Recorder *self, PyObject *job);
 PyObject *Recorder_tally(Recorder *self, PyObject *args);
 PyObject *Recorder_timings(Recorder *self, PyObject *none);
 

@@ -11,9 +11,9 @@ from otel_infer._delivery.exporter import Delivery, Exporter
 from otel_infer._exporters.chrome import events, overlays
 from otel_infer._exporters.chrome.lanes import Block, Interval, is_one_block, split_into_blocks
 from otel_infer._exporters.chrome.writer import TraceWriter
-from otel_infer._exporters.prepared import Prepared, annotated
 from otel_infer._model import attributes as names
 from otel_infer._model.ids import job_index
+from otel_infer._model.job_cache import JobCache, annotated
 from otel_infer._model.jobs import Job, span_attributes
 from otel_infer._model.records import ENTRY, NO_PARENT, Annotations, Record
 from otel_infer._util.log import warn
@@ -50,7 +50,7 @@ class ChromeExporter(Exporter):
     def __init__(self, path: Path, max_bytes: int, max_files: int) -> None:
         self._path = path
         self._writer = TraceWriter.join(self, path, max_bytes, max_files)
-        self._prepared = Prepared(_prepare)
+        self._prepared = JobCache(_prepare)
 
     @property
     def files(self) -> Sequence[Path]:

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from otel_infer._delivery.exporter import Delivery, Exporter
 from otel_infer._exporters.exec_time.rules import MAX_SIZE, UNSUPPORTED, Key
 from otel_infer._exporters.exec_time.table import ExecTimeTable, table_key
-from otel_infer._exporters.prepared import Prepared
 from otel_infer._model import attributes as names
+from otel_infer._model.job_cache import JobCache
 from otel_infer._model.jobs import Job
 from otel_infer._model.records import Record
 from otel_infer._util.log import warn
@@ -22,7 +22,7 @@ class ExecTimeExporter(Exporter):
     def __init__(self, table: ExecTimeTable) -> None:
         table._check_writable()
         self._table = table
-        self._places = Prepared(_place)
+        self._places = JobCache(_place)
 
     def span_count(self, record: Record) -> int:
         return len(record.jobs) - sum(not own.measured for own in record.annotations.values())

@@ -6,16 +6,15 @@ from itertools import chain, groupby
 from typing import Any, Final
 
 from otel_infer._core import core
-from otel_infer._core.twin.encode import varint
+from otel_infer._core.fallback.encode import varint
 from otel_infer._delivery.caps import kept_entries
 from otel_infer._exporters.otlp import messages
-from otel_infer._exporters.prepared import Prepared, annotated
+from otel_infer._exporters.otlp.settings import MAX_REQUEST_BYTES
+from otel_infer._model.job_cache import JobCache, annotated
 from otel_infer._model.jobs import span_attributes
 from otel_infer._model.limits import Limits
 from otel_infer._model.records import Annotations, Record
 
-# The Collector takes 4 MiB over gRPC.
-MAX_REQUEST_BYTES: Final = 4 * 2**20 - 1024
 _ADDED_TO_EACH_JOB: Final = 2  # attributes: the model and the thread
 _JOBS_A_PIECE: Final = 4096
 
@@ -36,7 +35,7 @@ class OtlpEncoder:
     ) -> None:
         self._max_request_bytes = max_request_bytes
         self._limits = limits or Limits()
-        self._prepared = Prepared(
+        self._prepared = JobCache(
             lambda job: self._job_fields(job.name, span_attributes(job), Annotations())
         )
 

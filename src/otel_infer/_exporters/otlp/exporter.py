@@ -5,7 +5,7 @@ from typing import Final
 
 from otel_infer._delivery.exporter import Delivery, Exporter
 from otel_infer._exporters.otlp.connection import Connection
-from otel_infer._exporters.otlp.encoder import MAX_REQUEST_BYTES, Encoded, OtlpEncoder
+from otel_infer._exporters.otlp.encoder import Encoded, OtlpEncoder
 from otel_infer._exporters.otlp.settings import HTTP_JSON, OtlpSettings
 from otel_infer._exporters.otlp.transport import Accepted
 from otel_infer._model import ids
@@ -48,7 +48,7 @@ class OtlpExporter(Exporter):
         """Retries have no limit, so an outage that fits the queue loses nothing."""
         address, backoff = self._settings.address, _FIRST_BACKOFF_SECONDS
         while not isinstance(answer := self._connection.send(request.body), Accepted):
-            reason = self._settings.quotable(answer.reason) + self._settings.note_on_withheld
+            reason = self._settings.redact(answer.reason) + self._settings.note_on_withheld
             if not answer.retryable:
                 warn("otlp: %s refused %d spans (%s)", address, request.spans, reason)
                 return
@@ -66,10 +66,10 @@ class OtlpExporter(Exporter):
                 "otlp: %s rejected %d spans (%s)",
                 address,
                 rejected,
-                self._settings.quotable(answer.message),
+                self._settings.redact(answer.message),
             )
 
     def set_limits(self, limits: Limits) -> None:
         """For batches from now on. The encoder is replaced, as the worker may be using it."""
         growth = _JSON_GROWTH if self._settings.protocol == HTTP_JSON else 1
-        self._encoder = OtlpEncoder(MAX_REQUEST_BYTES // growth, limits)
+        self._encoder = OtlpEncoder(self._settings.max_request_bytes // growth, limits)

@@ -48,6 +48,9 @@ def _retry_after(error: grpc.RpcError) -> float | None:
 
 
 def _connect(settings: OtlpSettings) -> grpc.Channel:
+    if settings.open_channel is not None:
+        channel: grpc.Channel = settings.open_channel(_OPTIONS)
+        return channel
     url = settings.url
     target = url.netloc.rpartition("@")[2]
     if url.port is None:

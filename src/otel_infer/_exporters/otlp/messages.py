@@ -14,7 +14,7 @@ from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans, ScopeSpans, Sp
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.trace import SpanContext
 
-from otel_infer._core.twin.encode import varint
+from otel_infer._core.fallback.encode import varint
 from otel_infer._model import attributes as names
 from otel_infer._model.records import Annotations, Record
 from otel_infer._util.text import encodable
@@ -150,7 +150,7 @@ def thread_fields(thread: Thread) -> bytes:
 
 
 def run_fields(name: str, own: Annotations) -> bytes:
-    if len(name) < _SHORT_TEXT and own == Annotations(own.attributes, shared=own.shared):
+    if len(name) < _SHORT_TEXT and own == Annotations(own.attributes):
         return _of_a_plain_run(name) + _attribute_fields(own)
     return _describe(Span(kind=Span.SPAN_KIND_INTERNAL), name, own) + _attribute_fields(own)
 

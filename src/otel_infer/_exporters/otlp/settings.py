@@ -18,6 +18,7 @@ HTTP: Final = "http/protobuf"
 HTTP_JSON: Final = "http/json"
 GRPC: Final = "grpc"
 PROTOCOLS: Final = (HTTP, GRPC, HTTP_JSON)
+MAX_REQUEST_BYTES: Final = 4 * 2**20 - 1024  # The Collector takes 4 MiB over gRPC.
 _SHORTEST_SECRET: Final = 4
 _TRACES_PATH: Final = "/v1/traces"
 _STANDARD: Final = (FOR_TRACES, GENERAL)
@@ -50,9 +51,12 @@ class OtlpSettings:
     certificate: Path | None
     client_certificate: Path | None
     client_key: Path | None
-    withheld: tuple[str, ...]  # variables whose credentials are for another endpoint
+    withheld: tuple[str, ...] = ()  # variables whose credentials are for another endpoint
+    max_request_bytes: int = MAX_REQUEST_BYTES
+    # For gRPC, in place of the URL and the files: opens a channel, given our options for it.
+    open_channel: Callable[[Any], Any] | None = None
 
-    def quotable(self, text: str) -> str:
+    def redact(self, text: str) -> str:
         """A server's or a library's words, less any credentials of ours that they echo."""
         secrets = [*self.headers.values(), self.url.password, self.url.query]
         secrets += [value.rpartition(" ")[2] for value in self.headers.values()]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sized
 from typing import Any, Final, NamedTuple
 
 from otel_infer._delivery.exporter import Delivery
-from otel_infer._exporters.replay.processors import within
+from otel_infer._util.otel_compat import batch_queue, nested_processors, processors_in
 
 # An eighth of a default BatchSpanProcessor's queue.
 _SPANS_BETWEEN_FLUSHES: Final = 256
@@ -18,16 +18,10 @@ class _Queue(NamedTuple):
 
 
 def _batch_queues(processor: object) -> Iterator[_Queue]:
-    """Each BatchSpanProcessor's queue. The attributes are private, so may be absent."""
-    for inner in within(processor):
-        try:
-            batching = inner._batch_processor
-            queue, batch_size = batching._queue, batching._max_export_batch_size
-            most = max(1, min(max(batch_size, queue.maxlen // 4), queue.maxlen // 2))
-        except (AttributeError, TypeError):
-            continue
+    for queue in filter(None, map(batch_queue, nested_processors(processor))):
+        most = max(1, min(max(queue.batch_size, queue.capacity // 4), queue.capacity // 2))
         # Only a whole batch wakes its worker.
-        yield _Queue(queue, most, None if most >= batch_size else batching.force_flush)
+        yield _Queue(queue.spans, most, None if most >= queue.batch_size else queue.flush)
 
 
 class Pacer:
@@ -44,7 +38,7 @@ class Pacer:
 
     def look_at(self, container: object) -> None:
         """Call for each run, since processors can be added and removed at any time."""
-        processors = getattr(container, "_span_processors", (container,))
+        processors = processors_in(container)
         found = [(processor, list(_batch_queues(processor))) for processor in processors]
         self._queues = [queue for _, queues in found for queue in queues]
         self._opaque = [processor for processor, queues in found if not queues]

@@ -15,7 +15,7 @@ from opentelemetry import trace
 
 from otel_infer._core import core
 from otel_infer._model.jobs import checked_name
-from otel_infer._run.current import current
+from otel_infer._run.context import current_run
 from otel_infer._run.event_totals import Total
 from otel_infer._util.locks import new_lock
 from otel_infer._util.log import warn
@@ -31,7 +31,7 @@ class Event(core.Stopwatch):
     """
 
     def __init__(self, name: str, key: int) -> None:
-        super().__init__(ContextVar(f"otel_infer.event.{name}"), current)
+        super().__init__(ContextVar(f"otel_infer.event.{name}"), current_run)
         self._name = name
         self._key = key
 
@@ -101,8 +101,9 @@ class Event(core.Stopwatch):
     def _occurred(self, start_ns: int | None, end_ns: int, value: float | None) -> None:
         duration_ns = None if start_ns is None else end_ns - start_ns
         try:
-            run = current.get()
-            if run is not None and not run._finished:
+            run = current_run.get()
+            if run is not None and run._is_open:
+                run._is_notable = True
                 run._record_jobs().events.add(self, start_ns, end_ns, value, threading.get_ident())
             elif (span := trace.get_current_span()).is_recording():
                 with registry.lock:

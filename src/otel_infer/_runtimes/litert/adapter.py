@@ -12,7 +12,6 @@ from otel_infer._adapters import Host, Options, TracedModel, subclassing
 from otel_infer._runtimes.litert import construction
 from otel_infer._runtimes.litert.access import access_or_warn
 from otel_infer._runtimes.litert.naming import default_name, named_inputs
-from otel_infer._util.interrupts import pass_on_interruption
 from otel_infer._util.log import warn
 from otel_infer._util.text import encodable
 
@@ -75,17 +74,8 @@ class _Tracing:
 
         @functools.wraps(Interpreter.invoke)
         def invoke(self: Any) -> Any:
-            call = new_call()
-            try:
-                call.run.shapes = tuple(
-                    [
-                        (name, (*self._interpreter.TensorSize(at, 0).tolist(),))
-                        for name, at in inputs
-                    ]
-                )
-            except Exception:
-                pass_on_interruption()
-            with call:
+            size = self._interpreter.TensorSize
+            with new_call(lambda: {name: size(at, 0).tolist() for name, at in inputs}) as call:
                 try:
                     return probe.record(call.buffer, Interpreter.invoke, self)
                 finally:
@@ -136,12 +126,8 @@ class _Tracing:
 
         @functools.wraps(SignatureRunner.__call__)
         def call_runner(self: Any, /, *given: Any, **inputs: Any) -> Any:
-            call, before = new_call(), _buffer.get()
-            try:
-                call.run.shapes = tuple([(key, (*inputs[key].shape,)) for key in sorted(inputs)])
-            except Exception:
-                pass_on_interruption()  # Otherwise the inputs are wrong, and LiteRT will say so.
-            with call:
+            before = _buffer.get()
+            with new_call(lambda: {key: inputs[key].shape for key in sorted(inputs)}) as call:
                 try:
                     _buffer.set(call.buffer)
                     return SignatureRunner.__call__(self, *given, **inputs)
@@ -166,7 +152,7 @@ def accepts(target: object) -> bool:
 
 def instrument(host: Host, target: Any, options: Options) -> None:
     options.refuse_those_for_modules("LiteRT interpreters")
-    if subclassing.must_yield(target, options):
+    if subclassing.is_instrumented_manually(target, options):
         return
     if isinstance(target, Interpreter):
         _Tracing(host, target, options).trace_interpreter(target)

@@ -70,7 +70,7 @@ def _compare(core: Any, probe: Any, timed: Any, plain: Any, length: int) -> None
     if _account(timed) != account or (timed.get_tensor(y) != plain.get_tensor(y)).any():
         raise RuntimeError("the delegate changes what LiteRT does")
 
-    ids, _, _, outcomes, _ = buffer.read()
+    ids, _, _, _, outcomes, _ = buffer.read(0, 0)
     jobs = [probe.describe(id) for id in memoryview(ids).cast("I")]
     outer = [(node, parts) for subgraph, node, parts, *_ in jobs if subgraph == 0]
     listed = [_as_in_account(one) for node, parts in outer for one in (node, *parts)]
@@ -92,7 +92,7 @@ def _fail(core: Any, probe: Any, timed: Any) -> None:
     try:
         probe.record(buffer.handle(), timed.invoke)
     except RuntimeError:
-        if buffer.read()[3].endswith(b"\0\1\1"):
+        if buffer.read(0, 0)[4].endswith(b"\0\1\1"):
             return
     raise RuntimeError("the delegate does not see a node fail")
 

@@ -11,10 +11,8 @@ import onert
 from onert.native.libnnfw_api_pybind import nnfw_session
 
 from otel_infer._adapters import Host, NativeCall, Options, TracedModel, subclassing
-from otel_infer._model.shapes import NamedShapes, checked_shapes
 from otel_infer._runtimes.onert.access import Access, access_or_warn
 from otel_infer._runtimes.onert.jobs import SessionJobs
-from otel_infer._util.interrupts import pass_on_interruption
 from otel_infer._util.text import encodable
 
 _RUNTIME: Final = "onert"
@@ -71,31 +69,27 @@ class _Tracing:
         self, given: tuple[Any, ...], keywords: dict[str, Any], shapes_of: _Method
     ) -> tuple[NativeCall, SessionJobs | None, Any]:
         own, jobs = vars(given[0]), self._jobs
+        new_call = functools.partial(self._model.native_call, lambda: shapes_of(*given, **keywords))
         if _AWAITED in own and not _is_under_way(own):  # The program may use the native `wait`.
             _end(own.pop(_AWAITED, None))
         if self._hook is None or type(binding := own.get("session")) is not nnfw_session:
             jobs = binding = None
-            call = self._model.native_call(why_no_jobs=self._problem or _NOT_ONERTS)
+            call = new_call(why_no_jobs=self._problem or _NOT_ONERTS)
         elif _AWAITED in own:  # onert will refuse this call, and the hook must keep to that run.
-            jobs, call = None, self._model.native_call(why_no_jobs=_UNDER_WAY)
+            jobs, call = None, new_call(why_no_jobs=_UNDER_WAY)
         else:
             if jobs is None or jobs.binding() is not binding:
                 jobs = self._jobs = SessionJobs(self._hook, binding)
-            call = self._model.native_call(jobs=jobs)
-        try:
-            call.run.shapes = shapes_of(*given, **keywords)
-        except Exception:
-            pass_on_interruption()  # Otherwise the inputs are wrong, and onert will say so.
+            call = new_call(jobs=jobs)
         return call, jobs, binding
 
 
-def _given_shapes(_: Any, inputs_array: Any, **__: Any) -> NamedShapes:
-    return tuple([("", (*one.shape,)) for one in inputs_array])
+def _given_shapes(_: Any, inputs_array: Any, **__: Any) -> list[Any]:
+    return [one.shape for one in inputs_array]
 
 
-def _bound_shapes(session: Any) -> NamedShapes:
-    infos = _Session.get_inputs_tensorinfo(session)
-    return checked_shapes([info.dims[: info.rank] for info in infos])
+def _bound_shapes(session: Any) -> list[Any]:
+    return [info.dims[: info.rank] for info in _Session.get_inputs_tensorinfo(session)]
 
 
 def _is_under_way(own: dict[str, Any]) -> bool:
@@ -172,7 +166,7 @@ def accepts(target: object) -> bool:
 
 def instrument(host: Host, session: Any, options: Options) -> None:
     options.refuse_those_for_modules("onert sessions")
-    if subclassing.must_yield(session, options):
+    if subclassing.is_instrumented_manually(session, options):
         return
     access = access_or_warn(host.native_hooks)
     name = options.name or _name(host, _source(session, access), options.automatic)

@@ -62,7 +62,7 @@ class _Session:
     def expect(self, call: Any, *given: Any, failures: int = 0) -> None:
         hook, graphs, buffer = self._hook, self._graphs, self._core.Buffer()
         hook.call(graphs, self.onerts.session, buffer.handle(), call, given, {})
-        ids, _, _, outcomes, _ = buffer.read()
+        ids, _, _, _, outcomes, _ = buffer.read(0, 0)
         jobs = Counter(hook.describe(graphs, id) for id in memoryview(ids).cast("I"))
         if jobs != Counter(_JOBS) or sum(outcomes) != failures or any(hook.latest_run(graphs)):
             raise RuntimeError("the hook does not see the jobs that its model has")

@@ -2,134 +2,168 @@
 
 import functools
 import inspect
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Final
 
 import onnxruntime
 
-from otel_infer._adapters import Host, Options, subclassing
-from otel_infer._runtimes.onnxruntime import scratch, signatures
-from otel_infer._runtimes.onnxruntime.access import access_or_warn
-from otel_infer._runtimes.onnxruntime.calls import AsyncCall, Call, TracedModel
-from otel_infer._runtimes.onnxruntime.signatures import Signature
-from otel_infer._util.interrupts import pass_on_interruption
-from otel_infer._util.log import logger, warn
+from otel_infer._adapters import Host, NativeCall, Options, TracedModel, open_run, subclassing
+from otel_infer._runtimes.onnxruntime import layout, shapes
+from otel_infer._runtimes.onnxruntime.access import hook_or_warn
+from otel_infer._runtimes.onnxruntime.nodes import Nodes
+from otel_infer._runtimes.onnxruntime.profile import RUNTIME
+from otel_infer._util.log import warn
 from otel_infer._util.text import encodable
 
-# For each method that runs the model: how to tell its signature, and from which arguments.
-_METHODS: Final[dict[str, tuple[Callable[..., Signature], tuple[str, ...]]]] = {
-    "run": (signatures.of_feed, ("input_feed",)),
-    "run_async": (signatures.of_feed, ("input_feed",)),
-    "run_with_iobinding": (signatures.of_binding, ("iobinding",)),
-    "run_with_ort_values": (signatures.of_feed, ("input_dict_ort_values",)),
-    "run_with_ortvaluevector": (signatures.of_vector, ("feed_names", "feeds")),
+# For each method that runs the model: how to tell its inputs' shapes, and from which arguments.
+_METHODS: Final[dict[str, tuple[Callable[..., shapes.Shapes], tuple[str, ...]]]] = {
+    "run": (shapes.of_feed, ("input_feed",)),
+    "run_async": (shapes.of_feed, ("input_feed",)),
+    "run_with_iobinding": (shapes.of_binding, ("iobinding",)),
+    "run_with_ort_values": (shapes.of_feed, ("input_dict_ort_values",)),
+    "run_with_ortvaluevector": (shapes.of_vector, ("feed_names", "feeds")),
 }
+_SHARED_OPTIONS: Final = "its nodes cannot be told from another run's, which shares its RunOptions"
+_ODD_OPTIONS: Final = "its RunOptions is of a subclass"
 _Method = Callable[..., Any]
-_Given = tuple[Any, ...]
+
+# The asynchronous calls under way, with their options. Only those tell their nodes apart.
+_under_way: Final[dict[NativeCall, object]] = {}
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_under_way.clear)
 
 
 class _Argument:
     """Reads and replaces one argument of a method's call, however it was passed."""
 
     def __init__(self, method: _Method, name: str) -> None:
-        self._name = name
-        self._position = list(inspect.signature(method).parameters).index(name) - 1
+        self._name, self._position = name, list(inspect.signature(method).parameters).index(name)
 
-    def get(self, given: _Given, keywords: dict[str, Any]) -> Any:
+    def get(self, given: Any, keywords: dict[str, Any]) -> Any:
         return given[self._position] if len(given) > self._position else keywords.get(self._name)
 
-    def replaced(self, given: _Given, keywords: dict[str, Any], value: Any) -> _Given:
-        """`keywords` is changed in place."""
+    def replace(self, given: list[Any], keywords: dict[str, Any], value: Any) -> None:
         if len(given) > self._position:
-            return (*given[: self._position], value, *given[self._position + 1 :])
-        if value is not None:
+            given[self._position] = value
+        else:
             keywords[self._name] = value
-        return given
 
 
-def _signature_reader(name: str, method: _Method) -> Callable[[_Given, dict[str, Any]], Signature]:
-    if method is not getattr(onnxruntime.InferenceSession, name):
-        return lambda given, keywords: None  # A subclass's method may feed the model anything.
-    read, argument_names = _METHODS[name]
-    first, *others = (_Argument(method, argument) for argument in argument_names)
+class _Tracing:
+    """Makes the traced methods of one session, which it does not hold."""
 
-    def signature(given: _Given, keywords: dict[str, Any]) -> Signature:
-        try:
-            if not others:
-                return read(first.get(given, keywords))
-            return read(*[argument.get(given, keywords) for argument in (first, *others)])
-        except Exception:
-            pass_on_interruption()
-            return None  # The inputs are wrong, which is for ONNX Runtime to say.
+    def __init__(self, host: Host, session: Any, name: str) -> None:
+        self._model = TracedModel(host, name, RUNTIME)
+        self._hook, problem, self._terminate_offset = hook_or_warn(host.native_hooks)
+        self._jobs: Any = self._hook and Nodes(self._hook)
+        self._why_no_jobs = problem and f"ONNX Runtime has no step hook: {problem}"
+        declared = (*session.get_inputs(), *session.get_overridable_initializers())
+        self._inputs = frozenset(one.name for one in declared)
+        self.is_profiling = bool(session.get_session_options().enable_profiling)
 
-    return signature
+    def blocking(self, name: str, method: _Method) -> _Method:
+        find_shapes, call = self._shapes_finder(name, method), self._marking_if_profiled(method)
+        if self._hook is not None:
+            call = functools.partial(self._hook.record, self._jobs.session, call)
+        return self._model.wrap(
+            method if self._hook else call,
+            find_shapes,
+            call=call if self._hook else None,
+            feed="input_feed" if name == "run" and find_shapes else None,
+            input_names=self._inputs,
+            jobs=self._jobs,
+            why_no_jobs=self._why_no_jobs,
+        )
+
+    def asynchronous(self, method: _Method) -> _Method:
+        options, callback = _Argument(method, "run_options"), _Argument(method, "callback")
+        find_shapes = self._shapes_finder("run_async", method)
+
+        @functools.wraps(method)
+        def traced(*arguments: Any, **keywords: Any) -> Any:
+            if not callable(theirs := callback.get(arguments, keywords)):
+                return method(*arguments, **keywords)
+            given, claims = list(arguments), list[object]()
+            own = options.get(given, keywords) or onnxruntime.RunOptions()
+            is_plain = type(own) is onnxruntime.RunOptions  # The layout is proven only for that.
+            call = self._model.native_call(
+                find_shapes and functools.partial(find_shapes, *given, **keywords),
+                jobs=self._jobs,
+                why_no_jobs=self._why_no_jobs or (None if is_plain else _ODD_OPTIONS),
+                target=given[0],
+            )
+
+            def end(error: BaseException | None) -> None:
+                claims.clear()
+                _under_way.pop(call, None)
+                call.end(error)
+
+            def done(outputs: Any, user_data: Any, message: str, kept_alive: object = own) -> Any:
+                end(RuntimeError(message) if message else None)
+                return theirs(outputs, user_data, message)
+
+            try:
+                options.replace(given, keywords, own)
+                callback.replace(given, keywords, done)
+                call.begin()
+                claims.append(self._claim(call, given[0], own))
+                return method(*given, **keywords)
+            except BaseException as error:
+                end(error)
+                raise
+
+        return traced
+
+    def _claim(self, call: NativeCall, session: Any, options: object) -> object:
+        """Have the hook record an asynchronous call, until the result is freed."""
+        if self.is_profiling:
+            call.run.mark_profiled()
+        _under_way[call] = options
+        sharing = [other for other, its in _under_way.copy().items() if its is options]
+        if len(sharing) > 1 and call.buffer:
+            warn("a run of %r has no job spans: %s", self._model.name, _SHARED_OPTIONS)
+            for other in sharing:
+                other.discard_jobs(_SHARED_OPTIONS)
+        if not call.buffer:
+            return None
+        terminate = layout.address_of(options) + self._terminate_offset
+        claim = self._hook.claim(self._jobs.session, session, call.buffer, terminate)
+        if isinstance(claim, str):
+            call.discard_jobs(claim)
+        return claim
+
+    def _shapes_finder(self, name: str, method: _Method) -> Callable[..., shapes.Shapes] | None:
+        if method is not getattr(onnxruntime.InferenceSession, name):
+            return None  # A subclass's method may feed the model anything.
+        read, names = _METHODS[name]
+        arguments, inputs = [_Argument(method, one) for one in names], self._inputs
+        return lambda *given, **named: read(inputs, *[one.get(given, named) for one in arguments])
+
+    def _marking_if_profiled(self, method: _Method) -> _Method:
+        @functools.wraps(method)
+        def marking(*given: Any, **keywords: Any) -> Any:
+            if self.is_profiling and (run := open_run()) is not None:
+                run.mark_profiled()
+            return method(*given, **keywords)
+
+        return marking if self.is_profiling else method
 
 
-def _traced(name: str, method: _Method, model: TracedModel) -> _Method:
-    options, signature = _Argument(method, "run_options"), _signature_reader(name, method)
-    copies_options = name == "run_with_ortvaluevector"
-
-    @functools.wraps(method)
-    def traced(session: Any, *given: Any, **keywords: Any) -> Any:
-        if model.subclassed and model.is_running:
-            # A subclass's method is calling another.
-            return method(session, *given, **keywords)
-        theirs = options.get(given, keywords)
-        call = Call(model, theirs, copies_options=copies_options)
-        try:
-            call.begin(session, signature(given, keywords))
-            if call.options is not theirs:
-                given = options.replaced(given, keywords, call.options)
-            result = method(session, *given, **keywords)
-            call.end(None)
-        except BaseException as error:
-            call.end(error)
-            raise
-        return result
-
-    return traced
-
-
-def _traced_async(method: _Method, model: TracedModel) -> _Method:
-    options, callback = _Argument(method, "run_options"), _Argument(method, "callback")
-    signature = _signature_reader("run_async", method)
-
-    @functools.wraps(method)
-    def traced(session: Any, *given: Any, **keywords: Any) -> Any:
-        theirs = callback.get(given, keywords)
-        if not callable(theirs):
-            return method(session, *given, **keywords)
-        call = AsyncCall(model, options.get(given, keywords))
-
-        # It also keeps the options alive, of which ONNX Runtime holds only the address.
-        def done(outputs: Any, user_data: Any, message: str) -> Any:
-            call.end(RuntimeError(message) if message else None)
-            return theirs(outputs, user_data, message)
-
-        try:
-            call.begin(session, signature(given, keywords))
-            given = options.replaced(given, keywords, call.options)
-            given = callback.replaced(given, keywords, done)
-            return method(session, *given, **keywords)
-        except BaseException as error:
-            call.end(error)
-            raise
-
-    return traced
-
-
-def _default_name(session: Any) -> str:
-    path = getattr(session, "_model_path", None)
-    name = Path(path).stem if isinstance(path, str) else session.get_modelmeta().graph_name
-    return encodable(name or "onnx")
-
-
-def _distinct_name(host: Host, session: Any) -> str:
-    usual, given = _default_name(session), getattr(session, "_model_path", None)
-    if not isinstance(given, str):
-        return host.names.distinct(hash(getattr(session, "_model_bytes", None)), usual)
-    return host.names.of_file(Path(given), usual)
+def _name(host: Host, session: Any, distinct: bool) -> str:
+    source = layout.source_of(session)
+    is_file = isinstance(source, str)
+    own = Path(str(source)).stem if is_file else session.get_modelmeta().graph_name
+    usual = encodable(own or "onnx")
+    if not distinct:
+        return usual
+    return (
+        host.names.of_file(str(source), usual)
+        if is_file
+        else host.names.distinct(hash(source), usual)
+    )
 
 
 def accepts(target: object) -> bool:
@@ -138,39 +172,25 @@ def accepts(target: object) -> bool:
 
 def instrument(host: Host, session: Any, options: Options) -> None:
     options.refuse_those_for_modules("ONNX Runtime sessions")
-    if subclassing.must_yield(session, options):
+    if subclassing.is_instrumented_manually(session, options):
         return
-    name = options.name or (
-        _distinct_name(host, session) if options.automatic else _default_name(session)
-    )
-    model = TracedModel(host, name, access_or_warn(host.native_hooks))
-    if session.get_session_options().enable_profiling:
-        lacking = "job spans" if model.hook is None else "shapes or sizes"
-        logger.warning(
-            "runs of %r will have no %s: its session has enable_profiling", name, lacking
-        )
-        model.session_profiles = True
-    scratch.remove_stale_folders()
-
+    tracing = _Tracing(host, session, options.name or _name(host, session, options.automatic))
     original = subclassing.original_class(session)
 
     def io_binding(self: Any, *given: Any, **keywords: Any) -> Any:
-        return signatures.noting_shapes(original.io_binding(self, *given, **keywords))
+        return shapes.noting_shapes(original.io_binding(self, *given, **keywords))
 
     def end_profiling(self: Any, *given: Any, **keywords: Any) -> Any:
-        model.session_profiles = False
+        tracing.is_profiling = False
         return original.end_profiling(self, *given, **keywords)
 
     members: dict[str, _Method] = {"io_binding": io_binding, "end_profiling": end_profiling}
-    model.subclassed = original is not onnxruntime.InferenceSession
-    for method in _METHODS:
-        try:
-            if method == "run_async":
-                members[method] = _traced_async(original.run_async, model)
-            else:
-                members[method] = _traced(method, getattr(original, method), model)
-        except ValueError:
-            warn("%s.%s is not traced: it takes no run_options", original.__name__, method)
+    for name in _METHODS.keys() - {"run_async"}:
+        members[name] = tracing.blocking(name, getattr(original, name))
+    try:
+        members["run_async"] = tracing.asynchronous(original.run_async)
+    except ValueError:
+        warn("%s.run_async is not traced: it takes no callback or run_options", original.__name__)
     session.__class__ = subclassing.traced_class(original, members, options)
 
 

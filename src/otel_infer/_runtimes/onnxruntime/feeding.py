@@ -50,12 +50,12 @@ def _shapes_in_file(path: Path, inputs: list[str]) -> dict[str, list[int | str |
     return shapes
 
 
-def runner(session: Any, arrays: Mapping[str, Any]) -> Callable[[Any], object]:
-    """What runs the session once on these, given RunOptions or None."""
+def runner(session: Any, arrays: Mapping[str, Any]) -> Callable[[], object]:
+    """What runs the session once on these."""
     types = {one.name: one.type for one in session.get_inputs()}
     feeds = {name: _as_fed(array, types[name]) for name, array in arrays.items()}
     if not any("bfloat16" in one.type for one in session.get_outputs()):
-        return lambda options: session.run(None, feeds, options)
+        return lambda: session.run(None, feeds)
     # `run` cannot turn such an output into an array.
     if any("seq(" in types[name] or "string" in types[name] for name in feeds):
         raise ConfigurationError("ONNX Runtime cannot give bfloat16 for sequences or strings")
@@ -63,7 +63,7 @@ def runner(session: Any, arrays: Mapping[str, Any]) -> Callable[[Any], object]:
         name: onnxruntime.OrtValue.ortvalue_from_numpy(fed) if isinstance(fed, np.ndarray) else fed
         for name, fed in feeds.items()
     }
-    return lambda options: session.run_with_ort_values(None, values, options)
+    return lambda: session.run_with_ort_values(None, values)
 
 
 def _as_fed(array: Any, kind: str) -> Any:

@@ -151,20 +151,15 @@ def thread_named(thread_id: int) -> Thread:
     return Thread(thread_id, f"onnxruntime {thread_id}")
 
 
-def _job(
-    name: str, kind: str, providers: Sequence[str], size: int, attributes: dict[str, object]
-) -> Job:
-    """`providers` are those that may have run it."""
-    if not _ASYNCHRONOUS.isdisjoint(providers):
+def _job(name: str, kind: str, provider: str, size: int, attributes: dict[str, object]) -> Job:
+    if provider in _ASYNCHRONOUS:
         attributes[names.TIME_KIND] = names.LAUNCH_TIME
-    backend = providers[0] if len(providers) == 1 else "unknown"
     operation = Operation(kind, size, bool(_QUANTIZED.search(kind)))
-    return Job(name, backend, [operation], {k: value for k, value in attributes.items() if value})
+    return Job(name, provider, [operation], {k: value for k, value in attributes.items() if value})
 
 
-def unsized_job(name: str, kind: str, providers: Sequence[str]) -> Job:
-    """For a node in a run whose shapes no profile has told."""
-    return _job(name, kind, providers, 0, {names.SIZE_UNKNOWN: True})
+def unsized_job(name: str, kind: str, provider: str) -> Job:
+    return _job(name, kind, provider, 0, {names.SIZE_UNKNOWN: True})
 
 
 class ProfileReader:
@@ -267,8 +262,8 @@ class ProfileReader:
         if self._with_memory:
             attributes |= _memory(args)
         name = name.removesuffix(NODE_SUFFIX) or kind
-        providers = [args.provider or "unknown"]
-        job = self._jobs[key] = _job(name, kind, providers, max(size, 0), attributes)
+        provider = args.provider or "unknown"
+        job = self._jobs[key] = _job(name, kind, provider, max(size, 0), attributes)
         return job
 
 

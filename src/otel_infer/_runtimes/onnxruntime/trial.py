@@ -1,112 +1,86 @@
-"""Proves the private layouts. trial_host.py runs this in a process of its own.
+"""Finds the private layout, and proves the hook on a model whose nodes are known.
 
-It prints a line for each thing that it has proven, and stops at the first that it cannot.
+trial_host.py runs this in a process of its own.
 """
 
-import json
 import queue
-import tempfile
-from pathlib import Path
+from contextlib import suppress
 from typing import Any, Final
 
-# y = Reshape(If(c, Neg, Abs)(Relu(x)), s). The Relu has no name; both branches are named "inner".
+# y = Reshape(If(c, Neg, Abs)(Add(x, x)), s). The If has no name; both branches are named "inner".
 _MODEL: Final = bytes.fromhex(
-    "08083ae6010a0c0a0178120172220452656c750a7e0a01631201691a066272616e6368220249662a340a0b656c73"
-    "655f6272616e636832220a120a01721201651a05696e6e6572220341627312016562090a016512040a020801a001"
-    "052a340a0b7468656e5f6272616e636832220a120a01721201741a05696e6e657222034e656712017462090a0174"
-    "12040a020801a001050a180a01690a01731201791a046c6173742207526573686170651201675a100a0178120b0a"
-    "09080112050a0312016e5a0b0a016312060a04080912005a0f0a0173120a0a08080712040a02080162090a017912"
-    "040a02080142040a001011"
+    "08083aeb010a150a01780a01781201721a05666972737422034164640a760a0163120169220249662a340a0b656c"
+    "73655f6272616e636832220a120a01721201651a05696e6e6572220341627312016562090a016512040a020801a0"
+    "01052a340a0b7468656e5f6272616e636832220a120a01721201741a05696e6e657222034e656712017462090a01"
+    "7412040a020801a001050a180a01690a01731201791a046c6173742207526573686170651201675a140a0178120f"
+    "0a0d080112090a0312016e0a0208035a0b0a016312060a04080912005a0f0a0173120a0a08080712040a02080162"
+    "090a017912040a02080142040a001011"
 )
+_CPU: Final = "CPUExecutionProvider"
+_X: Final = "float[2,3]"
 
 
-def _feeds(branch: bool = True, size: int = 2) -> dict[str, Any]:
+def _expected(branch: str, size: int) -> list[tuple[object, ...]]:
+    """Return each node's name, type, provider, bytes, inputs, outputs, parent and failure."""
+    last = (56, f"{_X}, int64[1]", "float[6]") if size == 6 else (32, f"{_X}, int64[1]", "")
+    return [
+        ("first", "Add", _CPU, 72, f"{_X}, {_X}", _X, -1, False),
+        ("", "If", _CPU, 25, "bool[]", _X, -1, False),
+        ("inner", branch, _CPU, 48, _X, _X, 1, False),
+        ("last", "Reshape", _CPU, *last, -1, size != 6),
+    ]
+
+
+def _feeds(branch: str, size: int) -> dict[str, Any]:
     import numpy as np
 
-    return {"x": np.ones(2, np.float32), "c": np.array(branch), "s": np.array([size], np.int64)}
+    shape = np.array([size], np.int64)
+    return {"x": np.ones((2, 3), np.float32), "c": np.array(branch == "Neg"), "s": shape}
 
 
-class _Trial:
-    def __init__(self, onnxruntime: Any, private_api: Any) -> None:
-        self._runtime = onnxruntime
-        self._private = private_api
-        self._api = private_api.CApi(onnxruntime)
-        self._options = onnxruntime.RunOptions()
+def _open(onnxruntime: Any, mode: str) -> Any:
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads = settings.inter_op_num_threads = 2
+    settings.execution_mode = getattr(onnxruntime.ExecutionMode, mode)
+    settings.log_severity_level = 4
+    return onnxruntime.InferenceSession(_MODEL, settings, [_CPU])
 
-    def _session(self, mode: str = "ORT_SEQUENTIAL") -> Any:
-        settings = self._runtime.SessionOptions()
-        settings.intra_op_num_threads = settings.inter_op_num_threads = 2
-        settings.execution_mode = getattr(self._runtime.ExecutionMode, mode)
-        settings.log_severity_level = 4
-        return self._runtime.InferenceSession(_MODEL, settings, ["CPUExecutionProvider"])
 
-    def _profile(self, session: Any, feeds: dict[str, Any]) -> list[tuple[str, str]]:
-        """The name and type of each node, in the order in which they ended."""
-        with tempfile.TemporaryDirectory() as folder:
-            self._api.enable(self._options, f"{folder}/run")
-            session.run(None, feeds, self._options)
-            self._api.disable(self._options)
-            (file,) = Path(folder).iterdir()
-            events = json.loads(file.read_bytes())
-            file.unlink()
-            session.run(None, feeds, self._options)
-            if "model_run" not in [e["name"] for e in events] or any(Path(folder).iterdir()):
-                raise RuntimeError("its profiler did not start and stop when told")
-        nodes = [event for event in events if event["name"].endswith("_kernel_time")]
-        return [(n["name"].removesuffix("_kernel_time"), n["args"]["op_name"]) for n in nodes]
+def _recorded(hook: Any, nodes: object, buffer: Any) -> list[tuple[object, ...]]:
+    _, notes, entries, _, outcomes, _ = buffer.read(0, 0)
+    found = []
+    for note, parent, failed in zip(
+        notes, memoryview(entries).cast("i")[4::6], outcomes, strict=True
+    ):
+        id, *shapes = hook.read_note(note or b"")
+        texts = map(bytes.decode, hook.node(nodes, id)[:3])
+        found.append((*texts, *shapes, parent, bool(failed)))
+    return found
 
-    def prove_profiler(self) -> None:
-        self._options.logid = "a tag too long for a string's own buffer"
-        if self._api.tag(self._options) != self._options.logid:
-            raise RuntimeError("its RunOptions has an unknown layout")
-        self._profile(self._session(), _feeds())
 
-    def prove_hook(self, core: Any, module: Any) -> int:
-        """Returns where `terminate` lies in a RunOptions."""
-        sample = self._runtime.RunOptions()
-        offset: int = self._private.flag_offset(sample, lambda: setattr(sample, "terminate", True))
-        hook = self._private.StepHook(self._api, core, module, offset)
-        for mode in ("ORT_SEQUENTIAL", "ORT_PARALLEL"):
-            self._compare(hook, self._session(mode))
-        return offset
+def main(onnxruntime: Any, layout: Any, core: Any, hook: Any) -> None:
+    stranger, options = _open(onnxruntime, "ORT_SEQUENTIAL"), onnxruntime.RunOptions()
+    offsets = layout.find_offsets(stranger, onnxruntime.RunOptions(), b"first")
+    layout.install(hook, core.API, onnxruntime, offsets)
+    answers = queue.SimpleQueue[object]()
 
-    def _compare(self, hook: Any, session: Any) -> None:
-        graphs, answers = hook.new_graphs(), queue.SimpleQueue[object]()
+    def run(session: Any, feeds: dict[str, Any]) -> None:
+        stranger.run(None, _feeds("Neg", 6), options)  # It must leave no trace.
+        with suppress(Exception):
+            session.run(None, feeds)
 
-        def seen(
-            feeds: dict[str, Any], blocking: bool = True, copied: bool = False
-        ) -> tuple[list[Any], bytes]:
-            buffer = hook.new_buffer()
-            claim = hook.claim(graphs, buffer, None if copied else self._options, blocking)
-            if not copied:
-                session.run(None, _feeds())  # It has other options, so it must leave no trace.
-            if blocking:
-                try:
-                    session.run(None, feeds, self._options)
-                except Exception as error:
-                    if "Reshape" not in str(error):
-                        raise
+    for mode in ("ORT_SEQUENTIAL", "ORT_PARALLEL"):
+        session, nodes = _open(onnxruntime, mode), hook.new_session(print)
+        for case, blocks in ((("Neg", 6), True), (("Abs", 5), True), (("Abs", 6), False)):
+            buffer, feeds = core.Buffer(), _feeds(*case)
+            if blocks:
+                hook.record(nodes, run, buffer.handle(), session, feeds)
             else:
-                session.run_async(None, feeds, lambda *_: answers.put(None), None, self._options)
+                terminate = layout.address_of(options) + offsets.terminate
+                claim = hook.claim(nodes, session, buffer.handle(), terminate)
+                session.run_async(None, feeds, lambda *_: answers.put(None), None, options)
                 answers.get(timeout=30)
-            del claim
-            node_ids, entries, _, failed, _ = buffer.read()
-            ends = memoryview(entries).cast("q")[1::3]
-            ended = sorted(zip(ends, memoryview(node_ids).cast("I"), strict=True))
-            return [hook.node(graphs, node_id) for _, node_id in ended], failed
-
-        then, otherwise = (self._profile(session, _feeds(branch)) for branch in (True, False))
-        if not (
-            seen(_feeds()) == seen(_feeds(), blocking=False) == (then, bytes(4))
-            and seen(_feeds(False), copied=True) == (otherwise, bytes(4))
-            and seen(_feeds(size=3)) == (then, b"\0\0\0\1")
-        ):
-            raise RuntimeError("the hook and its profiler do not see the same nodes")
-
-
-def main(onnxruntime: Any, private_api: Any, *natives: Any) -> None:
-    trial = _Trial(onnxruntime, private_api)
-    trial.prove_profiler()
-    print("proven profiler", flush=True)
-    if natives:
-        print("proven hook", trial.prove_hook(*natives), flush=True)
+                del claim
+            if _recorded(hook, nodes, buffer) != _expected(*case):
+                raise RuntimeError("the hook does not see the nodes that a known model has")
+    print("proven hook", *offsets, flush=True)

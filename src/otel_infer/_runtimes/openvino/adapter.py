@@ -21,7 +21,7 @@ def accepts(target: object) -> bool:
 
 def instrument(host: Host, target: Any, options: Options) -> None:
     options.refuse_those_for_modules("OpenVINO models")
-    if subclassing.must_yield(target, options):
+    if subclassing.is_instrumented_manually(target, options):
         return
     origins.begin_noting(host.native_hooks)
     model, origin = _model_of(target), origins.origin_of(target)

@@ -1,5 +1,6 @@
 """One inference of one request, as a run."""
 
+import functools
 from typing import Any, Final
 
 from otel_infer._adapters import Host, TracedModel
@@ -52,12 +53,12 @@ class Call:
 
     def aim(self, tracer: Tracer, handle: int, request: Any, inputs: Any) -> None:
         self._collector, self._handle = tracer.collector, handle
+        shapes = functools.partial(tracer.inputs.shapes, inputs, request)
         if tracer.nodes is None or not handle:
             self._handle, why = 0, tracer.why_no_jobs or _NO_HANDLE
-            self.native = tracer.traced.native_call(why_no_jobs=why)
+            self.native = tracer.traced.native_call(shapes, why_no_jobs=why)
         else:
-            self.native = tracer.traced.native_call(jobs=tracer.nodes.jobs)
-        self.native.run.shapes = tracer.inputs.shapes(inputs, request)
+            self.native = tracer.traced.native_call(shapes, jobs=tracer.nodes)
 
     def claim(self) -> None:
         """Even with no buffer, so that another call cannot take this inference for its own."""

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, Final, NamedTuple
 
+from otel_infer._adapters import JobSource
 from otel_infer._model import attributes as names
 from otel_infer._model.jobs import Job, Operation
 
@@ -61,8 +62,10 @@ def _described(node: Any) -> _Node | None:
     return _Node(node.get_friendly_name(), kind, size, quantized, primitive, layers)
 
 
-class Nodes(dict[int, Job]):
+class Nodes(dict[int, Job], JobSource):
     """The jobs of one compiled model, by their ids. Each is made when it is first asked for."""
+
+    late = True
 
     def __init__(self, collector: Any, model: Any, texts: Iterable[bytes]) -> None:
         self._collector = collector
@@ -72,7 +75,7 @@ class Nodes(dict[int, Job]):
         for node in filter(None, map(_described, model.get_runtime_model().get_ops())):
             self._outermost.setdefault(collector.key(node.name.encode()), set()).add(node)
 
-    def jobs(self, ids: Sequence[int]) -> tuple[Job, ...]:
+    def jobs(self, ids: Sequence[int], notes: object) -> tuple[Job, ...]:
         return tuple(map(self.__getitem__, ids))
 
     def __missing__(self, id: int) -> Job:

@@ -200,7 +200,7 @@ def _set_tracer(child: Any, tracer: Tracer | None) -> None:
 
 def trace(child: Any, tracer: Tracer, options: Options) -> None:
     """Of a request or a queue."""
-    if not subclassing.must_yield(child, options):
+    if not subclassing.is_instrumented_manually(child, options):
         slots_of(child)  # One that was made before any was noted has yet to get these.
         origin_of(child)
         _set_tracer(child, tracer)

@@ -28,7 +28,7 @@ def _prove(compiled: Any, core: Any, collector: Any) -> None:
         request.wait()
         inferences, ended_ns = collector.outcome(claim)
         del claim
-        ids, _, _, outcomes, _ = buffer.read()
+        ids, _, _, _, outcomes, _ = buffer.read(0, 0)
         # Its profiler calls a node that took under a microsecond "not run".
         expected = [
             collector.key(node.node_name.encode())

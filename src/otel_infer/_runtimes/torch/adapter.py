@@ -11,7 +11,8 @@ import torch
 from otel_infer._adapters import Host, Options
 from otel_infer._adapters.model_names import model_id
 from otel_infer._runtimes.torch import calls, slot
-from otel_infer._runtimes.torch.calls import SLOT, Automatic, Interceptor, Model, Site
+from otel_infer._runtimes.torch.calls import Automatic, Interceptor, Model, Site
+from otel_infer._runtimes.torch.compat import CAN_INTERCEPT, SLOT, plain_tensors
 from otel_infer._runtimes.torch.operators.access import hook_or_warn
 from otel_infer._util.locks import new_lock
 from otel_infer._util.log import warn
@@ -39,6 +40,8 @@ def instrument(
     """
     if options.operators and options.synchronize:
         raise TypeError("synchronize cannot wait for each operator: pass it or operators, not both")
+    if not _is_supported():
+        return
     by_default = host.operators and not options.synchronize
     wanted = by_default if options.operators is None else options.operators
     hook = hook_or_warn(host.native_hooks) if wanted else None
@@ -57,6 +60,12 @@ def instrument(
                 for ending, part in parts.items()
                 if part is not module and not _is_instrumented_by_hand(part)
             ]
+
+
+def _is_supported() -> bool:
+    if not CAN_INTERCEPT:
+        warn("PyTorch %s calls its modules in a new way, so they are not traced", torch.__version__)
+    return CAN_INTERCEPT
 
 
 def _is_instrumented_by_hand(module: Any) -> bool:
@@ -84,6 +93,8 @@ def uninstrument(module: Any) -> None:
 
 def instrument_all(host: Host) -> Callable[[], None]:
     """Instrument each outermost module when it is first called in eval mode. Returns the undo."""
+    if not _is_supported():
+        return lambda: None
     # Now, since its trial takes seconds that no request should wait for.
     hook = hook_or_warn(host.native_hooks) if host.operators else None
 
@@ -176,7 +187,7 @@ def _distinct_name(host: Host, module: Any) -> str:
     """Models are told apart by what they were loaded from, and by their layers."""
     source = str(getattr(calls.own_state(module).get("config"), "_name_or_path", ""))
     layers = [(path, type(each).__qualname__) for path, each in _walk(module, None)]
-    with torch._C.DisableTorchFunction():
+    with plain_tensors():
         weights = [
             (str(weight.dtype), tuple(weight.shape))
             for weight in module.parameters()

@@ -3,31 +3,34 @@
 import weakref
 from collections.abc import Callable, Hashable
 from contextvars import ContextVar
-from functools import partial
 from itertools import chain
 from typing import Any, Final
 
 import torch
 
-from otel_infer._adapters import Host, Run, RunRequest
+from otel_infer._adapters import Host, Run, TracedModel
 from otel_infer._model import attributes as names
 from otel_infer._model.jobs import Job
+from otel_infer._model.shapes import NamedShapes
 from otel_infer._runtimes.torch import devices
-from otel_infer._runtimes.torch.devices import CPU, device_among, tensor_among
-from otel_infer._runtimes.torch.dynamo import (
+from otel_infer._runtimes.torch.compat import (
+    SLOT,
     compile_ns,
     current_callback,
+    is_autocasting,
     is_capturing,
+    may_have_mode,
     never_compiled,
+    plain_tensors,
     swap_callback,
 )
+from otel_infer._runtimes.torch.devices import CPU, device_among, tensor_among
 from otel_infer._runtimes.torch.operators.tap import Operators, Tap
 from otel_infer._runtimes.torch.shapes import shapes_of, tensors_in
 from otel_infer._runtimes.torch.sizes import Measured, Sizes
 from otel_infer._util.log import warn
 
 RUNTIME: Final = "pytorch"
-SLOT: Final = "_compiled_call_impl"  # where `module.compile()` stores what it makes
 
 Call = Callable[..., Any]
 Arguments = tuple[Any, ...]
@@ -38,7 +41,7 @@ own_state: Final[Callable[[Any], dict[str, Any]]] = vars(torch.nn.Module)["__dic
 
 _OF_TORCH: Final = (
     current_callback,
-    torch._C._is_torch_function_mode_enabled,
+    may_have_mode,
     torch.Tensor,
     torch.nn.Parameter,
 )
@@ -71,8 +74,13 @@ class Model:
         """`hook` is the operator hook, or None for modules alone."""
         self.host = host
         self.name = name
-        self.request = RunRequest.of_adapter(
-            name, RUNTIME, detail_slows=synchronize, jobs_are_cheap=False, compile_ns=compile_ns
+        self.traced = TracedModel(
+            host,
+            name,
+            RUNTIME,
+            detail_slows=synchronize,
+            jobs_are_cheap=False,
+            compile_ns=compile_ns,
         )
         self.synchronize = synchronize
         self.automatic = automatic
@@ -94,12 +102,14 @@ class Outermost:
         "model",
         "quiet",
         "run",
+        "shapes",
         "usual",
         "waits",
         "weight",
     )
     run: Run
     jobs: Run | Tap  # takes them
+    shapes: NamedShapes | None
     weight: Any  # the model's first, or None
 
     def __init__(self, model: Model | None) -> None:
@@ -171,23 +181,23 @@ def call_outermost(
         outer = _prepare(module, model, args, kwargs)
         if outer.model is None:
             return _call_within(outer, callback, call, args, kwargs)
-        tap = None
+        tap = outer.jobs if isinstance(outer.jobs, Tap) else None
         try:
             with outer.run as run:
-                outer.quiet, outer.jobs = not run.takes_jobs, run
-                outer.waits = outer.model.synchronize and run.detailed
-                if run.takes_jobs:
-                    tap = _prepare_jobs(outer, outer.model, args, kwargs)
-                if tap is None:
+                outer.quiet, outer.waits = (
+                    not run.takes_jobs,
+                    outer.model.synchronize and run.detailed,
+                )
+                if not run.takes_jobs:
                     return _call_on_device(outer, callback, call, args, kwargs)
                 try:
-                    tap.open()
+                    _prepare_jobs(outer, outer.model, args, kwargs)
                     return _call_on_device(outer, callback, call, args, kwargs)
-                except BaseException as error:
-                    tap.error = error
-                    raise
                 finally:
-                    tap.close()
+                    if tap is not None:
+                        tap.close()
+                    if outer.measured is not None:
+                        _learn_sizes(outer, outer.model.sizes, args, kwargs)
         finally:
             outer.measured = outer.weight = outer.usual = None
             if tap is not None:
@@ -211,40 +221,42 @@ def _call_on_device(
         outer.run.set_attribute(names.TIME_KIND, devices.time_kind(outer.device, waited))
 
 
-def _prepare_jobs(outer: Outermost, model: Model, args: Arguments, kwargs: Keywords) -> Tap | None:
-    run, tap = outer.run, None
+def _prepare_jobs(outer: Outermost, model: Model, args: Arguments, kwargs: Keywords) -> None:
+    run, sizes = outer.run, model.sizes
     try:
-        sizes = model.sizes
-        if run.detailed or sizes.wanted:
-            signature, precision = _signature(outer, args, kwargs)
-            if sizes.should_measure(signature, run.detailed):
-                outer.measured = []
-            run.describe_jobs = partial(sizes.describe, signature, precision, outer.measured)
-        else:  # Few such runs are kept, so their signatures can wait.
-            run.describe_jobs = lambda jobs: (
-                jobs and sizes.describe(*_signature(outer, args, kwargs), None, jobs)
-            )
-        if model.operators is not None:
-            tap = Tap(model.operators, outer.device)
-            run.watch_buffer(tap.buffer, model.operators.name_of, needs_gil=True)
-            outer.jobs, run.late_jobs = tap, tap.read
+        is_due = run.detailed or sizes.wanted
+        if is_due and sizes.should_measure(_signature(outer, args, kwargs)[0], run.detailed):
+            outer.measured = []
+        # Few runs are kept, so their signatures can wait.
+        run.describe_jobs = lambda jobs: sizes.describe(_signature(outer, args, kwargs)[0], jobs)
+        if isinstance(outer.jobs, Tap) and not outer.jobs.open(run.buffer):
+            outer.jobs = run
         if outer.device is CPU and outer.measured is None:
             jobs = outer.jobs
             outer.usual = model.on_cpu, jobs.begin, jobs.end, jobs.fail, *_OF_TORCH
     except Exception:
         warn("a run of %r may lack its sizes or operators", model.name, traceback=True)
-    return tap
+        outer.jobs = run
+
+
+def _learn_sizes(outer: Outermost, sizes: Sizes, args: Arguments, kwargs: Keywords) -> None:
+    try:
+        outer.run.describe_jobs = sizes.learn(
+            *_signature(outer, args, kwargs), outer.measured or []
+        )
+    except Exception:
+        warn("the sizes of a run of %r could not be learned", outer.run.model, traceback=True)
 
 
 def _signature(outer: Outermost, args: Arguments, kwargs: Keywords) -> tuple[Hashable, Hashable]:
     """What the shapes and types of a run's tensors depend on, and what the types alone do."""
-    with torch._C.DisableTorchFunction():
+    with plain_tensors():
         values = (outer.weight, *args, *kwargs.values())
         kinds = [value.dtype for value in values if issubclass(type(value), torch.Tensor)]
-    precision = outer.device.type, torch._C._is_any_autocast_enabled(), *kinds
+    precision = outer.device.type, is_autocasting(), *kinds
     given = chain(enumerate(args), kwargs.items())
     switches = tuple(pair for pair in given if type(pair[1]) in (int, bool))
-    return None if outer.run.shapes is None else (outer.run.shapes, precision, switches), precision
+    return None if outer.shapes is None else (outer.shapes, precision, switches), precision
 
 
 def _prepare(module: Any, model: Model | None, args: Arguments, kwargs: Keywords) -> Outermost:
@@ -259,9 +271,10 @@ def _prepare(module: Any, model: Model | None, args: Arguments, kwargs: Keywords
             outer.weight = _first_weight(module)
             if outer.device is CPU:  # The model may move its own inputs.
                 outer.device = device_among([outer.weight], CPU)
-            outer.run = model.host.run(model.request)
-            outer.run.target = id(module)
-            outer.run.shapes = shapes_of(args, kwargs)
+            tap = None if model.operators is None else Tap(model.operators, outer.device)
+            outer.shapes = shapes = shapes_of(args, kwargs)
+            outer.run = model.traced.run(lambda: shapes, jobs=tap, target=module)
+            outer.jobs = tap or outer.run
     except Exception:
         warn("a call of %s could not be traced", type(module).__name__, traceback=True)
         return Outermost(None)

@@ -9,6 +9,7 @@ from typing import Any, Final
 import torch
 
 from otel_infer._runtimes.model_files import Loaded, Wishes
+from otel_infer._runtimes.torch import compat
 from otel_infer._runtimes.torch.exported import Exported
 from otel_infer._runtimes.torch.pretrained import Pretrained
 from otel_infer._util.errors import ConfigurationError, ModelError, OtelInferError
@@ -72,13 +73,13 @@ def _prepare(wishes: Wishes) -> Exported | Pretrained:
 @functools.cache
 def _load_library(path: Path) -> frozenset[str]:
     """The operators that it adds."""
-    before = frozenset(torch._C._dispatch_get_all_op_names())
+    before = frozenset(compat.operator_names())
     try:
         torch.ops.load_library(str(path.absolute()))
     except (OSError, RuntimeError) as error:
         cause = one_line(error.__cause__ or error)
         raise ConfigurationError(f"--custom-ops: cannot load {path}: {cause}") from None
-    return frozenset(torch._C._dispatch_get_all_op_names()) - before
+    return frozenset(compat.operator_names()) - before
 
 
 def _device(providers: Sequence[str]) -> Any:

@@ -8,6 +8,7 @@ from typing import Any, Final
 import torch
 
 from otel_infer._model.shapes import NamedShapes
+from otel_infer._runtimes.torch.compat import plain_tensors
 from otel_infer._util.interrupts import pass_on_interruption
 
 _MOST_ITEMS: Final = 256  # of one list or dict
@@ -22,7 +23,7 @@ def tensors_in(value: Any) -> Tensors | None:
     """Those in it, and in its lists, tuples and dicts. None if a shape cannot be told."""
     found: list[tuple[Any, tuple[int, ...]]] = []
     try:
-        with torch._C.DisableTorchFunction():
+        with plain_tensors():
             _collect(value, _MOST_LEVELS, found)
         hash(tensors := tuple(found))  # A symbolic length refuses.
     except Exception:
@@ -66,7 +67,7 @@ def shapes_of(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> NamedShapes |
     shapes = []
     try:
         # A subclass or a mode must not see a question that the program never asked.
-        with torch._C.DisableTorchFunction():
+        with plain_tensors():
             for name, value in found:
                 if issubclass(type(value), torch.Tensor) and type(value) is not torch.nn.Parameter:
                     shapes.append((name, shape := tuple(value.shape)))

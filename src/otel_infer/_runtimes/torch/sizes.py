@@ -2,17 +2,16 @@
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any, Final
 
 import torch
 
-from otel_infer._model import attributes as names
-from otel_infer._model.jobs import Job, Operation
+from otel_infer._model.jobs import Job, with_shapes
+from otel_infer._runtimes.torch.compat import plain_tensors
 from otel_infer._runtimes.torch.shapes import Tensors
-from otel_infer._util.text import within_attribute_limit
 
 _MOST_SIGNATURES: Final = 256
 _MOST_JOBS: Final = 16384
@@ -48,19 +47,8 @@ class Sizes:
         known.detailed_runs += 1
         return signature is None or signature in self.wanted or known.detailed_runs.bit_count() == 1
 
-    def describe(
-        self,
-        signature: Hashable | None,
-        precision: Hashable,
-        measured: list[Measured] | None,
-        jobs: Sequence[Job],
-    ) -> Sequence[Job]:
-        """A run's jobs, with sizes in so far as it made the calls that were measured.
-
-        A run that is not detailed has no `jobs`, but what it has `measured` is learned.
-        """
-        if measured is not None:
-            return _with_sizes(jobs, self._learn(signature, precision, measured))
+    def describe(self, signature: Hashable | None, jobs: Sequence[Job]) -> Sequence[Job]:
+        """Return a run's jobs, with sizes in so far as it made the calls that were measured."""
         if not jobs or signature is None:
             return jobs
         known = self._of(signature)
@@ -72,8 +60,10 @@ class Sizes:
             known.latest = _, sized = list(jobs), _with_sizes(jobs, known.calls)
         return sized
 
-    def _learn(self, signature: Hashable, precision: Hashable, measured: list[Measured]) -> _Calls:
-        """Returns the calls of this very run."""
+    def learn(
+        self, signature: Hashable, precision: Hashable, measured: list[Measured]
+    ) -> Callable[[Sequence[Job]], Sequence[Job]]:
+        """Take in a measured run, and return what gives that very run's jobs their sizes."""
         own: dict[Job, list[Job]] = {}
         for call in measured:
             own.setdefault(call[0], []).append(self._sized(precision, *call))
@@ -83,7 +73,7 @@ class Sizes:
             before = known.calls or {}
             calls = {job: _agreed(job, sized, before.get(job, sized)) for job, sized in own.items()}
             known.calls, known.latest = before | calls, ([], ())
-        return dict(own)
+        return lambda jobs: _with_sizes(jobs, dict(own))
 
     def _of(self, signature: Hashable) -> _Signature:
         if signature not in self._signatures and len(self._signatures) >= _MOST_SIGNATURES:
@@ -108,13 +98,8 @@ class Sizes:
             if len(self._jobs) >= _MOST_JOBS:
                 self._jobs, self._signatures, self.wanted = {}, {}, set()
             size = sum(dtype.itemsize * math.prod(shape) for dtype, shape in inputs + outputs)
-            attributes = {
-                names.TIME_KIND: job.attributes[names.TIME_KIND],
-                names.INPUT_SHAPES: _text(inputs),
-                names.OUTPUT_SHAPES: _text(outputs),
-            }
-            operation = Operation(job.operation_type, weights + size)
-            sized = self._jobs[key] = Job(job.name, job.backend, [operation], attributes)
+            sized = with_shapes(job, weights + size, _text(inputs), _text(outputs))
+            self._jobs[key] = sized
         return sized
 
 
@@ -136,7 +121,7 @@ def _bytes_of_weights(module: Any) -> int | None:
     is_packed = any("_packed_params" in vars(each) for each in module.modules())
     if is_packed or any(type(each) not in (torch.Tensor, torch.nn.Parameter) for each in tensors):
         return None
-    with torch._C.DisableTorchFunction():
+    with plain_tensors():
         return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
 
 
@@ -145,4 +130,4 @@ def _text(tensors: Tensors) -> str:
         f"{str(dtype).removeprefix('torch.')}[{','.join(map(str, shape))}]"
         for dtype, shape in tensors
     )
-    return within_attribute_limit(", ".join(texts))
+    return ", ".join(texts)

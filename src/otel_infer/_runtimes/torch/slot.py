@@ -22,11 +22,10 @@ from typing import Any, Final
 import torch
 
 from otel_infer._adapters import native
-from otel_infer._runtimes.torch.calls import SLOT, Interceptor, outermost, own_state
-from otel_infer._runtimes.torch.dynamo import is_inlining, never_compiled
+from otel_infer._runtimes.torch.calls import Interceptor, outermost, own_state
+from otel_infer._runtimes.torch.compat import MODULE_CALL, SLOT, is_inlining, never_compiled
 
 _STRANGERS: Final = 0  # No object has this id.
-_MODULE_CALL: Final = torch.nn.Module._wrapped_call_impl.__code__
 
 interceptors: Final[dict[int, Interceptor]] = {}  # by the id of the module
 
@@ -72,10 +71,10 @@ def _read(module: Any) -> Any:
     if interceptor.bypassable and (outer := outermost.get()) is not None and outer.quiet:
         return stored
     reader: Any = sys._getframe().f_back
-    if reader is None or reader.f_code is not _MODULE_CALL:
+    if reader is None or reader.f_code is not MODULE_CALL:
         while reader is not None and reader.f_code.co_name == "__getattribute__":
             reader = reader.f_back
-        if reader is None or reader.f_code is not _MODULE_CALL:
+        if reader is None or reader.f_code is not MODULE_CALL:
             return stored
         if reader.f_locals["self"] is not module:
             return stored  # A wrapper is being called, and has passed the question on.
@@ -101,7 +100,7 @@ def _make_property() -> property:
         with suppress(ImportError):
             in_c = importlib.import_module("otel_infer._runtimes.torch._bypass").Slot
             made: property = in_c(
-                _read, _write, _delete, SLOT, interceptors, outermost, _MODULE_CALL
+                _read, _write, _delete, SLOT, interceptors, outermost, MODULE_CALL
             )
             return made
     return property(_read, _write, _delete)

@@ -14,8 +14,8 @@ uint64_t last_serial;
 // Never destroyed, since a step may be under way as the process exits.
 std::shared_ptr<Graphs> *kept_graphs[kDepth * kBuckets];
 
-size_t bucket_of(const bool *terminate) {
-    return (reinterpret_cast<uintptr_t>(terminate) * UINT64_C(0x9E3779B97F4A7C15) >> 32) % kBuckets;
+size_t bucket_of(const void *key) {
+    return (reinterpret_cast<uintptr_t>(key) * UINT64_C(0x9E3779B97F4A7C15) >> 32) % kBuckets;
 }
 
 struct Stack {
@@ -32,20 +32,35 @@ struct Stack {
     }
 };
 
-// 0 if the step is not this claim's. A blocking call's claim beats any other, and then the latest.
-uint64_t rank(const Claim &claim, uint64_t serial, const bool *terminate, uintptr_t context) {
-    if (serial == 0 || claim.terminate != terminate) return 0;
-    if (claim.thread == 0) return serial;
-    bool its_own = claim.thread == (uintptr_t)pthread_self() ||
-                   (claim.stack_low <= context && context < claim.stack_high);
-    return its_own ? serial | UINT64_C(1) << 63 : 0;
+bool is_of(const Claim &claim, const void *state, const bool *terminate, uintptr_t context) {
+    if (claim.state != state || claim.terminate != terminate) return false;
+    return terminate != nullptr || claim.thread == (uintptr_t)pthread_self() ||
+           (claim.stack_low <= context && context < claim.stack_high);
+}
+
+// The latest that fits. Null for `terminate` looks among the blocking calls.
+Claim *use_latest(const void *state, const bool *terminate, uintptr_t context) {
+    size_t bucket = bucket_of(terminate ? terminate : state);
+    for (;;) {
+        Claim *best = nullptr;
+        uint64_t best_serial = 0;
+        for (uint32_t depth = depth_in_use[bucket]; depth-- > 0;) {
+            Claim &claim = claims[depth * kBuckets + bucket];
+            uint64_t serial = claim.serial;
+            if (serial > best_serial && is_of(claim, state, terminate, context)) best = &claim, best_serial = serial;
+        }
+        if (best == nullptr) return nullptr;
+        best->users++;
+        if (best->serial == best_serial) return best;
+        best->users--;  // It changed hands as we looked.
+    }
 }
 
 }  // namespace
 
-Claim *claim(const bool *terminate, bool blocking, otel_infer_buffer buffer, std::shared_ptr<Graphs> graphs) {
+Claim *claim(const void *state, const bool *terminate, otel_infer_buffer buffer, std::shared_ptr<Graphs> graphs) {
     static thread_local const Stack stack;
-    size_t bucket = bucket_of(terminate);
+    size_t bucket = bucket_of(terminate ? terminate : state);
     for (uint32_t depth = 0; depth < kDepth; depth++) {
         size_t place = depth * kBuckets + bucket;
         Claim &claim = claims[place];
@@ -55,7 +70,8 @@ Claim *claim(const bool *terminate, bool blocking, otel_infer_buffer buffer, std
         claim.graphs = graphs.get();
         *kept_graphs[place] = std::move(graphs);
         claim.terminate = terminate;
-        claim.thread = blocking ? (uintptr_t)pthread_self() : 0;
+        claim.state = state;
+        claim.thread = (uintptr_t)pthread_self();
         claim.stack_low = stack.low;
         claim.stack_high = stack.high;
         claim.serial = ++last_serial;
@@ -75,20 +91,7 @@ void release(Claim *claim) {
     depth_in_use[bucket] = depth;
 }
 
-Claim *use_claim(const bool *terminate, const void *context) {
-    size_t bucket = bucket_of(terminate);
-    for (;;) {
-        Claim *best = nullptr;
-        uint64_t best_rank = 0, best_serial = 0;
-        for (uint32_t depth = depth_in_use[bucket]; depth-- > 0;) {
-            Claim &claim = claims[depth * kBuckets + bucket];
-            uint64_t serial = claim.serial;
-            uint64_t its_rank = rank(claim, serial, terminate, reinterpret_cast<uintptr_t>(context));
-            if (its_rank > best_rank) best = &claim, best_rank = its_rank, best_serial = serial;
-        }
-        if (best == nullptr) return nullptr;
-        best->users++;
-        if (best->serial == best_serial) return best;
-        best->users--;  // It changed hands as we looked.
-    }
+Claim *use_claim(const void *state, const bool *terminate, const void *context) {
+    Claim *blocking = use_latest(state, nullptr, reinterpret_cast<uintptr_t>(context));
+    return blocking != nullptr ? blocking : use_latest(state, terminate, 0);
 }

@@ -1,32 +1,25 @@
-// Reads the names and types of a graph's nodes from its kernels.
+// Reads the names, types and providers of a graph's nodes from its kernels.
 #include "hook.h"
 
 namespace {
 
-std::string text_of(GetText get, const void *kernel_info) {
-    size_t size = 0;  // with the closing NUL
-    if (get(kernel_info, nullptr, &size) != nullptr || size == 0) return {};
-    std::string text(size, '\0');
-    if (get(kernel_info, text.data(), &size) != nullptr) return {};
-    text.pop_back();
-    return text;
-}
+std::string copy_of(const ort::String &text) { return {text.text, text.size}; }
 
-std::vector<Node> nodes_of(const void *state, const Layout &layout) {
-    struct Kernel {
-        const void *vtable, *info;
-    };
-    struct Kernels {
-        const Kernel *const *begin, *const *end;
-    };
-    auto kernels = reinterpret_cast<const Kernels *>(static_cast<const char *>(state) + layout.kernels_offset);
-    std::vector<Node> nodes(kernels->end - kernels->begin);
-    for (size_t index = 0; index < nodes.size(); index++) {
-        // A node that the optimiser removed leaves a gap.
-        if (const Kernel *kernel = kernels->begin[index])
-            nodes[index] = {text_of(layout.get_name, kernel->info), text_of(layout.get_type, kernel->info)};
+std::unique_ptr<Graph> read_graph(const void *state, const ort::Offsets &offsets) {
+    auto &kernels = ort::member<ort::Vector<const ort::Kernel *>>(state, offsets.kernels);
+    std::unique_ptr<Graph> graph(new Graph{state, 0, {}, {}, nullptr});
+    graph->nodes.resize(kernels.size());
+    graph->arities.resize(kernels.size());
+    for (size_t index = 0; index < kernels.size(); index++) {
+        if (kernels.first[index] == nullptr) continue;  // The optimiser removed it.
+        const ort::Node *node = kernels.first[index]->info->node;
+        auto &own = ort::member<ort::Definitions>(node, offsets.definitions);
+        graph->nodes[index] = {copy_of(node->name), copy_of(node->type),
+                               copy_of(ort::member<ort::String>(node, offsets.provider))};
+        graph->arities[index] = {uint32_t(own.inputs.size()), uint32_t(own.implicit_inputs.size()),
+                                 uint32_t(own.outputs.size())};
     }
-    return nodes;
+    return graph;
 }
 
 }  // namespace
@@ -38,12 +31,12 @@ Graphs::~Graphs() {
     }
 }
 
-const Graph *Graphs::find(const void *state, const Layout &layout) noexcept try {
+const Graph *Graphs::find(const void *state, const ort::Offsets &offsets) noexcept try {
     std::unique_ptr<Graph> made;
     for (const Graph *first = newest();;) {
-        for (const Graph *graph = first; graph != nullptr; graph = graph->older)
+        for (const Graph *graph = first, *retired = retired_; graph && graph != retired; graph = graph->older)
             if (graph->state == state) return graph;
-        if (!made) made.reset(new Graph{state, 0, nodes_of(state, layout), nullptr});
+        if (!made) made = read_graph(state, offsets);
         made->older = first;
         made->first_id = first ? first->first_id + static_cast<uint32_t>(first->nodes.size()) : 0;
         if (newest_.compare_exchange_strong(first, made.get())) return made.release();

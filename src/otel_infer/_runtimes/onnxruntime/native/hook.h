@@ -8,20 +8,18 @@
 #include <string>
 #include <vector>
 
+#include "layout.h"
 #include "otel_infer.h"
 
 // graphs.cc: which node a step launches.
 
-// ONNX Runtime's KernelInfo_GetNodeName or KernelInfo_GetOperatorType.
-using GetText = void *(*)(const void *kernel_info, char *text, size_t *size);
-
-struct Layout {
-    size_t kernels_offset;  // of the vector of kernels in a SessionState
-    GetText get_name, get_type;
+struct Node {
+    std::string name, type, provider;
 };
 
-struct Node {
-    std::string name, type;
+// Apart from the names, since each step reads it.
+struct Arity {
+    uint32_t inputs, implicit_inputs, outputs;
 };
 
 // A main graph, or the body of a Loop or an If. A node's id is `first_id` plus its index.
@@ -29,6 +27,7 @@ struct Graph {
     const void *state;
     uint32_t first_id;
     std::vector<Node> nodes;
+    std::vector<Arity> arities;
     const Graph *older;
 };
 
@@ -36,22 +35,24 @@ struct Graph {
 class Graphs {
 public:
     ~Graphs();
-    const Graph *find(const void *state, const Layout &layout) noexcept;  // null without memory
+    const Graph *find(const void *state, const ort::Offsets &) noexcept;  // null without memory
     const Graph *newest() const { return newest_.load(); }
+    // The session was made again, perhaps at the same addresses. The old ids keep their meaning.
+    void retire() { retired_ = newest(); }
 
 private:
-    std::atomic<const Graph *> newest_{nullptr};
+    std::atomic<const Graph *> newest_{nullptr}, retired_{nullptr};
 };
 
 // claims.cc: which run a step belongs to.
 
-// A run is known by the address of `terminate` in its RunOptions, which every step is given.
-// A blocking call that has none, or whose options ONNX Runtime copies, claims null: any.
 struct Claim {
     std::atomic<uint64_t> serial;  // 0 while free
+    std::atomic<const void *> state;  // of its session's main graph
+    // An asynchronous run is known by `terminate` in its RunOptions, which every step is given.
     std::atomic<const bool *> terminate;
-    // Callers may share RunOptions. A blocking call's steps are told apart by the thread that
-    // runs them or, under ORT_PARALLEL, by their context, which lies on that thread's stack.
+    // A blocking call has null there. Its steps are known by the thread that runs them or, under
+    // ORT_PARALLEL, by their context, which lies on that thread's stack.
     std::atomic<uintptr_t> thread, stack_low, stack_high;
     std::atomic<uint32_t> users;  // steps under way, which keep the members below unchanged
     otel_infer_buffer buffer;
@@ -59,12 +60,35 @@ struct Claim {
 };
 
 // The caller keeps calls of these two apart. `claim` returns null if there is no room.
-Claim *claim(const bool *terminate, bool blocking, otel_infer_buffer, std::shared_ptr<Graphs>);
+Claim *claim(const void *state, const bool *terminate, otel_infer_buffer, std::shared_ptr<Graphs>);
 void release(Claim *);
 // From any thread. Take one off the result's `users` when done with it.
-Claim *use_claim(const bool *terminate, const void *context);
+Claim *use_claim(const void *state, const bool *terminate, const void *context);
+
+// shapes.cc: the note that each entry gets, of the tensors that its node took and gave.
+
+class ShapeNote {
+public:
+    void begin(uint32_t id);
+    void add_tensors(const ort::Context &, size_t node_index, size_t first, size_t count);
+    void end_inputs();
+    void attach(otel_infer_buffer, otel_infer_mark) const;
+
+private:
+    void put(uint64_t number);
+    size_t size_ = 0;
+    unsigned char bytes_[OTEL_INFER_LONGEST_NOTE];
+};
+
+struct Shapes {
+    uint32_t id = 0;
+    std::string texts[2];  // of the inputs, and of the outputs
+    uint64_t bytes = 0;
+};
+
+Shapes read_note(const unsigned char *note, size_t size);
 
 // vtable.cc and step.cc: putting the hook in place. Each returns why it cannot, or null.
 
 const char *replace_execute(void *replacement, std::atomic<void *> &original);
-const char *install(uintptr_t table, Layout);
+const char *install(uintptr_t table, ort::Offsets);

@@ -6,36 +6,86 @@
 
 namespace {
 
-constexpr char kGraphs[] = "otel_infer.graphs", kClaim[] = "otel_infer.claim";
+constexpr char kSession[] = "otel_infer.session", kClaim[] = "otel_infer.claim";
 
-std::shared_ptr<Graphs> *graphs_in(PyObject *capsule) {
-    return static_cast<std::shared_ptr<Graphs> *>(PyCapsule_GetPointer(capsule, kGraphs));
+ort::Offsets offsets;
+PyTypeObject *bound_type;  // of the native session within Python's
+PyObject *bound_name;      // of the member that holds it
+
+// One instrumented session. `set_providers`, or a provider that fails, gives it a new native one.
+struct Session {
+    std::shared_ptr<Graphs> graphs;
+    PyObject *on_lost;       // is told why a run's nodes are not recorded
+    PyObject *native = nullptr;  // a weak reference
+};
+
+Session *session_in(PyObject *capsule) { return static_cast<Session *>(PyCapsule_GetPointer(capsule, kSession)); }
+
+bool refers_to(PyObject *weak, PyObject *native) {
+    PyObject *found = weak == nullptr ? nullptr : PyObject_CallNoArgs(weak);
+    Py_XDECREF(found);
+    return found != nullptr && found == native;
 }
 
-PyObject *py_install(PyObject *, PyObject *args) {
-    unsigned long long table, kernels_offset, get_name, get_type;
-    if (!PyArg_ParseTuple(args, "KKKK", &table, &kernels_offset, &get_name, &get_type)) return nullptr;
-    Layout layout{kernels_offset, reinterpret_cast<GetText>(get_name), reinterpret_cast<GetText>(get_type)};
-    if (const char *problem = install(table, layout)) return PyErr_Format(PyExc_RuntimeError, "%s", problem);
-    Py_RETURN_NONE;
+// Borrowed. Null, with no error, if it is of another kind.
+PyObject *native_of(PyObject *owner) {
+    PyObject *native = PyObject_GetAttr(owner, bound_name);
+    if (native == nullptr) return PyErr_Clear(), nullptr;
+    bool is_usable = Py_IS_TYPE(native, bound_type) && Py_REFCNT(native) > 1;
+    Py_DECREF(native);
+    return is_usable ? native : nullptr;
 }
 
-PyObject *py_new_graphs(PyObject *, PyObject *) {
-    auto *graphs = new std::shared_ptr<Graphs>(std::make_shared<Graphs>());
-    PyObject *capsule = PyCapsule_New(graphs, kGraphs, [](PyObject *freed) { delete graphs_in(freed); });
-    if (capsule == nullptr) delete graphs;
-    return capsule;
+bool report_loss(Session &session, const char *why) {
+    PyObject *result = PyObject_CallFunction(session.on_lost, "s", why);
+    Py_XDECREF(result);
+    return result != nullptr;
+}
+
+// Null if the run's nodes cannot be recorded. Then `why` says why, or else an error is set.
+Claim *claim_for(Session &session, PyObject *owner, otel_infer_buffer buffer, const bool *terminate, const char *&why) {
+    PyObject *native = native_of(owner);
+    const void *bound = native ? ort::member<const void *>(native, sizeof(PyObject)) : nullptr;
+    const void *inner = bound ? ort::member<const void *>(bound, offsets.session) : nullptr;
+    if (inner == nullptr) return why = "its native session has been replaced by another kind of object", nullptr;
+    const void *state = ort::member<const void *>(inner, offsets.state);
+    if (!refers_to(session.native, native)) {
+        Py_XSETREF(session.native, PyWeakref_NewRef(native, nullptr));
+        if (session.native == nullptr) return nullptr;
+        session.graphs->retire();
+    }
+    Claim *made = claim(state, terminate, buffer, session.graphs);
+    if (made == nullptr) why = "too many runs were being recorded at once";
+    return made;
+}
+
+PyObject *py_record(PyObject *, PyObject *const *arguments, Py_ssize_t count, PyObject *keywords) try {
+    if (count < 3) return PyErr_Format(PyExc_TypeError, "expected a session, a method and a buffer");
+    Session *session = session_in(arguments[0]);
+    otel_infer_buffer buffer = session ? PyLong_AsUnsignedLongLong(arguments[2]) : 0;
+    const char *why = nullptr;
+    bool is_wanted = buffer && count > 3 && !PyErr_Occurred();
+    Claim *made = is_wanted ? claim_for(*session, arguments[3], buffer, nullptr, why) : nullptr;
+    if (PyErr_Occurred() || (why != nullptr && !report_loss(*session, why))) return nullptr;
+    PyObject *before = made ? Py_NewRef(session->native) : nullptr;
+    PyObject *result = PyObject_Vectorcall(arguments[1], arguments + 3, count - 3, keywords);
+    if (made != nullptr) release(made);
+    if (made != nullptr && result != nullptr && !refers_to(before, native_of(arguments[3])) &&
+        !report_loss(*session, "its session was made again while it ran"))
+        Py_CLEAR(result);
+    Py_XDECREF(before);
+    return result;
+} catch (const std::bad_alloc &) {
+    return PyErr_NoMemory();
 }
 
 PyObject *py_claim(PyObject *, PyObject *args) {
-    PyObject *capsule;
+    PyObject *capsule, *owner;
     unsigned long long buffer, terminate;
-    int blocking;
-    if (!PyArg_ParseTuple(args, "OKKp", &capsule, &buffer, &terminate, &blocking)) return nullptr;
-    auto *graphs = graphs_in(capsule);
-    if (graphs == nullptr) return nullptr;
-    Claim *made = claim(reinterpret_cast<const bool *>(terminate), blocking, buffer, *graphs);
-    if (made == nullptr) return PyErr_Format(PyExc_MemoryError, "too many runs are being recorded at once");
+    if (!PyArg_ParseTuple(args, "OOKK", &capsule, &owner, &buffer, &terminate) || !session_in(capsule)) return nullptr;
+    const char *why = nullptr;
+    Claim *made = claim_for(*session_in(capsule), owner, buffer, reinterpret_cast<const bool *>(terminate), why);
+    if (made == nullptr) return why == nullptr ? nullptr : PyUnicode_FromString(why);
     capsule = PyCapsule_New(made, kClaim, [](PyObject *freed) {
         release(static_cast<Claim *>(PyCapsule_GetPointer(freed, kClaim)));
     });
@@ -43,19 +93,49 @@ PyObject *py_claim(PyObject *, PyObject *args) {
     return capsule;
 }
 
+PyObject *py_install(PyObject *, PyObject *args) {
+    unsigned long long table;
+    PyObject *type, *name;
+    if (!PyArg_ParseTuple(args, "KO!U(nnnnn)", &table, &PyType_Type, &type, &name, &offsets.session, &offsets.state,
+                          &offsets.kernels, &offsets.definitions, &offsets.provider))
+        return nullptr;
+    bound_type = reinterpret_cast<PyTypeObject *>(Py_NewRef(type));
+    bound_name = Py_NewRef(name);
+    if (const char *problem = install(table, offsets)) return PyErr_Format(PyExc_RuntimeError, "%s", problem);
+    Py_RETURN_NONE;
+}
+
+void free_session(Session *session) {
+    Py_DECREF(session->on_lost);
+    Py_XDECREF(session->native);
+    delete session;
+}
+
+PyObject *py_new_session(PyObject *, PyObject *on_lost) {
+    auto *session = new Session{std::make_shared<Graphs>(), Py_NewRef(on_lost)};
+    PyObject *capsule = PyCapsule_New(session, kSession, [](PyObject *freed) { free_session(session_in(freed)); });
+    if (capsule == nullptr) free_session(session);
+    return capsule;
+}
+
 PyObject *py_node(PyObject *, PyObject *args) {
     PyObject *capsule;
     unsigned int id;
-    if (!PyArg_ParseTuple(args, "OI", &capsule, &id)) return nullptr;
-    auto *graphs = graphs_in(capsule);
-    if (graphs == nullptr) return nullptr;
-    for (const Graph *graph = (*graphs)->newest(); graph != nullptr; graph = graph->older) {
+    if (!PyArg_ParseTuple(args, "OI", &capsule, &id) || !session_in(capsule)) return nullptr;
+    for (const Graph *graph = session_in(capsule)->graphs->newest(); graph != nullptr; graph = graph->older) {
         if (unsigned int index = id - graph->first_id; index < graph->nodes.size()) {
             const Node &node = graph->nodes[index];
-            return Py_BuildValue("yyI", node.name.c_str(), node.type.c_str(), index);
+            return Py_BuildValue("yyyI", node.name.c_str(), node.type.c_str(), node.provider.c_str(), index);
         }
     }
     return PyErr_Format(PyExc_LookupError, "no node has the id %u", id);
+}
+
+PyObject *py_read_note(PyObject *, PyObject *note) {
+    if (!PyBytes_Check(note)) return PyErr_Format(PyExc_TypeError, "expected bytes");
+    Shapes shapes = read_note(reinterpret_cast<unsigned char *>(PyBytes_AS_STRING(note)), PyBytes_GET_SIZE(note));
+    return Py_BuildValue("IKss", shapes.id, static_cast<unsigned long long>(shapes.bytes), shapes.texts[0].c_str(),
+                         shapes.texts[1].c_str());
 }
 
 // C++ reports a lack of memory by an exception, which must not reach the interpreter.
@@ -67,11 +147,15 @@ template <PyCFunction function> PyObject *guarded(PyObject *module, PyObject *ar
 
 PyMethodDef functions[] = {
     {"install", guarded<py_install>, METH_VARARGS,
-     "install(table, kernels_offset, get_name, get_type): put the hook in place, for good."},
-    {"new_graphs", guarded<py_new_graphs>, METH_NOARGS, "Where one session's nodes get their ids."},
+     "install(table, native_type, member, offsets): put the hook in place, for good."},
+    {"new_session", guarded<py_new_session>, METH_O, "new_session(on_lost): where a session's nodes get their ids."},
+    {"record", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(py_record)), METH_FASTCALL | METH_KEYWORDS,
+     "record(session, method, buffer, owner, ...): call the owner's method, and record its nodes."},
     {"claim", guarded<py_claim>, METH_VARARGS,
-     "claim(graphs, buffer, terminate, blocking): record a run until the result is freed."},
-    {"node", py_node, METH_VARARGS, "node(graphs, id): its name, its type, and its index in its graph."},
+     "claim(session, owner, buffer, terminate): record an asynchronous run until the result is freed.\n"
+     "If it cannot, the result is a text that says why."},
+    {"node", py_node, METH_VARARGS, "node(session, id): its name, type and provider, and its index in its graph."},
+    {"read_note", guarded<py_read_note>, METH_O, "read_note(note): a node's id, its size, its inputs and its outputs."},
     {nullptr, nullptr, 0, nullptr},
 };
 

@@ -23,7 +23,7 @@ def main(torch: Any, core: Any, hook: Any) -> None:
     output = work()
     tap.close()
     work()  # This must leave no trace.
-    ids, _, _, failed, _ = buffer.read()
+    ids, _, _, _, failed, _ = buffer.read(0, 0)
     seen = [hook.operator_name(id) for id in memoryview(ids).cast("I")]
     if seen != outermost or failed != b"\0\0\0\1" or not torch.equal(output, expected):
         raise RuntimeError("the hook and its profiler do not see the same operators")

@@ -1,4 +1,4 @@
-/* What a thread and its process go through during a run. twin/gauge.py names the counters. */
+/* What a thread and its process go through during a run. fallback/counters.py names the counters. */
 #include "recorder.h"
 
 #ifdef __linux__
@@ -12,22 +12,10 @@
 #define COLLECTIONS_KEPT 32
 #define SHORTEST_COLLECTION_KEPT 200000 /* ns */
 
-enum {
-    CPU, SYSTEM, QUEUE_WAIT, VOLUNTARY, INVOLUNTARY, MINOR_FAULTS, MAJOR_FAULTS, OWN_GC,
-    OF_THE_PROCESS, GC = OF_THE_PROCESS, PROCESS_CPU, PROCESS_INVOLUNTARY, COUNTERS
-};
-
 typedef struct {
     int64_t start, end;
     unsigned long thread;
 } Collection;
-
-typedef struct {
-    PyObject_HEAD
-    long long start_ns, end_ns, brief_ns;
-    unsigned long thread;
-    int64_t counters[COUNTERS]; /* their readings until it stops, and then their changes */
-} Gauge;
 
 #ifdef _MSC_VER
 #define _Thread_local __declspec(thread)
@@ -102,7 +90,7 @@ static int64_t nanoseconds(struct timeval time)
 }
 #endif
 
-static void read_cpu(int64_t *counters)
+static void read_all(int64_t *counters)
 {
     for (int at = 0; at < COUNTERS; at++)
         counters[at] = UNKNOWN;
@@ -111,11 +99,6 @@ static void read_cpu(int64_t *counters)
     if (clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time) == 0)
         counters[CPU] = (int64_t)time.tv_sec * 1000000000 + time.tv_nsec;
 #endif
-}
-
-static void read_all(int64_t *counters)
-{
-    read_cpu(counters);
     /* Another callback, or a finalizer, can hand the GIL over before a collection has ended. */
     counters[GC] = all_gc_ns + (collection_began ? now_ns() - collection_began : 0);
     counters[OWN_GC] = own_gc_ns;
@@ -137,12 +120,10 @@ static void read_all(int64_t *counters)
 #endif
 }
 
-static PyObject *Gauge_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords))
+static PyObject *RunCounters_new(PyTypeObject *type, PyObject *Py_UNUSED(args), PyObject *Py_UNUSED(keywords))
 {
-    long long brief_ns = PyTuple_GET_SIZE(args) ? PyLong_AsLongLong(PyTuple_GET_ITEM(args, 0)) : 0;
-    Gauge *self = brief_ns == -1 && PyErr_Occurred() ? NULL : (Gauge *)type->tp_alloc(type, 0);
+    RunCounters *self = (RunCounters *)type->tp_alloc(type, 0);
     if (self != NULL) {
-        self->brief_ns = brief_ns;
         self->thread = PyThread_get_thread_ident();
         read_all(self->counters);
         self->start_ns = now_ns();
@@ -155,12 +136,12 @@ static PyObject *count_or_none(int64_t count)
     return count == UNKNOWN ? Py_NewRef(Py_None) : PyLong_FromLongLong(count);
 }
 
-static PyObject *Gauge_stop(Gauge *self, PyObject *Py_UNUSED(none))
+void stop_counters(RunCounters *self)
 {
     if (!self->end_ns) {
         int64_t now[COUNTERS];
         self->end_ns = now_ns();
-        (self->end_ns - self->start_ns < self->brief_ns ? read_cpu : read_all)(now);
+        read_all(now);
         int moved = self->thread != PyThread_get_thread_ident();
         for (int at = 0; at < COUNTERS; at++) {
             int64_t before = self->counters[at];
@@ -170,17 +151,22 @@ static PyObject *Gauge_stop(Gauge *self, PyObject *Py_UNUSED(none))
         /* The readings lie just outside the run. */
         self->counters[CPU] = Py_MIN(self->counters[CPU], self->end_ns - self->start_ns);
     }
+}
+
+static PyObject *RunCounters_stop(RunCounters *self, PyObject *Py_UNUSED(none))
+{
+    stop_counters(self);
     return count_or_none(self->counters[CPU]);
 }
 
-static PyObject *Gauge_stop_elsewhere(Gauge *self, PyObject *argument)
+static PyObject *RunCounters_stop_elsewhere(RunCounters *self, PyObject *argument)
 {
     long long at_ns = PyLong_AsLongLong(argument);
     if (at_ns == -1 && PyErr_Occurred())
         return NULL;
     if (!self->end_ns) {
         self->thread = 0;
-        Py_XDECREF(Gauge_stop(self, NULL));
+        stop_counters(self);
         if (self->start_ns <= at_ns && at_ns < self->end_ns) {
             /* The process's counters have gone on since. */
             if (self->end_ns - at_ns > (at_ns - self->start_ns) / 10)
@@ -192,7 +178,7 @@ static PyObject *Gauge_stop_elsewhere(Gauge *self, PyObject *argument)
     Py_RETURN_NONE;
 }
 
-static PyObject *Gauge_counts(Gauge *self, PyObject *Py_UNUSED(none))
+static PyObject *RunCounters_counts(RunCounters *self, PyObject *Py_UNUSED(none))
 {
     PyObject *counts = PyTuple_New(COUNTERS);
     for (int at = 0; counts != NULL && at < COUNTERS; at++) {
@@ -205,7 +191,7 @@ static PyObject *Gauge_counts(Gauge *self, PyObject *Py_UNUSED(none))
     return counts;
 }
 
-static PyObject *Gauge_collections(Gauge *self, PyObject *Py_UNUSED(none))
+static PyObject *RunCounters_collections(RunCounters *self, PyObject *Py_UNUSED(none))
 {
     PyObject *found = PyList_New(0);
     for (int at = 0; found != NULL && at < COLLECTIONS_KEPT; at++) {
@@ -221,25 +207,25 @@ static PyObject *Gauge_collections(Gauge *self, PyObject *Py_UNUSED(none))
 }
 
 static PyMethodDef methods[] = {
-    {"stop", (PyCFunction)Gauge_stop, METH_NOARGS, NULL},
-    {"stop_elsewhere", (PyCFunction)Gauge_stop_elsewhere, METH_O, NULL},
-    {"counts", (PyCFunction)Gauge_counts, METH_NOARGS, NULL},
-    {"collections", (PyCFunction)Gauge_collections, METH_NOARGS, NULL},
+    {"stop", (PyCFunction)RunCounters_stop, METH_NOARGS, NULL},
+    {"stop_elsewhere", (PyCFunction)RunCounters_stop_elsewhere, METH_O, NULL},
+    {"counts", (PyCFunction)RunCounters_counts, METH_NOARGS, NULL},
+    {"collections", (PyCFunction)RunCounters_collections, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 
 static PyMemberDef members[] = {
-    {"start_ns", T_LONGLONG, offsetof(Gauge, start_ns), READONLY, NULL},
-    {"end_ns", T_LONGLONG, offsetof(Gauge, end_ns), READONLY, NULL},
+    {"start_ns", T_LONGLONG, offsetof(RunCounters, start_ns), READONLY, NULL},
+    {"end_ns", T_LONGLONG, offsetof(RunCounters, end_ns), READONLY, NULL},
     {NULL, 0, 0, 0, NULL},
 };
 
-PyTypeObject GaugeType = {
+PyTypeObject RunCountersType = {
     PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "otel_infer._core._native.Gauge",
-    .tp_basicsize = sizeof(Gauge),
+    .tp_name = "otel_infer._core._native.RunCounters",
+    .tp_basicsize = sizeof(RunCounters),
     .tp_flags = Py_TPFLAGS_DEFAULT,
-    .tp_new = Gauge_new,
+    .tp_new = RunCounters_new,
     .tp_methods = methods,
     .tp_members = members,
 };

@@ -3,10 +3,10 @@
 import gc
 from collections.abc import Callable
 from statistics import median_low
-from typing import Any, Final
+from typing import Final, NamedTuple
 
 from otel_infer._core import core, native
-from otel_infer._core.twin.gauge import Vitals
+from otel_infer._core.fallback.counters import Vitals
 from otel_infer._model import attributes as names
 from otel_infer._model.shapes import InputShapes
 from otel_infer._verdict import causes
@@ -14,7 +14,7 @@ from otel_infer._verdict.baseline import LARGER, Baseline
 from otel_infer._verdict.causes import Verdict
 from otel_infer._verdict.durations import Durations
 from otel_infer._verdict.evidence import Evidence, Suspect, stretch, usual_helpers, usual_vitals
-from otel_infer._verdict.surroundings import Reading, Surroundings
+from otel_infer._verdict.sampler import ProcessSampler, Reading
 
 _LEAST_CPU_OF_A_COMPILATION_NS: Final = 50_000_000
 _SHORTEST_COMPILATION_NS: Final = 1_000_000
@@ -28,13 +28,19 @@ _SHOWN: Final = {
 }
 
 
-class Inquiry:
-    def __init__(self, gauge: core.Gauge, shapes: InputShapes | None, gap_ns: int) -> None:
-        self._gauge = gauge
+class RecordedJobs(NamedTuple):
+    held: "core.Recorder | native.Buffer"
+    name_of: Callable[[int, int], str]  # from an entry's index and its id
+    need_the_gil: bool  # whether Python runs between and within them
+
+
+class EvidenceBuilder:
+    def __init__(self, counters: core.RunCounters, shapes: InputShapes | None, gap_ns: int) -> None:
+        self._counters = counters
         self._shapes = shapes
         self._gap_ns = gap_ns
-        self._duration_ns = gauge.end_ns - gauge.start_ns
-        self._vitals = Vitals(*gauge.counts())
+        self._duration_ns = counters.end_ns - counters.start_ns
+        self._vitals = Vitals(*counters.counts())
         if native is not None and native.on_collection not in gc.callbacks:
             self._vitals = self._vitals._replace(gc=None, own_gc=None)  # The program removed it.
         self._compile_ns = 0
@@ -42,7 +48,7 @@ class Inquiry:
     def add_compilations(self, noted_ns: int, probe: Callable[[int, int], int] | None) -> None:
         self._compile_ns, cpu_ns = noted_ns, self._vitals.cpu
         if probe is not None and cpu_ns is not None:
-            found = probe(self._gauge.start_ns, self._gauge.end_ns)
+            found = probe(self._counters.start_ns, self._counters.end_ns)
             # It was another thread's, unless this one worked for a good part of it.
             if cpu_ns >= min(found / 4, _LEAST_CPU_OF_A_COMPILATION_NS):
                 self._compile_ns += found
@@ -71,7 +77,7 @@ class Inquiry:
         samples, usual_ns = basis.samples(), min(self._duration_ns, sized_ns)
         usual = usual_vitals(samples, usual_ns)
         run = Evidence(self._duration_ns, typical_ns, self._vitals, usual, usual_ns, self._shapes)
-        run.compile_ns, run.collections = self._compile_ns, self._gauge.collections()
+        run.compile_ns, run.collections = self._compile_ns, self._counters.collections()
         run.helpers = usual_helpers(samples)
         if model.is_idle(self._gap_ns) and not model.after_idle.is_harmless:
             run.idle_ns = self._gap_ns
@@ -84,25 +90,25 @@ class Inquiry:
             run.proportional_ns = typical_ns * longer
         return run
 
-    def add_surroundings(self, run: Evidence, surroundings: Surroundings, before: Reading) -> None:
-        vitals = self._vitals
+    def add_process(self, run: Evidence, sampler: ProcessSampler, before: Reading) -> None:
+        """The new reading also keeps what slowed this run from being held against the next."""
+        vitals, now = self._vitals, sampler.refresh()
         if vitals.cpu is not None and vitals.process_cpu is not None:
-            run.busy_threads = before.busy_threads(vitals.process_cpu - vitals.cpu)
+            run.busy_threads = now.busy_threads(before, vitals.process_cpu - vitals.cpu)
         if vitals.process_involuntary:
-            run.cores = surroundings.cores()
-            run.throttled_ns = surroundings.throttled_since(before)
-        surroundings.expire()
+            run.cores = sampler.cores()
+            if now.throttled_ns is not None and before.throttled_ns is not None:
+                run.throttled_ns = now.throttled_ns - before.throttled_ns
 
     def add_jobs(
-        self, run: Evidence, shares: Any, jobs: Any, name_of: Callable[[int], str] | None
+        self, run: Evidence, shares: "native.JobShares | None", jobs: RecordedJobs
     ) -> None:
-        """`jobs` is a recorder, or else a native buffer, whose ids `name_of` knows."""
-        found = shares.compare(jobs, self._gauge.start_ns, self._gauge.end_ns, run.usual_ns)
-        if found is not None:
-            outside, suspects = found
+        times = self._counters.start_ns, self._counters.end_ns
+        if shares is not None and (found := shares.compare(jobs.held, *times, run.usual_ns)):
+            run.jobs_need_the_gil, (outside, suspects) = jobs.need_the_gil, found
             run.suspects = [Suspect(*outside)]
             for own_ns, share, entry, number, start_ns, end_ns in suspects:
-                name = name_of(number) if name_of else jobs.entry(entry)[0].name
+                name = jobs.name_of(entry, number)
                 run.suspects.append(Suspect(own_ns, share, entry, name, start_ns, end_ns))
 
     def conclude(self, run: Evidence) -> Verdict:

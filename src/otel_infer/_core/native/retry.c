@@ -1,8 +1,8 @@
-/* Finishes a clean-up that a signal handler's exception cuts short. */
+/* Finishes a clean-up that a signal handler's exception cuts short. No handler runs inside C. */
 #include "core.h"
 #include "exceptions.h"
 
-static PyObject *insist(PyObject *method, PyObject *const *arguments, Py_ssize_t count)
+static PyObject *call_with_retry(PyObject *method, PyObject *const *arguments, Py_ssize_t count)
 {
     PyObject *result = PyObject_Vectorcall(method, arguments, (size_t)count, NULL);
     if (result != NULL)
@@ -12,9 +12,9 @@ static PyObject *insist(PyObject *method, PyObject *const *arguments, Py_ssize_t
     return raise_again(error);
 }
 
-static PyMethodDef definition = {"insist", (PyCFunction)(void (*)(void))insist, METH_FASTCALL, NULL};
+static PyMethodDef definition = {"retrying", (PyCFunction)(void (*)(void))call_with_retry, METH_FASTCALL, NULL};
 
-PyObject *insisting(PyObject *Py_UNUSED(module), PyObject *method)
+PyObject *retry_if_interrupted(PyObject *Py_UNUSED(module), PyObject *method)
 {
     PyObject *function = PyCFunction_New(&definition, method);
     if (function != NULL)

@@ -1,19 +1,22 @@
-"""Makes a span the current one, and sees to it that it does not stay so by accident."""
+"""Makes a run and its span current, and sees to it that they do not stay so by accident."""
 
 import weakref
-from contextvars import Token
+from contextvars import ContextVar, Token
 from typing import Any, Final
 
 from opentelemetry import context as context_api
 from opentelemetry import trace
 from opentelemetry.context import Context
 
+current_run: Final[ContextVar[Any]] = ContextVar("otel_infer.run", default=None)
+current_stage: Final[ContextVar[Any]] = ContextVar("otel_infer.stage", default=None)
+
 # Contexts that were left behind and mended. Each may name a span that is left behind next.
 # These references have no callback, in which a signal handler's exception would be lost.
 _mended: Final[list["weakref.ref[Context]"]] = []
 
 
-class Presence:
+class ContextAttachment:
     """`enter`, then `leave`. That may be repeated, and may follow an `enter` that was cut short."""
 
     __slots__ = ("_inside", "_outside", "_token")
@@ -37,19 +40,22 @@ class Presence:
         else:
             was_innermost = context_api.get_current() is inside
             if not (restore(token) and was_innermost):
-                self._mend(inside)
+                mend(inside, self._outside)
         self._inside = None
 
-    def _mend(self, inside: Context) -> None:
-        """A generator that is closed by another task, or out of turn, leaves `inside` current where
-        we cannot reach. So it is changed in place, to name the span that is current outside it.
-        """
-        span = trace.get_current_span(inside)
-        outer = trace.set_span_in_context(trace.get_current_span(self._outside), Context())
-        _mended[:] = [weakref.ref(inside), *(each for each in _mended.copy() if each() is not None)]
-        for reference in _mended.copy():
-            if (stale := reference()) is not None and trace.get_current_span(stale) is span:
-                dict.update(stale, outer)
+
+def mend(inside: Context, outside: Context | None) -> None:
+    """Change a context in place, so that it names the span that is current outside it.
+
+    A generator that is closed by another task, or out of turn, leaves it current where we cannot
+    reach.
+    """
+    span = trace.get_current_span(inside)
+    outer = trace.set_span_in_context(trace.get_current_span(outside or Context()), Context())
+    _mended[:] = [weakref.ref(inside), *(each for each in _mended.copy() if each() is not None)]
+    for reference in _mended.copy():
+        if (stale := reference()) is not None and trace.get_current_span(stale) is span:
+            dict.update(stale, outer)
 
 
 def restore(token: Token[Any] | None) -> bool:

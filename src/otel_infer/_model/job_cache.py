@@ -5,6 +5,7 @@ from typing import Any, Final, TypeVar
 
 from otel_infer._model.jobs import Job, span_attributes
 from otel_infer._model.records import Annotations, Record
+from otel_infer._util.pacing import rest_if_due
 
 T = TypeVar("T")
 
@@ -13,7 +14,7 @@ _BYTES_KEPT: Final = 24 * 2**20
 _SPARE_JOBS: Final = 1024
 
 
-class Prepared(dict[Job, T]):
+class JobCache(dict[Job, T]):
     """A cache by job, which an endless supply of new jobs cannot grow without bound."""
 
     def __init__(self, prepare: Callable[[Job], T]) -> None:
@@ -23,6 +24,7 @@ class Prepared(dict[Job, T]):
         self._latest: tuple[Sequence[Job], tuple[T, ...]] = (), ()
 
     def __missing__(self, job: Job) -> T:
+        rest_if_due()
         prepared = self[job] = self._prepare(job)
         self._bytes += job._size_in_memory
         return prepared

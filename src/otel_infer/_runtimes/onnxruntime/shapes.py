@@ -1,4 +1,4 @@
-"""The shapes of a call's inputs. Runs with the same signature can share what a profile told."""
+"""The shapes of a call's inputs, for each way to run a session. None where one cannot be told."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 import onnxruntime
 
-from otel_infer._model.shapes import NamedShapes, Shape
+from otel_infer._model.shapes import Shape
 
-# None where a shape cannot be told, as of a list or a sparse tensor.
-Signature = NamedShapes | None
+Shapes = dict[str, Shape] | None
 
 _TENSORS = (onnxruntime.OrtValue, onnxruntime.capi.onnxruntime_pybind11_state.OrtValue)
 
@@ -20,28 +19,23 @@ def _shape_of(value: Any) -> Shape | None:
     return tuple(value.shape()) if isinstance(value, _TENSORS) and value.is_tensor() else None
 
 
-def _signature(shapes: Iterable[tuple[str, Any]]) -> Signature:
-    found = tuple(shapes)
-    return None if any(shape is None for _, shape in found) else found
+def _if_all_known(names: frozenset[str], shapes: Iterable[tuple[str, Any]]) -> Shapes:
+    """A name that the model does not declare is the caller's text, and is never exported."""
+    found = dict(shapes)
+    return found if None not in found.values() and names >= found.keys() else None
 
 
-def of_feed(feed: Any) -> Signature:
-    found = []
-    for name, value in feed.items():
-        if (shape := value.shape if type(value) is np.ndarray else _shape_of(value)) is None:
-            return None
-        found.append((name, shape))
-    return tuple(found)
+def of_feed(names: frozenset[str], feed: Any) -> Shapes:
+    return _if_all_known(names, zip(feed, map(_shape_of, feed.values()), strict=True))
 
 
-def of_vector(feed_names: Any, feeds: Any) -> Signature:
-    return _signature(zip(feed_names, map(_shape_of, feeds), strict=True))
+def of_vector(names: frozenset[str], feed_names: Any, feeds: Any) -> Shapes:
+    return _if_all_known(names, zip(feed_names, map(_shape_of, feeds), strict=True))
 
 
-def of_binding(binding: Any) -> Signature:
-    return (
-        _signature(binding._otel_infer_shapes.items()) if type(binding) is _NotingBinding else None
-    )
+def of_binding(names: frozenset[str], binding: Any) -> Shapes:
+    is_noted = type(binding) is _NotingBinding
+    return _if_all_known(names, binding._otel_infer_shapes.items()) if is_noted else None
 
 
 class _NotingBinding(onnxruntime.IOBinding):  # type: ignore[misc]

@@ -22,11 +22,10 @@ class Vitals(NamedTuple):
     process_involuntary: float | None = None
 
 
-class Gauge:
+class RunCounters:
     __slots__ = ("end_ns", "start_ns")
 
-    def __init__(self, brief_ns: int = 0, /) -> None:
-        """Of a run that takes less than `brief_ns`, only the CPU time is read."""
+    def __init__(self) -> None:
         self.start_ns, self.end_ns = time.monotonic_ns(), 0
 
     def stop(self) -> int | None:

@@ -1,0 +1,140 @@
+"""The C core. The fallback has only what comes before `JobShares`."""
+
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any, Self, TypeVar
+
+from opentelemetry.context import Context
+from opentelemetry.trace import Span, SpanContext
+
+from otel_infer._core.fallback import Recorder as Recorder
+from otel_infer._core.fallback import RunCounters as RunCounters
+from otel_infer._core.fallback import Stopwatch as Stopwatch
+from otel_infer._core.fallback import encode_chrome as encode_chrome
+from otel_infer._core.fallback import encode_otlp as encode_otlp
+from otel_infer._core.fallback import guards_hold as guards_hold
+from otel_infer._model.jobs import Job
+from otel_infer._model.shapes import NamedShapes
+from otel_infer._model.spec import RunSpec
+from otel_infer._util.threads import Thread
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+NAME: str
+
+def retry_if_interrupted(method: _Method, /) -> _Method:
+    """Wrap a method so that, if it raises, it is called once more before the exception goes on."""
+
+def is_within_limit(limits: bytes, size: int, duration_ns: int, /) -> bool:
+    """Say whether a run is surely not slow, by the limits that its baseline has published."""
+
+class Run:
+    """Start and end a run by its spec's plan, or else by the subclass's `_start` and `_end`."""
+
+    start_ns: int
+    end_ns: int
+    wall_offset_ns: int
+    detailed: bool
+    takes_jobs: bool
+    describe_jobs: Callable[[Sequence[Job]], Sequence[Job]] | None
+    _tentative: bool  # whether its jobs are recorded in case it is slow, or fails
+    _is_open: bool
+    _is_notable: bool  # whether Python must end it, however long it takes
+    _blocks: bool  # whether its thread waits for it
+    _target: int  # the id of what is run, by which a generation knows its steps
+    _spec: RunSpec
+    _shapes: NamedShapes | None
+    _source: Any
+    _plan: Any  # set only if the run was started by it
+    _route: Any
+    _process: object
+    _thread: Thread
+    _outside: Context | None
+    _inside: Context | None
+    _parent: SpanContext | None
+    _trace_id: int
+    _span_id: int
+    _trace_flags: int
+    _span: Span | None
+    _counters: RunCounters | None
+    _reading: Any
+    _buffer: Buffer | None
+    _outer_buffer: int | None
+    _recorder: Recorder | None
+    def __new__(
+        cls, spec: RunSpec, shapes: NamedShapes | None = None, source: Any = None, /
+    ) -> Self: ...
+    def __enter__(self) -> Self: ...
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object, /) -> None: ...
+    def begin(self, job: Job, /) -> None: ...
+    def end(self, job: Job, /) -> None: ...
+
+class TracedFunction:
+    """A method of which each call is a run. The run's buffer may come before the arguments."""
+
+    def __new__(
+        cls,
+        function: Callable[..., Any],
+        takes_buffer: bool,
+        run_type: type[Run],
+        spec: RunSpec,
+        source: object,
+        current_run: ContextVar[Any],
+        find_shapes: Callable[..., NamedShapes | None],
+        feed_position: int,
+        feed_name: str,
+        input_names: frozenset[str],
+        /,
+    ) -> Self: ...
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any: ...
+
+class JobShares:
+    """The share of an ordinary run that is each job's own time."""
+
+    def fold(self, source: Recorder | Buffer, start_ns: int, end_ns: int, /) -> None:
+        """Learn from an ordinary run."""
+
+    def compare(
+        self, source: Recorder | Buffer, start_ns: int, end_ns: int, typical_ns: float, /
+    ) -> tuple[tuple[int, float], list[tuple[int, float, int, int, int, int]]] | None:
+        """Return the time in no job and its usual share, and the jobs furthest above their shares.
+
+        Each of those has the same two, and then the index, id, start and end of its longest entry.
+        """
+
+def on_collection(phase: str, info: dict[str, int], /) -> None:
+    """Time the garbage collector, as one of `gc.callbacks`."""
+
+# The rest exists only on Linux.
+
+API: int  # the address of otel_infer.h's table
+
+class Buffer:
+    """What a native hook writes one run's jobs to. Raises MemoryError if too many are open."""
+
+    def handle(self) -> int:
+        """Return its `otel_infer_buffer`, or 0 once it is closed."""
+
+    def close(self) -> tuple[int, int]:
+        """Stop recording, and return how many jobs it holds and how many were dropped."""
+
+    def read(
+        self, start_ns: int, end_ns: int, /
+    ) -> tuple[bytes, tuple[bytes | None, ...], bytes, tuple[int, ...], bytes, bool]:
+        """Close it, and return what it holds for a run with these times.
+
+        That is the jobs' 32-bit ids, their notes, their packed entries, the threads' ids, a byte
+        for each job (1 if it failed, 2 if it was left open), and whether each lies in its parent.
+        """
+
+def are_buffers_scarce() -> bool:
+    """Say whether so much of the buffers' memory is in use that none should wait to be read."""
+
+def make_current(handle: int, /) -> int:
+    """Set what `otel_infer_current` gives this thread, and return what it gave."""
+
+def describe_job(id: int, /) -> bytes | None:
+    """Return a registered job's description, as buffer.h lays it out."""
+
+def read_counters(path: bytes, /) -> bytes:
+    """Return the start of a small file, or nothing if it cannot be read. It keeps the GIL."""

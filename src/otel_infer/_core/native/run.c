@@ -1,0 +1,693 @@
+/* Starts and ends an ordinary run without executing any Python.
+ *
+ * _run/run.py is the whole life cycle. This does the same for the common case, from a plan that
+ * _run/plan.py has made, and calls the subclass's `_start` or `_end` for any other.
+ */
+#include "exceptions.h"
+#include "recorder.h"
+
+#include <structmember.h>
+
+#define SAMPLED 1 /* W3C's flags */
+#define RANDOM_TRACE_ID 2
+#define RUNS_THAT_WAKE_THE_WORKER 512
+
+/* The fields of `Plan`, in _run/plan.py. */
+enum {
+    GUARDS, ROUTE, BASELINE, SAMPLER, BUDGET, WORKER, RING, SAMPLING, EXPORTS_RUNS, EXPORTS_JOBS,
+    STORES_JOBS, NEEDS_EVERY_RUN, LOOKS_BACK, ALWAYS_RECORDS, PROCESS, CONTEXT, CONTEXT_TYPE, SPAN_KEY,
+    SUPPRESS_KEY, PARENT_TYPES, PARENT_FIELD, RUN_SPAN_TYPE, CURRENT_RUN, CURRENT_STAGE, GETRANDBITS,
+    CURRENT_THREAD, PLAN_FIELDS
+};
+enum { TRACE_ID, SPAN_ID, IS_REMOTE, TRACE_FLAGS, TRACE_STATE, IS_VALID, SPAN_CONTEXT_FIELDS };
+enum { RATIO, EMPTY_AT, INTERVAL, CAPACITY, SLOW_NS, BUDGET_FIELDS }; /* in _delivery/detail.py */
+enum { TIMES, LEAST_NS, LARGEST, KNOTS };                             /* in _verdict/baseline.py */
+
+/* Each is `_name` in Python, and is None until it is set. */
+#define RUN_OBJECTS(X)                                                                             \
+    X(spec) X(shapes) X(source) X(plan) X(route) X(process) X(thread) X(outside) X(inside) X(parent) \
+    X(trace_id) X(span_id) X(span) X(counters) X(reading) X(buffer) X(outer_buffer) X(recorder)     \
+    X(context_token) X(run_token) X(describe_jobs)
+#define NAMES(X)                                                                                   \
+    X(_start) X(_end) X(_record_jobs) X(_mend_context) X(_warn_of_reentry) X(_run) X(plan) X(limits) \
+    X(unlearned) X(ended_ns) X(job_shares) X(reading) X(room) X(wake) X(append) X(has_buffer)       \
+    X(registered) X(late) X(shape)
+
+#define DECLARE(name) PyObject *name;
+static struct {
+    NAMES(DECLARE)
+    PyObject *no_arguments, *bits_of_a_span_id, *bits_of_a_trace_id;
+} names;
+
+typedef struct {
+    PyObject_HEAD
+    RUN_OBJECTS(DECLARE)
+    long long start_ns, end_ns, wall_offset_ns;
+    unsigned long long target;
+    int entered, trace_flags;
+    char detailed, tentative, takes_jobs, is_open, is_notable, blocks;
+} Run;
+
+#define PLAN(field) PyTuple_GET_ITEM(plan, field)
+#define IS_SET(member) ((member) != NULL && (member) != Py_None)
+#define UNSET(member) Py_XSETREF(member, Py_NewRef(Py_None))
+
+int intern_run_names(void)
+{
+#define INTERN(name) (names.name = PyUnicode_InternFromString(#name)) &&
+    return NAMES(INTERN) (names.no_arguments = PyTuple_New(0)) && (names.bits_of_a_span_id = PyLong_FromLong(64))
+                   && (names.bits_of_a_trace_id = PyLong_FromLong(128))
+               ? 0
+               : -1;
+}
+
+/* Takes the reference. Returns 0, and leaves the member alone, if there is none. */
+static int set(PyObject **member, PyObject *value)
+{
+    if (value != NULL)
+        Py_XSETREF(*member, value);
+    return value != NULL;
+}
+
+static int succeeded(PyObject *result)
+{
+    Py_XDECREF(result);
+    return result != NULL;
+}
+
+/* A member that cannot be read counts as false, or as 0. */
+static int flag_of(PyObject *owner, PyObject *name)
+{
+    PyObject *value = PyObject_GetAttr(owner, name);
+    if (!succeeded(value))
+        PyErr_Clear();
+    return value == Py_True;
+}
+
+static long long number_of(PyObject *owner, PyObject *name)
+{
+    PyObject *value = PyObject_GetAttr(owner, name);
+    long long number = value == NULL ? -1 : PyLong_AsLongLong(value);
+    Py_XDECREF(value);
+    PyErr_Clear();
+    return Py_MAX(number, 0);
+}
+
+/* A borrowed reference, which the thread's context keeps alive. */
+static PyObject *value_of(PyObject *variable)
+{
+    PyObject *value = NULL;
+    if (PyContextVar_Get(variable, NULL, &value) < 0)
+        PyErr_Clear();
+    Py_XDECREF(value);
+    return value == NULL ? Py_None : value;
+}
+
+static int all_hold(PyObject *guards)
+{
+    for (Py_ssize_t at = 0; at < PyTuple_GET_SIZE(guards); at++) {
+        PyObject *guard = PyTuple_GET_ITEM(guards, at);
+        if (!PyTuple_Check(guard) || PyTuple_GET_SIZE(guard) != 3)
+            return 0;
+        PyObject *owner = PyTuple_GET_ITEM(guard, 0), *name = PyTuple_GET_ITEM(guard, 1);
+        PyObject *found = PyDict_CheckExact(owner) ? Py_XNewRef(PyDict_GetItemWithError(owner, name))
+                                                   : PyObject_GetAttr(owner, name);
+        if (found == NULL)
+            return PyErr_Clear(), 0;
+        int holds = (PyMethod_Check(found) ? PyMethod_GET_FUNCTION(found) : found) == PyTuple_GET_ITEM(guard, 2);
+        Py_DECREF(found);
+        if (!holds)
+            return 0;
+    }
+    return 1;
+}
+
+PyObject *guards_hold(PyObject *Py_UNUSED(module), PyObject *guards)
+{
+    return PyBool_FromLong(PyTuple_Check(guards) && all_hold(guards));
+}
+
+/* As `Fit.typical`, and then the limit for that. */
+static int is_under(PyObject *limits, double size, double duration)
+{
+    Py_ssize_t count = PyBytes_Check(limits) ? PyBytes_GET_SIZE(limits) / (Py_ssize_t)sizeof(double) : 0;
+    if (count < KNOTS + 2)
+        return 0;
+    const double *given = (const double *)(const void *)PyBytes_AS_STRING(limits);
+    const double *knot = given + KNOTS, *last = given + count - 2; /* each a size and a duration */
+    while (knot < last && knot[0] < size)
+        knot += 2;
+    double typical = size > knot[0]           ? knot[1] * size / knot[0]
+                     : knot == given + KNOTS ? knot[1]
+                                             : knot[-1] + (size - knot[-2]) / (knot[0] - knot[-2]) * (knot[1] - knot[-1]);
+    return size <= given[LARGEST] && duration <= Py_MAX(typical * given[TIMES], typical + given[LEAST_NS]);
+}
+
+PyObject *is_within_limit(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    PyObject *limits;
+    double size, duration;
+    return PyArg_ParseTuple(args, "Odd", &limits, &size, &duration) ? PyBool_FromLong(is_under(limits, size, duration))
+                                                                    : NULL;
+}
+
+/* How many elements the inputs have, as `input_shapes` counts them. */
+static double size_of(PyObject *shapes)
+{
+    double size = 0;
+    for (Py_ssize_t at = 0; PyTuple_Check(shapes) && at < PyTuple_GET_SIZE(shapes); at++) {
+        PyObject *shape = PyTuple_GetItem(PyTuple_GET_ITEM(shapes, at), 1);
+        double elements = 1;
+        for (Py_ssize_t axis = 0; shape != NULL && axis < PyTuple_Size(shape); axis++)
+            elements *= PyLong_AsDouble(PyTuple_GET_ITEM(shape, axis));
+        size += elements;
+    }
+    PyErr_Clear();
+    return Py_MAX(size, 1);
+}
+
+/* Reading the wall clock first keeps the span inside a parent that is timed by that clock. */
+static long long wall_offset(void)
+{
+    struct timespec wall;
+    timespec_get(&wall, TIME_UTC);
+    return (long long)wall.tv_sec * 1000000000 + wall.tv_nsec - now_ns();
+}
+
+/* Finds the parent, makes the ids and samples. 0 if the current span is of a kind that is not known. */
+static int place_in_trace(Run *self, PyObject *plan, PyObject *context)
+{
+    PyObject *span = context == Py_None ? NULL : PyDict_GetItem(context, PLAN(SPAN_KEY));
+    if (span != NULL
+        && (PySequence_Contains(PLAN(PARENT_TYPES), (PyObject *)Py_TYPE(span)) != 1
+            || !set(&self->parent, PyObject_GetAttr(span, PLAN(PARENT_FIELD))) || !PyTuple_Check(self->parent)
+            || PyTuple_GET_SIZE(self->parent) != SPAN_CONTEXT_FIELDS))
+        return 0;
+    long flags = RANDOM_TRACE_ID, rule = 0; /* of the five that a ParentBased sampler has */
+    if (span != NULL && PyTuple_GET_ITEM(self->parent, IS_VALID) == Py_True) {
+        flags = PyLong_AsLong(PyTuple_GET_ITEM(self->parent, TRACE_FLAGS));
+        rule = (PyTuple_GET_ITEM(self->parent, IS_REMOTE) == Py_True ? 1 : 3) + !(flags & SAMPLED);
+        set(&self->trace_id, Py_NewRef(PyTuple_GET_ITEM(self->parent, TRACE_ID)));
+    } else {
+        UNSET(self->parent);
+        set(&self->trace_id, PyObject_CallOneArg(PLAN(GETRANDBITS), names.bits_of_a_trace_id));
+    }
+    if (PyErr_Occurred() || !set(&self->span_id, PyObject_CallOneArg(PLAN(GETRANDBITS), names.bits_of_a_span_id)))
+        return 0;
+    PyObject *highest = PyTuple_GET_ITEM(PLAN(SAMPLING), rule); /* id that is sampled, or None */
+    int sampled = highest != Py_None
+                  && PyLong_AsUnsignedLongLongMask(self->trace_id) <= PyLong_AsUnsignedLongLongMask(highest);
+    self->trace_flags = (int)(flags & RANDOM_TRACE_ID) | sampled;
+    return !PyErr_Occurred() && PyObject_IsTrue(self->span_id);
+}
+
+/* Points into the budget's array, which is never resized. */
+static double *budget_of(PyObject *plan)
+{
+    static double nothing[BUDGET_FIELDS];
+    Py_buffer view;
+    if (PyObject_GetBuffer(PLAN(BUDGET), &view, PyBUF_WRITABLE) < 0)
+        return PyErr_Clear(), nothing;
+    double *budget = view.len == sizeof nothing ? view.buf : nothing;
+    PyBuffer_Release(&view);
+    return budget;
+}
+
+/* As `DetailPolicy.picks`. The span's id serves as the random number. */
+static int is_picked(Run *self, double *budget)
+{
+    double chance = (double)(PyLong_AsUnsignedLongLongMask(self->span_id) >> 11) / 9007199254740992.0;
+    double now = (double)now_ns() / 1e9;
+    if (chance >= budget[RATIO] || now < budget[EMPTY_AT] + budget[INTERVAL])
+        return 0;
+    budget[EMPTY_AT] = Py_MAX(budget[EMPTY_AT], now - budget[CAPACITY]) + budget[INTERVAL];
+    return 1;
+}
+
+/* Makes the context in which the run's span is current, and the span. */
+static int make_context(Run *self, PyObject *plan, PyObject *outside)
+{
+    return set(&self->span, PyBaseObject_Type.tp_new((PyTypeObject *)PLAN(RUN_SPAN_TYPE), names.no_arguments, NULL))
+           && PyObject_SetAttr(self->span, names._run, (PyObject *)self) == 0
+           && set(&self->inside, PyDict_Type.tp_new((PyTypeObject *)PLAN(CONTEXT_TYPE), names.no_arguments, NULL))
+           && (outside == Py_None || PyDict_Update(self->inside, outside) == 0)
+           && PyDict_SetItem(self->inside, PLAN(SPAN_KEY), self->span) == 0;
+}
+
+static int open_buffer(Run *self)
+{
+#ifdef __linux__
+    if (!IS_SET(self->source))
+        return 1;
+    otel_infer_buffer handle = 0;
+    if (self->takes_jobs && flag_of(self->source, names.has_buffer)) {
+        if (!set(&self->buffer, BufferType.tp_new(&BufferType, NULL, NULL)))
+            return 0;
+        handle = flag_of(self->source, names.registered) ? ((Buffer *)self->buffer)->handle : 0;
+    }
+    return !self->blocks || set(&self->outer_buffer, PyLong_FromUnsignedLongLong(buffer_make_current(handle)));
+#else
+    (void)self;
+    return 1;
+#endif
+}
+
+/* Undoes as much of `start_by_plan` as was done. 0 if the context is left for Python to mend. */
+static int leave(Run *self, PyObject *plan)
+{
+#ifdef __linux__
+    if (IS_SET(self->outer_buffer))
+        buffer_make_current(PyLong_AsUnsignedLongLongMask(self->outer_buffer));
+#endif
+    int is_restored = value_of(PLAN(CONTEXT)) == self->inside;
+    if (IS_SET(self->run_token) && PyContextVar_Reset(PLAN(CURRENT_RUN), self->run_token) < 0)
+        PyErr_Clear();
+    if (IS_SET(self->context_token) && PyContextVar_Reset(PLAN(CONTEXT), self->context_token) < 0)
+        PyErr_Clear(), is_restored = 0;
+    UNSET(self->outer_buffer);
+    UNSET(self->run_token); /* A token holds all the caller's context variables. */
+    UNSET(self->context_token);
+    return is_restored;
+}
+
+static int start_by_plan(Run *self, PyObject *plan)
+{
+    PyObject *outside = value_of(PLAN(CONTEXT));
+    int is_plain = outside == Py_None
+                   || (Py_IS_TYPE(outside, (PyTypeObject *)PLAN(CONTEXT_TYPE)) && !PyDict_GetItem(outside, PLAN(SUPPRESS_KEY)));
+    if (!is_plain || value_of(PLAN(CURRENT_RUN)) != Py_None || value_of(PLAN(CURRENT_STAGE)) != Py_None
+        || !all_hold(PLAN(GUARDS)))
+        return 0;
+    set(&self->outside, Py_NewRef(outside));
+    if (!place_in_trace(self, plan, outside) || !make_context(self, plan, outside)
+        || !set(&self->thread, PyObject_CallNoArgs(PLAN(CURRENT_THREAD)))
+        || !set(&self->reading, PyObject_GetAttr(PLAN(SAMPLER), names.reading)))
+        return 0;
+    if (PLAN(STORES_JOBS) == Py_True || (PLAN(EXPORTS_JOBS) == Py_True && self->trace_flags & SAMPLED)) {
+        self->detailed = (char)is_picked(self, budget_of(plan));
+        self->tentative = !self->detailed && PLAN(LOOKS_BACK) == Py_True;
+    }
+    self->takes_jobs = self->detailed || self->tentative || PLAN(ALWAYS_RECORDS) == Py_True;
+    self->wall_offset_ns = wall_offset();
+    if (!open_buffer(self) || !set(&self->context_token, PyContextVar_Set(PLAN(CONTEXT), self->inside))
+        || !set(&self->run_token, PyContextVar_Set(PLAN(CURRENT_RUN), (PyObject *)self))
+        || !set(&self->counters, RunCountersType.tp_new(&RunCountersType, NULL, NULL))) {
+        PyErr_Clear();
+        leave(self, plan);
+        UNSET(self->buffer);
+        return 0;
+    }
+    self->start_ns = self->end_ns = ((RunCounters *)self->counters)->start_ns;
+    set(&self->plan, Py_NewRef(plan));
+    set(&self->route, Py_NewRef(PLAN(ROUTE)));
+    set(&self->process, Py_NewRef(PLAN(PROCESS)));
+    self->is_open = 1;
+    return 1;
+}
+
+static int is_ordinary(Run *self, PyObject *plan, double size)
+{
+    double duration = (double)(self->end_ns - self->start_ns);
+    PyObject *limits = PyObject_GetAttr(PLAN(BASELINE), names.limits);
+    int is_quick = limits != NULL && is_under(limits, size, duration) && duration <= budget_of(plan)[SLOW_NS];
+    Py_XDECREF(limits);
+    if (!is_quick || self->is_notable || PyObject_Size(PLAN(RING)) >= number_of(PLAN(WORKER), names.room))
+        return 0;
+    if (IS_SET(self->recorder)) {
+        Recorder *recorder = (Recorder *)self->recorder;
+        return Py_IS_TYPE(self->recorder, &RecorderType) && !self->detailed && !recorder->open_count
+               && !PyList_GET_SIZE(recorder->events);
+    }
+#ifdef __linux__
+    if (self->detailed && IS_SET(self->buffer))
+        return flag_of(self->source, names.late) && !buffers_are_scarce();
+#endif
+    return 1;
+}
+
+/* As `Baseline.note_ordinary`. The jobs of one run in four are enough for their shares. */
+static int teach_baseline(Run *self, PyObject *baseline, double size)
+{
+    long long ended_ns = number_of(baseline, names.ended_ns);
+    PyObject *sample = Py_BuildValue("OOL", self->shapes, self->counters, Py_MAX(0, self->start_ns - ended_ns));
+    PyObject *unlearned = PyObject_GetAttr(baseline, names.unlearned), *end = PyLong_FromLongLong(self->end_ns);
+    int done = sample && unlearned && end && PyObject_SetAttr(baseline, names.ended_ns, end) == 0
+               && succeeded(PyObject_CallMethodOneArg(unlearned, names.append, sample));
+    Py_XDECREF(sample);
+    Py_XDECREF(unlearned);
+    Py_XDECREF(end);
+    PyObject *jobs = IS_SET(self->buffer) ? self->buffer : self->recorder;
+    if (!done || !IS_SET(jobs))
+        return done;
+    int octave;
+    (void)frexp(size, &octave);
+    PyObject *tables = PyObject_GetAttr(baseline, names.job_shares), *key = PyLong_FromLong(octave);
+    PyObject *shares = tables && key ? PyObject_GetItem(tables, key) : NULL;
+    int is_drawn = PyLong_AsUnsignedLongLongMask(self->span_id) % 4 == 0;
+    done = shares != NULL && Py_IS_TYPE(shares, &JobSharesType)
+           && learn_shares(shares, jobs, self->start_ns, self->end_ns, is_drawn) == 0;
+    Py_XDECREF(tables);
+    Py_XDECREF(key);
+    Py_XDECREF(shares);
+    return done;
+}
+
+/* 0 if the run is left for Python to end. */
+static int end_if_ordinary(Run *self, PyObject *plan)
+{
+    double size = size_of(self->shapes);
+    if (!is_ordinary(self, plan, size))
+        return 0;
+    if (!teach_baseline(self, PLAN(BASELINE), size))
+        PyErr_Clear();
+    int is_wanted = self->detailed || PLAN(NEEDS_EVERY_RUN) == Py_True
+                    || (PLAN(EXPORTS_RUNS) == Py_True && self->trace_flags & SAMPLED);
+    if (is_wanted && !succeeded(PyObject_CallMethodOneArg(PLAN(RING), names.append, (PyObject *)self)))
+        return 0;
+    self->is_open = 0;
+    if (IS_SET(self->recorder))
+        ((Recorder *)self->recorder)->finished = 1;
+    if (!self->detailed)
+        UNSET(self->buffer);
+    UNSET(self->span); /* It refers back to the run. */
+    UNSET(self->outside);
+    UNSET(self->inside);
+    UNSET(self->describe_jobs);
+    if (PyObject_Size(PLAN(RING)) == RUNS_THAT_WAKE_THE_WORKER)
+        succeeded(PyObject_CallMethodNoArgs(PLAN(WORKER), names.wake));
+    return 1;
+}
+
+/* The one guard against signals: if a handler's exception cuts `_end` short, the run ends with that. */
+static int end_in_python(Run *self, PyObject *error)
+{
+    if (succeeded(PyObject_CallMethodOneArg((PyObject *)self, names._end, error)))
+        return 1;
+    PyObject *interruption = caught();
+    succeeded(PyObject_CallMethodOneArg((PyObject *)self, names._end, error == Py_None ? interruption : error));
+    raise_again(interruption);
+    return 0;
+}
+
+static int end_run(Run *self, PyObject *error)
+{
+    if (self->entered > 1)
+        return self->entered--;
+    PyObject *plan = self->plan;
+    if (!IS_SET(plan) || !self->is_open)
+        return end_in_python(self, error);
+    /* The jobs first, so that one that is left open ends within the run. */
+#ifdef __linux__
+    if (IS_SET(self->buffer))
+        buffer_contents(self->buffer);
+#endif
+    int may_be_ordinary = error == Py_None && !(IS_SET(self->recorder) && ((Recorder *)self->recorder)->open_count);
+    if (may_be_ordinary) {
+        stop_counters((RunCounters *)self->counters);
+        self->end_ns = ((RunCounters *)self->counters)->end_ns;
+    }
+    if (!leave(self, plan) && !succeeded(PyObject_CallMethodNoArgs((PyObject *)self, names._mend_context))) {
+        PyObject *interruption = caught();
+        end_in_python(self, interruption);
+        return raise_again(interruption) != NULL;
+    }
+    int has_ended = may_be_ordinary && end_if_ordinary(self, plan);
+    PyErr_Clear();
+    return has_ended || end_in_python(self, error);
+}
+
+static int start_run(Run *self)
+{
+    if (self->entered++ || self->start_ns)
+        return succeeded(PyObject_CallMethodNoArgs((PyObject *)self, names._warn_of_reentry));
+    PyObject *plan = PyObject_GetAttr(self->spec, names.plan);
+    int has_started = plan && PyTuple_Check(plan) && PyTuple_GET_SIZE(plan) == PLAN_FIELDS && start_by_plan(self, plan);
+    Py_XDECREF(plan);
+    PyErr_Clear();
+    if (has_started || succeeded(PyObject_CallMethodNoArgs((PyObject *)self, names._start)))
+        return 1;
+    PyObject *interruption = caught();
+    end_in_python(self, interruption);
+    return raise_again(interruption) != NULL;
+}
+
+static PyObject *Run_enter(Run *self, PyObject *Py_UNUSED(none))
+{
+    return start_run(self) ? Py_NewRef(self) : NULL;
+}
+
+static PyObject *Run_exit(Run *self, PyObject *const *arguments, Py_ssize_t count)
+{
+    return end_run(self, count > 1 ? arguments[1] : Py_None) ? Py_NewRef(Py_None) : NULL;
+}
+
+/* NULL if nobody wants the jobs, or on an error. */
+static Recorder *recorder_of(Run *self)
+{
+    if (!self->takes_jobs
+        || (!IS_SET(self->recorder) && !succeeded(PyObject_CallMethodNoArgs((PyObject *)self, names._record_jobs))))
+        return NULL;
+    return IS_SET(self->recorder) && Py_IS_TYPE(self->recorder, &RecorderType) ? (Recorder *)self->recorder : NULL;
+}
+
+static PyObject *Run_begin(Run *self, PyObject *job)
+{
+    Recorder *recorder = recorder_of(self);
+    return recorder != NULL ? Recorder_begin(recorder, job) : PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *Run_end(Run *self, PyObject *job)
+{
+    Recorder *recorder = recorder_of(self);
+    return recorder != NULL ? Recorder_end(recorder, job) : PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
+static Run *new_run(PyTypeObject *type, PyObject *spec, PyObject *shapes, PyObject *source)
+{
+    Run *self = (Run *)type->tp_alloc(type, 0);
+    if (self == NULL)
+        return NULL;
+#define START_UNSET(name) self->name = Py_NewRef(Py_None);
+    RUN_OBJECTS(START_UNSET)
+    set(&self->spec, Py_NewRef(spec));
+    set(&self->shapes, Py_NewRef(shapes));
+    set(&self->source, Py_NewRef(source));
+    self->blocks = 1;
+    return self;
+}
+
+static PyObject *Run_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords))
+{
+    PyObject *spec, *shapes = Py_None, *source = Py_None;
+    return PyArg_UnpackTuple(args, "Run", 1, 3, &spec, &shapes, &source) ? (PyObject *)new_run(type, spec, shapes, source)
+                                                                         : NULL;
+}
+
+static int Run_traverse(Run *self, visitproc visit, void *arg)
+{
+#define VISIT(name) Py_VISIT(self->name);
+    RUN_OBJECTS(VISIT)
+    return 0;
+}
+
+static int Run_clear(Run *self)
+{
+#define CLEAR(name) Py_CLEAR(self->name);
+    RUN_OBJECTS(CLEAR)
+    return 0;
+}
+
+static void Run_dealloc(Run *self)
+{
+    PyObject_GC_UnTrack(self);
+    Run_clear(self);
+    Py_TYPE(self)->tp_free(self);
+}
+
+static PyMethodDef run_methods[] = {
+    {"__enter__", (PyCFunction)Run_enter, METH_NOARGS, NULL},
+    {"__exit__", (PyCFunction)(void (*)(void))Run_exit, METH_FASTCALL, NULL},
+    {"begin", (PyCFunction)Run_begin, METH_O, NULL},
+    {"end", (PyCFunction)Run_end, METH_O, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+#define MEMBER(python, type, name) {python, type, offsetof(Run, name), 0, NULL},
+#define OBJECT_MEMBER(name) MEMBER("_" #name, T_OBJECT, name)
+static PyMemberDef run_members[] = {
+    RUN_OBJECTS(OBJECT_MEMBER)
+    MEMBER("describe_jobs", T_OBJECT, describe_jobs)
+    MEMBER("start_ns", T_LONGLONG, start_ns)
+    MEMBER("end_ns", T_LONGLONG, end_ns)
+    MEMBER("wall_offset_ns", T_LONGLONG, wall_offset_ns)
+    MEMBER("detailed", T_BOOL, detailed)
+    MEMBER("takes_jobs", T_BOOL, takes_jobs)
+    MEMBER("_tentative", T_BOOL, tentative)
+    MEMBER("_target", T_ULONGLONG, target)
+    MEMBER("_trace_flags", T_INT, trace_flags)
+    MEMBER("_is_open", T_BOOL, is_open)
+    MEMBER("_is_notable", T_BOOL, is_notable)
+    MEMBER("_blocks", T_BOOL, blocks)
+    {NULL, 0, 0, 0, NULL},
+};
+
+PyTypeObject RunType = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "otel_infer._core._native.Run",
+    .tp_basicsize = sizeof(Run),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC,
+    .tp_new = Run_new,
+    .tp_traverse = (traverseproc)Run_traverse,
+    .tp_clear = (inquiry)Run_clear,
+    .tp_dealloc = (destructor)Run_dealloc,
+    .tp_methods = run_methods,
+    .tp_members = run_members,
+};
+
+/* A method of which each call is a run. `TracedModel.wrap` makes it. */
+#define FUNCTION_OBJECTS(X) X(function) X(run_type) X(spec) X(source) X(current_run) X(find_shapes) X(feed_name) X(inputs)
+typedef struct {
+    PyObject_HEAD
+    vectorcallfunc call;
+    FUNCTION_OBJECTS(DECLARE)
+    PyObject *dict;
+    Py_ssize_t feed_position;
+    int takes_buffer;
+} TracedFunction;
+
+static PyObject *feed_among(TracedFunction *self, PyObject *const *arguments, Py_ssize_t count, PyObject *keywords)
+{
+    if (self->feed_position < 0 || self->feed_position < count)
+        return self->feed_position < 0 ? NULL : arguments[self->feed_position];
+    for (Py_ssize_t at = 0; keywords != NULL && at < PyTuple_GET_SIZE(keywords); at++)
+        if (PyUnicode_Compare(PyTuple_GET_ITEM(keywords, at), self->feed_name) == 0)
+            return arguments[count + at];
+    return NULL;
+}
+
+/* For a plain dict of the model's own names and NumPy's own arrays. Otherwise NULL, with no error. */
+static PyObject *shapes_of_feed(TracedFunction *self, PyObject *feed)
+{
+    PyObject *shapes = feed != NULL && PyDict_CheckExact(feed) ? PyTuple_New(PyDict_GET_SIZE(feed)) : NULL;
+    PyObject *name, *array;
+    Py_ssize_t found = 0;
+    for (Py_ssize_t at = 0; shapes != NULL && found < PyTuple_GET_SIZE(shapes) && PyDict_Next(feed, &at, &name, &array);) {
+        if (!PyUnicode_CheckExact(name) || PySet_Contains(self->inputs, name) != 1
+            || strcmp(Py_TYPE(array)->tp_name, "numpy.ndarray") != 0)
+            break;
+        Py_INCREF(name); /* An allocation can run a finalizer, which could change the dict. */
+        Py_INCREF(array);
+        PyObject *named = Py_BuildValue("NN", name, PyObject_GetAttr(array, names.shape));
+        Py_DECREF(array);
+        if (named == NULL)
+            break;
+        PyTuple_SET_ITEM(shapes, found++, named);
+    }
+    if (shapes != NULL && found < PyTuple_GET_SIZE(shapes))
+        Py_CLEAR(shapes);
+    PyErr_Clear();
+    return shapes;
+}
+
+static PyObject *call_with_buffer(TracedFunction *self, PyObject *buffer, PyObject *const *arguments, Py_ssize_t count,
+                                  PyObject *keywords)
+{
+    if (!self->takes_buffer)
+        return PyObject_Vectorcall(self->function, arguments, (size_t)count, keywords);
+    PyObject *handle = PyLong_FromUnsignedLongLong(IS_SET(buffer) ? ((Buffer *)buffer)->handle : 0);
+    PyObject *bound = handle == NULL ? NULL : PyMethod_New(self->function, handle);
+    PyObject *result = bound == NULL ? NULL : PyObject_Vectorcall(bound, arguments, (size_t)count, keywords);
+    Py_XDECREF(handle);
+    Py_XDECREF(bound);
+    return result;
+}
+
+static PyObject *TracedFunction_call(PyObject *callable, PyObject *const *arguments, size_t flagged_count,
+                                     PyObject *keywords)
+{
+    TracedFunction *self = (TracedFunction *)callable;
+    Py_ssize_t count = PyVectorcall_NARGS(flagged_count);
+    Run *outer = (Run *)value_of(self->current_run);
+    if (PyObject_TypeCheck((PyObject *)outer, &RunType) && outer->is_open && outer->spec == self->spec)
+        return call_with_buffer(self, NULL, arguments, count, keywords); /* One method is calling another. */
+    PyObject *shapes = shapes_of_feed(self, feed_among(self, arguments, count, keywords));
+    if (shapes == NULL && (shapes = PyObject_Vectorcall(self->find_shapes, arguments, (size_t)count, keywords)) == NULL)
+        return NULL;
+    Run *run = new_run((PyTypeObject *)self->run_type, self->spec, shapes, self->source);
+    Py_DECREF(shapes);
+    if (run == NULL)
+        return NULL;
+    run->target = count ? (uintptr_t)arguments[0] : 0;
+    PyObject *result = NULL;
+    if (start_run(run)) {
+        result = call_with_buffer(self, run->buffer, arguments, count, keywords);
+        PyObject *error = result == NULL ? caught() : NULL;
+        if (!end_run(run, error == NULL ? Py_None : error))
+            Py_CLEAR(result);
+        if (error != NULL)
+            raise_again(error);
+    }
+    Py_DECREF(run);
+    return result;
+}
+
+static PyObject *TracedFunction_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords))
+{
+    TracedFunction given;
+    if (!PyArg_ParseTuple(args, "OpO!OOO!OnUO!", &given.function, &given.takes_buffer, &PyType_Type, &given.run_type,
+                          &given.spec, &given.source, &PyContextVar_Type, &given.current_run, &given.find_shapes,
+                          &given.feed_position, &given.feed_name, &PyFrozenSet_Type, &given.inputs))
+        return NULL;
+    if (!PyType_IsSubtype((PyTypeObject *)given.run_type, &RunType))
+        return PyErr_Format(PyExc_TypeError, "expected a subclass of Run");
+    TracedFunction *self = (TracedFunction *)type->tp_alloc(type, 0);
+    if (self != NULL) {
+#define COPY(name) self->name = Py_NewRef(given.name);
+        FUNCTION_OBJECTS(COPY)
+        self->feed_position = given.feed_position;
+        self->takes_buffer = given.takes_buffer;
+        self->call = TracedFunction_call;
+    }
+    return (PyObject *)self;
+}
+
+static PyObject *TracedFunction_bind(PyObject *self, PyObject *instance, PyObject *Py_UNUSED(type))
+{
+    return IS_SET(instance) ? PyMethod_New(self, instance) : Py_NewRef(self);
+}
+
+/* There is no tp_clear: only the dict changes, and it can break a cycle itself. */
+static int TracedFunction_traverse(TracedFunction *self, visitproc visit, void *arg)
+{
+    FUNCTION_OBJECTS(VISIT)
+    Py_VISIT(self->dict);
+    return 0;
+}
+
+static void TracedFunction_dealloc(TracedFunction *self)
+{
+    PyObject_GC_UnTrack(self);
+    FUNCTION_OBJECTS(CLEAR)
+    Py_CLEAR(self->dict);
+    Py_TYPE(self)->tp_free(self);
+}
+
+static PyGetSetDef function_attributes[] = {
+    {"__dict__", PyObject_GenericGetDict, PyObject_GenericSetDict, NULL, NULL},
+    {NULL, NULL, NULL, NULL, NULL},
+};
+
+PyTypeObject TracedFunctionType = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "otel_infer._core._native.TracedFunction",
+    .tp_basicsize = sizeof(TracedFunction),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL | Py_TPFLAGS_METHOD_DESCRIPTOR,
+    .tp_new = TracedFunction_new,
+    .tp_vectorcall_offset = offsetof(TracedFunction, call),
+    .tp_call = PyVectorcall_Call,
+    .tp_descr_get = TracedFunction_bind,
+    .tp_dictoffset = offsetof(TracedFunction, dict),
+    .tp_getset = function_attributes,
+    .tp_traverse = (traverseproc)TracedFunction_traverse,
+    .tp_dealloc = (destructor)TracedFunction_dealloc,
+};

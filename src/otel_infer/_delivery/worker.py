@@ -1,0 +1,161 @@
+"""The ring of runs that have ended, and the thread that does their work that can wait."""
+
+import queue
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Final, Protocol
+
+from otel_infer._core import native
+from otel_infer._util import pacing, process
+from otel_infer._util.locks import new_lock
+from otel_infer._util.log import warn
+
+_MOST_RUNS: Final = 4096
+_MOST_JOBS: Final = 500_000
+_FALLING_BEHIND: Final = 256  # runs
+_BUSY_TICK_SECONDS: Final = 0.1
+_IDLE_TICK_SECONDS: Final = 0.4
+_IDLE_AFTER_SECONDS: Final = 10.0
+
+_are_buffers_scarce: Final[Callable[[], bool]] = getattr(native, "are_buffers_scarce", bool)
+
+
+class Ended(Protocol):
+    def _deliver(self) -> None:
+        """Make its record and hand that to the channels. Only the first call does anything."""
+
+
+class _Marker:
+    """Tells a waiter that all before it in the ring has been delivered."""
+
+    def __init__(self) -> None:
+        self.reached: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    def _deliver(self) -> None:
+        self.reached.put(None)
+
+
+class Worker:
+    """The C core appends to `ring` while it is shorter than `room`, and calls `wake` as it fills.
+
+    A run that finds no room is delivered by its own thread, so only a channel ever drops one.
+    """
+
+    def __init__(self) -> None:
+        self.chores: list[Callable[[], None]] = []  # done at each tick
+        self._is_closed = self._is_held = False
+        self.after_fork()
+
+    def after_fork(self) -> None:
+        """The parent delivers what was in the ring."""
+        self.ring: deque[Ended] = deque()
+        self.room = self._jobs_waiting = 0
+        self._lock = new_lock()
+        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self.wake = partial(self._bell.put, None)
+        self._thread: threading.Thread | None = None
+        self._has_thread = self._is_hurried = False
+
+    @property
+    def has_started(self) -> bool:
+        return self._thread is not None
+
+    def start(self) -> None:
+        """Call it at a run, so that a server that configures and then forks has no thread yet."""
+        if self._thread is None and not self._is_closed:
+            with self._lock:
+                if self._thread is None and (thread := process.start_worker("runs", self._work)):
+                    self.room, self._thread = _MOST_RUNS, thread
+
+    def put(self, ended: Ended, jobs: int = 0) -> None:
+        self._jobs_waiting += jobs
+        is_heavy = self._jobs_waiting > _MOST_JOBS or _are_buffers_scarce()
+        if self._is_held or (len(self.ring) < self.room and not (jobs and is_heavy and self.ring)):
+            self.ring.append(ended)
+            if len(self.ring) == 2 * _FALLING_BEHIND:
+                self.wake()
+        else:
+            _deliver(ended)
+
+    def wait(self, deadline: float) -> bool:
+        """Wait until the runs that have ended so far are with their channels."""
+        if self._is_held or self._is_closed or self._thread in (None, threading.current_thread()):
+            return True
+        self.ring.append(marker := _Marker())
+        self.wake()
+        with suppress(queue.Empty):
+            return marker.reached.get(timeout=max(0.0, deadline - time.monotonic())) is None
+        return False
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Deliver nothing until the block ends, so that no export competes with a measurement."""
+        self.start()
+        self.wait(time.monotonic() + threading.TIMEOUT_MAX / 2)
+        room, self.room, self._is_held = self.room, sys.maxsize, True
+        try:
+            yield
+        finally:
+            self._deliver_all(lambda: True)
+            self.room, self._is_held = room, False
+
+    def close(self) -> None:
+        """Call it once the channels are closed, which then count what is left as dropped."""
+        self._is_closed, self.room = True, 0
+        self.wake()
+        self._deliver_all(lambda: True)
+
+    def _work(self) -> None:
+        with self._lock:
+            if self._has_thread:
+                return  # A signal cut the first one's start short, so a second was started.
+            self._has_thread, self._thread = True, threading.current_thread()
+        idle_at = time.monotonic() + _IDLE_AFTER_SECONDS
+        while not self._is_closed:
+            pacing.begin_work(self._rest)
+            if not self._is_held:
+                for chore in self.chores:
+                    try:
+                        chore()
+                    except Exception:
+                        warn("the worker's upkeep failed", traceback=True)
+            if self.ring:
+                idle_at = time.monotonic() + _IDLE_AFTER_SECONDS
+            self._deliver_all(lambda: not self._is_held)
+            is_idle = time.monotonic() > idle_at
+            self._is_hurried = self._sleep(_IDLE_TICK_SECONDS if is_idle else _BUSY_TICK_SECONDS)
+
+    def _rest(self, seconds: float) -> None:
+        if not self._is_hurried and len(self.ring) < _FALLING_BEHIND:
+            self._is_hurried = self._sleep(seconds)
+
+    def _sleep(self, seconds: float) -> bool:
+        """Return whether it was woken."""
+        try:
+            self._bell.get(timeout=seconds)
+        except queue.Empty:
+            return False
+        return True
+
+    def _deliver_all(self, may_go_on: Callable[[], bool]) -> None:
+        """Deliver those that are there now, so that steady traffic cannot starve the chores."""
+        self._jobs_waiting = 0
+        with suppress(IndexError):  # Another thread may take the last one.
+            for _ in range(len(self.ring)):
+                pacing.rest_if_due()
+                if may_go_on():
+                    _deliver(self.ring.popleft())
+        if self.ring and self._is_hurried:
+            self.wake()  # A rest may have used up the call of a waiter that came meanwhile.
+
+
+def _deliver(ended: Ended) -> None:
+    try:
+        ended._deliver()
+    except Exception:
+        warn("a run could not be exported", traceback=True)

@@ -1,0 +1,90 @@
+// Notes the types and shapes of a node's tensors as it runs, and turns such a note into text.
+//
+// A note is a list of varints: the node's id, the inputs, 0, and the outputs. A tensor is its
+// element type, its rank and its dimensions.
+#include <iterator>
+
+#include "hook.h"
+
+namespace {
+
+struct Element {
+    const char *name;  // as in ONNX Runtime's profile
+    uint64_t bits;
+};
+
+// By ONNX's numbers.
+constexpr Element kElements[] = {
+    {"unknown", 0},      {"float", 32},         {"uint8", 8},       {"int8", 8},           {"uint16", 16},
+    {"int16", 16},       {"int32", 32},         {"int64", 64},      {"string", 256},       {"bool", 8},
+    {"float16", 16},     {"double", 64},        {"uint32", 32},     {"uint64", 64},        {"complex64", 64},
+    {"complex128", 128}, {"bfloat16", 16},      {"Float8E4M3FN", 8}, {"Float8E4M3FNUZ", 8}, {"Float8E5M2", 8},
+    {"Float8E5M2FNUZ", 8}, {"UInt4x2", 4},      {"Int4x2", 4},      {"Float4E2M1", 4},     {"Float8E8M0", 8},
+    {"UInt2x4", 2},      {"Int2x4", 2},
+};
+
+uint64_t take(const unsigned char *&at, const unsigned char *end) {
+    uint64_t number = 0;
+    for (int shift = 0; at < end && shift < 64; shift += 7) {
+        number |= uint64_t(*at & 127) << shift;
+        if (*at++ < 128) break;
+    }
+    return number;
+}
+
+}  // namespace
+
+// A note that outgrows its room goes on being counted, and is then not attached.
+void ShapeNote::put(uint64_t number) {
+    do {
+        if (size_ < sizeof bytes_) bytes_[size_] = (number & 127) | (number > 127) << 7;
+        size_++;
+    } while (number >>= 7);
+}
+
+void ShapeNote::begin(uint32_t id) { put(id); }
+
+void ShapeNote::end_inputs() { put(0); }
+
+void ShapeNote::add_tensors(const ort::Context &context, size_t node_index, size_t first, size_t count) {
+    const ort::NodeIndex &index = *context.index;
+    size_t place = node_index - index.first_node;
+    if (place >= index.offsets.size() || index.offsets[place] < 0) return;
+    first += index.offsets[place];
+    for (size_t at = first; at < first + count && at < index.slots.size(); at++) {
+        if (size_t(index.slots[at]) >= context.values.size()) continue;  // an optional one that is absent
+        const ort::Value &value = context.values[index.slots[at]];
+        // Sequences and maps have no shape. A weight that its kernel has packed is gone.
+        if (value.tensor == nullptr || value.type == nullptr || value.type->kind != ort::DataType::kTensor ||
+            value.tensor->element_type == nullptr)
+            continue;
+        put(value.tensor->element_type->element);
+        put(value.tensor->rank);
+        for (size_t axis = 0; axis < value.tensor->rank; axis++) put(value.tensor->dimensions[axis]);
+    }
+}
+
+void ShapeNote::attach(otel_infer_buffer buffer, otel_infer_mark mark) const {
+    if (size_ <= sizeof bytes_) otel_infer_note(buffer, mark, bytes_, size_);
+}
+
+Shapes read_note(const unsigned char *at, size_t size) {
+    const unsigned char *end = at + size;
+    Shapes shapes;
+    shapes.id = take(at, end);
+    for (std::string &text : shapes.texts) {
+        while (uint64_t type = take(at, end)) {
+            Element element = kElements[type < std::size(kElements) ? type : 0];
+            text.append(text.empty() ? "" : ", ").append(element.name).append("[");
+            uint64_t elements = 1;
+            for (uint64_t axis = 0, rank = take(at, end); axis < rank && at < end; axis++) {
+                uint64_t length = take(at, end);
+                text.append(axis ? "," : "").append(std::to_string(length));
+                elements *= length;
+            }
+            text.append("]");
+            shapes.bytes += (elements * element.bits + 7) / 8;
+        }
+    }
+    return shapes;
+}

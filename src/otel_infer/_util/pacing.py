@@ -1,0 +1,30 @@
+"""Spreads a worker's work over time, since one that holds the GIL stalls inference."""
+
+import math
+import threading
+import time
+from collections.abc import Callable
+from typing import Final
+
+_WORK_SECONDS: Final = 0.0004
+_REST_SECONDS: Final = 0.01
+
+
+class _Pace(threading.local):
+    rest_at = math.inf  # Any other thread never rests.
+    rest: Callable[[float], object]
+
+
+_pace: Final = _Pace()
+
+
+def begin_work(rest: Callable[[float], object]) -> None:
+    """Begin a spell of work on this thread. `rest` waits so many seconds, unless it must hurry."""
+    _pace.rest, _pace.rest_at = rest, time.monotonic() + _WORK_SECONDS
+
+
+def rest_if_due() -> None:
+    """Call it often in any long work that a worker may be doing."""
+    if time.monotonic() > _pace.rest_at:
+        _pace.rest(_REST_SECONDS)
+        _pace.rest_at = time.monotonic() + _WORK_SECONDS
