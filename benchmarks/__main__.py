@@ -17,6 +17,7 @@ GROUPS = (
     "pytorch",
     "generation",
     "onnx",
+    "tail",
     "openvino",
     "litert",
     "onert",

@@ -1,7 +1,6 @@
 """MiniLM on ONNX Runtime, on one thread; and how true a run's own times are."""
 
 import itertools
-import os
 import random
 import statistics
 import time
@@ -9,7 +8,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import onnxruntime
@@ -19,12 +17,11 @@ from onnx import TensorProto, helper
 import otel_infer as oi
 from benchmarks.measuring import Result
 from benchmarks.receiver import Receiver
-from benchmarks.service import HAND_WRITTEN, LOOKING_BACK, Service, alternate, main_rows
+from benchmarks.service import DEFAULT, EVERY_RUN, HAND_WRITTEN, Service, alternate, main_rows
 from otel_infer import testing
-from otel_infer._core import core
 
 _BARE_RUN = onnxruntime.InferenceSession.run
-_BLOCKS = 9
+_TINY = {"t0": np.ones(8, np.float32)}
 MINILM_NODES = 180  # or more, by the version's optimiser
 
 
@@ -42,8 +39,7 @@ def load_session(model: bytes | None = None, profile_prefix: str | None = None) 
     return onnxruntime.InferenceSession(source, options)
 
 
-def _checked(session: Any, run: Callable[..., Any], lengths: list[int]) -> Callable[[], None]:
-    feeds = map(feeds_of, lengths)
+def _checked(session: Any, run: Callable[..., Any], feeds: list[Any]) -> Callable[[], None]:
     cases = itertools.cycle([(one, _BARE_RUN(session, None, one)[0].tobytes()) for one in feeds])
 
     def call() -> None:
@@ -56,88 +52,17 @@ def _checked(session: Any, run: Callable[..., Any], lengths: list[int]) -> Calla
 
 @contextmanager
 def _pair(
-    receiver: Receiver, session: Any, lengths: list[int], settings: dict[str, Any]
+    receiver: Receiver, session: Any, feeds: list[Any], nodes: int, settings: dict[str, Any]
 ) -> Iterator[tuple[Service, Service]]:
     """One session serves both rivals, since two differ by where their weights lie in memory."""
     with Service(receiver, settings) as ours, Service(receiver) as theirs:
-        ours.call = _checked(session, type(ours.telemetry.instrument(session)).run, lengths)
-        theirs.call = _checked(session, _BARE_RUN, lengths)
+        ours.call = _checked(session, type(ours.telemetry.instrument(session)).run, feeds)
+        theirs.call = _checked(session, _BARE_RUN, feeds)
         yield ours, theirs
     receiver.expect(ours.spans + theirs.spans)
     # The first run is always kept.
-    if ours.job_spans < MINILM_NODES * (ours.requests if "otlp_endpoint" in settings else 1):
+    if ours.job_spans < nodes * (ours.requests if "detail" in settings else 1):
         raise SystemExit("runs lack their nodes: the measurement is void")
-
-
-def _fixed_cost(receiver: Receiver, session: Any) -> Result:
-    """The same runs, less the time inside ONNX Runtime, which leaves the caches as cold."""
-    inside: dict[bool, int] = {True: 0, False: 0}
-    outside: dict[bool, list[float]] = {True: [], False: []}
-    native, feeds = session._sess, feeds_of(16)
-
-    class Timed:
-        def __getattr__(self, name: str) -> Any:
-            return getattr(native, name)
-
-        def run(self, *given: Any) -> Any:
-            inside[traced] -= time.thread_time_ns()
-            outputs = native.run(*given)
-            inside[traced] += time.thread_time_ns()
-            return outputs
-
-    with (
-        patch.object(session, "_sess", Timed()),
-        Service(receiver, LOOKING_BACK) as ours,
-        Service(receiver) as theirs,
-    ):
-        ours.call = partial(ours.telemetry.instrument(session).run, None, feeds)
-        theirs.call = partial(_BARE_RUN, session, None, feeds)
-        for _ in range(1 + _BLOCKS):
-            whole = dict(inside)
-            for traced in [True, False, False, True] * 75:
-                whole[traced] -= time.thread_time_ns()
-                (ours if traced else theirs).request()
-                whole[traced] += time.thread_time_ns()
-            for side, costs in outside.items():
-                costs.append((whole[side] - inside[side]) / 150)
-        ours.flush()
-        theirs.flush()
-    receiver.expect(ours.spans + theirs.spans)
-    measure = "ONNX Runtime MiniLM, a request's CPU time outside the runtime, before export"
-    return Result(measure, outside[True][1:], HAND_WRITTEN, outside[False][1:])
-
-
-class _ClockAlone:
-    """Stands in for the gauge, and reads no vitals."""
-
-    def __init__(self, brief_ns: int = 0) -> None:
-        self.start_ns = time.monotonic_ns()
-
-    def stop(self) -> None:
-        self.end_ns = time.monotonic_ns()
-
-
-def _with_gauge(gauge: type, call: Callable[[], None]) -> None:
-    core.RunCounters = gauge
-    call()
-
-
-def cost_of_verdicts(receiver: Receiver) -> Result:
-    """Both sides record every node, and export none. The rival has no judge and no gauge."""
-    session, settings = load_session(), {"detail": oi.Detail(keep_if_failed=True)}
-    with (
-        Service(receiver, settings) as ours,
-        Service(receiver, settings) as theirs,
-        patch.object(core, "RunCounters", core.RunCounters),
-    ):
-        theirs.telemetry._route.judge = None
-        for service, gauge in ((ours, core.RunCounters), (theirs, _ClockAlone)):
-            call = _checked(session, type(service.telemetry.instrument(session)).run, [16])
-            service.call = partial(_with_gauge, gauge, call)
-        costs = alternate(ours, theirs, _BLOCKS, 300)
-    receiver.expect(ours.spans + theirs.spans)
-    measure = "ONNX Runtime MiniLM, with vitals, baseline and verdict"
-    return Result(measure, costs[0], "the same without them", costs[1], 1.015)
 
 
 def _spans_and_bare_times(session: Any, feeds: Any, runs: int) -> tuple[list[Any], list[float]]:
@@ -155,13 +80,34 @@ def _spans_and_bare_times(session: Any, feeds: Any, runs: int) -> tuple[list[Any
     return [span for span in captured.spans if span.name != "request"], bare
 
 
-def _tiny_nodes() -> Result:
+def _tiny_model(count: int) -> Any:
     kinds, tensor = itertools.cycle(["Sin", "Cos", "Tanh"]), helper.make_tensor_value_info
-    nodes = [helper.make_node(next(kinds), [f"t{n}"], [f"t{n + 1}"]) for n in range(60)]
-    ends = ([tensor(name, TensorProto.FLOAT, [8])] for name in ("t0", "t60"))
+    nodes = [helper.make_node(next(kinds), [f"t{n}"], [f"t{n + 1}"]) for n in range(count)]
+    ends = ([tensor(name, TensorProto.FLOAT, [8])] for name in ("t0", f"t{count}"))
     graph, opsets = helper.make_graph(nodes, "tiny", *ends), [helper.make_opsetid("", 17)]
-    model = helper.make_model(graph, opset_imports=opsets, ir_version=8).SerializeToString()
-    spans, bare = _spans_and_bare_times(load_session(model), {"t0": np.ones(8, np.float32)}, 1000)
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=8)
+    return load_session(model.SerializeToString())
+
+
+def _long_loop(receiver: Receiver) -> Result:
+    tensor, number, flag = helper.make_tensor_value_info, TensorProto.INT64, TensorProto.BOOL
+    steps = [helper.make_node("Sin", [f"b{n}"], [f"b{n + 1}"]) for n in range(5)]
+    ends = [[tensor("go", flag, []), tensor(name, TensorProto.FLOAT, [8])] for name in ("b0", "b5")]
+    body = helper.make_graph(steps, "body", [tensor("i", number, []), *ends[0]], ends[1])
+    loop = helper.make_node("Loop", ["turns", "", "t0"], ["y"], body=body)
+    given = [tensor("turns", number, []), tensor("t0", TensorProto.FLOAT, [8])]
+    graph = helper.make_graph([loop], "loop", given, [tensor("y", TensorProto.FLOAT, [8])])
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    session, feeds = load_session(model.SerializeToString()), {**_TINY, "turns": np.array(100_000)}
+    with _pair(receiver, session, [feeds], 1, {}) as services:
+        ours, rival = alternate(*services, 5, 4, warm_up=1)
+    return Result(
+        "ONNX Runtime, a Loop of 500,000 tiny nodes, the default", ours, HAND_WRITTEN, rival
+    )
+
+
+def _tiny_nodes() -> Result:
+    spans, bare = _spans_and_bare_times(_tiny_model(60), _TINY, 1000)
     if len(spans) != 61 * len(bare):
         raise SystemExit("not every run has its nodes: the measurement is void")
     own = statistics.median(s.end_time - s.start_time for s in spans if s.name == "infer tiny")
@@ -183,17 +129,17 @@ def _uncovered(session: Any) -> Result:
 
 
 def results(receiver: Receiver) -> Iterator[Result]:
-    session, direct = load_session(), {"otlp_endpoint": receiver.endpoint}
-    pair = partial(_pair, receiver, session, [16])
-    yield from main_rows("ONNX Runtime MiniLM", pair, receiver, 256, (1.03, 1.07, 1.08))
-    yield _fixed_cost(receiver, session)
-    with _pair(receiver, session, random.Random(0).sample(range(4, 68), 64), direct) as services:
-        ours, rival = alternate(*services, 7, 64)
-    measure = "ONNX Runtime MiniLM, every run, directly, at 64 lengths from 4 to 67 tokens"
-    yield Result(measure, ours, HAND_WRITTEN, rival)
-    with patch.dict(os.environ, OTEL_INFER_NATIVE_HOOKS="false"), pair(direct) as services:
-        ours, rival = alternate(*services, 5, 50)
-    measure = "ONNX Runtime MiniLM, every run, directly, without the step hook"
-    yield Result(measure, ours, HAND_WRITTEN, rival)
+    session, targets = load_session(), {DEFAULT: (1.01, 1.02), EVERY_RUN: (1.03, 1.03)}
+    pair = partial(_pair, receiver, session, [feeds_of(16)], MINILM_NODES)
+    yield from main_rows("ONNX Runtime MiniLM", pair, receiver, 256, targets)
+    mixed = list(map(feeds_of, random.Random(0).sample(range(4, 68), 64)))
+    for way, settings in ((DEFAULT, {}), (EVERY_RUN, {"detail": oi.Detail()})):
+        with _pair(receiver, session, mixed, MINILM_NODES, settings) as services:
+            ours, rival = alternate(*services, 7, 128)
+        yield Result(f"ONNX Runtime MiniLM, {way}, at 64 lengths", ours, HAND_WRITTEN, rival)
+    with _pair(receiver, _tiny_model(20), [_TINY], 20, {}) as services:
+        ours, rival = alternate(*services, 9, 900)  # More would overfill the rival's queue.
+    yield Result("ONNX Runtime, 20 tiny nodes, the default", ours, HAND_WRITTEN, rival, 1)
+    yield _long_loop(receiver)
     yield _uncovered(session)
     yield _tiny_nodes()

@@ -1,6 +1,5 @@
 """A service with a tracer provider of its own, traced by otel-infer or by one hand-written span."""
 
-import statistics
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -8,17 +7,19 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any, Self
 
+from opentelemetry.sdk.trace import SpanProcessor
+
 import otel_infer as oi
 from benchmarks.measuring import Result
 from benchmarks.receiver import Receiver
 from benchmarks.spans import stock_provider
 
 HAND_WRITTEN = "a hand-written span"
+DEFAULT, EVERY_RUN = "the default", "every job of every run sent"
 LOOKING_BACK = {"detail": oi.Detail(keep_if_slow="auto", keep_if_failed=True, per_second=1)}
 # These use up the budget's first burst and fill the baseline, as a service's first seconds do.
 _WARM_UP_REQUESTS = 130
 _THREADS = 8
-_LATENCY_SECONDS = 6  # for each turn, in which a BatchSpanProcessor exports at least once
 
 
 class Service:
@@ -28,11 +29,16 @@ class Service:
 
     call: Callable[[], object]
 
-    def __init__(self, receiver: Receiver, settings: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self, receiver: Receiver, settings: dict[str, Any] | None = None, is_stock: bool = True
+    ) -> None:
+        self._is_stock = is_stock
         self._stack, self._requests = ExitStack(), list[None]()
         before = set(threading.enumerate())
         self._provider = stock_provider(receiver, self._stack)
         (self._worker,) = set(threading.enumerate()) - before
+        if not is_stock:
+            self._provider.add_span_processor(SpanProcessor())
         self._tracer = self._provider.get_tracer("service")
         self.telemetry: Any = None
         if settings is not None:
@@ -68,14 +74,15 @@ class Service:
         return len(self._requests)
 
     @property
-    def job_spans(self) -> int:
-        stats = self.telemetry.stats() if self.telemetry else {}
-        return sum(destination.exported for destination in stats.values())
-
-    @property
     def spans(self) -> int:
         """How many must have arrived."""
-        return 2 * self.requests + self.job_spans
+        own = self.telemetry.stats() if self.telemetry else {}
+        exported = sum(destination.exported for destination in own.values())
+        return (1 if self.telemetry and self._is_stock else 2) * self.requests + exported
+
+    @property
+    def job_spans(self) -> int:
+        return self.spans - 2 * self.requests
 
 
 def alternate(
@@ -115,43 +122,17 @@ def alternate(
     return our_costs[1:], rival_costs[1:]
 
 
-def tail_latencies(ours: Service, rival: Service, turns: int) -> tuple[list[float], list[float]]:
-    """The 99th percentile of each turn, in wall time, so that a worker which holds the GIL shows.
-
-    They take long turns, each ended by a flush, or one's export would delay the other too.
-    """
-    found: dict[Service, list[float]] = {ours: [], rival: []}
-    for service in found:
-        for _ in range(_WARM_UP_REQUESTS):
-            service.request()
-        service.flush()
-    for service in ([ours, rival, rival, ours] * turns)[: 2 * turns]:
-        times, until = [], time.monotonic() + _LATENCY_SECONDS
-        while time.monotonic() < until:
-            started = time.perf_counter_ns()
-            service.request()
-            times.append(time.perf_counter_ns() - started)
-        service.flush()
-        found[service].append(statistics.quantiles(times, n=100, method="inclusive")[98])
-    return found[ours], found[rival]
-
-
 # From our settings: our service and the rival, whose spans and outputs it checks afterwards.
 Pair = Callable[[dict[str, Any]], AbstractContextManager[tuple[Service, Service]]]
 
 
 def main_rows(
-    name: str, pair: Pair, receiver: Receiver, runs: int, targets: tuple[float, float, float]
+    name: str, pair: Pair, receiver: Receiver, runs: int, targets: dict[str, tuple[float, float]]
 ) -> Iterator[Result]:
-    """The three ways to export jobs: with one thread calling, with several, and at the tail."""
-    direct = {"otlp_endpoint": receiver.endpoint}
-    ways = {"slow and failed runs": LOOKING_BACK, "the default": {}, "every run, directly": direct}
-    for threads, case in ((1, ""), (_THREADS, f", {_THREADS} threads")):
-        for (way, settings), at_most in zip(ways.items(), targets, strict=True):
-            with pair(settings) as services:
-                ours, rival = alternate(*services, 7 if threads == 1 else 5, runs, threads)
-            yield Result(f"{name}, {way}{case}", ours, HAND_WRITTEN, rival, at_most)
-    for way, settings in ways.items():
-        with pair(settings) as services:
-            ours, rival = tail_latencies(*services, 3)
-        yield Result(f"{name}, {way}, p99 latency", ours, HAND_WRITTEN, rival, 1.05)
+    """The ways to export jobs that have targets: with one thread calling, and with several."""
+    ways = {DEFAULT: {}, EVERY_RUN: {"detail": oi.Detail()}}
+    for place, (threads, case) in enumerate(((1, ""), (_THREADS, f", {_THREADS} threads"))):
+        for way, at_most in targets.items():
+            with pair(ways[way]) as services:
+                ours, rival = alternate(*services, 9, runs, threads)
+            yield Result(f"{name}, {way}{case}", ours, HAND_WRITTEN, rival, at_most[place])

@@ -120,7 +120,7 @@ def test_the_suite_catches_each_kind_of_fault(install, old, new, check):
 def ignoring_suppression(host):
     from dataclasses import replace
 
-    return replace(host, run=lambda request: host.run.__self__.run(request.model))
+    return replace(host, route=host.route.__self__._current_route)
 
 
 @pytest.mark.parametrize(

@@ -65,10 +65,23 @@ def test_p99_is_each_models_own_and_follows_a_change(infer):
         assert [infer(telemetry, seconds) for seconds in (9, 20)] == [False, True]
 
 
-def test_kept_runs_stay_within_the_budget_which_ordinary_runs_cannot_use_up(infer):
+@pytest.mark.parametrize("order", [(0, 11), (11, 0)])
+def test_picked_and_kept_runs_have_a_budget_each_so_neither_starves_the_other(infer, order):
     with testing.capture(oi.Detail(ratio=1, per_second=1e-6, keep_if_slow=10)) as captured:
-        assert sum(infer(captured.telemetry, 0) for _ in range(20)) == 5
-        assert sum(infer(captured.telemetry, 11) for _ in range(20)) == 5
+        counts = [sum(infer(captured.telemetry, seconds) for _ in range(30)) for seconds in order]
+    # A run is picked before it is known to be slow.
+    assert counts == ([10, 10] if order[0] == 0 else [20, 0])
+
+
+def test_slow_runs_leave_the_ordinary_run_of_each_second(monkeypatch):
+    now = SimpleNamespace(seconds=0.0)
+    monkeypatch.setattr(detail, "time", SimpleNamespace(monotonic=lambda: now.seconds))
+    policy, picked = DetailPolicy(oi.Detail(1, 1, "auto", True)), 0
+    for _ in range(10_000):
+        now.seconds += 0.01
+        policy.keep("m")
+        picked += policy.picks("m")
+    assert picked in (109, 110)
 
 
 def test_a_run_that_detail_slowed_does_not_enter_the_p99(infer):
@@ -128,10 +141,7 @@ def test_a_backend_changes_nothing_for_a_model_that_has_no_job_on_it(infer):
 def test_p99_keeps_few_of_a_steady_model_wherever_it_falls_in_a_bucket(typical_ns):
     policy, chance = DetailPolicy(oi.Detail(keep_if_slow="p99")), random.Random(0)
     durations = [typical_ns + chance.randrange(5000) for _ in range(2000)]
-    kept = [
-        policy.keeps("m", one, False, has_verdict=False, recorded=True, arms=False, learns=True)
-        for one in durations
-    ]
+    kept = [(policy.wants("m", one, False, False), policy.learn("m", one))[0] for one in durations]
     assert sum(kept) <= 40
 
 
@@ -162,12 +172,40 @@ def test_the_budget_counts_spans_and_a_large_model_leaves_the_slow_runs_theirs(m
             policy.charge("m", 10_000, kept=False)
             picked += 1
     assert picked in (20, 21)  # 500 spans a second
-    slow = {"has_verdict": True, "recorded": True, "arms": False, "learns": True}
-    assert policy.keeps("m", 1, False, **slow)
+    assert policy.keep("m")
     policy.charge("m", 10_000, kept=True)
-    assert not policy.keeps("m", 1, False, **slow)
+    assert not policy.keep("m")
 
 
 def test_a_run_is_charged_for_its_jobs(configure, http):
     telemetry = configure(**http.settings, detail=oi.Detail(per_second=1e-9))
     assert [inference.infer(telemetry, jobs=2500).detailed for _ in range(3)] == [True, True, False]
+
+
+def test_by_default_a_large_model_has_few_spans_replayed_and_keeps_those_that_matter(
+    configure, app, clock, native, monkeypatch, caplog
+):
+    def serve(slow_job=None):
+        with telemetry.run("m") as run:
+            for index, job in enumerate(jobs):
+                start = clock.now
+                clock.advance(0.001 * (1000 if index == slow_job else 10 if index < 50 else 1))
+                run.record(job, start, clock.now)
+        return run.detailed
+
+    monkeypatch.setattr(detail, "time", SimpleNamespace(monotonic=lambda: 0))
+    telemetry, jobs = configure(tracer_provider=app.provider), [oi.Job(str(n)) for n in range(200)]
+    assert [serve() for _ in range(30)] == [True] * 2 + [False] * 28
+    assert (telemetry.flush(), len(app.spans)) == (True, 30 + 2 * 200)
+    app.exporter.clear()
+    assert (serve(slow_job=199), telemetry.flush()) == (True, True)
+    run, *kept = app.spans
+    assert (run.attributes["infer.slow.job"], run.attributes["infer.jobs.dropped"]) == ("199", 168)
+    assert (len(kept), kept[-1].name, telemetry.stats()["provider"].dropped) == (32, "199", 168)
+    assert caplog.text == ""
+
+
+def test_a_detail_that_is_given_gets_every_job_replayed(configure, app):
+    telemetry = configure(tracer_provider=app.provider, detail=oi.Detail(keep_if_slow=0))
+    inference.infer(telemetry, jobs=200)
+    assert (telemetry.flush(), len(app.spans)) == (True, 201)

@@ -46,9 +46,7 @@ def test_it_shows_each_setting_with_its_source_and_sends_a_trace(receiver, tmp_p
     )
     assert re.search(rf"otlp_protocol +{receiver.protocol}  \(argument\)", output)
     assert re.search(r"max_spans_per_trace +8000  \(default\)", output)
-    assert re.search(
-        r"otel-infer +\S+, .*core(.*\n)+ +onnxruntime +\S+ .*per-run profiling work", output
-    )
+    assert re.search(r"otel-infer +\S+, .*core(.*\n)+ +onnxruntime +\S+ .*step hook", output)
     assert f"accepted; look for trace {receiver.spans[0].trace_id}" in output
     assert tree(receiver.spans) == ["infer doctor", "  check"]
     assert "s3cret" not in output

@@ -77,6 +77,8 @@ def test_run_traces_pytorch(http):
     assert tree(http.spans) == ["infer Sequential", "  0", "  1"]
 
 
+@pytest.mark.alone
+@pytest.mark.usefixtures("native")
 def test_run_flushes_a_program_that_is_terminated(http):
     program = ONNX_PROGRAM + "import os, time; os.kill(os.getpid(), 15); time.sleep(30)"
     options = ("--otlp-endpoint", http.endpoint, "--exec-time", "e.json", "--keep-if-slow", "0")
@@ -110,6 +112,8 @@ def test_run_flushes_uvicorns_workers_when_it_is_terminated(http, workers):
     assert ["|30|ok" in path.read_text() for path in Path().glob("s.*md")] == [True] * workers
 
 
+@pytest.mark.alone
+@pytest.mark.usefixtures("native")
 def test_a_handler_that_calls_the_one_before_it_does_not_kill_the_program():
     program = """
 import signal
@@ -121,6 +125,7 @@ before = signal.signal(signal.SIGTERM, handle)
 signal.raise_signal(signal.SIGTERM)
 print("alive", flush=True)
 signal.signal(signal.SIGTERM, before)
+import time; time.sleep(2)  # The worker notices that the default is back.
 signal.raise_signal(signal.SIGTERM)
 """
     result = otel_infer_run(ONNX_PROGRAM + program, "--summary", "s.md", check=False)
@@ -281,6 +286,8 @@ if __name__ == "__main__":
         pytest.param("spawn", 1, marks=needs_launcher_in_children),
     ],
 )
+@pytest.mark.alone
+@pytest.mark.usefixtures("native")
 def test_opentelemetry_instrument_sends_the_spans_of_multiprocessing_children(http, method, ratio):
     opentelemetry_instrument(CHILDREN, http, METHOD=method, OTEL_INFER_DETAIL_RATIO=str(ratio))
     assert tree(http.spans) == ["infer tiny", *["  ok", "  boom"] * ratio] * 3
@@ -290,41 +297,6 @@ def test_opentelemetry_instrument_sends_the_spans_of_a_terminated_uvicorn(http):
     serve_and_terminate([LAUNCHER], 1, exporting_to(http))
     lines = tree(http.spans)
     assert (lines.count("infer tiny"), lines.count("  boom") >= 10) == (30, True)
-
-
-TERMINATED_WITH_A_LOCK = {
-    "import": """
-class Finder:
-    def find_spec(self, name, *_):
-        if name == "absent":
-            signal.raise_signal(15)
-sys.meta_path.insert(0, Finder())
-import absent
-""",
-    "logging": "with logging._lock, logging._lock: signal.raise_signal(15)",
-}
-
-
-@pytest.mark.parametrize("lock", TERMINATED_WITH_A_LOCK)
-def test_a_program_that_is_terminated_while_it_holds_a_lock_of_pythons_is_flushed(http, lock):
-    program = ONNX_PROGRAM + "import logging, signal, sys\n" + TERMINATED_WITH_A_LOCK[lock]
-    result = opentelemetry_instrument(program, http, check=False)
-    assert (result.returncode, tree(http.spans).count("infer tiny")) == (-15, 30)
-
-
-def test_a_process_that_outlives_sigterm_gets_its_locks_back(http):
-    # As the first process of a container does.
-    program = ONNX_PROGRAM + "import logging, os, signal, sys\nos.kill = lambda *_: None\n"
-    opentelemetry_instrument(program + TERMINATED_WITH_A_LOCK["logging"], http)
-    assert tree(http.spans).count("infer tiny") == 30
-
-
-def test_a_stalled_provider_does_not_keep_a_terminated_program_alive(http):
-    http.open.clear()
-    program = "from otel_infer._auto import hooks; hooks._PROVIDER_SECONDS = 0.1" + ONNX_PROGRAM
-    program += "import signal; signal.raise_signal(15)"
-    result = opentelemetry_instrument(program, http, check=False)
-    assert (result.returncode, "had not sent its last spans" in result.stderr) == (-15, True)
 
 
 @needs_launcher_in_children

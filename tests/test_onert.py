@@ -206,6 +206,7 @@ def test_an_asynchronous_run_ends_before_a_late_wait(hook, make, ratio):
     session.infer(rows())
     with testing.capture(oi.Detail(ratio=ratio)) as captured:
         captured.telemetry.instrument(session)
+        captured.telemetry._destinations.worker.start()
         before = set(Path("/proc/self/task").iterdir())
         session.run_async()
         while set(Path("/proc/self/task").iterdir()) - before:

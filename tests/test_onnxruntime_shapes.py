@@ -80,7 +80,20 @@ def test_so_are_those_in_a_loop_and_an_if(captured, tmp_path):
 
 
 def test_so_are_all_element_types_and_ranks_beside_sequences(captured, tmp_path):
-    kinds = "UINT8 INT8 UINT16 INT16 INT32 INT64 STRING BOOL FLOAT16 DOUBLE UINT32 UINT64".split()
+    kinds = [
+        "UINT8",
+        "INT8",
+        "UINT16",
+        "INT16",
+        "INT32",
+        "INT64",
+        "STRING",
+        "BOOL",
+        "FLOAT16",
+        "DOUBLE",
+        "UINT32",
+        "UINT64",
+    ]
     graph = [helper.make_node("Cast", ["x"], [k], to=getattr(TensorProto, k)) for k in kinds]
     graph += [
         helper.make_node("SplitToSequence", ["x"], ["parts"]),

@@ -13,9 +13,9 @@ import otel_infer as oi
 from otel_infer._exporters.otlp import messages
 from otel_infer._exporters.otlp.as_json import as_json
 from otel_infer._exporters.otlp.encoder import OtlpEncoder
-from otel_infer._model.job_cache import JobCache
 from otel_infer._model.attributes import CPU_NS
 from otel_infer._model.ids import job_span_id
+from otel_infer._model.job_cache import JobCache
 from otel_infer._model.records import ENTRY, Annotations, Record, SpanEvent
 from otel_infer._util.threads import Thread
 from support.receivers import request_from_json

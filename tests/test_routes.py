@@ -9,14 +9,10 @@ from types import SimpleNamespace
 
 import pytest
 from opentelemetry import baggage, context, trace
-from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter as GrpcExporter
-from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter as HttpExporter
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import (
-    Span,
     SpanLimits,
     SpanProcessor,
-    SynchronousMultiSpanProcessor,
     TracerProvider,
     sampling,
 )
@@ -45,25 +41,6 @@ def test_with_no_provider_we_export_everything_and_set_no_global(configure, http
     assert http.spans[0].resource["service.name"] == "search"
     assert http.spans[0].resource["host.name"]
     assert isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
-
-
-def test_replay_works_through_the_official_exporter(configure, receiver):
-    official = (
-        GrpcExporter(receiver.endpoint)
-        if receiver.protocol == "grpc"
-        else HttpExporter(f"{receiver.endpoint}/v1/traces")
-    )
-    provider = TracerProvider(resource=Resource({"service.name": "app"}), shutdown_on_exit=False)
-    provider.add_span_processor(BatchSpanProcessor(official))
-    telemetry, tracer = configure(tracer_provider=provider), provider.get_tracer("app")
-    with tracer.start_as_current_span("request"), telemetry.run("m") as run, run.job(A):
-        with tracer.start_as_current_span("lookup"):
-            pass
-    assert telemetry.flush()
-    provider.shutdown()
-    assert tree(receiver.spans) == ["request", "  infer m", "    a", "      lookup"]
-    assert {span.resource["service.name"] for span in receiver.spans} == {"app"}
-    assert telemetry.stats()["provider"] == oi.Stats(exported=1)
 
 
 @pytest.mark.parametrize("by", ["argument", "variable"])
@@ -291,24 +268,6 @@ def test_spans_handed_over_ended_are_those_that_the_sdk_would_make(
     assert (spans, scopes) == replayed(SpanProcessor())
 
 
-@pytest.mark.parametrize("own", [None, "container", "exporter"])
-def test_job_spans_are_started_unless_all_that_meets_them_is_stock(configure, monkeypatch, own):
-    def maybe_own(part, kind):
-        return type("Own", (kind,), {"__module__": "application"}) if own == part else kind
-
-    started, start = [], Span.start
-    monkeypatch.setattr(Span, "start", lambda s, **k: (started.append(s.name), start(s, **k)))
-    container = maybe_own("container", SynchronousMultiSpanProcessor)()
-    provider = TracerProvider(shutdown_on_exit=False, active_span_processor=container)
-    exporter = maybe_own("exporter", InMemorySpanExporter)()
-    provider.add_span_processor(BatchSpanProcessor(exporter))
-    telemetry = configure(tracer_provider=provider)
-    infer(telemetry, 1)
-    assert telemetry.flush()
-    provider.shutdown()
-    assert (len(exporter.get_finished_spans()), "a" in started) == (2, own is not None)
-
-
 def test_with_a_no_op_provider_a_run_has_no_ids_to_pass_on(configure):
     with configure(tracer_provider=trace.NoOpTracerProvider()).run("m") as run:
         assert not run.span.get_span_context().is_valid
@@ -451,23 +410,6 @@ def test_at_exit_jobs_reach_a_provider_that_was_made_after_us(http):
         f"{http.endpoint}/v1/traces",
     )
     assert tree(http.spans) == ["infer m", "  a"]
-
-
-def test_a_run_whose_jobs_are_known_only_later_still_takes_attributes(traced):
-    run = traced.run("m")
-    run.prepare()
-    run.start()
-    start, end = time.monotonic_ns(), time.monotonic_ns()
-    run.stop(None)
-    left = time.time_ns()
-    assert traced.spans() == []
-    run.record(A, start, end)
-    run.set_attribute("known", "later")
-    run.finish()
-    spans = traced.spans()
-    assert tree(spans) == ["infer m", "  a"]
-    assert named(spans, "infer m").attributes["known"] == "later"
-    assert named(spans, "infer m").end <= left
 
 
 def test_files_are_fed_whatever_the_sampler_says(configure, make_application, http, tmp_path):

@@ -27,7 +27,7 @@ JOB = oi.Job("a", "npu", [oi.Operation("Conv", 8), oi.Operation("Relu", 4)], {"l
 
 
 def serve(telemetry, provider, runs=30):
-    """Enough for the later ones to be ordinary. Returns whether the last one's span was the SDK's."""
+    """The later runs are ordinary. Returns whether the last one's span was the SDK's."""
     tracer = provider.get_tracer("app")
     for _ in range(runs):
         with tracer.start_as_current_span("request"), telemetry.run("m") as one:
@@ -47,6 +47,9 @@ class Watching(SpanProcessor):
 
 @pytest.mark.parametrize("limits", [SpanLimits(), SpanLimits(max_span_attribute_length=20)])
 def test_the_receiver_gets_the_same_spans_as_by_replay(configure, receiver, limits):
+    def events(span):
+        return [(event.name, len(event.attributes)) for event in span.raw.events]
+
     def received(*processors):
         receiver.bodies.clear()
         resource = Resource({"service.name": "shop"})
@@ -62,8 +65,14 @@ def test_the_receiver_gets_the_same_spans_as_by_replay(configure, receiver, limi
             assert telemetry.flush()
         spans = sorted(receiver.spans, key=lambda span: span.start)
         return tree(spans), [
-            (unchanging(s.attributes), s.resource, s.message, s.raw.kind, s.raw.flags >> 8)
-            + tuple((event.name, len(event.attributes)) for event in s.raw.events)
+            (
+                unchanging(s.attributes),
+                s.resource,
+                s.message,
+                s.raw.kind,
+                s.raw.flags >> 8,
+                events(s),
+            )
             for s in spans
         ]
 

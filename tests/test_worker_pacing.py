@@ -6,16 +6,16 @@ import time
 
 import pytest
 
-from otel_infer._delivery import channel
 from otel_infer._exporters.callback import CallbackExporter
+from otel_infer._util import pacing
 from support.inference import infer
 
 
 @pytest.fixture
 def resting(configure, monkeypatch):
     """Telemetry whose worker has taken one run and begun an endless rest, and what it exports."""
-    monkeypatch.setattr(channel, "_WORK_SECONDS", -1)
-    monkeypatch.setattr(channel, "_REST_SECONDS", 1000)
+    monkeypatch.setattr(pacing, "_WORK_SECONDS", -1)
+    monkeypatch.setattr(pacing, "_REST_SECONDS", 1000)
     exported, exporting = queue.SimpleQueue(), threading.Event()
 
     class Announcing(CallbackExporter):
@@ -28,6 +28,7 @@ def resting(configure, monkeypatch):
     telemetry = configure()
     telemetry._destinations.add_local("mine", Announcing(exported.put))
     infer(telemetry, 1, "first")
+    telemetry.stats()
     assert exporting.wait(60)
     time.sleep(0.05)  # time enough to export it, were there no rest
     assert exported.empty()
@@ -43,4 +44,5 @@ def test_a_flush_ends_the_rest(resting):
 def test_a_full_batch_behind_it_ends_the_rest(resting):
     telemetry, exported = resting
     infer(telemetry, 20_000)
+    telemetry.stats()  # It hurries the run as far as its queue.
     assert exported.get(timeout=60).model == "first"

@@ -4,28 +4,22 @@ import dataclasses
 import os
 from collections.abc import Callable
 from functools import partial
-from typing import Final
 
 import wrapt
 
 from otel_infer._adapters import Host
 from otel_infer._adapters.registry import Registration, registry
 from otel_infer._auto.nowhere import warn_if_nowhere
-from otel_infer._auto.sigterm import call_before_sigterm_kills
 from otel_infer._delivery.detail import BUDGETED
 from otel_infer._setup.routing import global_provider
 from otel_infer._setup.settings import read_settings, sdk_disabled
 from otel_infer._setup.telemetry import Telemetry
-from otel_infer._util import process
 from otel_infer._util.environment import Sources
 from otel_infer._util.errors import OtelInferError
 from otel_infer._util.files import begin_command
 from otel_infer._util.interrupts import pass_on_interruption
 from otel_infer._util.locks import new_lock
 from otel_infer._util.log import logger
-from otel_infer._util.text import one_line
-
-_PROVIDER_SECONDS: Final = 5.0
 
 
 class Hooks:
@@ -75,28 +69,8 @@ class Hooks:
             settings = dataclasses.replace(settings, exec_time=None, summary=None)
         telemetry = Telemetry(settings, provider)
         self._undo.append(telemetry.shutdown)
-        process.call_last_if_exit_is_skipped(_flush_provider)
-        call_before_sigterm_kills(process.run_exit_handlers)
         warn_if_nowhere(telemetry._destinations.worker, settings)
         return telemetry._host
-
-
-def _flush_provider() -> None:
-    """Run spans, and replayed job spans, wait in the provider's own queue."""
-    if (force_flush := getattr(global_provider(), "force_flush", None)) is None:
-        return
-
-    def flush() -> None:
-        try:
-            force_flush(int(_PROVIDER_SECONDS * 1000))
-        except Exception as error:
-            logger.warning("the tracer provider could not be flushed: %s", one_line(error))
-
-    # The SDK ignores the timeout, and may need a lock that the interrupted thread holds.
-    if worker := process.start_worker("last flush", flush):
-        worker.join(_PROVIDER_SECONDS)
-        if worker.is_alive():
-            logger.warning("the tracer provider had not sent its last spans when the process ended")
 
 
 _active: Hooks | None = None

@@ -175,10 +175,11 @@ class _OnOnnxRuntime:
         logger.warning(
             "these times include the profiler's work, for want of the step hook: %s", why
         )
+        described: dict[str, Any] = {**self.described, "model": task.name}
         reader, left, batch = profile.ProfileReader(), task.runs, _RUNS_IN_FIRST_SESSION
         while batch := min(batch, left):
             if self._session is None:
-                with task.telemetry.load(**dict(self.described, model=task.name)):
+                with task.telemetry.load(**described):
                     self.load()
             session, self._session, left = self._session, None, left - batch
             call = feeding.runner(session, feeds)

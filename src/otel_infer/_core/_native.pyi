@@ -130,6 +130,13 @@ class Buffer:
 def are_buffers_scarce() -> bool:
     """Say whether so much of the buffers' memory is in use that none should wait to be read."""
 
+def catch_sigterm(finish: Callable[[], object] | None, /) -> int:
+    """Catch SIGTERM if it has its default action, or with None stop. `signal` sees nothing.
+
+    Once it has come, this returns when the process will die, by `time.monotonic_ns()`, and until
+    then 0. If the process signals itself, its main thread calls `finish`.
+    """
+
 def make_current(handle: int, /) -> int:
     """Set what `otel_infer_current` gives this thread, and return what it gave."""
 

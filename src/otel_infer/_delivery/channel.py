@@ -190,6 +190,7 @@ class Channel:
                 self._sending_spans = self._sending_bytes = 0
                 self._settled += len(records)
                 self._changed.notify()
+        pacing.end_work()
         return True
 
     def _paced(self, records: list[Record]) -> Iterator[Record]:

@@ -71,6 +71,7 @@ class Worker:
             with self._lock:
                 if self._thread is None and (thread := process.start_worker("runs", self._work)):
                     self.room, self._thread = _MOST_RUNS, thread
+                    self._do_chores()  # The thread may get no turn before this run ends.
 
     def put(self, ended: Ended, jobs: int = 0) -> None:
         self._jobs_waiting += jobs
@@ -119,16 +120,20 @@ class Worker:
         while not self._is_closed:
             pacing.begin_work(self._rest)
             if not self._is_held:
-                for chore in self.chores:
-                    try:
-                        chore()
-                    except Exception:
-                        warn("the worker's upkeep failed", traceback=True)
+                self._do_chores()
             if self.ring:
                 idle_at = time.monotonic() + _IDLE_AFTER_SECONDS
             self._deliver_all(lambda: not self._is_held)
+            pacing.end_work()
             is_idle = time.monotonic() > idle_at
             self._is_hurried = self._sleep(_IDLE_TICK_SECONDS if is_idle else _BUSY_TICK_SECONDS)
+
+    def _do_chores(self) -> None:
+        for chore in self.chores:
+            try:
+                chore()
+            except Exception:
+                warn("the worker's upkeep failed", traceback=True)
 
     def _rest(self, seconds: float) -> None:
         if not self._is_hurried and len(self.ring) < _FALLING_BEHIND:

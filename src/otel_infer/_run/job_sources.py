@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import repeat
 from typing import Final
 
 from otel_infer._core import native
@@ -68,8 +69,8 @@ class JobSource:
         ids, own = memoryview(packed).cast("I"), run[2]
         threads = tuple(own if id == own.id else Thread(id, f"{runtime} {id}") for id in thread_ids)
         timed = TimedJobs(self.jobs(ids, notes), entries, threads, buffer.close()[1], is_nested)
-        if len(timed.jobs) != len(ids):
-            raise ValueError(f"{len(timed.jobs)} jobs were given for {len(ids)} ids")
+        if len(timed.jobs) != len(ids) or not all(map(isinstance, timed.jobs, repeat(Job))):
+            raise ValueError(f"expected a Job for each of {len(ids)} ids")
         if _FAILED in outcomes or _LEFT_OPEN in outcomes:
             # The run's exception skipped the end of any job that is left open.
             bad = (_FAILED, _LEFT_OPEN) if run_failed else (_FAILED,)

@@ -231,8 +231,9 @@ class Run(core.Run, JobOwner):
         try:
             if self._is_open and self._timed is None:
                 self._collect_jobs(error)
-            if self._is_open and self._route.tracer is not None:
-                self._sum_up()  # Our own span can wait for the worker.
+            # Otherwise it can wait for the worker.
+            if self._is_open and (self._route.tracer is not None or any(self._count_jobs())):
+                self._sum_up()
         except Exception:
             warn(_UNTRACED, self.model, traceback=True)
         try:
@@ -323,12 +324,12 @@ class Run(core.Run, JobOwner):
         return None
 
     def _keep_if_wanted(self, duration_ns: int, failed: bool, detail_slows: bool) -> None:
-        policy, found = self._route.policy, self._verdict.of_run if self._verdict else {}
+        policy, verdict = self._route.policy, self._verdict
         if not policy.looks_back or (self._is_slowed and not self._tentative):
             return
         # A run that our own export slowed must not cause more export.
-        is_our_doing = names.SLOW_OWN_WORK in found and not (failed or self._is_slowed)
-        if policy.wants(self.model, duration_ns, failed, bool(found)) and not is_our_doing:
+        is_our_doing = verdict is not None and verdict.is_our_doing and not failed
+        if policy.wants(self.model, duration_ns, failed, verdict is not None) and not is_our_doing:
             if detail_slows:
                 policy.arm(self.model)
             elif self._tentative and policy.keep(self.model):

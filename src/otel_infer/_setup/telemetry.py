@@ -28,6 +28,7 @@ from otel_infer._run.backends import Backend
 from otel_infer._run.batch import Batch, Ticket, new_ticket
 from otel_infer._run.observer import ExecutionObserver
 from otel_infer._run.run import Run
+from otel_infer._setup import termination
 from otel_infer._setup.destinations import LONGEST_WAIT_SECONDS, Destinations
 from otel_infer._setup.routing import global_meters, global_provider, route_through
 from otel_infer._setup.settings import Settings, read_settings
@@ -35,6 +36,8 @@ from otel_infer._util import otel_compat, process
 from otel_infer._util.environment import Sources
 from otel_infer._util.errors import ConfigurationError
 from otel_infer._util.locks import new_lock
+from otel_infer._util.log import logger
+from otel_infer._util.text import one_line
 from otel_infer._verdict.judge import Judge
 
 if TYPE_CHECKING:
@@ -126,7 +129,7 @@ class Telemetry:
         self._provider_guards: tuple[otel_compat.Guard, ...] = (otel_compat.NEVER_HOLDS,)
         if not settings.disabled:
             judge = Judge()
-            destinations.worker.chores.append(judge.maintain)
+            destinations.worker.chores += [judge.maintain, self._watch_for_sigterm]
             channels: dict[str, Any] = {"local": destinations.local, "every": destinations.every}
             self._change_route(judge=judge, worker=destinations.worker, **channels)
             self._reroute()
@@ -310,10 +313,12 @@ class Telemetry:
         """Our exit handler must run before that of any provider that we feed."""
         if not self._destinations.closed:
             process.call_first_at_exit(self._at_exit)
+            process.call_first_if_exit_is_skipped(self._before_death)
 
     def _close(self, deadline: float) -> bool:
-        process.cancel_at_exit(self._at_exit)
+        process.cancel_at_exit(self._at_exit, self._before_death)
         emptied = self._destinations.close(deadline)
+        termination.forget(self._before_death)
         if self._provider is not None and self._route.sampler is not None:
             self._provider_guards = (otel_compat.NEVER_HOLDS,)
             self._change_route(guards=self._provider_guards)
@@ -321,14 +326,47 @@ class Telemetry:
             self._span_totals.read()  # We may be freed before the provider next asks.
         return emptied
 
-    def _at_exit(self) -> None:
-        deadline = _deadline(_EXIT_SECONDS)
+    def _flush_at_exit(self, deadline: float) -> None:
         if self._settings.flush_at_exit:
             self._destinations.flush(deadline)
         else:
             self._destinations.drain(deadline)
+
+    def _at_exit(self) -> None:
+        self._flush_at_exit(deadline := _deadline(_EXIT_SECONDS))
         self._close(deadline)
         self._destinations.warn_of_unwritten()
+
+    def _watch_for_sigterm(self) -> None:
+        if not self._destinations.closed:
+            termination.watch(self._before_death)
+
+    def _before_death(self, deadline: float | None = None) -> None:
+        """Flush in a process that will not run the provider's own exit handler."""
+        deadline = deadline or _deadline(_EXIT_SECONDS)
+        self._flush_at_exit(deadline)
+        if lost := sum(channel.stats().pending for channel in self._destinations.channels):
+            logger.warning("%d spans had not been delivered when the process ended", lost)
+        self._flush_provider(deadline)
+
+    def _flush_provider(self, deadline: float) -> None:
+        """Its queue may hold the runs' spans, their parents and replayed jobs."""
+        force_flush = getattr(self._provider, "force_flush", None)
+        if force_flush is None or not self._destinations.worker.has_started:
+            return
+        seconds = max(0.0, deadline - time.monotonic())
+
+        def flush() -> None:
+            try:
+                force_flush(int(seconds * 1000))
+            except Exception as error:
+                logger.warning("the tracer provider could not be flushed: %s", one_line(error))
+
+        # The SDK ignores the timeout.
+        if thread := process.start_worker("provider's flush", flush):
+            thread.join(seconds)
+            if thread.is_alive():
+                logger.warning("the tracer provider had not sent its last spans at the end")
 
     def _after_fork(self) -> None:
         self._lock = new_lock()

@@ -145,9 +145,13 @@ def guard_tracer(tracer: Any) -> list[Guard]:
     return [guard for part in parts for guard in part] if all(parts) else []
 
 
+def exporter_of(processor: object) -> Any:
+    return getattr(processor, "span_exporter", None)
+
+
 def guard_batching(processor: Any) -> list[Guard]:
     """Return guards for a BatchSpanProcessor and its exporter, if they run unpatched."""
-    batching, exporter = getattr(processor, "_batch_processor", None), processor.span_exporter
+    batching, exporter = getattr(processor, "_batch_processor", None), exporter_of(processor)
     parts: list[list[Guard]] = [
         guard_methods(processor, "on_start", "_on_ending", "on_end"),
         guard_methods(batching, "emit"),

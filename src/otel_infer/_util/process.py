@@ -38,12 +38,14 @@ def call_first_at_exit(handler: Callable[[], None]) -> None:
     _cover_multiprocessing_exit()
 
 
-def cancel_at_exit(handler: Callable[[], None]) -> None:
-    atexit.unregister(handler)
-    _exit_handlers.pop(handler, None)
+def cancel_at_exit(*handlers: Callable[[], None]) -> None:
+    for handler in handlers:
+        atexit.unregister(handler)
+        _exit_handlers.pop(handler, None)
+        _stand_ins.pop(handler, None)
 
 
-def call_last_if_exit_is_skipped(handler: Callable[[], None]) -> None:
+def call_first_if_exit_is_skipped(handler: Callable[[], None]) -> None:
     """It stands in for an exit handler of somebody else's."""
     _stand_ins[handler] = None
 
@@ -51,7 +53,7 @@ def call_last_if_exit_is_skipped(handler: Callable[[], None]) -> None:
 def run_exit_handlers() -> None:
     """For a process that is about to end without running `atexit`."""
     with ExitStack() as handlers:  # As with `atexit`, one that raises does not stop the rest.
-        for handler in reversed([*_exit_handlers, *_stand_ins]):
+        for handler in reversed([*_stand_ins, *_exit_handlers]):
             handlers.callback(handler)
 
 

@@ -21,6 +21,7 @@ class Verdict:
     cause: str
     of_run: dict[str, Any]
     of_jobs: dict[int, dict[str, Any]] = field(default_factory=dict)  # attributes, by entry
+    is_our_doing: bool = False  # whether one of our workers is the cause
 
 
 def _size(run: Evidence) -> Iterator[Part]:
@@ -178,7 +179,8 @@ def explain(run: Evidence) -> Verdict:
         attributes[names.SLOW_JOB] = named.job
     if run.slowed_by_us or any(part.is_ours for part in said):
         attributes[names.SLOW_OWN_WORK] = True
-    return Verdict(named.cause, attributes, account.job_attributes())
+    is_our_doing = named.is_ours and named.cause != UNKNOWN
+    return Verdict(named.cause, attributes, account.job_attributes(), is_our_doing)
 
 
 def early_compile(duration_ns: int, compile_ns: int) -> Verdict:

@@ -94,7 +94,8 @@ class EvidenceBuilder:
         """The new reading also keeps what slowed this run from being held against the next."""
         vitals, now = self._vitals, sampler.refresh()
         if vitals.cpu is not None and vitals.process_cpu is not None:
-            run.busy_threads = now.busy_threads(before, vitals.process_cpu - vitals.cpu)
+            others_ns = vitals.process_cpu - vitals.cpu
+            run.busy_threads = now.busy_threads(before, self._counters.start_ns, others_ns)
         if vitals.process_involuntary:
             run.cores = sampler.cores()
             if now.throttled_ns is not None and before.throttled_ns is not None:

@@ -13,6 +13,7 @@ from typing import Final, NamedTuple
 
 from otel_infer._core import native
 from otel_infer._util.interrupts import pass_on_interruption
+from otel_infer._util.pacing import cpu_used_before
 
 OWN_CGROUPS = Path("/proc/self/cgroup")
 CGROUP_ROOT = Path("/sys/fs/cgroup")
@@ -67,17 +68,19 @@ class Reading(NamedTuple):
     threads: dict[int, tuple[str, int]]
     throttled_ns: int | None
 
-    def busy_threads(self, before: "Reading", others_cpu_ns: float) -> dict[str, float]:
-        """Return the CPU time of the other Python threads since `before`, by their names.
+    def busy_threads(self, before: "Reading", start_ns: int, others_ns: float) -> dict[str, float]:
+        """Return the most CPU time that each other Python thread can have used in a run, by name.
 
-        `others_cpu_ns`, of all other threads, stands in for that of any which have ended.
+        `others_ns`, of all other threads, stands in for that of any which have ended.
         """
         busy: dict[str, float] = {}
+        of_workers = cpu_used_before(start_ns)
         for number, (name, cpu_ns) in self.threads.items():
             if number != threading.get_native_id():
-                busy[name] = busy.get(name, 0) + cpu_ns - before.threads.get(number, ("", 0))[1]
+                earlier = max(before.threads.get(number, ("", 0))[1], of_workers.get(number, 0))
+                busy[name] = busy.get(name, 0) + cpu_ns - earlier
         if ended := before.threads.keys() - self.threads.keys():
-            busy[before.threads[min(ended)][0]] = max(0, others_cpu_ns - sum(busy.values()))
+            busy[before.threads[min(ended)][0]] = max(0, others_ns - sum(busy.values()))
         return busy
 
 

@@ -46,6 +46,7 @@ int learn_shares(PyObject *shares, PyObject *source, int64_t start, int64_t end,
 int intern_run_names(void);
 
 PyObject *are_buffers_scarce(PyObject *module, PyObject *none);
+PyObject *catch_sigterm(PyObject *module, PyObject *finish);
 PyObject *guards_hold(PyObject *module, PyObject *guards);
 PyObject *is_within_limit(PyObject *module, PyObject *args);
 PyObject *make_current(PyObject *module, PyObject *handle);

@@ -9,6 +9,7 @@ static PyMethodDef functions[] = {
     {"on_collection", (PyCFunction)(void (*)(void))on_collection, METH_FASTCALL, NULL},
 #ifdef __linux__
     {"are_buffers_scarce", are_buffers_scarce, METH_NOARGS, NULL},
+    {"catch_sigterm", catch_sigterm, METH_O, NULL},
     {"make_current", make_current, METH_O, NULL},
     {"describe_job", describe_job, METH_O, NULL},
     {"read_counters", read_counters, METH_O, NULL},

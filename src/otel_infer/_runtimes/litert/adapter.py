@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import Any, Final
 
@@ -74,8 +74,7 @@ class _Tracing:
 
         @functools.wraps(Interpreter.invoke)
         def invoke(self: Any) -> Any:
-            size = self._interpreter.TensorSize
-            with new_call(lambda: {name: size(at, 0).tolist() for name, at in inputs}) as call:
+            with new_call(functools.partial(_shapes_of, self, inputs)) as call:
                 try:
                     return probe.record(call.buffer, Interpreter.invoke, self)
                 finally:
@@ -138,6 +137,10 @@ class _Tracing:
 
         members = {"__call__": call_runner}
         return subclassing.traced_beneath(original, SignatureRunner, members, self._options)
+
+
+def _shapes_of(interpreter: Any, inputs: Iterable[tuple[str, int]]) -> dict[str, list[int]]:
+    return {name: interpreter._interpreter.TensorSize(at, 0).tolist() for name, at in inputs}
 
 
 def _restore_runner(runner: Any) -> None:

@@ -136,9 +136,10 @@ class _Tracing:
         return claim
 
     def _shapes_finder(self, name: str, method: _Method) -> Callable[..., shapes.Shapes] | None:
-        if method is not getattr(onnxruntime.InferenceSession, name):
-            return None  # A subclass's method may feed the model anything.
         read, names = _METHODS[name]
+        is_usual = method is getattr(onnxruntime.InferenceSession, name)
+        if not (is_usual and inspect.signature(method).parameters.keys() >= set(names)):
+            return None  # A subclass's method, or a patch, may feed the model anything.
         arguments, inputs = [_Argument(method, one) for one in names], self._inputs
         return lambda *given, **named: read(inputs, *[one.get(given, named) for one in arguments])
 
