@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel
 
 from benchmarks.measuring import Result
-from benchmarks.pytorch import fallback
+from benchmarks.pytorch import twin
 from benchmarks.receiver import Receiver
 from benchmarks.service import HAND_WRITTEN, Service, alternate
 
@@ -31,11 +31,11 @@ def _cost(receiver: Receiver) -> Result:
             raise SystemExit("tracing changed an output: the measurement is void")
 
     with Service(receiver, {}) as ours, Service(receiver) as theirs:
-        traced, bare = ours.telemetry.instrument(fallback(model)), fallback(model)
+        traced, bare = ours.telemetry.instrument(twin(model)), twin(model)
         ours.call, theirs.call = lambda: (call(traced), next(steps)), lambda: call(bare)
         costs = alternate(ours, theirs, 9, 4, warm_up=10)
     receiver.expect(ours.spans + theirs.spans + next(steps))
-    measure = f"{_TOKENS} tokens of distilgpt2, replayed at the default budget"
+    measure = f"{_TOKENS} tokens of distilgpt2, the default"
     return Result(measure, costs[0], HAND_WRITTEN, costs[1], 1.03)
 
 

@@ -99,8 +99,12 @@ def _long_loop(receiver: Receiver) -> Result:
     graph = helper.make_graph([loop], "loop", given, [tensor("y", TensorProto.FLOAT, [8])])
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
     session, feeds = load_session(model.SerializeToString()), {**_TINY, "turns": np.array(100_000)}
-    with _pair(receiver, session, [feeds], 1, {}) as services:
-        ours, rival = alternate(*services, 5, 4, warm_up=1)
+    with Service(receiver, {}) as traced, Service(receiver) as theirs:
+        traced.call = _checked(session, type(traced.telemetry.instrument(session)).run, [feeds])
+        theirs.call = _checked(session, _BARE_RUN, [feeds])
+        traced.may_drop = True  # The run has more jobs than its buffer holds.
+        ours, rival = alternate(traced, theirs, 5, 8, warm_up=1)
+    receiver.expect(traced.spans + theirs.spans)
     return Result(
         "ONNX Runtime, a Loop of 500,000 tiny nodes, the default", ours, HAND_WRITTEN, rival
     )

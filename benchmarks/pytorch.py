@@ -12,7 +12,15 @@ import torch
 import otel_infer as oi
 from benchmarks.measuring import Result
 from benchmarks.receiver import Receiver
-from benchmarks.service import HAND_WRITTEN, LOOKING_BACK, Service, alternate, main_rows
+from benchmarks.service import (
+    DEFAULT,
+    EVERY_RUN,
+    HAND_WRITTEN,
+    LOOKING_BACK,
+    Service,
+    alternate,
+    main_rows,
+)
 from otel_infer._adapters import open_run
 
 _TOKENS = 16
@@ -30,7 +38,7 @@ def make_input() -> dict[str, Any]:
     return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
 
 
-def fallback(model: Any) -> Any:
+def twin(model: Any) -> Any:
     """Modules of its own over the same weights, so that rivals share the processor's caches."""
     return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
 
@@ -56,7 +64,7 @@ class _Rival:
     """A model that counts the runs that are picked for detail, to know how many spans are due."""
 
     def __init__(self, model: Any, telemetry: oi.Telemetry | None = None) -> None:
-        self.model = fallback(model)
+        self.model = twin(model)
         self.picked = 0
         self.model.register_forward_hook(self._count)
         if telemetry is not None:
@@ -95,13 +103,13 @@ def _pair(
 
 def _with_operators(receiver: Receiver, model: Any) -> Result:
     with Service(receiver, LOOKING_BACK) as ours, Service(receiver) as theirs:
-        ours.call = _checked(ours.telemetry.instrument(fallback(model), operators=True), model)
-        theirs.call = _checked(fallback(model), model)
+        ours.call = _checked(ours.telemetry.instrument(twin(model), operators=True), model)
+        theirs.call = _checked(twin(model), model)
         costs = alternate(ours, theirs, 7, 128)
     receiver.expect(ours.spans + theirs.spans)
     if ours.job_spans < 2 * _count_calls(model):  # The first run is always kept.
         raise SystemExit("no run has its operators: the measurement is void")
-    measure = "PyTorch MiniLM, modules and operators recorded, slow and failed runs replayed"
+    measure = "PyTorch MiniLM, modules and operators recorded, slow and failed runs sent"
     return Result(measure, costs[0], HAND_WRITTEN, costs[1], 1.06)
 
 
@@ -120,7 +128,10 @@ def _under_the_profiler(receiver: Receiver, model: Any) -> Result:
 
 def results(receiver: Receiver) -> Iterator[Result]:
     model = load_model()
-    pair = partial(_pair, receiver, model)
-    yield from main_rows("PyTorch MiniLM", pair, receiver, 128, (1.04, 1.07, 1.06))
+    pair, targets = (
+        partial(_pair, receiver, model),
+        {DEFAULT: (1.03, 1.03), EVERY_RUN: (1.06, 1.06)},
+    )
+    yield from main_rows("PyTorch MiniLM", pair, receiver, 128, targets)
     yield _with_operators(receiver, model)
     yield _under_the_profiler(receiver, model)

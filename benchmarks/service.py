@@ -28,6 +28,7 @@ class Service:
     """
 
     call: Callable[[], object]
+    may_drop = False
 
     def __init__(
         self, receiver: Receiver, settings: dict[str, Any] | None = None, is_stock: bool = True
@@ -62,7 +63,8 @@ class Service:
                 self.call()
 
     def flush(self) -> None:
-        if (self.telemetry and not self.telemetry.flush(60)) or not self._provider.force_flush():
+        is_whole = self.telemetry is None or self.telemetry.flush(60) or self.may_drop
+        if not (is_whole and self._provider.force_flush()):
             raise SystemExit("spans were dropped: the measurement is void")
 
     def worker_ns(self) -> int:

@@ -23,7 +23,7 @@ _SHARE = 0.02
 
 
 def _serve(receiver: Receiver, is_traced: bool, is_stock: bool) -> tuple[float, float, int]:
-    """Returns the mean of the slowest, the same with each time over its length's median, and the spans."""
+    """Return the mean of the slowest, the same once lengths are evened out, and the spans."""
     session = onnxruntime.InferenceSession(
         hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
     )

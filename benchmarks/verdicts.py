@@ -15,7 +15,6 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 
 import otel_infer as oi
 from benchmarks.measuring import Result
-from benchmarks.onnx import cost_of_verdicts
 from benchmarks.plants import Plants, seconds_of, spin
 from benchmarks.receiver import Receiver
 from benchmarks.subjects import SUBJECTS, Subject
@@ -168,7 +167,6 @@ def _print_tables(outcomes: list[Outcome], left_out: Counter[str]) -> None:
 
 
 def results(receiver: Receiver) -> Iterator[Result]:
-    yield cost_of_verdicts(receiver)
     outcomes, left_out = [], Counter[str]()
     for setup in itertools.product(SUBJECTS, (1, 2), (False, True)):
         for one in trial(*setup):

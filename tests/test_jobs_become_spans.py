@@ -231,8 +231,8 @@ def test_a_bad_job_is_refused_when_it_is_made(make, message):
 
 def test_a_job_can_be_copied_and_pickled_with_the_runtime_that_holds_it():
     job = oi.Job("j", "npu", [oi.Operation("Add", np.int64(8))], {"k": 1})
-    for fallback in (copy.deepcopy(job), pickle.loads(pickle.dumps(job))):
-        assert (fallback.name, fallback.backend, fallback.size, dict(fallback.attributes)) == (
+    for twin in (copy.deepcopy(job), pickle.loads(pickle.dumps(job))):
+        assert (twin.name, twin.backend, twin.size, dict(twin.attributes)) == (
             "j",
             "npu",
             8,

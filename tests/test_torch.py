@@ -152,10 +152,10 @@ def test_the_fused_path_stays(captured, request, monkeypatch, automatic):
 def test_a_copy_is_bare_and_runs_its_own_weights(captured, x, duplicate, kind):
     model = nn.Sequential(getattr(nn, kind)(4, 4))
     keys = list(model.state_dict())
-    fallback = duplicate(captured.telemetry.instrument(model))
-    for weight in fallback.parameters():
+    twin = duplicate(captured.telemetry.instrument(model))
+    for weight in twin.parameters():
         weight.zero_()
-    assert not fallback(x)[0].any()
+    assert not twin(x)[0].any()
     assert (captured.spans, list(model.state_dict())) == ([], keys)
     assert b"otel_infer" not in pickle.dumps(model)
 
@@ -555,5 +555,5 @@ def test_the_manuals_examples_run(tmp_path):
 
 def test_a_module_compiled_with_our_backend_can_be_copied(captured, x):
     compiled = torch.compile(nn.Linear(4, 4), backend=captured.telemetry.compile_backend("eager"))
-    for fallback in (copy.deepcopy(compiled), pickle.loads(pickle.dumps(compiled))):
-        assert torch.equal(fallback(x), compiled(x))
+    for twin in (copy.deepcopy(compiled), pickle.loads(pickle.dumps(compiled))):
+        assert torch.equal(twin(x), compiled(x))

@@ -206,9 +206,9 @@ def test_copied_wrapped_and_restored_modules_answer_as_they_do_without_us(mode, 
 
 
 def test_a_copy_of_an_lstm_or_a_graph_module_runs_itself(captured):
-    fallback = copy.copy(captured.telemetry.instrument(nn.LSTM(4, 4)))
-    fallback.batch_first = True
-    assert fallback(torch.ones(2, 1, 4))[1][0].shape == (1, 2, 4)
+    twin = copy.copy(captured.telemetry.instrument(nn.LSTM(4, 4)))
+    twin.batch_first = True
+    assert twin(torch.ones(2, 1, 4))[1][0].shape == (1, 2, 4)
     graph = captured.telemetry.instrument(torch.fx.symbolic_trace(Shift(1)))
     assert (copy.copy(graph)(1), copy.deepcopy(graph)(1), captured.spans) == (3, 3, [])
 

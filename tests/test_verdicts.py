@@ -195,7 +195,7 @@ def test_a_busy_python_thread(serve, kind, plants):
 def test_our_own_worker_is_named_when_it_holds_the_gil(serve, plants):
     served, work = serve(OwnSubject), Awaited(plants.holding_the_gil(LONG))
     worker = served.captured.telemetry._destinations.worker
-    held_up = SimpleNamespace(_deliver=work)
+    held_up = SimpleNamespace(_deliver=work, _likeness=lambda: None)
     served.subject.within = work.started_by(lambda: (worker.put(held_up), worker.wake()))
     served.subject.call()
     served.assert_cause("gil", "otel-infer's own worker")

@@ -119,12 +119,13 @@ class Buffer:
         """Stop recording, and return how many jobs it holds and how many were dropped."""
 
     def read(
-        self, start_ns: int, end_ns: int, /
-    ) -> tuple[bytes, tuple[bytes | None, ...], bytes, tuple[int, ...], bytes, bool]:
+        self, start_ns: int, end_ns: int, split: bool = True, /
+    ) -> tuple[bytes, Any, bytes, tuple[int, ...], bytes, bool]:
         """Close it, and return what it holds for a run with these times.
 
         That is the jobs' 32-bit ids, their notes, their packed entries, the threads' ids, a byte
         for each job (1 if it failed, 2 if it was left open), and whether each lies in its parent.
+        Unless they are `split`, the notes are one key, which runs with the same jobs share.
         """
 
 def are_buffers_scarce() -> bool:

@@ -5,10 +5,10 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Final, Protocol
+from typing import Any, Final
 
 from otel_infer._core import native
 from otel_infer._util import pacing, process
@@ -18,25 +18,30 @@ from otel_infer._util.log import warn
 _MOST_RUNS: Final = 4096
 _MOST_JOBS: Final = 500_000
 _FALLING_BEHIND: Final = 256  # runs
-_BUSY_TICK_SECONDS: Final = 0.1
-_IDLE_TICK_SECONDS: Final = 0.4
-_IDLE_AFTER_SECONDS: Final = 10.0
+_TICK_SECONDS: Final = 0.2
+_MOST_ALIKE: Final = 128
 
 _are_buffers_scarce: Final[Callable[[], bool]] = getattr(native, "are_buffers_scarce", bool)
 
 
-class Ended(Protocol):
-    def _deliver(self) -> None:
+class Ended:
+    """What the ring holds."""
+
+    def _likeness(self) -> Hashable:
+        """Return a key that is shared by all that can be delivered as one, or None."""
+        return None
+
+    def _deliver(self, *alike: Any) -> None:
         """Make its record and hand that to the channels. Only the first call does anything."""
 
 
-class _Marker:
+class _Marker(Ended):
     """Tells a waiter that all before it in the ring has been delivered."""
 
     def __init__(self) -> None:
         self.reached: queue.SimpleQueue[None] = queue.SimpleQueue()
 
-    def _deliver(self) -> None:
+    def _deliver(self, *alike: Any) -> None:
         self.reached.put(None)
 
 
@@ -47,13 +52,17 @@ class Worker:
     """
 
     def __init__(self) -> None:
-        self.chores: list[Callable[[], None]] = []  # done at each tick
+        # Inference leaves the caches cold, so a round's cost depends little on how much it does.
+        self.ticks_a_round = 5
+        self.chores: list[Callable[[], None]] = []  # done in each round
+        self.checks: list[Callable[[], None]] = []  # done at each tick
         self._is_closed = self._is_held = False
         self.after_fork()
 
     def after_fork(self) -> None:
         """The parent delivers what was in the ring."""
         self.ring: deque[Ended] = deque()
+        self._groups: deque[list[Ended]] = deque()  # taken from the ring, and not yet delivered
         self.room = self._jobs_waiting = 0
         self._lock = new_lock()
         self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -71,7 +80,7 @@ class Worker:
             with self._lock:
                 if self._thread is None and (thread := process.start_worker("runs", self._work)):
                     self.room, self._thread = _MOST_RUNS, thread
-                    self._do_chores()  # The thread may get no turn before this run ends.
+                    _call_each([*self.checks, *self.chores])  # This run may end before a tick.
 
     def put(self, ended: Ended, jobs: int = 0) -> None:
         self._jobs_waiting += jobs
@@ -102,41 +111,34 @@ class Worker:
         try:
             yield
         finally:
-            self._deliver_all(lambda: True)
+            self._deliver_all()
             self.room, self._is_held = room, False
 
     def close(self) -> None:
         """Call it once the channels are closed, which then count what is left as dropped."""
         self._is_closed, self.room = True, 0
         self.wake()
-        self._deliver_all(lambda: True)
+        self._deliver_all()
 
     def _work(self) -> None:
         with self._lock:
             if self._has_thread:
                 return  # A signal cut the first one's start short, so a second was started.
             self._has_thread, self._thread = True, threading.current_thread()
-        idle_at = time.monotonic() + _IDLE_AFTER_SECONDS
+        ticks = 0
         while not self._is_closed:
+            self._is_hurried = self._sleep(_TICK_SECONDS)
             pacing.begin_work(self._rest)
-            if not self._is_held:
-                self._do_chores()
-            if self.ring:
-                idle_at = time.monotonic() + _IDLE_AFTER_SECONDS
-            self._deliver_all(lambda: not self._is_held)
+            _call_each(self.checks)
+            ticks += 1
+            if (self._is_hurried or ticks >= self.ticks_a_round) and not self._is_held:
+                ticks = 0
+                _call_each(self.chores)
+                self._deliver_all()
             pacing.end_work()
-            is_idle = time.monotonic() > idle_at
-            self._is_hurried = self._sleep(_IDLE_TICK_SECONDS if is_idle else _BUSY_TICK_SECONDS)
-
-    def _do_chores(self) -> None:
-        for chore in self.chores:
-            try:
-                chore()
-            except Exception:
-                warn("the worker's upkeep failed", traceback=True)
 
     def _rest(self, seconds: float) -> None:
-        if not self._is_hurried and len(self.ring) < _FALLING_BEHIND:
+        if not self._is_hurried and len(self.ring) + len(self._groups) < _FALLING_BEHIND:
             self._is_hurried = self._sleep(seconds)
 
     def _sleep(self, seconds: float) -> bool:
@@ -147,20 +149,37 @@ class Worker:
             return False
         return True
 
-    def _deliver_all(self, may_go_on: Callable[[], bool]) -> None:
+    def _deliver_all(self) -> None:
         """Deliver those that are there now, so that steady traffic cannot starve the chores."""
+        alike: dict[Hashable, list[Ended]] = {}
         self._jobs_waiting = 0
         with suppress(IndexError):  # Another thread may take the last one.
             for _ in range(len(self.ring)):
+                if (key := (ended := self.ring.popleft())._likeness()) in alike:
+                    alike[key].append(ended)
+                    if len(alike[key]) == _MOST_ALIKE:
+                        del alike[key]
+                else:
+                    self._groups.append(group := [ended])
+                    alike |= {} if key is None else {key: group}
+        with suppress(IndexError):
+            while self._groups:
                 pacing.rest_if_due()
-                if may_go_on():
-                    _deliver(self.ring.popleft())
+                _deliver(*self._groups.popleft())
         if self.ring and self._is_hurried:
             self.wake()  # A rest may have used up the call of a waiter that came meanwhile.
 
 
-def _deliver(ended: Ended) -> None:
+def _call_each(functions: list[Callable[[], None]]) -> None:
+    for function in functions:
+        try:
+            function()
+        except Exception:
+            warn("the worker's upkeep failed", traceback=True)
+
+
+def _deliver(ended: Ended, *alike: Ended) -> None:
     try:
-        ended._deliver()
+        ended._deliver(*alike)
     except Exception:
         warn("a run could not be exported", traceback=True)

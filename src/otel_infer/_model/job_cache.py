@@ -31,7 +31,7 @@ class JobCache(dict[Job, T]):
 
     def of(self, jobs: Sequence[Job]) -> tuple[T, ...]:
         latest, prepared = self._latest
-        if jobs == latest:  # Comparing is far quicker than looking each one up.
+        if jobs is latest or jobs == latest:  # Comparing is far quicker than looking each one up.
             return prepared
         # A model of any size stays prepared.
         self._largest_run = max(self._largest_run, len(jobs))

@@ -11,6 +11,7 @@ from opentelemetry.trace import Link, SpanContext, Status, StatusCode
 
 from otel_infer._model import attributes as names
 from otel_infer._model.jobs import Job, size_of_values
+from otel_infer._model.shapes import NamedShapes
 from otel_infer._util.threads import Thread
 
 if TYPE_CHECKING:
@@ -21,6 +22,22 @@ if TYPE_CHECKING:
 ENTRY: Final = struct.Struct("=qqiI")
 NO_PARENT: Final = -1
 Entry = tuple[int, int, int, int]
+
+# All in which an ordinary run differs from another of its model: its trace id, span id, flags and
+# parent, its start, end and clock offset, its CPU time, its inputs' shapes, and any jobs.
+AlikeJobs = tuple[Sequence[Job], bytes, Sequence[Thread]]
+AlikeRun = tuple[
+    int,
+    int,
+    int,
+    SpanContext | None,
+    int,
+    int,
+    int,
+    int | None,
+    NamedShapes | None,
+    AlikeJobs | None,
+]
 
 # The version of the form in which a Chrome trace stores records.
 CHROME_TRACE_FORMAT: Final = 1
@@ -106,6 +123,7 @@ class Record(NamedTuple):
     capped_jobs: int = 0
     referred_to: Collection[int] = ()
     is_pruned: bool = False  # if so, the cap was our own choice, and is no cause for a warning
+    alike: Sequence[AlikeRun] = ()  # more runs, only for an OTLP exporter
     has_own_ids: bool = True  # False if an importer made them up
 
     def unpacked(self) -> Iterator[Entry]:
@@ -116,10 +134,15 @@ class Record(NamedTuple):
         return len(self.jobs) - self.capped_jobs
 
     @property
+    def jobs_of_alike(self) -> int:
+        return sum([len(run[-1][0]) for run in self.alike if run[-1]])
+
+    @property
     def size_in_memory(self) -> int:
-        size = _RECORD_BYTES + _size_of(self.run)
+        size = _RECORD_BYTES * (1 + len(self.alike)) + _size_of(self.run)
         if self.detailed:
-            size += _ENTRY_BYTES * len(self.jobs) + _SLICE_BYTES * len(self.events)
+            size += _ENTRY_BYTES * (len(self.jobs) + self.jobs_of_alike)
+            size += _SLICE_BYTES * len(self.events)
             size += sum(map(_size_of, self.annotations.values()))
         return size
 

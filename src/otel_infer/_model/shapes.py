@@ -25,6 +25,7 @@ class InputShapes(NamedTuple):
         largest = max(changed or self.named, key=lambda one: math.prod(one[1]))
         return within_attribute_limit(_text(*largest))[:100]
 
+    @lru_cache(maxsize=1024)  # noqa: B019
     def lengths(self) -> dict[tuple[int, str, int], int]:
         """Of each dimension of each input."""
         return {

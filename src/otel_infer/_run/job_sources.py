@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import repeat
+from types import MappingProxyType
 from typing import Final
 
 from otel_infer._core import native
@@ -12,6 +13,8 @@ from otel_infer._util.threads import Thread
 
 _FAILED: Final = 1  # as in buffer.h
 _LEFT_OPEN: Final = 2
+_MOST_RUNS_REMEMBERED: Final = 128
+_LONGEST_RUN_REMEMBERED: Final = 2000  # jobs
 
 
 class JobFailedError(Exception):
@@ -40,12 +43,13 @@ class TimedJobs:
 class JobSource:
     """Turns the ids that a runtime writes to a run's buffer into jobs. Subclass it."""
 
-    # Whether `jobs` may be called after the call has returned, on another thread. Otherwise a
-    # detailed run pays for it.
+    # Whether `jobs` always gives the same answer, so that it can be asked later, on another thread.
+    # Otherwise a detailed run pays for it.
     late = False
     needs_gil = False  # whether Python runs between and within the jobs
     has_buffer = True
     registered = False  # whether the ids are those of `otel_infer_register`
+    _known_runs: Mapping[bytes, Sequence[Job]] = MappingProxyType({})
 
     def jobs(self, ids: Sequence[int], notes: Sequence[bytes | None]) -> Sequence[Job]:
         """Return the job of each entry, given its id and what `otel_infer_note` attached."""
@@ -65,12 +69,17 @@ class JobSource:
     ) -> TimedJobs:
         if buffer is None:
             return TimedJobs()
-        packed, notes, entries, thread_ids, outcomes, is_nested = buffer.read(*run[:2])
-        ids, own = memoryview(packed).cast("I"), run[2]
-        threads = tuple(own if id == own.id else Thread(id, f"{runtime} {id}") for id in thread_ids)
-        timed = TimedJobs(self.jobs(ids, notes), entries, threads, buffer.close()[1], is_nested)
-        if len(timed.jobs) != len(ids) or not all(map(isinstance, timed.jobs, repeat(Job))):
-            raise ValueError(f"expected a Job for each of {len(ids)} ids")
+        packed, key, entries, thread_ids, outcomes, is_nested = buffer.read(*run[:2], False)
+        ids, own, known = memoryview(packed).cast("I"), run[2], self._known_runs
+        if (jobs := known.get(key)) is None:
+            jobs = tuple(self.jobs(ids, buffer.read(0, 0)[1]))
+            if len(jobs) != len(ids) or not all(map(isinstance, jobs, repeat(Job))):
+                raise ValueError(f"expected a Job for each of {len(ids)} ids")
+            if self.late and len(jobs) <= _LONGEST_RUN_REMEMBERED:
+                others = known if len(known) < _MOST_RUNS_REMEMBERED else {}
+                self._known_runs = {**others, key: jobs}
+        threads = [own if id == own.id else Thread(id, f"{runtime} {id}") for id in thread_ids]
+        timed = TimedJobs(jobs, entries, threads, buffer.close()[1], is_nested)
         if _FAILED in outcomes or _LEFT_OPEN in outcomes:
             # The run's exception skipped the end of any job that is left open.
             bad = (_FAILED, _LEFT_OPEN) if run_failed else (_FAILED,)

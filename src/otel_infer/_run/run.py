@@ -5,7 +5,7 @@ worker. If a signal handler's exception cuts a step short, the core calls `_end`
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextvars import Token
 from numbers import Real
 from typing import Any, Final, cast
@@ -19,7 +19,7 @@ from otel_infer._delivery.route import Route
 from otel_infer._model import attributes as names
 from otel_infer._model import ids
 from otel_infer._model.jobs import Job
-from otel_infer._model.records import Annotations
+from otel_infer._model.records import AlikeRun, Annotations
 from otel_infer._model.shapes import input_shapes
 from otel_infer._run.context import ContextAttachment, current_run, mend, restore
 from otel_infer._run.events.event import FORWARD, LOAD
@@ -34,11 +34,13 @@ from otel_infer._util.interrupts import pass_on_interruption
 from otel_infer._util.log import warn
 from otel_infer._util.memory import resident_bytes
 from otel_infer._util.otel_compat import move_start
+from otel_infer._util.pacing import rest_if_due
 from otel_infer._verdict.causes import Verdict
 from otel_infer._verdict.evidence_builder import RecordedJobs
 from otel_infer._verdict.judge import KEEPS_JOB_BASELINES, EndedRun
 
 _UNTRACED: Final = "a run of %r could not be traced"
+_SAMPLED: Final = 1  # W3C's flag
 _make_current: Final[Callable[[int], int]] = getattr(native, "make_current", int)
 
 
@@ -214,8 +216,8 @@ class Run(core.Run, JobOwner):
 
     def _end(self, error: BaseException | None) -> None:
         """Each step can be repeated, and goes on from where it was cut short."""
-        if not self.start_ns:
-            return
+        if not self.start_ns or not (self._is_open or self._is_judged or self._span):
+            return  # It never began, or the C core has ended it.
         error = as_failure(error)
         try:
             if self._is_open:
@@ -441,26 +443,69 @@ class Run(core.Run, JobOwner):
 
     # Delivering.
 
-    def _deliver(self) -> None:
+    def _likeness(self) -> Hashable:
+        """Runs of one model that the C core ended, and that nobody touched, differ in little."""
+        route = self._route
+        is_plain = self._plan is not None and self._changed is None and not self._is_judged
+        if not (is_plain and self._trace_flags & _SAMPLED) or route.every:
+            return None
+        is_split = route.run_channels is not route.job_channels or route.local or route.rename_jobs
+        return None if self.detailed and is_split else (id(self._plan), self.detailed)
+
+    def _deliver(self, *alike: "Run") -> None:
         """Measure the run and hand its record to the channels. The worker calls this."""
         if self._is_delivered or self._process is not ids.process_mark:
             return
         self._is_delivered, route, spec = True, self._route, self._spec
-        duration_ns = self.end_ns - self.start_ns
-        if not self._is_judged:
-            route.policy.learn(spec.model, duration_ns)
         if route.wants_record(self.detailed, self._sampled):
-            if self.detailed and self._timed is None and self._source is not None:
-                self._timed, self._buffer = self._read(self._source), None
+            self._read_late_jobs()
             self._sum_up()
-            jobs = self._job_fields(self._timed) if self._timed is not None else {}
-            route.submit(self._as_record(spec.model, spec.is_load, **jobs), self._sampled)
-            self._timed = None
-        if route.meters is not None and not spec.is_load:
+            fields = self._job_fields(self._timed) if self._timed is not None else {}
+            is_usual = (
+                names.JOBS_MISSING not in self._own_annotations().attributes or not self.detailed
+            )
+            found = [run._as_alike() if is_usual else None for run in alike]
+            fields["alike"], self._timed = list(filter(None, found)), None
+            route.submit(self._as_record(spec.model, spec.is_load, **fields), self._sampled)
+            for run, as_alike in zip(alike, found, strict=True):
+                if as_alike is None:
+                    run._deliver()
+        if route.needs_every_run and not spec.is_load:
+            for run in (self, *(run for run in alike if not run._is_delivered)):
+                rest_if_due()
+                run._measure()
+
+    def _read_late_jobs(self) -> None:
+        if self.detailed and self._timed is None and self._source is not None:
+            self._timed, self._buffer = self._read(self._source), None
+
+    def _as_alike(self) -> AlikeRun | None:
+        """Return None if its jobs turn out to need more than their times."""
+        jobs = None
+        if self.detailed:
+            rest_if_due()
+            self._read_late_jobs()
+            if (timed := self._timed) is not None:
+                count, route, self._quota = len(timed.jobs), self._route, SpanQuota()
+                route.caps.grant(self._trace_id, self._quota, count)
+                is_odd = timed.failures or timed.unfinished or timed.dropped or self._changed
+                if is_odd or not timed.is_nested or self._quota.spans < count:
+                    return None
+                route.policy.charge(self._spec.model, count, kept=False)
+                jobs, self._timed = (timed.jobs, timed.entries, timed.threads), None
+        place = self._trace_id, self._span_id, self._trace_flags, self._parent
+        cpu_ns = self._counters.stop() if self._counters else None
+        return *place, self.start_ns, self.end_ns, self.wall_offset_ns, cpu_ns, self._shapes, jobs
+
+    def _measure(self) -> None:
+        route, duration_ns = self._route, self.end_ns - self.start_ns
+        if not self._is_judged:
+            route.policy.learn(self.model, duration_ns)
+        if route.meters is not None:
             step = self._within[1].step if self._within else None
             outcome = duration_ns, self._error_type, self._verdict.cause if self._verdict else None
             shown = self._parent if self._is_withheld and self._parent else self._span_context
-            route.meters.measure_run(spec, step, *outcome, shown)
+            route.meters.measure_run(self._spec, step, *outcome, shown)
 
     def _job_fields(self, timed: TimedJobs) -> dict[str, Any]:
         def own(index: int) -> Annotations:

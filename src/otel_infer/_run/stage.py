@@ -157,7 +157,7 @@ class Stage(SpanOwner):
         if route.worker is not None and route.wants_record(self.detailed, self._sampled):
             route.worker.put(self)
 
-    def _deliver(self) -> None:
+    def _deliver(self, *alike: Any) -> None:
         if not self._is_delivered:
             self._is_delivered = True
             # Having no model marks a span that the tables and the reports pass over.

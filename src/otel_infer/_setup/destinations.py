@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 LONGEST_WAIT_SECONDS: Final = 1e6  # locks refuse an infinite timeout
 _STATS_SECONDS: Final = 1.0
+_BATCH_SECONDS: Final = 4.0  # With the worker's round, it is a BatchSpanProcessor's usual delay.
 
 
 class Destinations:
@@ -70,6 +71,7 @@ class Destinations:
             limits = settings.chrome_trace_max_bytes, settings.chrome_trace_max_files
             self._chrome = ChromeExporter(settings.chrome_trace, *limits)
             self.add_local("chrome_trace", self._chrome)
+            self.worker.ticks_a_round = 1  # Somebody may be watching the file.
 
     @property
     def written(self) -> list[Path]:
@@ -101,7 +103,10 @@ class Destinations:
         """Return a channel that sends where each of a provider's exporters does."""
         from otel_infer._exporters.otlp.exporter import OtlpExporter
 
-        return [self.of_provider(k, partial(OtlpExporter, to, limits)) for k, to in targets.items()]
+        return [
+            self.of_provider(k, partial(OtlpExporter, to, limits, _BATCH_SECONDS))
+            for k, to in targets.items()
+        ]
 
     def flush_for_provider(self, deadline: float) -> bool:
         """Deliver what would have been in the queues of the provider's own processors."""

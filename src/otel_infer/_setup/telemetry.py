@@ -129,7 +129,8 @@ class Telemetry:
         self._provider_guards: tuple[otel_compat.Guard, ...] = (otel_compat.NEVER_HOLDS,)
         if not settings.disabled:
             judge = Judge()
-            destinations.worker.chores += [judge.maintain, self._watch_for_sigterm]
+            destinations.worker.chores.append(judge.maintain)
+            destinations.worker.checks.append(self._watch_for_sigterm)
             channels: dict[str, Any] = {"local": destinations.local, "every": destinations.every}
             self._change_route(judge=judge, worker=destinations.worker, **channels)
             self._reroute()

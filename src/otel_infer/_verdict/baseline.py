@@ -9,7 +9,8 @@ from typing import Final
 
 from otel_infer._core import core, native
 from otel_infer._model.shapes import InputShapes, NamedShapes, input_shapes
-from otel_infer._verdict.durations import LEAST_LIMIT, WINDOW, Durations, Sample
+from otel_infer._verdict.durations import LEAST_LIMIT, WINDOW, Durations
+from otel_infer._verdict.evidence import Sample
 
 LEAST_EXCESS_NS: Final = 1_000_000  # of a slow run
 _MOST_SHAPES: Final = 512

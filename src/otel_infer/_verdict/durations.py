@@ -8,8 +8,7 @@ from operator import attrgetter
 from statistics import median_low
 from typing import Final, NamedTuple
 
-from otel_infer._core import core
-from otel_infer._model.shapes import InputShapes
+from otel_infer._verdict.evidence import Sample, UsualRuns
 
 WINDOW: Final = 128
 _FEWEST_RUNS: Final = 16
@@ -20,15 +19,6 @@ _LATEST_RUNS: Final = 41  # A shift that lasts for over half of these is the new
 _RUNS_A_KNOT: Final = 7
 _WIDEST_KNOT: Final = 1.5  # its largest size over its smallest
 LEAST_LIMIT: Final = 1.75
-
-
-class Sample(NamedTuple):
-    size: int
-    duration_ns: int
-    counters: core.RunCounters
-    shapes: InputShapes | None
-    slow: bool = False
-    paused: bool = False  # if so, it says nothing of how much the model's own time varies
 
 
 class Fit(NamedTuple):
@@ -92,11 +82,9 @@ class Durations:
 
     def __init__(self) -> None:
         self.fit: Fit | None = None
+        self.usual = UsualRuns([])  # as of that fit
         self._samples: deque[Sample] = deque(maxlen=WINDOW)
         self._runs_to_fit = _FEWEST_RUNS
-
-    def samples(self) -> list[Sample]:
-        return list(self._samples.copy())
 
     def add(self, sample: Sample) -> None:
         self._samples.append(sample)
@@ -113,4 +101,5 @@ class Durations:
 
     def refit(self) -> None:
         self._runs_to_fit = min(len(self._samples) // 2, _MOST_RUNS_BETWEEN_FITS)
-        self.fit = _fit(self.samples()) or self.fit
+        if (fit := _fit(samples := list(self._samples.copy()))) is not None:
+            self.usual, self.fit = UsualRuns(samples), fit

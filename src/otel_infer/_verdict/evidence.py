@@ -1,17 +1,31 @@
 """All that is known of one slow run, beside what is usual."""
 
 import math
+from bisect import bisect_left
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from operator import attrgetter
 from statistics import median_low
 from typing import Final, NamedTuple
 
+from otel_infer._core import core
 from otel_infer._core.fallback.counters import Vitals
 from otel_infer._model.shapes import InputShapes
-from otel_infer._verdict.durations import Sample
 
 _RUNS_COMPARED: Final = 7
 _RUNS_AVERAGED: Final = 32
 _FEWEST_HELPERS: Final = 0.25
+_DURATION: Final = attrgetter("duration_ns")
+_SIZE: Final = attrgetter("size")
+
+
+class Sample(NamedTuple):
+    size: int
+    duration_ns: int
+    counters: core.RunCounters
+    shapes: InputShapes | None
+    slow: bool = False
+    paused: bool = False  # if so, it says nothing of how much the model's own time varies
 
 
 class Suspect(NamedTuple):
@@ -57,33 +71,44 @@ def cpu_of_others(vitals: Vitals) -> float:
     return max(0, vitals.process_cpu - vitals.cpu) if vitals.process_cpu and vitals.cpu else 0
 
 
-def usual_helpers(samples: list[Sample]) -> float:
-    """A mean, since the kernel adds up a running thread's time only at each tick."""
-    ordinary = [one for one in samples if not one.slow][-_RUNS_AVERAGED:]
-    cpu_ns = sum(cpu_of_others(Vitals(*one.counters.counts())) for one in ordinary)
-    helpers = cpu_ns / (sum(one.duration_ns for one in ordinary) or 1)
-    return helpers if helpers > _FEWEST_HELPERS else 0
+class UsualRuns:
+    """Sums up a model's latest runs. The worker makes it, so that a slow run need not."""
+
+    def __init__(self, samples: list[Sample]) -> None:
+        ordinary = [one for one in samples if not one.slow]
+        self._by_duration = sorted(ordinary or samples, key=_DURATION)
+        self._by_size = sorted(ordinary or samples, key=_SIZE)
+        # A mean, since the kernel adds up a running thread's time only at each tick.
+        latest = ordinary[-_RUNS_AVERAGED:]
+        cpu_ns = sum(cpu_of_others(Vitals(*one.counters.counts())) for one in latest)
+        helpers = cpu_ns / (sum(map(_DURATION, latest)) or 1)
+        self.helpers = helpers if helpers > _FEWEST_HELPERS else 0
+        self._longest: dict[tuple[int, str, int], int] = {}
+        for shapes in {one.shapes for one in ordinary if one.shapes}:
+            for key, length in shapes.lengths().items():
+                self._longest[key] = max(self._longest.get(key, 0), length)
+
+    def shapes_near(self, size: int) -> InputShapes | None:
+        return _nearest(self._by_size, size, _SIZE, 1)[0].shapes
+
+    def stretch(self, shapes: InputShapes) -> float:
+        """Return by how many times a dimension exceeds any ordinary run's."""
+        own, longest = shapes.lengths(), self._longest
+        return max((own[key] / longest[key] for key in own if longest.get(key)), default=1)
+
+    def vitals(self, duration_ns: float) -> Vitals:
+        """Return those of the runs that came nearest to that duration, scaled to it."""
+        scaled = [
+            [n and n * duration_ns / (one.duration_ns or 1) for n in one.counters.counts()]
+            for one in _nearest(self._by_duration, duration_ns, _DURATION, _RUNS_COMPARED)
+        ]
+        known = ([n for n in column if n is not None] for column in zip(*scaled, strict=True))
+        return Vitals(*(median_low(counts) if counts else None for counts in known))
 
 
-def stretch(shapes: InputShapes, samples: list[Sample]) -> float:
-    """By how many times a dimension exceeds any ordinary run's. The total size can hide that."""
-    own = shapes.lengths()
-    longest = dict.fromkeys(own, 0)
-    for other in {one.shapes for one in samples if one.shapes and not one.slow}:
-        for key, length in other.lengths().items():
-            longest[key] = max(longest.get(key, 0), length)
-    return max((length / longest[key] for key, length in own.items() if longest[key]), default=1)
-
-
-def usual_vitals(samples: list[Sample], duration_ns: float) -> Vitals:
-    """From the ordinary runs that came nearest to that duration, scaled to it."""
-    ordinary = [one for one in samples if not one.slow] or samples
-    nearest = sorted(ordinary, key=lambda one: abs(one.duration_ns - duration_ns))
-    scaled = [
-        [count and count * duration_ns / (one.duration_ns or 1) for count in one.counters.counts()]
-        for one in nearest[:_RUNS_COMPARED]
-    ]
-    known = (
-        [count for count in column if count is not None] for column in zip(*scaled, strict=True)
-    )
-    return Vitals(*(median_low(counts) if counts else None for counts in known))
+def _nearest(
+    ordered: list[Sample], wanted: float, key: Callable[[Sample], int], count: int
+) -> list[Sample]:
+    at = bisect_left(ordered, wanted, key=key)
+    around = ordered[max(0, at - count) : at + count]
+    return sorted(around, key=lambda one: abs(key(one) - wanted))[:count]

@@ -13,7 +13,7 @@ from otel_infer._verdict import causes
 from otel_infer._verdict.baseline import LARGER, Baseline
 from otel_infer._verdict.causes import Verdict
 from otel_infer._verdict.durations import Durations
-from otel_infer._verdict.evidence import Evidence, Suspect, stretch, usual_helpers, usual_vitals
+from otel_infer._verdict.evidence import Evidence, Suspect
 from otel_infer._verdict.sampler import ProcessSampler, Reading
 
 _LEAST_CPU_OF_A_COMPILATION_NS: Final = 50_000_000
@@ -74,19 +74,19 @@ class EvidenceBuilder:
         self, model: Baseline, basis: Durations, typical_ns: float, sized_ns: float, is_rare: bool
     ) -> Evidence:
         """`sized_ns` is typical of this run's size, and `typical_ns` too unless that `is_rare`."""
-        samples, usual_ns = basis.samples(), min(self._duration_ns, sized_ns)
-        usual = usual_vitals(samples, usual_ns)
+        runs, usual_ns = basis.usual, min(self._duration_ns, sized_ns)
+        usual = runs.vitals(usual_ns)
         run = Evidence(self._duration_ns, typical_ns, self._vitals, usual, usual_ns, self._shapes)
         run.compile_ns, run.collections = self._compile_ns, self._counters.collections()
-        run.helpers = usual_helpers(samples)
+        run.helpers = runs.helpers
         if model.is_idle(self._gap_ns) and not model.after_idle.is_harmless:
             run.idle_ns = self._gap_ns
         size = self._shapes.size if self._shapes else 1
         size = median_low(model.usual_sizes.copy()) if is_rare else size
-        run.usual_shapes = min(samples, key=lambda one: (one.slow, abs(one.size - size))).shapes
+        run.usual_shapes = runs.shapes_near(size)
         if is_rare:
             run.proportional_ns = sized_ns
-        elif self._shapes and (longer := stretch(self._shapes, samples)) > LARGER:
+        elif self._shapes and (longer := runs.stretch(self._shapes)) > LARGER:
             run.proportional_ns = typical_ns * longer
         return run
 

@@ -21,6 +21,7 @@ CGROUP_ROOT = Path("/sys/fs/cgroup")
 _IS_READABLE: Final = native is not None and sys.platform == "linux"
 _FRESH_NS: Final = 50_000_000
 _FRESH_NS_A_THREAD: Final = 1_000_000  # So the cost stays a fixed small share of the time.
+_TICK_NS: Final = 1_000_000  # The process's CPU time lags behind its running threads'.
 _MOST_THREADS: Final = 512  # gevent lists every greenlet.
 
 
@@ -78,7 +79,7 @@ class Reading(NamedTuple):
         for number, (name, cpu_ns) in self.threads.items():
             if number != threading.get_native_id():
                 earlier = max(before.threads.get(number, ("", 0))[1], of_workers.get(number, 0))
-                busy[name] = busy.get(name, 0) + cpu_ns - earlier
+                busy[name] = min(busy.get(name, 0) + cpu_ns - earlier, others_ns + _TICK_NS)
         if ended := before.threads.keys() - self.threads.keys():
             busy[before.threads[min(ended)][0]] = max(0, others_ns - sum(busy.values()))
         return busy

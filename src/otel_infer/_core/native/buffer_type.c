@@ -103,10 +103,29 @@ static int is_nested_properly(const Entry *entries, Py_ssize_t count, Entry run)
     return 1;
 }
 
+/* The ids, and then each note after its size. It is the same for runs that have the same jobs. */
+static PyObject *fingerprint(const uint32_t *ids, const Note *notes, Py_ssize_t count)
+{
+    size_t size = (size_t)count * 2 * sizeof(uint32_t);
+    for (Py_ssize_t at = 0; at < count; at++)
+        size += notes[at].size;
+    PyObject *bytes = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)size);
+    if (bytes == NULL)
+        return NULL;
+    char *out = (char *)memcpy(PyBytes_AS_STRING(bytes), ids, (size_t)count * sizeof *ids) + (size_t)count * sizeof *ids;
+    for (const Note *note = notes; note < notes + count; out += sizeof(uint32_t) + note++->size) {
+        memcpy(out, &note->size, sizeof(uint32_t));
+        if (note->size)
+            memcpy(out + sizeof(uint32_t), note->bytes, note->size);
+    }
+    return bytes;
+}
+
 static PyObject *Buffer_read(PyObject *self, PyObject *args)
 {
     long long start_ns, end_ns;
-    if (!PyArg_ParseTuple(args, "LL", &start_ns, &end_ns))
+    int is_split = 1;
+    if (!PyArg_ParseTuple(args, "LL|p", &start_ns, &end_ns, &is_split))
         return NULL;
     Contents contents = buffer_contents(self);
     Py_ssize_t count = contents.count;
@@ -115,8 +134,9 @@ static PyObject *Buffer_read(PyObject *self, PyObject *args)
     Entry *entries = notes == NULL ? (Entry *)PyErr_NoMemory() : buffer_copy(contents, &ids, notes);
     PyObject *threads = entries == NULL ? NULL : number_threads(entries, contents.count), *result = NULL;
     if (threads != NULL)
-        result = Py_BuildValue("y#Ny#Ny#N", ids, count * (Py_ssize_t)sizeof *ids, notes_as_tuple(notes, ids, count),
-                               entries, count * (Py_ssize_t)sizeof *entries, threads, (char *)(ids + count), count,
+        result = Py_BuildValue("y#Ny#Ny#N", ids, count * (Py_ssize_t)sizeof *ids,
+                               is_split ? notes_as_tuple(notes, ids, count) : fingerprint(ids, notes, count), entries,
+                               count * (Py_ssize_t)sizeof *entries, threads, (char *)(ids + count), count,
                                PyBool_FromLong(is_nested_properly(entries, count, (Entry){start_ns, end_ns, 0, 0})));
     PyMem_Free(entries);
     PyMem_Free(notes);

@@ -23,7 +23,7 @@ class Connection:
         self._transport: Transport | None = None
         self._inherited: list[Transport | None] = []
 
-    def send(self, body: bytes) -> Accepted | Refused:
+    def send(self, body: bytes | memoryview) -> Accepted | Refused:
         self._transport = self._transport or self._connect(self._settings)
         seconds, longer = self._timeout
         answer = self._transport.send(body, seconds)

@@ -36,7 +36,7 @@ _CAUSES: Final = (
 )
 
 
-def send_once(settings: OtlpSettings, body: bytes) -> Accepted | Refused:
+def send_once(settings: OtlpSettings, body: bytes | memoryview) -> Accepted | Refused:
     with closing(Connection(settings)) as connection:
         return connection.send(body)
 

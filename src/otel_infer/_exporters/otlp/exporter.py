@@ -20,21 +20,20 @@ _JSON_GROWTH: Final = 4  # JSON is up to about so many times as long as protobuf
 
 
 class OtlpExporter(Exporter):
-    linger_seconds = 2.0  # A request costs as much CPU as thousands of spans.
-
-    def __init__(self, settings: OtlpSettings, limits: Limits) -> None:
+    def __init__(self, settings: OtlpSettings, limits: Limits, linger_seconds: float = 2.0) -> None:
+        self.linger_seconds = linger_seconds  # A request costs as much CPU as thousands of spans.
         self._settings = settings
         self.set_limits(limits)
         self._connection = Connection(settings)
 
     def span_count(self, record: Record) -> int:
-        return record.job_spans + record.owns_run_span
+        return record.job_spans + record.owns_run_span + len(record.alike) + record.jobs_of_alike
 
     def capped_count(self, record: Record) -> int:
         return record.capped_jobs
 
     def export(self, records: Iterable[Record], delivery: Delivery) -> None:
-        for request in self._encoder.requests(records):
+        for request in self._encoder.borrowed_requests(records):
             if not delivery.abandoned:
                 self._deliver(request, delivery)
 

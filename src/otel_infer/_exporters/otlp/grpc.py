@@ -88,11 +88,11 @@ class GrpcTransport:
         self._settings = settings
         self._channel: grpc.Channel | None = None
 
-    def send(self, body: bytes, timeout: float) -> Accepted | Refused:
+    def send(self, body: bytes | memoryview, timeout: float) -> Accepted | Refused:
         with _fork_gate.inside(interrupt=self._disconnect):
             _keep_grpc_running(self._settings)
             channel = self._channel = self._channel or _connect(self._settings)
-            return _without_blocking_greenlets(lambda: self._export(channel, body, timeout))
+            return _without_blocking_greenlets(lambda: self._export(channel, bytes(body), timeout))
 
     def _export(self, channel: grpc.Channel, body: bytes, timeout: float) -> Accepted | Refused:
         try:

@@ -2,7 +2,7 @@
 
 import time
 import zlib
-from typing import Final
+from typing import Final, cast
 
 import requests
 import urllib3
@@ -70,15 +70,15 @@ class HttpTransport:
         if certificate := settings.client_certificate:
             session.cert = (str(certificate), str(settings.client_key or certificate))
 
-    def send(self, body: bytes, timeout: float) -> Accepted | Refused:
+    def send(self, body: bytes | memoryview, timeout: float) -> Accepted | Refused:
         if self._settings.protocol == HTTP_JSON:
-            body = as_json(body)
+            body = as_json(bytes(body))
         if bits := _WINDOW_BITS.get(self._settings.compression):
             body = zlib.compress(body, level=1, wbits=bits)
         try:
             # Following a redirect can turn the POST into a GET, whose 200 would pass for success.
             with self._session.post(
-                self._url, body, timeout=timeout, allow_redirects=False, stream=True
+                self._url, cast(bytes, body), timeout=timeout, allow_redirects=False, stream=True
             ) as response:
                 answer = _read_body(response, time.monotonic() + timeout)
         except (OSError, urllib3.exceptions.HTTPError) as error:

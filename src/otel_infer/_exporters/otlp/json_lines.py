@@ -10,4 +10,4 @@ from otel_infer._model.records import Record
 
 def json_lines(records: Iterable[Record]) -> Iterator[bytes]:
     for request in OtlpEncoder(limits=NO_LIMITS).requests(records):
-        yield as_json(request.body) + b"\n"
+        yield as_json(bytes(request.body)) + b"\n"

@@ -12,11 +12,11 @@ from typing import Any, Final
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, InstrumentationScope, KeyValue
 from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans, ScopeSpans, Span
 from opentelemetry.sdk.resources import Resource
-from opentelemetry.trace import SpanContext
+from opentelemetry.trace import SpanContext, TraceState
 
 from otel_infer._core.fallback.encode import varint
 from otel_infer._model import attributes as names
-from otel_infer._model.records import Annotations, Record
+from otel_infer._model.records import Annotations
 from otel_infer._util.text import encodable
 from otel_infer._util.threads import Thread
 from otel_infer._version import __version__
@@ -74,20 +74,24 @@ def _encode_attribute(key: str, value: object) -> bytes:
 _remembered_attribute = lru_cache(maxsize=4096, typed=True)(_encode_attribute)
 
 
+def cpu_field(cpu_ns: int) -> bytes:
+    number = varint(cpu_ns)
+    pair = _CPU_KEY + bytes([0x12, len(number) + 1, 0x18]) + number
+    return bytes([0x4A, len(pair)]) + pair
+
+
 def _attribute_field(key: str, value: object) -> bytes:
     """Jobs have most of theirs in common, and every run has a CPU time of its own."""
     if key is names.CPU_NS and type(value) is int and 0 <= value < 2**63:
-        number = varint(value)
-        pair = _CPU_KEY + bytes([0x12, len(number) + 1, 0x18]) + number
-        return bytes([0x4A, len(pair)]) + pair
+        return cpu_field(value)
     is_short = type(value) is str and len(key) + len(value) < _SHORT_TEXT
     plain = is_short or type(value) in (int, bool)
     return _remembered_attribute(key, value) if plain else _encode_attribute(key, value)
 
 
-def _flags(own: SpanContext, maybe_remote: SpanContext | None) -> int:
+def _flags(trace_flags: int, maybe_remote: SpanContext | None) -> int:
     remote = _REMOTE if maybe_remote is not None and maybe_remote.is_remote else 0
-    return own.trace_flags & 0xFF | _REMOTENESS_KNOWN | remote
+    return trace_flags & 0xFF | _REMOTENESS_KNOWN | remote
 
 
 def _state_of(context: SpanContext) -> str:
@@ -113,7 +117,7 @@ def _describe(span: Span, name: str, own: Annotations) -> bytes:
             span_id=link.context.span_id.to_bytes(8),
             trace_state=_state_of(link.context),
             dropped_attributes_count=link.dropped_attributes,
-            flags=_flags(link.context, link.context),
+            flags=_flags(link.context.trace_flags, link.context),
         )
         _add_attributes(linked.attributes, link.attributes)
     if own.kind is not None:
@@ -132,10 +136,9 @@ def job_fields(name: str, own: Annotations) -> bytes:
     return _describe(Span(), name, own) + _attribute_fields(own)
 
 
-def fields_common_to_jobs(record: Record, model: str) -> bytes:
-    context = record.span_context
-    rest = _common_to_runs(_state_of(context), _flags(context, None), model)
-    return b"\x0a\x10" + context.trace_id.to_bytes(16) + rest
+def fields_common_to_jobs(trace_id: int, flags: int, state: TraceState | None, model: str) -> bytes:
+    rest = _common_to_runs(state.to_header() if state else "", _flags(flags, None), model)
+    return b"\x0a\x10" + trace_id.to_bytes(16) + rest
 
 
 @lru_cache(maxsize=256)
@@ -160,18 +163,24 @@ def _of_a_plain_run(name: str) -> bytes:
     return _describe(Span(kind=Span.SPAN_KIND_INTERNAL), name, Annotations())
 
 
-def place_of_run(record: Record) -> bytes:
+def place_of_run(
+    trace_id: int,
+    span_id: int,
+    flags: int,
+    parent: SpanContext | None,
+    start_unix_ns: int,
+    end_unix_ns: int,
+    state: TraceState | None,
+) -> bytes:
     """The fields that differ in every run. Packing them is cheaper than building a message."""
-    context, parent, offset = record.span_context, record.parent, record.wall_offset_ns
     packed = _PLACE.pack(
-        *(b"\x0a\x10", context.trace_id.to_bytes(16), b"\x12\x08", context.span_id.to_bytes(8)),
-        *(b"\x39", record.start_ns + offset, b"\x41", record.end_ns + offset),
-        *(b"\x85\x01", _flags(context, parent)),
+        *(b"\x0a\x10", trace_id.to_bytes(16), b"\x12\x08", span_id.to_bytes(8)),
+        *(b"\x39", start_unix_ns, b"\x41", end_unix_ns, b"\x85\x01", _flags(flags, parent)),
     )
     if parent is not None:
         packed += b"\x22\x08" + parent.span_id.to_bytes(8)
-    if context.trace_state:
-        packed += Span(trace_state=context.trace_state.to_header()).SerializeToString()
+    if state:
+        packed += Span(trace_state=state.to_header()).SerializeToString()
     return packed
 
 

@@ -88,6 +88,9 @@ struct Shapes {
 
 Shapes read_note(const unsigned char *note, size_t size);
 
+// step.cc: spares the calling thread's steps the search, until it is given null.
+void make_own(Claim *);
+
 // vtable.cc and step.cc: putting the hook in place. Each returns why it cannot, or null.
 
 const char *replace_execute(void *replacement, std::atomic<void *> &original);

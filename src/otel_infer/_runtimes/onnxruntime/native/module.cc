@@ -68,8 +68,10 @@ PyObject *py_record(PyObject *, PyObject *const *arguments, Py_ssize_t count, Py
     Claim *made = is_wanted ? claim_for(*session, arguments[3], buffer, nullptr, why) : nullptr;
     if (PyErr_Occurred() || (why != nullptr && !report_loss(*session, why))) return nullptr;
     PyObject *before = made ? Py_NewRef(session->native) : nullptr;
+    if (made != nullptr) make_own(made);
     PyObject *result = PyObject_Vectorcall(arguments[1], arguments + 3, count - 3, keywords);
-    if (made != nullptr) release(made);
+    // Not back to an outer one, since greenlets can end their calls in any order.
+    if (made != nullptr) make_own(nullptr), release(made);
     if (made != nullptr && result != nullptr && !refers_to(before, native_of(arguments[3])) &&
         !report_loss(*session, "its session was made again while it ran"))
         Py_CLEAR(result);

@@ -36,10 +36,12 @@ uint64_t take(const unsigned char *&at, const unsigned char *end) {
 
 // A note that outgrows its room goes on being counted, and is then not attached.
 void ShapeNote::put(uint64_t number) {
+    size_t size = size_;  // Writing a byte would make the compiler read the member again.
     do {
-        if (size_ < sizeof bytes_) bytes_[size_] = (number & 127) | (number > 127) << 7;
-        size_++;
+        if (size < sizeof bytes_) bytes_[size] = (number & 127) | (number > 127) << 7;
+        size++;
     } while (number >>= 7);
+    size_ = size;
 }
 
 void ShapeNote::begin(uint32_t id) { put(id); }

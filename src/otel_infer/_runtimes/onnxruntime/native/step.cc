@@ -6,20 +6,32 @@ namespace {
 std::atomic<void *> original;
 ort::Offsets offsets;
 
+// What a thread's steps share. It is one variable, since each look-up costs a call.
+struct Here {
+    class Timing *innermost;
+    Claim *own_claim;  // of the blocking call that this thread is in
+    const Graph *own_graph;
+};
+
+thread_local Here here_;
+
 // One node under way. The nodes of its body, if it has one, run inside it on the same thread.
 class Timing {
 public:
     bool failed = true;  // unless it returns, since an exception may pass through
 
     Timing(const ort::Step &step, const ort::Context &context, const bool *terminate)
-        : outer_(innermost), context_(context), node_(step.node_index), terminate_(terminate) {
+        : here(here_), outer_(here.innermost), context_(context), node_(step.node_index), terminate_(terminate) {
         nested_ = outer_ != nullptr && outer_->terminate_ == terminate;
-        claim_ = nested_ ? outer_->claim_ : find_claim();
+        bool is_own = outer_ == nullptr && here.own_claim != nullptr && here.own_claim->state == context.state;
+        claim_ = nested_ ? outer_->claim_ : is_own ? here.own_claim : find_claim();
         if (claim_ == nullptr) return;
-        innermost = this;
-        const Graph *graph = nested_ ? outer_->body_ : nullptr;
+        is_counted_ = !nested_ && !is_own;
+        here.innermost = this;
+        const Graph *graph = nested_ ? outer_->body_ : is_own ? here.own_graph : nullptr;
         if (graph == nullptr || graph->state != context.state) graph = claim_->graphs->find(context.state, offsets);
         if (nested_) outer_->body_ = graph;
+        if (is_own) here.own_graph = graph;
         if (graph == nullptr || node_ >= graph->nodes.size()) return;
         uint32_t id = graph->first_id + static_cast<uint32_t>(node_);
         mark_ = otel_infer_begin(claim_->buffer, id, nested_ ? outer_->mark_ : OTEL_INFER_OUTERMOST);
@@ -37,8 +49,8 @@ public:
             note_.attach(claim_->buffer, mark_);
             (failed ? otel_infer_fail : otel_infer_end)(mark_);
         }
-        innermost = outer_;
-        if (!nested_) claim_->users--;
+        here.innermost = outer_;
+        if (is_counted_) claim_->users--;
     }
 
 private:
@@ -50,12 +62,12 @@ private:
         return claim;
     }
 
-    static inline thread_local Timing *innermost = nullptr;
+    Here &here;
     Timing *outer_;
     const ort::Context &context_;
     size_t node_;
     const bool *terminate_;
-    bool nested_;
+    bool nested_, is_counted_ = false;
     Claim *claim_;
     const Graph *body_ = nullptr;
     otel_infer_mark mark_ = OTEL_INFER_DROPPED;
@@ -73,6 +85,11 @@ ort::Status timed(ort::Step *step, ort::Context *context, size_t stream, void *s
 }
 
 }  // namespace
+
+void make_own(Claim *claim) {
+    here_.own_claim = claim;
+    here_.own_graph = nullptr;
+}
 
 const char *install(uintptr_t table, ort::Offsets given) {
     if (!otel_infer_connect(table)) return "the hook and the C core are of different versions";
