@@ -14,7 +14,7 @@ WHEEL_CC := $(TOOLCHAIN)/bin/$(MACHINE)-conda-linux-gnu-
 # Not Python's own flags, which may name a folder of this machine. An old glibc has these apart.
 WHEEL_LINK := -shared -s -Wl,--no-as-needed -ldl -lpthread -Wl,--as-needed
 PIP_INSTALL := -m pip install --quiet --no-compile
-CORE_TESTS := recorder.py bypass.py buffer.py onnxruntime_hook.py onnxruntime_live.py otlp_encoding.py jobs_become_spans.py failures_harm_nothing.py events.py observers.py span_caps.py baselines.py signals.py torch_operators.py header.py litert.py onert.py openvino.py openvino_requests.py
+CORE_TESTS := native_call.py stock_providers.py onnxruntime_shapes.py termination.py torch_sizes.py recorder.py bypass.py buffer.py onnxruntime_hook.py onnxruntime_live.py otlp_encoding.py jobs_become_spans.py failures_harm_nothing.py events.py observers.py span_caps.py baselines.py signals.py torch_operators.py header.py litert.py onert.py openvino.py openvino_requests.py
 SANITIZE := -g -O1 -Wall -Wextra -Werror -fsanitize=address,undefined -fno-sanitize-recover=all
 # Unoptimised, since compiling these takes far longer than their tests do.
 GO_BUILD = GOGC=400 go build -C $1 -gcflags='all=-N -l -dwarf=false' -ldflags='-s -w' -o '$(abspath $@)'

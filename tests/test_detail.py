@@ -195,13 +195,13 @@ def test_by_default_a_large_model_has_few_spans_replayed_and_keeps_those_that_ma
 
     monkeypatch.setattr(detail, "time", SimpleNamespace(monotonic=lambda: 0))
     telemetry, jobs = configure(tracer_provider=app.provider), [oi.Job(str(n)) for n in range(200)]
-    assert [serve() for _ in range(30)] == [True] * 2 + [False] * 28
+    assert [serve() for _ in range(30)] == [True] + [False] * 29
     assert (telemetry.flush(), len(app.spans)) == (True, 30 + 2 * 200)
     app.exporter.clear()
     assert (serve(slow_job=199), telemetry.flush()) == (True, True)
     run, *kept = app.spans
     assert (run.attributes["infer.slow.job"], run.attributes["infer.jobs.dropped"]) == ("199", 168)
-    assert (len(kept), kept[-1].name, telemetry.stats()["provider"].dropped) == (32, "199", 168)
+    assert (len(kept), kept[-1].name, telemetry.stats()["provider"].dropped) == (16, "199", 184)
     assert caplog.text == ""
 
 

@@ -15,7 +15,7 @@ from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
 import otel_infer as oi
 from otel_infer import testing
-from otel_infer._model.shapes import input_shapes
+from otel_infer._model.shapes import InputShapes, input_shapes
 from support.generations import check_generation, steps_of, tiny_gpt2
 from support.needs import need_module
 from support.pretrained import GPT2, T5, WHISPER, downloaded, pretrained
@@ -329,6 +329,9 @@ def test_a_generation_holds_nothing_for_each_step(tiny):
     def note(*_):
         if (step := next(steps)) in (1200, 1999):  # The bounded caches are full by then.
             captured.clear()
+            captured.telemetry._route.judge.maintain()  # Or it depends on the worker's phase.
+            input_shapes.cache_clear()
+            InputShapes.lengths.cache_clear()
             gc.collect()
             ours = tracemalloc.Filter(True, f"{oi.__path__[0]}/*")
             traces = tracemalloc.take_snapshot().filter_traces([ours]).traces

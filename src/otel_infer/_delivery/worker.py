@@ -117,6 +117,7 @@ class Worker:
     def close(self) -> None:
         """Call it once the channels are closed, which then count what is left as dropped."""
         self._is_closed, self.room = True, 0
+        self.chores, self.checks = [], []  # The thread must not keep their owners alive.
         self.wake()
         self._deliver_all()
 

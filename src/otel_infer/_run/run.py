@@ -426,7 +426,7 @@ class Run(core.Run, JobOwner):
         """Set the attributes that every run gets last, and charge a detailed one for its jobs."""
         if self._is_counted:
             return
-        self._is_counted, route = True, self._route
+        route = self._route
         found = {} if self._verdict else self._measured()
         if self.detailed:
             quota, (count, dropped) = self._own_quota(), self._count_jobs()
@@ -440,6 +440,7 @@ class Run(core.Run, JobOwner):
             if dropped and count:
                 warn("a run has more than %d jobs; the rest are dropped", count)
         self._set_attributes(found)
+        self._is_counted = True
 
     # Delivering.
 

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from opentelemetry.metrics import MeterProvider
 
 # Replayed spans are encoded in Python, which holds up requests, so the default makes few of them.
-_REPLAYED_SPANS_A_RUN: Final = 32
+_REPLAYED_SPANS_A_RUN: Final = 16
 
 Provider = TypeVar("Provider")
 
