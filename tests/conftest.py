@@ -165,13 +165,13 @@ class Traced:
 
 @pytest.fixture(params=["private", "replay", "direct"])
 def traced(request, configure, http, app):
-    """Telemetry on each of the three routes."""
+    """Telemetry on each of the three routes, with exceptions' messages."""
     arguments = {
         "private": http.settings,
         "replay": {"tracer_provider": app.provider, "detail": oi.Detail()},
         "direct": {"tracer_provider": app.provider, **http.settings},
     }[request.param]
-    return Traced(configure(**arguments), http, app)
+    return Traced(configure(**arguments, error_messages=True), http, app)
 
 
 @pytest.fixture

@@ -77,8 +77,9 @@ def test_asking_for_a_c_core_that_is_missing_is_an_error(tmp_path):
     refused = cli("--version", env=without, check=False)
     assert (refused.returncode, len(refused.stderr.splitlines())) == (2, 1)
     # Tracing with no code must still let the program run.
+    (tmp_path / "torch.py").touch()
     startup = {"PYTHONPATH": f"{tmp_path}/otel_infer/_auto/startup:{tmp_path}"}
-    traced = python("print('ran')", env=without | startup)
+    traced = python("import torch; print('ran')", env=without | startup)
     assert (traced.stdout, "is not traced: OTEL_INFER_CORE is c" in traced.stderr) == (
         "ran\n",
         True,

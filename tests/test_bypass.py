@@ -3,6 +3,7 @@
 import gc
 import sys
 import weakref
+from collections import UserDict
 from contextvars import ContextVar
 from types import MethodType, SimpleNamespace
 
@@ -54,7 +55,9 @@ def rig(kind):
 def test_what_a_call_is_given(rig, stored, quiet, bypassable, idle, answer):
     vars(rig.module)["slot"] = stored
     rig.interceptor.bypassable, rig.interceptor.idle = bypassable, idle
-    rig.scope.set(None if quiet is None else SimpleNamespace(quiet=quiet, usual=None))
+    rig.scope.set(
+        None if quiet is None else SimpleNamespace(quiet=quiet, usual=None, too_deep=False)
+    )
     bound = MethodType(rig.interceptor, rig.module)
     assert module_call(rig.module) == (bound if answer == "bound" else stored or answer)
 
@@ -122,12 +125,13 @@ def test_members_in_slots_are_read_afresh_and_may_be_missing(rig):
 
 class Tensor:
     def __init__(self, is_cpu):
-        self.is_cpu = is_cpu
+        self.is_cpu, self.dtype, self.shape = is_cpu, float, (2, 3)
 
 
 @pytest.mark.parametrize("fault", [None, "begin", "call", "end", "fail", "mode", "callback"])
-def test_a_usual_call_is_timed_and_leaks_nothing_whatever_fails(rig, fault):
-    told, job, output, x = [], object(), object(), Tensor(True)
+@pytest.mark.parametrize("is_picked", [False, True])
+def test_a_usual_call_is_timed_and_leaks_nothing_whatever_fails(rig, fault, is_picked):
+    told, notes, job, output, x = [], [], object(), object(), Tensor(True)
 
     def step(name, result=None):
         def act(*_, **__):
@@ -139,8 +143,9 @@ def test_a_usual_call_is_timed_and_leaks_nothing_whatever_fails(rig, fault):
         return act
 
     jobs = {rig.interceptor: job}
-    steps = (step("begin"), step("end"), step("fail"), step("callback"), step("mode", False))
-    rig.scope.set(SimpleNamespace(quiet=False, usual=(jobs, *steps, Tensor, Tensor)))
+    steps = (step("begin"), step("end"), step("fail"), notes, is_picked, True)
+    of_torch = (step("callback"), step("mode", False), Tensor, Tensor, UserDict)
+    rig.scope.set(SimpleNamespace(quiet=False, usual=(jobs, {}, *steps, *of_torch)))
     vars(rig.module).update(_parameters={}, _call_impl=step("call", output))
 
     def call():
@@ -151,11 +156,12 @@ def test_a_usual_call_is_timed_and_leaks_nothing_whatever_fails(rig, fault):
             return str(error)
 
     def counts():
+        notes.clear()
         gc.collect()
         return [sys.getrefcount(one) for one in (job, output, x, rig.module, rig.interceptor)]
 
     assert call() == (fault or output)
-    assert told[2:] == {
+    assert [name for name in told[2:] if name != "mode"] == {
         "begin": ["begin", "fail"],
         "call": ["begin", "call", "fail"],
         "fail": ["begin", "call", "fail"],

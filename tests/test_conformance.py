@@ -45,8 +45,8 @@ class TestTorchOperators(TestTorch):
     def _operators(self, native, monkeypatch):
         instrument = testing.Capture.__init__
 
-        def with_operators(capture, detail):
-            instrument(capture, detail)
+        def with_operators(capture, *given):
+            instrument(capture, *given)
             object.__setattr__(capture.telemetry._host, "operators", True)
 
         monkeypatch.setattr(testing.Capture, "__init__", with_operators)

@@ -3,6 +3,8 @@ import random
 from types import SimpleNamespace
 
 import pytest
+from opentelemetry import trace
+from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.trace import sampling
 
 import otel_infer as oi
@@ -79,8 +81,8 @@ def test_slow_runs_leave_the_ordinary_run_of_each_second(monkeypatch):
     policy, picked = DetailPolicy(oi.Detail(1, 1, "auto", True)), 0
     for _ in range(10_000):
         now.seconds += 0.01
-        policy.keep("m")
-        picked += policy.picks("m")
+        policy.keep("m", True)
+        picked += policy.picks("m", True)
     assert picked in (109, 110)
 
 
@@ -168,13 +170,13 @@ def test_the_budget_counts_spans_and_a_large_model_leaves_the_slow_runs_theirs(m
     policy, picked = DetailPolicy(detail.BUDGETED), 0
     for _ in range(4000):
         now.seconds += 0.1
-        if policy.picks("m"):
-            policy.charge("m", 10_000, kept=False)
+        if policy.picks("m", True):
+            policy.charge("m", True, 10_000, kept=False)
             picked += 1
     assert picked in (20, 21)  # 500 spans a second
-    assert policy.keep("m")
-    policy.charge("m", 10_000, kept=True)
-    assert not policy.keep("m")
+    assert policy.keep("m", True)
+    policy.charge("m", True, 10_000, kept=True)
+    assert not policy.keep("m", True)
 
 
 def test_a_run_is_charged_for_its_jobs(configure, http):
@@ -196,11 +198,11 @@ def test_by_default_a_large_model_has_few_spans_replayed_and_keeps_those_that_ma
     monkeypatch.setattr(detail, "time", SimpleNamespace(monotonic=lambda: 0))
     telemetry, jobs = configure(tracer_provider=app.provider), [oi.Job(str(n)) for n in range(200)]
     assert [serve() for _ in range(30)] == [True] + [False] * 29
-    assert (telemetry.flush(), len(app.spans)) == (True, 30 + 2 * 200)
+    assert (telemetry.flush(), len(app.spans)) == (True, 30 + 200)
     app.exporter.clear()
     assert (serve(slow_job=199), telemetry.flush()) == (True, True)
     run, *kept = app.spans
-    assert (run.attributes["infer.slow.job"], run.attributes["infer.jobs.dropped"]) == ("199", 168)
+    assert (run.attributes["infer.slow.job"], run.attributes["infer.jobs.dropped"]) == ("199", 184)
     assert (len(kept), kept[-1].name, telemetry.stats()["provider"].dropped) == (16, "199", 184)
     assert caplog.text == ""
 
@@ -209,3 +211,24 @@ def test_a_detail_that_is_given_gets_every_job_replayed(configure, app):
     telemetry = configure(tracer_provider=app.provider, detail=oi.Detail(keep_if_slow=0))
     inference.infer(telemetry, jobs=200)
     assert (telemetry.flush(), len(app.spans)) == (True, 201)
+
+
+def test_runs_that_the_sampler_drops_spend_no_budget_of_those_that_it_keeps(configure, app):
+    meters = MeterProvider(shutdown_on_exit=False)  # Its operators' metrics take any detailed run.
+    budget = oi.Detail(1, 1e-3, keep_if_failed=True)
+    telemetry = configure(tracer_provider=app.provider, meter_provider=meters, detail=budget)
+
+    def is_detailed(sampled, fails):
+        parent = trace.SpanContext(1, 1, True, trace.TraceFlags(sampled))
+        with (
+            trace.use_span(trace.NonRecordingSpan(parent)),
+            contextlib.suppress(KeyError),
+            telemetry.run("m") as run,
+        ):
+            if fails:
+                raise KeyError
+        return run.detailed
+
+    for sampled in (False, True):
+        counts = [sum(is_detailed(sampled, fails) for _ in range(30)) for fails in (False, True)]
+        assert counts == [10, 10]

@@ -74,17 +74,6 @@ def test_an_exception_that_cannot_be_printed_is_still_reported(traced):
     assert [span.failed for span in traced.spans()] == [True, True]
 
 
-def test_one_setting_keeps_messages_out_of_every_destination(configure, http, tmp_path):
-    telemetry = configure(**http.settings, chrome_trace=tmp_path / "t.json", error_messages=False)
-    error = ValueError("the secret prompt")
-    with pytest.raises(ValueError, match="secret"), telemetry.run("m") as run, run.job(A) as span:
-        span.record_exception(error)
-        raise error
-    assert telemetry.flush()
-    assert tree(http.spans) == ["infer m !ValueError", "  a !ValueError"]
-    assert b"secret" not in b"".join(http.bodies) + (tmp_path / "t.json").read_bytes()
-
-
 def test_a_queued_record_does_not_keep_a_failed_runs_tensors_alive(configure, http):
     class Tensor:
         pass

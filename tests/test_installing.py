@@ -149,7 +149,7 @@ def test_from_a_git_url(source, tmp_path, compiler, core_name, why_no_hook):
     borrow_packages(programs)
     assert_demo_runs(programs, core_name, tmp_path, env)
     # What `doctor` would say of this runtime, without the wait for the others.
-    ask = "from otel_infer._runtimes.onnxruntime import access; print(access.describe(True))"
+    ask = "from otel_infer._runtimes.onnxruntime import adapter; print(adapter.HOOK.describe(True))"
     said = run(programs / "python", "-c", ask, cwd=tmp_path, env=env).stdout
     assert f"the hook needs {why_no_hook}" in said
 

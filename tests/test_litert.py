@@ -398,7 +398,9 @@ def test_with_hooks_off_it_is_a_plain_interpreter(monkeypatch, np):
         runner(x=np.ones((1, 4), np.float32), rows=np.zeros(2, np.int32))
     assert not interpreter._delegates
     reasons = [span.attributes[MISSING] for span in captured.spans]
-    assert reasons == ["OTEL_INFER_NATIVE_HOOKS is false"] * 2
+    assert (
+        reasons == ["LiteRT has no delegate that times nodes: OTEL_INFER_NATIVE_HOOKS is false"] * 2
+    )
 
 
 def test_exec_time_has_each_job_by_its_real_size(hook, configure, tmp_path, np):
@@ -429,8 +431,6 @@ def test_a_larger_input_is_named_as_the_cause(hook, clock, np):
 
 
 def test_jobs_are_made_once_for_each_shape_up_to_a_limit(traced, monkeypatch, np):
-    from otel_infer._runtimes.litert import jobs
-
     interpreter = traced(models.lookup())
 
     def made_for(*lengths):
@@ -440,7 +440,8 @@ def test_jobs_are_made_once_for_each_shape_up_to_a_limit(traced, monkeypatch, np
         return oi.Job._made - before
 
     assert (made_for(1), made_for(2), made_for(1, 2, 1)) == (3, 2, 0)
-    monkeypatch.setattr(jobs, "_MOST_OPERATIONS", 5)
+    monkeypatch.setattr("otel_infer._util.caches._MOST_ENTRIES", 0)
+    made_for(3)
     assert made_for(1) == 3
 
 

@@ -91,7 +91,9 @@ def test_doctor_says_that_the_delegate_works(hook):
 def test_the_pure_python_core_gives_run_spans():
     program = CAPTURING + "show(Interpreter('model.tflite')); show(Interpreter('model.tflite'))"
     result = python(program, env={"OTEL_INFER_CORE": "python"})
-    assert re.fullmatch(r"(64.0 infer model infer.jobs.missing=the hook .*\n){2}", result.stdout)
+    assert re.fullmatch(
+        r"(64.0 infer model infer.jobs.missing=.*: the hook .*\n){2}", result.stdout
+    )
     assert len(warnings_in(result)) == 1
 
 
@@ -109,11 +111,11 @@ def test_after_a_trial_that_fails_no_interpreter_gets_the_delegate(hook, fault, 
     script = Path(trial.__file__).read_text()
     Path("trial.py").write_text(f"{script}\nimport os; {fault}")
     program = f"""{CAPTURING}
-from otel_infer._runtimes.litert import access
-access._TRIAL = "trial.py"
+from otel_infer._runtimes.litert import construction
+construction.TRIAL = "trial.py"
 interpreter = Interpreter("model.tflite")
 show(interpreter)
-print(interpreter._delegates, access.describe(True))
+print(interpreter._delegates, construction.HOOK.describe(True))
 """
     result = python(program)
     run, described = result.stdout.splitlines()
@@ -220,6 +222,6 @@ def test_a_file_that_crashes_litert_is_refused(monkeypatch):
     from otel_infer._runtimes.litert import model_file
 
     Path("crash.py").write_text("import os; os.abort()")
-    monkeypatch.setattr(model_file, "_TRIAL", Path("crash.py"))
+    monkeypatch.setattr(model_file.construction, "TRIAL", Path("crash.py"))
     with pytest.raises(ModelError, match="it crashed LiteRT"):
         load()

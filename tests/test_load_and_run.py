@@ -80,7 +80,7 @@ def test_failure_keeps_its_rows_and_its_zeros_enter_nothing(configure, http, tmp
     ]
     assert json.loads(files["exec_time"].read_text()) == {}
     load = named(http.spans, "load broken")
-    assert (load.end - load.start >= 2e6, load.message) == (True, "OSError: no weights")
+    assert (load.end - load.start >= 2e6, load.attributes["error.type"]) == (True, "OSError")
 
     with oi.EventStatistics() as statistics:
         with telemetry.run("m", memory=True) as run, run.job(A):

@@ -359,3 +359,17 @@ def test_two_files_of_one_name_are_not_pooled(http):
     otel_infer_run(program, "--otlp-endpoint", http.endpoint)
     runs = [line for line in tree(http.spans) if line.startswith("infer")]
     assert runs == ["infer model", "infer embedder/model", "infer model"]
+
+
+@pytest.mark.once
+def test_a_module_in_training_mode_is_traced_or_else_named(http):
+    need_module("torch", "PyTorch")
+    program = """import torch
+for _ in range(2):
+    torch.nn.MSELoss()(torch.nn.Bilinear(1, 1, 1)(*[torch.ones(1)] * 2), torch.ones(1))
+with torch.no_grad():
+    torch.nn.MSELoss()(torch.nn.Linear(1, 1)(torch.ones(1)), torch.ones(1))
+"""
+    result = otel_infer_run(program, "--otlp-endpoint", http.endpoint)
+    assert tree(http.spans) == ["infer Linear"]
+    assert result.stderr.count("does not trace Bilinear") == result.stderr.count("training") == 1

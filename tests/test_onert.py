@@ -65,17 +65,13 @@ def make(onert, models, tmp_path):
 
 
 @pytest.fixture
-def access(onert):
-    """Its answers are forgotten before the test and after."""
-    from otel_infer._runtimes.onert import access
+def adapter(onert, monkeypatch):
+    """Its hook has yet to be tried."""
+    from otel_infer._runtimes.onert import adapter
 
-    def forget():
-        access.find_access.cache_clear()
-        access.access_or_warn.cache_clear()
-
-    forget()
-    yield access
-    forget()
+    monkeypatch.setattr(adapter.HOOK, "_statuses", {})
+    monkeypatch.setattr(adapter.HOOK, "_warnings", set())
+    return adapter
 
 
 def array(values, type="float32"):
@@ -441,26 +437,26 @@ def test_a_forked_child_has_jobs(hook, make):
     [
         ("import os; os.abort()", "checking it crashed a trial process"),
         (('"cpu", 12,', '"cpu", 13,'), "the hook does not see the jobs that its model has"),
-        (('== "B"', '== "X"'), "the hook and its own trace do not see the same jobs"),
     ],
-    ids=["crash", "jobs", "trace"],
+    ids=["crash", "jobs"],
 )
-def test_a_failed_trial_leaves_run_spans(hook, make, access, monkeypatch, caplog, fault, reason):
-    script = fault if isinstance(fault, str) else access._TRIAL.read_text().replace(*fault)
+def test_a_failed_trial_leaves_run_spans(hook, make, adapter, monkeypatch, caplog, fault, reason):
+    script = fault if isinstance(fault, str) else adapter._TRIAL.read_text().replace(*fault)
     Path("trial.py").write_text(script)
-    monkeypatch.setattr(access, "_TRIAL", Path("trial.py").absolute())
+    Path("trial.tflite").write_bytes(adapter._TRIAL.with_suffix(".tflite").read_bytes())
+    monkeypatch.setattr(adapter, "_TRIAL", Path("trial.py").absolute())
     with testing.capture() as captured:
         for _ in range(2):
             captured.telemetry.instrument(make()).infer(rows())
-    assert [span.attributes["infer.jobs.missing"] for span in captured.spans] == [reason] * 2
+    said = [span.attributes["infer.jobs.missing"] for span in captured.spans]
+    assert said == [f"onert has no observer hook: {reason}"] * 2
     assert caplog.text.count(reason) == 1
-    assert reason in access.describe(True)
+    assert reason in adapter.HOOK.describe(True)
 
 
-def test_the_trials_model_is_the_one_that_we_build(models, tmp_path):
-    from otel_infer._runtimes.onert.trial import MODEL
-
-    assert Path(models.write(tmp_path / "m.tflite", models.of_the_trial())).read_bytes() == MODEL
+def test_the_trials_model_is_the_one_that_we_build(models, adapter, tmp_path):
+    built = Path(models.write(tmp_path / "m.tflite", models.of_the_trial()))
+    assert built.read_bytes() == adapter._TRIAL.with_suffix(".tflite").read_bytes()
 
 
 @pytest.mark.once

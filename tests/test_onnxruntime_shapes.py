@@ -13,6 +13,7 @@ from onnx import TensorProto, helper
 import otel_infer as oi
 from otel_infer import testing
 from otel_infer._runtimes.onnxruntime import nodes
+from otel_infer._util import caches
 from support.models import reshape_model, save_model
 from support.processes import DATA, cli
 from support.sessions import each_way, feeds, open_session, plainly, tokens
@@ -171,7 +172,7 @@ def test_with_several_providers_each_node_has_its_own(captured, path):
 
 
 def test_endless_shapes_keep_few_jobs(captured, path, monkeypatch):
-    monkeypatch.setattr(nodes, "_JOBS_KEPT", 10)
+    monkeypatch.setattr(caches, "_MOST_ENTRIES", 10)
     made = []
     monkeypatch.setattr(nodes.Nodes, "late", property(lambda self: made.append(self) or True))
     session = captured.telemetry.instrument(open_session(path))

@@ -64,8 +64,8 @@ def test_configuring_imports_no_openvino_and_no_child_sees_a_variable(collector)
         otel_infer.configure()
         assert "openvino" not in sys.modules
         import openvino
-        from otel_infer._runtimes.openvino.access import describe
-        print(describe(True), flush=True)
+        from otel_infer._runtimes.openvino.hook import HOOK
+        print(HOOK.describe(True), flush=True)
         os.system("env")
     """
     printed = python(code).stdout
@@ -97,7 +97,7 @@ def test_without_the_collector_runs_say_why(collector, file, variable, value, wh
 @pytest.mark.once
 def test_a_trial_that_crashes_leaves_the_plugin_alone(collector, file, tmp_path):
     (tmp_path / "trial.py").write_text("import os; os.kill(os.getpid(), 9)")
-    swap = "import sys, otel_infer._runtimes.openvino.access as a; a._TRIAL = sys.argv[2]\n"
+    swap = "import sys, otel_infer._runtimes.openvino.hook as a; a._TRIAL = sys.argv[2]\n"
     result = python(swap + CONFIGURE + COMPILE + REPORT, file, tmp_path / "trial.py")
     assert_run_spans_only(result, "crashed a trial process")
 

@@ -469,3 +469,28 @@ def test_a_run_outlasts_a_change_of_instrumenting(ov, captured, change):
     request.wait()
     queue[0].wait()
     assert len(runs_of(captured.spans)) == 2
+
+
+@pytest.mark.parametrize("is_queue", [False, True])
+def test_a_callback_that_was_set_before_instrument_loses_no_run(ov, captured, is_queue):
+    model, done = compiled(looping()), threading.Semaphore(0)
+    target = ov.AsyncInferQueue(model, 2) if is_queue else model.create_infer_request()
+    target.set_callback(lambda *_: done.release(), *([] if is_queue else [None]))
+    captured.telemetry.instrument(model)
+    with request_span(captured, 3):
+        target.start_async(turns(3))
+    assert done.acquire(timeout=60)
+    assert wanted_and_found(captured) == ([3], [3])
+
+
+@pytest.mark.parametrize("is_freed", [False, True])
+def test_a_run_that_nobody_waits_for_arrives_without_a_flush(configure, app, is_freed):
+    model = configure(tracer_provider=app.provider).instrument(compiled(looping()))
+    requests = [model.create_infer_request()]
+    requests[0].start_async(turns(1))
+    if is_freed:
+        requests.clear()
+    deadline = time.monotonic() + 60
+    while not app.spans and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert app.spans[0].name == "infer m"

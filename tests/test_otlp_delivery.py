@@ -6,7 +6,10 @@ import grpc
 import pytest
 from google.rpc.error_details_pb2 import RetryInfo
 from google.rpc.status_pb2 import Status
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
 import otel_infer as oi
 from otel_infer._delivery.channel import Channel
@@ -239,3 +242,40 @@ def test_pauses_grow_and_are_jittered(configure, http, monkeypatch):
     longest = [min(0.25 * 2**attempt, 15) for attempt in range(12)]
     assert all(most / 2 <= pause <= most for pause, most in zip(pauses, longest, strict=True))
     assert len(set(pauses)) == 12
+
+
+@pytest.mark.parametrize("protocol", ["http/protobuf", "http/json", "grpc"])
+def test_a_receiver_with_a_small_limit_gets_every_span(configure, protocol):
+    with (GrpcReceiver if protocol == "grpc" else HttpReceiver)(most_bytes=50_000) as receiver:
+        telemetry = configure(otlp_endpoint=receiver.endpoint, otlp_protocol=protocol)
+        for _ in range(2):
+            refused = receiver.attempts - len(receiver.bodies)
+            for _ in range(5):
+                infer(telemetry, 999)
+            assert telemetry.flush(60)
+    assert len({span.span_id for span in receiver.spans}) == len(receiver.spans) == 10_000
+    assert receiver.attempts - len(receiver.bodies) == refused  # The size is remembered.
+
+
+def test_a_span_that_is_too_large_alone_is_the_only_one_dropped(configure):
+    with HttpReceiver(most_bytes=50_000) as receiver:
+        telemetry = configure(**receiver.settings)
+        for size in (1, 60_000, 1):
+            with telemetry.run("m", attributes={"text": "x" * size}):
+                pass
+        assert not telemetry.flush(60)
+    assert telemetry.stats()["otlp"] == oi.Stats(exported=2, dropped=1)
+
+
+@pytest.mark.parametrize("is_stock", [False, True])
+def test_the_size_of_requests_is_a_setting(configure, http, monkeypatch, is_stock):
+    monkeypatch.setenv("OTEL_INFER_OTLP_MAX_REQUEST_BYTES", "10000")
+    provider = TracerProvider(shutdown_on_exit=False)
+    provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(f"{http.endpoint}/v1/traces")))
+    telemetry = configure(**({"tracer_provider": provider} if is_stock else http.settings))
+    infer(telemetry, 499)
+    assert telemetry.flush()
+    provider.shutdown()
+    assert (len(http.spans), max(map(len, http.bodies)) <= 10_000) == (500, True)
+    with pytest.raises(oi.ConfigurationError, match="otlp_max_request_bytes: expected from 4096"):
+        oi.configure(otlp_max_request_bytes=10)

@@ -85,3 +85,22 @@ def test_a_forked_child_does_not_go_on_with_its_parents_request(http):
     )
     assert "Traceback" not in result.stderr
     assert sorted(span.name for span in http.spans) == ["infer child", "infer parent"]
+
+
+def test_runs_in_the_hubs_thread_pool_arrive_and_never_deadlock(http):
+    need_module("gevent", "gevent")
+    code = """
+        from gevent import monkey; monkey.patch_all()
+        import gevent, sys, otel_infer as oi
+
+        def serve():
+            for _ in range(2000):
+                with telemetry.run("m") as run, run.job(job):
+                    pass
+
+        telemetry, job = oi.configure(otlp_endpoint=sys.argv[1]), oi.Job("a")
+        pool = gevent.get_hub().threadpool
+        gevent.joinall([pool.spawn(serve) for _ in range(4)])
+        print(pool.apply(telemetry.flush, [60]))
+    """
+    assert (python(code, http.endpoint).stdout, len(http.spans)) == ("True\n", 16_000)

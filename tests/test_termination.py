@@ -119,3 +119,17 @@ if os.fork() == 0:
 print(os.wait()[1], telemetry.shutdown(), is_caught())
 """
     assert python(SERVE + code, http.endpoint, "direct").stdout == "0 1\n0 True 0\n"
+
+
+@pytest.mark.alone
+def test_the_metrics_arrive_too(http):
+    code = """
+        from opentelemetry import metrics
+        from opentelemetry.sdk.metrics import MeterProvider, export
+
+        reader = export.PeriodicExportingMetricReader(export.ConsoleMetricExporter(), 600_000)
+        metrics.set_meter_provider(MeterProvider([reader]))
+        serve(); print(); time.sleep(600)
+    """
+    with terminated(code, http) as process:
+        assert '"count": 100' in process.stdout.read()

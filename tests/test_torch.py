@@ -132,7 +132,7 @@ def test_shared_and_nested_modules_are_not_doubled(captured, model, x):
 
 def test_a_run_without_detail_has_no_jobs(model, x):
     with testing.capture(oi.Detail(ratio=0)) as captured:
-        captured.telemetry.instrument(model[1])
+        captured.telemetry.instrument(model[1], name="inner")
         captured.telemetry.instrument(model)(x)
     assert captured.tree() == "infer Sequential"
 
@@ -225,7 +225,9 @@ def test_a_failure_marks_and_closes_what_was_open(captured, model, x, kind):
     def fail(x):
         raise kind
 
-    failing = captured.telemetry.instrument(nn.Sequential(nn.Sequential(calling(fail))))
+    failing = captured.telemetry.instrument(
+        nn.Sequential(nn.Sequential(calling(fail))), name="Sequential"
+    )
     with pytest.raises(kind):
         failing(x)
     captured.telemetry.instrument(model)(x)
@@ -267,14 +269,16 @@ def test_an_asynchronous_device(monkeypatch, x, synchronize, ratio, broken, kind
 def test_zero_code_traces_outermost_modules_in_eval_mode(captured, everything, model, x):
     model[1](x)
     captured.clear()
-    model.train()[1].eval()
-    model(x)
+    with torch.enable_grad():
+        model.train()[1].eval()
+        model(x)
     assert captured.spans == []
     model.eval()(x)
     model[0](x)
     assert captured.tree() == TREE.replace("Sequential", "Sequential #2") + "\ninfer Linear"
     captured.clear()
-    model.train()(x)
+    with torch.enable_grad():
+        model.train()(x)
     everything()
     model.eval()(x)
     assert captured.spans == []
@@ -367,7 +371,7 @@ class TestCompile:
             captured.telemetry.instrument(net)
             for picked in (False, True, False):
                 policy = captured.telemetry._route.policy
-                monkeypatch.setattr(policy, "picks", lambda _, picked=picked: picked)
+                monkeypatch.setattr(policy, "picks", lambda *_, picked=picked: picked)
                 net(x)
                 assert len(graphs) == 1
         assert captured.tree() == "infer Net\ninfer Net\n  first\n  rest\ninfer Net"
@@ -448,7 +452,7 @@ def test_submodules_of_a_run_without_detail_never_enter_python(native, model, x,
 
 
 def recording_all():
-    """Its runs record their jobs, and after the first they measure no sizes."""
+    """Its runs record their jobs, but are not picked as they begin."""
     return testing.capture(oi.Detail(keep_if_slow=0))
 
 
@@ -462,11 +466,13 @@ def test_submodules_on_the_cpu_are_timed_without_entering_python(native, model, 
     first, second = captured.tree().split("\ninfer")
     assert first == "infer" + second
     assert first.count("\n") == 5
-    assert [any(file.endswith("calls.py") for file in files) for files in entered] == [True, False]
+    assert [any(file.endswith("calls.py") for file in files) for files in entered] == [False, False]
 
 
 @pytest.mark.parametrize("operators", [False, True])
-def test_each_call_of_a_mixed_model_has_its_own_device(request, x, operators):
+def test_each_call_of_a_mixed_model_has_its_own_device(request, monkeypatch, x, operators):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)  # Meta stands in for it.
+
     class Subclass(torch.Tensor):
         is_cpu, device = False, torch.device("xpu", 1)
 
@@ -557,3 +563,18 @@ def test_a_module_compiled_with_our_backend_can_be_copied(captured, x):
     compiled = torch.compile(nn.Linear(4, 4), backend=captured.telemetry.compile_backend("eager"))
     for twin in (copy.deepcopy(compiled), pickle.loads(pickle.dumps(compiled))):
         assert torch.equal(twin(x), compiled(x))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_frozen_torchscript_is_traced_with_no_code(captured):
+    from otel_infer._runtimes.torch import adapter
+
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this PyTorch has no TorchScript")
+    frozen = torch.jit.freeze(torch.jit.script(nn.Linear(4, 4).eval()))
+    undo = adapter.instrument_all(captured.telemetry._host)
+    try:
+        frozen(input=torch.ones(4))
+    finally:
+        undo()
+    assert captured.tree("infer.input.shapes") == "infer Linear infer.input.shapes=input[4]"

@@ -1,5 +1,6 @@
 """Whatever is done to a module, and whenever, it computes what it would have without us."""
 
+import contextlib
 import copy
 import itertools
 import pickle
@@ -293,3 +294,53 @@ def test_an_exception_wherever_a_signal_can_land_leaves_nothing_set(captured, un
         if landed is False:
             break
     assert number > 10
+
+
+def test_a_deep_recursion_keeps_the_programs_recursion_limit(captured):
+    class Tree(nn.Module):
+        def forward(self, x, depth):
+            return self(x, depth - 1) + 1 if depth else x
+
+    def deepest(model):
+        with contextlib.suppress(RecursionError):
+            for depth in itertools.count(100, 10):
+                model(torch.ones(1), depth)
+        return depth
+
+    bare = deepest(Tree())
+    model = captured.telemetry.instrument(Tree())
+    with torch.device("cpu"):  # Under a mode, Python intercepts each call.
+        assert deepest(model) >= bare - 40
+    assert deepest(model) >= bare - 40
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing_is_no_failure_and_no_second_run(captured, reentrant):
+    from torch.utils.checkpoint import checkpoint
+
+    net = captured.telemetry.instrument(nn.Sequential(nn.Linear(8, 8), nn.Tanh()))
+    with torch.enable_grad():
+        x = torch.ones(1, 8, requires_grad=True)
+        checkpoint(net, x, use_reentrant=reentrant).sum().backward()
+    assert captured.tree().splitlines() == ["infer Sequential", "  0", "  1"]
+
+
+def test_nor_is_it_a_failure_where_a_model_differentiates_itself(captured):
+    from torch.utils.checkpoint import checkpoint
+
+    class Forces(nn.Sequential):
+        @torch.enable_grad()
+        def forward(self, x):
+            return torch.autograd.grad(checkpoint(self[0], x, use_reentrant=False).sum(), x)
+
+    captured.telemetry.instrument(Forces(nn.Tanh()))(torch.ones(2, requires_grad=True))
+    assert captured.tree().splitlines() == ["infer Forces", "  0", "  0"]
+
+
+def test_tracing_with_fx_makes_no_run(captured):
+    class Inner(nn.Module):
+        def forward(self, x):
+            return x + 1
+
+    graph = torch.fx.symbolic_trace(nn.Sequential(captured.telemetry.instrument(Inner())))
+    assert (graph(torch.zeros(1)).item(), captured.spans) == (1, [])

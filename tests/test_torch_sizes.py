@@ -1,11 +1,16 @@
 """A module's job has the shapes and the size that it had in that very run, or says it has none."""
 
+import itertools
 import json
+import time
+from collections import UserDict
+from contextlib import nullcontext
 
 import pytest
 
 import otel_infer as oi
 from otel_infer import testing
+from otel_infer._util import caches
 from support.needs import need_module
 
 try:
@@ -42,7 +47,7 @@ def linear(rows, kind="float32", scale=1):
     return f"{kind}[{rows},4]", f"{kind}[{rows},8]", scale * (WEIGHTS + 4 * 12 * rows)
 
 
-def test_each_signature_has_its_own(captured, mlp):
+def test_each_run_has_its_own(captured, mlp):
     captured.telemetry.instrument(mlp)
     for rows in (1, 5) * 6:
         mlp(torch.ones(rows, 4))
@@ -51,39 +56,59 @@ def test_each_signature_has_its_own(captured, mlp):
     assert described(captured, "1")[0] == ("float32[1,8]", "float32[1,8]", 64)
 
 
-def test_they_are_measured_ever_more_rarely(captured, mlp, monkeypatch):
-    from otel_infer._runtimes.torch import calls
-
-    measured, real = [], calls.tensors_in
-    monkeypatch.setattr(calls, "tensors_in", lambda value: measured.append(1) or real(value))
-    captured.telemetry.instrument(mlp)
-    for _ in range(100):
-        mlp(torch.ones(1, 4))
-    assert (len(measured) / 4, described(captured, "0")) == (7, [linear(1)] * 100)
-
-
-def test_a_shape_that_is_seen_to_depend_on_values_is_left_out(captured):
+def test_a_shape_that_depends_on_values_is_that_of_its_own_run(captured):
     class Positive(nn.Module):
         def forward(self, x):
             return x[x > 0]
 
-    model = captured.telemetry.instrument(nn.Sequential(nn.Tanh(), Positive()))
-    for values in ([1.0, 1.0], [1.0, -1.0], [-1.0, -1.0]):
-        model(torch.tensor(values))
-    assert [each and each[1] for each in described(captured, "1")] == [
-        "float32[2]",
-        "float32[1]",
-        None,
+    model, counts = captured.telemetry.instrument(nn.Sequential(Positive())), [2] * 9 + [1, 0, 2]
+    for count in counts:
+        model((torch.arange(2) < count).float())
+    assert [each[1] for each in described(captured, "0")] == [f"float32[{n}]" for n in counts]
+
+
+class Sleepy(nn.Module if nn else object):
+    def forward(self, x):
+        if len(x) > 1:
+            time.sleep(0.2)
+        return x
+
+
+def test_a_kept_run_has_the_shapes_of_its_slow_module_and_borrows_none(native, mlp):
+    with testing.capture(oi.Detail(keep_if_slow=0.15)) as captured:
+        model = captured.telemetry.instrument(nn.Sequential(Sleepy(), mlp[0]))
+        for rows in (1, 1, 1, 5):
+            model(torch.ones(rows, 4))
+    assert described(captured, "0")[-1] == ("float32[5,4]", "float32[5,4]", 160)
+    assert described(captured, "1")[-1] in (None, linear(5))
+
+
+@pytest.mark.parametrize("under_a_mode", [False, True])
+def test_tensors_are_found_in_lists_and_dicts(captured, under_a_mode):
+    class Echo(nn.Module):
+        def forward(self, *given, **named):
+            return {"all": [given[0], UserDict(named)]}
+
+    class Outer(nn.Sequential):
+        def forward(self, x):
+            return self[0]([x, None], 3, mask={"a": x.bool()})
+
+    model = captured.telemetry.instrument(Outer(Echo()))
+    with torch.device("cpu") if under_a_mode else nullcontext():
+        model(torch.ones(2, 3))
+    both = "float32[2,3], bool[2,3]"
+    assert described(captured, "0") == [(both, both, 60)]
+
+
+def test_what_is_remembered_is_bounded_over_all_models(captured, monkeypatch):
+    monkeypatch.setattr(caches, "_MOST_ENTRIES", 50)
+    models = [captured.telemetry.instrument(nn.Sequential(nn.ReLU())) for _ in range(10)]
+    for rows, model in itertools.product(range(1, 21), models):
+        model(torch.ones(rows))
+    assert [one[0] for one in described(captured, "0")[::10]] == [
+        f"float32[{rows}]" for rows in range(1, 21)
     ]
-    assert described(captured, "0") == [("float32[2]", "float32[2]", 16)] * 3
-
-
-def test_a_kept_run_of_a_new_signature_borrows_nothing(mlp):
-    with testing.capture(oi.Detail(keep_if_slow=0)) as captured:
-        captured.telemetry.instrument(mlp)
-        for rows in (1, 1, 5, 5):
-            mlp(torch.ones(rows, 4))
-    assert described(captured, "0") == [linear(1), linear(1), None, linear(5)]
+    assert 0 < sum(map(len, caches.ShapeCache._all.values())) <= 51
 
 
 def test_the_exec_time_table_has_them(mlp, tmp_path):
@@ -95,7 +120,7 @@ def test_the_exec_time_table_has_them(mlp, tmp_path):
     assert [size for size, _ in entries["0"]] == [linear(1)[2], linear(5)[2]]
 
 
-def test_an_integer_argument_is_part_of_the_signature(captured, mlp):
+def test_a_shape_can_depend_on_an_integer_argument(captured, mlp):
     class Last(nn.Sequential):
         def forward(self, x, rows):
             return self[0](x[-rows:])

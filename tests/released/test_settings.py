@@ -87,7 +87,7 @@ def test_rotation(given, tmp_path):
 
 @pytest.mark.parametrize("shown", [True, False])
 def test_error_messages(given, http, shown):
-    with given(**http.settings, **({} if shown else {"error_messages": False})) as telemetry:
+    with given(**http.settings, **({"error_messages": True} if shown else {})) as telemetry:
         with contextlib.suppress(KeyError), telemetry.run("m") as run, run.job(JOB):
             raise KeyError("a prompt")
     assert tree(http.spans) == ["infer m !KeyError", "  a !KeyError"]

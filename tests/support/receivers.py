@@ -78,6 +78,9 @@ class _Handler(BaseHTTPRequestHandler):
         if answer := receiver._next_answer(self.headers.items()):
             answer(self)
             return
+        if len(body) > receiver.most_bytes:
+            self.reply(413)
+            return
         unpack = {"gzip": gzip.decompress, "deflate": zlib.decompress, None: bytes}
         body = unpack[self.headers["Content-Encoding"]](body)
         if self.headers["Content-Type"] == "application/json":
@@ -105,9 +108,9 @@ class _Server(ThreadingHTTPServer):
 class HttpReceiver(Receiver):
     protocol = "http/protobuf"
 
-    def __init__(self, port=0, tls=None):
+    def __init__(self, port=0, tls=None, most_bytes=2**22):
         super().__init__()
-        self.paths = []
+        self.paths, self.most_bytes = [], most_bytes
         self._server = _Server(("127.0.0.1", port), _Handler)
         self._server.receiver = self
         if tls:
@@ -125,12 +128,13 @@ class HttpReceiver(Receiver):
 class GrpcReceiver(Receiver):
     protocol = "grpc"
 
-    def __init__(self, port=0, tls=None):
+    def __init__(self, port=0, tls=None, most_bytes=2**22):
         super().__init__()
         methods = {"Export": grpc.unary_unary_rpc_method_handler(self._export)}
         service = "opentelemetry.proto.collector.trace.v1.TraceService"
         handler = grpc.method_handlers_generic_handler(service, methods)
-        self._server = grpc.server(ThreadPoolExecutor(4), [handler])
+        limit = [("grpc.max_receive_message_length", most_bytes)]
+        self._server = grpc.server(ThreadPoolExecutor(4), [handler], options=limit)
         address = f"127.0.0.1:{port}"
         if tls:
             port = self._server.add_secure_port(address, tls.server_credentials())

@@ -29,11 +29,17 @@ Jobs = JobSource | Callable[[Sequence[int]], Sequence[Job]]
 _NO_JOBS: Final = NoJobs()
 _NO_CORE: Final = None if c_table() else "native jobs need otel-infer's C core, on Linux"
 _MOST_REASONS: Final = 64
+_checked_once: Final = functools.lru_cache(maxsize=1024)(checked_shapes)
 
 
 def _shapes_by(find: FindShapes | None, /, *arguments: Any, **keywords: Any) -> NamedShapes | None:
     try:
         shapes = None if find is None else find(*arguments, **keywords)
+        if type(shapes) is tuple:
+            try:
+                return _checked_once(shapes)
+            except TypeError:
+                pass  # It holds a list.
         return None if shapes is None else checked_shapes(shapes)
     except Exception:
         pass_on_interruption()
@@ -147,6 +153,7 @@ class NativeCall:
     """
 
     _context: contextvars.Context | None = None
+    _polls: dict[object, Callable[[], None]] | None = None
 
     def __init__(self, run: Run) -> None:
         self.run = run
@@ -173,17 +180,26 @@ class NativeCall:
     ) -> None:
         self.run.__exit__(kind, error, traceback)
 
-    def begin(self) -> None:
-        """The run is current in a context of its own, so the caller's stays as it is."""
+    def begin(self, poll: Callable[[], None] | None = None) -> None:
+        """Start the run in a context of its own, so that the caller's stays as it is.
+
+        Until it ends, `poll` is called five times a second and at each flush, on any thread. It
+        can call `end` for work that is over, which the program may never wait for.
+        """
         self.run._blocks = False
         self._turns, self._context = threading.Lock(), contextvars.copy_context()
         self._context.run(self.run.__enter__)
+        if poll is not None and self.run._is_open and (worker := self.run._route.worker):
+            self._polls = worker.polls
+            self._polls[self] = poll
 
     def end(self, error: BaseException | None = None, at_ns: int = 0) -> None:
         """From any thread. Only the first call counts.
 
         `at_ns` is when the work ended, by `time.monotonic_ns()`, if that was a while ago.
         """
+        if self._polls is not None:
+            self._polls.pop(self, None)
         if self._context is not None and self._turns.acquire(blocking=False):
             run = self.run
             if run._buffer is not None:

@@ -43,9 +43,9 @@ class ModelNames:
         warn("over %d models have been seen, so further ones share names", _MOST_MODELS)
         return f"{usual} #more"
 
-    def of_file(self, path: str | os.PathLike[str], usual: str) -> str:
-        """Most exports are called `model`, so a second model is named by where it lies."""
+    def of_file(self, path: str | os.PathLike[str], usual: str, device: str = "") -> str:
+        """Name a model by its file. Most are called `model`, so a second gets its folder too."""
         file = Path(path).absolute()
         by_id = (model := hub_id(str(file))) and encodable(f"{model}/{usual}")
         folders = (f"{'/'.join(file.parts[-1 - count : -1])}/{usual}" for count in (1, 2, 3))
-        return self.distinct(file.resolve(), usual, by_id, *map(encodable, folders))
+        return self.distinct((file.resolve(), device), usual, by_id, *map(encodable, folders))

@@ -16,8 +16,7 @@ class Registration(NamedTuple):
     runtime: str  # the package that a program imports
     takes: str  # what it accepts, in words
     module: str  # named, not imported, since importing it imports the runtime
-    # For an adapter with a native hook, the module whose `describe` says if it works here.
-    hook_check: str | None = None
+    has_hook: bool = False  # whether that module has a `HOOK`
     hook_is_for_operators: bool = False  # and so is of no use without that setting
     # A module whose `prepare` must come before the runtime loads a model. It imports no runtime.
     early: str | None = None
@@ -37,32 +36,32 @@ _OWN: Final = (
         "onnxruntime",
         "onnxruntime.InferenceSession",
         "otel_infer._runtimes.onnxruntime.adapter",
-        "otel_infer._runtimes.onnxruntime.access",
+        has_hook=True,
     ),
     Registration(
         "openvino",
         "OpenVINO's CompiledModel and its requests",
         "otel_infer._runtimes.openvino.adapter",
-        "otel_infer._runtimes.openvino.access",
+        has_hook=True,
         early="otel_infer._runtimes.openvino.early",
     ),
     Registration(
         "ai_edge_litert",
         "LiteRT's Interpreter",
         "otel_infer._runtimes.litert.adapter",
-        "otel_infer._runtimes.litert.access",
+        has_hook=True,
     ),
     Registration(
         "onert",
         "onert's sessions",
         "otel_infer._runtimes.onert.adapter",
-        "otel_infer._runtimes.onert.access",
+        has_hook=True,
     ),
     Registration(
         "torch",
         "torch.nn.Module",
         "otel_infer._runtimes.torch.adapter",
-        "otel_infer._runtimes.torch.operators.access",
+        has_hook=True,
         hook_is_for_operators=True,
     ),
 )

@@ -1,22 +1,19 @@
 """Instruments each runtime when, and only if, the program imports it."""
 
 import dataclasses
-import os
 from collections.abc import Callable
-from functools import partial
-
-import wrapt
+from typing import Final
 
 from otel_infer._adapters import Host
-from otel_infer._adapters.registry import Registration, registry
+from otel_infer._adapters.registry import registry
 from otel_infer._auto.nowhere import warn_if_nowhere
 from otel_infer._delivery.detail import BUDGETED
 from otel_infer._setup.routing import global_provider
 from otel_infer._setup.settings import read_settings, sdk_disabled
-from otel_infer._setup.telemetry import Telemetry
+from otel_infer._setup.telemetry import start_telemetry
+from otel_infer._util import process
 from otel_infer._util.environment import Sources
 from otel_infer._util.errors import OtelInferError
-from otel_infer._util.files import begin_command
 from otel_infer._util.interrupts import pass_on_interruption
 from otel_infer._util.locks import new_lock
 from otel_infer._util.log import logger
@@ -27,33 +24,38 @@ class Hooks:
 
     def __init__(self, writes_tables: bool) -> None:
         self._writes_tables = writes_tables
-        self._lock = new_lock()
         self._host: Host | None = None
         self._undo: list[Callable[[], object]] = []
-        self._stopped = False
+        self._instrumented: set[str] = set()
+        self._stopped = sdk_disabled()
+        self._after_fork()
+        process.watch_forks(self)
 
-    def install(self) -> None:
-        for entry in registry():
-            wrapt.register_post_import_hook(partial(self._imported, entry), entry.runtime)
+    def _after_fork(self) -> None:
+        self._lock = new_lock(held_while_waiting=True)
+
+    def instrument(self, runtime: str) -> None:
+        """Trace the models of a runtime that has just been imported."""
+        with self._lock:
+            if self._stopped or runtime in self._instrumented:
+                return
+            self._instrumented.add(runtime)
+        for entry in (entry for entry in registry() if entry.runtime == runtime):
+            try:
+                with self._lock:
+                    host = self._host = self._host or self._configure()
+                # Without the lock, since this waits for the hook's trial.
+                self._undo.append(entry.load().instrument_all(host))
+            except Exception as error:
+                pass_on_interruption()
+                ours = isinstance(error, OtelInferError)
+                logger.warning("otel-infer cannot trace %s: %s", runtime, error, exc_info=not ours)
 
     def remove(self) -> None:
         with self._lock:
             self._stopped = True
             while self._undo:
                 self._undo.pop()()
-
-    def _imported(self, entry: Registration, module: object) -> None:
-        try:
-            with self._lock:
-                if not self._stopped:
-                    self._host = self._host or self._configure()
-                    self._undo.append(entry.load().instrument_all(self._host))
-        except Exception as error:
-            pass_on_interruption()
-            ours = isinstance(error, OtelInferError)
-            logger.warning(
-                "otel-infer cannot trace %s: %s", entry.runtime, error, exc_info=not ours
-            )
 
     def _configure(self) -> Host:
         provider = global_provider()
@@ -67,26 +69,20 @@ class Hooks:
         if not self._writes_tables and (settings.exec_time or settings.summary):
             logger.warning("exec time and the summary are written only under `otel-infer run`")
             settings = dataclasses.replace(settings, exec_time=None, summary=None)
-        telemetry = Telemetry(settings, provider)
+        telemetry = start_telemetry(settings, provider)
         self._undo.append(telemetry.shutdown)
         warn_if_nowhere(telemetry._destinations.worker, settings)
         return telemetry._host
 
 
-_active: Hooks | None = None
+_active: Final[dict[str, Hooks]] = {}
 
 
-def start(writes_tables: bool) -> None:
-    global _active
-    if _active is None and not sdk_disabled():
-        if os.environ.get("OTEL_INFER_CHROME_TRACE"):
-            begin_command(afresh=False)
-        _active = Hooks(writes_tables)
-        _active.install()
+def start(writes_tables: bool) -> Hooks:
+    """Return the process's hooks. Threads that import two runtimes at once get the same ones."""
+    return _active.get("hooks") or _active.setdefault("hooks", Hooks(writes_tables))
 
 
 def stop() -> None:
-    global _active
-    if _active is not None:
-        _active.remove()
-        _active = None
+    if hooks := _active.pop("hooks", None):
+        hooks.remove()

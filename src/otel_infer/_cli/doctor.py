@@ -68,9 +68,9 @@ def _state_of(entry: Registration, settings: Settings) -> str:
             return "not installed"
         if entry.plugin is not None:
             return entry.plugin.describe()
-        if entry.hook_check is None or (entry.hook_is_for_operators and not settings.operators):
+        if not entry.has_hook or (entry.hook_is_for_operators and not settings.operators):
             return importlib.metadata.version(entry.runtime)  # Importing it can take seconds.
-        return str(importlib.import_module(entry.hook_check).describe(settings.native_hooks))
+        return str(importlib.import_module(entry.module).HOOK.describe(settings.native_hooks))
     except Exception as error:
         return f"installed, but fails to import: {one_line(error)}"
 

@@ -139,10 +139,10 @@ class _OnOnnxRuntime:
     notes: Sequence[str] = ()
 
     def __init__(self, name: str, wishes: Wishes, scratch: Path) -> None:
-        from otel_infer._runtimes.onnxruntime import access, model_file
+        from otel_infer._runtimes.onnxruntime import adapter, model_file
 
         providers = model_file.resolve_providers(wishes.providers)
-        self._wishes, self._problem = wishes, access.find_hook(wishes.native_hooks).problem
+        self._wishes, self._problem = wishes, adapter.HOOK.status(wishes.native_hooks).problem
         self._open = partial(model_file.open_session, wishes, scratch if self._problem else None)
         backend = {names.BACKEND: ", ".join(providers)}
         self.described: dict[str, Any] = {"model": name, "runtime": "onnxruntime"}

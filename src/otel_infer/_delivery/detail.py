@@ -119,16 +119,17 @@ class DetailPolicy:
 
     def after_fork(self) -> None:
         self._lock = new_lock()
-        self._budgets: dict[str, Budget] = {}
+        self._budgets: dict[tuple[str, bool], Budget] = {}
 
-    def budget(self, model: str) -> Budget:
-        if model not in self._budgets and len(self._budgets) >= _MOST_MODELS:
+    def budget(self, model: str, sampled: bool = True) -> Budget:
+        """Runs that the sampler drops reach only files and metrics, and have their own budget."""
+        if (model, sampled) not in self._budgets and len(self._budgets) >= 2 * _MOST_MODELS:
             model = ""  # Endless new names share one budget, or each would get a burst.
-        known = self._budgets.get(model)
-        return known or self._budgets.setdefault(model, Budget(self._detail, self._ratio))
+        known = self._budgets.get(key := (model, sampled))
+        return known or self._budgets.setdefault(key, Budget(self._detail, self._ratio))
 
-    def picks(self, model: str) -> bool:
-        budget = self.budget(model)
+    def picks(self, model: str, sampled: bool) -> bool:
+        budget = self.budget(model, sampled)
         if budget.armed > 0:
             budget.armed -= 1
             return budget.kept.take()
@@ -148,16 +149,17 @@ class DetailPolicy:
             return has_verdict
         return not (failed and self.learns_durations) and self.budget(model).is_slow(duration_ns)
 
-    def keep(self, model: str) -> bool:
+    def keep(self, model: str, sampled: bool) -> bool:
         """Take a token for a wanted run whose jobs were recorded."""
-        return self.budget(model).kept.take()
+        return self.budget(model, sampled).kept.take()
 
     def arm(self, model: str) -> None:
         """Have the next few runs picked, in place of a wanted one whose jobs were not recorded."""
-        self.budget(model).armed = _RUNS_ARMED
+        for sampled in (True, False):
+            self.budget(model, sampled).armed = _RUNS_ARMED
 
-    def charge(self, model: str, spans: int, kept: bool) -> None:
+    def charge(self, model: str, sampled: bool, spans: int, kept: bool) -> None:
         """Charge for a detailed run's size. One that was not `kept` was picked."""
         if spans > self._spans_a_run:
-            budget = self.budget(model)
+            budget = self.budget(model, sampled)
             (budget.kept if kept else budget.picked).charge(spans / self._spans_a_run - 1)

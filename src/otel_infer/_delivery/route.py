@@ -96,7 +96,7 @@ class Route:
         # A run whose jobs nobody would get must not use up the budget.
         if not (self.local or (sampled and self.job_channels)):
             return False
-        if spec.is_load or self.policy.picks(spec.model):
+        if spec.is_load or self.policy.picks(spec.model, sampled):
             return True
         return None if self.policy.looks_back and not spec.detail_slows else False
 

@@ -14,6 +14,7 @@ from otel_infer._core import native
 from otel_infer._util import pacing, process
 from otel_infer._util.locks import new_lock
 from otel_infer._util.log import warn
+from otel_infer._util.wakeups import Wakeups
 
 _MOST_RUNS: Final = 4096
 _MOST_JOBS: Final = 500_000
@@ -39,10 +40,11 @@ class _Marker(Ended):
     """Tells a waiter that all before it in the ring has been delivered."""
 
     def __init__(self) -> None:
-        self.reached: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self.is_reached, self.changed = False, Wakeups()
 
     def _deliver(self, *alike: Any) -> None:
-        self.reached.put(None)
+        self.is_reached = True
+        self.changed.notify()
 
 
 class Worker:
@@ -63,6 +65,8 @@ class Worker:
         """The parent delivers what was in the ring."""
         self.ring: deque[Ended] = deque()
         self._groups: deque[list[Ended]] = deque()  # taken from the ring, and not yet delivered
+        # For each call under way whose end nobody may report, what ends it if it is over.
+        self.polls: dict[object, Callable[[], None]] = {}
         self.room = self._jobs_waiting = 0
         self._lock = new_lock()
         self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -94,13 +98,12 @@ class Worker:
 
     def wait(self, deadline: float) -> bool:
         """Wait until the runs that have ended so far are with their channels."""
+        _call_each([*self.polls.copy().values()])
         if self._is_held or self._is_closed or self._thread in (None, threading.current_thread()):
             return True
         self.ring.append(marker := _Marker())
         self.wake()
-        with suppress(queue.Empty):
-            return marker.reached.get(timeout=max(0.0, deadline - time.monotonic())) is None
-        return False
+        return marker.changed.wait_for(lambda: marker.is_reached, deadline - time.monotonic())
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -130,7 +133,7 @@ class Worker:
         while not self._is_closed:
             self._is_hurried = self._sleep(_TICK_SECONDS)
             pacing.begin_work(self._rest)
-            _call_each(self.checks)
+            _call_each([*self.checks, *self.polls.copy().values()])
             ticks += 1
             if (self._is_hurried or ticks >= self.ticks_a_round) and not self._is_held:
                 ticks = 0

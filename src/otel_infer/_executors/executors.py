@@ -134,7 +134,7 @@ class ParallelExecutor(_Executor):
         process.watch_forks(self)
 
     def _after_fork(self) -> None:
-        self._lock = new_lock()
+        self._lock = new_lock(held_while_waiting=True)
         self._workers: dict[str, ThreadPoolExecutor] = {}
 
     def _submit(self, execution: _Execution, name: str) -> "Future[bool]":

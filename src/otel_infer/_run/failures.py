@@ -1,11 +1,15 @@
 """Describes an exception in a span's terms, keeping no reference to it or its frames."""
 
+import traceback
+from collections.abc import Iterator
+
 from opentelemetry.trace import Status, StatusCode
 
 from otel_infer._util.interrupts import pass_on_interruption
 from otel_infer._util.text import ATTRIBUTE_BYTES, encodable, within_attribute_limit, within_bytes
 
 _PART_BYTES = 512
+_MOST_CAUSES = 8
 
 
 def as_failure(error: BaseException | None) -> BaseException | None:
@@ -36,13 +40,28 @@ def error_status(error: BaseException, with_message: bool) -> Status:
 
 
 def exception_attributes(error: BaseException, with_message: bool) -> dict[str, str]:
-    """The attributes of a span's `exception` event. Source lines can quote an input too."""
+    """Return the attributes of a span's `exception` event."""
     attributes = {"exception.type": error_type(error)}
     if with_message:
-        import traceback
-
         attributes["exception.message"] = error_message(error)
-        # Each message is one part, and a long one must not crowd out the frames.
-        parts = (within_bytes(part, _PART_BYTES) for part in traceback.format_exception(error))
-        attributes["exception.stacktrace"] = within_bytes("".join(parts), ATTRIBUTE_BYTES)
-    return attributes
+    parts = traceback.format_exception(error) if with_message else _format_frames(error)
+    # Each message is one part, and a long one must not crowd out the frames.
+    stack = "".join(within_bytes(part, _PART_BYTES) for part in parts)
+    return attributes | {"exception.stacktrace": within_bytes(stack, ATTRIBUTE_BYTES)}
+
+
+def _format_frames(error: BaseException) -> Iterator[str]:
+    """Format a traceback and its causes without messages or source, which can quote an input."""
+    chain = [error]
+    while (cause := _cause_of(chain[-1])) is not None and len(chain) < _MOST_CAUSES:
+        chain.append(cause)
+    for number, link in enumerate(reversed(chain)):
+        yield "\nThe above exception led to this one:\n\n" if number else ""
+        yield "Traceback (most recent call last):\n"
+        for frame, line in traceback.walk_tb(link.__traceback__):
+            yield f'  File "{frame.f_code.co_filename}", line {line}, in {frame.f_code.co_name}\n'
+        yield f"{error_type(link)}\n"
+
+
+def _cause_of(error: BaseException) -> BaseException | None:
+    return error.__cause__ if error.__suppress_context__ else error.__context__

@@ -28,6 +28,7 @@ class Plan(NamedTuple):
     baseline: object
     sampler: object
     budget: object
+    unsampled_budget: object
     worker: object
     ring: object
     sampling: tuple[int | None, ...]
@@ -74,6 +75,7 @@ def make_plan(spec: RunSpec, route: Route) -> Plan | None:
         baseline,
         judge.sampler,
         route.policy.budget(spec.model).picked.fields,
+        route.policy.budget(spec.model, sampled=False).picked.fields,
         worker,
         worker.ring,
         bounds,

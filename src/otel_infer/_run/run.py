@@ -8,7 +8,7 @@ import operator
 from collections.abc import Callable, Hashable
 from contextvars import Token
 from numbers import Real
-from typing import Any, Final, cast
+from typing import Any, Final
 
 from opentelemetry import context as context_api
 
@@ -178,7 +178,7 @@ class Run(core.Run, JobOwner):
 
     def _choose_detail(self, route: Route) -> None:
         spec = self._spec
-        wanted = route.wants_jobs(spec, self._sampled or self._is_withheld)
+        wanted = route.wants_jobs(spec, self._may_be_exported)
         self.detailed, self._tentative = wanted is True, wanted is None
         self.takes_jobs = wanted is not False or bool(self._observers)
         if route.judge is not None and not spec.is_load:
@@ -334,7 +334,7 @@ class Run(core.Run, JobOwner):
         if policy.wants(self.model, duration_ns, failed, verdict is not None) and not is_our_doing:
             if detail_slows:
                 policy.arm(self.model)
-            elif self._tentative and policy.keep(self.model):
+            elif self._tentative and policy.keep(self.model, self._may_be_exported):
                 self.detailed = True
         if not (failed or self._is_slowed):
             policy.learn(self.model, duration_ns)
@@ -433,7 +433,8 @@ class Run(core.Run, JobOwner):
             if self._tentative:
                 quota.most = route.most_kept_jobs
             route.grant_spans(self._span_context, quota, count)
-            route.policy.charge(self.model, min(count, quota.most), kept=self._tentative)
+            spans = min(count, quota.most)
+            route.policy.charge(self.model, self._may_be_exported, spans, kept=self._tentative)
             found[names.DETAILED] = True
             if missing := dropped + max(0, count - quota.spans):
                 found[names.JOBS_DROPPED] = missing
@@ -492,7 +493,7 @@ class Run(core.Run, JobOwner):
                 is_odd = timed.failures or timed.unfinished or timed.dropped or self._changed
                 if is_odd or not timed.is_nested or self._quota.spans < count:
                     return None
-                route.policy.charge(self._spec.model, count, kept=False)
+                route.policy.charge(self._spec.model, True, count, kept=False)
                 jobs, self._timed = (timed.jobs, timed.entries, timed.threads), None
         place = self._trace_id, self._span_id, self._trace_flags, self._parent
         cpu_ns = self._counters.stop() if self._counters else None
@@ -552,22 +553,28 @@ class Run(core.Run, JobOwner):
     def _observers(self) -> tuple[object, ...]:
         return () if self._spec.is_load else self._route.observers
 
+    @property
+    def _may_be_exported(self) -> bool:
+        return self._sampled or self._is_withheld
+
     def _own_quota(self) -> SpanQuota:
-        return self._quota or cast(SpanQuota, vars(self).setdefault("_quota", SpanQuota()))
+        quota: SpanQuota = self._quota or vars(self).setdefault("_quota", SpanQuota())
+        return quota
 
     def _record_jobs(self) -> Recording:
         """Return the recording, which is made when first needed, perhaps by two threads at once."""
-        if self._recording is None:
+        if (recording := self._recording) is None:
             route = self._route
             draws = route.draws_events and (self.detailed or self._tentative)
-            notify = self._notify if self._observers else None
+            notify = self._notify if route.observers and not self._spec.is_load else None
             # Synchronising would slow any but a detailed run for nothing.
             backends = route.backends if self.detailed else {}
             made = Recording(route, self._own_quota(), draws, backends, notify)
             if not self._is_open:
                 made.finish(self.start_ns, self.end_ns, detailed=False)
-            self._recorder = vars(self).setdefault("_recording", made).recorder
-        return cast(Recording, self._recording)
+            recording = vars(self).setdefault("_recording", made)
+            self._recorder = recording.recorder
+        return recording
 
     def _notify(self, hook: str, *arguments: object) -> None:
         for observer in self._observers:

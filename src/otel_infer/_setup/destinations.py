@@ -4,6 +4,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Final
@@ -38,7 +39,7 @@ class Destinations:
         self.every: list[Channel] = []
         self.worker = Worker()
         self.closed = False
-        self._lossless = settings.lossless
+        self._lossless, self._max_request_bytes = settings.lossless, settings.max_request_bytes
         self._chrome: ChromeExporter | None = None
         self._table: ExecTimeTable | None = None
         self._summary: SummaryExporter | None = None
@@ -103,10 +104,11 @@ class Destinations:
         """Return a channel that sends where each of a provider's exporters does."""
         from otel_infer._exporters.otlp.exporter import OtlpExporter
 
-        return [
-            self.of_provider(k, partial(OtlpExporter, to, limits, _BATCH_SECONDS))
-            for k, to in targets.items()
-        ]
+        def make(target: OtlpSettings) -> Exporter:
+            most = min(target.max_request_bytes, self._max_request_bytes)
+            return OtlpExporter(replace(target, max_request_bytes=most), limits, _BATCH_SECONDS)
+
+        return [self.of_provider(key, partial(make, to)) for key, to in targets.items()]
 
     def flush_for_provider(self, deadline: float) -> bool:
         """Deliver what would have been in the queues of the provider's own processors."""

@@ -7,7 +7,12 @@ from typing import Any, Final
 
 from otel_infer._delivery.detail import EVERY_RUN, Detail
 from otel_infer._exporters.chrome import CHROME_TRACE_MAX_BYTES, CHROME_TRACE_MAX_FILES
-from otel_infer._exporters.otlp.settings import OtlpSettings, read_otlp_settings
+from otel_infer._exporters.otlp.settings import (
+    MAX_REQUEST_BYTES,
+    OtlpSettings,
+    read_max_request_bytes,
+    read_otlp_settings,
+)
 from otel_infer._util import environment as env
 from otel_infer._util.errors import ConfigurationError
 
@@ -23,6 +28,7 @@ def _native_hooks(sources: env.Sources) -> bool:
 class Settings:
     service_name: str | None = None
     otlp: OtlpSettings | None = None
+    max_request_bytes: int = MAX_REQUEST_BYTES  # also for a stock provider's endpoints
     chrome_trace: Path | None = None
     chrome_trace_max_bytes: int = CHROME_TRACE_MAX_BYTES
     chrome_trace_max_files: int = CHROME_TRACE_MAX_FILES
@@ -32,7 +38,7 @@ class Settings:
     default_detail: Detail = EVERY_RUN
     max_spans_per_run: int = 5000
     max_spans_per_trace: int = 8000  # under Tempo's 5 MB, at up to 600 bytes each
-    error_messages: bool = True
+    error_messages: bool = False
     short_names: bool = False
     operators: bool = False  # for a PyTorch module that is instrumented without saying
     native_hooks: bool = field(default_factory=lambda: _native_hooks(env.Sources()))
@@ -106,6 +112,7 @@ def read_settings(
             default=None,
         ),
         otlp=read_otlp_settings(arguments, has_provider, sources),
+        max_request_bytes=read_max_request_bytes(arguments, sources),
         chrome_trace=pick("chrome_trace", env.path),
         chrome_trace_max_bytes=pick(
             "chrome_trace_max_bytes", env.positive_integer, CHROME_TRACE_MAX_BYTES
@@ -120,7 +127,7 @@ def read_settings(
         max_spans_per_trace=pick(
             "max_spans_per_trace", env.positive_integer, usual.max_spans_per_trace
         ),
-        error_messages=pick("error_messages", env.boolean, True),
+        error_messages=pick("error_messages", env.boolean, False),
         short_names=pick("short_names", env.boolean, False),
         operators=pick("operators", env.boolean, False),
         native_hooks=_native_hooks(sources),

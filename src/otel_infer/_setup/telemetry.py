@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, Final, Self, TypeVar
 
 from opentelemetry import context as context_api
@@ -20,7 +21,7 @@ from otel_infer._delivery.detail import Detail
 from otel_infer._delivery.route import Route
 from otel_infer._model import attributes as names
 from otel_infer._model.jobs import checked_count, checked_name
-from otel_infer._model.limits import NO_LIMITS
+from otel_infer._model.limits import NO_LIMITS, Limits
 from otel_infer._model.records import Annotations
 from otel_infer._model.shapes import checked_shapes
 from otel_infer._model.spec import RunSpec
@@ -58,6 +59,7 @@ def configure(
     otlp_endpoint: str | None = None,
     otlp_protocol: str | None = None,
     otlp_headers: Mapping[str, str] | None = None,
+    otlp_max_request_bytes: int | None = None,
     chrome_trace: str | os.PathLike[str] | None = None,
     chrome_trace_max_bytes: int | None = None,
     chrome_trace_max_files: int | None = None,
@@ -85,7 +87,33 @@ def configure(
             raise ConfigurationError(f"{name}: expected a {expected}, not {given}")
     provider = tracer_provider or global_provider()
     settings = read_settings(arguments, provider is not None, Sources())
-    return Telemetry(settings, provider, meter_provider)
+    return start_telemetry(settings, provider, meter_provider)
+
+
+def start_telemetry(
+    settings: Settings,
+    provider: trace.TracerProvider | None,
+    meter_provider: "MeterProvider | None" = None,
+) -> "Telemetry":
+    """Make a `Telemetry`, which is switched off if the process is out of threads or memory."""
+    try:
+        return Telemetry(settings, provider, meter_provider)
+    except Exception as error:
+        if not process.is_exhaustion(error):
+            raise
+        logger.warning("tracing is off, for lack of threads or memory: %s", one_line(error))
+        return Telemetry(Settings(disabled=True, native_hooks=False), None)
+
+
+def _resource_and_limits(settings: Settings, provider: object) -> tuple[Any, Limits]:
+    if settings.disabled:
+        return None, Limits()  # It must need no thread and no import.
+    from otel_infer._setup.providers import default_resource, limits_of
+
+    # Making a resource imports thread pools, and a provider that is older than that import
+    # deadlocks in a forked child. So the application's own resource is used where it has one.
+    resource = getattr(provider, "resource", None) or default_resource(settings.service_name)
+    return resource, limits_of(provider)
 
 
 def _with_attributes(run: Run, attributes: Mapping[str, Any]) -> Run:
@@ -93,6 +121,24 @@ def _with_attributes(run: Run, attributes: Mapping[str, Any]) -> Run:
     NO_LIMITS.add_attributes(own, attributes)
     own.attributes.update(run._described.attributes)
     return run
+
+
+def _flush_providers(providers: Mapping[str, Any], deadline: float) -> None:
+    """Flush each on a thread of its own, since the SDK ignores the timeout."""
+
+    def flush(kind: str) -> None:
+        try:
+            providers[kind].force_flush(int(max(0.0, deadline - time.monotonic()) * 1000))
+        except Exception as error:
+            logger.warning("the %s provider could not be flushed: %s", kind, one_line(error))
+
+    kinds = [kind for kind, provider in providers.items() if hasattr(provider, "force_flush")]
+    threads = [process.start_worker("provider's flush", partial(flush, kind)) for kind in kinds]
+    for kind, thread in zip(kinds, threads, strict=True):
+        if thread is not None:
+            thread.join(max(0.0, deadline - time.monotonic()))
+        if thread is None or thread.is_alive():
+            logger.warning("the %s provider had not sent all that it held at the end", kind)
 
 
 def _deadline(timeout: float | None) -> float:
@@ -110,24 +156,21 @@ class Telemetry:
         meter_provider: "MeterProvider | None" = None,
         open_files: bool = True,
     ) -> None:
-        from otel_infer._setup.providers import default_resource, limits_of
-
         self._settings, self._provider, self._meter_provider = settings, provider, meter_provider
         self._lock = new_lock()
         self._specs: dict[tuple[object, ...], RunSpec] = {}
         self._span_totals: SpanTotals | None = None
-        self._destinations = destinations = Destinations(settings, limits_of(provider))
+        resource, limits = _resource_and_limits(settings, provider)
+        self._destinations = destinations = Destinations(settings, limits)
         if open_files:
             destinations.open_files(settings)
         self._host = Host(self._adapter_route, settings.native_hooks, settings.operators)
 
         caps = SpanCaps(settings.max_spans_per_run, settings.max_spans_per_trace)
-        # Making a resource imports thread pools, and a provider that is older than that import
-        # deadlocks in a forked child. So the application's own resource is used where it has one.
-        resource = getattr(provider, "resource", None) or default_resource(settings.service_name)
         self._nowhere, self._route = Route(resource, caps), Route(resource, caps)
         self._provider_guards: tuple[otel_compat.Guard, ...] = (otel_compat.NEVER_HOLDS,)
         if not settings.disabled:
+            process.note_event_loop()
             judge = Judge()
             destinations.worker.chores.append(judge.maintain)
             destinations.worker.checks.append(self._watch_for_sigterm)
@@ -190,9 +233,15 @@ class Telemetry:
         """
         name = None if name is None else checked_name(name, "a model's name")
         depth = None if depth is None else checked_count(depth, "depth", 2**31)
-        adapter = adapter_for(target)
-        if not self._settings.disabled:
-            adapter.instrument(self._host, target, Options(name, depth, synchronize, operators))
+        try:
+            adapter = adapter_for(target)
+            if not self._settings.disabled:
+                adapter.instrument(self._host, target, Options(name, depth, synchronize, operators))
+        except Exception as error:
+            if not process.is_exhaustion(error):
+                raise
+            said = "a model is not traced, for lack of threads or memory: %s"
+            logger.warning(said, one_line(error))
         return target
 
     def uninstrument(self, target: Model) -> Model:
@@ -348,26 +397,9 @@ class Telemetry:
         self._flush_at_exit(deadline)
         if lost := sum(channel.stats().pending for channel in self._destinations.channels):
             logger.warning("%d spans had not been delivered when the process ended", lost)
-        self._flush_provider(deadline)
-
-    def _flush_provider(self, deadline: float) -> None:
-        """Its queue may hold the runs' spans, their parents and replayed jobs."""
-        force_flush = getattr(self._provider, "force_flush", None)
-        if force_flush is None or not self._destinations.worker.has_started:
-            return
-        seconds = max(0.0, deadline - time.monotonic())
-
-        def flush() -> None:
-            try:
-                force_flush(int(seconds * 1000))
-            except Exception as error:
-                logger.warning("the tracer provider could not be flushed: %s", one_line(error))
-
-        # The SDK ignores the timeout.
-        if thread := process.start_worker("provider's flush", flush):
-            thread.join(seconds)
-            if thread.is_alive():
-                logger.warning("the tracer provider had not sent its last spans at the end")
+        if self._destinations.worker.has_started:
+            meters = self._meter_provider or global_meters()
+            _flush_providers({"tracer": self._provider, "meter": meters}, deadline)
 
     def _after_fork(self) -> None:
         self._lock = new_lock()

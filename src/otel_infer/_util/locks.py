@@ -26,6 +26,12 @@ class _GuardedRLock(_thread.RLock):  # type: ignore[misc]
             raise
 
 
-def new_lock() -> _thread.RLock:
-    lock = threading.RLock()  # Under gevent this is its own kind, which must stay.
-    return _GuardedRLock() if _LOCKS_ARE_EXPOSED and type(lock) is _thread.RLock else lock
+def new_lock(*, held_while_waiting: bool = False) -> _thread.RLock:
+    """Make a reentrant lock.
+
+    gevent's locks can deadlock when real threads contend for them. They are used only for a holder
+    that waits, since only then can another greenlet of the same thread come between.
+    """
+    if held_while_waiting and type(lock := threading.RLock()) is not _thread.RLock:
+        return lock
+    return _GuardedRLock() if _LOCKS_ARE_EXPOSED else _thread.RLock()

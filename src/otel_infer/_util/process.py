@@ -1,6 +1,7 @@
 """Tells the objects that must know of the process's forks and exit."""
 
 import atexit
+import errno
 import os
 import sys
 import threading
@@ -12,6 +13,14 @@ from typing import Any, Final, Protocol
 from otel_infer._util.interrupts import pass_on_interruption
 
 WORKER_PREFIX: Final = "otel-infer "  # of our threads' names
+# Python and the dynamic loader have only words for these. The last is its compiler's.
+_WORDS_OF_EXHAUSTION: Final = (
+    "can't start new thread",
+    "can't allocate",
+    "cannot allocate",
+    "failed to map segment",
+    "returned null without setting an exception",
+)
 
 
 class ForkAware(Protocol):
@@ -20,6 +29,7 @@ class ForkAware(Protocol):
 
 _finalizer: tuple[int, Any] | None = None  # with the pid that it is for
 _follows_multiprocessing = False
+_main_hub: Any = None
 _stand_ins: dict[Callable[[], None], None] = {}
 _exit_handlers: dict[Callable[[], None], None] = {}
 _fork_aware: "weakref.WeakSet[ForkAware]" = weakref.WeakSet()
@@ -57,9 +67,29 @@ def run_exit_handlers() -> None:
             handlers.callback(handler)
 
 
-def _work_until_a_fork(work: Callable[[], None]) -> None:
+def patched_gevent() -> Any:
+    """Return the `gevent` module if it has made threads greenlets, or else None."""
     monkey = sys.modules.get("gevent.monkey")
-    if monkey is None or not monkey.is_module_patched("threading"):
+    return sys.modules["gevent"] if monkey and monkey.is_module_patched("threading") else None
+
+
+def note_event_loop() -> None:
+    """Under gevent, have workers live on the main thread's hub, if this is that thread.
+
+    A thread of the hub's pool runs its greenlets only while it has a task.
+    """
+    global _main_hub
+    if (gevent := patched_gevent()) and gevent.get_hub().main_hub:
+        _main_hub = gevent.get_hub()
+
+
+def is_on_foreign_hub() -> bool:
+    """Say whether the workers are greenlets of another thread than the caller's."""
+    return _main_hub is not None and patched_gevent().get_hub() is not _main_hub
+
+
+def _work_until_a_fork(work: Callable[[], None]) -> None:
+    if patched_gevent() is None:
         work()
         return
     greenlet = sys.modules["greenlet"]
@@ -77,11 +107,26 @@ def start_worker(name: str, work: Callable[[], None]) -> threading.Thread | None
         target=_work_until_a_fork, args=(work,), name=WORKER_PREFIX + name, daemon=True
     )
     try:
-        worker.start()
+        if is_on_foreign_hub():
+            _main_hub.loop.run_callback_threadsafe(patched_gevent().spawn, worker.start)
+        else:
+            worker.start()
     except RuntimeError:
         pass_on_interruption()
         return None
     return worker
+
+
+def is_exhaustion(error: BaseException | None) -> bool:
+    """Say whether an error, or its cause, means that the process is out of threads or memory."""
+    if error is None:
+        return False
+    if isinstance(error, OSError) and error.errno in (errno.ENOMEM, errno.EAGAIN):
+        return True
+    is_said = isinstance(error, RuntimeError | ImportError | SystemError) and any(
+        words in str(error).lower() for words in _WORDS_OF_EXHAUSTION
+    )
+    return is_said or isinstance(error, MemoryError) or is_exhaustion(error.__cause__)
 
 
 def _is_multiprocessing_child() -> bool:
@@ -116,6 +161,9 @@ def _end_inherited_workers() -> None:
 
 
 def _after_fork() -> None:
+    global _main_hub
+    _main_hub = None
+    note_event_loop()
     _end_inherited_workers()
     for watcher in list(_fork_aware):
         watcher._after_fork()

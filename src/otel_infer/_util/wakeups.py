@@ -3,10 +3,16 @@
 `threading.Condition` takes and drops its lock in Python, so such an exception can leave it held.
 """
 
+import math
 import queue
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Final
+
+from otel_infer._util.process import is_on_foreign_hub
+
+_POLL_SECONDS: Final = 0.01  # gevent's queues wake nobody on another thread.
 
 
 class Wakeups:
@@ -28,6 +34,8 @@ class Wakeups:
                 left = None if deadline is None else deadline - time.monotonic()
                 if left is not None and left <= 0:
                     return False
+                if is_on_foreign_hub():
+                    left = min(left or math.inf, _POLL_SECONDS)
                 with suppress(queue.Empty):
                     bell.get(timeout=left)
             return True

@@ -26,7 +26,7 @@ with without_unusable(READ_AT_IMPORT):
 class Capture:
     """Give `telemetry` to the code under test. `tracer` makes spans in the same capture."""
 
-    def __init__(self, detail: Detail) -> None:
+    def __init__(self, detail: Detail, error_messages: bool = False) -> None:
         self._exporter = InMemorySpanExporter()
         provider = TracerProvider(
             sampling.DEFAULT_ON,
@@ -39,7 +39,9 @@ class Capture:
         provider.add_span_processor(SimpleSpanProcessor(self._exporter))
         self.tracer: trace.Tracer = provider.get_tracer(__name__)
         self.telemetry = Telemetry(
-            Settings(detail=detail, lossless=True), provider, NoOpMeterProvider()
+            Settings(detail=detail, error_messages=error_messages, lossless=True),
+            provider,
+            NoOpMeterProvider(),
         )
 
     @property
@@ -64,9 +66,9 @@ class Capture:
 
 
 @contextmanager
-def capture(detail: Detail = EVERY_RUN) -> Iterator[Capture]:
+def capture(detail: Detail = EVERY_RUN, *, error_messages: bool = False) -> Iterator[Capture]:
     """Telemetry that sends nothing, writes nothing and drops nothing. It outlives the block."""
-    captured = Capture(detail)
+    captured = Capture(detail, error_messages)
     with captured.telemetry:
         yield captured
 

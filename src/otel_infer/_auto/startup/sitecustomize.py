@@ -1,29 +1,99 @@
-"""Starts tracing in each Python process under `otel-infer run`."""
+"""Starts tracing in each Python process under `otel-infer run`, once it imports a runtime.
 
-import importlib.machinery
-import importlib.util
+Every child pays for this file, so it imports only what Python has loaded anyway.
+"""
+# ruff: noqa: PTH118, PTH120, PTH123, PTH208
+
+import os
 import sys
-from pathlib import Path
+from importlib.machinery import ModuleSpec, PathFinder
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import ModuleType
+    from typing import Any
+
+OWN_RUNTIMES = ("transformers", "onnxruntime", "openvino", "ai_edge_litert", "onert", "torch")
+
+
+def _plugins_runtimes() -> set[str]:
+    """List the names of adapters' entry points. `importlib.metadata` takes ten times as long."""
+    found: set[str] = set()
+    for folder in sys.path:
+        try:
+            packages = [name for name in os.listdir(folder) if name.endswith("-info")]
+        except OSError:
+            continue
+        for package in packages:
+            try:
+                with open(os.path.join(folder, package, "entry_points.txt"), "rb") as file:
+                    section = (
+                        file.read().partition(b"[otel_infer.adapters]")[2].partition(b"\n[")[0]
+                    )
+            except OSError:
+                continue
+            found.update(
+                line.partition("=")[0].strip() for line in os.fsdecode(section).split("\n")
+            )
+    return found - {""}
+
+
+def _trace(runtime: str) -> None:
+    try:
+        from otel_infer._auto import hooks
+    # A ValueError is our ConfigurationError, and a RuntimeError a circle of imports among threads.
+    except (ImportError, ValueError, MemoryError, RuntimeError) as error:
+        print(f"otel-infer: {sys.executable} is not traced: {error}", file=sys.stderr)
+    else:
+        hooks.start(writes_tables=True).instrument(runtime)
+
+
+class _TracingLoader:
+    """Stands in for a runtime's loader until the runtime is imported."""
+
+    def __init__(self, loader: "Any") -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(vars(self).get("_loader"), name)
+
+    def exec_module(self, module: "ModuleType") -> None:
+        name, spec = module.__name__, module.__spec__
+        if spec is not None and isinstance(spec.loader, _TracingLoader):
+            module.__loader__ = spec.loader = self._loader
+        self._loader.exec_module(module)
+        _trace(name)
+
+
+class _RuntimeFinder:
+    def __init__(self, runtimes: set[str]) -> None:
+        self._runtimes = runtimes
+
+    def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> ModuleSpec | None:
+        if name not in self._runtimes:
+            return None
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            if spec := hasattr(finder, "find_spec") and finder.find_spec(name, path, target):
+                if hasattr(spec.loader, "exec_module"):
+                    spec.loader = _TracingLoader(spec.loader)  # type: ignore[assignment]
+                return spec
+        return None
 
 
 def _run_the_one_we_hide() -> None:
-    here = Path(__file__).parent
-    sys.path[:] = [entry for entry in sys.path if Path(entry) != here]
-    spec = importlib.machinery.PathFinder.find_spec("sitecustomize")
+    here = os.path.dirname(__file__)
+    sys.path[:] = [entry for entry in sys.path if os.path.normpath(entry) != here]
+    spec = PathFinder.find_spec("sitecustomize")
     if spec is not None and spec.loader is not None:
-        module = sys.modules["sitecustomize"] = importlib.util.module_from_spec(spec)
+        from importlib.util import module_from_spec
+
+        module = sys.modules["sitecustomize"] = module_from_spec(spec)
         spec.loader.exec_module(module)
 
 
-def _start() -> None:
-    try:
-        from otel_infer._auto import hooks
-    except (ImportError, ValueError) as error:  # The second is a ConfigurationError.
-        print(f"otel-infer: {sys.executable} is not traced: {error}", file=sys.stderr)
-    else:
-        hooks.start(writes_tables=True)
-
-
 if __name__ == "sitecustomize":
-    _start()
+    _runtimes = {*OWN_RUNTIMES, *_plugins_runtimes()}
+    sys.meta_path.insert(0, _RuntimeFinder(_runtimes))
+    for _imported in _runtimes & sys.modules.keys():
+        _trace(_imported)
     _run_the_one_we_hide()

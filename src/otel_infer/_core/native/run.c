@@ -14,7 +14,8 @@
 
 /* The fields of `Plan`, in _run/plan.py. */
 enum {
-    GUARDS, ROUTE, BASELINE, SAMPLER, BUDGET, WORKER, RING, SAMPLING, EXPORTS_RUNS, EXPORTS_JOBS,
+    GUARDS, ROUTE, BASELINE, SAMPLER, BUDGET, UNSAMPLED_BUDGET, WORKER, RING, SAMPLING,
+    EXPORTS_RUNS, EXPORTS_JOBS,
     STORES_JOBS, NEEDS_EVERY_RUN, LOOKS_BACK, ALWAYS_RECORDS, PROCESS, CONTEXT, CONTEXT_TYPE, SPAN_KEY,
     SUPPRESS_KEY, PARENT_TYPES, PARENT_FIELD, RUN_SPAN_TYPE, CURRENT_RUN, CURRENT_STAGE, GETRANDBITS,
     CURRENT_THREAD, PLAN_FIELDS
@@ -202,11 +203,11 @@ static int place_in_trace(Run *self, PyObject *plan, PyObject *context)
 }
 
 /* Points into the budget's array, which is never resized. */
-static double *budget_of(PyObject *plan)
+static double *budget_of(PyObject *array)
 {
     static double nothing[BUDGET_FIELDS];
     Py_buffer view;
-    if (PyObject_GetBuffer(PLAN(BUDGET), &view, PyBUF_WRITABLE) < 0)
+    if (PyObject_GetBuffer(array, &view, PyBUF_WRITABLE) < 0)
         return PyErr_Clear(), nothing;
     double *budget = view.len == sizeof nothing ? view.buf : nothing;
     PyBuffer_Release(&view);
@@ -284,7 +285,8 @@ static int start_by_plan(Run *self, PyObject *plan)
         || !set(&self->reading, PyObject_GetAttr(PLAN(SAMPLER), names.reading)))
         return 0;
     if (PLAN(STORES_JOBS) == Py_True || (PLAN(EXPORTS_JOBS) == Py_True && self->trace_flags & SAMPLED)) {
-        self->detailed = (char)is_picked(self, budget_of(plan));
+        PyObject *budget = self->trace_flags & SAMPLED ? PLAN(BUDGET) : PLAN(UNSAMPLED_BUDGET);
+        self->detailed = (char)is_picked(self, budget_of(budget));
         self->tentative = !self->detailed && PLAN(LOOKS_BACK) == Py_True;
     }
     self->takes_jobs = self->detailed || self->tentative || PLAN(ALWAYS_RECORDS) == Py_True;
@@ -309,7 +311,8 @@ static int is_ordinary(Run *self, PyObject *plan, double size)
 {
     double duration = (double)(self->end_ns - self->start_ns);
     PyObject *limits = PyObject_GetAttr(PLAN(BASELINE), names.limits);
-    int is_quick = limits != NULL && is_under(limits, size, duration) && duration <= budget_of(plan)[SLOW_NS];
+    int is_quick = limits != NULL && is_under(limits, size, duration)
+                   && duration <= budget_of(PLAN(BUDGET))[SLOW_NS];
     Py_XDECREF(limits);
     if (!is_quick || self->is_notable || PyObject_Size(PLAN(RING)) >= number_of(PLAN(WORKER), names.room))
         return 0;

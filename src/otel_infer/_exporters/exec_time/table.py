@@ -36,7 +36,7 @@ class ExecTimeTable:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().absolute()
-        self._lock = new_lock()
+        self._lock = new_lock(held_while_waiting=True)
         self._stored = file.read(self.path)  # as last read or written
         self._changed: dict[Key, Times] = {}  # whole entries, as updated since
         self._added = 0  # how many of those are not stored
@@ -154,7 +154,7 @@ class ExecTimeTable:
 
     def _after_fork(self) -> None:
         """The parent writes its own updates."""
-        self._lock = new_lock()
+        self._lock = new_lock(held_while_waiting=True)
         self._changed, self._added = {}, 0
 
 

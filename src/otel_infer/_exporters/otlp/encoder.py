@@ -7,6 +7,8 @@ from functools import lru_cache
 from itertools import chain, groupby
 from typing import Any, Final, cast
 
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+
 from otel_infer._core import core
 from otel_infer._core.fallback.encode import varint
 from otel_infer._delivery.caps import kept_entries
@@ -31,6 +33,18 @@ _JOBS_A_PIECE: Final = 4096
 class Encoded:
     body: bytes | memoryview
     spans: int
+
+
+def halves(request: Encoded) -> Iterator[Encoded]:
+    """Split a request of ours, which has one resource and one scope."""
+    middle = request.spans // 2
+    for unwanted in (slice(middle, None), slice(middle)):
+        message = ExportTraceServiceRequest.FromString(bytes(request.body))
+        spans = message.resource_spans[0].scope_spans[0].spans
+        del spans[unwanted]
+        half = Encoded(message.SerializeToString(), len(spans))
+        del message, spans
+        yield half
 
 
 def _field(tag: bytes, size: int) -> bytes:

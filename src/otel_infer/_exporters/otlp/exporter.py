@@ -5,8 +5,8 @@ from typing import Final
 
 from otel_infer._delivery.exporter import Delivery, Exporter
 from otel_infer._exporters.otlp.connection import Connection
-from otel_infer._exporters.otlp.encoder import Encoded, OtlpEncoder
-from otel_infer._exporters.otlp.settings import HTTP_JSON, OtlpSettings
+from otel_infer._exporters.otlp.encoder import Encoded, OtlpEncoder, halves
+from otel_infer._exporters.otlp.settings import HTTP_JSON, LEAST_REQUEST_BYTES, OtlpSettings
 from otel_infer._exporters.otlp.transport import Accepted
 from otel_infer._model import ids
 from otel_infer._model.limits import Limits
@@ -23,6 +23,8 @@ class OtlpExporter(Exporter):
     def __init__(self, settings: OtlpSettings, limits: Limits, linger_seconds: float = 2.0) -> None:
         self.linger_seconds = linger_seconds  # A request costs as much CPU as thousands of spans.
         self._settings = settings
+        growth = _JSON_GROWTH if settings.protocol == HTTP_JSON else 1
+        self._most_bytes = settings.max_request_bytes // growth
         self.set_limits(limits)
         self._connection = Connection(settings)
 
@@ -34,8 +36,7 @@ class OtlpExporter(Exporter):
 
     def export(self, records: Iterable[Record], delivery: Delivery) -> None:
         for request in self._encoder.borrowed_requests(records):
-            if not delivery.abandoned:
-                self._deliver(request, delivery)
+            self._deliver(request, delivery)
 
     def close(self) -> None:
         self._connection.close()
@@ -45,8 +46,23 @@ class OtlpExporter(Exporter):
 
     def _deliver(self, request: Encoded, delivery: Delivery) -> None:
         """Retries have no limit, so an outage that fits the queue loses nothing."""
+        if delivery.abandoned:
+            return
+        if len(request.body) > self._most_bytes and request.spans > 1:
+            for half in halves(request):
+                self._deliver(half, delivery)
+            return
         address, backoff = self._settings.address, _FIRST_BACKOFF_SECONDS
         while not isinstance(answer := self._connection.send(request.body), Accepted):
+            if (
+                answer.is_too_large
+                and request.spans > 1
+                and len(request.body) > LEAST_REQUEST_BYTES
+            ):
+                self._most_bytes = len(request.body) // 2  # It holds for later requests too.
+                self.set_limits(self._limits)
+                self._deliver(request, delivery)
+                return
             reason = self._settings.redact(answer.reason) + self._settings.note_on_withheld
             if not answer.retryable:
                 warn("otlp: %s refused %d spans (%s)", address, request.spans, reason)
@@ -70,5 +86,4 @@ class OtlpExporter(Exporter):
 
     def set_limits(self, limits: Limits) -> None:
         """For batches from now on. The encoder is replaced, as the worker may be using it."""
-        growth = _JSON_GROWTH if self._settings.protocol == HTTP_JSON else 1
-        self._encoder = OtlpEncoder(self._settings.max_request_bytes // growth, limits)
+        self._limits, self._encoder = limits, OtlpEncoder(self._most_bytes, limits)

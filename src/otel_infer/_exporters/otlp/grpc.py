@@ -1,6 +1,5 @@
 """OTLP over gRPC."""
 
-import sys
 from collections.abc import Callable
 from typing import Final
 
@@ -12,6 +11,7 @@ from google.rpc.status_pb2 import Status
 from otel_infer._exporters.otlp.fork_gate import ForkGate
 from otel_infer._exporters.otlp.settings import OtlpSettings
 from otel_infer._exporters.otlp.transport import USER_AGENT, Accepted, Refused, read_response
+from otel_infer._util.process import patched_gevent
 
 _METHOD: Final = "/opentelemetry.proto.collector.trace.v1.TraceService/Export"
 _DEFAULT_PORT: Final = {"http": 4317, "https": 443}
@@ -76,10 +76,9 @@ def _keep_grpc_running(settings: OtlpSettings) -> None:
 
 def _without_blocking_greenlets(call: Callable[[], Accepted | Refused]) -> Accepted | Refused:
     """Under gevent a worker is a greenlet. gRPC waits in C, which would stop all the others."""
-    monkey = sys.modules.get("gevent.monkey")
-    if monkey is None or not monkey.is_module_patched("threading"):
+    if (gevent := patched_gevent()) is None:
         return call()
-    answer: Accepted | Refused = sys.modules["gevent"].get_hub().threadpool.apply(call)
+    answer: Accepted | Refused = gevent.get_hub().threadpool.apply(call)
     return answer
 
 

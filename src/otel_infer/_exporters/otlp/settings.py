@@ -19,6 +19,8 @@ HTTP_JSON: Final = "http/json"
 GRPC: Final = "grpc"
 PROTOCOLS: Final = (HTTP, GRPC, HTTP_JSON)
 MAX_REQUEST_BYTES: Final = 4 * 2**20 - 1024  # The Collector takes 4 MiB over gRPC.
+LEAST_REQUEST_BYTES: Final = 4096
+_MOST_REQUEST_BYTES: Final = 2**30
 _SHORTEST_SECRET: Final = 4
 _TRACES_PATH: Final = "/v1/traces"
 _STANDARD: Final = (FOR_TRACES, GENERAL)
@@ -92,6 +94,20 @@ def _compression(text: str, protocol: str) -> str:
     word = env.one_of("gzip", "deflate", "none")(text)
     # The Collector refuses deflate over gRPC. Every receiver must take gzip.
     return "gzip" if (word, protocol) == ("deflate", GRPC) else word
+
+
+def _request_bytes(value: object) -> int:
+    if not LEAST_REQUEST_BYTES <= (size := env.positive_integer(value)) <= _MOST_REQUEST_BYTES:
+        raise ValueError(
+            f"expected from {LEAST_REQUEST_BYTES} to {_MOST_REQUEST_BYTES}, not {size}"
+        )
+    return size
+
+
+def read_max_request_bytes(arguments: Mapping[str, Any], sources: env.Sources) -> int:
+    name, variable = "otlp_max_request_bytes", f"{OURS}MAX_REQUEST_BYTES"
+    given = arguments.get(name)
+    return sources.pick(name, given, variable, parse=_request_bytes, default=MAX_REQUEST_BYTES)
 
 
 def _exporters_protocol() -> str | None:
@@ -173,4 +189,5 @@ def read_otlp_settings(
         client_certificate=identity,
         client_key=key,
         withheld=tuple(withheld),
+        max_request_bytes=read_max_request_bytes(arguments, sources),
     )

@@ -16,6 +16,9 @@ from otel_infer._version import __version__
 M = TypeVar("M", bound=Message)
 
 USER_AGENT: Final = f"otel-infer/{__version__}"
+_TOO_LARGE: Final = re.compile(
+    "HTTP 413|(HTTP 400|gRPC RESOURCE_EXHAUSTED).*(too large|larger than)"
+)
 _FEW_WORDS: Final = re.compile(rb"[A-Za-z][\w .!]{0,63}\s*|\s+")
 
 
@@ -31,6 +34,11 @@ class Refused:
     retryable: bool = False
     retry_after_seconds: float | None = None
     timed_out: bool = False
+
+    @property
+    def is_too_large(self) -> bool:
+        """The Collector answers 400 over HTTP, and gRPC has no code of its own for this."""
+        return bool(_TOO_LARGE.match(self.reason))
 
 
 class Transport(Protocol):

@@ -41,7 +41,7 @@ def _instrument(host: Host, target: Any, options: Options, entrance: type | None
     """`entrance` is the class through whose method zero-code mode has met the target."""
     model = target.model if contents.is_pipeline(target) else target
     name = options.name or contents.id_of(model)
-    if options.automatic:
+    if not options.name:
         name = host.names.distinct(contents.identity_of(model), name, contents.place_of(model))
     named = replace(options, name=name)
     if contents.is_pipeline(target):

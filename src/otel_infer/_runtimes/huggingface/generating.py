@@ -54,7 +54,7 @@ def _new_generation(traced: Traced, model: Any, kwargs: dict[str, Any]) -> Gener
         from otel_infer._runtimes.torch.calls import is_within_a_call
 
         # Within a module's call the steps are that run's jobs.
-        if is_within_a_call() or (traced.automatic and model.training):
+        if is_within_a_call():
             return None
         decoders, encoder = {"": model}, contents.encoder_of(model)
     context = streamers.context_of(kwargs)

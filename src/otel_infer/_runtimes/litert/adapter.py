@@ -10,7 +10,7 @@ from ai_edge_litert.interpreter import Interpreter, SignatureRunner
 
 from otel_infer._adapters import Host, Options, TracedModel, subclassing
 from otel_infer._runtimes.litert import construction
-from otel_infer._runtimes.litert.access import access_or_warn
+from otel_infer._runtimes.litert.construction import HOOK
 from otel_infer._runtimes.litert.naming import default_name, named_inputs
 from otel_infer._util.log import warn
 from otel_infer._util.text import encodable
@@ -56,14 +56,14 @@ class _Tracing:
 
     def __init__(self, host: Host, interpreter: Any, options: Options) -> None:
         self._host, self._options = host, options
-        self._name = options.name or default_name(host, interpreter, options.automatic)
+        self._name = options.name or default_name(host, interpreter)
         self._runner_classes: dict[tuple[type, str], type] = {}
-        access = access_or_warn(host.native_hooks)
-        self._probe = access.probe and construction.probe_of(interpreter, access.probe)
-        self._why_no_jobs = access.problem
+        status = HOOK.status_or_warn(host.native_hooks)
+        self._probe = status.module and construction.probe_of(interpreter, status.module.Probe)
+        self._why_no_jobs = HOOK.why_no_jobs(status)
         if self._probe is None:
             self._probe = _NoProbe()
-            if access.probe is not None:
+            if status.module is not None:
                 self._why_no_jobs = _NO_DELEGATE
                 warn("runs of %r will have no job spans: %s", self._name, _NO_DELEGATE)
 
@@ -126,7 +126,7 @@ class _Tracing:
         @functools.wraps(SignatureRunner.__call__)
         def call_runner(self: Any, /, *given: Any, **inputs: Any) -> Any:
             before = _buffer.get()
-            with new_call(lambda: {key: inputs[key].shape for key in sorted(inputs)}) as call:
+            with new_call(functools.partial(_shapes_given, self, inputs)) as call:
                 try:
                     _buffer.set(call.buffer)
                     return SignatureRunner.__call__(self, *given, **inputs)
@@ -141,6 +141,11 @@ class _Tracing:
 
 def _shapes_of(interpreter: Any, inputs: Iterable[tuple[str, int]]) -> dict[str, list[int]]:
     return {name: interpreter._interpreter.TensorSize(at, 0).tolist() for name, at in inputs}
+
+
+def _shapes_given(runner: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+    """Any name that the signature lacks is the caller's text, and is never exported."""
+    return {name: inputs[name].shape for name in sorted(runner._inputs)}
 
 
 def _restore_runner(runner: Any) -> None:
@@ -180,6 +185,7 @@ def _disown(runner: Any) -> None:
 
 
 def instrument_all(host: Host) -> Callable[[], None]:
+    HOOK.status(host.native_hooks)  # Now, or a request that loads a model would wait for it.
     init = Interpreter.__init__
 
     @functools.wraps(init)

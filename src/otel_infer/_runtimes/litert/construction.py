@@ -1,15 +1,35 @@
 """Gives an Interpreter our delegate as it is made. Later, that would reset its tensors."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, Final
 
-from otel_infer._runtimes.litert.access import find_access
+import ai_edge_litert
+
+from otel_infer._adapters import c_table, native
+from otel_infer._runtimes.hooks import NativeHook, run_trial
 from otel_infer._util import environment
 from otel_infer._util.log import warn
 
 PATH: Final = "_otel_infer_path"  # An Interpreter forgets the file that it came from.
 _DELEGATES: Final = "experimental_delegates"
 _PLACE: Final = 3  # of that argument, after self, model_path and model_content
+TRIAL: Final = Path(__file__).with_name("trial.py")
+
+
+def _install_hook(module: Any) -> None:
+    run_trial(TRIAL, ai_edge_litert, [native, module])
+    if not module.connect(c_table()):
+        raise RuntimeError("the hook was built for another version of otel-infer")
+
+
+HOOK: Final = NativeHook(
+    "LiteRT",
+    "delegate that times nodes",
+    ai_edge_litert.__version__,
+    f"{__package__}._delegate",
+    _install_hook,
+)
 
 
 def hooks_are_wanted() -> bool:
@@ -28,7 +48,8 @@ def initialize(
     """`given` begins with the interpreter."""
     try:
         setattr(given[0], PATH, given[1] if len(given) > 1 else keywords.get("model_path"))
-        if (kind := find_access(native_hooks).probe) is not None:
+        if (module := HOOK.status(native_hooks).module) is not None:
+            kind = module.Probe
             is_positional = len(given) > _PLACE
             delegates = list((given[_PLACE] if is_positional else keywords.get(_DELEGATES)) or ())
             if not any(isinstance(one, kind) for one in delegates):

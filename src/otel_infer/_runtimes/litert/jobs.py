@@ -6,12 +6,12 @@ from typing import Any, Final
 from otel_infer._model import attributes as names
 from otel_infer._model.jobs import Job, Operation
 from otel_infer._runtimes.litert.nodes import Described, described, operation_sizes
+from otel_infer._util.caches import ShapeCache
 
 SUBGRAPH: Final = "infer.litert.subgraph"
 NODES: Final = "infer.litert.nodes"
 
 _BACKENDS: Final = {"TfLiteXNNPackDelegate": "xnnpack"}
-_MOST_OPERATIONS: Final = 50_000  # kept for one interpreter, over all the shapes that it has seen
 
 
 class Jobs:
@@ -19,19 +19,16 @@ class Jobs:
 
     def __init__(self, probe: Any) -> None:
         self._probe = probe
-        self._known: dict[int, Job] = {}
-        self._operations = 0
+        self._known = ShapeCache[int, Job]()
         self._name_owners: dict[str, int] = {}
 
     def __call__(self, ids: Sequence[int]) -> list[Job]:
-        if self._operations > _MOST_OPERATIONS:
-            self._known, self._operations = {}, 0
         known, distinct = self._known, dict.fromkeys(ids)  # A loop repeats its ids.
         found = {}
         for id, key in zip(distinct, self._probe.keys(distinct), strict=True):
             if (job := known.get(key)) is None:
-                job = known[key] = self._make(id, described(self._probe, id))
-                self._operations += len(job.operations)
+                job = self._make(id, described(self._probe, id))
+                known.put(key, job, weight=len(job.operations))
             found[id] = job
         return [found[id] for id in ids]
 

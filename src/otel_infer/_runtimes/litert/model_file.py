@@ -1,23 +1,21 @@
 """Loads a .tflite file for `otel-infer profile`."""
 
 import functools
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Final
 
+import ai_edge_litert
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
+from otel_infer._runtimes.hooks import TrialError, run_trial
 from otel_infer._runtimes.litert import construction
-from otel_infer._runtimes.litert.access import find_access
 from otel_infer._runtimes.litert.naming import named_inputs
 from otel_infer._runtimes.model_files import Declared, Loaded, Wishes
-from otel_infer._runtimes.trials import run_trial
 from otel_infer._util.errors import ConfigurationError, ModelError
 from otel_infer._util.text import one_line
 
-_TRIAL: Final = Path(__file__).with_name("trial_load.py")
 _RESOLVERS: Final = {
     "xnnpack": OpResolverType.AUTO,
     "cpu": OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
@@ -29,7 +27,7 @@ def check(wishes: Wishes) -> None:
     if wishes.libraries:
         raise ConfigurationError("libraries of custom operators cannot be loaded for LiteRT")
     _fault_of(wishes.path.absolute(), _resolver(wishes.providers), wishes.signature)
-    find_access(wishes.native_hooks)
+    construction.HOOK.status(wishes.native_hooks)
 
 
 def load(wishes: Wishes) -> Loaded:
@@ -98,11 +96,14 @@ def _resolver(providers: Sequence[str]) -> Any:
 @functools.lru_cache(maxsize=1)
 def _fault_of(path: Path, resolver: Any, signature: str | None) -> str:
     """LiteRT trusts a file that it is given by name, and a damaged one can crash it."""
-    arguments = [list(map(str, sys.path)), str(path), resolver.name, signature]
-    printed, stopped = run_trial(_TRIAL, arguments)
-    if "crashed" in stopped and "refused" not in printed:
-        return "it crashed LiteRT, so it is probably damaged"
-    return stopped if "refused" in printed else ""
+    arguments = [str(path), resolver.name, signature]
+    try:
+        run_trial(construction.TRIAL, ai_edge_litert, arguments=arguments, function="load_file")
+    except TrialError as error:
+        if error.kind == "crashed":
+            return "it crashed LiteRT, so it is probably damaged"
+        return str(error) if error.kind == "failed" else ""
+    return ""
 
 
 def _declared(name: str, details: Mapping[str, Any]) -> Declared:

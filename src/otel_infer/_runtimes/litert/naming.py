@@ -14,13 +14,13 @@ _UNNAMED: Final = "tflite"
 _TENSORS_TO_TRY: Final = 256
 
 
-def default_name(host: Host, interpreter: Any, automatic: bool) -> str:
+def default_name(host: Host, interpreter: Any) -> str:
     given = getattr(interpreter, PATH, None) or _mapped_file(interpreter)
     if not given:
         return host.names.distinct(_identity(interpreter), _UNNAMED)
     path = Path(os.fsdecode(given)).absolute()
     usual = encodable(path.stem)
-    return host.names.of_file(path, usual) if automatic else usual
+    return host.names.of_file(path, usual)
 
 
 def _identity(interpreter: Any) -> Hashable:

@@ -2,6 +2,7 @@
 
 import base64
 import zlib
+from pathlib import Path
 from typing import Any, Final
 
 # y = QUANTIZE(IF(GATHER((x + x) * w, rows))), from `trial` in tests/support/litert_models.py.
@@ -108,4 +109,19 @@ def main(_: Any, core: Any, hook: Any) -> None:
     for length in (1, 3):
         _compare(core, probe, timed, plain, length)
     _fail(core, probe, timed)
-    print("proven hook", flush=True)
+
+
+def load_file(_: Any, path: str, resolver: str, signature: str | None) -> None:
+    """Load a user's model for `otel-infer profile`, since a damaged one can crash LiteRT."""
+    from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+    content = Path(path).read_bytes()
+    if content[4:8] != b"TFL3":
+        raise ValueError("it is not a .tflite file")
+    # LiteRT checks the structure only of a model that it is given in memory.
+    kind = OpResolverType[resolver]
+    interpreter = Interpreter(model_content=content, experimental_op_resolver_type=kind)
+    interpreter.allocate_tensors()
+    if signature in interpreter.get_signature_list():
+        graphs = interpreter._interpreter
+        graphs.AllocateTensors(graphs.GetSubgraphIndexFromSignature(signature))

@@ -1,6 +1,7 @@
 """Instruments an `onert.infer.session`."""
 
 import functools
+import importlib.metadata
 import os
 import weakref
 from collections.abc import Callable
@@ -10,8 +11,16 @@ from typing import Any, Final
 import onert
 from onert.native.libnnfw_api_pybind import nnfw_session
 
-from otel_infer._adapters import Host, NativeCall, Options, TracedModel, subclassing
-from otel_infer._runtimes.onert.access import Access, access_or_warn
+from otel_infer._adapters import (
+    Host,
+    NativeCall,
+    Options,
+    TracedModel,
+    c_table,
+    native,
+    subclassing,
+)
+from otel_infer._runtimes.hooks import HookStatus, NativeHook, run_trial
 from otel_infer._runtimes.onert.jobs import SessionJobs
 from otel_infer._util.text import encodable
 
@@ -27,12 +36,32 @@ _Method = Callable[..., Any]
 _paths: Final = weakref.WeakKeyDictionary[Any, str]()
 
 
+_TRIAL: Final = Path(__file__).with_name("trial.py")
+
+
+def _install_hook(module: Any) -> None:
+    run_trial(_TRIAL, onert, [native, module])
+    module.install(c_table())
+
+
+def _version() -> str:
+    try:
+        return importlib.metadata.version("onert")
+    except importlib.metadata.PackageNotFoundError:
+        return "(of an unknown version)"
+
+
+HOOK: Final = NativeHook(
+    "onert", "observer hook", _version(), f"{__package__}._observer_hook", _install_hook
+)
+
+
 class _Tracing:
     """It holds neither the session nor the native one within it, which pybind11 binds."""
 
-    def __init__(self, model: TracedModel, access: Access) -> None:
+    def __init__(self, model: TracedModel, status: HookStatus) -> None:
         self._model = model
-        self._hook, self._problem = access
+        self._hook, self._problem = status.module, HOOK.why_no_jobs(status)
         self._jobs: SessionJobs | None = None
 
     def blocking(self, method: _Method, shapes_of: _Method) -> _Method:
@@ -142,22 +171,22 @@ def _give_members(session: Any, members: dict[str, _Method], options: Options) -
     session.__class__ = subclassing.traced_beneath(original, _Session, members, options)
 
 
-def _source(session: Any, access: Access) -> Path | None:
+def _source(session: Any, status: HookStatus) -> Path | None:
     """Its file, or its package's folder. Only the native session remembers that."""
     if type(binding := vars(session).get("session")) is not nnfw_session:
         return None
-    given = _paths.get(binding) if access.hook is None else access.hook.model_path(binding)
+    given = _paths.get(binding) if status.module is None else status.module.model_path(binding)
     if not given:
         return None
     path = Path(given).absolute()
     return path.parent if (path.parent / "metadata" / "MANIFEST").is_file() else path
 
 
-def _name(host: Host, source: Path | None, distinct: bool) -> str:
+def _name(host: Host, source: Path | None) -> str:
     if source is None:
         return _RUNTIME
     usual = encodable((source.name if source.is_dir() else source.stem) or _RUNTIME)
-    return host.names.of_file(source, usual) if distinct else usual
+    return host.names.of_file(source, usual)
 
 
 def accepts(target: object) -> bool:
@@ -168,9 +197,9 @@ def instrument(host: Host, session: Any, options: Options) -> None:
     options.refuse_those_for_modules("onert sessions")
     if subclassing.is_instrumented_manually(session, options):
         return
-    access = access_or_warn(host.native_hooks)
-    name = options.name or _name(host, _source(session, access), options.automatic)
-    tracing = _Tracing(TracedModel(host, name, _RUNTIME), access)
+    status = HOOK.status_or_warn(host.native_hooks)
+    name = options.name or _name(host, _source(session, status))
+    tracing = _Tracing(TracedModel(host, name, _RUNTIME), status)
     members = {
         "infer": tracing.blocking(_Session.infer, _given_shapes),
         "run": tracing.blocking(_delegated("run"), _bound_shapes),
@@ -191,6 +220,7 @@ def uninstrument(session: Any) -> None:
 
 
 def instrument_all(host: Host) -> Callable[[], None]:
+    HOOK.status(host.native_hooks)  # Now, or a request that loads a model would wait for it.
     kind = onert.infer.session
     make = kind.__init__
 

@@ -3,8 +3,6 @@
 import functools
 import json
 import struct
-import sys
-import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Final
@@ -12,9 +10,9 @@ from typing import Any, Final
 import onert
 from onert.native.libnnfw_api_pybind import prepare_config
 
+from otel_infer._runtimes.hooks import TrialError, run_trial
 from otel_infer._runtimes.model_files import Declared, Loaded, Wishes
 from otel_infer._runtimes.onert.signatures import signatures_in
-from otel_infer._runtimes.trials import run_trial
 from otel_infer._util.errors import ConfigurationError, ModelError
 from otel_infer._util.text import one_line
 
@@ -36,11 +34,11 @@ def _backends(wishes: Wishes) -> str:
 def _problem_of(path: Path, backends: str) -> str | None:
     if not path.is_dir() and path.suffix not in _SUFFIXES:
         return f"onert takes a file that ends in {' or '.join(_SUFFIXES)}, or an nnpackage"
-    with tempfile.TemporaryDirectory(prefix="otel-infer-") as folder:
-        printed, stopped = run_trial(
-            _TRIAL, [list(map(str, sys.path)), folder, str(path), backends]
-        )
-    return None if "proven hook" in printed else stopped or "onert refuses it, and gives no reason"
+    try:
+        run_trial(_TRIAL, onert, arguments=[str(path), backends])
+    except TrialError as error:
+        return str(error) if error.kind in ("failed", "crashed") else None
+    return None
 
 
 def check(wishes: Wishes) -> str | None:

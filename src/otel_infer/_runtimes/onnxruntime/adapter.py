@@ -9,9 +9,17 @@ from typing import Any, Final
 
 import onnxruntime
 
-from otel_infer._adapters import Host, NativeCall, Options, TracedModel, open_run, subclassing
+from otel_infer._adapters import (
+    Host,
+    NativeCall,
+    Options,
+    TracedModel,
+    native,
+    open_run,
+    subclassing,
+)
+from otel_infer._runtimes.hooks import NativeHook, run_trial
 from otel_infer._runtimes.onnxruntime import layout, shapes
-from otel_infer._runtimes.onnxruntime.access import hook_or_warn
 from otel_infer._runtimes.onnxruntime.nodes import Nodes
 from otel_infer._runtimes.onnxruntime.profile import RUNTIME
 from otel_infer._util.log import warn
@@ -36,6 +44,21 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_under_way.clear)
 
 
+_TRIAL: Final = Path(__file__).with_name("trial.py")
+
+
+def _install_hook(module: Any) -> layout.Offsets:
+    quiet = {"ORT_DISABLE_TELEMETRY": "1"}
+    offsets = layout.Offsets(*run_trial(_TRIAL, onnxruntime, [layout, native, module], (), quiet))
+    layout.install(module, native.API, onnxruntime, offsets)
+    return offsets
+
+
+HOOK: Final = NativeHook(
+    "ONNX Runtime", "step hook", onnxruntime.__version__, f"{__package__}._step_hook", _install_hook
+)
+
+
 class _Argument:
     """Reads and replaces one argument of a method's call, however it was passed."""
 
@@ -57,9 +80,10 @@ class _Tracing:
 
     def __init__(self, host: Host, session: Any, name: str) -> None:
         self._model = TracedModel(host, name, RUNTIME)
-        self._hook, problem, self._terminate_offset = hook_or_warn(host.native_hooks)
+        status = HOOK.status_or_warn(host.native_hooks)
+        self._hook, self._offsets = status.module, status.layout
         self._jobs: Any = self._hook and Nodes(self._hook)
-        self._why_no_jobs = problem and f"ONNX Runtime has no step hook: {problem}"
+        self._why_no_jobs = HOOK.why_no_jobs(status)
         declared = (*session.get_inputs(), *session.get_overridable_initializers())
         self._inputs = frozenset(one.name for one in declared)
         self.is_profiling = bool(session.get_session_options().enable_profiling)
@@ -129,7 +153,7 @@ class _Tracing:
                 other.discard_jobs(_SHARED_OPTIONS)
         if not call.buffer:
             return None
-        terminate = layout.address_of(options) + self._terminate_offset
+        terminate = layout.address_of(options) + self._offsets.terminate
         claim = self._hook.claim(self._jobs.session, session, call.buffer, terminate)
         if isinstance(claim, str):
             call.discard_jobs(claim)
@@ -153,18 +177,12 @@ class _Tracing:
         return marking if self.is_profiling else method
 
 
-def _name(host: Host, session: Any, distinct: bool) -> str:
-    source = layout.source_of(session)
-    is_file = isinstance(source, str)
-    own = Path(str(source)).stem if is_file else session.get_modelmeta().graph_name
-    usual = encodable(own or "onnx")
-    if not distinct:
-        return usual
-    return (
-        host.names.of_file(str(source), usual)
-        if is_file
-        else host.names.distinct(hash(source), usual)
-    )
+def _name(host: Host, session: Any) -> str:
+    source, provider = layout.source_of(session), session.get_providers()[0]
+    if isinstance(source, str):
+        return host.names.of_file(source, encodable(Path(source).stem or "onnx"), provider)
+    usual = encodable(session.get_modelmeta().graph_name or "onnx")
+    return host.names.distinct((hash(source), provider), usual)
 
 
 def accepts(target: object) -> bool:
@@ -175,7 +193,7 @@ def instrument(host: Host, session: Any, options: Options) -> None:
     options.refuse_those_for_modules("ONNX Runtime sessions")
     if subclassing.is_instrumented_manually(session, options):
         return
-    tracing = _Tracing(host, session, options.name or _name(host, session, options.automatic))
+    tracing = _Tracing(host, session, options.name or _name(host, session))
     original = subclassing.original_class(session)
 
     def io_binding(self: Any, *given: Any, **keywords: Any) -> Any:
@@ -199,6 +217,7 @@ uninstrument = subclassing.restore_class
 
 
 def instrument_all(host: Host) -> Callable[[], None]:
+    HOOK.status(host.native_hooks)  # Now, or a request that loads a model would wait for it.
     return subclassing.after_each_init(
         onnxruntime.InferenceSession,
         lambda session: instrument(host, session, Options(automatic=True)),

@@ -1,14 +1,13 @@
 """Turns what the step hook recorded into jobs."""
 
 from collections.abc import Sequence
-from typing import Any, Final
+from typing import Any
 
 from otel_infer._adapters import JobSource, open_run
 from otel_infer._model.jobs import Job, with_shapes
 from otel_infer._runtimes.onnxruntime.profile import unsized_job
+from otel_infer._util.caches import ShapeCache
 from otel_infer._util.pacing import rest_if_due
-
-_JOBS_KEPT: Final = 32768
 
 
 def _discard_jobs(why: str) -> None:
@@ -25,14 +24,12 @@ class Nodes(JobSource):
         self._hook = hook
         self.session = hook.new_session(_discard_jobs)
         self._unsized: dict[int, Job] = {}
-        self._by_note: dict[bytes | None, Job] = {}
+        self._by_note = ShapeCache[bytes | None, Job]()
 
     def jobs(self, ids: Sequence[int], notes: Sequence[bytes | None]) -> Sequence[Job]:
         try:
             return tuple(map(self._by_note.__getitem__, notes))
         except KeyError:
-            if len(self._by_note) > _JOBS_KEPT:
-                self._by_note = {}
             return tuple(map(self._job, ids, notes))
 
     def _job(self, id: int, note: bytes | None) -> Job:
@@ -41,7 +38,7 @@ class Nodes(JobSource):
         if (job := self._by_note.get(note)) is None:
             rest_if_due()
             shapes = self._hook.read_note(note)[1:]
-            job = self._by_note[note] = with_shapes(self._job(id, None), *shapes)
+            job = self._by_note.put(note, with_shapes(self._job(id, None), *shapes))
         return job
 
     def _new_unsized(self, id: int) -> Job:

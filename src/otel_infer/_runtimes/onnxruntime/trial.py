@@ -58,7 +58,7 @@ def _recorded(hook: Any, nodes: object, buffer: Any) -> list[tuple[object, ...]]
     return found
 
 
-def main(onnxruntime: Any, layout: Any, core: Any, hook: Any) -> None:
+def main(onnxruntime: Any, layout: Any, core: Any, hook: Any) -> list[int]:
     stranger, options = _open(onnxruntime, "ORT_SEQUENTIAL"), onnxruntime.RunOptions()
     offsets = layout.find_offsets(stranger, onnxruntime.RunOptions(), b"first")
     layout.install(hook, core.API, onnxruntime, offsets)
@@ -83,4 +83,4 @@ def main(onnxruntime: Any, layout: Any, core: Any, hook: Any) -> None:
                 del claim
             if _recorded(hook, nodes, buffer) != _expected(*case):
                 raise RuntimeError("the hook does not see the nodes that a known model has")
-    print("proven hook", *offsets, flush=True)
+    return list(offsets)

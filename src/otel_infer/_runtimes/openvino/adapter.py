@@ -8,8 +8,8 @@ import openvino
 
 from otel_infer._adapters import Host, Options, subclassing
 from otel_infer._runtimes.openvino import origins, requests
-from otel_infer._runtimes.openvino.access import find_access
 from otel_infer._runtimes.openvino.calls import Tracer
+from otel_infer._runtimes.openvino.hook import HOOK
 from otel_infer._util.log import warn
 from otel_infer._util.text import encodable
 
@@ -25,8 +25,8 @@ def instrument(host: Host, target: Any, options: Options) -> None:
         return
     origins.begin_noting(host.native_hooks)
     model, origin = _model_of(target), origins.origin_of(target)
-    name = options.name or _default_name(host, model, origin.path, options.automatic)
-    tracer = Tracer(host, name, model, origin, find_access(host.native_hooks))
+    name = options.name or _default_name(host, model, origin.path)
+    tracer = Tracer(host, name, model, origin, HOOK.status(host.native_hooks))
     if why := tracer.why_no_jobs:
         warn("runs of %r will have no job spans: %s", name, why, topic=why)
     if target is not model:
@@ -74,10 +74,9 @@ def _children_of(model: Any) -> list[Any]:
     return origins.origin_of(model).living_children() + ([] if own is None else [own])
 
 
-def _default_name(host: Host, model: Any, file: str | None, distinct: bool) -> str:
+def _default_name(host: Host, model: Any, file: str | None) -> str:
     usual = encodable(Path(file).stem if file else model.get_property("NETWORK_NAME") or "openvino")
-    if not distinct:
-        return usual
+    device = str(model.get_property("EXECUTION_DEVICES"))
     if file is None:
-        return host.names.distinct((usual, repr(model)), usual)  # which lists its ports
-    return host.names.of_file(file, usual)
+        return host.names.distinct((usual, device, repr(model)), usual)  # which lists its ports
+    return host.names.of_file(file, usual, device)

@@ -4,7 +4,8 @@ import functools
 from typing import Any, Final
 
 from otel_infer._adapters import Host, TracedModel
-from otel_infer._runtimes.openvino.access import Access
+from otel_infer._runtimes.hooks import HookStatus
+from otel_infer._runtimes.openvino.hook import HOOK
 from otel_infer._runtimes.openvino.inputs import Inputs
 from otel_infer._runtimes.openvino.nodes import Nodes
 from otel_infer._runtimes.openvino.origins import Origin
@@ -21,11 +22,13 @@ _NO_ROOM: Final = "too many runs were being recorded at once"
 class Tracer:
     """What the requests of one instrumented model share. It does not hold the model."""
 
-    def __init__(self, host: Host, name: str, model: Any, origin: Origin, access: Access) -> None:
+    def __init__(
+        self, host: Host, name: str, model: Any, origin: Origin, status: HookStatus
+    ) -> None:
         self.traced = TracedModel(host, name, "openvino")
         self.inputs = Inputs(model)
-        self.collector = access.collector
-        self.why_no_jobs = access.problem and f"OpenVINO has no ITT collector: {access.problem}"
+        self.collector = status.module
+        self.why_no_jobs = HOOK.why_no_jobs(status)
         self.nodes: Nodes | None = None
         if self.collector is not None:
             try:

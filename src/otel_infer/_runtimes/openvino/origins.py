@@ -13,7 +13,7 @@ from typing import Any, Final
 
 import openvino
 
-from otel_infer._runtimes.openvino.access import find_access
+from otel_infer._runtimes.openvino.hook import HOOK
 from otel_infer._util.log import warn
 
 _ORIGIN: Final = "_otel_infer_origin"
@@ -53,6 +53,7 @@ class Slot:
 
 on_model: list[Callable[[Any], None]] = []  # Each is given every model that is compiled.
 _collector: Any = None
+_unwrapped: Final[dict[tuple[type, str], _Method]] = {}
 
 
 def origin_of(model: Any) -> Origin:
@@ -74,7 +75,7 @@ def slots_of(child: Any, handles: Sequence[int] = ()) -> list[Slot]:
 
 def begin_noting(native_hooks: bool) -> None:
     global _collector
-    _collector = find_access(native_hooks).collector or _collector
+    _collector = HOOK.status(native_hooks).module or _collector
     _wrap_makers()
 
 
@@ -90,7 +91,7 @@ def _wrap_makers() -> None:
         (openvino.InferRequest, "get_compiled_model", _get_model),
         (openvino.AsyncInferQueue, "__init__", _make_queue),
     ):
-        method = getattr(kind, name)
+        method = _unwrapped.setdefault((kind, name), getattr(kind, name))  # Threads may race.
         setattr(kind, name, functools.wraps(method)(wrapper(method)))
 
 

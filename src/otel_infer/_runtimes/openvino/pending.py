@@ -4,14 +4,19 @@ A call that is ended early gives up its claim, and its inference may then be rec
 call's. So a call is ended only on evidence from after OpenVINO accepted it.
 """
 
+import weakref
 from collections.abc import Callable, Iterable
-from typing import Any
+from functools import partial
+from typing import Any, Final
 
 import openvino
 
 from otel_infer._runtimes.openvino.calls import Call
 from otel_infer._runtimes.openvino.origins import Slot
 from otel_infer._util.interrupts import pass_on_interruption
+
+# Without the cost of its Python wrapper.
+native_request: Final = openvino.AsyncInferQueue.__base__.__getitem__
 
 
 def started(slot: Slot) -> list[Call]:
@@ -25,19 +30,28 @@ def end(slot: Slot, calls: Iterable[Call], error: BaseException | None = None) -
         slot.pending.discard(call)
 
 
-def start(slot: Slot, call: Call, method: Callable[..., Any], /, *given: Any, **named: Any) -> Any:
+def start(slot: Slot, call: Call, owner: Any, index: int | None, method: Callable[[], Any]) -> Any:
+    """Begin a call of a request, or of the request at `index` in a queue."""
     earlier = started(slot)
     try:
-        call.native.begin()
+        call.native.begin(partial(_poll, slot, call, weakref.ref(owner), index))
         call.claim()
         slot.pending.add(call)
-        result = method(*given, **named)
+        result = method()
         call.is_started = True
     except BaseException as error:
         end(slot, [call], error)
         raise
     _end_before_callback(slot, earlier)  # Otherwise OpenVINO would have refused this one as busy.
     return result
+
+
+def _poll(slot: Slot, call: Call, owner: Callable[[], Any], index: int | None) -> None:
+    """End a call whose program has no callback that we know of, and has not waited for it."""
+    if (alive := owner()) is not None:
+        end_if_over(slot, alive if index is None else native_request(alive, index))
+    elif call.has_ended is not False:  # A request waits for its inference as it is freed.
+        end(slot, [call])
 
 
 def end_if_over(slot: Slot, request: Any) -> None:

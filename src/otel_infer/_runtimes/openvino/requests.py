@@ -1,7 +1,7 @@
 """The traced methods of InferRequest and AsyncInferQueue.
 
-An asynchronous run ends in the program's callback, or else when the program learns that it is over.
-We set no callback of our own, since OpenVINO's workers would then have to wait for the GIL.
+An asynchronous run ends in the program's callback, or else when the program or our worker learns
+that it is over. We set no callback of our own, since OpenVINO's threads would wait for the GIL.
 """
 
 import functools
@@ -20,7 +20,6 @@ from otel_infer._util.interrupts import pass_on_interruption
 _STATE: Final = "_otel_infer_state"
 _Request: Final = openvino.InferRequest
 _Queue: Final = openvino.AsyncInferQueue
-_native_request: Final = _Queue.__base__.__getitem__  # without the cost of its Python wrapper
 _Method = Callable[..., Any]
 
 
@@ -68,7 +67,8 @@ class _TracedRequest:
             return _Request.start_async(self, inputs, *given, **keywords)
         call = Call()
         call.aim(tracer, slot.handle, self, inputs)
-        return pending.start(slot, call, _Request.start_async, self, inputs, *given, **keywords)
+        start = functools.partial(_Request.start_async, self, inputs, *given, **keywords)
+        return pending.start(slot, call, self, None, start)
 
     def set_callback(self: Any, callback: Any, userdata: Any) -> Any:
         (slot,) = self._otel_infer_slots
@@ -120,11 +120,12 @@ class _TracedQueue:
             except Exception:
                 _settle(self)  # The error may be that of an earlier run.
                 raise
-            slot, request = self._otel_infer_slots[index], _native_request(self, index)
+            slot, request = self._otel_infer_slots[index], pending.native_request(self, index)
             pending.end_if_over(slot, request)
             call.aim(tracer, slot.handle, request, inputs)
             userdata = _Ticket(slot, call, userdata) if state.takes_tickets else userdata
-            return pending.start(slot, call, start, self, inputs, userdata, *given, **keywords)
+            start = functools.partial(start, self, inputs, userdata, *given, **keywords)
+            return pending.start(slot, call, self, index, start)
         finally:
             state.starting.discard(call)
 
@@ -169,7 +170,7 @@ def _as_member(queue: Any, index: int, request: Any) -> Any:
 def _settle(queue: Any) -> None:
     for index, slot in enumerate(queue._otel_infer_slots):
         if slot.pending:
-            pending.end_if_over(slot, _native_request(queue, index))
+            pending.end_if_over(slot, pending.native_request(queue, index))
 
 
 def _members(base: Any, traced: type) -> dict[str, Any]:

@@ -46,4 +46,3 @@ def main(openvino: Any, core: Any, collector: Any, plugin: str) -> None:
     collector.attach(os.fsencode(plugin), core.API)
     for hint in ("LATENCY", "THROUGHPUT"):
         _prove(_compiled(openvino, hint), core, collector)
-    print("proven hook", flush=True)

@@ -11,9 +11,10 @@ import torch
 from otel_infer._adapters import Host, Options
 from otel_infer._adapters.model_names import model_id
 from otel_infer._runtimes.torch import calls, slot
-from otel_infer._runtimes.torch.calls import Automatic, Interceptor, Model, Site
+from otel_infer._runtimes.torch.calls import Automatic, Interceptor, Model
 from otel_infer._runtimes.torch.compat import CAN_INTERCEPT, SLOT, plain_tensors
-from otel_infer._runtimes.torch.operators.access import hook_or_warn
+from otel_infer._runtimes.torch.operators.tap import HOOK
+from otel_infer._runtimes.torch.shapes import declared_names
 from otel_infer._util.locks import new_lock
 from otel_infer._util.log import warn
 
@@ -44,11 +45,13 @@ def instrument(
         return
     by_default = host.operators and not options.synchronize
     wanted = by_default if options.operators is None else options.operators
-    hook = hook_or_warn(host.native_hooks) if wanted else None
-    name = options.name or _type_of(module)
+    hook = HOOK.status_or_warn(host.native_hooks).module if wanted else None
+    name = options.name or _distinct_name(host, module)
 
     def attach(each: Any, ending: str) -> Model:
-        model = Model(host, name + ending, options.synchronize, options.automatic, hook)
+        model = Model(
+            host, name + ending, declared_names(each), options.synchronize, options.automatic, hook
+        )
         _attach(each, model, options.depth)
         return model
 
@@ -92,17 +95,18 @@ def uninstrument(module: Any) -> None:
 
 
 def instrument_all(host: Host) -> Callable[[], None]:
-    """Instrument each outermost module when it is first called in eval mode. Returns the undo."""
+    """Instrument each outermost module when it is first called for inference. Returns the undo."""
     if not _is_supported():
         return lambda: None
     # Now, since its trial takes seconds that no request should wait for.
-    hook = hook_or_warn(host.native_hooks) if host.operators else None
+    hook = HOOK.status_or_warn(host.native_hooks).module if host.operators else None
 
     def adopt(module: Any) -> Model:
         with _lock:
             # Another thread's first call may have come just before.
             if (model := slot.interceptor_of(module).model) is None:
-                model = Model(host, _distinct_name(host, module), False, True, hook)
+                name = _distinct_name(host, module)
+                model = Model(host, name, declared_names(module), False, True, hook)
                 _attach(module, model, None)
             return model
 
@@ -127,13 +131,11 @@ def instrument_all(host: Host) -> Callable[[], None]:
 
 
 def _attach(module: Any, model: Model, depth: int | None) -> None:
-    places = [
-        (each, Site(path or model.name, _type_of(each))) for path, each in _walk(module, depth)
-    ]
+    places = list(_walk(module, depth))
     with _lock:
-        for each, site in places:
+        for path, each in places:
             interceptor = slot.interceptor_of(each)
-            model.sites[interceptor], model.on_cpu[interceptor] = site, site.on_cpu
+            model.add_site(interceptor, path or model.name, _type_of(each))
             interceptor.users.add(model)
             _settle(interceptor)
         root = slot.interceptor_of(module)
@@ -141,7 +143,7 @@ def _attach(module: Any, model: Model, depth: int | None) -> None:
         previous, root.model = root.model, model
         if previous is not None:
             _detach(previous)
-    for each, _ in places:
+    for _, each in places:
         if slot.is_hidden_from(each):
             kind = type(each).__name__
             warn("calls of %s are not traced: the class defines %s", kind, SLOT, topic=kind)

@@ -1,9 +1,10 @@
 """What happens when an instrumented module is called: it becomes a run, a job, or nothing."""
 
 import weakref
-from collections.abc import Callable, Hashable
+from collections import UserDict
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
-from itertools import chain
+from functools import partial
 from typing import Any, Final
 
 import torch
@@ -11,15 +12,15 @@ import torch
 from otel_infer._adapters import Host, Run, TracedModel
 from otel_infer._model import attributes as names
 from otel_infer._model.jobs import Job
-from otel_infer._model.shapes import NamedShapes
 from otel_infer._runtimes.torch import devices
 from otel_infer._runtimes.torch.compat import (
     SLOT,
     compile_ns,
     current_callback,
-    is_autocasting,
-    is_capturing,
+    is_control_flow,
+    is_inference,
     may_have_mode,
+    may_use_accelerator,
     never_compiled,
     plain_tensors,
     swap_callback,
@@ -27,8 +28,8 @@ from otel_infer._runtimes.torch.compat import (
 from otel_infer._runtimes.torch.devices import CPU, device_among, tensor_among
 from otel_infer._runtimes.torch.operators.tap import Operators, Tap
 from otel_infer._runtimes.torch.shapes import shapes_of, tensors_in
-from otel_infer._runtimes.torch.sizes import Measured, Sizes
-from otel_infer._util.log import warn
+from otel_infer._runtimes.torch.sizes import Notes, Sizes
+from otel_infer._util.log import logger, warn
 
 RUNTIME: Final = "pytorch"
 
@@ -44,24 +45,35 @@ _OF_TORCH: Final = (
     may_have_mode,
     torch.Tensor,
     torch.nn.Parameter,
+    UserDict,
 )
+_DEEPEST: Final = 24  # Each call that Python intercepts uses up the program's recursion limit.
+_warned_of_training: Final[set[str]] = set()
 
 
 class Site:
     """A module's place in one model, and the jobs made for it there."""
 
-    __slots__ = ("_jobs", "_path", "_type", "on_cpu")
+    __slots__ = ("_jobs", "_note_job", "_path", "_type", "on_cpu")
 
-    def __init__(self, path: str, operation_type: str) -> None:
-        self._path = path
-        self._type = operation_type
+    def __init__(
+        self, path: str, operation_type: str, note_job: Callable[[Job], None] | None = None
+    ) -> None:
+        self._path, self._type, self._note_job = path, operation_type, note_job
         self._jobs: dict[tuple[str, bool], Job] = {}
         self.on_cpu = self.job(CPU, waited=False)
+
+    @property
+    def has_module(self) -> bool:
+        return self._note_job is not None
 
     def job(self, device: Any, waited: bool) -> Job:
         key = (device.type, waited)
         if key not in self._jobs:
-            self._jobs.setdefault(key, devices.make_job(self._path, self._type, device, waited))
+            job = devices.make_job(self._path, self._type, device, waited)
+            if self._note_job is not None:
+                self._note_job(job)
+            self._jobs.setdefault(key, job)
         return self._jobs[key]
 
 
@@ -69,11 +81,18 @@ class Model:
     """The settings of one instrumented module. It keeps no module alive."""
 
     def __init__(
-        self, host: Host, name: str, synchronize: bool, automatic: bool, hook: Any
+        self,
+        host: Host,
+        name: str,
+        input_names: Iterable[str],
+        synchronize: bool,
+        automatic: bool,
+        hook: Any,
     ) -> None:
         """`hook` is the operator hook, or None for modules alone."""
         self.host = host
         self.name = name
+        self.input_names = frozenset(input_names)
         self.traced = TracedModel(
             host,
             name,
@@ -86,38 +105,54 @@ class Model:
         self.automatic = automatic
         self.sites: dict[Interceptor, Site] = {}
         self.on_cpu: dict[Interceptor, Job] = {}  # each site's, with one cache miss less
+        self.usual_ns: dict[Job, float] = {}  # of long calls, as native/usual_call.c estimates it
         self.parts: list[Model] = []  # submodules that are also called by themselves
         self.sizes = Sizes()
         self.operators = None if hook is None else Operators(hook)
+        self._first_weighted: Callable[[], Any] = lambda: None
+
+    def first_weight(self, module: Any) -> Any:
+        """Return the model's first parameter, or None. The submodule that has it is cached."""
+        if (owner := self._first_weighted()) is None:
+            owner = _first_with_weights(module)
+            owner = module if owner is None else owner
+            self._first_weighted = weakref.ref(owner)
+        return tensor_among(owner._parameters.values())
+
+    def add_site(self, interceptor: "Interceptor", path: str, operation_type: str) -> None:
+        modules, module = self.sizes.modules, interceptor.module
+        site = Site(path, operation_type, lambda job: modules.update({job: module}))
+        self.sites[interceptor], self.on_cpu[interceptor] = site, site.on_cpu
 
 
 class Outermost:
     """The call that the current context is within. Without a model, it is not traced."""
 
     __slots__ = (
+        "depth",
         "device",
         "ended",
         "jobs",
-        "measured",
         "model",
+        "notes",
         "quiet",
         "run",
-        "shapes",
+        "too_deep",
         "usual",
         "waits",
         "weight",
     )
     run: Run
     jobs: Run | Tap  # takes them
-    shapes: NamedShapes | None
     weight: Any  # the model's first, or None
 
     def __init__(self, model: Model | None) -> None:
         self.model = model
         self.device = CPU
-        self.measured: list[Measured] | None = None  # in the few runs that measure sizes
+        self.notes: Notes | None = None  # of its calls' shapes, if it takes jobs
+        self.depth = 0  # of the calls that Python has intercepted
         # A task that the call started keeps its context after it has ended.
-        self.ended = self.waits = False
+        self.ended = self.waits = self.too_deep = False
         self.quiet = True  # while it lasts, if it takes no jobs
         self.usual: tuple[Any, ...] | None = None  # while native/usual_call.c may time its calls
 
@@ -134,10 +169,10 @@ class Automatic:
 class Interceptor:
     """What is known of one module. It cannot run that module: each call brings its own."""
 
-    __slots__ = ("_watch", "bypassable", "idle", "model", "users")
+    __slots__ = ("bypassable", "idle", "model", "module", "users")
 
-    def __init__(self, watch: object) -> None:
-        self._watch = watch  # kept alive, so that it removes this when the module dies
+    def __init__(self, module: Callable[[], Any]) -> None:
+        self.module = module  # a weak reference, which removes this when the module dies
         self.model: Model | None = None  # set if the module is itself instrumented
         self.users: weakref.WeakSet[Model] = weakref.WeakSet()
         self.bypassable = True  # whether a run without jobs may leave this out
@@ -151,18 +186,34 @@ class Interceptor:
         outer = outermost.get()
         if outer is None or outer.ended:
             return call_outermost(module, self.model, call, args, kwargs)
+        if outer.depth >= _DEEPEST:
+            return _call_unseen(call, args, kwargs)
         site = None if outer.model is None else outer.model.sites.get(self)
-        if site is None:
-            # Zero-code mode traces only what is outermost.
-            if (model := self.model) is not None and not model.automatic:
-                return call_outermost(module, model, call, args, kwargs)
-        # With a callback, this is between two subgraphs, where only the compile backend makes jobs.
-        elif not outer.quiet and current_callback() is None:
+        # Zero-code mode traces only what is outermost.
+        if site is None and (model := self.model) is not None and not model.automatic:
+            return call_outermost(module, model, call, args, kwargs)
+        try:
+            outer.depth += 1
+            # With a callback, this is between subgraphs, where only the compile backend makes jobs.
+            if site is None or outer.quiet or current_callback() is not None:
+                return call(*args, **kwargs)
             device = _device_of_call(module, args, outer.device)
-            if outer.measured is not None:
-                return _call_measured(outer, module, site, device, call, args, kwargs)
             return call_timed(outer, site, device, call, args, kwargs)
+        finally:
+            outer.depth -= 1
+
+
+@never_compiled
+def _call_unseen(call: Call, args: Arguments, kwargs: Keywords) -> Any:
+    """Make a call within which nothing is intercepted."""
+    before, hidden = outermost.get(), Outermost(None)
+    hidden.too_deep = True
+    try:
+        outermost.set(hidden)
         return call(*args, **kwargs)
+    finally:
+        hidden.ended, hidden.quiet = True, False
+        outermost.set(before)
 
 
 def is_within_a_call() -> bool:
@@ -188,18 +239,17 @@ def call_outermost(
                     not run.takes_jobs,
                     outer.model.synchronize and run.detailed,
                 )
+                within = _call_within if outer.device is CPU else _call_on_device
                 if not run.takes_jobs:
-                    return _call_on_device(outer, callback, call, args, kwargs)
+                    return within(outer, callback, call, args, kwargs)
                 try:
-                    _prepare_jobs(outer, outer.model, args, kwargs)
-                    return _call_on_device(outer, callback, call, args, kwargs)
+                    _prepare_jobs(outer, outer.model)
+                    return within(outer, callback, call, args, kwargs)
                 finally:
                     if tap is not None:
                         tap.close()
-                    if outer.measured is not None:
-                        _learn_sizes(outer, outer.model.sizes, args, kwargs)
         finally:
-            outer.measured = outer.weight = outer.usual = None
+            outer.notes = outer.weight = outer.usual = None
             if tap is not None:
                 tap.forget_errors()
     finally:
@@ -221,58 +271,54 @@ def _call_on_device(
         outer.run.set_attribute(names.TIME_KIND, devices.time_kind(outer.device, waited))
 
 
-def _prepare_jobs(outer: Outermost, model: Model, args: Arguments, kwargs: Keywords) -> None:
-    run, sizes = outer.run, model.sizes
+def _prepare_jobs(outer: Outermost, model: Model) -> None:
+    run, notes = outer.run, list[Any]()
     try:
-        is_due = run.detailed or sizes.wanted
-        if is_due and sizes.should_measure(_signature(outer, args, kwargs)[0], run.detailed):
-            outer.measured = []
-        # Few runs are kept, so their signatures can wait.
-        run.describe_jobs = lambda jobs: sizes.describe(_signature(outer, args, kwargs)[0], jobs)
+        outer.notes, run.describe_jobs = (
+            notes,
+            partial(_with_sizes, model.sizes, notes, outer.weight),
+        )
         if isinstance(outer.jobs, Tap) and not outer.jobs.open(run.buffer):
             outer.jobs = run
-        if outer.device is CPU and outer.measured is None:
-            jobs = outer.jobs
-            outer.usual = model.on_cpu, jobs.begin, jobs.end, jobs.fail, *_OF_TORCH
+        if outer.device is CPU:
+            jobs, is_picked = outer.jobs, run.detailed
+            timing = model.on_cpu, model.usual_ns, jobs.begin, jobs.end, partial(_fail, jobs)
+            outer.usual = *timing, notes, is_picked, is_picked or may_use_accelerator(), *_OF_TORCH
     except Exception:
         warn("a run of %r may lack its sizes or operators", model.name, traceback=True)
         outer.jobs = run
 
 
-def _learn_sizes(outer: Outermost, sizes: Sizes, args: Arguments, kwargs: Keywords) -> None:
+def _with_sizes(sizes: Sizes, notes: Notes, weight: Any, jobs: Sequence[Job]) -> Sequence[Job]:
     try:
-        outer.run.describe_jobs = sizes.learn(
-            *_signature(outer, args, kwargs), outer.measured or []
-        )
+        with plain_tensors():
+            return sizes.describe(notes, None if weight is None else weight.dtype, jobs)
     except Exception:
-        warn("the sizes of a run of %r could not be learned", outer.run.model, traceback=True)
+        warn("the sizes of a run's modules could not be worked out", traceback=True)
+        return jobs
 
 
-def _signature(outer: Outermost, args: Arguments, kwargs: Keywords) -> tuple[Hashable, Hashable]:
-    """What the shapes and types of a run's tensors depend on, and what the types alone do."""
-    with plain_tensors():
-        values = (outer.weight, *args, *kwargs.values())
-        kinds = [value.dtype for value in values if issubclass(type(value), torch.Tensor)]
-    precision = outer.device.type, is_autocasting(), *kinds
-    given = chain(enumerate(args), kwargs.items())
-    switches = tuple(pair for pair in given if type(pair[1]) in (int, bool))
-    return None if outer.shapes is None else (outer.shapes, precision, switches), precision
+def _fail(jobs: Run | Tap, job: Job, error: BaseException) -> None:
+    if is_control_flow(error):
+        jobs.end(job)
+    else:
+        jobs.fail(job, error)
 
 
 def _prepare(module: Any, model: Model | None, args: Arguments, kwargs: Keywords) -> Outermost:
     try:
-        if is_capturing() or ((model is None or model.automatic) and _is_passed_over(module)):
+        if not is_inference() or ((model is None or model.automatic) and _is_passed_over(module)):
             return Outermost(None)
         if model is None and (adopt := Automatic.adopt) is not None:
             model = adopt(module)
         outer = Outermost(model)
         if model is not None:
-            outer.device = device_among(chain(args, kwargs.values()), CPU)
-            outer.weight = _first_weight(module)
+            outer.weight = weight = model.first_weight(module)
+            outer.device = device_among((*args, *kwargs.values()), CPU)
             if outer.device is CPU:  # The model may move its own inputs.
-                outer.device = device_among([outer.weight], CPU)
+                outer.device = device_among((weight,), CPU)
             tap = None if model.operators is None else Tap(model.operators, outer.device)
-            outer.shapes = shapes = shapes_of(args, kwargs)
+            shapes = shapes_of(args, kwargs, model.input_names)
             outer.run = model.traced.run(lambda: shapes, jobs=tap, target=module)
             outer.jobs = tap or outer.run
     except Exception:
@@ -282,18 +328,26 @@ def _prepare(module: Any, model: Model | None, args: Arguments, kwargs: Keywords
 
 
 def _is_passed_over(module: Any) -> bool:
-    """By zero-code mode. `DataParallel` makes new replicas for every call."""
-    return bool(module.training) or "_is_replica" in own_state(module)
+    """Say whether zero-code mode leaves a call out. It is not there to trace training."""
+    if "_is_replica" in own_state(module):
+        return True  # `DataParallel` makes new replicas for every call.
+    if not getattr(module, "training", False):  # Frozen TorchScript has no mode.
+        return False
+    if _first_with_weights(module) is None:
+        return True  # A loss or a transform, which nobody puts in eval mode.
+    if (is_training := torch.is_grad_enabled()) and not _warned_of_training:
+        _warned_of_training.add(kind := type(module).__name__)
+        logger.warning(
+            "otel-infer does not trace %s, nor any other module that is called in training mode"
+            " with gradients on. If this is inference, call eval() and use torch.inference_mode()",
+            kind,
+        )
+    return bool(is_training)
 
 
-def _first_weight(module: Any) -> Any:
-    """Cheaper than `module.parameters()`, which is a stack of generators."""
-    weight = tensor_among(module._parameters.values())
-    for child in module._modules.values():
-        if weight is not None:
-            break
-        weight = None if child is None else _first_weight(child)
-    return weight
+def _first_with_weights(module: Any) -> Any:
+    owners = (one for one in module.modules() if tensor_among(one._parameters.values()) is not None)
+    return next(owners, None)
 
 
 @never_compiled
@@ -322,23 +376,6 @@ def _device_of_call(module: Any, args: Arguments, default: Any) -> Any:
         return default
 
 
-def _call_measured(
-    outer: Outermost,
-    module: Any,
-    site: Site,
-    device: Any,
-    call: Call,
-    args: Arguments,
-    kwargs: Keywords,
-) -> Any:
-    measured: Any = outer.measured
-    job = site.job(device, outer.waits and devices.is_asynchronous(device))
-    measured.append(row := [job, module, tensors_in((args, kwargs)), None])
-    output = call_timed(outer, site, device, call, args, kwargs)
-    row[3] = tensors_in(output)
-    return output
-
-
 def call_timed(
     outer: Outermost, site: Site, device: Any, call: Call, args: Arguments, kwargs: Keywords
 ) -> Any:
@@ -348,7 +385,10 @@ def call_timed(
         # Without this wait, the job would be charged for work queued before it.
         waited = outer.waits and devices.is_asynchronous(device) and devices.wait_for(device)
         job = site.job(device, waited)
-    run, jobs = outer.run, outer.jobs
+    run, jobs, inputs = outer.run, outer.jobs, None
+    if (notes := outer.notes) is not None and run.detailed and site.has_module:
+        inputs, place = tensors_in((args, kwargs)), len(notes) + 1
+        notes += job, None
     try:
         jobs.begin(job)
         output = call(*args, **kwargs)
@@ -357,7 +397,10 @@ def call_timed(
     except BaseException as error:
         if waited:
             run.set_job_attribute(job, names.TIME_KIND, names.LAUNCH_TIME)
-        jobs.fail(job, error)
+        _fail(jobs, job, error)
         raise
     jobs.end(job)
+    # Another thread of the run may have taken that place.
+    if notes is not None and inputs is not None and notes[place - 1] is job:
+        notes[place] = inputs, tensors_in(output)
     return output

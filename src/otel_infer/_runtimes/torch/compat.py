@@ -13,6 +13,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, Final, TypeVar
 
 import torch
+import torch.fx
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -77,9 +78,31 @@ current_callback: Final[Callable[[], object]] = getattr(
 )
 
 
-def is_capturing() -> bool:
-    """Whether a call only builds a graph, as under `torch.export` or `torch.jit.trace`."""
-    return bool(torch.compiler.is_compiling() or torch.jit.is_tracing())
+_fx: Final = getattr(torch.fx, "_symbolic_trace", None)
+_is_fx_tracing: Final[Callable[[], bool]] = getattr(
+    _fx, "_get_is_fx_tracing", lambda: getattr(_fx, "_is_fx_tracing_flag", False)
+)
+_backward_pass: Final[Callable[[], int]] = getattr(torch._C, "_current_graph_task_id", lambda: -1)
+
+
+def is_inference() -> bool:
+    """Return False for a call that only builds a graph, or that a backward pass makes again."""
+    is_capturing = torch.compiler.is_compiling() or torch.jit.is_tracing() or _is_fx_tracing()
+    return not is_capturing and _backward_pass() == -1
+
+
+def is_control_flow(error: BaseException) -> bool:
+    """Say whether this is how activation checkpointing stops once it has recomputed enough."""
+    return type(error).__name__ == "_StopRecomputationError"
+
+
+_accelerator: Final[Callable[[], object]] = getattr(torch._C, "_get_accelerator", object)
+
+
+def may_use_accelerator() -> bool:
+    """Return False if no tensor of this process can be on a device that computes."""
+    has_other = str(_accelerator()) not in ("cpu", "cuda") or "torch_xla" in sys.modules
+    return bool(has_other or torch.cuda.is_initialized())
 
 
 def compile_ns(start_ns: int, end_ns: int) -> int:

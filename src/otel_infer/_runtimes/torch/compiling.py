@@ -66,7 +66,7 @@ def _timed(
         run, outer = open_run(), outermost.get()
         if run is None:
             outer = Outermost(None)
-            outer.run = outer.jobs = traced.run(lambda: shapes_of(args, {}))
+            outer.run = outer.jobs = traced.run(lambda: shapes_of(args, {}, ()))
             with outer.run:
                 return call_timed(outer, site, device, compiled, args, {})
         if outer is None or outer.model is None or outer.run is not run:

@@ -1,7 +1,9 @@
 """The shapes of the tensors that a module is called with."""
 
+import inspect
 from collections import UserDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
+from contextlib import suppress
 from itertools import islice, repeat
 from typing import Any, Final
 
@@ -52,8 +54,25 @@ def _items_of(value: Any) -> Iterable[tuple[Any, Any]] | None:
     return dict.items(value) if issubclass(type(value), dict) else None
 
 
-def shapes_of(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> NamedShapes | None:
-    """It looks one level into a list or a dict. None if a shape cannot be told."""
+def declared_names(module: Any) -> set[str]:
+    """Return the names of the parameters of `forward`, in the module and in those within it."""
+    found: set[str] = set()
+    for each in {type(one): one for one in reversed(list(module.modules()))}.values():
+        with suppress(AttributeError, TypeError, ValueError, RuntimeError):
+            if schema := getattr(each.forward, "schema", None):  # TorchScript
+                found.update(argument.name for argument in schema.arguments)
+            else:
+                found.update(inspect.signature(each.forward).parameters)
+    return found
+
+
+def shapes_of(
+    args: tuple[Any, ...], kwargs: Mapping[str, Any], declared: Container[str]
+) -> NamedShapes | None:
+    """Return the shapes of a call's inputs, one level into a list or a dict, or None if unknown.
+
+    A keyword or a key that is not `declared` is the caller's text, and is never exported.
+    """
     found: list[tuple[str, Any]] = []
     for name, value in (*zip(repeat(""), args), *kwargs.items()):
         if type(value) is torch.Tensor:
@@ -61,7 +80,8 @@ def shapes_of(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> NamedShapes |
         elif type(value) in _SEQUENCES:
             found += [(name, item) for item in value[:_MOST_ITEMS]]
         elif (items := _items_of(value)) is not None:
-            found += [item for item in islice(items, _MOST_ITEMS) if type(item[0]) is str]
+            pairs = islice(items, _MOST_ITEMS)
+            found += [(k if type(k) is str and k in declared else name, v) for k, v in pairs]
         else:
             found.append((name, value))
     shapes = []
@@ -70,7 +90,7 @@ def shapes_of(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> NamedShapes |
         with plain_tensors():
             for name, value in found:
                 if issubclass(type(value), torch.Tensor) and type(value) is not torch.nn.Parameter:
-                    shapes.append((name, shape := tuple(value.shape)))
+                    shapes.append((name if name in declared else "", shape := tuple(value.shape)))
                     # Reading a symbolic length would fix it in the graph that is being traced.
                     if not _PLAIN_LENGTHS.issuperset(map(type, shape)):
                         return None

@@ -1,10 +1,9 @@
-"""The shapes and sizes of a model's modules, measured in a few runs and reused in the rest."""
+"""Gives modules' jobs the shapes and sizes that were read in their own run."""
 
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, Final
 
 import torch
@@ -12,114 +11,67 @@ import torch
 from otel_infer._model.jobs import Job, with_shapes
 from otel_infer._runtimes.torch.compat import plain_tensors
 from otel_infer._runtimes.torch.shapes import Tensors
+from otel_infer._util.caches import ShapeCache
 
-_MOST_SIGNATURES: Final = 256
-_MOST_JOBS: Final = 16384
-_ANY: Final = object()
+# A call's inputs and outputs, as Python or as native/usual_call.c gives them. None if not known.
+Note = tuple[Tensors | None, Tensors | None] | bytes | None
+# Each call's job and then its note, in the order in which the calls began.
+Notes = list[Any]
 
-# A call's job, module, inputs and outputs. The last two are None where they are not known.
-Measured = list[Any]
-# For each job without a size, the sized one of each of its calls. None if their number varies.
-_Calls = dict[Job, list[Job] | None]
-
-
-@dataclass(slots=True)
-class _Signature:
-    calls: _Calls | None = None
-    detailed_runs: int = 0
-    latest: tuple[list[Job], Sequence[Job]] = field(default_factory=lambda: ([], ()))
+_TYPES: Final = {id(one): one for one in vars(torch).values() if type(one) is torch.dtype}
 
 
 class Sizes:
-    """It takes no lock: a race between threads makes a run be measured needlessly."""
+    """Those of one model. `modules` has a weak reference to the module of each plain job."""
 
     def __init__(self) -> None:
-        self.wanted: set[Hashable] = {_ANY}  # the signatures whose next run is to be measured
-        self._signatures: dict[Hashable, _Signature] = {}
-        self._jobs: dict[tuple[Job, Tensors, Tensors, int], Job] = {}
+        self.modules: dict[Job, Callable[[], Any]] = {}
+        self._jobs = ShapeCache[tuple[Job, Note, Hashable], Job]()
         self._weights: dict[tuple[Job, Hashable], int | None] = {}
+        self._latest: tuple[Any, Sequence[Job]] = None, ()
 
-    def should_measure(self, signature: Hashable, detailed: bool) -> bool:
-        """Measuring again, ever more rarely, finds the shapes that depend on values."""
-        if not detailed:
-            return _ANY in self.wanted or signature in self.wanted
-        known = self._of(signature)
-        known.detailed_runs += 1
-        return signature is None or signature in self.wanted or known.detailed_runs.bit_count() == 1
-
-    def describe(self, signature: Hashable | None, jobs: Sequence[Job]) -> Sequence[Job]:
-        """Return a run's jobs, with sizes in so far as it made the calls that were measured."""
-        if not jobs or signature is None:
-            return jobs
-        known = self._of(signature)
-        if known.calls is None:
-            self.wanted.add(signature)
-            return jobs
-        plain, sized = known.latest
-        if plain != jobs:
-            known.latest = _, sized = list(jobs), _with_sizes(jobs, known.calls)
+    def describe(self, notes: Notes, precision: Hashable, jobs: Sequence[Job]) -> Sequence[Job]:
+        """Return the jobs with their sizes. `precision` changes when the weights' types do."""
+        given, sized = self._latest
+        if given == (notes, precision, jobs):
+            return sized
+        calls: dict[Job, list[Job]] = {}
+        for job, note in zip(notes[::2], notes[1::2], strict=True):
+            calls.setdefault(job, []).append(self._sized(job, note, precision) if note else job)
+        counts = Counter(jobs)  # With another count, notes cannot be matched to calls.
+        own = {job: iter(found) for job, found in calls.items() if len(found) == counts[job]}
+        sized = tuple(next(own[job]) if job in own else job for job in jobs)
+        self._latest = (notes, precision, jobs), sized
         return sized
 
-    def learn(
-        self, signature: Hashable, precision: Hashable, measured: list[Measured]
-    ) -> Callable[[Sequence[Job]], Sequence[Job]]:
-        """Take in a measured run, and return what gives that very run's jobs their sizes."""
-        own: dict[Job, list[Job]] = {}
-        for call in measured:
-            own.setdefault(call[0], []).append(self._sized(precision, *call))
-        known = self._of(signature)
-        self.wanted -= {signature, _ANY}
-        if all(call[3] is not None for call in measured):  # A failure tells nothing of other runs.
-            before = known.calls or {}
-            calls = {job: _agreed(job, sized, before.get(job, sized)) for job, sized in own.items()}
-            known.calls, known.latest = before | calls, ([], ())
-        return lambda jobs: _with_sizes(jobs, dict(own))
-
-    def _of(self, signature: Hashable) -> _Signature:
-        if signature not in self._signatures and len(self._signatures) >= _MOST_SIGNATURES:
-            self._signatures, self.wanted = {}, set()
-        return self._signatures.setdefault(signature, _Signature())
-
-    def _sized(
-        self,
-        precision: Hashable,
-        job: Job,
-        module: Any,
-        inputs: Tensors | None,
-        outputs: Tensors | None,
-    ) -> Job:
-        if inputs is None or outputs is None:
-            return job
+    def _sized(self, job: Job, note: Any, precision: Hashable) -> Job:
+        if known := self._jobs.get(key := (job, note, precision)):
+            return known
         if (job, precision) not in self._weights:
-            self._weights[job, precision] = _bytes_of_weights(module)
-        if (weights := self._weights[job, precision]) is None:
+            self._weights[job, precision] = _bytes_of_weights(self.modules[job]())
+        inputs, outputs = _decode(note) if isinstance(note, bytes) else note
+        if inputs is None or outputs is None or (size := self._weights[job, precision]) is None:
             return job
-        if (sized := self._jobs.get(key := (job, inputs, outputs, weights))) is None:
-            if len(self._jobs) >= _MOST_JOBS:
-                self._jobs, self._signatures, self.wanted = {}, {}, set()
-            size = sum(dtype.itemsize * math.prod(shape) for dtype, shape in inputs + outputs)
-            sized = with_shapes(job, weights + size, _text(inputs), _text(outputs))
-            self._jobs[key] = sized
-        return sized
+        size += sum(dtype.itemsize * math.prod(shape) for dtype, shape in inputs + outputs)
+        return self._jobs.put(key, with_shapes(job, size, _text(inputs), _text(outputs)))
 
 
-def _agreed(plain: Job, now: list[Job], before: list[Job] | None) -> list[Job] | None:
-    if before is None or len(before) != len(now):
-        return None
-    return [one if one is other else plain for one, other in zip(now, before, strict=True)]
-
-
-def _with_sizes(jobs: Sequence[Job], calls: _Calls) -> list[Job]:
-    counts = Counter(jobs)
-    sized = {job: iter(own) for job, own in calls.items() if own and len(own) == counts[job]}
-    return [next(sized[job]) if job in sized else job for job in jobs]
+def _decode(note: bytes) -> tuple[Tensors, Tensors]:
+    """Each tensor is its type's address, its rank and its lengths. A 0 ends each side."""
+    words = iter(memoryview(note).cast("q"))
+    inputs, outputs = (
+        tuple((_TYPES[kind], tuple(islice(words, next(words)))) for kind in iter(words.__next__, 0))
+        for _ in range(2)
+    )
+    return inputs, outputs
 
 
 def _bytes_of_weights(module: Any) -> int | None:
-    """None where quantising has packed them, or hidden them in a subclass of Tensor."""
+    """Return None where quantising has packed them, or hidden them in a subclass of Tensor."""
+    if module is None or any("_packed_params" in vars(each) for each in module.modules()):
+        return None
     tensors = list(chain(module.parameters(), module.buffers()))
-    is_packed = any("_packed_params" in vars(each) for each in module.modules())
-    if is_packed or any(type(each) not in (torch.Tensor, torch.nn.Parameter) for each in tensors):
+    if any(type(each) not in (torch.Tensor, torch.nn.Parameter) for each in tensors):
         return None
     with plain_tensors():
         return sum(tensor.numel() * tensor.element_size() for tensor in tensors)

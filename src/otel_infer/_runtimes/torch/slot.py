@@ -43,7 +43,7 @@ def interceptor_of(module: Any) -> Interceptor:
 
 def intercept_strangers() -> None:
     """For zero-code mode: one interceptor for all the modules that have none of their own."""
-    interceptors.setdefault(_STRANGERS, Interceptor(None))
+    interceptors.setdefault(_STRANGERS, Interceptor(lambda: None))
     _install()
 
 
@@ -68,7 +68,8 @@ def _read(module: Any) -> Any:
     interceptor = interceptors.get(id(module)) or interceptors.get(_STRANGERS)
     if interceptor is None:
         return stored
-    if interceptor.bypassable and (outer := outermost.get()) is not None and outer.quiet:
+    outer = outermost.get()
+    if outer is not None and outer.quiet and (interceptor.bypassable or outer.too_deep):
         return stored
     reader: Any = sys._getframe().f_back
     if reader is None or reader.f_code is not MODULE_CALL:

@@ -10,6 +10,7 @@ typedef struct {
 static PyObject *strangers, *call_impl_name;
 static Field bypassable_field = {.name = "bypassable"}, idle_field = {.name = "idle"};
 static Field quiet_field = {.name = "quiet"}, usual_field = {.name = "usual"};
+static Field too_deep_field = {.name = "too_deep"};
 
 /* It follows the fields of `property`, whose struct is private. */
 static State *state_of(PyObject *self)
@@ -51,7 +52,8 @@ static int flag(PyObject *owner, Field *field)
 static int is_bypassed(PyObject *outer, PyObject *interceptor)
 {
     int quiet = outer == Py_None ? 0 : flag(outer, &quiet_field);
-    return quiet == 1 ? flag(interceptor, &bypassable_field) : quiet;
+    int bypassed = quiet == 1 ? flag(interceptor, &bypassable_field) : quiet;
+    return quiet == 1 && bypassed == 0 ? flag(outer, &too_deep_field) : bypassed;
 }
 
 static int is_read_by_module_call(State *state)

@@ -4,8 +4,22 @@
 #include "exceptions.h"
 
 #include <stddef.h>
+#include <stdint.h>
+#include <time.h>
 
-enum { JOBS, BEGIN, END, FAIL, CURRENT_CALLBACK, HAS_MODE, TENSOR, PARAMETER, FIELDS };
+enum {
+    JOBS, USUAL_NS, BEGIN, END, FAIL, NOTES, IS_PICKED, CHECKS_DEVICES, CURRENT_CALLBACK, HAS_MODE,
+    TENSOR, PARAMETER, USER_DICT, FIELDS
+};
+enum { MOST_WORDS = 1024, MOST_ITEMS = 256, MOST_LEVELS = 4 }; /* The last two are as in shapes.py. */
+#define MOST_NOTES (1 << 19) /* two items for each job that a run can hold */
+#define LONG_CALL_NS 1e6 /* A run is slow only by at least this much. */
+
+/* The types and shapes of a call's tensors, as sizes.py decodes them. */
+typedef struct {
+    int64_t *words;
+    Py_ssize_t count;
+} Note;
 
 /* It lives only for one call, so it is in no cycle that needs collecting. */
 typedef struct {
@@ -14,7 +28,7 @@ typedef struct {
     PyObject *usual, *interceptor, *module, *stored;
 } UsualCall;
 
-static PyObject *parameters_name, *is_cpu_name, *call_impl_name;
+static PyObject *parameters_name, *is_cpu_name, *call_impl_name, *dtype_name, *shape_name;
 
 /* Takes the reference. 1, 0, or -1 on an error, as are the next two. */
 static int is(PyObject *value, PyObject *expected)
@@ -56,6 +70,98 @@ static int runs_on_cpu(PyObject *usual, PyObject *module, PyObject *const *args,
     return 1;
 }
 
+static int add_word(Note *note, int64_t word)
+{
+    return note->count < MOST_WORDS && (note->words[note->count++] = word, 1);
+}
+
+static int add_tensor(Note *note, PyObject *tensor)
+{
+    PyObject *dtype = PyObject_GetAttr(tensor, dtype_name);
+    PyObject *shape = dtype == NULL ? NULL : PyObject_GetAttr(tensor, shape_name);
+    int ok = shape != NULL && PyTuple_Check(shape) && add_word(note, (intptr_t)dtype)
+             && add_word(note, PyTuple_GET_SIZE(shape));
+    for (Py_ssize_t axis = 0; ok && axis < PyTuple_GET_SIZE(shape); axis++) {
+        PyObject *length = PyTuple_GET_ITEM(shape, axis);
+        ok = PyLong_CheckExact(length) && add_word(note, PyLong_AsLongLong(length));
+    }
+    Py_XDECREF(dtype);
+    Py_XDECREF(shape);
+    return ok;
+}
+
+/* As `tensors_in`, but it gives up at a subclass of Tensor, whose own code would answer. */
+static int add_value(Note *note, PyObject *usual, PyObject *value, int levels)
+{
+    PyObject *kind = (PyObject *)Py_TYPE(value), *item;
+    int ok = 1;
+    Py_INCREF(value); /* An allocation can run code that changes the container which holds it. */
+    if (kind == PyTuple_GET_ITEM(usual, TENSOR) || kind == PyTuple_GET_ITEM(usual, PARAMETER)) {
+        ok = add_tensor(note, value);
+    } else if (PyObject_TypeCheck(value, (PyTypeObject *)PyTuple_GET_ITEM(usual, TENSOR))) {
+        ok = 0;
+    } else if (levels && (PyTuple_Check(value) || PyList_Check(value))) {
+        for (Py_ssize_t at = 0; ok && at < Py_MIN(PySequence_Fast_GET_SIZE(value), MOST_ITEMS); at++)
+            ok = add_value(note, usual, PySequence_Fast_GET_ITEM(value, at), levels - 1);
+    } else if (levels && PyDict_Check(value)) {
+        for (Py_ssize_t at = 0, seen = 0; ok && seen++ < MOST_ITEMS && PyDict_Next(value, &at, NULL, &item);)
+            ok = add_value(note, usual, item, levels - 1);
+    } else if (levels && PyObject_TypeCheck(value, (PyTypeObject *)PyTuple_GET_ITEM(usual, USER_DICT))) {
+        PyObject *state = PyObject_GenericGetDict(value, NULL);
+        item = state == NULL ? NULL : PyDict_GetItemString(state, "data");
+        ok = item != NULL && PyDict_Check(item) && add_value(note, usual, item, levels);
+        Py_XDECREF(state);
+    }
+    Py_DECREF(value);
+    return ok;
+}
+
+/* Returns the bytes of one side of a call, or NULL with no error set. It is not inlined, so that a
+ * deep recursion of modules does not hold its array on the stack. */
+static Py_NO_INLINE PyObject *note_of(PyObject *usual, PyObject *const *values, Py_ssize_t count, int levels)
+{
+    int64_t words[MOST_WORDS];
+    Note note = {words, 0};
+    int ok = is(PyObject_CallNoArgs(PyTuple_GET_ITEM(usual, HAS_MODE)), Py_False) == 1;
+    for (Py_ssize_t at = 0; ok && at < count; at++)
+        ok = add_value(&note, usual, values[at], levels);
+    ok = ok && !PyErr_Occurred() && add_word(&note, 0);
+    PyObject *bytes = ok ? PyBytes_FromStringAndSize((char *)words, note.count * 8) : NULL;
+    PyErr_Clear(); /* A nested tensor has no shape. */
+    return bytes;
+}
+
+static int64_t now_ns(void)
+{
+    struct timespec now;
+    timespec_get(&now, TIME_UTC);
+    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
+}
+
+/* Says whether a call is long, and longer than its module's usual one. That estimate falls at once
+ * and rises slowly, so that slow calls do not become the usual. */
+static int is_slow(PyObject *usual, PyObject *job, double duration_ns)
+{
+    if (duration_ns < LONG_CALL_NS)
+        return 0;
+    PyObject *known = PyDict_GetItem(PyTuple_GET_ITEM(usual, USUAL_NS), job);
+    double usual_ns = known != NULL && PyFloat_CheckExact(known) ? PyFloat_AS_DOUBLE(known) : LONG_CALL_NS / 2;
+    PyObject *next = PyFloat_FromDouble(Py_MIN(duration_ns, usual_ns * 1.1));
+    if (next == NULL || PyDict_SetItem(PyTuple_GET_ITEM(usual, USUAL_NS), job, next) < 0)
+        PyErr_Clear();
+    Py_XDECREF(next);
+    return duration_ns > usual_ns * 1.25;
+}
+
+static int make_place(PyObject *notes, Py_ssize_t place, PyObject *job)
+{
+    PyObject *pair = place < MOST_NOTES ? PyTuple_Pack(2, job, Py_None) : NULL;
+    int is_made = pair != NULL && PyList_SetSlice(notes, place, place, pair) == 0;
+    Py_XDECREF(pair);
+    PyErr_Clear();
+    return is_made;
+}
+
 static int tell(PyObject *usual, int field, PyObject *job)
 {
     return is(PyObject_CallOneArg(PyTuple_GET_ITEM(usual, field), job), Py_None) >= 0;
@@ -69,12 +175,43 @@ static void fail(PyObject *usual, PyObject *job)
     raise_again(error);
 }
 
+/* A picked run notes the shapes of every call. Any other may yet be kept for being slow, and notes
+ * those of its slow calls, as they return. */
+static PyObject *call_as_job(PyObject *usual, PyObject *job, PyObject *call, PyObject *const *args,
+                             size_t count, PyObject *keywords)
+{
+    PyObject *notes = PyTuple_GET_ITEM(usual, NOTES), *output = NULL;
+    Py_ssize_t given = PyVectorcall_NARGS(count) + (keywords == NULL ? 0 : PyTuple_GET_SIZE(keywords));
+    int is_picked = PyTuple_GET_ITEM(usual, IS_PICKED) == Py_True;
+    PyObject *note = is_picked ? note_of(usual, args, given, MOST_LEVELS - 2) : NULL;
+    Py_ssize_t place = PyList_GET_SIZE(notes);
+    int has_place = is_picked && make_place(notes, place, job);
+    int64_t start_ns = now_ns();
+    if (tell(usual, BEGIN, job))
+        output = PyObject_Vectorcall(call, args, count, keywords);
+    if (output == NULL)
+        fail(usual, job);
+    else if (!tell(usual, END, job))
+        Py_CLEAR(output);
+    if (output != NULL && !is_picked && is_slow(usual, job, (double)(now_ns() - start_ns))
+        && (has_place = make_place(notes, place, job)))
+        note = note_of(usual, args, given, MOST_LEVELS - 2);
+    if (output != NULL && note != NULL && has_place) {
+        PyBytes_ConcatAndDel(&note, note_of(usual, &output, 1, MOST_LEVELS));
+        if (note != NULL)
+            PyList_SetItem(notes, place + 1, Py_NewRef(note));
+        PyErr_Clear();
+    }
+    Py_XDECREF(note);
+    return output;
+}
+
 static PyObject *timed(PyObject *bound, PyObject *const *args, size_t count, PyObject *keywords)
 {
     UsualCall *self = (UsualCall *)bound;
     PyObject *usual = self->usual, *module = self->module, *interceptor = self->interceptor, *stored = self->stored;
     int is_usual = is(PyObject_CallNoArgs(PyTuple_GET_ITEM(usual, CURRENT_CALLBACK)), Py_None);
-    if (is_usual == 1)
+    if (is_usual == 1 && PyTuple_GET_ITEM(usual, CHECKS_DEVICES) == Py_True)
         is_usual = runs_on_cpu(usual, module, args, PyVectorcall_NARGS(count));
     PyObject *job = is_usual == 1 ? PyDict_GetItemWithError(PyTuple_GET_ITEM(usual, JOBS), interceptor) : NULL;
     if (PyErr_Occurred())
@@ -83,15 +220,9 @@ static PyObject *timed(PyObject *bound, PyObject *const *args, size_t count, PyO
     PyObject *call = job == NULL         ? PyMethod_New(interceptor, module)
                      : stored == Py_None ? PyObject_GetAttr(module, call_impl_name)
                                          : Py_NewRef(stored);
-    PyObject *output = NULL;
-    if (call != NULL && (job == NULL || tell(usual, BEGIN, job)))
-        output = PyObject_Vectorcall(call, args, count, keywords);
-    if (call != NULL && job != NULL) {
-        if (output == NULL)
-            fail(usual, job);
-        else if (!tell(usual, END, job))
-            Py_CLEAR(output);
-    }
+    PyObject *output = call == NULL  ? NULL
+                       : job == NULL ? PyObject_Vectorcall(call, args, count, keywords)
+                                     : call_as_job(usual, job, call, args, count, keywords);
     Py_XDECREF(call);
     Py_XDECREF(job);
     return output;
@@ -118,7 +249,8 @@ static PyTypeObject UsualCallType = {
 
 PyObject *usual_call(PyObject *usual, PyObject *interceptor, PyObject *module, PyObject *stored)
 {
-    if (!PyTuple_Check(usual) || PyTuple_GET_SIZE(usual) != FIELDS || !PyDict_Check(PyTuple_GET_ITEM(usual, JOBS)))
+    if (!PyTuple_Check(usual) || PyTuple_GET_SIZE(usual) != FIELDS || !PyDict_Check(PyTuple_GET_ITEM(usual, JOBS))
+        || !PyDict_Check(PyTuple_GET_ITEM(usual, USUAL_NS)) || !PyList_Check(PyTuple_GET_ITEM(usual, NOTES)))
         return PyErr_Format(PyExc_TypeError, "expected the fields of a usual call");
     UsualCall *self = PyObject_New(UsualCall, &UsualCallType);
     if (self != NULL)
@@ -131,6 +263,8 @@ int prepare_usual_calls(void)
 {
     return PyType_Ready(&UsualCallType) == 0
            && (parameters_name = PyUnicode_InternFromString("_parameters"))
+           && (dtype_name = PyUnicode_InternFromString("dtype"))
+           && (shape_name = PyUnicode_InternFromString("shape"))
            && (is_cpu_name = PyUnicode_InternFromString("is_cpu"))
            && (call_impl_name = PyUnicode_InternFromString("_call_impl"));
 }

@@ -1,14 +1,34 @@
 """Turns what the operator hook recorded into jobs."""
 
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Final
 
-from otel_infer._adapters import JobSource
+import torch
+
+from otel_infer._adapters import JobSource, native
 from otel_infer._model.jobs import Job
 from otel_infer._model.records import ENTRY, NO_PARENT
+from otel_infer._runtimes.hooks import NativeHook, run_trial
 from otel_infer._runtimes.torch import devices
 
 _OPERATOR: Final = 1 << 31  # in an id, as in native/hook.cc
+_TRIAL: Final = Path(__file__).with_name("trial.py")
+
+
+def _install_hook(module: Any) -> None:
+    run_trial(_TRIAL, torch, [native, module], variables={"CUDA_VISIBLE_DEVICES": ""})
+    module.install(native.API)
+
+
+HOOK: Final = NativeHook(
+    "PyTorch",
+    "operator hook",
+    torch.__version__,
+    f"{__package__}._operator_hook",
+    _install_hook,
+    without_it="only modules become jobs",
+)
 
 
 class Operators:

@@ -27,4 +27,3 @@ def main(torch: Any, core: Any, hook: Any) -> None:
     seen = [hook.operator_name(id) for id in memoryview(ids).cast("I")]
     if seen != outermost or failed != b"\0\0\0\1" or not torch.equal(output, expected):
         raise RuntimeError("the hook and its profiler do not see the same operators")
-    print("proven hook", flush=True)
