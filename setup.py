@@ -11,6 +11,7 @@ from pathlib import Path
 from setuptools import Extension, setup
 
 CORE = Path("src/otel_infer/_core/native")
+HOOKS = Path("src/otel_infer/_runtimes")
 INCLUDE = Path("src/otel_infer/include")
 HAS_HOOKS = sys.platform == "linux"
 HAS_GIL = not sysconfig.get_config_var("Py_GIL_DISABLED")
@@ -29,7 +30,8 @@ def extension(name: str, *flags: str) -> Extension:
         sources=sorted(map(Path.as_posix, sources)),
         depends=sorted(
             map(
-                Path.as_posix, (file for one in {folder, CORE, INCLUDE} for file in one.glob("*.h"))
+                Path.as_posix,
+                (file for one in {folder, CORE, INCLUDE, HOOKS} for file in one.glob("*.h")),
             )
         ),
         include_dirs=[CORE.as_posix(), INCLUDE.as_posix()],

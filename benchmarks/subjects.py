@@ -15,7 +15,7 @@ from huggingface_hub import hf_hub_download
 import otel_infer as oi
 from benchmarks.onnx import feeds_of
 from benchmarks.plants import Work, seconds_of
-from otel_infer._runtimes.onnxruntime.demo_model import BOXES, add_suppression, write_demo_model
+from otel_infer._tools.cli.demo_service import BOXES, add_suppression, write_demo_model
 
 
 class Subject:

@@ -5,7 +5,7 @@ import statistics
 
 from benchmarks.measuring import Result
 from benchmarks.receiver import Receiver
-from otel_infer._util.units import duration
+from otel_infer._util.text import duration
 
 
 def _amount(values: list[float], unit: str) -> str:

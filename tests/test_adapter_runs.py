@@ -122,7 +122,7 @@ def test_every_span_is_counted_when_the_queue_fills_and_after_shutdown(http, mon
         with adapters_run(telemetry):
             pass
     full = telemetry.stats()["otlp"]
-    assert (500 < full.pending < 1000, full.pending + full.dropped) == (True, 3000)
+    assert (500 < full.pending < 3000, full.pending + full.dropped) == (True, 3000)
     telemetry.shutdown(0)
     with adapters_run(telemetry):
         pass

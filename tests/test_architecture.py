@@ -62,7 +62,7 @@ def test_a_broken_runtime_hides_no_other_and_is_named_as_the_cause():
 
 
 def test_the_chosen_core_is_the_base_of_events_too(request):
-    for name, module in (("python", "fallback.stopwatch"), ("c", "_native")):
+    for name, module in (("python", "fallback"), ("c", "_native")):
         if name == "c":
             request.getfixturevalue("c_core")
         code = "import otel_infer; print(otel_infer.Event.__base__.__module__)"

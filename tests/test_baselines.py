@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 
 import otel_infer as oi
 from otel_infer import testing
-from otel_infer._model.records import ENTRY, NO_PARENT, Record
-from otel_infer._model.self_time import self_times
+from otel_infer._model.records import ENTRY, NO_PARENT, Record, self_times
 from otel_infer._verdict import judge
 
 MS = 1e-3

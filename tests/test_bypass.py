@@ -1,6 +1,7 @@
 """The slot in C answers a module's call by itself, and leaves other readers to Python."""
 
 import gc
+import itertools
 import sys
 import weakref
 from collections import UserDict
@@ -131,7 +132,7 @@ class Tensor:
 @pytest.mark.parametrize("fault", [None, "begin", "call", "end", "fail", "mode", "callback"])
 @pytest.mark.parametrize("is_picked", [False, True])
 def test_a_usual_call_is_timed_and_leaks_nothing_whatever_fails(rig, fault, is_picked):
-    told, notes, job, output, x = [], [], object(), object(), Tensor(True)
+    told, notes, job, output, x = [], {}, object(), object(), Tensor(True)
 
     def step(name, result=None):
         def act(*_, **__):
@@ -143,7 +144,7 @@ def test_a_usual_call_is_timed_and_leaks_nothing_whatever_fails(rig, fault, is_p
         return act
 
     jobs = {rig.interceptor: job}
-    steps = (step("begin"), step("end"), step("fail"), notes, is_picked, True)
+    steps = (step("begin"), step("end"), step("fail"), notes, itertools.count(), is_picked, True)
     of_torch = (step("callback"), step("mode", False), Tensor, Tensor, UserDict)
     rig.scope.set(SimpleNamespace(quiet=False, usual=(jobs, {}, *steps, *of_torch)))
     vars(rig.module).update(_parameters={}, _call_impl=step("call", output))

@@ -26,8 +26,8 @@ from opentelemetry.trace import (
 
 import otel_infer as oi
 from otel_infer import analysis
-from otel_infer._offline.importers import json_stream, source
-from otel_infer._offline.importers.files import ProfileFile
+from otel_infer._tools.importers import json_stream, source
+from otel_infer._tools.importers.files import ProfileFile
 from support import verdicts
 from support.processes import DATA, cli, error_line
 

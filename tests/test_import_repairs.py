@@ -5,7 +5,7 @@ import json
 import pytest
 
 import otel_infer as oi
-from otel_infer._offline.importers import source
+from otel_infer._tools.importers import source
 from support.slices import TRACES, Read, event, write
 
 LAYOUTS = {

@@ -7,7 +7,7 @@ import pytest
 
 import otel_infer as oi
 from otel_infer import analysis
-from otel_infer._model.self_time import self_times
+from otel_infer._model.records import self_times
 from support.needs import need_module
 from support.processes import DATA, cli, error_line
 from support.slices import TRACES, Read, event, write

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 
 import otel_infer as oi
 from otel_infer import analysis
-from otel_infer._exporters.otlp.json_lines import json_lines
+from otel_infer._exporters.otlp.as_json import json_lines
 from otel_infer._model import attributes as names
-from otel_infer._offline.importers import json_stream, otlp_json, source
-from otel_infer._offline.importers.files import ProfileFile
+from otel_infer._tools.importers import json_stream, otlp_json, source
+from otel_infer._tools.importers.files import ProfileFile
 from support.models import reshape_model
 from support.needs import need_module
 from support.perfetto import load_slices

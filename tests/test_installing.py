@@ -119,7 +119,7 @@ def test_every_hook_works_from_the_wheel_with_no_compiler(wheel, http, tmp_path)
         write_model(runtime, tmp_path)
         program += f"{instrumented(runtime)}infer()\n"
     # In the same process, so that each hook is proven only once.
-    program += "telemetry.shutdown(); from otel_infer._cli.main import main; main()"
+    program += "telemetry.shutdown(); from otel_infer._tools.cli.main import main; main()"
     env |= {"OTEL_INFER_OTLP_ENDPOINT": http.endpoint, "OTEL_INFER_OPERATORS": "true"}
     said = run(programs / "python", "-c", program, "doctor", cwd=tmp_path, env=env).stdout
     assert set(re.findall(r"^  (\w+) .* works?$", said, re.MULTILINE)) == present

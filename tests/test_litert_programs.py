@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from otel_infer._runtimes.model_files import Declared, Wishes
+from otel_infer._tools.profiling.loading import Declared, LoadOptions
 from otel_infer._util.errors import ConfigurationError, ModelError
 from support import litert_models as models
 from support.needs import need_module
@@ -172,23 +172,23 @@ def test_profile_refuses_a_signature_that_it_cannot_run():
 
 
 def load(path="model.tflite", providers=(), native_hooks=True):
-    from otel_infer._runtimes.litert import model_file
+    from otel_infer._tools.profiling import litert as model_file
 
-    return model_file.load(Wishes(Path(path), 1, providers, native_hooks))
+    return model_file.load(LoadOptions(Path(path), 1, providers, native_hooks))
 
 
 @pytest.mark.parametrize(
-    ("wishes", "jobs"),
+    ("options", "jobs"),
     [
         ({}, JOBS),
         ({"providers": ["CPU"]}, ["  twice", "  squared", "  picked", "  y"]),
         ({"native_hooks": False}, []),
     ],
 )
-def test_a_model_file_is_loaded_for_profiling(hook, captured, wishes, jobs):
+def test_a_model_file_is_loaded_for_profiling(hook, captured, options, jobs):
     import numpy as np
 
-    loaded = load(**wishes)
+    loaded = load(**options)
     x, rows = Declared("x", "float32", [None, 4], [1, 4]), Declared("rows", "int32", [2], [2])
     assert loaded.inputs == [x, rows]
     captured.telemetry.instrument(loaded.target)
@@ -219,7 +219,7 @@ def test_a_damaged_file_is_refused(damage):
 
 
 def test_a_file_that_crashes_litert_is_refused(monkeypatch):
-    from otel_infer._runtimes.litert import model_file
+    from otel_infer._tools.profiling import litert as model_file
 
     Path("crash.py").write_text("import os; os.abort()")
     monkeypatch.setattr(model_file.construction, "TRIAL", Path("crash.py"))

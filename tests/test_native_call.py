@@ -24,7 +24,7 @@ import otel_infer as oi
 from otel_infer._delivery import worker
 from otel_infer._run import run as run_module
 from otel_infer._verdict import baseline
-from otel_infer._verdict.durations import Fit
+from otel_infer._verdict.baseline import Fit
 from support.models import reshape_model
 from support.processes import python
 from support.providers import stock_provider
@@ -314,7 +314,7 @@ def test_a_run_in_the_ring_keeps_nothing_of_the_requests_alive(configure, http):
     with stock_provider(http) as provider:
         telemetry = configure(tracer_provider=provider)
         warm(telemetry)
-        with telemetry._destinations.held():
+        with telemetry._destinations.worker.held():
             references = contextvars.Context().run(serve)
             gc.collect()
             assert (len(telemetry._destinations.worker.ring), *(r() for r in references)) == (

@@ -138,7 +138,7 @@ def test_run_says_once_that_it_has_nowhere_to_send():
 
 
 def test_run_does_not_wait_for_a_servers_end_to_say_so():
-    hurry = "from otel_infer._auto import nowhere; nowhere._PATIENCE_SECONDS = 0"
+    hurry = "from otel_infer._auto import hooks; hooks._PATIENCE_SECONDS = 0"
     result = otel_infer_run(hurry + ONNX_PROGRAM + "import os; os._exit(0)")
     assert result.stderr.count("nowhere to send") == 1
 

@@ -492,7 +492,9 @@ class TestCommands:
         cli("run", sys.executable, "app.py", env=variables)
         runs = [span for span in http.spans if span.name.startswith("infer ")]
         assert Counter(run.name for run in runs) == {"infer model": 2, "infer b/model": 1}
-        assert {run.attributes.get("infer.jobs.missing") for run in runs} == {reason}
+        assert {run.attributes.get("infer.jobs.missing") for run in runs} == {
+            reason and f"onert has no observer hook: {reason}"
+        }
         assert {span.name for span in http.spans if "@" in span.name} == set(DENSE * (not reason))
 
     def test_doctor_says_that_the_hook_works(self, hook, http):
@@ -523,8 +525,8 @@ class TestCommands:
         assert dict(table[backend][kind][quantized]).keys() == {size}
 
     def test_profile_says_which_signatures_it_leaves_out(self, models, tmp_path):
-        from otel_infer._runtimes.model_files import Wishes
-        from otel_infer._runtimes.onert.model_file import load
+        from otel_infer._tools.profiling.loading import LoadOptions
+        from otel_infer._tools.profiling.onert import load
 
         need_module("ai_edge_litert.schema_py_generated", "LiteRT")
         builder = litert_models.Builder()
@@ -533,10 +535,10 @@ class TestCommands:
             graph.returns(graph.node("NEG", [graph.input("x", [2])], graph.tensor("y", [2])))
             builder.signature(key, graph)
         Path("two.tflite").write_bytes(builder.finish())
-        (note,) = load(Wishes(Path("two.tflite"), None, [], True)).notes
+        (note,) = load(LoadOptions(Path("two.tflite"), None, [], True)).notes
         assert note.endswith("the signature encode. The model also has decode.")
         package = Path(models.write_package(tmp_path / "p", models.branching()))
-        assert load(Wishes(package, None, [], True)).notes == []
+        assert load(LoadOptions(package, None, [], True)).notes == []
 
     def test_profile_refuses_in_one_line(self, models, tmp_path):
         whole = Path(models.write(tmp_path / "whole.circle", models.dense()))
@@ -556,9 +558,9 @@ class TestCommands:
             assert "crashed a trial process" in error_line("profile", path)
 
     def test_a_model_that_loops_on_made_up_inputs_is_loaded(self, models, tmp_path):
-        from otel_infer._runtimes.model_files import Wishes
-        from otel_infer._runtimes.onert.model_file import load
+        from otel_infer._tools.profiling.loading import LoadOptions
+        from otel_infer._tools.profiling.onert import load
 
         path = Path(models.write(tmp_path / "endless.circle", models.endless()))
-        (declared,) = load(Wishes(path, None, [], True)).inputs
+        (declared,) = load(LoadOptions(path, None, [], True)).inputs
         assert declared[:3] == ("input0", "float32", [1])

@@ -64,7 +64,7 @@ def test_configuring_imports_no_openvino_and_no_child_sees_a_variable(collector)
         otel_infer.configure()
         assert "openvino" not in sys.modules
         import openvino
-        from otel_infer._runtimes.openvino.hook import HOOK
+        from otel_infer._runtimes.openvino.origins import HOOK
         print(HOOK.describe(True), flush=True)
         os.system("env")
     """
@@ -97,7 +97,7 @@ def test_without_the_collector_runs_say_why(collector, file, variable, value, wh
 @pytest.mark.once
 def test_a_trial_that_crashes_leaves_the_plugin_alone(collector, file, tmp_path):
     (tmp_path / "trial.py").write_text("import os; os.kill(os.getpid(), 9)")
-    swap = "import sys, otel_infer._runtimes.openvino.hook as a; a._TRIAL = sys.argv[2]\n"
+    swap = "import sys, otel_infer._runtimes.openvino.origins as a; a._TRIAL = sys.argv[2]\n"
     result = python(swap + CONFIGURE + COMPILE + REPORT, file, tmp_path / "trial.py")
     assert_run_spans_only(result, "crashed a trial process")
 
@@ -183,13 +183,13 @@ def test_shapes_that_a_dynamic_model_cannot_take_fail_as_it_runs(
     tmp_path, caplog, declared, warned
 ):
     models.need_openvino()
-    from otel_infer._runtimes.model_files import Wishes
-    from otel_infer._runtimes.openvino.model_file import load
+    from otel_infer._tools.profiling.loading import LoadOptions
+    from otel_infer._tools.profiling.openvino import load
 
     model = models.dense((-1, 8))
     model.reshape({"x": declared})
     models.need_openvino().save_model(model, tmp_path / "m.xml")
-    loaded = load(Wishes(tmp_path / "m.xml", None, (), True))
+    loaded = load(LoadOptions(tmp_path / "m.xml", None, (), True))
     run = loaded.bind({"x": models.ones(5, 3 if warned else 8)})
     assert ("measured as a dynamic one" in caplog.text) == warned
     with pytest.raises(RuntimeError):
@@ -203,8 +203,8 @@ def test_profile_refuses_a_device_that_is_not_there(file):
 
 @pytest.mark.parametrize("damage", ["empty", "cut", "text", "no weights", "cut weights", "onnx"])
 def test_a_broken_file_is_refused_with_its_cause(file, damage):
-    from otel_infer._runtimes.model_files import Wishes
-    from otel_infer._runtimes.openvino.model_file import load
+    from otel_infer._tools.profiling.loading import LoadOptions
+    from otel_infer._tools.profiling.openvino import load
     from otel_infer._util.errors import ModelError
 
     weights, whole = file.with_suffix(".bin"), file.read_bytes()
@@ -216,4 +216,22 @@ def test_a_broken_file_is_refused_with_its_cause(file, damage):
         file = file.with_suffix(".onnx") if damage == "onnx" else file
         file.write_bytes({"empty": b"", "cut": whole[:400]}.get(damage, b"no model"))
     with pytest.raises(ModelError, match=r"cannot load .*ranker\.\w+: .{10}"):
-        load(Wishes(file, None, (), True))
+        load(LoadOptions(file, None, (), True))
+
+
+def test_without_the_collector_a_run_that_is_found_late_gets_no_verdict(file):
+    code = """
+        import time
+        from otel_infer import testing
+        with testing.capture() as captured:
+            request = captured.telemetry.instrument(model).create_infer_request()
+            for _ in range(30):
+                request.infer()
+            request.start_async()
+            time.sleep(1)
+            request.wait()
+        own = captured.spans[-1].attributes
+        print(own["infer.time.estimated_end"], "infer.slow.cause" in own)
+    """
+    result = python(COMPILE + textwrap.dedent(code), file)
+    assert result.stdout == "True False\n"

@@ -213,17 +213,21 @@ def test_a_call_that_is_overtaken_stays_open_and_neither_gets_nodes(captured, ha
 
 
 def test_a_late_callback_does_not_end_the_next_call(ov, captured, monkeypatch):
-    from otel_infer._runtimes.openvino import pending
+    from otel_infer._runtimes.openvino import requests
 
     request = captured.telemetry.instrument(compiled(looping())).create_infer_request()
-    arrived, may_go, end_at_callback = threading.Event(), threading.Event(), pending.end_at_callback
+    arrived, may_go, end_at_callback = (
+        threading.Event(),
+        threading.Event(),
+        requests._end_at_callback,
+    )
 
     def late(slot):
         arrived.set()
         may_go.wait(60)
         end_at_callback(slot)
 
-    monkeypatch.setattr(pending, "end_at_callback", late)
+    monkeypatch.setattr(requests, "_end_at_callback", late)
     request.set_callback(lambda userdata: None, None)
     request.start_async(turns(1))
     arrived.wait(60)

@@ -13,11 +13,11 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper
 
-from otel_infer._cli import subjects
-from otel_infer._cli.measuring import Measurement
-from otel_infer._offline.importers.files import ProfileFile
-from otel_infer._runtimes.onnxruntime import feeding, profile
-from otel_infer._util.units import duration
+from otel_infer._tools.cli.measuring import Measurement
+from otel_infer._tools.importers import onnxruntime_events
+from otel_infer._tools.importers.files import ProfileFile
+from otel_infer._tools.profiling import onnxruntime as feeding
+from otel_infer._util.text import duration
 from support.models import reshape_model, save_model
 from support.needs import need
 from support.perfetto import load_slices
@@ -110,8 +110,8 @@ def test_a_terminal_shows_progress(model):
 
 
 def test_bodies_of_loop_and_if_nest():
-    events = profile.decode((DATA / "onnxruntime" / "ort_loop_if_run.json").read_bytes())
-    (one,) = profile.ProfileReader().runs(events[::-1])
+    events = onnxruntime_events.decode((DATA / "onnxruntime" / "ort_loop_if_run.json").read_bytes())
+    (one,) = onnxruntime_events.ProfileReader().runs(events[::-1])
     assert [(job.name, parent) for _, _, _, job, parent in one.nodes] == [
         ("loop", -1),
         *[(name, 0) for name in ("body_mm", "body_tanh", "keep") * 2],
@@ -122,7 +122,7 @@ def test_bodies_of_loop_and_if_nest():
 
 def test_a_name_that_old_versions_leave_unescaped_is_read():
     content = (DATA / "onnxruntime" / "ort_mlp_run.json").read_bytes().replace(b"sm_", b'"s\\m"_')
-    (one,) = profile.ProfileReader().runs(profile.decode(content))
+    (one,) = onnxruntime_events.ProfileReader().runs(onnxruntime_events.decode(content))
     assert one.nodes[-1][3].name == '"s\\m"'
 
 
@@ -185,7 +185,7 @@ def test_a_long_measurement_takes_batches_and_loses_no_run(
 ):
     if hooks:
         request.getfixturevalue("step_hook")
-    monkeypatch.setattr(subjects, "_EVENTS_A_SESSION", 200)
+    monkeypatch.setattr(feeding, "_EVENTS_A_SESSION", 200)
     monkeypatch.setenv("OTEL_INFER_NATIVE_HOOKS", str(hooks))
     Measurement("tiny", 250, 3, 1, tmp_path / "out", http.endpoint, None).run(model)
     lines = tree(http.spans)
@@ -322,7 +322,7 @@ def test_reading_the_inputs_is_no_part_of_the_load(tmp_path, monkeypatch):
 
     def noting_when(*arguments):
         began.append(time.time_ns())
-        return declared_inputs(*arguments)
+        yield from declared_inputs(*arguments)
 
     monkeypatch.setattr(feeding, "declared_inputs", noting_when)
     Measurement("m", 1, 0, 1, tmp_path, None, None).run(relu_model(tmp_path / "m.onnx", x=[2]))

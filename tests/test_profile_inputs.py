@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import otel_infer as oi
-from otel_infer._runtimes.inputs import make_inputs
-from otel_infer._runtimes.model_files import Declared
+from otel_infer._tools.profiling.inputs import make_inputs
+from otel_infer._tools.profiling.loading import Declared
 
 
 def shapes_for(declared, dims=None, shapes=None, files=None):

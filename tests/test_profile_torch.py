@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import otel_infer as oi
-from otel_infer._cli.profile import profile as command
+from otel_infer._tools.cli.profile import profile as command
 from otel_infer._util.errors import ModelError
 from support.needs import need, need_download, need_module
 from support.pretrained import MINILM

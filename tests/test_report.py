@@ -10,7 +10,7 @@ import pytest
 
 import otel_infer as oi
 from otel_infer import analysis
-from otel_infer._offline.analysis.significance import holm, p_greater
+from otel_infer._tools.analysis.comparison import holm, p_greater
 from support.processes import DATA, cli, error_line
 from support.traces import write_runs
 

@@ -12,7 +12,7 @@ import pytest
 
 import otel_infer as oi
 from otel_infer import analysis
-from otel_infer._offline.importers import totals as importer
+from otel_infer._tools.importers import totals as importer
 from support.models import need_onnx, save_model
 from support.needs import need_module
 from support.processes import DATA, cli, error_line, run

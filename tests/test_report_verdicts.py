@@ -13,8 +13,8 @@ from markdown_it import MarkdownIt
 
 import otel_infer as oi
 from otel_infer import analysis
-from otel_infer._offline.analysis.breakdown import make_report
-from otel_infer._offline.analysis.samples import Samples
+from otel_infer._tools.analysis.breakdown import make_report
+from otel_infer._tools.analysis.samples import Samples
 from support.processes import cli
 from support.traces import write_runs
 from support.verdicts import (

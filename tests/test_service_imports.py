@@ -11,7 +11,7 @@ from support.served import PROGRAMS, instrumented, write_model
 pytestmark = pytest.mark.once
 
 UNWANTED = {"click", "jinja2", "markdown_it", "markupsafe", "pygments", "rich"}
-UNWANTED |= {"otel_infer._cli", "otel_infer._offline"}
+UNWANTED |= {"otel_infer._tools"}
 # Registered first, so it runs last, when everything has been exported.
 LIST_AT_EXIT = "import atexit, sys; atexit.register(lambda: print(*sys.modules))\n"
 SERVE = "for _ in range(3): infer()\n"

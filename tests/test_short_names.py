@@ -1,7 +1,7 @@
 import pytest
 
 import otel_infer as oi
-from otel_infer._model.short_names import short_name
+from otel_infer._model.jobs import short_name
 from support.perfetto import load_slices
 from support.processes import cli
 from support.spans import named, tree

@@ -14,7 +14,7 @@ from opentelemetry import trace
 
 import otel_infer as oi
 from otel_infer._core import core
-from otel_infer._util.locks import new_lock
+from otel_infer._util.interrupts import new_lock
 from support.inference import infer
 from support.models import reshape_model
 from support.processes import python

@@ -146,3 +146,26 @@ core.available_devices
 print(len(trials), "__getattribute__" in vars(openvino.Core))
 """
     assert python(code).stdout.splitlines() == ["0 True", "1 False"]
+
+
+@pytest.mark.parametrize("runtime", ["onnxruntime"])
+def test_under_run_a_child_that_is_forked_during_a_trial_is_traced(model):
+    code = f"""{COUNT_TRIALS}
+import os, signal, threading, time
+threading.Thread(target=__import__, args=["onnxruntime"]).start()
+while not trials:
+    time.sleep(0.001)
+if os.fork():
+    sys.exit(os.wait()[1])
+signal.alarm(60)
+import onnxruntime
+print(type(onnxruntime.InferenceSession(sys.argv[1])) is not onnxruntime.InferenceSession)
+"""
+    assert cli("run", sys.executable, "-c", code, model).stdout == "True\n"
+
+
+@pytest.mark.once
+def test_under_run_our_own_import_of_a_runtime_is_traced_too():
+    need_module("torch", "PyTorch")
+    code = "import otel_infer; otel_infer.configure().compile_backend('eager')"
+    assert "cannot trace" not in cli("run", sys.executable, "-c", code).stderr

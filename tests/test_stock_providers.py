@@ -277,3 +277,16 @@ for _ in range(30):
     # Ours came in a request of their own, and not among the provider's.
     mixed = [b"infer tiny" in body and b"request" in body for body in receiver.bodies]
     assert (len(mixed) > 1, any(mixed)) == (True, False)
+
+
+@pytest.mark.parametrize("method", ["force_flush", "shutdown"])
+def test_flushing_a_processor_delivers_ours_too(configure, http, method):
+    provider, processor = (
+        TracerProvider(shutdown_on_exit=False),
+        BatchSpanProcessor(exporter_to(http)),
+    )
+    provider.add_span_processor(processor)
+    assert not serve(configure(tracer_provider=provider), provider, runs=1)
+    getattr(processor, method)()
+    assert tree(http.spans) == ["request", "  infer m", "    a", "      inside"]
+    provider.shutdown()

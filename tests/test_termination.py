@@ -133,3 +133,9 @@ def test_the_metrics_arrive_too(http):
     """
     with terminated(code, http) as process:
         assert '"count": 100' in process.stdout.read()
+
+
+def test_a_handler_that_passes_the_signal_on_does_not_keep_the_process_alive(http):
+    code = "serve(); import faulthandler as f; f.register(15, chain=True); print(); time.sleep(600)"
+    with terminated(code, http) as process:
+        assert process.returncode == -15

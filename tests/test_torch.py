@@ -578,3 +578,9 @@ def test_frozen_torchscript_is_traced_with_no_code(captured):
     finally:
         undo()
     assert captured.tree("infer.input.shapes") == "infer Linear infer.input.shapes=input[4]"
+
+
+def test_zero_code_traces_a_model_within_a_wrapper_that_has_no_weights(captured, everything, x):
+    inner = nn.Linear(4, 4).eval()
+    calling(inner).train()(x)
+    assert captured.tree() == "infer Linear"

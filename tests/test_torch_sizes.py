@@ -136,3 +136,32 @@ def test_packed_weights_leave_the_size_unknown(captured, mlp):
     model = torch.ao.quantization.quantize_dynamic(mlp, {nn.Linear})
     captured.telemetry.instrument(model)(torch.ones(1, 4))
     assert (described(captured, "0"), described(captured, "1")[0][2]) == ([None], 64)
+
+
+def test_the_one_slow_call_of_a_shared_module_has_its_shapes(native):
+    class Thrice(nn.Sequential):
+        def forward(self, x):
+            return [self[0](x[:rows]) for rows in (1, 5, 1)]
+
+    with testing.capture(oi.Detail(keep_if_slow=0)) as captured:
+        captured.telemetry.instrument(Thrice(Sleepy()))(torch.ones(5))
+    assert described(captured, "0")[1] == ("float32[5]", "float32[5]", 40)
+
+
+def test_a_list_that_a_slow_module_changes_is_not_taken_for_its_input(native):
+    class Appending(Sleepy):
+        def forward(self, x):
+            x.append(torch.ones(7))
+            return super().forward(x)[0]
+
+    with testing.capture(oi.Detail(keep_if_slow=0)) as captured:
+        captured.telemetry.instrument(nn.Sequential(Appending()))([torch.ones(2)])
+    assert described(captured, "0") == [None]
+
+
+def test_a_size_follows_weights_that_are_replaced(captured):
+    model = captured.telemetry.instrument(nn.Sequential(nn.Embedding(10, 1)))
+    for rows in (10, 1000):
+        model[0].weight.data = torch.ones(rows, 1)
+        model(torch.zeros(1, dtype=torch.int32))
+    assert [each[2] for each in described(captured, "0")] == [48, 4008]

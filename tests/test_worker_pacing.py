@@ -6,8 +6,8 @@ import time
 
 import pytest
 
-from otel_infer._exporters.callback import CallbackExporter
-from otel_infer._util import pacing
+from otel_infer._tools.telemetry import CallbackExporter
+from otel_infer._util import threads as pacing
 from support.inference import infer
 
 

@@ -49,18 +49,27 @@ def get_include() -> str:
 if TYPE_CHECKING:
     from otel_infer._delivery.channel import Stats
     from otel_infer._delivery.detail import Detail
-    from otel_infer._executors.executors import DataflowExecutor, LinearExecutor, ParallelExecutor
-    from otel_infer._executors.graph import CallableJob
+    from otel_infer._executors import (
+        CallableJob,
+        DataflowExecutor,
+        LinearExecutor,
+        ParallelExecutor,
+    )
     from otel_infer._exporters.chrome.span_exporter import ChromeTraceExporter
-    from otel_infer._exporters.exec_time.table import ExecTimeTable
+    from otel_infer._exporters.exec_time import ExecTimeTable
     from otel_infer._model.jobs import Job, Operation
+    from otel_infer._model.records import Outcome
     from otel_infer._run.backends import Backend, Timer
     from otel_infer._run.batch import Ticket
-    from otel_infer._run.events.event import Event, event_name, register_event
-    from otel_infer._run.events.listener import EventListener
-    from otel_infer._run.events.statistics import EventStatistics, EventSummary
+    from otel_infer._run.events import (
+        Event,
+        EventListener,
+        EventStatistics,
+        EventSummary,
+        event_name,
+        register_event,
+    )
     from otel_infer._run.observer import ExecutionObserver
-    from otel_infer._run.outcome import Outcome
     from otel_infer._run.run import Run
     from otel_infer._setup.telemetry import Telemetry, configure
     from otel_infer._util.errors import (
@@ -72,23 +81,20 @@ if TYPE_CHECKING:
 else:
     # Each is loaded when first used, so a process that traces nothing pays for nothing.
     _HOMES = {
-        "_run.backends": "Backend Timer",
-        "_run.batch": "Ticket",
-        "_util.errors": "ConfigurationError ExecTimeError OtelInferError ProfileError",
-        "_run.events.event": "Event event_name register_event",
-        "_run.events.listener": "EventListener",
-        "_run.events.statistics": "EventStatistics EventSummary",
-        "_exporters.exec_time.table": "ExecTimeTable",
-        "_executors.executors": "DataflowExecutor LinearExecutor ParallelExecutor",
-        "_executors.graph": "CallableJob",
-        "_model.jobs": "Job Operation",
-        "_run.observer": "ExecutionObserver",
-        "_run.outcome": "Outcome",
         "_delivery.channel": "Stats",
         "_delivery.detail": "Detail",
+        "_executors": "CallableJob DataflowExecutor LinearExecutor ParallelExecutor",
+        "_exporters.chrome.span_exporter": "ChromeTraceExporter",
+        "_exporters.exec_time": "ExecTimeTable",
+        "_model.jobs": "Job Operation",
+        "_model.records": "Outcome",
+        "_run.backends": "Backend Timer",
+        "_run.batch": "Ticket",
+        "_run.events": "Event EventListener EventStatistics EventSummary event_name register_event",
+        "_run.observer": "ExecutionObserver",
         "_run.run": "Run",
         "_setup.telemetry": "Telemetry configure",
-        "_exporters.chrome.span_exporter": "ChromeTraceExporter",
+        "_util.errors": "ConfigurationError ExecTimeError OtelInferError ProfileError",
     }
 
     def __getattr__(name: str) -> object:

@@ -1,3 +1,3 @@
-from otel_infer._cli.main import main
+from otel_infer._tools.cli.main import main
 
 main()

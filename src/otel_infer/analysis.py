@@ -3,16 +3,16 @@
 import os
 from pathlib import Path
 
-from otel_infer._offline.analysis.breakdown import make_report
-from otel_infer._offline.analysis.comparison import (
+from otel_infer._tools.analysis.breakdown import make_report
+from otel_infer._tools.analysis.comparison import (
     Change,
     Comparison,
     ModelComparison,
     make_comparison,
 )
-from otel_infer._offline.analysis.loading import load_samples
-from otel_infer._offline.analysis.picking import Wanted, make_explanation
-from otel_infer._offline.analysis.report import (
+from otel_infer._tools.analysis.loading import load_samples
+from otel_infer._tools.analysis.picking import Wanted, make_explanation
+from otel_infer._tools.analysis.report import (
     Cause,
     CauseGroup,
     DeviceExcess,
@@ -31,7 +31,7 @@ from otel_infer._offline.analysis.report import (
     SlowRuns,
     Totals,
 )
-from otel_infer._offline.reports.formats import render
+from otel_infer._tools.reports.formats import render
 
 __all__ = [
     "Cause",

@@ -12,7 +12,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 
 import otel_infer as oi
 from otel_infer import analysis
-from otel_infer._offline.importers.files import ProfileFile
+from otel_infer._tools.importers.files import ProfileFile
 from services.harness import PROTOCOLS, eventually, minilm_inputs
 from support.processes import cli
 from support.spans import attributes_of, tree

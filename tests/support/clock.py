@@ -2,7 +2,7 @@
 
 import time
 
-from otel_infer._core.fallback.counters import Vitals
+from otel_infer._core.fallback import Vitals
 
 
 class Clock:

@@ -1,9 +1,9 @@
 """Writes runs with device jobs, through the real exporters. Times are microseconds."""
 
 from otel_infer import Job, Operation
-from otel_infer._cli import convert
 from otel_infer._model.records import Annotations
-from otel_infer._offline.importers.tree import Node, Tree, service, to_record
+from otel_infer._tools.cli import convert
+from otel_infer._tools.importers.tree import Node, Tree, service, to_record
 from otel_infer._util.threads import Thread
 
 

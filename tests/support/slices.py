@@ -3,7 +3,7 @@
 import json
 
 from otel_infer._model import attributes as names
-from otel_infer._offline.importers.files import ProfileFile
+from otel_infer._tools.importers.files import ProfileFile
 from support.processes import DATA
 
 TRACES = DATA / "traces"

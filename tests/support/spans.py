@@ -56,7 +56,8 @@ def spans_of(request):
 
 def unchanging(attributes):
     """Without a run's vitals and verdict, which differ from one time to the next."""
-    return {k: v for k, v in attributes.items() if not k.startswith(("infer.run.", "infer.slow."))}
+    varying = ("infer.run.", "infer.slow.", "infer.job.typical", "infer.job.pause")
+    return {k: v for k, v in attributes.items() if not k.startswith(varying)}
 
 
 def from_sdk(sdk_spans):

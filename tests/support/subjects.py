@@ -81,7 +81,7 @@ class OnnxSubject(Subject):
     """Its culprit is a NonMaxSuppression, whose time depends on an input's value."""
 
     def __init__(self, telemetry, folder):
-        from otel_infer._runtimes.onnxruntime.demo_model import add_suppression
+        from otel_infer._tools.cli.demo_service import add_suppression
         from support.sessions import open_session
 
         onnx, self._np = need_onnx(), need_module("numpy", "NumPy")

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from opentelemetry.trace import Status, StatusCode
 
 from otel_infer import Job
-from otel_infer._cli import convert
 from otel_infer._model.records import Annotations
-from otel_infer._offline.importers.spans import context
-from otel_infer._offline.importers.tree import Node, Tree, service, to_record
+from otel_infer._tools.cli import convert
+from otel_infer._tools.importers.spans import context
+from otel_infer._tools.importers.tree import Node, Tree, service, to_record
 from otel_infer._util.threads import Thread
 
 USUAL = {"matmul": 5000, "norm": 100, "head": 900}

@@ -3,9 +3,8 @@
 An adapter connects one runtime: it makes the runs, and has the runtime write their jobs.
 """
 
-from otel_infer._adapters.calls import NativeCall, TracedModel
+from otel_infer._adapters.calls import NativeCall, TracedModel, c_table
 from otel_infer._adapters.interface import Adapter, Host, Options
-from otel_infer._adapters.registered_jobs import c_table
 from otel_infer._core import native
 from otel_infer._run.failures import error_message
 from otel_infer._run.generation import Generation

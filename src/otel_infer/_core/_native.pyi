@@ -14,8 +14,8 @@ from otel_infer._core.fallback import encode_chrome as encode_chrome
 from otel_infer._core.fallback import encode_otlp as encode_otlp
 from otel_infer._core.fallback import guards_hold as guards_hold
 from otel_infer._model.jobs import Job
+from otel_infer._model.records import RunSpec
 from otel_infer._model.shapes import NamedShapes
-from otel_infer._model.spec import RunSpec
 from otel_infer._util.threads import Thread
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])

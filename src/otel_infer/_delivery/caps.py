@@ -9,7 +9,7 @@ from typing import Final
 
 from otel_infer._model import attributes as names
 from otel_infer._model.records import NO_PARENT, Entry, Record
-from otel_infer._util.locks import new_lock
+from otel_infer._util.interrupts import new_lock
 
 _TRACES_REMEMBERED: Final = 8192
 # How full a trace may be for more of each kind, within a stage. Routine runs come in thousands, and

@@ -1,24 +1,90 @@
-"""A bounded queue and a worker for one destination."""
+"""A bounded queue and a worker for one destination, and what they ask of its exporter."""
 
+import sys
 import threading
 import time
 import weakref
+from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Final
+from operator import attrgetter
+from typing import Final, Protocol
 
-from otel_infer._delivery.exporter import Exporter
-from otel_infer._delivery.job_memory import JobMemory
+from otel_infer._model.jobs import Job
 from otel_infer._model.records import Record
-from otel_infer._util import pacing, process
-from otel_infer._util.locks import new_lock
+from otel_infer._util import process, threads
+from otel_infer._util.interrupts import new_lock
 from otel_infer._util.log import warn
 from otel_infer._util.otel_compat import suppress_instrumentation
-from otel_infer._util.wakeups import Wakeups
+from otel_infer._util.threads import Wakeups
 
+_SIZE: Final = attrgetter("_size_in_memory")
+_SAMPLED: Final = 64
 _BATCH_BYTES: Final = 512 * 1024  # of records, which is about 3 MiB encoded
 _SHORTEST_PAUSE_SECONDS: Final = 0.1
+
+
+class Delivery(Protocol):
+    """One batch on its way. Whatever of it is not reported as delivered counts as dropped."""
+
+    @property
+    def abandoned(self) -> bool:
+        """Whether shutdown's deadline has passed, so that the exporter should give up."""
+
+    def delivered(self, spans: int) -> None: ...
+
+    def pause(self, seconds: float, *, firm: bool) -> bool:
+        """Wait before a retry; False means give up. A flush shortens it unless it is firm."""
+
+
+class Exporter(ABC):
+    """Takes batches of records to one destination. Only its own worker calls `export`."""
+
+    queue_bytes = 32 * 2**20
+    queue_spans = sys.maxsize
+    linger_seconds = 0.5  # how long a batch that is not full waits for more
+
+    @abstractmethod
+    def span_count(self, record: Record) -> int:
+        """How many of the record's spans belong here."""
+
+    def lost_count(self, record: Record) -> int:
+        """How many more would belong here, had they been recorded."""
+        return record.dropped_jobs
+
+    def capped_count(self, record: Record) -> int:
+        """How many are left out on purpose: dropped, but no failure of a flush."""
+        return 0
+
+    @abstractmethod
+    def export(self, records: Iterable[Record], delivery: Delivery) -> None:
+        """Take each record only when ready for it: the worker rests between them."""
+
+    def close(self) -> None:  # noqa: B027
+        """Release files and connections."""
+
+    def after_fork(self) -> None:  # noqa: B027
+        """Let go of what belongs to the parent process, without disturbing it."""
+
+
+class JobMemory:
+    """A runtime that reuses its jobs costs nothing here. One that keeps making them is charged
+    for as many as were made since, at the size of a sample of the record's.
+    """
+
+    def __init__(self) -> None:
+        self._charged_until = Job._made
+
+    def of(self, record: Record) -> int:
+        jobs = record.jobs
+        new = min(Job._made - self._charged_until, len(jobs))
+        if new <= 0:
+            return 0
+        self._charged_until += new
+        sample = jobs[:: max(1, len(jobs) // _SAMPLED)]
+        size: int = new * sum(map(_SIZE, sample)) // len(sample)
+        return size
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +120,7 @@ class Channel:
         self._queued_bytes = self._sending_bytes = self._sending_spans = 0
         self._exported = self._pending = self._dropped = self._dropped_at_last_flush = 0
         # Running totals of records, by which a flush knows that its own have gone.
-        self._accepted = self._settled = self._flush_target = 0
+        self._accepted = self._processed = self._flush_target = 0
         self._flushes: weakref.WeakSet[Flush] = weakref.WeakSet()
         self._has_worker = False
         self._worker: threading.Thread | None = None
@@ -127,7 +193,7 @@ class Channel:
     def wait_for(self, mark: int, deadline: float) -> bool:
         """Unlike `finish_flush`, this leaves any drops for the next flush to report."""
         left = deadline - time.monotonic()
-        return self._changed.wait_for(lambda: self._settled >= mark, left)
+        return self._changed.wait_for(lambda: self._processed >= mark, left)
 
     def close(self, deadline: float) -> bool:
         """Stop, and count what is still pending as dropped. True if there was none."""
@@ -137,7 +203,7 @@ class Channel:
             self._closed = True
             lost, self._pending = self._pending, 0
             self._dropped += lost
-            self._settled = self._accepted
+            self._processed = self._accepted
             self._queue.clear()
             self._changed.notify()
         if lost:
@@ -188,16 +254,16 @@ class Channel:
                 self._pending -= self._sending_spans
                 self._dropped += self._sending_spans
                 self._sending_spans = self._sending_bytes = 0
-                self._settled += len(records)
+                self._processed += len(records)
                 self._changed.notify()
-        pacing.end_work()
+        threads.end_work()
         return True
 
     def _paced(self, records: list[Record]) -> Iterator[Record]:
         """It does not rest during a flush, or once it is falling behind."""
-        pacing.begin_work(lambda seconds: self._changed.wait_for(self._batch_is_due, seconds))
+        threads.begin_work(lambda seconds: self._changed.wait_for(self._batch_is_due, seconds))
         for record in records:
-            pacing.rest_if_due()
+            threads.rest_if_due()
             yield record
 
     def _take_batch(self) -> list[Record]:
@@ -215,7 +281,7 @@ class Channel:
         return records
 
     def _batch_is_due(self) -> bool:
-        hurried = self._closed or self._flush_target > self._settled
+        hurried = self._closed or self._flush_target > self._processed
         is_behind = self._pending > self._exporter.queue_spans // 4
         return hurried or is_behind or self._queued_bytes >= _BATCH_BYTES
 

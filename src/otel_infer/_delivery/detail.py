@@ -10,7 +10,7 @@ from typing import Final, Literal
 from otel_infer._model import ids
 from otel_infer._util.errors import ConfigurationError
 from otel_infer._util.histogram import Histogram
-from otel_infer._util.locks import new_lock
+from otel_infer._util.interrupts import new_lock
 
 SPANS_A_RUN: Final = 500  # A run with more counts as several in the budget.
 _BURST: Final = 10

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Final, Protocol
 
 from opentelemetry import trace
 from opentelemetry.context import Context
@@ -11,14 +11,37 @@ from opentelemetry.context import Context
 from otel_infer._delivery.caps import SpanCaps, SpanQuota
 from otel_infer._delivery.channel import Channel
 from otel_infer._delivery.detail import EVERY_RUN, DetailPolicy
-from otel_infer._delivery.misuse import MisuseCounter
 from otel_infer._delivery.worker import Worker
 from otel_infer._model.jobs import Job
 from otel_infer._model.limits import Limits
-from otel_infer._model.records import Record
-from otel_infer._model.spec import RunSpec
+from otel_infer._model.records import Record, RunSpec
+from otel_infer._util.interrupts import new_lock
+from otel_infer._util.log import warn
 from otel_infer._util.otel_compat import Guard
 from otel_infer._verdict.judge import Judge
+
+_MESSAGES: Final = {
+    "unmatched": "end() was called for job %s, which no begin() has left open",
+    "late": "job %s was ignored: its run has ended",
+    "type": "a %s was given where a Job belongs, and ignored",
+    "times": "job %s was ignored: it needs integer times, the end not before the start",
+    "parent": "job %s was ignored: its parent is not a handle from this run",
+}
+
+
+class MisuseCounter:
+    def __init__(self) -> None:
+        self.after_fork()
+
+    def after_fork(self) -> None:
+        self._lock = new_lock()
+        self.count = 0
+
+    def report(self, kind: str, job: object) -> None:
+        with self._lock:
+            self.count += 1
+        warn(_MESSAGES[kind], repr(job.name) if isinstance(job, Job) else type(job).__name__)
+
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.resources import Resource

@@ -11,10 +11,10 @@ from functools import partial
 from typing import Any, Final
 
 from otel_infer._core import native
-from otel_infer._util import pacing, process
-from otel_infer._util.locks import new_lock
+from otel_infer._util import process, threads
+from otel_infer._util.interrupts import new_lock
 from otel_infer._util.log import warn
-from otel_infer._util.wakeups import Wakeups
+from otel_infer._util.threads import Wakeups
 
 _MOST_RUNS: Final = 4096
 _MOST_JOBS: Final = 500_000
@@ -132,14 +132,14 @@ class Worker:
         ticks = 0
         while not self._is_closed:
             self._is_hurried = self._sleep(_TICK_SECONDS)
-            pacing.begin_work(self._rest)
+            threads.begin_work(self._rest)
             _call_each([*self.checks, *self.polls.copy().values()])
             ticks += 1
             if (self._is_hurried or ticks >= self.ticks_a_round) and not self._is_held:
                 ticks = 0
                 _call_each(self.chores)
                 self._deliver_all()
-            pacing.end_work()
+            threads.end_work()
 
     def _rest(self, seconds: float) -> None:
         if not self._is_hurried and len(self.ring) + len(self._groups) < _FALLING_BEHIND:
@@ -168,7 +168,7 @@ class Worker:
                     alike |= {} if key is None else {key: group}
         with suppress(IndexError):
             while self._groups:
-                pacing.rest_if_due()
+                threads.rest_if_due()
                 _deliver(*self._groups.popleft())
         if self.ring and self._is_hurried:
             self.wake()  # A rest may have used up the call of a waiter that came meanwhile.

@@ -8,15 +8,12 @@ from typing import Final
 from opentelemetry import metrics, trace
 from opentelemetry.context import Context
 
-from otel_infer._delivery.channel import Stats
-from otel_infer._delivery.exporter import Delivery, Exporter
+from otel_infer._delivery.channel import Delivery, Exporter, Stats
 from otel_infer._model import attributes as names
 from otel_infer._model.job_cache import JobCache
-from otel_infer._model.records import Record
-from otel_infer._model.self_time import self_times
-from otel_infer._model.spec import RunSpec
+from otel_infer._model.records import Record, RunSpec, self_times
 from otel_infer._util import process
-from otel_infer._util.locks import new_lock
+from otel_infer._util.interrupts import new_lock
 from otel_infer._version import __version__
 
 # From 100 µs to a minute. The default buckets are meant for milliseconds, and start at 5.

@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Final
 
-from otel_infer._delivery.exporter import Delivery, Exporter
+from otel_infer._delivery.channel import Delivery, Exporter
 from otel_infer._model import attributes as names
 from otel_infer._model.records import Record
 from otel_infer._util import process
 from otel_infer._util.errors import ConfigurationError, OtelInferError
 from otel_infer._util.files import (
+    SharedWriters,
     check_replaceable,
     is_a_siblings,
     locked,
@@ -18,9 +19,8 @@ from otel_infer._util.files import (
     replacing,
     written_at,
 )
-from otel_infer._util.locks import new_lock
+from otel_infer._util.interrupts import new_lock
 from otel_infer._util.log import warn
-from otel_infer._util.sharing import SharedWriters
 from otel_infer._util.text import markdown_cell, one_line
 
 _COLUMNS: Final = (

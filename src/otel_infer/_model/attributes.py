@@ -39,6 +39,7 @@ UNFINISHED: Final = "infer.time.unfinished"
 CLIPPED: Final = "infer.time.clipped"
 PLACED_AT_IMPORT: Final = "infer.time.placed_at_import"
 PROFILED: Final = "infer.time.profiled"
+ESTIMATED_END: Final = "infer.time.estimated_end"
 ESTIMATED_START: Final = "infer.time.estimated_start"
 
 RUN_RULE: Final = "infer.run.rule"  # by which an importer found it, in words

@@ -5,7 +5,7 @@ from typing import Any, Final, TypeVar
 
 from otel_infer._model.jobs import Job, span_attributes
 from otel_infer._model.records import Annotations, Record
-from otel_infer._util.pacing import rest_if_due
+from otel_infer._util.threads import rest_if_due
 
 T = TypeVar("T")
 

@@ -1,6 +1,7 @@
-"""What a runtime executes: jobs, and the operations they are made of."""
+"""Jobs and their operations, with the names and attributes of their spans."""
 
 import operator
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
@@ -164,3 +165,23 @@ def span_attributes(job: Job, own: Mapping[str, Any] | None = None) -> dict[str,
     attributes.pop(names.MODEL_NAME, None)
     attributes.pop(names.THREAD_ID, None)
     return attributes
+
+
+def short_name(name: str, kind: str) -> str:
+    """The type, the innermost numbered place and the last name: `Linear layer.0/query`."""
+    if name == kind:
+        return name
+    # A number belongs with the word before it.
+    parts = re.findall(r"[^./]+(?:\.\d+(?![^./]))*", name)
+    if len(parts) > 1 and re.fullmatch(rf"{re.escape(kind)}(_\d+)?", parts[-1]):
+        parts.pop()  # An ONNX node ends with its type.
+    numbered = [part for part in parts[:-1] if re.search(r"(^|\.)\d+$", part)]
+    return f"{kind} {'/'.join([*numbered[-1:], *parts[-1:]])}".rstrip()
+
+
+def with_short_name(job: Job) -> Job:
+    """It keeps its full name as an attribute, by which reports know it."""
+    short = short_name(job.name, job.operation_type)
+    if short == job.name:
+        return job
+    return Job(short, job.backend, job.operations, {**job.attributes, names.JOB_NAME: job.name})

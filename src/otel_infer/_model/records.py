@@ -1,7 +1,7 @@
-"""The finished data of one run: what every exporter and report reads."""
+"""A finished run as exporters get it, and what all the runs of one model share."""
 
 import struct
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Final, NamedTuple
@@ -177,3 +177,57 @@ def annotations_of_span(span: Any) -> Annotations | None:
         dropped_events=span.dropped_events,
         dropped_links=span.dropped_links,
     )
+
+
+@dataclass(slots=True, eq=False)
+class RunSpec:
+    model: str
+    described: Annotations  # as each run begins
+    find_route: Callable[[], Any]
+    is_load: bool = False
+    memory: bool = False
+    # True where job times must be asked for beforehand, and slow the run.
+    detail_slows: bool = False
+    # True where recording costs so little that every run's jobs go into the baseline.
+    jobs_are_cheap: bool = True
+    # From a run's start and end: how long the runtime spent compiling in between.
+    compile_ns: Callable[[int, int], int] | None = None
+    plan: Any = None  # by which the C core starts and ends its ordinary runs
+
+
+def self_times(record: Record, launched: Iterable[int] = ()) -> list[int]:
+    """Each entry's, with the run's last. Children that overlap count once.
+
+    So does only the part of a child that lies within its parent. The `launched` entries ran on a
+    device while their parents went on, so they take time only from the run.
+    """
+    entries = list(record.unpacked())
+    for index in launched:
+        start, end, _, thread = entries[index]
+        entries[index] = start, end, NO_PARENT, thread
+    # The run is last, which is where NO_PARENT points.
+    covered_until = [*(entry[0] for entry in entries), record.start_ns]
+    ends = [*(entry[1] for entry in entries), record.end_ns]
+    own = [end - start for start, end in zip(covered_until, ends, strict=True)]
+    for start, end, parent, _ in sorted(entries):
+        if start < covered_until[parent]:
+            start = covered_until[parent]
+        if end > ends[parent]:
+            end = ends[parent]
+        if end > start:
+            own[parent] -= end - start
+            covered_until[parent] = end
+    return own
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """How a job or a run ended. Times are on the clock of `time.monotonic_ns()`."""
+
+    start_ns: int
+    end_ns: int
+    error: BaseException | None = None
+
+    @property
+    def duration_ns(self) -> int:
+        return self.end_ns - self.start_ns

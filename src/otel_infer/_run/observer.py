@@ -1,7 +1,7 @@
 """What a user's observer is told."""
 
 from otel_infer._model.jobs import Job
-from otel_infer._run.outcome import Outcome
+from otel_infer._model.records import Outcome
 from otel_infer._run.run import Run
 
 

@@ -10,9 +10,9 @@ from opentelemetry.context import Context
 from otel_infer._core import native
 from otel_infer._delivery.route import Route
 from otel_infer._model import ids
-from otel_infer._model.spec import RunSpec
+from otel_infer._model.records import RunSpec
 from otel_infer._run.context import current_run, current_stage
-from otel_infer._run.events.event import FORWARD
+from otel_infer._run.events import FORWARD
 from otel_infer._run.spans import RunSpan
 from otel_infer._util.otel_compat import SUPPRESS_KEY, Guard, context_layout
 from otel_infer._util.threads import Thread, current_thread

@@ -13,12 +13,11 @@ from otel_infer._delivery.caps import SpanQuota
 from otel_infer._delivery.route import Route
 from otel_infer._model import attributes as names
 from otel_infer._model.jobs import Job
-from otel_infer._model.records import ENTRY, NO_PARENT, Annotations, Entry
+from otel_infer._model.records import ENTRY, NO_PARENT, Annotations, Entry, Outcome
 from otel_infer._run import failures
 from otel_infer._run.backends import Backend, DeviceClock
 from otel_infer._run.event_totals import RunEvents
 from otel_infer._run.job_sources import TimedJobs
-from otel_infer._run.outcome import Outcome
 from otel_infer._util.log import warn
 from otel_infer._util.threads import current_thread
 

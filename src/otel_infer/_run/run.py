@@ -19,22 +19,21 @@ from otel_infer._delivery.route import Route
 from otel_infer._model import attributes as names
 from otel_infer._model import ids
 from otel_infer._model.jobs import Job
-from otel_infer._model.records import AlikeRun, Annotations
+from otel_infer._model.records import AlikeRun, Annotations, Outcome
 from otel_infer._model.shapes import input_shapes
 from otel_infer._run.context import ContextAttachment, current_run, mend, restore
-from otel_infer._run.events.event import FORWARD, LOAD
+from otel_infer._run.events import FORWARD, LOAD
 from otel_infer._run.failures import as_failure
 from otel_infer._run.job_scope import JobOwner, JobScope
 from otel_infer._run.job_sources import JobSource, TimedJobs
-from otel_infer._run.outcome import Outcome
 from otel_infer._run.plan import make_plan
 from otel_infer._run.recording import Recording, mark_failed, mark_unfinished, nest
 from otel_infer._run.stage import Ended, Place, Stage, stage_around
 from otel_infer._util.interrupts import pass_on_interruption
 from otel_infer._util.log import warn
-from otel_infer._util.memory import resident_bytes
 from otel_infer._util.otel_compat import move_start
-from otel_infer._util.pacing import rest_if_due
+from otel_infer._util.process import resident_bytes
+from otel_infer._util.threads import rest_if_due
 from otel_infer._verdict.causes import Verdict
 from otel_infer._verdict.evidence_builder import RecordedJobs
 from otel_infer._verdict.judge import KEEPS_JOB_BASELINES, EndedRun
@@ -64,6 +63,7 @@ class Run(core.Run, JobOwner):
     _error_type: str | None = None
     _compile_ns = _first_native_entry = 0
     _is_first = _is_withheld = _is_slowed = _is_judged = _is_counted = False
+    _is_end_unknown = False
 
     @property
     def model(self) -> str:
@@ -132,6 +132,11 @@ class Run(core.Run, JobOwner):
         """Say that a profiler slows this run, so that nothing takes its times as ordinary."""
         self._is_slowed = self._is_notable = True
         self.set_attribute(names.PROFILED, True)
+
+    def mark_end_unknown(self) -> None:
+        """Say that the work ended some time ago, so that the run's length is not judged."""
+        self._is_end_unknown = self._is_notable = True
+        self.set_attribute(names.ESTIMATED_END, True)
 
     # Starting.
 
@@ -275,7 +280,7 @@ class Run(core.Run, JobOwner):
             self._find_verdict(failed=error is not None)
             if self._within and (self._verdict or error is not None):
                 self._make_room(self._within[0], failed=error is not None)
-            if not spec.is_load:
+            if not spec.is_load and (error is not None or not self._is_end_unknown):
                 self._keep_if_wanted(duration_ns, error is not None, detail_slows)
             if self._within:
                 self._tell_stage(*self._within, failed=error is not None)
@@ -295,7 +300,7 @@ class Run(core.Run, JobOwner):
 
     def _find_verdict(self, failed: bool) -> None:
         judge, spec, place = self._route.judge, self._spec, self._within and self._within[1]
-        if judge is None or spec.is_load or self._counters is None:
+        if judge is None or spec.is_load or self._counters is None or self._is_end_unknown:
             return
         shapes = (*(self._shapes or ()), *place.unseen_shapes) if place else self._shapes
         run = EndedRun(
@@ -503,7 +508,7 @@ class Run(core.Run, JobOwner):
         route, duration_ns = self._route, self.end_ns - self.start_ns
         if not self._is_judged:
             route.policy.learn(self.model, duration_ns)
-        if route.meters is not None:
+        if route.meters is not None and (self._error_type or not self._is_end_unknown):
             step = self._within[1].step if self._within else None
             outcome = duration_ns, self._error_type, self._verdict.cause if self._verdict else None
             shown = self._parent if self._is_withheld and self._parent else self._span_context

@@ -13,8 +13,7 @@ from typing import Any, Final, NamedTuple
 
 from otel_infer._adapters import native
 from otel_infer._util import process
-from otel_infer._util.interrupts import pass_on_interruption
-from otel_infer._util.locks import new_lock
+from otel_infer._util.interrupts import new_lock, pass_on_interruption
 from otel_infer._util.log import logger
 from otel_infer._util.text import one_line
 

@@ -2,17 +2,15 @@
 
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Final
 
-from otel_infer._delivery.channel import Channel, Flush, Stats
-from otel_infer._delivery.exporter import Exporter
+from otel_infer._delivery.channel import Channel, Exporter, Flush, Stats
 from otel_infer._delivery.worker import Worker
-from otel_infer._exporters.exec_time.table import ExecTimeTable
+from otel_infer._exporters.exec_time import ExecTimeTable
 from otel_infer._exporters.otlp.settings import OtlpSettings
 from otel_infer._model.limits import Limits
 from otel_infer._setup.settings import Settings
@@ -25,7 +23,8 @@ if TYPE_CHECKING:
 
 LONGEST_WAIT_SECONDS: Final = 1e6  # locks refuse an infinite timeout
 _STATS_SECONDS: Final = 1.0
-_BATCH_SECONDS: Final = 4.0  # With the worker's round, it is a BatchSpanProcessor's usual delay.
+_LONGEST_BATCH_SECONDS: Final = 4.0
+_ROUND_SECONDS: Final = 1.0  # for which a run may wait for the worker
 
 
 class Destinations:
@@ -56,7 +55,7 @@ class Destinations:
 
     def open_files(self, settings: Settings) -> None:
         if settings.exec_time:
-            from otel_infer._exporters.exec_time.exporter import ExecTimeExporter
+            from otel_infer._exporters.exec_time import ExecTimeExporter
 
             self._table = ExecTimeTable(settings.exec_time)
             self.add_local("exec_time", ExecTimeExporter(self._table))
@@ -99,21 +98,24 @@ class Destinations:
         return self._of_provider[key]
 
     def like_exporters(
-        self, targets: Mapping[object, OtlpSettings], limits: Limits
+        self, targets: Mapping[object, tuple[OtlpSettings, float]], limits: Limits
     ) -> list[Channel]:
         """Return a channel that sends where each of a provider's exporters does."""
         from otel_infer._exporters.otlp.exporter import OtlpExporter
 
-        def make(target: OtlpSettings) -> Exporter:
+        def make(target: OtlpSettings, delay: float) -> Exporter:
+            if delay < _ROUND_SECONDS:
+                self.worker.ticks_a_round = 1
             most = min(target.max_request_bytes, self._max_request_bytes)
-            return OtlpExporter(replace(target, max_request_bytes=most), limits, _BATCH_SECONDS)
+            linger = min(max(0.0, delay - _ROUND_SECONDS), _LONGEST_BATCH_SECONDS)
+            return OtlpExporter(replace(target, max_request_bytes=most), limits, linger)
 
-        return [self.of_provider(key, partial(make, to)) for key, to in targets.items()]
+        return [self.of_provider(key, partial(make, *to)) for key, to in targets.items()]
 
-    def flush_for_provider(self, deadline: float) -> bool:
-        """Deliver what would have been in the queues of the provider's own processors."""
-        channels = [channel for key, channel in self._of_provider.items() if key is not None]
-        return self._wait_for(channels, deadline)
+    def flush_for_provider(self, exporter: object, deadline: float) -> bool:
+        """Deliver what would have been in the queue of the processor that has this exporter."""
+        channel = self._of_provider.get(exporter)
+        return channel is None or self._wait_for([channel], deadline)
 
     def stats(self) -> dict[str, Stats]:
         self.worker.wait(time.monotonic() + _STATS_SECONDS)
@@ -166,15 +168,6 @@ class Destinations:
     def wait_for_files(self) -> None:
         """However long it takes. For a command, which would rather wait than drop."""
         self._wait_for((*self.local, *self.every), time.monotonic() + LONGEST_WAIT_SECONDS)
-
-    @contextmanager
-    def held(self) -> Iterator[None]:
-        """Export only after the block, so as not to disturb a measurement within it."""
-        try:
-            with self.worker.held():
-                yield
-        finally:
-            self.wait_for_files()
 
     def close(self, deadline: float) -> bool:
         self.closed = True

@@ -1,8 +1,13 @@
 """What spans of our own need of a provider: its limits, its resource and its sampler."""
 
+import os
 import socket
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Final
 
 from opentelemetry.context import Context
+from opentelemetry.sdk import environment_variables as standard
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.trace import SpanContext, TraceFlags
 
@@ -10,8 +15,58 @@ from otel_infer._model import attributes as names
 from otel_infer._model import ids
 from otel_infer._model.ids import RANDOM_TRACE_ID
 from otel_infer._model.limits import Limits
-from otel_infer._setup.sdk_variables import LIMITS, READ_AT_IMPORT, SAMPLER, without_unusable
+from otel_infer._util import environment as env
 from otel_infer._util import otel_compat
+
+Checks = Mapping[str, Callable[[str], object]]
+
+
+def _limit(text: str) -> None:
+    if not text.removeprefix("+").isdecimal():
+        raise ValueError(f"expected a whole number, not {text!r}")
+
+
+def _sampler_argument(text: str) -> None:
+    takes_ratio = env.read(standard.OTEL_TRACES_SAMPLER).lower().endswith("traceidratio")
+    if takes_ratio and not 0 <= env.number(text) <= 1:
+        raise ValueError(f"expected a number from 0 to 1, not {text!r}")
+
+
+_SAMPLERS: Final = ("always_on", "always_off", "traceidratio")
+SAMPLER: Final[Checks] = {
+    standard.OTEL_TRACES_SAMPLER: env.one_of(*_SAMPLERS, *(f"parentbased_{s}" for s in _SAMPLERS)),
+    standard.OTEL_TRACES_SAMPLER_ARG: _sampler_argument,
+}
+READ_AT_IMPORT: Final[Checks] = {standard.OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT: _limit}
+LIMITS: Final[Checks] = {
+    standard.OTEL_ATTRIBUTE_COUNT_LIMIT: _limit,
+    standard.OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT: _limit,
+    standard.OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT: _limit,
+    standard.OTEL_SPAN_ATTRIBUTE_VALUE_LENGTH_LIMIT: _limit,
+    standard.OTEL_SPAN_EVENT_COUNT_LIMIT: _limit,
+    standard.OTEL_SPAN_LINK_COUNT_LIMIT: _limit,
+    standard.OTEL_EVENT_ATTRIBUTE_COUNT_LIMIT: _limit,
+    standard.OTEL_LINK_ATTRIBUTE_COUNT_LIMIT: _limit,
+}
+
+
+def unusable(checks: Checks) -> dict[str, str]:
+    """The variables that fail their check, with the reasons. Each gets a warning."""
+    sources = env.Sources()
+    for variable, check in checks.items():
+        sources.pick(variable, None, variable, parse=check, default=None)
+    return sources.ignored
+
+
+@contextmanager
+def without_unusable(checks: Checks) -> Iterator[None]:
+    """Unset for a moment, because the SDK cannot be told to pass over a variable."""
+    hidden = {variable: os.environ.pop(variable, "") for variable in unusable(checks)}
+    try:
+        yield
+    finally:
+        os.environ.update({variable: text for variable, text in hidden.items() if text})
+
 
 with without_unusable(READ_AT_IMPORT):
     from opentelemetry.sdk.trace import SpanLimits, TracerProvider, sampling

@@ -12,7 +12,7 @@ from otel_infer._delivery.detail import BUDGETED, SPANS_A_RUN, DetailPolicy
 from otel_infer._delivery.route import Route
 from otel_infer._model import attributes as names
 from otel_infer._model.job_cache import JobCache
-from otel_infer._model.short_names import with_short_name
+from otel_infer._model.jobs import with_short_name
 from otel_infer._setup.destinations import Destinations
 from otel_infer._setup.settings import Settings
 from otel_infer._util import environment as env
@@ -52,7 +52,7 @@ def global_meters() -> "MeterProvider | None":
 
 
 def _replay_through(provider: Any, destinations: Destinations) -> Sequence[Channel]:
-    from otel_infer._exporters.replay.exporter import ReplayExporter
+    from otel_infer._exporters.replay import ReplayExporter
 
     try:
         return [destinations.of_provider(None, lambda: ReplayExporter(provider))]
@@ -73,7 +73,7 @@ def route_through(
     provider: Any, settings: Settings, destinations: Destinations, before: Route
 ) -> Route:
     """Choose a route for the application's provider, or for None. The rest is as `before`."""
-    from otel_infer._exporters.replay.tracer import sdk_tracer_in
+    from otel_infer._exporters.replay import sdk_tracer_in
     from otel_infer._setup.providers import OwnSampler, limits_of, private_provider
     from otel_infer._setup.stock import inspect_provider
 

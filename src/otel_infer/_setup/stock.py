@@ -14,7 +14,6 @@ from typing import Any, Final, NamedTuple
 from urllib.parse import urlsplit
 
 from opentelemetry.sdk.trace import (
-    SpanProcessor,
     SynchronousMultiSpanProcessor,
     Tracer,
     TracerProvider,
@@ -26,36 +25,47 @@ from otel_infer._exporters.otlp.settings import GRPC, HTTP, MAX_REQUEST_BYTES, O
 from otel_infer._util import otel_compat
 from otel_infer._util.otel_compat import Guard
 
+_FLUSH_MILLISECONDS: Final = 30_000
 _SHUTDOWN_MILLISECONDS: Final = 10_000
+_HOOK: Final = "_otel_infer_flush_hook"  # on a processor
+
+
+Flush = Callable[[object, float], bool]  # takes the provider's exporter, and a deadline
 
 
 class StockProvider(NamedTuple):
-    targets: dict[Any, OtlpSettings]  # by the provider's exporter
+    # For each of the provider's exporters: where it sends, and how many seconds a span may wait.
+    targets: dict[Any, tuple[OtlpSettings, float]]
     guards: tuple[Guard, ...]  # They fail once it may no longer be stock.
 
 
-class _FlushHook(SpanProcessor):
-    """Has a provider's `force_flush` and `shutdown` deliver our spans too. It sees no span."""
+class _FlushHook:
+    """Has a processor's `force_flush` and `shutdown`, and so its provider's, deliver ours too."""
 
-    # A function in C that takes any arguments, so that the application's spans cost no more.
-    on_start = _on_ending = on_end = staticmethod("".format)  # type: ignore[assignment]
+    def __init__(self, processor: Any) -> None:
+        self.flushes: set[weakref.WeakMethod[Flush]] = set()
+        self._exporter = processor.span_exporter
+        self._force_flush, self._shutdown = processor.force_flush, processor.shutdown
+        processor.force_flush, processor.shutdown = self.force_flush, self.shutdown
 
-    def __init__(self) -> None:
-        self.flushes: set[weakref.WeakMethod[Callable[[float], bool]]] = set()
+    def force_flush(self, timeout_millis: int | None = None) -> bool:
+        delivered = self._flush_ours(
+            _FLUSH_MILLISECONDS if timeout_millis is None else timeout_millis
+        )
+        return bool(self._force_flush(timeout_millis)) and delivered
 
-    def force_flush(self, timeout_millis: int = 30_000) -> bool:
-        deadline = time.monotonic() + timeout_millis / 1000
-        delivered = [flush(deadline) for each in self.flushes.copy() if (flush := each())]
-        return all(delivered)
+    def shutdown(self, *arguments: Any, **keywords: Any) -> None:
+        self._flush_ours(_SHUTDOWN_MILLISECONDS)
+        self._shutdown(*arguments, **keywords)
 
-    def shutdown(self) -> None:
-        self.force_flush(_SHUTDOWN_MILLISECONDS)
+    def _flush_ours(self, milliseconds: float) -> bool:
+        deadline = time.monotonic() + milliseconds / 1000
+        flushes = filter(None, (each() for each in self.flushes.copy()))
+        return all([flush(self._exporter, deadline) for flush in flushes])  # noqa: C419
 
 
-def inspect_provider(
-    provider: Any, tracer: Any, flush: Callable[[float], bool]
-) -> StockProvider | None:
-    """Return None on any doubt. Otherwise the provider will call `flush`, with a deadline."""
+def inspect_provider(provider: Any, tracer: Any, flush: Flush) -> StockProvider | None:
+    """Return None on any doubt. Otherwise the provider's processors will call `flush`."""
     if not (
         type(provider) is TracerProvider
         and type(tracer) is Tracer
@@ -65,26 +75,19 @@ def inspect_provider(
         and (guards := otel_compat.guard_tracer(tracer))
     ):
         return None
-    targets, hook = {}, None
-    listed = otel_compat.processors_in(tracer.span_processor)
-    for processor in listed:
-        if type(processor) is _FlushHook:
-            hook = processor
-            continue
+    # The guard first, since another thread may add a processor meanwhile.
+    targets, guards = {}, guards + otel_compat.guard_processors(tracer)
+    processors = otel_compat.processors_in(tracer.span_processor)
+    for processor in processors:
         own = type(processor) is BatchSpanProcessor and otel_compat.guard_batching(processor)
         if not own or (target := _target_of(processor.span_exporter)) is None:
             return None
-        targets[processor.span_exporter] = target
+        targets[processor.span_exporter] = target, otel_compat.batch_delay(processor)
         guards += own
-    if not targets:
-        return None
-    if hook is None:
-        provider.add_span_processor(hook := _FlushHook())
-    hook.flushes.add(weakref.WeakMethod(flush, hook.flushes.discard))
-    guards += otel_compat.guard_processors(tracer)
-    # Another thread may have added a processor meanwhile.
-    now = set(map(id, otel_compat.processors_in(tracer.span_processor)))
-    return StockProvider(targets, tuple(guards)) if now == {*map(id, listed), id(hook)} else None
+    for processor in processors:
+        hook = vars(processor)[_HOOK] = vars(processor).get(_HOOK) or _FlushHook(processor)
+        hook.flushes.add(weakref.WeakMethod(flush, hook.flushes.discard))
+    return StockProvider(targets, tuple(guards)) if targets else None
 
 
 def _target_of(exporter: Any) -> OtlpSettings | None:

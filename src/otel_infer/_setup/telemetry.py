@@ -22,9 +22,8 @@ from otel_infer._delivery.route import Route
 from otel_infer._model import attributes as names
 from otel_infer._model.jobs import checked_count, checked_name
 from otel_infer._model.limits import NO_LIMITS, Limits
-from otel_infer._model.records import Annotations
+from otel_infer._model.records import Annotations, RunSpec
 from otel_infer._model.shapes import checked_shapes
-from otel_infer._model.spec import RunSpec
 from otel_infer._run.backends import Backend
 from otel_infer._run.batch import Batch, Ticket, new_ticket
 from otel_infer._run.observer import ExecutionObserver
@@ -36,7 +35,7 @@ from otel_infer._setup.settings import Settings, read_settings
 from otel_infer._util import otel_compat, process
 from otel_infer._util.environment import Sources
 from otel_infer._util.errors import ConfigurationError
-from otel_infer._util.locks import new_lock
+from otel_infer._util.interrupts import new_lock
 from otel_infer._util.log import logger
 from otel_infer._util.text import one_line
 from otel_infer._verdict.judge import Judge
@@ -310,6 +309,7 @@ class Telemetry:
 
     def compile_backend(self, backend: Any = "inductor") -> Callable[..., Any]:
         """A backend for `torch.compile` that makes a job of each subgraph `backend` compiles."""
+        importlib.import_module("torch")  # First, since under `run` that imports our adapter.
         compiling = importlib.import_module("otel_infer._runtimes.torch.compiling")
         wrapped: Callable[..., Any] = compiling.make_backend(self._host, backend)
         return wrapped

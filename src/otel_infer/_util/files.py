@@ -1,17 +1,22 @@
-"""Writes files so that a crash cannot leave half of one."""
+"""Writes files so that no crash leaves half of one, and no two writers spoil one another's."""
 
 import errno
 import functools
 import os
 import shutil
 import time
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO, Final
+from typing import BinaryIO, Final, Generic, TypeVar
+
+from otel_infer._util import process
+from otel_infer._util.interrupts import new_lock
 
 # When the command that this process is part of began, in Unix nanoseconds.
 _STARTED_VARIABLE: Final = "_OTEL_INFER_STARTED"
+Writer = TypeVar("Writer")
 
 
 @contextmanager
@@ -103,3 +108,29 @@ def with_mark(path: Path, mark: object) -> Path:
     compressed = path.suffix if path.suffix.lower() == ".gz" else ""
     plain = Path(path.name.removesuffix(compressed))
     return path.with_name(f"{plain.stem}.{mark}{plain.suffix}{compressed}")
+
+
+class SharedWriters(Generic[Writer]):
+    """One writer for each file, for as long as it has a user."""
+
+    def __init__(self) -> None:
+        self._of_user: weakref.WeakKeyDictionary[object, tuple[Path, Writer]]
+        self._of_user = weakref.WeakKeyDictionary()
+        self._after_fork()
+        process.watch_forks(self)
+
+    def _after_fork(self) -> None:
+        self._lock = new_lock()
+
+    def join(self, user: object, path: Path, make: Callable[[], Writer]) -> Writer:
+        target = path.resolve()
+        with self._lock:
+            self._of_user[user] = target, dict(self._of_user.values()).get(target) or make()
+            return self._of_user[user][1]
+
+    def leave(self, user: object, close: Callable[[Writer], None] | None = None) -> None:
+        """The last to leave closes the writer, before anyone can make its successor."""
+        with self._lock:
+            left = self._of_user.pop(user, None)
+            if close and left and left not in self._of_user.values():
+                close(left[1])

@@ -262,6 +262,11 @@ def batch_queue(processor: Any) -> BatchQueue | None:
         return None
 
 
+def batch_delay(processor: Any) -> float:
+    """Return the seconds for which a BatchSpanProcessor lets a span wait."""
+    return float(getattr(getattr(processor, "_batch_processor", None), "_schedule_delay", 5))
+
+
 def has_exit_handler(provider: object) -> bool:
     return getattr(provider, "_atexit_handler", None) is not None
 

@@ -1,4 +1,4 @@
-"""Tells the objects that must know of the process's forks and exit."""
+"""The process's workers, forks, exit and memory."""
 
 import atexit
 import errno
@@ -172,3 +172,14 @@ def _after_fork() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
+
+
+def resident_bytes() -> int:
+    """0 where the system will not tell, as in some sandboxes."""
+    import psutil
+
+    try:
+        return psutil.Process().memory_info().rss
+    except (psutil.Error, OSError):
+        pass_on_interruption()
+        return 0

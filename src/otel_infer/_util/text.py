@@ -1,4 +1,4 @@
-"""Makes users' text safe to encode and to print."""
+"""Makes users' text safe to encode and to print, and writes durations for people."""
 
 import re
 
@@ -41,3 +41,13 @@ def within_bytes(text: str, most: int) -> str:
     if len(encoded) > most:
         encoded = encoded[: most // 3] + b"..." + encoded[most // 3 + 3 - most :]
     return encoded.decode(errors="ignore")
+
+
+def duration(nanoseconds: float) -> str:
+    """Three significant digits, in the unit that suits."""
+    for unit, size in (("s", 1e9), ("ms", 1e6), ("µs", 1e3)):
+        value = nanoseconds / size
+        if abs(value) >= 0.9995:
+            decimals = 0 if abs(value) >= 99.95 else 1 if abs(value) >= 9.995 else 2
+            return f"{value:.{decimals}f} {unit}"
+    return f"{nanoseconds:.0f} ns"

@@ -1,10 +1,24 @@
-"""Names the calling thread."""
+"""Names the calling thread, paces a worker so that it does not hold the GIL, and wakes waiters.
+
+`threading.Condition` takes and drops its lock in Python, so such an exception can leave it held.
+"""
 
 import functools
+import math
 import os
+import queue
 import threading
+import time
+from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Final, NamedTuple
+
+from otel_infer._util.process import is_on_foreign_hub
+
+_WORK_SECONDS: Final = 0.0004
+_REST_SECONDS: Final = 0.01
+_POLL_SECONDS: Final = 0.01  # gevent's queues wake nobody on another thread.
 
 
 class Thread(NamedTuple):
@@ -23,3 +37,63 @@ current_thread: Final[Callable[[], Thread]] = functools.partial(getattr, _local,
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: _Local.__init__(_local))
+
+
+class _Pace(threading.local):
+    rest_at = math.inf  # Any other thread never rests.
+    rest: Callable[[float], object]
+
+
+_pace: Final = _Pace()
+# When each recent spell of work ended, on which thread, and that thread's CPU time by then.
+_spells: Final[deque[tuple[int, int, int]]] = deque(maxlen=256)
+
+
+def begin_work(rest: Callable[[float], object]) -> None:
+    """Begin a spell of work on this thread. `rest` waits so many seconds, unless it must hurry."""
+    _pace.rest, _pace.rest_at = rest, time.monotonic() + _WORK_SECONDS
+
+
+def rest_if_due() -> None:
+    """Call it often in any long work that a worker may be doing."""
+    if time.monotonic() > _pace.rest_at:
+        end_work()
+        _pace.rest(_REST_SECONDS)
+        _pace.rest_at = time.monotonic() + _WORK_SECONDS
+
+
+def end_work() -> None:
+    _spells.append((time.monotonic_ns(), threading.get_native_id(), time.thread_time_ns()))
+
+
+def cpu_used_before(moment_ns: int) -> dict[int, int]:
+    """Return CPU time that each worker is known to have used by then, by its thread's id."""
+    return {thread: cpu_ns for at_ns, thread, cpu_ns in _spells.copy() if at_ns <= moment_ns}
+
+
+class Wakeups:
+    """Change the state, then `notify`. Wait without holding a lock."""
+
+    def __init__(self) -> None:
+        self._bells: set[queue.SimpleQueue[None]] = set()
+
+    def notify(self) -> None:
+        for bell in self._bells.copy():
+            bell.put(None)
+
+    def wait_for(self, condition: Callable[[], object], seconds: float | None = None) -> bool:
+        deadline = None if seconds is None else time.monotonic() + seconds
+        bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        try:
+            self._bells.add(bell)
+            while not condition():
+                left = None if deadline is None else deadline - time.monotonic()
+                if left is not None and left <= 0:
+                    return False
+                if is_on_foreign_hub():
+                    left = min(left or math.inf, _POLL_SECONDS)
+                with suppress(queue.Empty):
+                    bell.get(timeout=left)
+            return True
+        finally:
+            self._bells.discard(bell)

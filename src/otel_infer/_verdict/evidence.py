@@ -9,7 +9,7 @@ from statistics import median_low
 from typing import Final, NamedTuple
 
 from otel_infer._core import core
-from otel_infer._core.fallback.counters import Vitals
+from otel_infer._core.fallback import Vitals
 from otel_infer._model.shapes import InputShapes
 
 _RUNS_COMPARED: Final = 7

@@ -6,13 +6,12 @@ from statistics import median_low
 from typing import Final, NamedTuple
 
 from otel_infer._core import core, native
-from otel_infer._core.fallback.counters import Vitals
+from otel_infer._core.fallback import Vitals
 from otel_infer._model import attributes as names
 from otel_infer._model.shapes import InputShapes
 from otel_infer._verdict import causes
-from otel_infer._verdict.baseline import LARGER, Baseline
+from otel_infer._verdict.baseline import LARGER, Baseline, Durations
 from otel_infer._verdict.causes import Verdict
-from otel_infer._verdict.durations import Durations
 from otel_infer._verdict.evidence import Evidence, Suspect
 from otel_infer._verdict.sampler import ProcessSampler, Reading
 

@@ -8,12 +8,10 @@ from typing import Final, NamedTuple
 from otel_infer._core import core, native
 from otel_infer._model.shapes import InputShapes
 from otel_infer._util.log import warn
-from otel_infer._verdict.baseline import LEAST_EXCESS_NS, Baseline
-from otel_infer._verdict.causes import Verdict
-from otel_infer._verdict.durations import LEAST_LIMIT
+from otel_infer._verdict.baseline import LEAST_EXCESS_NS, LEAST_LIMIT, Baseline
+from otel_infer._verdict.causes import PAUSES, Verdict
 from otel_infer._verdict.evidence import Sample
 from otel_infer._verdict.evidence_builder import EvidenceBuilder, RecordedJobs
-from otel_infer._verdict.pauses import PAUSES
 from otel_infer._verdict.sampler import ProcessSampler, Reading
 
 KEEPS_JOB_BASELINES: Final = native is not None

@@ -13,7 +13,7 @@ from typing import Final, NamedTuple
 
 from otel_infer._core import native
 from otel_infer._util.interrupts import pass_on_interruption
-from otel_infer._util.pacing import cpu_used_before
+from otel_infer._util.threads import cpu_used_before
 
 OWN_CGROUPS = Path("/proc/self/cgroup")
 CGROUP_ROOT = Path("/sys/fs/cgroup")

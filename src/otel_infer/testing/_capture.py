@@ -10,8 +10,7 @@ from opentelemetry.sdk.resources import Resource
 
 from otel_infer._delivery.detail import EVERY_RUN, Detail
 from otel_infer._model import attributes as names
-from otel_infer._setup.providers import OwnIds, standard_limits
-from otel_infer._setup.sdk_variables import READ_AT_IMPORT, without_unusable
+from otel_infer._setup.providers import READ_AT_IMPORT, OwnIds, standard_limits, without_unusable
 from otel_infer._setup.settings import Settings
 from otel_infer._setup.telemetry import Telemetry
 from otel_infer._util import otel_compat

@@ -6,6 +6,8 @@ Every child pays for this file, so it imports only what Python has loaded anyway
 
 import os
 import sys
+import time
+from _thread import get_ident
 from importlib.machinery import ModuleSpec, PathFinder
 
 TYPE_CHECKING = False
@@ -14,6 +16,9 @@ if TYPE_CHECKING:
     from typing import Any
 
 OWN_RUNTIMES = ("transformers", "onnxruntime", "openvino", "ai_edge_litert", "onert", "torch")
+_LONGEST_WAIT_SECONDS = 10
+
+_tracing: list[int] = []  # the threads that are setting a runtime up
 
 
 def _plugins_runtimes() -> set[str]:
@@ -62,7 +67,21 @@ class _TracingLoader:
         if spec is not None and isinstance(spec.loader, _TracingLoader):
             module.__loader__ = spec.loader = self._loader
         self._loader.exec_module(module)
-        _trace(name)
+        _tracing.append(get_ident())
+        try:
+            _trace(name)
+        finally:
+            vars(spec)["_initializing"] = (
+                False  # From here on, a forked child needs no lock for it.
+            )
+            _tracing.remove(get_ident())
+
+
+def _wait_before_fork() -> None:
+    """A child would wait for ever for the import locks that another thread holds meanwhile."""
+    deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
+    while set(_tracing) - {get_ident()} and time.monotonic() < deadline:
+        time.sleep(0.01)
 
 
 class _RuntimeFinder:
@@ -94,6 +113,8 @@ def _run_the_one_we_hide() -> None:
 if __name__ == "sitecustomize":
     _runtimes = {*OWN_RUNTIMES, *_plugins_runtimes()}
     sys.meta_path.insert(0, _RuntimeFinder(_runtimes))
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=_wait_before_fork)
     for _imported in _runtimes & sys.modules.keys():
         _trace(_imported)
     _run_the_one_we_hide()

@@ -4,21 +4,103 @@ It keeps runs, the jobs that Python times, and every exporter. Every run takes t
 """
 
 import functools
+import time
 from collections.abc import Callable
 from contextvars import ContextVar
+from time import monotonic_ns
 from types import MethodType
-from typing import Any, Final, Self
+from typing import Any, Final, NamedTuple, Self
 
-from otel_infer._core.fallback.counters import RunCounters as RunCounters
 from otel_infer._core.fallback.encode import encode_chrome as encode_chrome
 from otel_infer._core.fallback.encode import encode_otlp as encode_otlp
 from otel_infer._core.fallback.recorder import Recorder as Recorder
-from otel_infer._core.fallback.stopwatch import Stopwatch as Stopwatch
 
+# An open timing: its start (None once ended), the one around it, how many are open, and its value.
+# Tasks and workers that were started within it share it.
+OpenTiming = list[Any]
+_DEEPEST: Final = 4096  # so that starts that never end cannot pile up
 NAME: Final = "pure-Python core"
 
 # An object or a dict, the name of a member, and what that or its function must still be.
 Guard = tuple[Any, str, object]
+
+
+class Vitals(NamedTuple):
+    """How much each counter grew. None where it is not known. Times are nanoseconds."""
+
+    # Of the thread, if the run ended on the one that began it.
+    cpu: float | None = None
+    system: float | None = None  # the part of `cpu` in the kernel, which is only sampled
+    queue_wait: float | None = None
+    voluntary: float | None = None  # switches
+    involuntary: float | None = None
+    minor_faults: float | None = None
+    major_faults: float | None = None
+    own_gc: float | None = None
+    # Of the whole process.
+    gc: float | None = None
+    process_cpu: float | None = None
+    process_involuntary: float | None = None
+
+
+class RunCounters:
+    __slots__ = ("end_ns", "start_ns")
+
+    def __init__(self) -> None:
+        self.start_ns, self.end_ns = time.monotonic_ns(), 0
+
+    def stop(self) -> int | None:
+        """Returns the thread's CPU time. Only the first call reads anything."""
+        self.end_ns = self.end_ns or time.monotonic_ns()
+        return None
+
+    def stop_elsewhere(self, at_ns: int) -> None:
+        """For work that other threads did. It ended at `at_ns`, unless that is outside the run."""
+        now_ns = time.monotonic_ns()
+        self.end_ns = self.end_ns or (at_ns if self.start_ns <= at_ns < now_ns else now_ns)
+
+    def counts(self) -> tuple[float | None, ...]:
+        """In the order of `Vitals`."""
+        return Vitals()
+
+    def collections(self) -> list[tuple[int, int]]:
+        """The starts and ends of the longer garbage collections that the thread ran meanwhile."""
+        return []
+
+
+class Stopwatch:
+    """Keeps its open timings in the context, which makes it safe across threads and tasks.
+
+    The C core's `__exit__` itself tallies a timing that has no value and no listeners, in the
+    `_recorder` of what `current_run` holds. It leaves the rest to `_stop`, as this one does all.
+    """
+
+    def __init__(
+        self, open_timing: ContextVar[OpenTiming | None], current_run: ContextVar[Any], /
+    ) -> None:
+        self._open_timing = open_timing
+        self._listeners: tuple[Any, ...] = ()
+
+    def __enter__(self) -> Self:
+        outer = self._innermost()
+        if outer is None or outer[2] >= _DEEPEST:
+            self._open_timing.set([monotonic_ns(), None, 1, None])
+        else:
+            self._open_timing.set([monotonic_ns(), outer, outer[2] + 1, None])
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._stop(monotonic_ns())
+
+    def _innermost(self) -> OpenTiming | None:
+        """An ended timing is left in the context, since changing that costs more than all else."""
+        timing = self._open_timing.get(None)
+        while timing is not None and timing[0] is None:
+            timing = timing[1]
+        return timing
+
+    def _stop(self, end_ns: int) -> None:
+        raise NotImplementedError
 
 
 def guards_hold(guards: tuple[Guard, ...], /) -> bool:

@@ -9,7 +9,7 @@ from typing import Any, Final
 
 from otel_infer._model.jobs import Job
 from otel_infer._model.records import ENTRY, NO_PARENT
-from otel_infer._util.locks import new_lock
+from otel_infer._util.interrupts import new_lock
 from otel_infer._util.threads import Thread
 
 _STILL_OPEN: Final = -(2**63)

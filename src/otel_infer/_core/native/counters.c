@@ -1,4 +1,4 @@
-/* What a thread and its process go through during a run. fallback/counters.py names the counters. */
+/* What a thread and its process go through during a run. fallback's `Vitals` names the counters. */
 #include "recorder.h"
 
 #ifdef __linux__

@@ -95,7 +95,7 @@ static int by_start(const void *one, const void *other)
     return (a > b) - (a < b);
 }
 
-/* As self_times in _model/self_time.py. */
+/* As self_times in _model/records.py. */
 static int find_own_times(Timeline run, int64_t start, int64_t end)
 {
     Item **order = PyMem_New(Item *, run.count);

@@ -29,8 +29,12 @@ static void on_sigterm(int number, siginfo_t *info, void *Py_UNUSED(context))
     struct sigevent event = {.sigev_notify = SIGEV_SIGNAL, .sigev_signo = number};
     struct itimerspec once = {.it_value.tv_sec = GRACE_SECONDS};
     int timer, saved_errno = errno;
-    if (syscall(SYS_timer_create, CLOCK_MONOTONIC, &event, &timer) || syscall(SYS_timer_settime, timer, 0, &once, NULL))
+    /* A second signal comes here only if another library's handler passes it on. */
+    if (deadline_ns || syscall(SYS_timer_create, CLOCK_MONOTONIC, &event, &timer)
+        || syscall(SYS_timer_settime, timer, 0, &once, NULL)) {
+        signal(number, SIG_DFL);
         raise(number);
+    }
     deadline_ns = now_ns() + (int64_t)GRACE_SECONDS * 1000000000;
     /* A program that signals itself does not expect to go on. Should this block, the timer ends it. */
     if (info->si_code <= 0 && info->si_pid == getpid())

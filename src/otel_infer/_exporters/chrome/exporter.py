@@ -1,26 +1,82 @@
-"""Writes records to a Chrome trace."""
+"""Writes records to a Chrome trace: their slices, arrows, events and memory."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Final
 
 from otel_infer._core import core
-from otel_infer._delivery.exporter import Delivery, Exporter
-from otel_infer._exporters.chrome import events, overlays
-from otel_infer._exporters.chrome.lanes import Block, Interval, is_one_block, split_into_blocks
+from otel_infer._delivery.channel import Delivery, Exporter
+from otel_infer._exporters.chrome import events
+from otel_infer._exporters.chrome.lanes import (
+    Block,
+    Interval,
+    is_one_block,
+    split_events,
+    split_into_blocks,
+)
 from otel_infer._exporters.chrome.writer import TraceWriter
 from otel_infer._model import attributes as names
-from otel_infer._model.ids import job_index
+from otel_infer._model.ids import job_index, job_span_id
 from otel_infer._model.job_cache import JobCache, annotated
 from otel_infer._model.jobs import Job, span_attributes
-from otel_infer._model.records import ENTRY, NO_PARENT, Annotations, Record
+from otel_infer._model.records import ENTRY, NO_PARENT, Annotations, EventSlice, Record
 from otel_infer._util.log import warn
 from otel_infer._util.text import one_line
+from otel_infer._util.threads import Thread
 
 _JOBS_A_WRITE: Final = 8192
 _job_head = partial(events.slice_head, "job")
+
+
+def flows(record: Record, entries: bytes, tracks: Sequence[bytes], offset: int) -> Iterator[bytes]:
+    """An arrow for each link between two of the run's jobs. `entries` name tracks, not threads."""
+    run_id = record.span_context.span_id
+    for target, own in record.annotations.items():
+        for link in own.links:
+            source = job_index(run_id, link.context.span_id)
+            if not 0 <= source < len(record.jobs):
+                continue
+            flow_id = job_span_id(run_id, source * len(record.jobs) + target)
+            for phase, index in ((b'"s"', source), (b'"f","bp":"e"', target)):
+                start, _, _, track = ENTRY.unpack_from(entries, index * ENTRY.size)
+                yield b',\n{"name":"dependency","cat":"flow","ph":%b,"id":"0x%x","ts":%b%b' % (
+                    phase,
+                    flow_id,
+                    events.microseconds(start + offset),
+                    tracks[track],
+                )
+
+
+def memory_counter(record: Record, track: bytes, offset: int) -> Iterator[bytes]:
+    for key, time in ((names.MEMORY_BEFORE, record.start_ns), (names.MEMORY_AFTER, record.end_ns)):
+        if isinstance(resident := record.run.attributes.get(key), int):
+            yield b',\n{"name":"resident memory","ph":"C","args":{"bytes":%d},"ts":%b%b' % (
+                resident,
+                events.microseconds(time + offset),
+                track,
+            )
+
+
+def event_slices(record: Record, writer: TraceWriter, offset: int) -> Iterator[bytes]:
+    """On tracks of their own, since an event can begin in one job and end in another."""
+    by_thread: dict[int, list[EventSlice]] = {}
+    for one in record.events:
+        start = min(max(one.start_ns, record.start_ns), one.end_ns)
+        by_thread.setdefault(one.thread, []).append(one._replace(start_ns=start))
+    context, wall = record.span_context, record.wall_offset_ns
+    for thread_index, slices in by_thread.items():
+        thread = record.threads[thread_index]
+        for group in split_events(slices):
+            work = (group[0].start_ns + wall, max(one.end_ns for one in group) + wall, None)
+            track = writer.track(Thread(-thread.id, f"{thread.name} events"), work, lambda _: False)
+            for one in group:
+                value = {} if one.value is None else {"value": one.value}
+                owner_id = job_span_id(context.span_id, one.owner)
+                times = one.start_ns + offset, one.end_ns + offset
+                yield events.slice_head("event", one.name, value, Annotations())
+                yield events.slice_rest(context.trace_id, None, owner_id, *times) + track
 
 
 def _prepare(job: Job) -> bytes:
@@ -93,9 +149,9 @@ class ChromeExporter(Exporter):
             )
             delivery.delivered(len(parts))
         extras = [
-            *overlays.flows(record, entries, tracks, offset),
-            *overlays.memory_counter(record, tracks[0], offset),
-            *overlays.event_slices(record, self._writer, offset),
+            *flows(record, entries, tracks, offset),
+            *memory_counter(record, tracks[0], offset),
+            *event_slices(record, self._writer, offset),
         ]
         if extras:
             self._writer.write(b"".join(extras))

@@ -15,10 +15,15 @@ from otel_infer._exporters.chrome.lanes import Interval, ThreadLanes
 from otel_infer._model.records import CHROME_TRACE_FORMAT
 from otel_infer._util import process
 from otel_infer._util.errors import ConfigurationError
-from otel_infer._util.files import is_a_siblings, of_this_process, with_mark, written_at
-from otel_infer._util.locks import new_lock
+from otel_infer._util.files import (
+    SharedWriters,
+    is_a_siblings,
+    of_this_process,
+    with_mark,
+    written_at,
+)
+from otel_infer._util.interrupts import new_lock
 from otel_infer._util.log import warn
-from otel_infer._util.sharing import SharedWriters
 from otel_infer._util.text import one_line
 from otel_infer._util.threads import Thread
 from otel_infer._version import __version__

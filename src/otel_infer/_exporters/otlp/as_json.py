@@ -1,6 +1,7 @@
-"""Turns an encoded request into OTLP's JSON."""
+"""Turns encoded requests into OTLP's JSON, or into JSON lines for a file."""
 
 import base64
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Any, Final
 
@@ -8,6 +9,10 @@ import msgspec
 from google.protobuf.json_format import MessageToDict
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
+
+from otel_infer._exporters.otlp.encoder import OtlpEncoder
+from otel_infer._model.limits import NO_LIMITS
+from otel_infer._model.records import Record
 
 _PLACE: Final = (
     "trace_id",
@@ -57,3 +62,8 @@ def as_json(body: bytes) -> bytes:
     message: dict[str, Any] = MessageToDict(request)
     message["resourceSpans"][0]["scopeSpans"][0]["spans"] = spans
     return msgspec.json.encode(message)
+
+
+def json_lines(records: Iterable[Record]) -> Iterator[bytes]:
+    for request in OtlpEncoder(limits=NO_LIMITS).requests(records):
+        yield as_json(bytes(request.body)) + b"\n"

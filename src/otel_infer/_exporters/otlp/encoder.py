@@ -20,8 +20,7 @@ from otel_infer._model.jobs import span_attributes
 from otel_infer._model.limits import Limits
 from otel_infer._model.records import Annotations, Record
 from otel_infer._model.shapes import NamedShapes, input_shapes
-from otel_infer._util.pacing import rest_if_due
-from otel_infer._util.threads import Thread
+from otel_infer._util.threads import Thread, rest_if_due
 
 _ADDED_TO_EACH_JOB: Final = 2  # attributes: the model and the thread
 # Of a record's attributes, the runs that are alike to it do not have these as they are.

@@ -3,11 +3,16 @@
 from collections.abc import Iterable
 from typing import Final
 
-from otel_infer._delivery.exporter import Delivery, Exporter
-from otel_infer._exporters.otlp.connection import Connection
+from otel_infer._delivery.channel import Delivery, Exporter
 from otel_infer._exporters.otlp.encoder import Encoded, OtlpEncoder, halves
-from otel_infer._exporters.otlp.settings import HTTP_JSON, LEAST_REQUEST_BYTES, OtlpSettings
-from otel_infer._exporters.otlp.transport import Accepted
+from otel_infer._exporters.otlp.settings import (
+    GRPC,
+    HTTP_JSON,
+    LEAST_REQUEST_BYTES,
+    OtlpSettings,
+    Timeout,
+)
+from otel_infer._exporters.otlp.transport import Accepted, Refused, Transport
 from otel_infer._model import ids
 from otel_infer._model.limits import Limits
 from otel_infer._model.records import Record
@@ -17,6 +22,49 @@ _FIRST_BACKOFF_SECONDS: Final = 0.25
 _LONGEST_BACKOFF_SECONDS: Final = 15.0
 _LONGEST_RETRY_AFTER_SECONDS: Final = 600.0
 _JSON_GROWTH: Final = 4  # JSON is up to about so many times as long as protobuf
+
+
+def _transport_class(protocol: str) -> type[Transport]:
+    if protocol == GRPC:
+        from otel_infer._exporters.otlp.grpc import GrpcTransport
+
+        return GrpcTransport
+    from otel_infer._exporters.otlp.http import HttpTransport
+
+    return HttpTransport
+
+
+class Connection:
+    def __init__(self, settings: OtlpSettings) -> None:
+        self._settings, self._timeout = settings, settings.timeout
+        # Imported now, since an import on a worker stalls inference. Connected when first used.
+        self._connect = _transport_class(settings.protocol)
+        self._transport: Transport | None = None
+        self._inherited: list[Transport | None] = []
+
+    def send(self, body: bytes | memoryview) -> Accepted | Refused:
+        self._transport = self._transport or self._connect(self._settings)
+        seconds, longer = self._timeout
+        answer = self._transport.send(body, seconds)
+        if longer and isinstance(answer, Refused) and answer.timed_out:
+            warn(
+                "otlp: a request timed out after %g ms, so the OTLP timeout is now taken to mean"
+                " %g s, as Python's SDK reads it",
+                longer,
+                longer,
+            )
+            self._timeout = Timeout(longer)
+            return self.send(body)
+        return answer
+
+    def close(self) -> None:
+        if self._transport is not None:
+            self._transport.close()
+
+    def after_fork(self) -> None:
+        # Kept, since freeing it would try to close what is still the parent's.
+        self._inherited.append(self._transport)
+        self._transport = None
 
 
 class OtlpExporter(Exporter):

@@ -1,17 +1,23 @@
-"""Where and how to send OTLP, from arguments and the standard variables."""
+"""Where and how to send OTLP: the endpoint, the credentials that are meant for it, and the rest."""
 
+import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Final, NamedTuple, TypeVar
-from urllib.parse import SplitResult
+from urllib.parse import SplitResult, unquote, urlsplit
 
-from otel_infer._exporters.otlp import credentials
-from otel_infer._exporters.otlp.endpoints import FOR_TRACES, GENERAL, OURS, is_meant_for, parse_url
 from otel_infer._util import environment as env
-from otel_infer._util.text import printable
+from otel_infer._util.text import one_line, printable
 
+OURS: Final = "OTEL_INFER_OTLP_"
+FOR_TRACES: Final = "OTEL_EXPORTER_OTLP_TRACES_"
+GENERAL: Final = "OTEL_EXPORTER_OTLP_"
+_SIGNALS: Final = (FOR_TRACES, f"{GENERAL}METRICS_", f"{GENERAL}LOGS_")
+_HOST_LABEL: Final = re.compile(r"\w[\w-]{0,62}|[0-9a-f]*:[0-9a-f:]*(%\w+)?")
+_HEADER_NAME: Final = re.compile(r"[!#$%&'*+.^_`|~0-9a-z-]+")
+_HEADER_VALUE: Final = re.compile(r"[\x20-\x7e]*")
 T = TypeVar("T")
 
 HTTP: Final = "http/protobuf"
@@ -27,6 +33,116 @@ _STANDARD: Final = (FOR_TRACES, GENERAL)
 _ALL: Final = (OURS, *_STANDARD)
 # The SDK's names for its OTLP exporters, and the protocol that each implies.
 _EXPORTERS: Final = {"otlp": HTTP, "otlp_proto_http": HTTP, "otlp_proto_grpc": GRPC}
+
+
+def _without_secrets(url: str) -> str:
+    """It may not parse, so a password may hold any character, and a query may hold an @."""
+    scheme = found[0] if (found := re.match(r"\w+://", url)) else ""
+    return scheme + url.partition("?")[0][max(len(scheme), url.rfind("@") + 1) :]
+
+
+def parse_url(value: object, grpc: bool, insecure: bool) -> SplitResult:
+    given = env.text(value).strip()
+    example = "http://localhost:" + ("4317" if grpc else "4318")
+    problem = ValueError(f"{_without_secrets(given)!r} is not a URL such as {example}")
+    if grpc and "://" not in given:
+        given = f"{'http' if insecure else 'https'}://{given}"
+    try:
+        url = urlsplit(given)
+        port = url.port
+    except ValueError:
+        raise problem from None
+    host = url.hostname or ""
+    if url.scheme not in ("http", "https") or port == 0 or re.search(r"\s", given):
+        raise problem
+    if len(host) > 253 or not all(map(_HOST_LABEL.fullmatch, host.rstrip(".").split("."))):
+        raise problem
+    return url
+
+
+def _origin(url: SplitResult) -> tuple[str, str | None, int]:
+    return url.scheme, url.hostname, url.port or (443 if url.scheme == "https" else 80)
+
+
+def _same_origin(endpoint: str, url: SplitResult, insecure: bool) -> bool:
+    try:
+        return _origin(parse_url(endpoint, True, insecure)) == _origin(url)
+    except ValueError:
+        return False
+
+
+def is_meant_for(prefix: str, word: str, url: SplitResult, insecure: bool) -> bool:
+    """Whether the credentials in the variable `prefix + word` may go to `url`.
+
+    They belong to the endpoints that are set beside them. If there are none, they are for us.
+    """
+    if prefix == OURS:
+        own = env.read(f"{OURS}ENDPOINT")
+        return not own or _same_origin(own, url, insecure)
+    general = env.read(f"{GENERAL}ENDPOINT")
+    endpoints = {signal: env.read(f"{signal}ENDPOINT") or general for signal in _SIGNALS}
+    if not any(endpoints.values()):
+        return True
+    users = [prefix] if prefix == FOR_TRACES else [s for s in _SIGNALS if not env.read(s + word)]
+    return any(_same_origin(endpoints[signal], url, insecure) for signal in users)
+
+
+def parse_headers(value: object) -> dict[str, str]:
+    """No message here quotes the credentials in the input, as `parse_env_headers` would."""
+    pairs: list[tuple[object, object]]
+    if isinstance(value, str):
+        items = [item.partition("=") for item in value.split(",") if item.strip()]
+        pairs = [(unquote(name) if equals else "", unquote(text)) for name, equals, text in items]
+    elif isinstance(value, Mapping):
+        pairs = list(value.items())
+    else:
+        raise TypeError(f"expected a mapping of names to values, not {type(value).__name__}")
+    usable, faults = {}, []
+    for position, (key, item) in enumerate(pairs, 1):
+        name, content = env.text(key).strip().lower(), env.text(item).strip()
+        if not name:
+            faults.append(f"header number {position} is not of the form name=value")
+        elif not _HEADER_NAME.fullmatch(name) or not _HEADER_VALUE.fullmatch(content):
+            faults.append(f"header number {position} holds a character that HTTP forbids")
+        else:
+            usable[name] = content
+    if faults:
+        raise env.PartlyUsableError("; ".join(faults), usable)
+    return usable
+
+
+def readable_file(text: str) -> Path:
+    if "-----BEGIN" in text:  # It may be a private key, so it must not be quoted.
+        raise ValueError("expected the path of a PEM file, not its contents")
+    path = env.path(text)
+    if not os.access(path, os.R_OK) or not path.is_file():
+        raise ValueError(f"{path} is not a readable file")
+    return path
+
+
+def authorities(text: str) -> Path:
+    import ssl
+
+    path = readable_file(text)
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(path)
+    except OSError as error:
+        raise ValueError(f"{path} is not a PEM certificate ({one_line(error)})") from None
+    return path
+
+
+def client_certificate(text: str, key: Path | None) -> Path:
+    import ssl
+
+    path = readable_file(text)
+    try:
+        # The empty password refuses an encrypted key, where OpenSSL would prompt for one.
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_cert_chain(path, key, password=lambda: "")
+    except OSError as error:
+        raise ValueError(
+            f"{path} is not a PEM certificate, or lacks its unencrypted key ({one_line(error)})"
+        ) from None
+    return path
 
 
 class Timeout(NamedTuple):
@@ -168,11 +284,9 @@ def read_otlp_settings(
         return value
 
     no_headers: dict[str, str] = {}
-    headers = pick_secret("headers", credentials.headers, no_headers)
-    key = pick_secret("client_key", credentials.readable_file, None)
-    identity = pick_secret(
-        "client_certificate", lambda text: credentials.client_certificate(text, key), None
-    )
+    headers = pick_secret("headers", parse_headers, no_headers)
+    key = pick_secret("client_key", readable_file, None)
+    identity = pick_secret("client_certificate", lambda text: client_certificate(text, key), None)
     if key and not identity:
         sources.refuse(sources.chosen["otlp_client_key"].source, "there is no client certificate")
         key, sources.chosen["otlp_client_key"] = None, env.Choice(None, "default")
@@ -185,7 +299,7 @@ def read_otlp_settings(
         compression=pick(
             "compression", lambda text: _compression(text, protocol), "none", *_STANDARD
         ),
-        certificate=pick("certificate", credentials.authorities, None, *_ALL),
+        certificate=pick("certificate", authorities, None, *_ALL),
         client_certificate=identity,
         client_key=key,
         withheld=tuple(withheld),

@@ -9,7 +9,7 @@ from typing import Any, Final
 import wrapt
 
 from otel_infer._adapters import Host, Options
-from otel_infer._runtimes.huggingface import contents, generating, methods, processing, streamers
+from otel_infer._runtimes.huggingface import contents, methods, stages
 from otel_infer._runtimes.huggingface.methods import Call, Traced
 from otel_infer._util.log import warn
 
@@ -47,13 +47,13 @@ def _instrument(host: Host, target: Any, options: Options, entrance: type | None
     if contents.is_pipeline(target):
         _instrument_model(host, model, named, name)
         traced = methods.trace(target, host, name, options.automatic)
-        _put(traced, target, "__call__", processing.whole_call("pipeline", False), entrance)
+        _put(traced, target, "__call__", stages.whole_call("pipeline", False), entrance)
         for method in ("preprocess", "postprocess"):
-            _put(traced, target, method, processing.step(method))
+            _put(traced, target, method, stages.step(method))
     elif verb := contents.sentence_method(target):
         _instrument_sentences(host, target, named, verb, entrance)
     elif options.automatic:  # Its runtime's adapter finds the runs by itself.
-        generating.trace_generate(methods.trace(target, host, name, True), entrance)
+        stages.trace_generate(methods.trace(target, host, name, True), entrance)
     else:
         # A module's runs are named after its class, as they are for any other module.
         _instrument_model(host, model, named if contents.is_optimum(model) else options, name)
@@ -74,7 +74,7 @@ def _instrument_model(host: Host, model: Any, options: Options, name: str) -> No
         raise TypeError(f"cannot instrument a pipeline of a {type(model).__qualname__}")
     if generator is not None and not (options.automatic and methods.is_traced_by_hand(generator)):
         traced = methods.trace(generator, host, name, options.automatic)
-        generating.trace_generate(traced, methods.owner_of(generator, "generate"))
+        stages.trace_generate(traced, methods.owner_of(generator, "generate"))
 
 
 def _instrument_sentences(
@@ -87,12 +87,12 @@ def _instrument_sentences(
         name = f"{options.name}/onnx"
         _instrument_model(host, held, Options(automatic=options.automatic), name)
     traced = methods.trace(model, host, str(options.name), options.automatic)
-    _put(traced, model, verb, processing.whole_call(verb, True), entrance)
+    _put(traced, model, verb, stages.whole_call(verb, True), entrance)
     _put(traced, model, "forward", _as_a_run)
     tokenizer, method = _tokenizing(model)
     if tokenizer is not model:
         traced = methods.trace(tokenizer, host, traced.name, options.automatic)
-    _put(traced, tokenizer, method, processing.step("preprocess", only_within_a_call=True))
+    _put(traced, tokenizer, method, stages.step("preprocess", only_within_a_call=True))
 
 
 def _tokenizing(model: Any) -> tuple[Any, str]:
@@ -144,9 +144,7 @@ def instrument_all(host: Host) -> Callable[[], None]:
     methods.Automatic.adopt = adopt
     for module, kind, method in _ENTRANCES:
         wrapt.register_post_import_hook(functools.partial(_watch, kind, method), module)
-    wrapt.register_post_import_hook(
-        lambda _: streamers.follow(), "transformers.generation.streamers"
-    )
+    wrapt.register_post_import_hook(lambda _: stages.follow(), "transformers.generation.streamers")
     return undo
 
 

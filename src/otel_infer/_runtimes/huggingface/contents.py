@@ -4,7 +4,7 @@ import sys
 from pathlib import PurePath
 from typing import Any
 
-from otel_infer._adapters.model_names import model_id
+from otel_infer._adapters.interface import model_id
 from otel_infer._util.text import encodable
 
 

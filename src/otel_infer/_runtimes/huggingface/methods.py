@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, Final
 
 from otel_infer._adapters import Host
-from otel_infer._util.locks import new_lock
+from otel_infer._util.interrupts import new_lock
 from otel_infer._util.log import warn
 
 Call = Callable[..., Any]

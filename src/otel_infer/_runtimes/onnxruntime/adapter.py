@@ -20,10 +20,8 @@ from otel_infer._adapters import (
 )
 from otel_infer._runtimes.hooks import NativeHook, run_trial
 from otel_infer._runtimes.onnxruntime import layout, shapes
-from otel_infer._runtimes.onnxruntime.nodes import Nodes
-from otel_infer._runtimes.onnxruntime.profile import RUNTIME
+from otel_infer._runtimes.onnxruntime.nodes import RUNTIME, Nodes
 from otel_infer._util.log import warn
-from otel_infer._util.text import encodable
 
 # For each method that runs the model: how to tell its inputs' shapes, and from which arguments.
 _METHODS: Final[dict[str, tuple[Callable[..., shapes.Shapes], tuple[str, ...]]]] = {
@@ -180,8 +178,8 @@ class _Tracing:
 def _name(host: Host, session: Any) -> str:
     source, provider = layout.source_of(session), session.get_providers()[0]
     if isinstance(source, str):
-        return host.names.of_file(source, encodable(Path(source).stem or "onnx"), provider)
-    usual = encodable(session.get_modelmeta().graph_name or "onnx")
+        return host.names.of_file(source, (Path(source).stem or "onnx"), provider)
+    usual = session.get_modelmeta().graph_name or "onnx"
     return host.names.distinct((hash(source), provider), usual)
 
 

@@ -1,13 +1,29 @@
 """Turns what the step hook recorded into jobs."""
 
+import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Final
 
 from otel_infer._adapters import JobSource, open_run
-from otel_infer._model.jobs import Job, with_shapes
-from otel_infer._runtimes.onnxruntime.profile import unsized_job
+from otel_infer._model import attributes as names
+from otel_infer._model.jobs import Job, Operation, with_shapes
 from otel_infer._util.caches import ShapeCache
-from otel_infer._util.pacing import rest_if_due
+from otel_infer._util.threads import rest_if_due
+
+RUNTIME: Final = "onnxruntime"
+# Their kernels return once the work is queued on the device.
+_ASYNCHRONOUS: Final = frozenset(
+    f"{name}ExecutionProvider"
+    for name in ("CUDA", "Tensorrt", "NvTensorRTRTX", "ROCM", "MIGraphX", "Dml", "WebGpu", "CANN")
+)
+_QUANTIZED: Final = re.compile(r"^Q[A-Z]|Integer|[Qq]uantize|NBits")
+
+
+def node_job(name: str, kind: str, provider: str, size: int, attributes: dict[str, object]) -> Job:
+    if provider in _ASYNCHRONOUS:
+        attributes[names.TIME_KIND] = names.LAUNCH_TIME
+    operation = Operation(kind, size, bool(_QUANTIZED.search(kind)))
+    return Job(name, provider, [operation], {k: value for k, value in attributes.items() if value})
 
 
 def _discard_jobs(why: str) -> None:
@@ -45,5 +61,6 @@ class Nodes(JobSource):
         """One without a name gets that which the profiler would give it."""
         *texts, index = self._hook.node(self.session, id)
         name, kind, provider = (text.decode(errors="replace") for text in texts)
-        job = unsized_job(name or f"{kind}_{index}", kind or "unknown", provider or "unknown")
+        described = name or f"{kind}_{index}", kind or "unknown", provider or "unknown"
+        job = node_job(*described, 0, {names.SIZE_UNKNOWN: True})
         return self._unsized.setdefault(id, job)

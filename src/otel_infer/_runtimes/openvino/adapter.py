@@ -9,9 +9,8 @@ import openvino
 from otel_infer._adapters import Host, Options, subclassing
 from otel_infer._runtimes.openvino import origins, requests
 from otel_infer._runtimes.openvino.calls import Tracer
-from otel_infer._runtimes.openvino.hook import HOOK
+from otel_infer._runtimes.openvino.origins import HOOK
 from otel_infer._util.log import warn
-from otel_infer._util.text import encodable
 
 
 def accepts(target: object) -> bool:
@@ -75,7 +74,7 @@ def _children_of(model: Any) -> list[Any]:
 
 
 def _default_name(host: Host, model: Any, file: str | None) -> str:
-    usual = encodable(Path(file).stem if file else model.get_property("NETWORK_NAME") or "openvino")
+    usual = Path(file).stem if file else model.get_property("NETWORK_NAME") or "openvino"
     device = str(model.get_property("EXECUTION_DEVICES"))
     if file is None:
         return host.names.distinct((usual, device, repr(model)), usual)  # which lists its ports

@@ -1,14 +1,15 @@
 """One inference of one request, as a run."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any, Final
+
+import numpy as np
 
 from otel_infer._adapters import Host, TracedModel
 from otel_infer._runtimes.hooks import HookStatus
-from otel_infer._runtimes.openvino.hook import HOOK
-from otel_infer._runtimes.openvino.inputs import Inputs
 from otel_infer._runtimes.openvino.nodes import Nodes
-from otel_infer._runtimes.openvino.origins import Origin
+from otel_infer._runtimes.openvino.origins import HOOK, Origin
 from otel_infer._util.log import warn
 
 _NO_HANDLE: Final = "its request has no CPU request of its own, so no node can be tied to it"
@@ -17,6 +18,55 @@ _NOT_BEGUN: Final = "it failed before any of its nodes was seen"
 _BUSY: Final = "Infer Request is busy"  # OpenVINO's words
 _CONTESTED: Final = "its request was used by two calls at once"
 _NO_ROOM: Final = "too many runs were being recorded at once"
+
+
+class Inputs:
+    """Gives each input one name, whether a call picks it by a name, an index or a port."""
+
+    def __init__(self, model: Any) -> None:
+        ports = model.inputs
+        self._names = [input_name(port) for port in ports]
+        self._name_set = set(self._names)
+        self._by_key: dict[object, str] = dict(enumerate(self._names))
+        for port, name in zip(ports, self._names, strict=True):
+            self._by_key |= dict.fromkeys(port.get_names(), name)
+
+    def shapes(self, given: Any, request: Any) -> dict[str, Any]:
+        """Return them as they are given. An input that is not keeps the request's tensor."""
+        if type(given) is np.ndarray and len(self._names) == 1:
+            return {self._names[0]: given.shape}
+        if type(given) is dict and given.keys() == self._name_set:
+            return {name: _shape_of(given[name]) for name in self._names}
+        found: dict[str, Any] = {}
+        for key, value in self._pairs(given):
+            name = self._by_key[key] if isinstance(key, (str, int)) else input_name(key)
+            found[name] = _shape_of(value)
+        return {
+            name: found[name] if name in found else request.get_input_tensor(index).shape
+            for index, name in enumerate(self._names)
+        }
+
+    def _pairs(self, given: Any) -> Any:
+        if given is None:
+            return ()
+        if isinstance(given, Mapping):
+            return given.items()
+        if not isinstance(given, (list, tuple)):
+            return ((0, given),)
+        # For a model with one input, OpenVINO takes a list of plain values as that input.
+        is_one = isinstance(given, list) and len(self._names) == 1
+        return ((0, given),) if is_one and not hasattr(given[0], "shape") else enumerate(given)
+
+
+def _shape_of(value: Any) -> tuple[int, ...]:
+    """It converts nothing, since a conversion may be costly or work only once."""
+    if not isinstance(value, (list, tuple)):
+        return () if isinstance(value, (int, float, str, bytes)) else tuple(value.shape)
+    return (len(value), *_shape_of(value[0])) if value else (0,)
+
+
+def input_name(port: Any) -> str:
+    return str(port.get_any_name() if port.get_names() else port.get_node().get_friendly_name())
 
 
 class Tracer:
@@ -51,6 +101,7 @@ class Call:
 
     is_contested = False  # whether it may have run on another request than the one it claimed
     is_started = False  # whether OpenVINO has accepted it
+    _has_been_ended = False
     _claim: Any = None
     _ended_ns = 0  # when its inference ended, if that is known
 
@@ -92,10 +143,13 @@ class Call:
             self.native.discard_jobs(_NOT_SEEN if error is None else _NOT_BEGUN)
         self._claim = None
 
-    def end(self, error: BaseException | None = None) -> None:
+    def end(self, error: BaseException | None, is_late: bool) -> None:
         """For a call that does not block. Only the first time counts."""
         try:
             self.release(error)
+            if is_late and not self._ended_ns and not self._has_been_ended:
+                self.native.run.mark_end_unknown()
+            self._has_been_ended = True
             self.native.end(error, self._ended_ns)
         except Exception:
             warn("a run of %r could not be ended", self.native.run.model, traceback=True)

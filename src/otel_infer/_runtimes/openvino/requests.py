@@ -1,26 +1,101 @@
 """The traced methods of InferRequest and AsyncInferQueue.
 
+A call that is ended early gives up its claim, and its inference may then be recorded as the next
+call's. So a call is ended only on evidence from after OpenVINO accepted it.
+
 An asynchronous run ends in the program's callback, or else when the program or our worker learns
 that it is over. We set no callback of our own, since OpenVINO's threads would wait for the GIL.
 """
 
 import functools
 import inspect
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, Final, NamedTuple
 
 import openvino
 
 from otel_infer._adapters import Options, subclassing
-from otel_infer._runtimes.openvino import pending
 from otel_infer._runtimes.openvino.calls import Call, Tracer
 from otel_infer._runtimes.openvino.origins import Slot, origin_of, slots_of
 from otel_infer._util.interrupts import pass_on_interruption
 
+# Without the cost of its Python wrapper.
+_native_request: Final = openvino.AsyncInferQueue.__base__.__getitem__
 _STATE: Final = "_otel_infer_state"
 _Request: Final = openvino.InferRequest
 _Queue: Final = openvino.AsyncInferQueue
 _Method = Callable[..., Any]
+
+
+def _started(slot: Slot) -> list[Call]:
+    """Ask before the wait or the start that is to show them over."""
+    return [call for call in slot.pending.copy() if call.is_started]
+
+
+def _end_calls(
+    slot: Slot, calls: Iterable[Call], error: BaseException | None = None, is_late: bool = False
+) -> None:
+    """`is_late` says that they were found to be over, and not seen to end."""
+    for call in calls:
+        call.end(error, is_late)
+        slot.pending.discard(call)
+
+
+def _start_call(
+    slot: Slot, call: Call, owner: Any, index: int | None, method: Callable[[], Any]
+) -> Any:
+    """Begin a call of a request, or of the request at `index` in a queue."""
+    earlier = _started(slot)
+    try:
+        call.native.begin(partial(_poll, slot, call, weakref.ref(owner), index))
+        call.claim()
+        slot.pending.add(call)
+        result = method()
+        call.is_started = True
+    except BaseException as error:
+        _end_calls(slot, [call], error)
+        raise
+    _end_before_callback(slot, earlier)  # Otherwise OpenVINO would have refused this one as busy.
+    return result
+
+
+def _poll(slot: Slot, call: Call, owner: Callable[[], Any], index: int | None) -> None:
+    """End a call whose program has no callback that we know of, and has not waited for it."""
+    if (alive := owner()) is not None:
+        _end_if_over(slot, alive if index is None else _native_request(alive, index))
+    elif call.has_ended is not False:  # A request waits for its inference as it is freed.
+        _end_calls(slot, [call], is_late=True)
+
+
+def _end_if_over(slot: Slot, request: Any) -> None:
+    if not (slot.pending and (calls := _started(slot))):
+        return
+    try:
+        if openvino.InferRequest.wait_for(request, 0):
+            _end_calls(slot, calls, is_late=True)
+        else:  # Until the callback returns, only the collector knows that the inference is over.
+            _end_before_callback(slot, [call for call in calls if call.has_ended])
+    except Exception as error:
+        pass_on_interruption()
+        _end_calls(slot, calls, error, is_late=True)
+
+
+def _end_at_callback(slot: Slot) -> None:
+    """A request can be started again before its callback runs, so that may be an earlier call's."""
+    is_late, slot.owes_callback = slot.owes_callback, False
+    calls = slot.pending.copy()
+    is_certain = len(calls) == 1 and not is_late
+    _end_calls(
+        slot, [call for call in calls if call.has_ended or (is_certain and call.has_ended is None)]
+    )
+
+
+def _end_before_callback(slot: Slot, calls: list[Call]) -> None:
+    if not slot.pending.isdisjoint(calls):
+        slot.owes_callback = True
+        _end_calls(slot, calls)
 
 
 class _State:
@@ -45,7 +120,7 @@ class _TracedRequest:
 
     def infer(self: Any, inputs: Any = None, *given: Any, **keywords: Any) -> Any:
         (slot,) = self._otel_infer_slots
-        pending.end_if_over(slot, self)
+        _end_if_over(slot, self)
         if (tracer := self._otel_infer_state.tracer) is None:
             return _Request.infer(self, inputs, *given, **keywords)
         call = Call()
@@ -62,19 +137,19 @@ class _TracedRequest:
 
     def start_async(self: Any, inputs: Any = None, *given: Any, **keywords: Any) -> Any:
         (slot,) = self._otel_infer_slots
-        pending.end_if_over(slot, self)
+        _end_if_over(slot, self)
         if (tracer := self._otel_infer_state.tracer) is None:
             return _Request.start_async(self, inputs, *given, **keywords)
         call = Call()
         call.aim(tracer, slot.handle, self, inputs)
         start = functools.partial(_Request.start_async, self, inputs, *given, **keywords)
-        return pending.start(slot, call, self, None, start)
+        return _start_call(slot, call, self, None, start)
 
     def set_callback(self: Any, callback: Any, userdata: Any) -> Any:
         (slot,) = self._otel_infer_slots
 
         def end_and_call(userdata: Any) -> Any:
-            pending.end_at_callback(slot)
+            _end_at_callback(slot)
             return callback(userdata)
 
         ours = end_and_call if callable(callback) else callback
@@ -85,15 +160,17 @@ def _ending_a_run(wait: _Method) -> _Method:
     @functools.wraps(wait)
     def wait_and_end(self: Any, *given: Any, **keywords: Any) -> Any:
         (slot,) = self._otel_infer_slots
-        calls = pending.started(slot)  # A callback may start the next one meanwhile.
+        if not slot.handle:
+            _end_if_over(slot, self)  # Without the collector, only a wait that blocks sees the end.
+        calls = _started(slot)  # A callback may start the next one meanwhile.
         try:
             result = wait(self, *given, **keywords)
         except RuntimeError as error:
             pass_on_interruption()
-            pending.end(slot, calls, error)
+            _end_calls(slot, calls, error)
             raise
         if result is not False:
-            pending.end(slot, calls)
+            _end_calls(slot, calls)
         return result
 
     return wait_and_end
@@ -118,14 +195,14 @@ class _TracedQueue:
             try:
                 index = _Queue.get_idle_request_id(self)
             except Exception:
-                _settle(self)  # The error may be that of an earlier run.
+                _end_finished_calls(self)  # The error may be that of an earlier run.
                 raise
-            slot, request = self._otel_infer_slots[index], pending.native_request(self, index)
-            pending.end_if_over(slot, request)
+            slot, request = self._otel_infer_slots[index], _native_request(self, index)
+            _end_if_over(slot, request)
             call.aim(tracer, slot.handle, request, inputs)
             userdata = _Ticket(slot, call, userdata) if state.takes_tickets else userdata
             start = functools.partial(start, self, inputs, userdata, *given, **keywords)
-            return pending.start(slot, call, self, index, start)
+            return _start_call(slot, call, self, index, start)
         finally:
             state.starting.discard(call)
 
@@ -133,7 +210,7 @@ class _TracedQueue:
         def end_and_call(request: Any, userdata: Any) -> Any:
             if type(userdata) is _Ticket:
                 slot, call, userdata = userdata
-                pending.end(slot, [call])
+                _end_calls(slot, [call])
             return callback(request, userdata)
 
         result = _Queue.set_callback(self, end_and_call if callable(callback) else callback)
@@ -144,7 +221,7 @@ class _TracedQueue:
         try:
             return _Queue.wait_all(self)
         finally:
-            _settle(self)
+            _end_finished_calls(self)
 
     def __getitem__(self: Any, i: int) -> Any:
         return _as_member(self, i, _Queue.__getitem__(self, i))
@@ -167,10 +244,10 @@ def _as_member(queue: Any, index: int, request: Any) -> Any:
     return request
 
 
-def _settle(queue: Any) -> None:
+def _end_finished_calls(queue: Any) -> None:
     for index, slot in enumerate(queue._otel_infer_slots):
         if slot.pending:
-            pending.end_if_over(slot, pending.native_request(queue, index))
+            _end_if_over(slot, _native_request(queue, index))
 
 
 def _members(base: Any, traced: type) -> dict[str, Any]:

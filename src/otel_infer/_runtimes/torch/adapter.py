@@ -9,13 +9,12 @@ from typing import Any, Final
 import torch
 
 from otel_infer._adapters import Host, Options
-from otel_infer._adapters.model_names import model_id
+from otel_infer._adapters.interface import model_id
 from otel_infer._runtimes.torch import calls, slot
 from otel_infer._runtimes.torch.calls import Automatic, Interceptor, Model
 from otel_infer._runtimes.torch.compat import CAN_INTERCEPT, SLOT, plain_tensors
 from otel_infer._runtimes.torch.operators.tap import HOOK
-from otel_infer._runtimes.torch.shapes import declared_names
-from otel_infer._util.locks import new_lock
+from otel_infer._util.interrupts import new_lock
 from otel_infer._util.log import warn
 
 _lock: Final = new_lock()
@@ -49,9 +48,7 @@ def instrument(
     name = options.name or _distinct_name(host, module)
 
     def attach(each: Any, ending: str) -> Model:
-        model = Model(
-            host, name + ending, declared_names(each), options.synchronize, options.automatic, hook
-        )
+        model = Model(host, name + ending, each, options.synchronize, options.automatic, hook)
         _attach(each, model, options.depth)
         return model
 
@@ -106,7 +103,7 @@ def instrument_all(host: Host) -> Callable[[], None]:
             # Another thread's first call may have come just before.
             if (model := slot.interceptor_of(module).model) is None:
                 name = _distinct_name(host, module)
-                model = Model(host, name, declared_names(module), False, True, hook)
+                model = Model(host, name, module, False, True, hook)
                 _attach(module, model, None)
             return model
 
@@ -118,7 +115,7 @@ def instrument_all(host: Host) -> Callable[[], None]:
                 model = interceptor.model
                 if model is not None and model.automatic and model.host is host:
                     _detach(model)
-                _settle(interceptor)
+                _update_idle(interceptor)
 
     with _lock:
         Automatic.adopt = adopt
@@ -126,7 +123,7 @@ def instrument_all(host: Host) -> Callable[[], None]:
         # how it traces.
         slot.intercept_strangers()
         for interceptor in slot.interceptors.copy().values():
-            _settle(interceptor)
+            _update_idle(interceptor)
     return undo
 
 
@@ -137,7 +134,7 @@ def _attach(module: Any, model: Model, depth: int | None) -> None:
             interceptor = slot.interceptor_of(each)
             model.add_site(interceptor, path or model.name, _type_of(each))
             interceptor.users.add(model)
-            _settle(interceptor)
+            _update_idle(interceptor)
         root = slot.interceptor_of(module)
         root.bypassable = False
         previous, root.model = root.model, model
@@ -156,10 +153,10 @@ def _detach(model: Model) -> None:
         interceptor.users.discard(model)
         if interceptor.model is model:
             interceptor.model = None
-        _settle(interceptor)
+        _update_idle(interceptor)
 
 
-def _settle(interceptor: Interceptor) -> None:
+def _update_idle(interceptor: Interceptor) -> None:
     interceptor.idle = not interceptor.users and Automatic.adopt is None
 
 

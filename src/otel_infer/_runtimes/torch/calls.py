@@ -1,8 +1,9 @@
 """What happens when an instrumented module is called: it becomes a run, a job, or nothing."""
 
+import itertools
 import weakref
 from collections import UserDict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, Final
@@ -22,13 +23,11 @@ from otel_infer._runtimes.torch.compat import (
     may_have_mode,
     may_use_accelerator,
     never_compiled,
-    plain_tensors,
     swap_callback,
 )
 from otel_infer._runtimes.torch.devices import CPU, device_among, tensor_among
 from otel_infer._runtimes.torch.operators.tap import Operators, Tap
-from otel_infer._runtimes.torch.shapes import shapes_of, tensors_in
-from otel_infer._runtimes.torch.sizes import Notes, Sizes
+from otel_infer._runtimes.torch.shapes import Notes, Sizes, declared_names, shapes_of, tensors_in
 from otel_infer._util.log import logger, warn
 
 RUNTIME: Final = "pytorch"
@@ -84,7 +83,7 @@ class Model:
         self,
         host: Host,
         name: str,
-        input_names: Iterable[str],
+        module: Any,
         synchronize: bool,
         automatic: bool,
         hook: Any,
@@ -92,7 +91,7 @@ class Model:
         """`hook` is the operator hook, or None for modules alone."""
         self.host = host
         self.name = name
-        self.input_names = frozenset(input_names)
+        self.input_names = frozenset(declared_names(module))
         self.traced = TracedModel(
             host,
             name,
@@ -107,7 +106,7 @@ class Model:
         self.on_cpu: dict[Interceptor, Job] = {}  # each site's, with one cache miss less
         self.usual_ns: dict[Job, float] = {}  # of long calls, as native/usual_call.c estimates it
         self.parts: list[Model] = []  # submodules that are also called by themselves
-        self.sizes = Sizes()
+        self.sizes = Sizes(module)
         self.operators = None if hook is None else Operators(hook)
         self._first_weighted: Callable[[], Any] = lambda: None
 
@@ -135,21 +134,21 @@ class Outermost:
         "jobs",
         "model",
         "notes",
+        "places",
         "quiet",
         "run",
         "too_deep",
         "usual",
         "waits",
-        "weight",
     )
     run: Run
     jobs: Run | Tap  # takes them
-    weight: Any  # the model's first, or None
 
     def __init__(self, model: Model | None) -> None:
         self.model = model
         self.device = CPU
         self.notes: Notes | None = None  # of its calls' shapes, if it takes jobs
+        self.places = itertools.count()  # of the calls that are jobs
         self.depth = 0  # of the calls that Python has intercepted
         # A task that the call started keeps its context after it has ended.
         self.ended = self.waits = self.too_deep = False
@@ -230,6 +229,9 @@ def call_outermost(
     try:
         swap_callback(None)
         outer = _prepare(module, model, args, kwargs)
+        if outer is None:
+            swap_callback(callback)
+            return call(*args, **kwargs)
         if outer.model is None:
             return _call_within(outer, callback, call, args, kwargs)
         tap = outer.jobs if isinstance(outer.jobs, Tap) else None
@@ -249,7 +251,7 @@ def call_outermost(
                     if tap is not None:
                         tap.close()
         finally:
-            outer.notes = outer.weight = outer.usual = None
+            outer.notes = outer.usual = None
             if tap is not None:
                 tap.forget_errors()
     finally:
@@ -272,27 +274,27 @@ def _call_on_device(
 
 
 def _prepare_jobs(outer: Outermost, model: Model) -> None:
-    run, notes = outer.run, list[Any]()
+    run, notes = outer.run, Notes()
     try:
         outer.notes, run.describe_jobs = (
             notes,
-            partial(_with_sizes, model.sizes, notes, outer.weight),
+            partial(_with_sizes, model.sizes, notes),
         )
         if isinstance(outer.jobs, Tap) and not outer.jobs.open(run.buffer):
             outer.jobs = run
         if outer.device is CPU:
             jobs, is_picked = outer.jobs, run.detailed
             timing = model.on_cpu, model.usual_ns, jobs.begin, jobs.end, partial(_fail, jobs)
-            outer.usual = *timing, notes, is_picked, is_picked or may_use_accelerator(), *_OF_TORCH
+            noting = notes, outer.places, is_picked
+            outer.usual = *timing, *noting, is_picked or may_use_accelerator(), *_OF_TORCH
     except Exception:
         warn("a run of %r may lack its sizes or operators", model.name, traceback=True)
         outer.jobs = run
 
 
-def _with_sizes(sizes: Sizes, notes: Notes, weight: Any, jobs: Sequence[Job]) -> Sequence[Job]:
+def _with_sizes(sizes: Sizes, notes: Notes, jobs: Sequence[Job]) -> Sequence[Job]:
     try:
-        with plain_tensors():
-            return sizes.describe(notes, None if weight is None else weight.dtype, jobs)
+        return sizes.describe(notes, jobs)
     except Exception:
         warn("the sizes of a run's modules could not be worked out", traceback=True)
         return jobs
@@ -305,18 +307,29 @@ def _fail(jobs: Run | Tap, job: Job, error: BaseException) -> None:
         jobs.fail(job, error)
 
 
-def _prepare(module: Any, model: Model | None, args: Arguments, kwargs: Keywords) -> Outermost:
+def _prepare(
+    module: Any, model: Model | None, args: Arguments, kwargs: Keywords
+) -> Outermost | None:
+    """Return None for a module that is no model, but may call one."""
     try:
-        if not is_inference() or ((model is None or model.automatic) and _is_passed_over(module)):
+        if not is_inference():
             return Outermost(None)
+        if model is None or model.automatic:
+            is_in_training_mode = getattr(module, "training", False)  # Frozen TorchScript has none.
+            is_replica = "_is_replica" in own_state(
+                module
+            )  # `DataParallel` makes new ones each time.
+            if is_in_training_mode and not is_replica and not _has_weights(module):
+                return None  # A loss, a transform or a wrapper, which nobody puts in eval mode.
+            if is_replica or (is_in_training_mode and _is_trained(module)):
+                return Outermost(None)
         if model is None and (adopt := Automatic.adopt) is not None:
             model = adopt(module)
         outer = Outermost(model)
         if model is not None:
-            outer.weight = weight = model.first_weight(module)
             outer.device = device_among((*args, *kwargs.values()), CPU)
             if outer.device is CPU:  # The model may move its own inputs.
-                outer.device = device_among((weight,), CPU)
+                outer.device = device_among((model.first_weight(module),), CPU)
             tap = None if model.operators is None else Tap(model.operators, outer.device)
             shapes = shapes_of(args, kwargs, model.input_names)
             outer.run = model.traced.run(lambda: shapes, jobs=tap, target=module)
@@ -327,14 +340,13 @@ def _prepare(module: Any, model: Model | None, args: Arguments, kwargs: Keywords
     return outer
 
 
-def _is_passed_over(module: Any) -> bool:
-    """Say whether zero-code mode leaves a call out. It is not there to trace training."""
-    if "_is_replica" in own_state(module):
-        return True  # `DataParallel` makes new replicas for every call.
-    if not getattr(module, "training", False):  # Frozen TorchScript has no mode.
-        return False
-    if _first_with_weights(module) is None:
-        return True  # A loss or a transform, which nobody puts in eval mode.
+def _has_weights(module: Any) -> bool:
+    packed = (hasattr(one, "_packed_params") for one in module.modules())  # by quantising
+    return _first_with_weights(module) is not None or any(packed)
+
+
+def _is_trained(module: Any) -> bool:
+    """Say whether a module in training mode is being trained, and so is not traced with no code."""
     if (is_training := torch.is_grad_enabled()) and not _warned_of_training:
         _warned_of_training.add(kind := type(module).__name__)
         logger.warning(
@@ -386,9 +398,8 @@ def call_timed(
         waited = outer.waits and devices.is_asynchronous(device) and devices.wait_for(device)
         job = site.job(device, waited)
     run, jobs, inputs = outer.run, outer.jobs, None
-    if (notes := outer.notes) is not None and run.detailed and site.has_module:
-        inputs, place = tensors_in((args, kwargs)), len(notes) + 1
-        notes += job, None
+    if (notes := outer.notes) is not None and site.has_module:
+        inputs, place = tensors_in((args, kwargs)) if run.detailed else None, next(outer.places)
     try:
         jobs.begin(job)
         output = call(*args, **kwargs)
@@ -400,7 +411,6 @@ def call_timed(
         _fail(jobs, job, error)
         raise
     jobs.end(job)
-    # Another thread of the run may have taken that place.
-    if notes is not None and inputs is not None and notes[place - 1] is job:
-        notes[place] = inputs, tensors_in(output)
+    if notes is not None and inputs is not None:
+        notes[place] = job, (inputs, tensors_in(output))
     return output

@@ -1,16 +1,20 @@
-"""The shapes of the tensors that a module is called with."""
+"""The shapes of a call's tensors, and the sizes that modules' jobs get from those."""
 
 import inspect
+import math
+import weakref
 from collections import UserDict
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from contextlib import suppress
-from itertools import islice, repeat
+from itertools import chain, islice, repeat
 from typing import Any, Final
 
 import torch
 
+from otel_infer._model.jobs import Job, with_shapes
 from otel_infer._model.shapes import NamedShapes
 from otel_infer._runtimes.torch.compat import plain_tensors
+from otel_infer._util.caches import ShapeCache
 from otel_infer._util.interrupts import pass_on_interruption
 
 _MOST_ITEMS: Final = 256  # of one list or dict
@@ -19,6 +23,12 @@ _MOST_LEVELS: Final = 4
 _PLAIN_LENGTHS: Final = frozenset([int])
 
 Tensors = tuple[tuple[Any, tuple[int, ...]], ...]  # the type and the shape of each
+# A call's inputs and outputs, as Python or as native/usual_call.c gives them. None if not known.
+Note = tuple[Tensors | None, Tensors | None] | bytes | None
+# The job and note of some calls, by their place among all the modules' calls of their run.
+Notes = dict[int, tuple[Job, Note]]
+
+_TYPES: Final = {id(one): one for one in vars(torch).values() if type(one) is torch.dtype}
 
 
 def tensors_in(value: Any) -> Tensors | None:
@@ -98,3 +108,83 @@ def shapes_of(
         pass_on_interruption()
         return None  # as of a nested tensor
     return tuple(shapes)
+
+
+class Sizes:
+    """Those of one model. `modules` has a weak reference to the module of each plain job."""
+
+    def __init__(self, root: Any) -> None:
+        self.modules: dict[Job, Callable[[], Any]] = {}
+        self._all_modules = [weakref.ref(module) for module in root.modules()]
+        self._jobs = ShapeCache[tuple[Job, Note], Job]()
+        self._weights: dict[Job, int | None] = {}
+        self._own_weights: list[int] = []  # by which a change of any module's weights shows
+        self._latest: tuple[Any, Sequence[Job]] = None, ()
+
+    def describe(self, notes: Notes, jobs: Sequence[Job]) -> Sequence[Job]:
+        """Return the jobs, with sizes for the calls that have notes."""
+        if not notes:
+            return jobs
+        self._forget_if_weights_changed()
+        given, sized = self._latest
+        if given != (notes, jobs):
+            found = list(jobs)
+            places = (index for index, job in enumerate(jobs) if job in self.modules)
+            for place, index in enumerate(places):
+                if (noted := notes.get(place)) and noted[0] is jobs[index]:
+                    found[index] = self._sized(*noted)
+            self._latest = (notes, jobs), (sized := tuple(found))
+        return sized
+
+    def _forget_if_weights_changed(self) -> None:
+        modules = [module for held in self._all_modules if (module := held()) is not None]
+        with plain_tensors():
+            own = [
+                tensor.numel() * tensor.element_size()
+                for module in modules
+                for tensor in (*module._parameters.values(), *module._buffers.values())
+                if tensor is not None
+            ]
+        if own != self._own_weights:
+            self._own_weights, self._weights, self._latest = own, {}, (None, ())
+            self._jobs.clear()
+
+    def _sized(self, job: Job, note: Any) -> Job:
+        if known := self._jobs.get(key := (job, note)):
+            return known
+        if job not in (weights := self._weights):
+            weights[job] = _bytes_of_weights(self.modules[job]())
+        inputs, outputs = _decode(note) if isinstance(note, bytes) else note
+        if inputs is None or outputs is None or (size := weights[job]) is None:
+            return job
+        size += sum(dtype.itemsize * math.prod(shape) for dtype, shape in inputs + outputs)
+        return self._jobs.put(key, with_shapes(job, size, _text(inputs), _text(outputs)))
+
+
+def _decode(note: bytes) -> tuple[Tensors, Tensors]:
+    """Each tensor is its type's address, its rank and its lengths. A 0 ends each side."""
+    words = iter(memoryview(note).cast("q"))
+    inputs, outputs = (
+        tuple((_TYPES[kind], tuple(islice(words, next(words)))) for kind in iter(words.__next__, 0))
+        for _ in range(2)
+    )
+    return inputs, outputs
+
+
+def _bytes_of_weights(module: Any) -> int | None:
+    """Return None where quantising has packed them, or hidden them in a subclass of Tensor."""
+    if module is None or any("_packed_params" in vars(each) for each in module.modules()):
+        return None
+    tensors = list(chain(module.parameters(), module.buffers()))
+    if any(type(each) not in (torch.Tensor, torch.nn.Parameter) for each in tensors):
+        return None
+    with plain_tensors():
+        return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+
+
+def _text(tensors: Tensors) -> str:
+    texts = (
+        f"{str(dtype).removeprefix('torch.')}[{','.join(map(str, shape))}]"
+        for dtype, shape in tensors
+    )
+    return ", ".join(texts)

@@ -1,13 +1,11 @@
 // onert's libraries export every symbol, and call even their own through relocated words. So
 // changing those words reaches sessions that already exist, whatever the order of the imports.
 #include <dlfcn.h>
-#include <link.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
 #include <cstring>
 #include <stdexcept>
 
+#include "../../patching.h"
 #include "hook.h"
 
 namespace {
@@ -15,10 +13,10 @@ namespace {
 constexpr char kApi[] = "libonert.so", kCore[] = "libonert_core.so";
 
 struct Library {
+    dl_phdr_info loaded;
     uintptr_t base;
     std::string path;
     const Elf64_Dyn *dynamic = nullptr;
-    uintptr_t read_only_from = 0, read_only_to = 0;
 
     uintptr_t number(Elf64_Sxword tag) const {
         for (const Elf64_Dyn *entry = dynamic; entry != nullptr && entry->d_tag != DT_NULL; entry++)
@@ -49,29 +47,15 @@ std::vector<Library> libraries() {
 
     std::vector<Library> found;
     for (const dl_phdr_info &one : loaded) {
-        Library library{one.dlpi_addr, one.dlpi_name};
+        Library library{one, one.dlpi_addr, one.dlpi_name};
         for (int number = 0; number < one.dlpi_phnum; number++) {
             const auto &segment = one.dlpi_phdr[number];
             uintptr_t start = one.dlpi_addr + segment.p_vaddr;
             if (segment.p_type == PT_DYNAMIC) library.dynamic = reinterpret_cast<const Elf64_Dyn *>(start);
-            if (segment.p_type == PT_GNU_RELRO) {
-                library.read_only_from = start;
-                library.read_only_to = start + segment.p_memsz;
-            }
         }
         found.push_back(library);
     }
     return found;
-}
-
-void store(const Library &library, uintptr_t word, void *value) {
-    uintptr_t size = sysconf(_SC_PAGESIZE), page = word / size * size;
-    // The loader protects only the pages that end within the segment.
-    bool is_protected = library.read_only_from < page + size && page + size <= library.read_only_to;
-    if (is_protected && mprotect(reinterpret_cast<void *>(page), size, PROT_READ | PROT_WRITE) != 0)
-        throw std::runtime_error("the system does not let its library be changed");
-    __atomic_store_n(reinterpret_cast<void **>(word), value, __ATOMIC_SEQ_CST);
-    if (is_protected) mprotect(reinterpret_cast<void *>(page), size, PROT_READ);
 }
 
 int redirect_in(const Library &library, Elf64_Sxword table, Elf64_Sxword bytes, const char *symbol, void *to) {
@@ -82,7 +66,8 @@ int redirect_in(const Library &library, Elf64_Sxword table, Elf64_Sxword bytes, 
     for (size_t at = 0, count = library.number(bytes) / sizeof *relocations; at < count; at++) {
         const Elf64_Rela &one = relocations[at];
         if (one.r_addend != 0 || std::strcmp(names + symbols[ELF64_R_SYM(one.r_info)].st_name, symbol)) continue;
-        store(library, library.base + one.r_offset, to);
+        if (!patch_word(library.loaded, library.base + one.r_offset, to))
+            throw std::runtime_error("the system does not let its library be changed");
         changed++;
     }
     return changed;

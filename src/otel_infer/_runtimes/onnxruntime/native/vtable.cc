@@ -1,11 +1,8 @@
 // Finds LaunchKernelStep's table of virtual functions by its type information, since the library
 // exports no symbol for it, and replaces one slot.
-#include <link.h>
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include <cstring>
 
+#include "../../patching.h"
 #include "hook.h"
 
 namespace {
@@ -19,7 +16,7 @@ constexpr size_t kWordsFromTypeToExecute = 3;
 struct Search {
     int libraries = 0;
     std::vector<uintptr_t *> slots;
-    uintptr_t read_only_from = 0, read_only_to = 0;
+    dl_phdr_info library{};
 };
 
 std::vector<uintptr_t *> words_holding(const dl_phdr_info &library, uintptr_t value) {
@@ -40,16 +37,13 @@ int search_library(dl_phdr_info *library, size_t, void *state) {
     auto &search = *static_cast<Search *>(state);
     if (std::strstr(library->dlpi_name, kLibrary) == nullptr) return 0;
     search.libraries++;
+    search.library = *library;
     void *name = nullptr;
     for (int number = 0; number < library->dlpi_phnum; number++) {
         const auto &segment = library->dlpi_phdr[number];
         uintptr_t start = library->dlpi_addr + segment.p_vaddr;
-        if (segment.p_type == PT_GNU_RELRO) {
-            search.read_only_from = start;
-            search.read_only_to = start + segment.p_memsz;
-        } else if (segment.p_type == PT_LOAD && (segment.p_flags & PF_R) && name == nullptr) {
+        if (segment.p_type == PT_LOAD && (segment.p_flags & PF_R) && name == nullptr)
             name = memmem(reinterpret_cast<void *>(start), segment.p_filesz, kTypeName, sizeof kTypeName);
-        }
     }
     if (name == nullptr) return 0;
     // Type information has its name in its second word.
@@ -66,15 +60,8 @@ const char *replace_execute(void *replacement, std::atomic<void *> &original) {
     dl_iterate_phdr(search_library, &search);
     if (search.libraries != 1) return "there is not exactly one copy of its library in the process";
     if (search.slots.size() != 1) return "its library has no step that launches kernels";
-
-    uintptr_t *slot = search.slots[0], size = sysconf(_SC_PAGESIZE);
-    uintptr_t page = reinterpret_cast<uintptr_t>(slot) / size * size;
-    // The loader protects only the pages that end within the segment.
-    bool is_protected = search.read_only_from < page + size && page + size <= search.read_only_to;
-    if (is_protected && mprotect(reinterpret_cast<void *>(page), size, PROT_READ | PROT_WRITE) != 0)
-        return "the system does not let its library be changed";
-    original = reinterpret_cast<void *>(*slot);
-    __atomic_store_n(slot, reinterpret_cast<uintptr_t>(replacement), __ATOMIC_SEQ_CST);
-    if (is_protected) mprotect(reinterpret_cast<void *>(page), size, PROT_READ);
-    return nullptr;
+    original = reinterpret_cast<void *>(*search.slots[0]);
+    if (patch_word(search.library, reinterpret_cast<uintptr_t>(search.slots[0]), replacement)) return nullptr;
+    original = nullptr;
+    return "the system does not let its library be changed";
 }

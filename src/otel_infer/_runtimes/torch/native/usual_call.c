@@ -8,17 +8,18 @@
 #include <time.h>
 
 enum {
-    JOBS, USUAL_NS, BEGIN, END, FAIL, NOTES, IS_PICKED, CHECKS_DEVICES, CURRENT_CALLBACK, HAS_MODE,
+    JOBS, USUAL_NS, BEGIN, END, FAIL, NOTES, COUNTER, IS_PICKED, CHECKS_DEVICES, CURRENT_CALLBACK, HAS_MODE,
     TENSOR, PARAMETER, USER_DICT, FIELDS
 };
 enum { MOST_WORDS = 1024, MOST_ITEMS = 256, MOST_LEVELS = 4 }; /* The last two are as in shapes.py. */
-#define MOST_NOTES (1 << 19) /* two items for each job that a run can hold */
+#define MOST_NOTES (1 << 18) /* as many jobs as a run can hold */
 #define LONG_CALL_NS 1e6 /* A run is slow only by at least this much. */
 
-/* The types and shapes of a call's tensors, as sizes.py decodes them. */
+/* The types and shapes of a call's tensors, as shapes.py decodes them. */
 typedef struct {
     int64_t *words;
     Py_ssize_t count;
+    int is_late; /* Inputs that are read after the call. It may have changed a list or a dict. */
 } Note;
 
 /* It lives only for one call, so it is in no cycle that needs collecting. */
@@ -94,11 +95,13 @@ static int add_tensor(Note *note, PyObject *tensor)
 static int add_value(Note *note, PyObject *usual, PyObject *value, int levels)
 {
     PyObject *kind = (PyObject *)Py_TYPE(value), *item;
-    int ok = 1;
+    int ok = 1, is_user_dict = PyObject_TypeCheck(value, (PyTypeObject *)PyTuple_GET_ITEM(usual, USER_DICT));
     Py_INCREF(value); /* An allocation can run code that changes the container which holds it. */
     if (kind == PyTuple_GET_ITEM(usual, TENSOR) || kind == PyTuple_GET_ITEM(usual, PARAMETER)) {
         ok = add_tensor(note, value);
     } else if (PyObject_TypeCheck(value, (PyTypeObject *)PyTuple_GET_ITEM(usual, TENSOR))) {
+        ok = 0;
+    } else if (note->is_late && (PyList_Check(value) || PyDict_Check(value) || is_user_dict)) {
         ok = 0;
     } else if (levels && (PyTuple_Check(value) || PyList_Check(value))) {
         for (Py_ssize_t at = 0; ok && at < Py_MIN(PySequence_Fast_GET_SIZE(value), MOST_ITEMS); at++)
@@ -106,7 +109,7 @@ static int add_value(Note *note, PyObject *usual, PyObject *value, int levels)
     } else if (levels && PyDict_Check(value)) {
         for (Py_ssize_t at = 0, seen = 0; ok && seen++ < MOST_ITEMS && PyDict_Next(value, &at, NULL, &item);)
             ok = add_value(note, usual, item, levels - 1);
-    } else if (levels && PyObject_TypeCheck(value, (PyTypeObject *)PyTuple_GET_ITEM(usual, USER_DICT))) {
+    } else if (levels && is_user_dict) {
         PyObject *state = PyObject_GenericGetDict(value, NULL);
         item = state == NULL ? NULL : PyDict_GetItemString(state, "data");
         ok = item != NULL && PyDict_Check(item) && add_value(note, usual, item, levels);
@@ -118,10 +121,11 @@ static int add_value(Note *note, PyObject *usual, PyObject *value, int levels)
 
 /* Returns the bytes of one side of a call, or NULL with no error set. It is not inlined, so that a
  * deep recursion of modules does not hold its array on the stack. */
-static Py_NO_INLINE PyObject *note_of(PyObject *usual, PyObject *const *values, Py_ssize_t count, int levels)
+static Py_NO_INLINE PyObject *note_of(PyObject *usual, PyObject *const *values, Py_ssize_t count, int levels,
+                                      int is_late)
 {
     int64_t words[MOST_WORDS];
-    Note note = {words, 0};
+    Note note = {words, 0, is_late};
     int ok = is(PyObject_CallNoArgs(PyTuple_GET_ITEM(usual, HAS_MODE)), Py_False) == 1;
     for (Py_ssize_t at = 0; ok && at < count; at++)
         ok = add_value(&note, usual, values[at], levels);
@@ -153,15 +157,6 @@ static int is_slow(PyObject *usual, PyObject *job, double duration_ns)
     return duration_ns > usual_ns * 1.25;
 }
 
-static int make_place(PyObject *notes, Py_ssize_t place, PyObject *job)
-{
-    PyObject *pair = place < MOST_NOTES ? PyTuple_Pack(2, job, Py_None) : NULL;
-    int is_made = pair != NULL && PyList_SetSlice(notes, place, place, pair) == 0;
-    Py_XDECREF(pair);
-    PyErr_Clear();
-    return is_made;
-}
-
 static int tell(PyObject *usual, int field, PyObject *job)
 {
     return is(PyObject_CallOneArg(PyTuple_GET_ITEM(usual, field), job), Py_None) >= 0;
@@ -183,9 +178,9 @@ static PyObject *call_as_job(PyObject *usual, PyObject *job, PyObject *call, PyO
     PyObject *notes = PyTuple_GET_ITEM(usual, NOTES), *output = NULL;
     Py_ssize_t given = PyVectorcall_NARGS(count) + (keywords == NULL ? 0 : PyTuple_GET_SIZE(keywords));
     int is_picked = PyTuple_GET_ITEM(usual, IS_PICKED) == Py_True;
-    PyObject *note = is_picked ? note_of(usual, args, given, MOST_LEVELS - 2) : NULL;
-    Py_ssize_t place = PyList_GET_SIZE(notes);
-    int has_place = is_picked && make_place(notes, place, job);
+    PyObject *note = is_picked ? note_of(usual, args, given, MOST_LEVELS - 2, 0) : NULL;
+    PyObject *place = PyIter_Next(PyTuple_GET_ITEM(usual, COUNTER));
+    PyErr_Clear();
     int64_t start_ns = now_ns();
     if (tell(usual, BEGIN, job))
         output = PyObject_Vectorcall(call, args, count, keywords);
@@ -193,15 +188,16 @@ static PyObject *call_as_job(PyObject *usual, PyObject *job, PyObject *call, PyO
         fail(usual, job);
     else if (!tell(usual, END, job))
         Py_CLEAR(output);
-    if (output != NULL && !is_picked && is_slow(usual, job, (double)(now_ns() - start_ns))
-        && (has_place = make_place(notes, place, job)))
-        note = note_of(usual, args, given, MOST_LEVELS - 2);
-    if (output != NULL && note != NULL && has_place) {
-        PyBytes_ConcatAndDel(&note, note_of(usual, &output, 1, MOST_LEVELS));
-        if (note != NULL)
-            PyList_SetItem(notes, place + 1, Py_NewRef(note));
-        PyErr_Clear();
+    if (output != NULL && !is_picked && is_slow(usual, job, (double)(now_ns() - start_ns)))
+        note = note_of(usual, args, given, MOST_LEVELS - 2, 1);
+    if (output != NULL && note != NULL && place != NULL && PyDict_GET_SIZE(notes) < MOST_NOTES) {
+        PyBytes_ConcatAndDel(&note, note_of(usual, &output, 1, MOST_LEVELS, 0));
+        PyObject *pair = note == NULL ? NULL : PyTuple_Pack(2, job, note);
+        if (pair == NULL || PyDict_SetItem(notes, place, pair) < 0)
+            PyErr_Clear();
+        Py_XDECREF(pair);
     }
+    Py_XDECREF(place);
     Py_XDECREF(note);
     return output;
 }
@@ -250,7 +246,8 @@ static PyTypeObject UsualCallType = {
 PyObject *usual_call(PyObject *usual, PyObject *interceptor, PyObject *module, PyObject *stored)
 {
     if (!PyTuple_Check(usual) || PyTuple_GET_SIZE(usual) != FIELDS || !PyDict_Check(PyTuple_GET_ITEM(usual, JOBS))
-        || !PyDict_Check(PyTuple_GET_ITEM(usual, USUAL_NS)) || !PyList_Check(PyTuple_GET_ITEM(usual, NOTES)))
+        || !PyDict_Check(PyTuple_GET_ITEM(usual, USUAL_NS)) || !PyDict_Check(PyTuple_GET_ITEM(usual, NOTES))
+        || !PyIter_Check(PyTuple_GET_ITEM(usual, COUNTER)))
         return PyErr_Format(PyExc_TypeError, "expected the fields of a usual call");
     UsualCall *self = PyObject_New(UsualCall, &UsualCallType);
     if (self != NULL)

@@ -1,1 +1,0 @@
-"""Thin executors over Python callables. They are not a neural-network runtime."""

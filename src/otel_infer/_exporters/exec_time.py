@@ -1,0 +1,343 @@
+"""onert's table of execution times: its rules, its file, and the exporter that feeds it."""
+
+import json
+import os
+import re
+import time
+from bisect import bisect_left
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Final
+
+from otel_infer._delivery.channel import Delivery, Exporter
+from otel_infer._model import attributes as names
+from otel_infer._model.job_cache import JobCache
+from otel_infer._model.jobs import Job, checked_count, checked_name
+from otel_infer._model.records import Record
+from otel_infer._util.errors import ExecTimeError
+from otel_infer._util.files import check_replaceable, locked, replacing
+from otel_infer._util.interrupts import new_lock, pass_on_interruption
+from otel_infer._util.log import warn
+from otel_infer._util.text import one_line
+
+UNSUPPORTED: Final = 2**31 - 1
+MAX_SIZE: Final = 2**32 - 1
+
+MOST_SIZES: Final = 64
+
+Times = dict[int, int]
+Key = tuple[str, str, bool]  # backend, operation, quantized
+# onert's reader decodes no escapes, and loses an entry whose name holds one.
+_NEEDS_ESCAPE: Final = re.compile(r'["\\\x00-\x1f\ud800-\udfff]')
+_EMPTY: Final = ("", "{")  # onert writes an empty table as a lone brace
+_MOST_ENTRIES: Final = 20_000  # that runs may add
+
+
+def update(times: Times, size: int, time_us: int) -> None:
+    # An unsupported entry has one pair, so its first time tells.
+    if UNSUPPORTED in (time_us, next(iter(times.values()), None)):
+        times.clear()
+        times[size] = UNSUPPORTED
+    elif size in times:
+        times[size] = (times[size] + time_us) // 2
+    else:
+        times[size] = time_us
+        if len(times) > MOST_SIZES:
+            del times[_most_crowded(sorted(times))]
+
+
+def _most_crowded(sizes: list[int]) -> int:
+    """The size whose neighbours are nearest by ratio, so those kept spread over the range."""
+    neighbours = zip(sizes, sizes[1:], sizes[2:], strict=False)
+    return min(((above + 1) / (below + 1), size) for below, size, above in neighbours)[1]
+
+
+def lookup(times: Times, size: int) -> int | None:
+    if size in times:
+        return times[size]
+    if len(times) < 2:
+        return next(iter(times.values()), None)
+    sizes = sorted(times)
+    upper = min(max(bisect_left(sizes, size), 1), len(sizes) - 1)
+    low, high = sizes[upper - 1], sizes[upper]
+    rise = (size - low) * (times[high] - times[low])
+    toward_zero = abs(rise) // (high - low) * (1 if rise >= 0 else -1)
+    estimate = times[low] + toward_zero
+    if estimate < 0 and size > high:
+        return times[low]
+    return max(estimate, 1)
+
+
+def storable(name: str) -> str:
+    return _NEEDS_ESCAPE.sub("_", name)
+
+
+def read(path: Path) -> dict[Key, Times]:
+    """A missing file is an empty table."""
+    try:
+        if path.exists() and not path.is_file():
+            raise ExecTimeError(f"cannot read {path}: it is not a regular file")
+        content = path.read_bytes()
+    except FileNotFoundError:
+        return {}
+    except OSError as error:
+        raise ExecTimeError(f"cannot read {path}: {one_line(error)}") from None
+    try:
+        text = content.decode(json.detect_encoding(content)).strip()
+        return {} if text in _EMPTY else _entries(json.loads(text, object_pairs_hook=_unique))
+    except (ValueError, RecursionError) as error:
+        raise ExecTimeError(
+            f"{path} is not an exec-time table ({one_line(error)}); mend it or move it away"
+        ) from None
+
+
+def _unique(members: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Of two equal keys one would be lost at the next flush."""
+    unique: dict[str, Any] = {}
+    for name, value in members:
+        if name in unique:
+            raise ValueError(f"{name!r} occurs twice")
+        unique[name] = value
+    return unique
+
+
+def _members(value: object, place: str) -> list[tuple[str, Any]]:
+    if not isinstance(value, dict):
+        raise ValueError(f"{place} must be an object")
+    return list(value.items())
+
+
+def _entries(document: object) -> dict[Key, Times]:
+    table: dict[Key, Times] = {}
+    for backend, operations in _members(document, "the top level"):
+        for operation, flags in _members(operations, repr(backend)):
+            place = f"{operation!r} on {backend!r}"
+            for flag, pairs in _members(flags, place):
+                if flag not in ("0", "1"):
+                    raise ValueError(f'{place} has the key {flag!r}, not "0" or "1"')
+                key = (storable(backend), storable(operation), flag == "1")
+                if key in table:
+                    raise ValueError(f"{place} occurs twice, in two spellings")
+                table[key] = _times(pairs, place)
+    return table
+
+
+def _times(pairs: object, place: str) -> Times:
+    if not isinstance(pairs, list):
+        raise ValueError(f"{place} must hold a list of [size, time] pairs")
+    times: Times = {}
+    for pair in pairs:
+        match pair:
+            case [int(size), int(time)] if (
+                0 <= size <= MAX_SIZE and time >= 0 and bool not in (type(size), type(time))
+            ):
+                times[size] = time
+            case _:
+                found = json.dumps(pair)[:40]
+                raise ValueError(f"{place} holds {found}, not a pair of whole numbers from 0 up")
+    return next(({size: time} for size, time in times.items() if time == UNSUPPORTED), times)
+
+
+def write(path: Path, table: dict[Key, Times]) -> None:
+    document: dict[str, dict[str, dict[str, list[tuple[int, int]]]]] = {}
+    for (backend, operation, quantized), times in sorted(table.items()):
+        if times:
+            flags = document.setdefault(backend, {}).setdefault(operation, {})
+            flags[str(int(quantized))] = sorted(times.items())
+    with replacing(path) as file:
+        file.write(json.dumps(document, ensure_ascii=False).encode() + b"\n")
+
+
+def table_key(backend: str, operation: str, quantized: bool) -> Key:
+    return (
+        storable(checked_name(backend, "backend")),
+        storable(checked_name(operation, "operation")),
+        bool(quantized),
+    )
+
+
+class ExecTimeTable:
+    """Execution times in onert's `exec_time.json`. Only `flush` writes.
+
+    Raises `ExecTimeError` if the file exists but is not such a table.
+    """
+
+    UNSUPPORTED: Final = UNSUPPORTED
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser().absolute()
+        self._lock = new_lock(held_while_waiting=True)
+        self._stored = read(self.path)  # as last read or written
+        self._changed: dict[Key, Times] = {}  # whole entries, as updated since
+        self._added = 0  # how many of those are not stored
+        self._provisional: dict[Key, set[int]] = {}  # sizes whose times a profiler has inflated
+
+    @property
+    def unflushed(self) -> bool:
+        """Whether there are updates that the file lacks."""
+        return bool(self._changed)
+
+    def update(
+        self, backend: str, operation: str, quantized: bool, size: int, time_us: int
+    ) -> None:
+        """Store a time. At a known size, store the mean of the old time and the new."""
+        key = table_key(backend, operation, quantized)
+        size = checked_count(size, "size", MAX_SIZE)
+        self._update(key, size, checked_count(time_us, "time_us", UNSUPPORTED))
+
+    def lookup(self, backend: str, operation: str, quantized: bool, size: int) -> int | None:
+        """The time in microseconds, interpolated between sizes, or None if none is known."""
+        key = table_key(backend, operation, quantized)
+        size = checked_count(size, "size", 2**63)
+        with self._lock:
+            return lookup(self._changed.get(key) or self._stored.get(key, {}), size)
+
+    def update_transfer(
+        self, source: str, destination: str, quantized: bool, size: int, time_us: int
+    ) -> None:
+        """Store the time of a copy between backends."""
+        self.update(source, destination, quantized, size, time_us)
+
+    def lookup_transfer(
+        self, source: str, destination: str, quantized: bool, size: int
+    ) -> int | None:
+        """The time of a copy between backends, which is 0 within one."""
+        return 0 if source == destination else self.lookup(source, destination, quantized, size)
+
+    def mark_unsupported(
+        self, backend: str, operation: str, quantized: bool, size: int = 0
+    ) -> None:
+        """From now on every lookup of it gives `UNSUPPORTED`."""
+        self.update(backend, operation, quantized, size, UNSUPPORTED)
+
+    def fastest_backend(
+        self, operation: str, quantized: bool, size: int, backends: Iterable[str] | None = None
+    ) -> str | None:
+        """Of `backends`, or of all. None if none is known to support the operation."""
+        times: dict[str, int] = {}
+        with self._lock:
+            if backends is None:
+                backends = sorted({key[0] for key in (*self._stored, *self._changed)})
+            for backend in [backends] if isinstance(backends, str) else backends:
+                time_us = self.lookup(backend, operation, quantized, size)
+                if time_us is not None and time_us != UNSUPPORTED:
+                    times[backend] = time_us
+        return min(times, key=times.__getitem__, default=None)
+
+    def flush(self, timeout: float | None = 10.0) -> None:
+        """Merge the updates into the file as it is now, and replace it atomically.
+
+        Raises `ExecTimeError`, and keeps the updates, if the file is corrupt or unwritable, or
+        another process holds its lock for more than `timeout` seconds.
+        """
+        if not self._changed and self.path.exists():
+            return
+        timeout = 1e6 if timeout is None else min(max(timeout, 0), 1e6)
+        deadline = time.monotonic() + timeout
+        if not self._lock.acquire(timeout=timeout):
+            raise ExecTimeError(f"cannot write {self.path}: another thread is still writing it")
+        try:
+            with locked(self.path, max(0.0, deadline - time.monotonic())):
+                merged = read(self.path)
+                for key, ours in self._changed.items():
+                    _merge(merged.setdefault(key, {}), self._stored.get(key, {}), ours)
+                write(self.path, merged)
+            self._stored, self._changed, self._added = merged, {}, 0
+        except OSError as error:
+            pass_on_interruption()
+            raise ExecTimeError(f"cannot write {self.path}: {one_line(error)}") from None
+        finally:
+            self._lock.release()
+
+    def _update(self, key: Key, size: int, time_us: int, provisional: bool = False) -> None:
+        """A provisional time stands only until there is a true one."""
+        with self._lock:
+            known = self._changed.get(key) or self._stored.get(key, {})
+            doubted = self._provisional.get(key) or set()
+            if provisional and size in known and size not in doubted:
+                return
+            if key not in self._changed:
+                self._changed[key] = dict(known)
+                self._added += key not in self._stored
+            times = self._changed[key]
+            if size in doubted and not provisional:
+                doubted.remove(size)
+                if times.get(size) != UNSUPPORTED:
+                    times.pop(size, None)
+            update(times, size, time_us)
+            if provisional:
+                self._provisional[key] = {*doubted, size} & times.keys()
+
+    def _has_room_for(self, key: Key) -> bool:
+        return (
+            key in self._changed
+            or key in self._stored
+            or len(self._stored) + self._added < _MOST_ENTRIES
+        )
+
+    def _check_writable(self) -> None:
+        try:
+            check_replaceable(self.path)
+        except OSError as error:
+            pass_on_interruption()
+            raise ExecTimeError(f"cannot write {self.path}: {one_line(error)}") from None
+
+    def _after_fork(self) -> None:
+        """The parent writes its own updates."""
+        self._lock = new_lock(held_while_waiting=True)
+        self._changed, self._added = {}, 0
+
+
+def _merge(theirs: Times, base: Times, ours: Times) -> None:
+    """Bring what we changed since `base` into `theirs`, which another process may have changed."""
+    for size, time_us in ours.items():
+        if size in theirs and time_us == base.get(size):
+            continue
+        if theirs.get(size) == base.get(size) != UNSUPPORTED:
+            theirs.pop(size, None)  # Ours has that old time in its mean already.
+        update(theirs, size, time_us)
+
+
+def _place(job: Job) -> tuple[Key, int | None, object]:
+    key = table_key(job.backend, job.operation_type, job.quantized)
+    size = None if names.SIZE_UNKNOWN in job.attributes else job.size
+    return key, size, job.attributes.get(names.TIME_KIND)
+
+
+class ExecTimeExporter(Exporter):
+    def __init__(self, table: ExecTimeTable) -> None:
+        table._check_writable()
+        self._table = table
+        self._places = JobCache(_place)
+
+    def span_count(self, record: Record) -> int:
+        return len(record.jobs) - sum(not own.measured for own in record.annotations.values())
+
+    def export(self, records: Iterable[Record], delivery: Delivery) -> None:
+        for record in records:
+            profiled = names.PROFILED in record.run.attributes
+            rows = zip(self._places.of(record.jobs), record.unpacked(), strict=True)
+            for index, ((key, size, kind), (start, end, _, _)) in enumerate(rows):
+                duration = end - start
+                if own := record.annotations.get(index):
+                    if not own.measured or names.SIZE_UNKNOWN in own.attributes:
+                        continue
+                    kind = own.attributes.get(names.TIME_KIND, kind)
+                    duration = own.attributes.get(names.DEVICE_NS, duration)
+                if kind == names.LAUNCH_TIME:
+                    warn(
+                        "exec time: jobs on %s are left out, as they hold only launch time", key[0]
+                    )
+                elif size is None:
+                    continue  # Its time would stand for a size that it may not have had.
+                elif size > MAX_SIZE:
+                    warn("exec time: %s is left out, as onert's sizes end at 4 GiB", key[1])
+                elif not self._table._has_room_for(key):
+                    warn("exec time: the table is full, so %s is left out", key[1])
+                else:
+                    time_us = min((duration + 500) // 1000, UNSUPPORTED - 1)
+                    self._table._update(key, size, time_us, provisional=profiled)
+            delivery.delivered(self.span_count(record))
+
+    def after_fork(self) -> None:
+        self._table._after_fork()

@@ -1,1 +1,0 @@
-"""Execution times by backend, operation and size, in onert's format."""

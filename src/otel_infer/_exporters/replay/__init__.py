@@ -1,1 +1,0 @@
-"""Job spans, replayed through the application's own tracer provider."""

@@ -1,1 +1,0 @@
-"""From files to answers: importers, analysis and reports."""

@@ -1,1 +1,0 @@
-"""Custom events, and those who listen to them."""

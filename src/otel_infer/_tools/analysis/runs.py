@@ -1,0 +1,167 @@
+"""Keeps what is known of each single run of a model, failed ones included."""
+
+import sys
+from array import array
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Final, NamedTuple
+
+from otel_infer._model import attributes as names
+from otel_infer._model.records import Record
+from otel_infer._tools.analysis.device import Launches
+from otel_infer._tools.analysis.report import RunInfo
+from otel_infer._tools.importers.runs import VITALS
+
+UNACCOUNTED: Final = "(in no job)"
+FIRST_RUN: Final = "first_run"
+UNKNOWN: Final = "unknown"
+_SPAN_IS_MISSING: Final = "It was judged slow, but the span with its verdict is not in this file."
+
+
+class Kind(NamedTuple):
+    """Only runs of one kind are compared, since a profiler or another input changes every job."""
+
+    input_shapes: str
+    profiled: bool
+
+
+class JobTimes(NamedTuple):
+    """The self times of a run's jobs begin at `offset` in an array that many runs share."""
+
+    names: Sequence[str]
+    self_times: Sequence[int]
+    offset: int
+    unaccounted_ns: int
+    launches: Launches | None = None
+
+
+class Pause(NamedTuple):
+    job: str
+    cause: str
+    duration_ns: int
+
+
+def _number(attributes: Mapping[str, object], key: str) -> int | None:
+    value = attributes.get(key)
+    return value if type(value) is int and 0 <= value < 2**63 else None
+
+
+def _text(attributes: Mapping[str, object], key: str) -> str:
+    value = attributes.get(key)
+    return value if isinstance(value, str) else ""
+
+
+class RunLog:
+    """A run is an index into these columns. Only a slow one costs Python objects of its own."""
+
+    def __init__(self, model: str) -> None:
+        self.model = model
+        self.starts = array("q")
+        self.durations = array("q")
+        self.trace_ids: list[int] = []  # 0 if the file had none
+        self.span_ids = array("Q")
+        self.kinds: list[Kind] = []
+        self.rules: list[str] = []  # by which an importer found each
+        self.jobs: dict[int, JobTimes] = {}
+        self.errors: dict[int, str] = {}
+        self.lacking_jobs: set[int] = set()
+        self.slow: dict[int, RunInfo] = {}
+        self.job_typicals: dict[int, dict[str, int]] = {}
+        self.pauses: dict[int, list[Pause]] = {}
+        self.without_vitals = 0
+        self._cpu_times = array("q")  # -1 if unknown
+        self._kinds: dict[Kind, Kind] = {}
+
+    def __len__(self) -> int:
+        return len(self.durations)
+
+    def add(self, record: Record, jobs: JobTimes | None) -> None:
+        run, attributes = len(self), record.run.attributes
+        self.starts.append(record.start_ns + record.wall_offset_ns)
+        self.durations.append(record.end_ns - record.start_ns)
+        self.trace_ids.append(record.span_context.trace_id * record.has_own_ids)
+        self.span_ids.append(record.span_context.span_id * record.has_own_ids)
+        kind = Kind(_text(attributes, names.INPUT_SHAPES), names.PROFILED in attributes)
+        self.kinds.append(self._kinds.setdefault(kind, kind))
+        self.rules.append(sys.intern(_text(attributes, names.RUN_RULE)))
+        cpu_ns = _number(attributes, names.CPU_NS)
+        self._cpu_times.append(-1 if cpu_ns is None else cpu_ns)
+        self.without_vitals += cpu_ns is None
+        if jobs is not None:
+            self.jobs[run] = jobs
+            self._add_marks(run, record)
+        if record.dropped_jobs or attributes.get(names.JOBS_DROPPED):
+            self.lacking_jobs.add(run)
+        if record.run.failed:
+            self.errors[run] = str(attributes.get(names.ERROR_TYPE, "error"))
+        if names.SLOW_CAUSE in attributes:
+            self.slow[run] = self._with_verdict(self.info(run), attributes)
+        elif not record.owns_run_span and (run in self.job_typicals or run in self.pauses):
+            self.slow[run] = replace(self.info(run), cause=UNKNOWN, explanation=_SPAN_IS_MISSING)
+
+    def _add_marks(self, run: int, record: Record) -> None:
+        for index, own in record.annotations.items():
+            job = record.jobs[index].name
+            if (typical := _number(own.attributes, names.JOB_TYPICAL_NS)) is not None:
+                self.job_typicals.setdefault(run, {})[job] = typical
+            if paused := _number(own.attributes, names.PAUSE_NS):
+                cause = _text(own.attributes, names.PAUSE_CAUSE) or UNKNOWN
+                self.pauses.setdefault(run, []).append(Pause(job, cause, paused))
+
+    @staticmethod
+    def _with_verdict(info: RunInfo, attributes: Mapping[str, object]) -> RunInfo:
+        return replace(
+            info,
+            cause=_text(attributes, names.SLOW_CAUSE) or UNKNOWN,
+            explanation=_text(attributes, names.SLOW_EXPLANATION),
+            typical_ns=_number(attributes, names.SLOW_TYPICAL_NS),
+            excess_ns=_number(attributes, names.SLOW_EXCESS_NS),
+            job=_text(attributes, names.SLOW_JOB),
+            own_work=attributes.get(names.SLOW_OWN_WORK) is True,
+            vitals={key: n for key in VITALS if (n := _number(attributes, key)) is not None},
+        )
+
+    def info(self, run: int) -> RunInfo:
+        trace_id, cpu_ns = self.trace_ids[run], self._cpu_times[run]
+        return self.slow.get(run) or RunInfo(
+            model=self.model,
+            trace_id=f"{trace_id:032x}" if trace_id else "",
+            span_id=f"{self.span_ids[run]:016x}" if trace_id else "",
+            start_unix_ns=self.starts[run],
+            duration_ns=self.durations[run],
+            input_shapes=self.kinds[run].input_shapes,
+            error=self.errors.get(run, ""),
+            vitals={names.CPU_NS: cpu_ns} if cpu_ns >= 0 else {},
+        )
+
+    def cause(self, run: int) -> str:
+        return self.slow[run].cause if run in self.slow else ""
+
+    def on_device(self, run: int) -> set[str]:
+        """The names of the run's device jobs."""
+        jobs = self.jobs.get(run)
+        return (
+            {jobs.names[at] for at in jobs.launches.launchers} if jobs and jobs.launches else set()
+        )
+
+    def device_times(self, run: int) -> Counter[str]:
+        """By the name of the job that launched the work."""
+        totals = Counter[str]()
+        if (jobs := self.jobs.get(run)) and jobs.launches:
+            for position, launcher in jobs.launches.launchers.items():
+                totals[launcher.name] += jobs.self_times[jobs.offset + position]
+        return totals
+
+    def self_times(self, run: int) -> dict[str, int]:
+        """By the job's name, with the time in no job. It is empty for a run without jobs."""
+        if (jobs := self.jobs.get(run)) is None:
+            return {}
+        times = jobs.self_times[jobs.offset : jobs.offset + len(jobs.names)]
+        totals = dict(zip(jobs.names, times, strict=True))
+        if len(totals) < len(times):
+            totals = dict.fromkeys(totals, 0)
+            for name, time in zip(jobs.names, times, strict=True):
+                totals[name] += time
+        totals[UNACCOUNTED] = totals.get(UNACCOUNTED, 0) + jobs.unaccounted_ns
+        return totals

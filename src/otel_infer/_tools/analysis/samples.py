@@ -1,0 +1,239 @@
+"""Keeps the times of runs and jobs, compactly, from any number of records."""
+
+import math
+import re
+from array import array
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from operator import le, sub
+from pathlib import Path
+from typing import Final
+
+from otel_infer._model import attributes as names
+from otel_infer._model.jobs import Job
+from otel_infer._model.records import NO_PARENT, Record, self_times
+from otel_infer._tools.analysis.device import (
+    DeviceWork,
+    JobKey,
+    Launches,
+    key_of,
+    keys_of,
+    labels,
+)
+from otel_infer._tools.analysis.report import Memory, MemoryRow
+from otel_infer._tools.analysis.runs import UNACCOUNTED, JobTimes, RunLog
+from otel_infer._tools.importers.totals import LayerTotals
+
+_EVENT: Final = re.compile(rf"{re.escape(names.EVENT_PREFIX)}(.+)\.(count|duration_ns|value)", re.S)
+_NO_JOB: Final = JobKey(UNACCOUNTED, "", "")
+
+
+class MemoryUse:
+    """Keeps the largest figures, since a runtime that reuses memory allocates it only once."""
+
+    def __init__(self) -> None:
+        self._allocated: dict[tuple[str, str, str], int] = {}
+        self._peaks: dict[str, int] = {}
+
+    def add(self, job: JobKey, attributes: Mapping[str, object]) -> None:
+        for name, size in attributes.items():
+            if name.startswith(names.ALLOCATED_PREFIX) and (size := _bytes(size)):
+                key = job.name, job.operation_type, name.removeprefix(names.ALLOCATED_PREFIX)
+                self._allocated[key] = max(size, self._allocated.get(key, 0))
+            elif name.startswith(names.PEAK_PREFIX) and (size := _bytes(size)):
+                device = name.removeprefix(names.PEAK_PREFIX)
+                self._peaks[device] = max(size, self._peaks.get(device, 0))
+
+    def report(self) -> Memory | None:
+        rows = [MemoryRow(*key, size) for key, size in self._allocated.items()]
+        rows.sort(key=lambda row: (-row.allocated_bytes, row.name, row.device))
+        return Memory(dict(sorted(self._peaks.items())), rows) if rows or self._peaks else None
+
+
+def _bytes(value: object) -> int:
+    """A backend may have turned it into text or a decimal. It is 0 if it is no size."""
+    try:
+        size = float(str(value))
+    except ValueError:
+        return 0
+    return int(size) if 0 < size < 2**63 else 0
+
+
+def integers() -> "array[int]":
+    return array("q")
+
+
+@dataclass(slots=True)
+class Columns:
+    """One item an execution. Times are nanoseconds."""
+
+    durations: "array[int]" = field(default_factory=integers)
+    self_times: "array[int]" = field(default_factory=integers)
+    runs: "array[int]" = field(default_factory=integers)
+    names: tuple[str, ...] = ()  # of a layout's jobs
+    launches: Launches | None = None  # of a layout that has device jobs
+
+
+# The jobs of a run, and their parents. Most runs of a model have the same, and so their times
+# can be kept as the rows of one matrix, with no Python executed for each job.
+Layout = tuple[tuple[int, ...], tuple[int, ...]]
+
+
+class _Numbers(dict[Job, int]):
+    def __init__(self) -> None:
+        super().__init__()
+        self.of_key: dict[JobKey, int] = {}
+        self.shapes: dict[JobKey, set[str]] = {}
+        self.any_on_device = False
+        self.memory = MemoryUse()
+
+    def __missing__(self, job: Job) -> int:
+        key = key_of(job)
+        self.any_on_device |= key.on_device
+        self.memory.add(key, job.attributes)
+        if shapes := job.attributes.get(names.INPUT_SHAPES):
+            self.shapes.setdefault(key._replace(backend=""), set()).add(str(shapes))
+        number = self[job] = self.number(key)
+        return number
+
+    def number(self, key: JobKey) -> int:
+        return self.of_key.setdefault(key, len(self.of_key))
+
+
+class ModelSamples:
+    """Only `log` has the times of failed runs, which say nothing of the model's speed."""
+
+    def __init__(self, name: str) -> None:
+        self.log = RunLog(name)
+        self.durations = integers()
+        self.unaccounted: dict[int, int] = {}  # for the runs that have jobs, by their index
+        self.layouts: dict[Layout, Columns] = {}
+        self.profiled = 0  # how many of the runs a profiler slowed
+        self.loads = integers()
+        self.failures: Counter[str] = Counter()
+        self.job_failures: Counter[JobKey] = Counter()
+        self.events: dict[str, dict[str, float]] = {}
+        self.device = DeviceWork()
+        self._numbers = _Numbers()
+        self.job_shapes = self._numbers.shapes
+        self.memory = self._numbers.memory
+
+    @property
+    def keys(self) -> list[JobKey]:
+        return list(self._numbers.of_key)
+
+    def add(self, record: Record) -> None:
+        for index, own in record.annotations.items():
+            if own.failed:
+                self.job_failures[key_of(record.jobs[index], own.attributes)] += 1
+        if record.run.failed:
+            kind = str(record.run.attributes.get(names.ERROR_TYPE, "error"))
+            self.failures[f"{kind} (load)" if record.is_load else kind] += 1
+            if not record.is_load:
+                self.log.add(record, _job_times(record))
+        elif record.is_load:
+            self.loads.append(record.end_ns - record.start_ns)
+        else:
+            self.log.add(record, self._add_run(record))
+
+    def _add_run(self, record: Record) -> JobTimes | None:
+        run, duration = len(self.durations), record.end_ns - record.start_ns
+        self.durations.append(duration)
+        self.profiled += names.PROFILED in record.run.attributes
+        for own in (record.run, *record.annotations.values()):
+            self._add_events(own.attributes)
+        self.memory.add(_NO_JOB, record.run.attributes)
+        for index, own in record.annotations.items():
+            self.memory.add(key_of(record.jobs[index]), own.attributes)
+        if not record.jobs:
+            return None
+        words = memoryview(record.entries).cast("q")
+        starts, ends = words[0::3].tolist(), words[1::3].tolist()
+        parents = tuple(memoryview(record.entries).cast("i")[4::6].tolist())
+        numbers, keys = tuple(map(self._numbers.__getitem__, record.jobs)), None
+        if self._numbers.any_on_device:
+            keys = keys_of(record)
+            numbers = tuple(map(self._numbers.number, keys))
+        if (rows := self.layouts.get((numbers, parents))) is None:
+            rows = self.layouts[numbers, parents] = _layout(record, keys, parents)
+        own_times = durations = list(map(sub, ends, starts))
+        if keys and rows.launches:
+            self.device.add(run, record, keys, rows.launches)
+            *own_times, self.unaccounted[run] = self_times(record, rows.launches.outermost)
+        elif max(parents) == NO_PARENT and all(
+            map(le, [record.start_ns, *ends], [*starts, record.end_ns])
+        ):
+            self.unaccounted[run] = duration - sum(durations)
+        else:
+            *own_times, self.unaccounted[run] = self_times(record)
+        offset = len(rows.self_times)
+        times = JobTimes(rows.names, rows.self_times, offset, self.unaccounted[run], rows.launches)
+        rows.durations.extend(durations)
+        rows.self_times.extend(own_times)
+        rows.runs.append(run)
+        return times
+
+    def _add_events(self, attributes: Mapping[str, object]) -> None:
+        for key, value in attributes.items():
+            if (event := _EVENT.fullmatch(key)) and (number := _number(value)) is not None:
+                totals = self.events.setdefault(event[1], {})
+                totals[event[2]] = totals.get(event[2], 0) + number
+
+    def by_job(self) -> dict[JobKey, Columns]:
+        keys, found = self.keys, {key: Columns() for key in self.keys}
+        for (numbers, _), rows in self.layouts.items():
+            for position, number in enumerate(numbers):
+                columns = found[keys[number]]
+                columns.durations += rows.durations[position :: len(numbers)]
+                columns.self_times += rows.self_times[position :: len(numbers)]
+                columns.runs += rows.runs
+        return {key: columns for key, columns in found.items() if columns.runs}
+
+
+def _layout(record: Record, keys: Sequence[JobKey] | None, parents: Sequence[int]) -> Columns:
+    if keys and any(key.on_device for key in keys):
+        return Columns(names=labels(keys), launches=Launches(keys, parents))
+    return Columns(names=tuple(job.name for job in record.jobs))
+
+
+def _job_times(record: Record) -> JobTimes | None:
+    if not record.jobs:
+        return None
+    rows = _layout(record, keys_of(record), [entry[2] for entry in record.unpacked()])
+    *own_times, unaccounted_ns = self_times(
+        record, rows.launches.outermost if rows.launches else ()
+    )
+    return JobTimes(rows.names, array("q", own_times), 0, unaccounted_ns, rows.launches)
+
+
+def _number(value: object) -> float | None:
+    try:
+        number = float(str(value))
+    except ValueError:
+        return None
+    if not math.isfinite(number):
+        return None
+    return int(number) if number.is_integer() else number
+
+
+class Samples:
+    def __init__(self) -> None:
+        self.models: dict[str, ModelSamples] = {}
+        self.totals: dict[Path, LayerTotals] = {}  # of the files that have no runs
+        self.file_warnings: list[str] = []
+        self.skipped = 0  # warm-up runs
+
+    @property
+    def warnings(self) -> list[str]:
+        return self.file_warnings + [
+            f"{name}: a profiler slowed {model.profiled} of {len(model.durations)} runs"
+            for name, model in self.models.items()
+            if model.profiled
+        ]
+
+    def add(self, record: Record) -> None:
+        if record.model:
+            if record.model not in self.models:
+                self.models[record.model] = ModelSamples(record.model)
+            self.models[record.model].add(record)

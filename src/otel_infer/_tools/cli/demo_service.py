@@ -1,0 +1,133 @@
+"""The demo's model, and a small service in which a few requests are really slowed."""
+
+import gc
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Final
+
+import click
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from otel_infer._model import attributes as names
+from otel_infer._model.records import Record
+from otel_infer._setup.telemetry import Telemetry
+from otel_infer._tools.analysis.samples import Samples
+from otel_infer._tools.cli.measuring import Measurement
+from otel_infer._tools.profiling.loading import LoadOptions
+from otel_infer._tools.profiling.onnxruntime import open_session
+from otel_infer._tools.telemetry import CommandTelemetry
+from otel_infer._util.text import printable
+
+BOXES: Final = 12_000
+_RUNS_FOR_A_BASELINE: Final = 20
+_IMAGES: Final = 8
+
+
+def add_suppression(graph: onnx.GraphProto) -> None:
+    """A detector's last step. Its time grows with the square of the new input `most`."""
+    corners = np.arange(BOXES, dtype=np.float32)[None, :, None] * 2 + np.array([0, 0, 1, 1], "f")
+    constants = {"boxes": corners, "scores": np.ones((1, 1, BOXES), np.float32)}
+    graph.initializer.extend(numpy_helper.from_array(v, name) for name, v in constants.items())
+    graph.node.append(
+        helper.make_node("NonMaxSuppression", [*constants, "most"], ["found"], "suppress")
+    )
+    graph.input.append(helper.make_tensor_value_info("most", TensorProto.INT64, [1]))
+    graph.output.append(helper.make_tensor_value_info("found", TensorProto.INT64, [None, 3]))
+
+
+def write_demo_model(path: Path, with_suppression: bool = False) -> None:
+    generator = np.random.default_rng(0)
+    nodes: list[onnx.NodeProto] = []
+    weights: list[TensorProto] = []
+
+    def weight(name: str, *shape: int) -> str:
+        values = generator.normal(0, 0.05, shape).astype(np.float32)
+        weights.append(numpy_helper.from_array(values, name))
+        return name
+
+    def node(kind: str, name: str, *inputs: str, **attributes: list[int]) -> str:
+        nodes.append(helper.make_node(kind, inputs, [name], name, None, None, None, **attributes))
+        return name
+
+    tensor, channels = "image", 3
+    for stage, width in enumerate((16, 32, 64), 1):
+        kernel = weight(f"conv{stage}.weight", width, channels, 3, 3)
+        tensor = node("Conv", f"conv{stage}", tensor, kernel, pads=[1, 1, 1, 1])
+        tensor = node("Relu", f"relu{stage}", tensor)
+        tensor = node("MaxPool", f"pool{stage}", tensor, kernel_shape=[2, 2], strides=[2, 2])
+        channels = width
+    tensor = node("Flatten", "flatten", tensor)
+    tensor = node("Gemm", "hidden", tensor, weight("hidden.weight", channels * 12 * 12, 128))
+    tensor = node("Tanh", "tanh", tensor)
+    tensor = node("Gemm", "logits", tensor, weight("logits.weight", 128, 10))
+    tensor = node("Softmax", "probabilities", tensor)
+
+    graph = helper.make_graph(
+        nodes,
+        "demo",
+        [helper.make_tensor_value_info("image", TensorProto.FLOAT, ["batch", 3, 96, 96])],
+        [helper.make_tensor_value_info(tensor, TensorProto.FLOAT, ["batch", 10])],
+        weights,
+    )
+    if with_suppression:
+        add_suppression(graph)
+    # Pinned, since the onnx package can be newer than ONNX Runtime.
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    onnx.save(model, path)
+
+
+class _Service:
+    def __init__(self, measurement: Measurement, path: Path, telemetry: Telemetry) -> None:
+        session = open_session(LoadOptions(path, measurement.threads or 1, (), True))
+        self._session = telemetry.instrument(session, name=measurement.name)
+        self._images = np.random.default_rng(0).random((8 * _IMAGES, 3, 96, 96), np.float32)
+
+    def request(
+        self, images: int = _IMAGES, boxes: int = 1, beside: Callable[[], object] = int
+    ) -> None:
+        """Another thread does the work `beside`, from the moment that the model runs."""
+        feeds = {"image": self._images[:images], "most": np.array([boxes])}
+        started = threading.Event()
+        thread = threading.Thread(target=lambda: started.wait() and beside(), name="parser")
+        thread.start()
+        started.set()
+        self._session.run(None, feeds)
+        thread.join()
+
+    def collect(self) -> None:
+        heap: list[list[int]] = [[] for _ in range(500_000)]
+        self.request(beside=gc.collect)
+        del heap
+
+
+def serve(measurement: Measurement, path: Path) -> None:
+    settings, samples, records = measurement.check(), Samples(), list[Record]()
+    telemetry = CommandTelemetry(settings, report=samples.add, verdicts=records.append)
+    telemetry.open_files()
+    try:
+        service = _Service(measurement, path, telemetry)
+        plants: dict[str, Callable[[], None]] = {
+            "A batch of eight times the usual size": lambda: service.request(images=8 * _IMAGES),
+            "A garbage collection": service.collect,
+            "A busy Python thread": lambda: service.request(beside=lambda: sum(range(4_000_000))),
+            "Thousands of boxes to keep": lambda: service.request(boxes=BOXES // 2),
+        }
+        ordinary = max(measurement.runs, _RUNS_FOR_A_BASELINE)
+        click.echo(f"Serving {measurement.name}: {ordinary} ordinary requests before each slow one")
+        for plant in plants.values():
+            for _ in range(ordinary):
+                service.request()
+            plant()
+    finally:
+        complete = telemetry.shutdown()
+    measurement.report(samples, telemetry, settings, complete)
+    records.sort(key=lambda record: record.start_ns)
+    click.echo("\nWhat was done to four requests, and the verdict on each one's span:")
+    for done, record in zip(plants, records[ordinary :: ordinary + 1], strict=False):
+        own = record.run.attributes
+        click.echo(f"\n{done}: {own.get(names.SLOW_CAUSE, 'not called slow')}")
+        click.echo(printable(f"  {own.get(names.SLOW_EXPLANATION, '')}"))
+    click.echo(f"\nTo look into the slowest: otel-infer explain {measurement.out}")

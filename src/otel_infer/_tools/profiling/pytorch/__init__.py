@@ -1,0 +1,1 @@
+"""PyTorch models from Hugging Face, and programs from `torch.export`."""
