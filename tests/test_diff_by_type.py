@@ -5,7 +5,7 @@ import json
 import pytest
 
 from otel_infer import analysis
-from otel_infer._tools.analysis.sides import kind_of_layer, kind_of_type
+from otel_infer._tools.analysis.grouping import kind_of_layer, kind_of_type
 from support.devices import host, kernel, run_of, write
 from support.needs import need_module
 from support.processes import DATA, cli

@@ -14,6 +14,7 @@ import otel_infer as oi
 from otel_infer import testing
 from otel_infer._adapters import open_run
 from support.needs import need_module
+from support.processes import python
 
 try:
     import torch
@@ -344,3 +345,20 @@ def test_tracing_with_fx_makes_no_run(captured):
 
     graph = torch.fx.symbolic_trace(nn.Sequential(captured.telemetry.instrument(Inner())))
     assert (graph(torch.zeros(1)).item(), captured.spans) == (1, [])
+
+
+@pytest.mark.once
+def test_modules_are_traced_without_pytorchs_private_functions():
+    code = """
+        import torch
+        from otel_infer import testing
+
+        names = "DisableTorchFunction _is_torch_function_mode_enabled"
+        for name in [*names.split(), "_current_graph_task_id", "_get_accelerator", "_dynamo"]:
+            delattr(torch._C, name)
+        del torch.fx._symbolic_trace
+        with testing.capture() as captured:
+            captured.telemetry.instrument(torch.nn.Sequential(torch.nn.ReLU()))(torch.ones(2))
+        print(captured.tree("infer.output.shapes"))
+    """
+    assert python(code).stdout == "infer Sequential\n  0 infer.output.shapes=float32[2]\n"

@@ -25,7 +25,7 @@ _MOST_ALIKE: Final = 128
 _are_buffers_scarce: Final[Callable[[], bool]] = getattr(native, "are_buffers_scarce", bool)
 
 
-class Ended:
+class Deliverable:
     """What the ring holds."""
 
     def _likeness(self) -> Hashable:
@@ -36,7 +36,7 @@ class Ended:
         """Make its record and hand that to the channels. Only the first call does anything."""
 
 
-class _Marker(Ended):
+class _Marker(Deliverable):
     """Tells a waiter that all before it in the ring has been delivered."""
 
     def __init__(self) -> None:
@@ -63,8 +63,10 @@ class Worker:
 
     def after_fork(self) -> None:
         """The parent delivers what was in the ring."""
-        self.ring: deque[Ended] = deque()
-        self._groups: deque[list[Ended]] = deque()  # taken from the ring, and not yet delivered
+        self.ring: deque[Deliverable] = deque()
+        self._groups: deque[list[Deliverable]] = (
+            deque()
+        )  # taken from the ring, and not yet delivered
         # For each call under way whose end nobody may report, what ends it if it is over.
         self.polls: dict[object, Callable[[], None]] = {}
         self.room = self._jobs_waiting = 0
@@ -86,7 +88,7 @@ class Worker:
                     self.room, self._thread = _MOST_RUNS, thread
                     _call_each([*self.checks, *self.chores])  # This run may end before a tick.
 
-    def put(self, ended: Ended, jobs: int = 0) -> None:
+    def put(self, ended: Deliverable, jobs: int = 0) -> None:
         self._jobs_waiting += jobs
         is_heavy = self._jobs_waiting > _MOST_JOBS or _are_buffers_scarce()
         if self._is_held or (len(self.ring) < self.room and not (jobs and is_heavy and self.ring)):
@@ -155,7 +157,7 @@ class Worker:
 
     def _deliver_all(self) -> None:
         """Deliver those that are there now, so that steady traffic cannot starve the chores."""
-        alike: dict[Hashable, list[Ended]] = {}
+        alike: dict[Hashable, list[Deliverable]] = {}
         self._jobs_waiting = 0
         with suppress(IndexError):  # Another thread may take the last one.
             for _ in range(len(self.ring)):
@@ -182,7 +184,7 @@ def _call_each(functions: list[Callable[[], None]]) -> None:
             warn("the worker's upkeep failed", traceback=True)
 
 
-def _deliver(ended: Ended, *alike: Ended) -> None:
+def _deliver(ended: Deliverable, *alike: Deliverable) -> None:
     try:
         ended._deliver(*alike)
     except Exception:

@@ -77,7 +77,6 @@ class JobTracer:
         if (path := _path_to_sdk(given)) is None:
             raise TypeError("its tracer is not built on the OpenTelemetry SDK's")
         self.ids = _GivenIds()
-        self.is_wrapped = bool(path)
         self.tracer: trace.Tracer = given
         self._holder: Any = self
         *to_wrappers, self._member = "tracer", *path

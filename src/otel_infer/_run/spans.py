@@ -11,7 +11,7 @@ from opentelemetry.context import Context
 from opentelemetry.trace import Link, Span, SpanContext, Status, StatusCode
 
 from otel_infer._delivery.route import Route
-from otel_infer._delivery.worker import Ended
+from otel_infer._delivery.worker import Deliverable
 from otel_infer._model import attributes as names
 from otel_infer._model import ids
 from otel_infer._model.limits import is_full
@@ -26,7 +26,7 @@ _Attributes = Mapping[str, Any] | None
 _FLAGS: Final = tuple(map(trace.TraceFlags, range(4)))
 
 
-class SpanOwner(Ended):
+class SpanOwner(Deliverable):
     """What a run and a stage share: `_place`, `_start_span`, `_end_span`, and then `_as_record`."""
 
     start_ns: int

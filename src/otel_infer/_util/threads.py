@@ -1,7 +1,4 @@
-"""Names the calling thread, paces a worker so that it does not hold the GIL, and wakes waiters.
-
-`threading.Condition` takes and drops its lock in Python, so such an exception can leave it held.
-"""
+"""Names the calling thread, paces a worker so that it does not hold the GIL, and wakes waiters."""
 
 import functools
 import math
@@ -72,7 +69,11 @@ def cpu_used_before(moment_ns: int) -> dict[int, int]:
 
 
 class Wakeups:
-    """Change the state, then `notify`. Wait without holding a lock."""
+    """Change the state, then `notify`. Wait without holding a lock.
+
+    `threading.Condition` takes and drops its lock in Python, where an exception from a signal
+    handler can leave it held.
+    """
 
     def __init__(self) -> None:
         self._bells: set[queue.SimpleQueue[None]] = set()

@@ -171,9 +171,9 @@ class _Tracing:
         if self._why_no_jobs:
             return functools.partial(native_call, why_no_jobs=self._why_no_jobs)
         # Only now, since it needs a module that the oldest versions of LiteRT lack.
-        from otel_infer._runtimes.litert.jobs import Jobs
+        from otel_infer._runtimes.litert.jobs import DelegateJobs
 
-        return functools.partial(native_call, jobs=Jobs(self._probe))
+        return functools.partial(native_call, jobs=DelegateJobs(self._probe))
 
     def _runner_class(self, original: Any, name: str) -> type:
         new_call, probe = self._calls_of(name), self._probe

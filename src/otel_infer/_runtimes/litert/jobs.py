@@ -110,7 +110,7 @@ def _batch(edge: Iterable[Tensor], within: Iterable[Tensor]) -> int | None:
     return min(lengths, default=1) if len(lengths) < 2 else None
 
 
-class Jobs:
+class DelegateJobs:
     """It reads the tensors as they are now, so call it as the run ends, on the run's thread."""
 
     def __init__(self, probe: Any) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from otel_infer._adapters import Host, TracedModel
 from otel_infer._runtimes.hooks import HookStatus
-from otel_infer._runtimes.openvino.nodes import Nodes
+from otel_infer._runtimes.openvino.nodes import CompiledNodes
 from otel_infer._runtimes.openvino.origins import HOOK, Origin
 from otel_infer._util.log import warn
 
@@ -20,7 +20,7 @@ _CONTESTED: Final = "its request was used by two calls at once"
 _NO_ROOM: Final = "too many runs were being recorded at once"
 
 
-class Inputs:
+class InputShapeReader:
     """Gives each input one name, whether a call picks it by a name, an index or a port."""
 
     def __init__(self, model: Any) -> None:
@@ -76,15 +76,15 @@ class Tracer:
         self, host: Host, name: str, model: Any, origin: Origin, status: HookStatus
     ) -> None:
         self.traced = TracedModel(host, name, "openvino")
-        self.inputs = Inputs(model)
+        self.inputs = InputShapeReader(model)
         self.collector = status.module
         self.why_no_jobs = HOOK.why_no_jobs(status)
-        self.nodes: Nodes | None = None
+        self.nodes: CompiledNodes | None = None
         if self.collector is not None:
             try:
                 self.why_no_jobs = _why_not_on_cpu(model)
                 if not self.why_no_jobs:
-                    self.nodes = Nodes(self.collector, model, origin.texts)
+                    self.nodes = CompiledNodes(self.collector, model, origin.texts)
             except Exception:
                 warn("the nodes of %r could not be read", name, traceback=True)
                 self.why_no_jobs = "OpenVINO's runtime model could not be read"

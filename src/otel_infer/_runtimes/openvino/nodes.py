@@ -62,7 +62,7 @@ def _described(node: Any) -> _Node | None:
     return _Node(node.get_friendly_name(), kind, size, quantized, primitive, layers)
 
 
-class Nodes(dict[int, Job], JobSource):
+class CompiledNodes(dict[int, Job], JobSource):
     """The jobs of one compiled model, by their ids. Each is made when it is first asked for."""
 
     late = True

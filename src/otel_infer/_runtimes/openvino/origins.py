@@ -1,4 +1,4 @@
-"""Notes what can be learned of a model or a request only while OpenVINO makes it.
+"""Attaches the collector, and notes what it can learn only while OpenVINO makes something.
 
 That is a model's file, the names of its nodes, and the handle by which ITT knows a request. Nothing
 is traced here.

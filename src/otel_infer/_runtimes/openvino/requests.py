@@ -1,10 +1,10 @@
 """The traced methods of InferRequest and AsyncInferQueue.
 
-A call that is ended early gives up its claim, and its inference may then be recorded as the next
-call's. So a call is ended only on evidence from after OpenVINO accepted it.
-
 An asynchronous run ends in the program's callback, or else when the program or our worker learns
 that it is over. We set no callback of our own, since OpenVINO's threads would wait for the GIL.
+
+A call that is ended early gives up its claim, and its inference may then be recorded as the next
+call's. So a call is ended only on evidence from after OpenVINO accepted it.
 """
 
 import functools

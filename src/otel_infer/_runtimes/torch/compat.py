@@ -32,9 +32,6 @@ plain_tensors: Final[Callable[[], AbstractContextManager[object]]] = getattr(
 may_have_mode: Final[Callable[[], bool]] = getattr(
     torch._C, "_is_torch_function_mode_enabled", lambda: True
 )
-is_autocasting: Final[Callable[[], bool]] = getattr(
-    torch._C, "_is_any_autocast_enabled", torch.is_autocast_enabled
-)
 operator_names: Final[Callable[[], list[str]]] = getattr(
     torch._C, "_dispatch_get_all_op_names", list
 )

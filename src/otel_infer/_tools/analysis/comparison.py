@@ -9,15 +9,15 @@ from dataclasses import dataclass, field
 from statistics import NormalDist, fmean
 from typing import Final, Literal
 
-from otel_infer._tools.analysis.runs import UNACCOUNTED
-from otel_infer._tools.analysis.samples import Samples
-from otel_infer._tools.analysis.sides import (
+from otel_infer._tools.analysis.grouping import (
     Series,
     Side,
     side_of_runs,
     side_of_totals,
     unlike_inputs,
 )
+from otel_infer._tools.analysis.runs import UNACCOUNTED
+from otel_infer._tools.analysis.samples import Samples
 from otel_infer._util.errors import ProfileError
 
 WHOLE_RUN: Final = "(the run)"

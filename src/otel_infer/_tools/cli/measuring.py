@@ -58,7 +58,7 @@ class Sweep(NamedTuple):
         return {self.name_at(model, size): {**dims, self.dimension: size} for size in self.sizes}
 
 
-class Durations:
+class SweepTimes:
     def __init__(self) -> None:
         self._by_model = defaultdict[str, list[int]](list)
 
@@ -144,7 +144,7 @@ class Measurement:
             self.trusted,
             self.signature,
         )
-        samples, durations = Samples(), Durations()
+        samples, durations = Samples(), SweepTimes()
         with needing(runtime):
             name = RUNTIMES[runtime].module or runtime
             loader = importlib.import_module(f"otel_infer._tools.profiling.{name}")

@@ -63,7 +63,7 @@ class Assignment(click.ParamType):  # type: ignore[type-arg]
         return name, self._value_type.convert(text, param, ctx)
 
 
-class Sizes(click.ParamType):  # type: ignore[type-arg]
+class SizesOption(click.ParamType):  # type: ignore[type-arg]
     """1,16 or 1x16, perhaps in brackets."""
 
     name = "N,N"

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from otel_infer._adapters.interface import model_id
-from otel_infer._tools.cli.options import Assignment, Sizes, each_name_once, measuring_options
+from otel_infer._tools.cli.options import Assignment, SizesOption, each_name_once, measuring_options
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _HUB_ID = re.compile(r"(?!.*(--|\.\.))(?:(?P<owner>\w[\w.-]*)/)?\w([\w.-]{0,94}\w)?", re.ASCII)
@@ -17,7 +17,7 @@ _FILE_NAME = re.compile(
 )
 
 
-class _Model(click.Path):
+class _ModelPath(click.Path):
     """A path, or a model's id on Hugging Face. What looks like a mistyped path is never sent there,
     unless --runtime says that it is meant.
     """
@@ -32,7 +32,7 @@ class _Model(click.Path):
 
 
 @click.command(context_settings={"show_default": True})
-@click.argument("model", type=_Model(exists=True, path_type=Path))
+@click.argument("model", type=_ModelPath(exists=True, path_type=Path))
 @click.option(
     "--runtime",
     type=click.Choice(["onnxruntime", "openvino", "litert", "onert", "pytorch"]),
@@ -50,14 +50,14 @@ class _Model(click.Path):
 @click.option(
     "--shape",
     "shapes",
-    type=Assignment("INPUT=N,N", Sizes()),
+    type=Assignment("INPUT=N,N", SizesOption()),
     multiple=True,
     callback=each_name_once,
     help="The whole shape of an input.",
 )
 @click.option(
     "--sweep",
-    type=Assignment("NAME=N,N", Sizes()),
+    type=Assignment("NAME=N,N", SizesOption()),
     help="Measure at each of these sizes of a named dimension.",
 )
 @click.option(

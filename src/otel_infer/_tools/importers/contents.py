@@ -14,7 +14,7 @@ from otel_infer._tools.importers import (
     otlp_json,
     totals,
     triton_trace,
-    unread,
+    unsupported,
 )
 from otel_infer._tools.importers.json_stream import CutOffError, JsonStream
 from otel_infer._tools.importers.source import ImportOptions, Source
@@ -74,7 +74,7 @@ class Contents:
         elif totals.recognises(head[:_HEAD_BYTES]):
             found = totals.read(source.chunks(), source, self._asked.model)
             raise totals.OnlyTotalsError(found, source.path)
-        elif refusal := unread.refusal(source):
+        elif refusal := unsupported.refusal(source):
             raise ProfileError(f"{source.path}: {refusal}")
         else:
             whole = self._read_json(JsonStream(source))
