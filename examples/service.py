@@ -6,9 +6,6 @@
     curl "localhost:8000/embed?text=hello"
 """
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-
 import numpy as np
 import onnxruntime
 from fastapi import FastAPI
@@ -37,16 +34,7 @@ session = onnxruntime.InferenceSession(hf_hub_download(MODEL, "onnx/model.onnx")
 telemetry = oi.configure()
 telemetry.instrument(session, name="minilm")
 
-
-@asynccontextmanager
-async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-    yield
-    # Uvicorn dies of the signal that stopped it, so exit handlers would not run.
-    telemetry.shutdown()
-    provider.shutdown()
-
-
-app = FastAPI(lifespan=lifespan)
+app = FastAPI()
 FastAPIInstrumentor.instrument_app(app, exclude_spans=["receive", "send"])
 
 

@@ -1,51 +1,14 @@
-import os
-import socket
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import requests
-
-from support.needs import need_download
-from support.processes import ROOT
+from support.example_service import serving
 
 
-def test_each_request_has_exactly_its_own_operators(minilm_onnx, http):
-    need_download("Xenova/all-MiniLM-L6-v2", "tokenizer.json")
-    environment = {
-        "OTEL_EXPORTER_OTLP_ENDPOINT": http.endpoint,
-        "OTEL_INFER_DETAIL_RATIO": "1",
-        "HF_HUB_OFFLINE": "1",
-    }
-
-    def embed(words):
-        response = requests.get(
-            f"http://127.0.0.1:{port}/embed",
-            params={"text": "fox " * words},
-            headers={"traceparent": f"00-{words:032x}-{words:016x}-01"},
-            timeout=60,
-        )
-        return len(response.json())
-
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        command = [
-            sys.executable,
-            "-m",
-            "uvicorn",
-            "examples.service:app",
-            "--fd",
-            str(listener.fileno()),
-        ]
-        with subprocess.Popen(
-            command, cwd=ROOT, env={**os.environ, **environment}, pass_fds=[listener.fileno()]
-        ) as server:
-            port = listener.getsockname()[1]
-            listener.close()  # So that a server that dies refuses, rather than hangs.
-            try:
-                with ThreadPoolExecutor(8) as pool:
-                    assert list(pool.map(embed, range(1, 25))) == [384] * 24
-            finally:
-                server.terminate()
+def test_each_request_has_exactly_its_own_operators(step_hook, minilm_onnx, http):
+    with (
+        serving(http.endpoint, OTEL_INFER_DETAIL_RATIO="1") as embed,
+        ThreadPoolExecutor(8) as pool,
+    ):
+        assert list(map(len, pool.map(embed, range(1, 25), range(1, 25)))) == [384] * 24
 
     spans, job_names = http.spans, set()
     for words in range(1, 25):

@@ -1,4 +1,4 @@
-"""The Collector is killed and restarted while a thread runs inference."""
+"""The Collector is killed and restarted during inference, or refuses large requests."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -114,3 +114,21 @@ def test_an_outage_beyond_the_queue_loses_only_what_it_counts(
     stats = load.stats
     assert (stats.pending, stats.dropped % SPANS_PER_RUN) == (0, 0)
     assert distinct(backend) == stats.exported == load.runs * SPANS_PER_RUN - stats.dropped
+
+
+def test_a_collector_with_a_small_limit_gets_every_span(
+    protocol, make_collector, backend, configure
+):
+    limits = {
+        "receivers::otlp::protocols::http::max_request_body_size": 200_000,
+        "receivers::otlp::protocols::grpc::max_recv_msg_size_mib": 1,
+    }
+    collector = make_collector("collector-jaeger.yaml", overlay=limits).start()
+    telemetry = configure(**collector.settings(protocol))
+    for _ in range(4):
+        with telemetry.run("m") as run:
+            for job in JOBS * 200:
+                run.begin(job)
+                run.end(job)
+    assert telemetry.flush(60)
+    eventually(lambda: len(backend.spans) == 4 * 3801, "every span")
