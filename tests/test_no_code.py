@@ -50,6 +50,7 @@ def test_an_endpoint_option_takes_our_headers_only_to_their_own_origin(http, sam
     assert http.headers[0].get("key") == ("ours" if same else None)
 
 
+@pytest.mark.usefixtures("step_hook")
 def test_run_traces_on_a_budget_and_writes_its_files_at_the_end(http):
     files = ("--exec-time", "e.json", "--chrome-trace", "t.json", "--summary", "s.md")
     program = ONNX_PROGRAM + LIST_RUNTIMES + "import os; os.chdir('..'); sys.exit(7)"
@@ -91,7 +92,8 @@ def test_run_flushes_a_program_that_is_terminated(http):
 def serve_and_terminate(launcher, workers, variables=()):
     Path("served.py").write_text(
         ONNX_PROGRAM
-        + "import os, fastapi; app = fastapi.FastAPI(); open(f'{os.getpid()}.ready', 'w').close()"
+        + "import os, fastapi\nready = lambda: open(f'{os.getpid()}.ready', 'w').close()\n"
+        + "app = fastapi.FastAPI(on_startup=[ready])"  # By then uvicorn has its own handler.
     )
     server = f"uvicorn served:app --host 127.0.0.1 --port {free_port()} --workers {workers}"
     command = [*launcher, sys.executable, "-m", *server.split()]
@@ -293,6 +295,7 @@ def test_opentelemetry_instrument_sends_the_spans_of_multiprocessing_children(ht
     assert tree(http.spans) == ["infer tiny", *["  ok", "  boom"] * ratio] * 3
 
 
+@pytest.mark.usefixtures("step_hook")
 def test_opentelemetry_instrument_sends_the_spans_of_a_terminated_uvicorn(http):
     serve_and_terminate([LAUNCHER], 1, exporting_to(http))
     lines = tree(http.spans)
@@ -307,6 +310,7 @@ def test_opentelemetry_instrument_keeps_the_trace_of_a_process_that_has_ended(ht
     assert ["infer tiny" in path.read_text() for path in Path().glob("t.*json")] == [True] * 2
 
 
+@pytest.mark.usefixtures("step_hook")
 def test_opentelemetry_instrument_finds_us_and_writes_no_exec_time(http):
     result = opentelemetry_instrument(
         ONNX_PROGRAM + LIST_RUNTIMES, http, OTEL_INFER_EXEC_TIME="e.json"
@@ -317,6 +321,7 @@ def test_opentelemetry_instrument_finds_us_and_writes_no_exec_time(http):
     assert not Path("e.json").exists()
 
 
+@pytest.mark.usefixtures("step_hook")
 def test_opentelemetry_instrument_sends_the_dashboards_metrics(http):
     result = opentelemetry_instrument(
         ONNX_PROGRAM, http, OTEL_METRICS_EXPORTER="otlp", OTEL_TRACES_EXPORTER="none"

@@ -107,7 +107,7 @@ def interrupted_at(count, action):
         in_the_sdk = frame.f_back.f_code.co_qualname == "Span.end"
         is_ours = frame.f_code.co_filename.startswith(package) and not in_the_sdk
         # The pure-Python core cannot guard its own first instruction.
-        if happening in ("call", "c_return") and is_ours and frame.f_code.co_name != "insist":
+        if happening in ("call", "c_return") and is_ours and frame.f_code.co_name != "retrying":
             left[0] -= 1
             if left[0] == 0:
                 handler(signal.SIGALRM, frame)

@@ -78,6 +78,7 @@ def test_spans_started_inside_jobs_are_never_orphaned(capped, app, http):
     ]
 
 
+@pytest.mark.usefixtures("step_hook")
 def test_by_default_a_long_trace_of_minilm_stays_under_tempos_limit(
     configure, app, http, minilm_onnx
 ):

@@ -128,6 +128,7 @@ def test_run_sets_variables_and_has_the_programs_exit_status():
     assert (result.returncode, values, failed in ("true", "1")) == (7, ["0.5", "2.5", "p99"], True)
 
 
+@pytest.mark.usefixtures("step_hook")
 def test_run_traces_a_program_and_writes_its_files(grpc_receiver):
     reshape_model("tiny.onnx")
     flags = ("--chrome-trace", "t.json", "--exec-time", "e.json", "--summary", "s.md")
@@ -140,6 +141,7 @@ def test_run_traces_a_program_and_writes_its_files(grpc_receiver):
     assert "|tiny|Run|" in Path("s.md").read_text()
 
 
+@pytest.mark.usefixtures("step_hook")
 def test_opentelemetry_instrument_traces_a_program(http):
     reshape_model("tiny.onnx")
     need_module("opentelemetry.distro", "the extra [auto]")

@@ -35,6 +35,7 @@ def feeds(shape=2):
     return {"x": numpy.array([-1, 3], "float32"), "shape": numpy.array([shape])}
 
 
+@pytest.mark.usefixtures("step_hook")
 def test_a_sessions_nodes_become_jobs_beneath_the_request(captured, session):
     assert captured.telemetry.instrument(session) is session
     with captured.tracer.start_as_current_span("request"):
@@ -60,6 +61,7 @@ def test_a_sessions_nodes_become_jobs_beneath_the_request(captured, session):
 
 
 @pytest.mark.parametrize("method", ["run_with_iobinding", "run_with_ort_values", "run_async"])
+@pytest.mark.usefixtures("step_hook")
 def test_a_sessions_other_methods_are_traced(captured, onnxruntime, session, method):
     captured.telemetry.instrument(session, name="named")
     inputs, binding, done = feeds(), session.io_binding(), queue.Queue()
@@ -77,6 +79,7 @@ def test_a_sessions_other_methods_are_traced(captured, onnxruntime, session, met
     assert captured.tree().splitlines() == ["infer named", "  ok", "  boom"]
 
 
+@pytest.mark.usefixtures("step_hook")
 def test_a_failing_node_is_marked(captured, session):
     with pytest.raises(Exception, match="Reshape"):
         captured.telemetry.instrument(session).run(None, feeds(shape=5))

@@ -87,7 +87,7 @@ def test_a_run(protocol, collector, jaeger, backend, configure, minilm):
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 @pytest.mark.parametrize("inputs", BAD_INPUTS)
 def test_a_failing_node(inputs, protocol, collector, jaeger, backend, configure, minilm):
-    telemetry = configure(**collector.settings(protocol))
+    telemetry = configure(**collector.settings(protocol), error_messages=True)
     with pytest.raises(Exception, match="Non-zero status code") as raised:
         telemetry.instrument(minilm, name="minilm").run(None, minilm_inputs(**inputs))
     sent = all_sent(telemetry, backend)

@@ -49,7 +49,7 @@ def test_a_request_of_many_minilm_runs_fits(collector, backend, configure, app, 
 
 @pytest.mark.parametrize("letter", ["x", "語"], ids=["ascii", "three-byte"])
 def test_a_long_error_fits(letter, collector, backend, configure):
-    telemetry = configure(**collector.settings())
+    telemetry = configure(**collector.settings(), error_messages=True)
     with pytest.raises(ValueError, match=letter), telemetry.run("m") as run:
         with run.job(oi.Job("a")):
             raise ValueError(letter * 10_000)
