@@ -23,6 +23,7 @@ from opentelemetry.sdk.trace import sampling
 import otel_infer as oi
 from otel_infer._delivery import worker
 from otel_infer._run import run as run_module
+from otel_infer._util.interrupts import ENTERING_IS_EXPOSED
 from otel_infer._verdict import baseline
 from otel_infer._verdict.baseline import Fit
 from support.models import reshape_model
@@ -59,6 +60,7 @@ def our_calls_in(action):
         if happening == "call" and frame.f_code.co_filename.startswith(package):
             calls.append(frame.f_code.co_qualname)
 
+    gc.collect()  # Or the finalizer of an earlier test's garbage could run meanwhile.
     sys.setprofile(watch)
     try:
         action()
@@ -112,7 +114,8 @@ def test_telemetry_run_only_finds_its_model_in_python(configure, http):
         with telemetry.run("m"):
             pass
 
-    assert our_calls_in(serve) == ["Telemetry.run", "Telemetry._spec"]
+    guarded = ["Run.__enter__"] * ENTERING_IS_EXPOSED
+    assert our_calls_in(serve) == ["Telemetry.run", "Telemetry._spec", *guarded]
 
 
 def annotate(run, tracer):

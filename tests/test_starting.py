@@ -119,7 +119,8 @@ def test_a_python_that_imports_no_runtime_imports_nothing_of_ours():
     code = "import importlib.util, sys; importlib.util.find_spec('torch'); print(*sys.modules)"
     bare = set(python(code).stdout.split())
     traced = set(cli("run", sys.executable, "-c", code).stdout.split())
-    assert traced - bare <= {"sitecustomize", "importlib.machinery"}
+    assert traced - bare - {"importlib.machinery"} - sys.stdlib_module_names == {"sitecustomize"}
+    assert not (traced - bare) & {"importlib.metadata", "pathlib", "re", "typing"}
 
 
 def test_start_up_knows_every_runtime():

@@ -8,7 +8,7 @@ import operator
 from collections.abc import Callable, Hashable
 from contextvars import Token
 from numbers import Real
-from typing import Any, Final
+from typing import Any, Final, Self
 
 from opentelemetry import context as context_api
 
@@ -29,7 +29,7 @@ from otel_infer._run.job_sources import JobSource, TimedJobs
 from otel_infer._run.plan import make_plan
 from otel_infer._run.recording import Recording, mark_failed, mark_unfinished, nest
 from otel_infer._run.stage import Ended, Place, Stage, stage_around
-from otel_infer._util.interrupts import pass_on_interruption
+from otel_infer._util.interrupts import ENTERING_IS_EXPOSED, pass_on_interruption
 from otel_infer._util.log import warn
 from otel_infer._util.otel_compat import move_start
 from otel_infer._util.process import resident_bytes
@@ -64,6 +64,15 @@ class Run(core.Run, JobOwner):
     _compile_ns = _first_native_entry = 0
     _is_first = _is_withheld = _is_slowed = _is_judged = _is_counted = False
     _is_end_unknown = False
+
+    if ENTERING_IS_EXPOSED:
+
+        def __enter__(self) -> Self:
+            try:
+                return super().__enter__()
+            except BaseException as error:
+                self.__exit__(None, error, None)
+                raise
 
     @property
     def model(self) -> str:

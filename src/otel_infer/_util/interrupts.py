@@ -9,7 +9,8 @@ from traceback import walk_tb
 from types import FrameType
 from typing import Final
 
-_LOCKS_ARE_EXPOSED: Final = sys.version_info[:2] == (3, 14)
+# Whether a handler can run between a C `__enter__` and its block. See python/cpython#148874.
+ENTERING_IS_EXPOSED: Final = sys.version_info[:2] == (3, 14)
 
 
 def _code_of(handler: object) -> object:
@@ -39,10 +40,7 @@ def pass_on_interruption() -> None:
 
 
 class _GuardedRLock(_thread.RLock):  # type: ignore[misc]
-    """Python 3.14 can run a handler between a C `__enter__` and the block that it guards.
-
-    It runs none after one written in Python. See python/cpython#148874.
-    """
+    """Python runs no handler after an `__enter__` that is written in Python."""
 
     def __enter__(self) -> bool:  # type: ignore[override]
         taken: list[bool] = []
@@ -64,4 +62,4 @@ def new_lock(*, held_while_waiting: bool = False) -> _thread.RLock:
     """
     if held_while_waiting and type(lock := threading.RLock()) is not _thread.RLock:
         return lock
-    return _GuardedRLock() if _LOCKS_ARE_EXPOSED else _thread.RLock()
+    return _GuardedRLock() if ENTERING_IS_EXPOSED else _thread.RLock()

@@ -45,7 +45,7 @@ class _Memory:
 
     def __init__(self) -> None:
         self._out, self._in = os.pipe()
-        self._write = ctypes.CDLL(None).write
+        self._write = ctypes.CDLL("libc.so.6").write  # by name, as a sanitizer wraps the global one
         self._write.argtypes = ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t
 
     def read(self, address: int, size: int) -> bytes:
