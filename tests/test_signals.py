@@ -14,6 +14,7 @@ from opentelemetry import trace
 
 import otel_infer as oi
 from otel_infer._core import core
+from otel_infer._run.context import current_run
 from otel_infer._util.interrupts import new_lock
 from support.inference import infer
 from support.models import reshape_model
@@ -102,7 +103,9 @@ def interrupted_at(count, action):
     def handler(number, frame):
         raise TimeoutError
 
-    def watch(frame, happening, _):
+    def watch(frame, happening, called):
+        if happening == "c_return" and called.__name__ == "__enter__":
+            return  # Newer Pythons report this call, but run no handler before the block.
         # Within the SDK's `end`, which may use one of our locks, a signal can lose the span.
         in_the_sdk = frame.f_back.f_code.co_qualname == "Span.end"
         is_ours = frame.f_code.co_filename.startswith(package) and not in_the_sdk
@@ -139,6 +142,7 @@ def test_at_every_point_of_a_run_the_counts_stay_exact(traced):
     traced.telemetry.add_observer(oi.ExecutionObserver())
     while interrupted_at(count, action):
         assert not trace.get_current_span().get_span_context().is_valid, count
+        assert current_run.get() is None, count
         count += 1
     spans = traced.spans()
     runs = {span.span_id for span in spans if span.name == "infer m"}

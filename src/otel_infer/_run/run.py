@@ -56,6 +56,7 @@ class Run(core.Run, JobOwner):
     _within: tuple[Stage, Place] | None = None
     _attachment: ContextAttachment | None = None
     _token: Token[Any] | None = None
+    _outer_run: "Run | None" = None
     _recording: Recording | None = None
     _quota: SpanQuota | None = None
     _verdict: Verdict | None = None
@@ -155,7 +156,8 @@ class Run(core.Run, JobOwner):
             route, stage = spec.find_route(), stage_around()
             if spec.memory:
                 self.set_attribute(names.MEMORY_BEFORE, resident_bytes())
-            now_ns = self._place(route, context_api.get_current(), stage or current_run.get())
+            self._outer_run = current_run.get()
+            now_ns = self._place(route, context_api.get_current(), stage or self._outer_run)
             if stage is None or spec.is_load:
                 self._start_span(now_ns)
             else:
@@ -375,9 +377,11 @@ class Run(core.Run, JobOwner):
     def _leave_context(self) -> None:
         token, self._token = self._token, None  # It holds all the caller's context variables.
         restore(token)
+        if current_run.get() is self:  # A signal's exception has lost the token.
+            current_run.set(self._outer_run)
         if self._attachment is not None:
             self._attachment.leave()
-        self._attachment = self._inside = self._outer_buffer = None
+        self._attachment = self._inside = self._outer_buffer = self._outer_run = None
 
     def _mend_context(self) -> None:
         if self._inside is not None:
