@@ -62,10 +62,6 @@ class Site:
         self._jobs: dict[tuple[str, bool], Job] = {}
         self.on_cpu = self.job(CPU, waited=False)
 
-    @property
-    def has_module(self) -> bool:
-        return self._note_job is not None
-
     def job(self, device: Any, waited: bool) -> Job:
         key = (device.type, waited)
         if key not in self._jobs:
@@ -197,7 +193,7 @@ class Interceptor:
             if site is None or outer.quiet or current_callback() is not None:
                 return call(*args, **kwargs)
             device = _device_of_call(module, args, outer.device)
-            return call_timed(outer, site, device, call, args, kwargs)
+            return call_timed(outer, site, device, call, args, kwargs, module)
         finally:
             outer.depth -= 1
 
@@ -389,7 +385,13 @@ def _device_of_call(module: Any, args: Arguments, default: Any) -> Any:
 
 
 def call_timed(
-    outer: Outermost, site: Site, device: Any, call: Call, args: Arguments, kwargs: Keywords
+    outer: Outermost,
+    site: Site,
+    device: Any,
+    call: Call,
+    args: Arguments,
+    kwargs: Keywords,
+    module: Any = None,
 ) -> Any:
     """Make the call as a job of the outermost call's run."""
     job, waited = site.on_cpu, False
@@ -398,7 +400,7 @@ def call_timed(
         waited = outer.waits and devices.is_asynchronous(device) and devices.wait_for(device)
         job = site.job(device, waited)
     run, jobs, inputs = outer.run, outer.jobs, None
-    if (notes := outer.notes) is not None and site.has_module:
+    if (notes := outer.notes) is not None and module is not None:
         inputs, place = tensors_in((args, kwargs)) if run.detailed else None, next(outer.places)
     try:
         jobs.begin(job)
@@ -412,5 +414,5 @@ def call_timed(
         raise
     jobs.end(job)
     if notes is not None and inputs is not None:
-        notes[place] = job, (inputs, tensors_in(output))
+        notes[place] = job, (inputs, tensors_in(output), tensors_in(module._parameters))
     return output

@@ -23,8 +23,8 @@ _MOST_LEVELS: Final = 4
 _PLAIN_LENGTHS: Final = frozenset([int])
 
 Tensors = tuple[tuple[Any, tuple[int, ...]], ...]  # the type and the shape of each
-# A call's inputs and outputs, as Python or as native/usual_call.c gives them. None if not known.
-Note = tuple[Tensors | None, Tensors | None] | bytes | None
+# A call's inputs, outputs and own weights, as Python or as native/usual_call.c gives them.
+Note = tuple[Tensors | None, ...] | bytes | None
 # The job and note of some calls, by their place among all the modules' calls of their run.
 Notes = dict[int, tuple[Job, Note]]
 
@@ -125,9 +125,10 @@ class Sizes:
         """Return the jobs, with sizes for the calls that have notes."""
         if not notes:
             return jobs
-        self._forget_if_weights_changed()
         given, sized = self._latest
         if given != (notes, jobs):
+            if not all(map(self._jobs.__contains__, notes.values())):
+                self._forget_if_weights_changed()
             found = list(jobs)
             places = (index for index, job in enumerate(jobs) if job in self.modules)
             for place, index in enumerate(places):
@@ -154,9 +155,9 @@ class Sizes:
             return known
         if job not in (weights := self._weights):
             weights[job] = _bytes_of_weights(self.modules[job]())
-        inputs, outputs = _decode(note) if isinstance(note, bytes) else note
+        inputs, outputs = _decode(note) if isinstance(note, bytes) else note[:2]
         if inputs is None or outputs is None or (size := weights[job]) is None:
-            return job
+            return self._jobs.put(key, job)
         size += sum(dtype.itemsize * math.prod(shape) for dtype, shape in inputs + outputs)
         return self._jobs.put(key, with_shapes(job, size, _text(inputs), _text(outputs)))
 

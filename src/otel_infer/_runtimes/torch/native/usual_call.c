@@ -135,6 +135,19 @@ static Py_NO_INLINE PyObject *note_of(PyObject *usual, PyObject *const *values, 
     return bytes;
 }
 
+/* The first weight stands for all, so that a call gets a new note once they are replaced. */
+static PyObject *note_of_weight(PyObject *usual, PyObject *module)
+{
+    PyObject *state = PyObject_GenericGetDict(module, NULL), *first = Py_None;
+    PyObject *weights = state == NULL ? NULL : PyDict_GetItem(state, parameters_name);
+    Py_ssize_t at = 0;
+    PyErr_Clear();
+    int has_one = weights != NULL && PyDict_Check(weights) && PyDict_Next(weights, &at, NULL, &first);
+    PyObject *note = has_one ? note_of(usual, &first, 1, 0, 0) : PyBytes_FromStringAndSize("", 0);
+    Py_XDECREF(state);
+    return note;
+}
+
 static int64_t now_ns(void)
 {
     struct timespec now;
@@ -172,7 +185,7 @@ static void fail(PyObject *usual, PyObject *job)
 
 /* A picked run notes the shapes of every call. Any other may yet be kept for being slow, and notes
  * those of its slow calls, as they return. */
-static PyObject *call_as_job(PyObject *usual, PyObject *job, PyObject *call, PyObject *const *args,
+static PyObject *call_as_job(PyObject *usual, PyObject *job, PyObject *module, PyObject *call, PyObject *const *args,
                              size_t count, PyObject *keywords)
 {
     PyObject *notes = PyTuple_GET_ITEM(usual, NOTES), *output = NULL;
@@ -192,6 +205,8 @@ static PyObject *call_as_job(PyObject *usual, PyObject *job, PyObject *call, PyO
         note = note_of(usual, args, given, MOST_LEVELS - 2, 1);
     if (output != NULL && note != NULL && place != NULL && PyDict_GET_SIZE(notes) < MOST_NOTES) {
         PyBytes_ConcatAndDel(&note, note_of(usual, &output, 1, MOST_LEVELS, 0));
+        if (note != NULL)
+            PyBytes_ConcatAndDel(&note, note_of_weight(usual, module));
         PyObject *pair = note == NULL ? NULL : PyTuple_Pack(2, job, note);
         if (pair == NULL || PyDict_SetItem(notes, place, pair) < 0)
             PyErr_Clear();
@@ -218,7 +233,7 @@ static PyObject *timed(PyObject *bound, PyObject *const *args, size_t count, PyO
                                          : Py_NewRef(stored);
     PyObject *output = call == NULL  ? NULL
                        : job == NULL ? PyObject_Vectorcall(call, args, count, keywords)
-                                     : call_as_job(usual, job, call, args, count, keywords);
+                                     : call_as_job(usual, job, module, call, args, count, keywords);
     Py_XDECREF(call);
     Py_XDECREF(job);
     return output;
