@@ -42,8 +42,7 @@ settings.load_profile("seeded")
 
 # These import ONNX Runtime outright. Without it they are left out, except in CI.
 if not os.environ.get("CI") and importlib.util.find_spec("onnxruntime") is None:
-    collect_ignore = ["test_profile_command.py"]
-    collect_ignore_glob = ["test_onnxruntime_*.py"]
+    collect_ignore = ["integration/onnxruntime", "integration/commands/test_profile_command.py"]
 
 
 def _in_the_root():

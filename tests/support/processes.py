@@ -8,6 +8,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 DATA = ROOT / "tests" / "data"
+PROGRAMS = ROOT / "tests" / "programs"
 
 
 def run(*command, env=None, check=True, **options):
@@ -30,6 +31,17 @@ def python(code, *arguments, **options):
 def start_python(code, *arguments):
     command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+
+def run_program(name, *arguments, **options):
+    """Run a file of `tests/programs`, such as "exporters/two_writers.py", to its end."""
+    return run(sys.executable, PROGRAMS / name, *arguments, **options)
+
+
+def start_program(name, *arguments, **options):
+    command = [sys.executable, PROGRAMS / name, *map(str, arguments)]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    return subprocess.Popen(command, **{**pipes, **options})
 
 
 def cli(*arguments, **options):

@@ -17,7 +17,7 @@ from support.models import reshape_model
 from support.needs import need, need_module
 from support.processes import cli, python, run
 
-PROGRAM = Path(__file__).with_name("programs") / "starting.py"
+PROGRAM = Path(__file__).parents[2] / "programs" / "starting.py"
 RUNTIMES = ["onnxruntime", "openvino", "litert", "onert"]
 COUNT_TRIALS = """
 import sys
