@@ -14,7 +14,7 @@ from otel_infer._model.jobs import Job, Operation, checked_name
 from otel_infer._run.job_scope import JobSpan
 from otel_infer._run.run import Run
 from otel_infer._setup.telemetry import Telemetry
-from otel_infer._util import process
+from otel_infer._util import forks
 from otel_infer._util.errors import ConfigurationError
 from otel_infer._util.interrupts import new_lock, pass_on_interruption
 
@@ -198,7 +198,7 @@ class ParallelExecutor(_Executor):
     def __init__(self, telemetry: Telemetry, model: str, jobs: Iterable[CallableJob]) -> None:
         super().__init__(telemetry, model, jobs)
         self._after_fork()
-        process.watch_forks(self)
+        forks.call_in_child(self._after_fork)
 
     def _after_fork(self) -> None:
         self._lock = new_lock(held_while_waiting=True)

@@ -15,7 +15,7 @@ from otel_infer._setup.routing import global_meters, global_provider
 from otel_infer._setup.settings import Settings, read_settings, sdk_disabled
 from otel_infer._setup.telemetry import start_telemetry
 from otel_infer._util import environment as env
-from otel_infer._util import process
+from otel_infer._util import forks, process
 from otel_infer._util.environment import Sources
 from otel_infer._util.errors import OtelInferError
 from otel_infer._util.interrupts import new_lock, pass_on_interruption
@@ -80,7 +80,7 @@ class Hooks:
         self._instrumented: set[str] = set()
         self._stopped = sdk_disabled()
         self._after_fork()
-        process.watch_forks(self)
+        forks.call_in_child(self._after_fork)
 
     def _after_fork(self) -> None:
         self._lock = new_lock(held_while_waiting=True)

@@ -9,6 +9,7 @@ from typing import Final
 
 from otel_infer._model import attributes as names
 from otel_infer._model.records import NO_PARENT, Entry, Record
+from otel_infer._util import forks
 from otel_infer._util.interrupts import new_lock
 
 _TRACES_REMEMBERED: Final = 8192
@@ -36,9 +37,10 @@ class SpanCaps:
     def __init__(self, per_run: int, per_trace: int) -> None:
         self._per_run = per_run
         self._per_trace = per_trace
-        self.after_fork()
+        self._after_fork()
+        forks.call_in_child(self._after_fork)
 
-    def after_fork(self) -> None:
+    def _after_fork(self) -> None:
         self._lock = new_lock()
         self._used: OrderedDict[int, int] = OrderedDict()
 

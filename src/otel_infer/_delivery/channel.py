@@ -13,7 +13,7 @@ from typing import Final, Protocol
 
 from otel_infer._model.jobs import Job
 from otel_infer._model.records import Record
-from otel_infer._util import process, threads
+from otel_infer._util import forks, process, threads
 from otel_infer._util.interrupts import new_lock
 from otel_infer._util.log import warn
 from otel_infer._util.otel_compat import suppress_instrumentation
@@ -64,9 +64,6 @@ class Exporter(ABC):
     def close(self) -> None:  # noqa: B027
         """Release files and connections."""
 
-    def after_fork(self) -> None:  # noqa: B027
-        """Let go of what belongs to the parent process, without disturbing it."""
-
 
 class JobMemory:
     """A runtime that reuses its jobs costs nothing here. One that keeps making them is charged
@@ -111,9 +108,11 @@ class Channel:
         self._exporter = exporter
         self._job_memory = JobMemory()
         self._closed = False
-        self._start_afresh()
+        self._after_fork()
+        forks.call_in_child(self._after_fork)
 
-    def _start_afresh(self) -> None:
+    def _after_fork(self) -> None:
+        """Start with an empty queue. After a fork, the parent exports what was queued."""
         self._lock = new_lock()
         self._changed = Wakeups()
         self._queue: deque[tuple[Record, int, int]] = deque()  # with its spans and its bytes
@@ -124,11 +123,6 @@ class Channel:
         self._flushes: weakref.WeakSet[Flush] = weakref.WeakSet()
         self._has_worker = False
         self._worker: threading.Thread | None = None
-
-    def after_fork(self) -> None:
-        """The parent exports what was queued."""
-        self._start_afresh()
-        self._exporter.after_fork()
 
     def stats(self) -> Stats:
         with self._lock:

@@ -8,6 +8,7 @@ from numbers import Real
 from typing import Final, Literal
 
 from otel_infer._model import ids
+from otel_infer._util import forks
 from otel_infer._util.errors import ConfigurationError
 from otel_infer._util.histogram import Histogram
 from otel_infer._util.interrupts import new_lock
@@ -115,9 +116,10 @@ class DetailPolicy:
         self._ratio = float(not self.looks_back) if detail.ratio is None else detail.ratio
         self.learns_durations = detail.keep_if_slow == "p99"
         self.picks_every_run = self._ratio >= 1 and detail.per_second is None
-        self.after_fork()
+        self._after_fork()
+        forks.call_in_child(self._after_fork)
 
-    def after_fork(self) -> None:
+    def _after_fork(self) -> None:
         self._lock = new_lock()
         self._budgets: dict[tuple[str, bool], Budget] = {}
 

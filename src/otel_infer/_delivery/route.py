@@ -15,6 +15,7 @@ from otel_infer._delivery.worker import Worker
 from otel_infer._model.jobs import Job
 from otel_infer._model.limits import Limits
 from otel_infer._model.records import Record, RunSpec
+from otel_infer._util import forks
 from otel_infer._util.interrupts import new_lock
 from otel_infer._util.log import warn
 from otel_infer._util.otel_compat import Guard
@@ -31,9 +32,10 @@ _MESSAGES: Final = {
 
 class MisuseCounter:
     def __init__(self) -> None:
-        self.after_fork()
+        self._after_fork()
+        forks.call_in_child(self._after_fork)
 
-    def after_fork(self) -> None:
+    def _after_fork(self) -> None:
         self._lock = new_lock()
         self.count = 0
 
@@ -153,8 +155,3 @@ class Route:
                 channel.put(record._replace(owns_run_span=False))
         for channel in (*self.local, *self.every) if record.detailed else self.every:
             channel.put(record)
-
-    def after_fork(self) -> None:
-        self.misuse.after_fork()
-        self.caps.after_fork()
-        self.policy.after_fork()

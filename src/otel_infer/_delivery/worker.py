@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, Final
 
 from otel_infer._core import native
-from otel_infer._util import process, threads
+from otel_infer._util import forks, process, threads
 from otel_infer._util.interrupts import new_lock
 from otel_infer._util.log import warn
 from otel_infer._util.threads import Wakeups
@@ -59,9 +59,10 @@ class Worker:
         self.chores: list[Callable[[], None]] = []  # done in each round
         self.checks: list[Callable[[], None]] = []  # done at each tick
         self._is_closed = self._is_held = False
-        self.after_fork()
+        self._after_fork()
+        forks.call_in_child(self._after_fork)
 
-    def after_fork(self) -> None:
+    def _after_fork(self) -> None:
         """The parent delivers what was in the ring."""
         self.ring: deque[Deliverable] = deque()
         self._groups: deque[list[Deliverable]] = (

@@ -14,6 +14,7 @@ from otel_infer._model import attributes as names
 from otel_infer._model.job_cache import JobCache
 from otel_infer._model.jobs import Job, checked_count, checked_name
 from otel_infer._model.records import Record
+from otel_infer._util import forks
 from otel_infer._util.errors import ExecTimeError
 from otel_infer._util.files import check_replaceable, locked, replacing
 from otel_infer._util.interrupts import new_lock, pass_on_interruption
@@ -309,6 +310,7 @@ class ExecTimeExporter(Exporter):
         table._check_writable()
         self._table = table
         self._places = JobCache(_place)
+        forks.call_in_child(table._after_fork)
 
     def span_count(self, record: Record) -> int:
         return len(record.jobs) - sum(not own.measured for own in record.annotations.values())
@@ -338,6 +340,3 @@ class ExecTimeExporter(Exporter):
                     time_us = min((duration + 500) // 1000, UNSUPPORTED - 1)
                     self._table._update(key, size, time_us, provisional=profiled)
             delivery.delivered(self.span_count(record))
-
-    def after_fork(self) -> None:
-        self._table._after_fork()

@@ -12,7 +12,7 @@ from otel_infer._delivery.channel import Delivery, Exporter, Stats
 from otel_infer._model import attributes as names
 from otel_infer._model.job_cache import JobCache
 from otel_infer._model.records import Record, RunSpec, self_times
-from otel_infer._util import process
+from otel_infer._util import forks
 from otel_infer._util.interrupts import new_lock
 from otel_infer._version import __version__
 
@@ -64,7 +64,7 @@ class SpanTotals:
     def __init__(self) -> None:
         self._latest: dict[weakref.WeakMethod[_Source], _Counts] = {}
         self._after_fork()
-        process.watch_forks(self)
+        forks.call_in_child(self._after_fork)
 
     def _after_fork(self) -> None:
         """A child counts from nothing, as its channels do."""

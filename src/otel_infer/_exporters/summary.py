@@ -8,7 +8,7 @@ from typing import Final
 from otel_infer._delivery.channel import Delivery, Exporter
 from otel_infer._model import attributes as names
 from otel_infer._model.records import Record
-from otel_infer._util import process
+from otel_infer._util import forks
 from otel_infer._util.errors import ConfigurationError, OtelInferError
 from otel_infer._util.files import (
     SharedWriters,
@@ -88,7 +88,7 @@ class _Table:
         self.path = path
         self._after_fork()
         self._only_own_name = is_a_siblings(path)
-        process.watch_forks(self)
+        forks.call_in_child(self._after_fork)
 
     def _after_fork(self) -> None:
         self._lock = new_lock()

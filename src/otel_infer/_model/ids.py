@@ -1,8 +1,9 @@
 """Trace and span ids, and the randomness behind them."""
 
-import os
 import random
 from typing import Final
+
+from otel_infer._util import forks
 
 # Our own generator: `random.seed(0)` must not repeat ids, nor tracing advance the user's numbers.
 generator: Final = random.Random()
@@ -18,8 +19,7 @@ def _after_fork() -> None:
     generator.seed()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+forks.register(after_in_child=_after_fork)
 
 # Odd, so the ids of one run never repeat. native/encode.c holds the same number.
 _STEP: Final = 0x9E3779B97F4A7C15

@@ -4,7 +4,6 @@ import functools
 import inspect
 import math
 import numbers
-import os
 import threading
 import weakref
 from collections.abc import Callable
@@ -18,7 +17,7 @@ from otel_infer._core import core
 from otel_infer._model.jobs import checked_count, checked_name
 from otel_infer._run.context import current_run
 from otel_infer._run.event_totals import Total
-from otel_infer._util import process
+from otel_infer._util import forks
 from otel_infer._util.histogram import Histogram
 from otel_infer._util.interrupts import new_lock
 from otel_infer._util.log import warn
@@ -158,8 +157,7 @@ class _Registry:
 
 
 registry: Final = _Registry(FORWARD, LOAD)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=registry.renew_lock)
+forks.call_in_child(registry.renew_lock)
 
 
 def register_event(name: str) -> Event:
@@ -243,7 +241,7 @@ class EventStatistics(EventListener):
         self._warmups = checked_count(warmups, "warmups", 2**63)
         self._samples: dict[str, _Samples] = {}
         self._after_fork()
-        process.watch_forks(self)
+        forks.call_in_child(self._after_fork)
 
     def _after_fork(self) -> None:
         self._lock = new_lock()

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Final, NamedTuple
 
 from otel_infer._adapters import native
-from otel_infer._util import process
+from otel_infer._util import forks
 from otel_infer._util.interrupts import new_lock, pass_on_interruption
 from otel_infer._util.log import logger
 from otel_infer._util.text import one_line
@@ -57,7 +57,7 @@ class NativeHook:
         self._statuses: dict[bool, HookStatus] = {}
         self._warnings: set[str] = set()
         self._after_fork()
-        process.watch_forks(self)
+        forks.call_in_child(self._after_fork)
 
     def _after_fork(self) -> None:
         self._lock = new_lock(

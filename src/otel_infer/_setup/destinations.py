@@ -175,11 +175,6 @@ class Destinations:
         self.worker.close()
         return all(emptied)
 
-    def after_fork(self) -> None:
-        self.worker.after_fork()
-        for channel in self.channels:
-            channel.after_fork()
-
     def warn_of_unwritten(self) -> None:
         for what, file in (("exec times", self._table), ("summary rows", self._summary)):
             if file is not None and file.unflushed:

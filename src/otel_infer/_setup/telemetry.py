@@ -32,7 +32,7 @@ from otel_infer._setup import termination
 from otel_infer._setup.destinations import LONGEST_WAIT_SECONDS, Destinations
 from otel_infer._setup.routing import global_meters, global_provider, route_through
 from otel_infer._setup.settings import Settings, read_settings
-from otel_infer._util import otel_compat, process
+from otel_infer._util import forks, otel_compat, process
 from otel_infer._util.environment import Sources
 from otel_infer._util.errors import ConfigurationError
 from otel_infer._util.interrupts import new_lock
@@ -177,7 +177,7 @@ class Telemetry:
             self._change_route(judge=judge, worker=destinations.worker, **channels)
             self._reroute()
             prepare_runtimes(settings.native_hooks)
-        process.watch_forks(self)
+        forks.call_in_child(self._after_fork)
         self._exit_first()
 
     def run(
@@ -403,6 +403,4 @@ class Telemetry:
 
     def _after_fork(self) -> None:
         self._lock = new_lock()
-        self._route.after_fork()
-        self._destinations.after_fork()
         self._change_route()

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, Final, Generic, TypeVar
 
-from otel_infer._util import process
+from otel_infer._util import forks
 from otel_infer._util.interrupts import new_lock
 
 # When the command that this process is part of began, in Unix nanoseconds.
@@ -117,7 +117,7 @@ class SharedWriters(Generic[Writer]):
         self._of_user: weakref.WeakKeyDictionary[object, tuple[Path, Writer]]
         self._of_user = weakref.WeakKeyDictionary()
         self._after_fork()
-        process.watch_forks(self)
+        forks.call_in_child(self._after_fork)
 
     def _after_fork(self) -> None:
         self._lock = new_lock()

@@ -8,8 +8,9 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any, Final, Protocol
+from typing import Any, Final
 
+from otel_infer._util import forks
 from otel_infer._util.interrupts import pass_on_interruption
 
 WORKER_PREFIX: Final = "otel-infer "  # of our threads' names
@@ -23,21 +24,12 @@ _WORDS_OF_EXHAUSTION: Final = (
 )
 
 
-class ForkAware(Protocol):
-    def _after_fork(self) -> None: ...
-
-
 _finalizer: tuple[int, Any] | None = None  # with the pid that it is for
 _follows_multiprocessing = False
 _main_hub: Any = None
 _stand_ins: dict[Callable[[], None], None] = {}
 _exit_handlers: dict[Callable[[], None], None] = {}
-_fork_aware: "weakref.WeakSet[ForkAware]" = weakref.WeakSet()
 _worker_greenlets: "weakref.WeakSet[Any]" = weakref.WeakSet()
-
-
-def watch_forks(watcher: ForkAware) -> None:
-    _fork_aware.add(watcher)
 
 
 def call_first_at_exit(handler: Callable[[], None]) -> None:
@@ -165,13 +157,10 @@ def _after_fork() -> None:
     _main_hub = None
     note_event_loop()
     _end_inherited_workers()
-    for watcher in list(_fork_aware):
-        watcher._after_fork()
     _cover_multiprocessing_exit()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+forks.register(after_in_child=_after_fork)
 
 
 def resident_bytes() -> int:

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import os
 import queue
 import threading
 import time
@@ -11,6 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Final, NamedTuple
 
+from otel_infer._util import forks
 from otel_infer._util.process import is_on_foreign_hub
 
 _WORK_SECONDS: Final = 0.0004
@@ -32,8 +32,7 @@ _local: Final = _Local()
 # After a thread's first call, this executes no Python.
 current_thread: Final[Callable[[], Thread]] = functools.partial(getattr, _local, "thread")
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: _Local.__init__(_local))
+forks.register(after_in_child=lambda: _Local.__init__(_local))
 
 
 class _Pace(threading.local):

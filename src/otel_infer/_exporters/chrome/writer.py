@@ -13,7 +13,7 @@ from otel_infer._exporters.chrome import CHROME_TRACE_MAX_BYTES, CHROME_TRACE_MA
 from otel_infer._exporters.chrome.file import FileInUseError, TraceFile, begins_with, is_in_use
 from otel_infer._exporters.chrome.lanes import Interval, ThreadLanes
 from otel_infer._model.records import CHROME_TRACE_FORMAT
-from otel_infer._util import process
+from otel_infer._util import forks
 from otel_infer._util.errors import ConfigurationError
 from otel_infer._util.files import (
     SharedWriters,
@@ -61,7 +61,7 @@ class TraceWriter:
         self._number = 0
         self._pid = os.getpid()
         self._file: TraceFile | None = None
-        process.watch_forks(self)
+        forks.call_in_child(self._after_fork)
 
     @staticmethod
     def join(user: object, path: Path, max_bytes: int, max_files: int) -> "TraceWriter":

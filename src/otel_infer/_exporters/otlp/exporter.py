@@ -16,6 +16,7 @@ from otel_infer._exporters.otlp.transport import Accepted, Refused, Transport
 from otel_infer._model import ids
 from otel_infer._model.limits import Limits
 from otel_infer._model.records import Record
+from otel_infer._util import forks
 from otel_infer._util.log import warn
 
 _FIRST_BACKOFF_SECONDS: Final = 0.25
@@ -41,6 +42,7 @@ class Connection:
         self._connect = _transport_class(settings.protocol)
         self._transport: Transport | None = None
         self._inherited: list[Transport | None] = []
+        forks.call_in_child(self._after_fork)
 
     def send(self, body: bytes | memoryview) -> Accepted | Refused:
         self._transport = self._transport or self._connect(self._settings)
@@ -61,7 +63,7 @@ class Connection:
         if self._transport is not None:
             self._transport.close()
 
-    def after_fork(self) -> None:
+    def _after_fork(self) -> None:
         # Kept, since freeing it would try to close what is still the parent's.
         self._inherited.append(self._transport)
         self._transport = None
@@ -88,9 +90,6 @@ class OtlpExporter(Exporter):
 
     def close(self) -> None:
         self._connection.close()
-
-    def after_fork(self) -> None:
-        self._connection.after_fork()
 
     def _deliver(self, request: Encoded, delivery: Delivery) -> None:
         """Retries have no limit, so an outage that fits the queue loses nothing."""

@@ -1,6 +1,5 @@
 """OTLP over gRPC."""
 
-import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ from google.rpc.status_pb2 import Status
 
 from otel_infer._exporters.otlp.settings import OtlpSettings
 from otel_infer._exporters.otlp.transport import USER_AGENT, Accepted, Refused, read_response
+from otel_infer._util import forks
 from otel_infer._util.process import patched_gevent
 
 _GRACE_SECONDS: Final = 0.5
@@ -21,10 +21,9 @@ _GRACE_SECONDS: Final = 0.5
 class ForkGate:
     def __init__(self) -> None:
         self._start_afresh()
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(
-                before=self._close, after_in_parent=self._open, after_in_child=self._start_afresh
-            )
+        forks.register(
+            before=self._close, after_in_parent=self._open, after_in_child=self._start_afresh
+        )
 
     def _start_afresh(self) -> None:
         self._changed = threading.Condition()

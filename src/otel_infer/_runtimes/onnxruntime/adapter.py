@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Final
@@ -21,6 +20,7 @@ from otel_infer._adapters import (
 from otel_infer._runtimes.hooks import NativeHook, run_trial
 from otel_infer._runtimes.onnxruntime import layout, shapes
 from otel_infer._runtimes.onnxruntime.nodes import RUNTIME, Nodes
+from otel_infer._util import forks
 from otel_infer._util.log import warn
 
 # For each method that runs the model: how to tell its inputs' shapes, and from which arguments.
@@ -38,8 +38,7 @@ _Method = Callable[..., Any]
 # The asynchronous calls under way, with their options. Only those tell their nodes apart.
 _under_way: Final[dict[NativeCall, object]] = {}
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_under_way.clear)
+forks.register(after_in_child=_under_way.clear)
 
 
 _TRIAL: Final = Path(__file__).with_name("trial.py")

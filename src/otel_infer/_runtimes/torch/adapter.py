@@ -1,6 +1,5 @@
 """Points the interceptors of a module and its submodules at a model, and away again."""
 
-import os
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType
@@ -14,17 +13,17 @@ from otel_infer._runtimes.torch import calls, slot
 from otel_infer._runtimes.torch.calls import Automatic, Interceptor, Model
 from otel_infer._runtimes.torch.compat import CAN_INTERCEPT, SLOT, plain_tensors
 from otel_infer._runtimes.torch.operators.tap import HOOK
+from otel_infer._util import forks
 from otel_infer._util.interrupts import new_lock
 from otel_infer._util.log import warn
 
 _lock: Final = new_lock()
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_lock.acquire,
-        after_in_parent=_lock.release,
-        after_in_child=_lock._at_fork_reinit,  # type: ignore[attr-defined]
-    )
+forks.register(
+    before=_lock.acquire,
+    after_in_parent=_lock.release,
+    after_in_child=_lock._at_fork_reinit,  # type: ignore[attr-defined]
+)
 
 
 def accepts(target: object) -> bool:
