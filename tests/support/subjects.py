@@ -1,7 +1,6 @@
 """One small model on each runtime, with a job named `culprit` in its middle."""
 
 import itertools
-import mmap
 
 import otel_infer as oi
 from benchmarks.plants import spin
@@ -89,13 +88,8 @@ class OnnxSubject(Subject):
         nodes = [
             onnx.helper.make_node("MatMul", [a, "w"], [b], b) for a, b in itertools.pairwise(names)
         ]
-        nodes.append(onnx.helper.make_node("Gather", ["table", "rows"], ["picked"], "lookup"))
-        inputs = {
-            "x": ("FLOAT", ["n", WIDTH]),
-            "table": ("FLOAT", ["a", "b"]),
-            "rows": ("INT64", ["c"]),
-        }
-        outputs = {names[-1]: ("FLOAT", ["n", WIDTH]), "picked": ("FLOAT", None)}
+        inputs = {"x": ("FLOAT", ["n", WIDTH])}
+        outputs = {names[-1]: ("FLOAT", ["n", WIDTH])}
         model = onnx.load(path := save_model(folder / "m.onnx", nodes, inputs, outputs))
         model.graph.initializer.append(
             onnx.numpy_helper.from_array(self._np.eye(WIDTH, dtype="f"), "w")
@@ -105,15 +99,6 @@ class OnnxSubject(Subject):
         onnx.save(model, path)
         self._session = telemetry.instrument(open_session(path, threads=1))
         self._most, self._telemetry = 1, telemetry
-        self._lookup = {"table": self._np.ones((1, 1), "f"), "rows": self._np.array([0])}
-
-    def read_a_table(self):
-        """From then on, each run reads one number from each page of `table`."""
-        pages, per_page = 65536, mmap.PAGESIZE // 4
-        self.table = mmap.mmap(-1, pages * mmap.PAGESIZE)
-        values = self._np.frombuffer(self.table, "f").reshape(-1, 1)
-        values[::per_page] = 1
-        self._lookup = {"table": values, "rows": self._np.arange(0, pages, 16) * per_page}
 
     def slow_the_job(self, seconds):
         self._most = 10**6
@@ -125,6 +110,4 @@ class OnnxSubject(Subject):
 
     def call(self, rows=16):
         most, self._most = self._np.array([self._most]), 1
-        self._session.run(
-            None, {"x": self._np.ones((rows, WIDTH), "f"), "most": most, **self._lookup}
-        )
+        self._session.run(None, {"x": self._np.ones((rows, WIDTH), "f"), "most": most})

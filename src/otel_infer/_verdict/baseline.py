@@ -1,4 +1,4 @@
-"""What is ordinary for one model. Every part of it is bounded."""
+"""Learns how long a model's runs ordinarily take for each input size, in bounded memory."""
 
 from array import array
 from bisect import bisect_left
@@ -16,19 +16,19 @@ from otel_infer._model.shapes import InputShapes, NamedShapes, input_shapes
 from otel_infer._verdict.evidence import Sample, UsualRuns
 
 WINDOW: Final = 128
-_FEWEST_RUNS: Final = 16
-_MOST_RUNS_BETWEEN_FITS: Final = 64
+_MIN_RUNS: Final = 16
+_MAX_RUNS_BETWEEN_FITS: Final = 64
 _SLOW_RUNS_BETWEEN_FITS: Final = 8
 _OVERDUE_RUNS: Final = 32
 _LATEST_RUNS: Final = 41  # A shift that lasts for over half of these is the new normal.
-_RUNS_A_KNOT: Final = 7
-_WIDEST_KNOT: Final = 1.5  # its largest size over its smallest
-LEAST_LIMIT: Final = 1.75
+_RUNS_PER_KNOT: Final = 7
+_MAX_KNOT_WIDTH: Final = 1.5  # its largest size over its smallest
+MIN_LIMIT: Final = 1.75
 LEAST_EXCESS_NS: Final = 1_000_000  # of a slow run
-_MOST_SHAPES: Final = 512
-LARGER: Final = 1.5  # times the largest usual inputs
+_MAX_SHAPES: Final = 512
+LARGE_INPUT_RATIO: Final = 1.5  # times the largest usual inputs
 _RARE_RUNS: Final = 4  # of a window. With more, a large input is usual.
-_SHORTEST_IDLE_NS: Final = 500_000_000
+_MIN_IDLE_NS: Final = 500_000_000
 _IDLE_GAPS: Final = 10  # times a long one among the usual gaps between runs
 
 
@@ -37,10 +37,13 @@ class Fit(NamedTuple):
 
     sizes: list[int]
     durations: list[float]
-    limit: float = LEAST_LIMIT  # A run is slow beyond so many times its typical duration.
+    limit: float = MIN_LIMIT  # A run is slow beyond so many times its typical duration.
 
     def typical(self, size: int) -> float:
-        """Outside the sizes that it knows it errs on the long side, so as to accuse no run."""
+        """Interpolate the duration for a size.
+
+        Outside the sizes that it knows it errs on the long side, so as to accuse no run.
+        """
         sizes, durations = self.sizes, self.durations
         at = bisect_left(sizes, size)
         if at == 0:
@@ -51,10 +54,11 @@ class Fit(NamedTuple):
         return durations[at - 1] + part * (durations[at] - durations[at - 1])
 
 
-def _groups(samples: list[Sample]) -> Iterator[list[Sample]]:
+def _size_groups(samples: list[Sample]) -> Iterator[list[Sample]]:
+    """Split the samples into groups of like sizes, each of which gives one knot of the fit."""
     group: list[Sample] = []
     for size, same in groupby(sorted(samples, key=attrgetter("size")), attrgetter("size")):
-        if group and (len(group) >= _RUNS_A_KNOT or size > _WIDEST_KNOT * group[0].size):
+        if group and (len(group) >= _RUNS_PER_KNOT or size > _MAX_KNOT_WIDTH * group[0].size):
             yield group
             group = []
         group += same
@@ -62,40 +66,48 @@ def _groups(samples: list[Sample]) -> Iterator[list[Sample]]:
 
 
 def _fit(samples: list[Sample]) -> Fit | None:
+    """Fit durations to sizes, at the latest runs' level, with a limit that suits their spread."""
     # In a group too small for its median to resist them, slow runs have no say.
     groups = [
-        group if len(group) > 2 else [one for one in group if not one.slow]
-        for group in _groups(samples)
+        group if len(group) > 2 else [sample for sample in group if not sample.slow]
+        for group in _size_groups(samples)
     ]
     if not any(groups):
         return None
     line = Fit(
-        [median_low([one.size for one in group]) for group in groups if group],
-        [max(1, median_low([one.duration_ns for one in group])) for group in groups if group],
+        [median_low([sample.size for sample in group]) for group in groups if group],
+        [max(1, median_low([sample.duration_ns for sample in group])) for group in groups if group],
     )
-    typical = {size: line.typical(size) for size in {one.size for one in samples}}
-    ratios = [one.duration_ns / typical[one.size] for one in samples]
+    typical = {size: line.typical(size) for size in {sample.size for sample in samples}}
+    ratios = [sample.duration_ns / typical[sample.size] for sample in samples]
     level = median_low(ratios[-_LATEST_RUNS:]) or 1
     # Slowness that keeps coming back, with no pause to explain it, is in the end ordinary.
-    settled = len(samples) - _LATEST_RUNS if len(samples) == WINDOW else 0
-    own = sorted(
+    oldest = len(samples) - _LATEST_RUNS if len(samples) == WINDOW else 0
+    spread = sorted(
         ratios[at]
-        for at, one in enumerate(samples)
-        if not (one.paused if at < settled else one.slow)
+        for at, sample in enumerate(samples)
+        if not (sample.paused if at < oldest else sample.slow)
     )
-    high = own[-min(len(own), max(5, len(own) // 10))] / (median_low(own) or 1) if own else 1
-    limit = max(LEAST_LIMIT, 1 + 3 * (high - 1))
+    high = 1.0
+    if spread:
+        # About the 90th percentile, but four outliers cannot set it.
+        rank = min(len(spread), max(5, len(spread) // 10))
+        high = spread[-rank] / (median_low(spread) or 1)
+    limit = max(MIN_LIMIT, 1 + 3 * (high - 1))
     return Fit(line.sizes, [duration * level for duration in line.durations], limit)
 
 
-class Durations:
-    """It takes no lock: a race between threads makes a fit come a run early or late."""
+class DurationWindow:
+    """A model's latest runs, and the fit through them.
+
+    It takes no lock: a race between threads only makes a fit come a run early or late.
+    """
 
     def __init__(self) -> None:
         self.fit: Fit | None = None
         self.usual = UsualRuns([])  # as of that fit
         self._samples: deque[Sample] = deque(maxlen=WINDOW)
-        self._runs_to_fit = _FEWEST_RUNS
+        self._runs_to_fit = _MIN_RUNS
 
     def add(self, sample: Sample) -> None:
         self._samples.append(sample)
@@ -111,14 +123,17 @@ class Durations:
         return self._runs_to_fit <= (-_OVERDUE_RUNS if self.fit else 0)
 
     def refit(self) -> None:
-        self._runs_to_fit = min(len(self._samples) // 2, _MOST_RUNS_BETWEEN_FITS)
+        self._runs_to_fit = min(len(self._samples) // 2, _MAX_RUNS_BETWEEN_FITS)
         if (fit := _fit(samples := list(self._samples.copy()))) is not None:
             self.usual, self.fit = UsualRuns(samples), fit
 
 
 @dataclass(slots=True)
-class Circumstance:
-    """One such as a new shape, which explains nothing in a model that it seldom slows."""
+class Outcomes:
+    """Counts how runs went in one circumstance, such as a new shape.
+
+    A circumstance explains nothing in a model that it seldom slows.
+    """
 
     ordinary_runs: int = 0
     slow_runs: int = 0
@@ -133,15 +148,18 @@ class Circumstance:
 
 
 class Baseline:
-    """The C core reads `limits`, and adds to `unlearned` and `job_shares`, for an ordinary run."""
+    """All that is learned about one model.
+
+    For an ordinary run, the C core reads `limits`, and adds to `unlearned` and `job_shares`.
+    """
 
     def __init__(self) -> None:
         self.runs = 0
         self.is_cold = True
         self.ended_ns = 0
-        self.plain = Durations()
-        self.slowed = Durations()  # of the runs that we slowed in order to time their jobs
-        self.new_shape, self.after_idle = Circumstance(), Circumstance()
+        self.plain = DurationWindow()
+        self.slowed = DurationWindow()  # of the runs that we slowed in order to time their jobs
+        self.new_shape, self.after_idle = Outcomes(), Outcomes()
         self.gaps: deque[int] = deque(maxlen=32)
         # Newest first. Without the GIL, an index from the end can overshoot during an append.
         self.usual_sizes: deque[int] = deque(maxlen=WINDOW)
@@ -159,12 +177,12 @@ class Baseline:
         )
 
     def of_step(self, kind: str) -> "Baseline":
-        """Each kind of step in a generation has its own, so a prefill is not a slow decode."""
+        """Return the baseline of one kind of step, so that a prefill is not a slow decode."""
         return self.steps.get(kind) or self.steps.setdefault(kind, Baseline())
 
-    def meets(self, shapes: InputShapes | None) -> bool:
+    def note_shapes(self, shapes: InputShapes | None) -> bool:
         """Note these shapes, and say whether they are new. None is, once there are too many."""
-        if shapes is None or hash(shapes.text) in self._shapes or len(self._shapes) >= _MOST_SHAPES:
+        if shapes is None or hash(shapes.text) in self._shapes or len(self._shapes) >= _MAX_SHAPES:
             return False
         self._shapes.add(hash(shapes.text))
         return True
@@ -172,6 +190,7 @@ class Baseline:
     def note_ordinary(
         self, shapes: NamedShapes | None, counters: core.RunCounters, gap_ns: int
     ) -> None:
+        """Queue an ordinary run, for the worker to learn from."""
         self.unlearned.append((shapes, counters, gap_ns))
 
     def learn_noted(self) -> None:
@@ -180,7 +199,7 @@ class Baseline:
                 named, counters, gap_ns = self.unlearned.popleft()
                 shapes = input_shapes(named) if named else None
                 size = shapes.size if shapes else 1
-                self.learn(size, gap_ns, False, False, self.meets(shapes))
+                self.learn(size, gap_ns, False, False, self.note_shapes(shapes))
                 self.plain.add(Sample(size, counters.end_ns - counters.start_ns, counters, shapes))
 
     def catch_up(self) -> None:
@@ -195,29 +214,32 @@ class Baseline:
         """Tell the C core up to which size, and under which duration, a run is surely ordinary."""
         if (fit := self.plain.fit) is not None and self.usual_sizes:
             knots = chain.from_iterable(zip(fit.sizes, fit.durations, strict=True))
-            fields = LEAST_LIMIT, LEAST_EXCESS_NS, self._largest_usual_size(), *knots
+            fields = MIN_LIMIT, LEAST_EXCESS_NS, self._largest_usual_size(), *knots
             self.limits = array("d", fields).tobytes()
 
     def _largest_usual_size(self) -> float:
         # Not from the very largest, or one input just under the bar would raise it by half.
         usual = sorted(self.usual_sizes.copy())
-        return LARGER * usual[-1 - len(usual) // 50]
+        return LARGE_INPUT_RATIO * usual[-1 - len(usual) // 50]
 
     def is_larger_than_usual(self, size: int) -> bool:
+        """Say whether an input is both far larger than the usual ones, and rare."""
         usual = self.usual_sizes
-        if len(usual) < _RARE_RUNS or size <= LARGER * min(usual[0], usual[1], usual[2]):
+        if len(usual) < _RARE_RUNS or size <= LARGE_INPUT_RATIO * min(usual[0], usual[1], usual[2]):
             return False
         if size <= self._largest_usual_size():
             return False
         recent = (rare for number, rare in self.rare_sizes.copy() if number > self.runs - WINDOW)
-        return sum(size <= LARGER * rare for rare in recent) < _RARE_RUNS
+        return sum(size <= LARGE_INPUT_RATIO * rare for rare in recent) < _RARE_RUNS
 
     def is_idle(self, gap_ns: int) -> bool:
-        if gap_ns < _SHORTEST_IDLE_NS or len(gaps := sorted(self.gaps.copy())) < 8:
+        """Say whether a gap between two runs was far longer than the usual ones."""
+        if gap_ns < _MIN_IDLE_NS or len(gaps := sorted(self.gaps.copy())) < 8:
             return False
         return gap_ns > _IDLE_GAPS * gaps[-3]
 
     def learn(self, size: int, gap_ns: int, slow: bool, is_rare: bool, is_new: bool) -> None:
+        """Count a run's size and the gap before it. Its duration goes to a `DurationWindow`."""
         if is_new:
             self.new_shape.learn(slow)
         if self.is_idle(gap_ns):

@@ -1,4 +1,8 @@
-"""Shares a slow run's excess out among its causes, and names the largest."""
+"""Shares a slow run's excess time out among its causes, and names the largest.
+
+A cause is a function that yields a `Part` from the `Evidence`. To add one, write that function and
+have `_Attribution` take it. Causes that are measured are taken first, since parts may overlap.
+"""
 
 import sys
 from collections.abc import Iterable, Iterator
@@ -8,24 +12,27 @@ from typing import Any, Final, NamedTuple
 from otel_infer._model import attributes as names
 from otel_infer._util.process import WORKER_PREFIX
 from otel_infer._util.text import duration, within_attribute_limit
-from otel_infer._verdict.evidence import Evidence, Suspect, cpu_of_others
+from otel_infer._verdict.evidence import Evidence, JobTime, cpu_of_others
 
 UNKNOWN: Final = "unknown"
 PAUSES: Final = ("compile", "gc", "gil", "cpu_wait", "cpu_throttled", "page_faults")
 
 _TIME_SLICE_NS: Final = 4_000_000  # about the longest for which Linux lets a rival have a core
-_FEWEST_FAULTS: Final = 16
-_CHEAPEST_FAULT_NS: Final = 250
-_DEAREST_FAULT_NS: Final = 500_000  # to clear a huge page
-_DEAREST_READ_NS: Final = 20_000_000
-_LEEWAY: Final = 1.5  # on the time that a size accounts for
-_FAR_LONGER: Final = 2  # times a job's baseline
-_WORTH_SAYING: Final = 0.1  # of the excess
-_OF_PYTHON: Final = ("gc", "gil")
+# The kernel divides CPU time between user and system by sampling at each tick of 4 ms.
+_SYSTEM_TIME_ERROR_NS: Final = 8_000_000
+_MIN_FAULTS: Final = 16
+_MIN_FAULT_NS: Final = 250
+_SLOW_FAULT_NS: Final = 5_000  # as in a virtual machine, or where one fault maps many pages
+_MAX_FAULT_NS: Final = 500_000  # to clear a huge page
+_MAX_DISK_READ_NS: Final = 20_000_000
+_SIZE_TOLERANCE: Final = 1.5  # on the time that a size accounts for
+_MIN_JOB_SLOWDOWN: Final = 2  # times a job's baseline
+_MIN_REPORTED_SHARE: Final = 0.1  # of the excess
+_PYTHON_PAUSES: Final = ("gc", "gil")
 
 
 class Part(NamedTuple):
-    """What one cause can account for, at the most, and the evidence in words."""
+    """The most time that one cause can account for, and the evidence in words."""
 
     cause: str
     ns: float
@@ -35,19 +42,24 @@ class Part(NamedTuple):
 
 
 def _extra_time_off_core(run: Evidence) -> float:
+    """Return how much longer than usual the thread was not running."""
     if run.vitals.cpu is None or run.usual.cpu is None:
         return 0
     return max(0, run.duration_ns - run.vitals.cpu - (run.usual_ns - run.usual.cpu))
 
 
 def _busiest_thread(run: Evidence) -> tuple[str, bool]:
+    """Describe the other thread that ran the most, and say whether it is one of ours."""
     name = max(run.busy_threads, key=run.busy_threads.__getitem__, default="")
     is_ours = name.startswith(WORKER_PREFIX)
     return "otel-infer's own worker" if is_ours else f"the Python thread {name[:80]!r}", is_ours
 
 
-def _wait_of_helpers(run: Evidence) -> float:
-    """A thread that waits for a helper of the runtime's spins, so its own counters show nothing."""
+def _helper_wait(run: Evidence) -> float:
+    """Estimate for how long the runtime's helper threads had no core.
+
+    A thread that waits for a helper spins, so its own counters show nothing.
+    """
     preemptions = run.extra("process_involuntary") - run.extra("involuntary")
     missing = run.helpers * run.duration_ns - cpu_of_others(run.vitals)
     missing += min(sum(run.busy_threads.values()), cpu_of_others(run.vitals))
@@ -55,7 +67,8 @@ def _wait_of_helpers(run: Evidence) -> float:
     return max(0, lost) if run.helpers else 0
 
 
-def _no_core(run: Evidence, waited: float, by_helpers: bool) -> Part:
+def _cpu_wait(run: Evidence, waited: float, by_helpers: bool) -> Part:
+    """Attribute a wait for a core to the container's quota, or else to other work."""
     clause = f"the thread was ready but had no core for {duration(waited)}"
     if by_helpers:
         clause = f"the runtime's threads lost their cores for about {duration(waited)}"
@@ -68,8 +81,11 @@ def _no_core(run: Evidence, waited: float, by_helpers: bool) -> Part:
     return Part("cpu_wait", waited, clause)
 
 
-def _waiting_for_the_gil(run: Evidence, blocked: float, displaced: float) -> Part:
-    """`displaced` is the time without a core that a busy Python thread would account for."""
+def _gil_wait(run: Evidence, blocked: float, displaced: float) -> Part:
+    """Estimate how much of the blocked time was a wait for the GIL.
+
+    `displaced` is the time without a core that a busy Python thread would account for.
+    """
     # A thread that wants the GIL wakes once in each switch interval, and one that sleeps does not.
     by_switches = run.extra("voluntary") * sys.getswitchinterval() * 1.25e9
     # On a busy machine, the thread that holds it may itself be without a core for much of the time.
@@ -91,13 +107,13 @@ def _waiting_for_the_gil(run: Evidence, blocked: float, displaced: float) -> Par
 
 
 def pauses(run: Evidence) -> Iterator[Part]:
-    """The surest come first, since they may overlap."""
+    """Yield the times for which the run was held up, with the surest first."""
     if run.compile_ns:
         yield Part("compile", run.compile_ns, f"it spent {duration(run.compile_ns)} compiling")
     vitals, off_core = run.vitals, _extra_time_off_core(run)
     # A thread that never gave up its core was ready throughout, even if a hypervisor took it.
     own_wait = off_core if vitals.voluntary == 0 else min(off_core, run.extra("queue_wait"))
-    blocked, waited = off_core - own_wait, own_wait + _wait_of_helpers(run)
+    blocked, waited = off_core - own_wait, own_wait + _helper_wait(run)
     by_helpers = waited > 2 * own_wait
     # Where the run fills the process's cores, any other thread that runs takes one from it.
     is_crowded = run.helpers + 1.5 >= run.cores and not run.throttled_ns
@@ -111,21 +127,23 @@ def pauses(run: Evidence) -> Iterator[Part]:
     blocked, waited = max(0, blocked - others_gc), min(waited, waited + blocked - others_gc)
 
     if vitals.queue_wait is not None and vitals.gc is not None:
-        rest = _waiting_for_the_gil(run, blocked, waited * is_crowded)
+        rest = _gil_wait(run, blocked, waited * is_crowded)
     else:
         clause = f"the thread was off its core for {duration(blocked)}, for a reason not known here"
         rest = Part(UNKNOWN, blocked, clause)
-    yield _no_core(run, min(waited, waited + blocked - rest.ns), by_helpers)
+    yield _cpu_wait(run, min(waited, waited + blocked - rest.ns), by_helpers)
     yield rest
 
 
 def faults(run: Evidence) -> Iterator[Part]:
-    """An estimate, since the kernel counts faults but does not time them."""
+    """Estimate the time in page faults, which the kernel counts but does not time."""
     minor, major, spent = run.extra("minor_faults"), run.extra("major_faults"), 0.0
-    if minor >= _FEWEST_FAULTS:
-        in_kernel = max(run.extra("system"), minor * _CHEAPEST_FAULT_NS)
-        spent = min(run.extra("cpu"), in_kernel, minor * _DEAREST_FAULT_NS)
-    spent += min(_extra_time_off_core(run), major * _DEAREST_READ_NS)
+    if minor >= _MIN_FAULTS:
+        sampled = run.extra("system")
+        plausible = min(sampled + _SYSTEM_TIME_ERROR_NS, minor * _SLOW_FAULT_NS)
+        in_kernel = max(sampled, plausible, minor * _MIN_FAULT_NS)
+        spent = min(run.extra("cpu"), in_kernel, minor * _MAX_FAULT_NS)
+    spent += min(_extra_time_off_core(run), major * _MAX_DISK_READ_NS)
     if spent:
         clause = f"{minor + major:,.0f} more page faults than usual took about {duration(spent)}"
         yield Part("page_faults", spent, clause)
@@ -133,39 +151,45 @@ def faults(run: Evidence) -> Iterator[Part]:
 
 @dataclass(slots=True)
 class Verdict:
+    """A slow run's cause, with the attributes that its span and its jobs' spans get."""
+
     cause: str
     of_run: dict[str, Any]
     of_jobs: dict[int, dict[str, Any]] = field(default_factory=dict)  # attributes, by entry
     is_our_doing: bool = False  # whether one of our workers is the cause
 
 
-def _size(run: Evidence) -> Iterator[Part]:
+def _input_size(run: Evidence) -> Iterator[Part]:
+    """Yield the time that a larger input than usual accounts for."""
     if run.shapes is None or run.usual_shapes is None or not run.proportional_ns:
         return
-    fits = _LEEWAY * run.proportional_ns
+    fits = _SIZE_TOLERANCE * run.proportional_ns
     # Attention costs the square of the length. Only work on a core gets the benefit of that.
     squared = run.proportional_ns * run.shapes.size / run.usual_shapes.size
-    fits = max(fits, min(_LEEWAY * squared, run.vitals.cpu or 0))
+    fits = max(fits, min(_SIZE_TOLERANCE * squared, run.vitals.cpu or 0))
     own, usual = run.shapes.largest(run.usual_shapes), run.usual_shapes.largest(run.shapes)
     clause = f"the input was {own} against the usual {usual}"
     yield Part("input_size", fits - run.typical_ns, clause)
 
 
-class _Account:
+class _Attribution:
+    """Hands the excess out to the causes in turn, until none of it is left."""
+
     def __init__(self, run: Evidence) -> None:
         self.run = run
         self.excess = self.left = run.duration_ns - run.typical_ns
         self.parts: list[Part] = []
         self.take(pauses(run))
         # A larger input needs more memory, so its faults are part of what its size costs.
-        self.expected = run.typical_ns + self.take(_size(run))
+        self.expected = run.typical_ns + self.take(_input_size(run))
         self.take(faults(run))
         self.pauses = [part for part in self.parts if part.cause != "input_size"]
         self.collected = self._place_collections()
         if run.vitals.cpu is not None and run.vitals.gc is not None:
-            self.take(self._the_rest())
+            self.take(self._other_causes())
 
     def take(self, parts: Iterable[Part]) -> float:
+        """Give each part its time, or what is left of the excess, and return their total."""
         before = self.left
         for part in parts:
             if (ns := min(part.ns, self.left)) > 0:
@@ -173,114 +197,119 @@ class _Account:
                 self.left -= ns
         return before - self.left
 
-    def _place_collections(self) -> dict[Suspect, int]:
-        """The thread's own, whose times are known, each in the innermost job that held it.
+    def _place_collections(self) -> dict[JobTime, int]:
+        """Return the time that this thread's garbage collections took in each job.
 
-        One in none of them goes to the time outside the jobs, if that is long enough to hold it.
+        Each goes to the innermost job that held it. One in no job goes to the time outside the
+        jobs, if that is long enough to hold it.
         """
-        placed: dict[Suspect, int] = {}
-        outside = next((one for one in self.run.suspects if one.entry is None), None)
+        placed: dict[JobTime, int] = {}
+        jobs = self.run.job_times
+        outside = next((job for job in jobs if job.entry is None), None)
         for start, end in self.run.collections:
-            holders = [
-                one for one in self.run.suspects if one.start_ns <= start < end <= one.end_ns
-            ]
-            holder = min(holders, key=lambda one: one.end_ns - one.start_ns, default=outside)
+            holders = [job for job in jobs if job.start_ns <= start < end <= job.end_ns]
+            holder = min(holders, key=lambda job: job.end_ns - job.start_ns, default=outside)
             if holder and self.run.jobs_need_the_gil:
                 held = placed.get(holder, 0) + end - start
                 if self.over(holder) >= held / 2:
                     placed[holder] = held
         return placed
 
-    def over(self, suspect: Suspect) -> float:
-        return suspect.own_ns - suspect.share * self.expected
+    def over(self, job: JobTime) -> float:
+        """Return how much longer than expected a job took."""
+        return job.own_ns - job.share * self.expected
 
-    def unplaced_pauses(self, suspect: Suspect) -> list[Part]:
-        """Those that may have fallen in this job."""
+    def unplaced_pauses(self, job: JobTime) -> list[Part]:
+        """Return the pauses whose moment is not known, and that may have fallen in this job."""
         placed = sum(self.collected.values())
-        is_native = suspect.entry is not None and not self.run.jobs_need_the_gil
+        is_native = job.entry is not None and not self.run.jobs_need_the_gil
         return [
             part._replace(ns=max(0, part.ns - placed)) if part.cause == "gc" else part
             for part in self.pauses
-            if not (is_native and part.cause in _OF_PYTHON)
+            if not (is_native and part.cause in _PYTHON_PAUSES)
         ]
 
-    def _blame(self, suspect: Suspect) -> Part | None:
-        """For time that no pause can explain, and that the rest of the run does not share in."""
-        usual = suspect.share * self.expected
-        held = self.collected.get(suspect, 0)
-        own = suspect.own_ns - held - sum(part.ns for part in self.unplaced_pauses(suspect))
+    def _blame(self, job: JobTime) -> Part | None:
+        """Blame a job for time that no pause explains, if the other jobs did not slow alike."""
+        usual = job.share * self.expected
+        held = self.collected.get(job, 0)
+        own = job.own_ns - held - sum(part.ns for part in self.unplaced_pauses(job))
         paused_elsewhere = sum(part.ns for part in self.pauses) - held
-        rest = self.run.duration_ns - suspect.own_ns - paused_elsewhere
-        slowdown = max(1, rest / (self.expected - usual)) if suspect.share < 0.9 else 1
-        if own <= _FAR_LONGER * usual * slowdown:
+        rest = self.run.duration_ns - job.own_ns - paused_elsewhere
+        slowdown = max(1, rest / (self.expected - usual)) if job.share < 0.9 else 1
+        if own <= _MIN_JOB_SLOWDOWN * usual * slowdown:
             return None
-        times = f"{duration(suspect.own_ns)} against {duration(usual)}"
-        if suspect.entry is None:
+        times = f"{duration(job.own_ns)} against {duration(usual)}"
+        if job.entry is None:
             return Part("outside_jobs", own - usual, f"the time outside its jobs was {times}")
-        clause = f"the job {suspect.name[:200]!r} took {times}"
-        return Part("job", own - usual, clause, job=suspect.name)
+        clause = f"the job {job.name[:200]!r} took {times}"
+        return Part("job", own - usual, clause, job=job.name)
 
-    def _the_rest(self) -> Iterator[Part]:
+    def _other_causes(self) -> Iterator[Part]:
+        """Yield the causes that are inferred, for the time that no measurement explains."""
         run = self.run
         if run.is_new_shape and run.shapes is not None:
             clause = f"it was the first run with {run.shapes.largest(run.usual_shapes)}"
             yield Part("new_shape", self.left, clause)
         if run.slowed_by_us:
             return
-        blamed = [(part, one) for one in run.suspects if (part := self._blame(one))]
-        # What was most of the run anyway, or lies before the jobs, is where waking up would show.
-        yield from sorted(
-            (part for part, one in blamed if not run.idle_ns or (part.job and one.share < 0.5)),
-            key=lambda part: -part.ns,
-        )
+        blamed = []
+        for job in run.job_times:
+            # Waking up would show before the jobs, or in one that was most of the run anyway.
+            may_be_waking = run.idle_ns and (job.entry is None or job.share >= 0.5)
+            if not may_be_waking and (part := self._blame(job)):
+                blamed.append(part)
+        yield from sorted(blamed, key=lambda part: -part.ns)
         if run.idle_ns:
             clause = f"it was the first run after a pause of {duration(run.idle_ns)}"
             yield Part("after_idle", self.left, clause)
 
     def job_attributes(self) -> dict[int, dict[str, Any]]:
+        """Return each job's typical time and the pause that held it up, by its entry."""
         found: dict[int, dict[str, Any]] = {}
-        for suspect in self.run.suspects:
-            if suspect.entry is None:
+        for job in self.run.job_times:
+            if job.entry is None:
                 continue
-            own = found[suspect.entry] = {}
-            own[names.JOB_TYPICAL_NS] = round(suspect.share * self.expected)
-            collected = self.collected.get(suspect, 0)
+            attributes = found[job.entry] = {}
+            attributes[names.JOB_TYPICAL_NS] = round(job.share * self.expected)
+            collected = self.collected.get(job, 0)
             held = [(float(collected), "gc")]
-            over, all_over = self.over(suspect) - collected, self.run.duration_ns - self.expected
-            for part in self.unplaced_pauses(suspect):
+            over, all_over = self.over(job) - collected, self.run.duration_ns - self.expected
+            for part in self.unplaced_pauses(job):
                 # What all else together is too small to account for must be this pause.
                 others = all_over - sum(self.collected.values()) - part.ns
                 held.append((min(over - others, part.ns), part.cause))
             ns, cause = max(held)
-            if ns >= _WORTH_SAYING * self.excess and cause != UNKNOWN:
-                own.update({names.PAUSE_CAUSE: cause, names.PAUSE_NS: round(ns)})
+            if ns >= _MIN_REPORTED_SHARE * self.excess and cause != UNKNOWN:
+                attributes.update({names.PAUSE_CAUSE: cause, names.PAUSE_NS: round(ns)})
         return found
 
 
-def _what_is_unexplained(run: Evidence, left: float) -> str:
+def _describe_unexplained(run: Evidence, left: float) -> str:
     if run.slowed_by_us:
         return f"otel-infer slowed it in order to time its jobs, by up to {duration(left)}"
     clause = f"{duration(left)} is unexplained"
     if run.vitals.cpu is None or run.vitals.gc is None:
         return f"{clause}, as its pauses could not be measured"
     clause += f", with the thread on a core for {duration(run.vitals.cpu)}"
-    return f"{clause} and {'no job standing out' if run.suspects else 'no jobs to compare'}"
+    return f"{clause} and {'no job standing out' if run.job_times else 'no jobs to compare'}"
 
 
 def explain(run: Evidence) -> Verdict:
-    account = _Account(run)
-    parts = list(account.parts)
-    if account.left > 0:
-        clause = _what_is_unexplained(run, account.left)
-        parts.append(Part(UNKNOWN, account.left, clause, run.slowed_by_us))
+    """Give the verdict on a slow run that has a baseline."""
+    attribution = _Attribution(run)
+    parts = list(attribution.parts)
+    if attribution.left > 0:
+        clause = _describe_unexplained(run, attribution.left)
+        parts.append(Part(UNKNOWN, attribution.left, clause, run.slowed_by_us))
     parts.sort(key=lambda part: -part.ns)
     named = parts[0]
-    if sum(part.ns for part in parts if part.cause == UNKNOWN) > account.excess / 2:
+    if sum(part.ns for part in parts if part.cause == UNKNOWN) > attribution.excess / 2:
         named = next(part for part in parts if part.cause == UNKNOWN)
-    said = [named]
-    said += [one for one in parts if one is not named and one.ns >= _WORTH_SAYING * account.excess]
-    clauses = [part.clause for part in said]
-    if run.slowed_by_us and not any(part.is_ours and part.cause == UNKNOWN for part in said):
+    least_ns = _MIN_REPORTED_SHARE * attribution.excess
+    reported = [named, *(part for part in parts if part is not named and part.ns >= least_ns)]
+    clauses = [part.clause for part in reported]
+    if run.slowed_by_us and not any(part.is_ours and part.cause == UNKNOWN for part in reported):
         clauses.append("otel-infer also slowed it in order to time its jobs")
     times = f"{duration(run.duration_ns)} against a typical {duration(run.typical_ns)}"
     typical_ns = round(run.typical_ns)
@@ -292,20 +321,22 @@ def explain(run: Evidence) -> Verdict:
     }
     if named.job is not None:
         attributes[names.SLOW_JOB] = named.job
-    if run.slowed_by_us or any(part.is_ours for part in said):
+    if run.slowed_by_us or any(part.is_ours for part in reported):
         attributes[names.SLOW_OWN_WORK] = True
     is_our_doing = named.is_ours and named.cause != UNKNOWN
-    return Verdict(named.cause, attributes, account.job_attributes(), is_our_doing)
+    return Verdict(named.cause, attributes, attribution.job_attributes(), is_our_doing)
 
 
 def early_compile(duration_ns: int, compile_ns: int) -> Verdict:
-    said = (
+    """Give the verdict on a run that compiled before its model had a baseline."""
+    sentence = (
         f"{duration(duration_ns)}, with no baseline yet: it spent {duration(compile_ns)} compiling."
     )
-    return Verdict("compile", {names.SLOW_CAUSE: "compile", names.SLOW_EXPLANATION: said})
+    return Verdict("compile", {names.SLOW_CAUSE: "compile", names.SLOW_EXPLANATION: sentence})
 
 
 def first_run(duration_ns: int, compile_ns: int, faults: float | None, slowed: bool) -> Verdict:
+    """Give the verdict on a model's first run."""
     clauses = [f"{duration(duration_ns)} for the model's first run, which has no baseline"]
     if compile_ns:
         clauses.append(f"it spent {duration(compile_ns)} compiling")

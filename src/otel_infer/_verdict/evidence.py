@@ -1,4 +1,4 @@
-"""All that is known of one slow run, beside what is usual."""
+"""The measurements of one slow run, and of the ordinary runs that it is compared with."""
 
 import math
 from bisect import bisect_left
@@ -14,12 +14,14 @@ from otel_infer._model.shapes import InputShapes
 
 _RUNS_COMPARED: Final = 7
 _RUNS_AVERAGED: Final = 32
-_FEWEST_HELPERS: Final = 0.25
+_MIN_HELPERS: Final = 0.25
 _DURATION: Final = attrgetter("duration_ns")
 _SIZE: Final = attrgetter("size")
 
 
 class Sample(NamedTuple):
+    """One run, as a baseline remembers it."""
+
     size: int
     duration_ns: int
     counters: core.RunCounters
@@ -28,8 +30,11 @@ class Sample(NamedTuple):
     paused: bool = False  # if so, it says nothing of how much the model's own time varies
 
 
-class Suspect(NamedTuple):
-    """A job, or the time in no job. The last four are of the job's longest execution."""
+class JobTime(NamedTuple):
+    """A job's time in the slow run, or with no `entry` the time outside all jobs.
+
+    The last four fields describe the job's longest execution.
+    """
 
     own_ns: int
     share: float  # of an ordinary run
@@ -41,6 +46,8 @@ class Suspect(NamedTuple):
 
 @dataclass(slots=True)
 class Evidence:
+    """Everything from which `causes.explain` draws a verdict."""
+
     duration_ns: int
     typical_ns: float
     vitals: Vitals
@@ -58,16 +65,17 @@ class Evidence:
     throttled_ns: int | None = None
     busy_threads: dict[str, float] = field(default_factory=dict)
     collections: list[tuple[int, int]] = field(default_factory=list)
-    suspects: list[Suspect] = field(default_factory=list)
+    job_times: list[JobTime] = field(default_factory=list)
     jobs_need_the_gil: bool = True
 
     def extra(self, counter: str) -> float:
-        """How much more of a counter there was than usual. 0 if that is not known."""
+        """Return by how much a counter exceeded the usual, or 0 if that is not known."""
         own, usual = getattr(self.vitals, counter), getattr(self.usual, counter)
         return 0 if own is None or usual is None else max(0, own - usual)
 
 
 def cpu_of_others(vitals: Vitals) -> float:
+    """Return the CPU time that the process's other threads used during the run."""
     return max(0, vitals.process_cpu - vitals.cpu) if vitals.process_cpu and vitals.cpu else 0
 
 
@@ -75,20 +83,21 @@ class UsualRuns:
     """Sums up a model's latest runs. The worker makes it, so that a slow run need not."""
 
     def __init__(self, samples: list[Sample]) -> None:
-        ordinary = [one for one in samples if not one.slow]
+        ordinary = [sample for sample in samples if not sample.slow]
         self._by_duration = sorted(ordinary or samples, key=_DURATION)
         self._by_size = sorted(ordinary or samples, key=_SIZE)
         # A mean, since the kernel adds up a running thread's time only at each tick.
         latest = ordinary[-_RUNS_AVERAGED:]
-        cpu_ns = sum(cpu_of_others(Vitals(*one.counters.counts())) for one in latest)
+        cpu_ns = sum(cpu_of_others(Vitals(*sample.counters.counts())) for sample in latest)
         helpers = cpu_ns / (sum(map(_DURATION, latest)) or 1)
-        self.helpers = helpers if helpers > _FEWEST_HELPERS else 0
+        self.helpers = helpers if helpers > _MIN_HELPERS else 0
         self._longest: dict[tuple[int, str, int], int] = {}
-        for shapes in {one.shapes for one in ordinary if one.shapes}:
+        for shapes in {sample.shapes for sample in ordinary if sample.shapes}:
             for key, length in shapes.lengths().items():
                 self._longest[key] = max(self._longest.get(key, 0), length)
 
     def shapes_near(self, size: int) -> InputShapes | None:
+        """Return the shapes of the ordinary run whose size is nearest to this."""
         return _nearest(self._by_size, size, _SIZE, 1)[0].shapes
 
     def stretch(self, shapes: InputShapes) -> float:
@@ -97,13 +106,15 @@ class UsualRuns:
         return max((own[key] / longest[key] for key in own if longest.get(key)), default=1)
 
     def vitals(self, duration_ns: float) -> Vitals:
-        """Return those of the runs that came nearest to that duration, scaled to it."""
-        scaled = [
-            [n and n * duration_ns / (one.duration_ns or 1) for n in one.counters.counts()]
-            for one in _nearest(self._by_duration, duration_ns, _DURATION, _RUNS_COMPARED)
-        ]
-        known = ([n for n in column if n is not None] for column in zip(*scaled, strict=True))
-        return Vitals(*(median_low(counts) if counts else None for counts in known))
+        """Return the median vitals of the runs nearest to this duration, scaled to it."""
+        nearest = _nearest(self._by_duration, duration_ns, _DURATION, _RUNS_COMPARED)
+        columns: list[list[float]] = [[] for _ in Vitals._fields]
+        for sample in nearest:
+            scale = duration_ns / (sample.duration_ns or 1)
+            for column, count in zip(columns, sample.counters.counts(), strict=True):
+                if count is not None:
+                    column.append(count * scale)
+        return Vitals(*(median_low(column) if column else None for column in columns))
 
 
 def _nearest(
@@ -111,4 +122,4 @@ def _nearest(
 ) -> list[Sample]:
     at = bisect_left(ordered, wanted, key=key)
     around = ordered[max(0, at - count) : at + count]
-    return sorted(around, key=lambda one: abs(key(one) - wanted))[:count]
+    return sorted(around, key=lambda sample: abs(key(sample) - wanted))[:count]

@@ -1,4 +1,4 @@
-"""Counters that cost too much to read for every run: other threads' CPU time, and throttling.
+"""Samples what costs too much to read for every run: other threads' CPU time, and throttling.
 
 The worker reads them now and then, and a slow run reads them again as it ends.
 """
@@ -19,43 +19,43 @@ OWN_CGROUPS = Path("/proc/self/cgroup")
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 
 _IS_READABLE: Final = native is not None and sys.platform == "linux"
-_FRESH_NS: Final = 50_000_000
-_FRESH_NS_A_THREAD: Final = 1_000_000  # So the cost stays a fixed small share of the time.
+_INTERVAL_NS: Final = 50_000_000
+_INTERVAL_NS_PER_THREAD: Final = 1_000_000  # So the cost stays a fixed small share of the time.
 _TICK_NS: Final = 1_000_000  # The process's CPU time lags behind its running threads'.
-_MOST_THREADS: Final = 512  # gevent lists every greenlet.
+_MAX_THREADS: Final = 512  # gevent lists every greenlet.
 
 
-def _words(path: Path) -> list[bytes]:
+def _read_words(path: Path) -> list[bytes]:
     return native.read_counters(os.fsencode(path)).split()
 
 
 def _quota_files() -> list[Path]:
-    """The `cpu.stat` of each cgroup above the process that has a quota, in version 1 or 2."""
+    """Find the `cpu.stat` of each cgroup (version 1 or 2) above the process that has a quota."""
     found = []
-    for line in _words(OWN_CGROUPS):
-        controllers, _, own = os.fsdecode(line).partition(":")[2].partition(":")
+    for line in _read_words(OWN_CGROUPS):
+        controllers, _, path = os.fsdecode(line).partition(":")[2].partition(":")
         if controllers and "cpu" not in controllers.split(","):
             continue
         mount = CGROUP_ROOT / "cpu" if controllers else CGROUP_ROOT
         # A container may see its own cgroup as the root, and then the path leads nowhere.
-        for group in (Path(own), *Path(own).parents):
+        for group in (Path(path), *Path(path).parents):
             folder = mount / str(group).lstrip("/")
-            quota = _words(folder / ("cpu.cfs_quota_us" if controllers else "cpu.max"))
+            quota = _read_words(folder / ("cpu.cfs_quota_us" if controllers else "cpu.max"))
             if quota and quota[0].isdigit():
                 found.append(folder / "cpu.stat")
     return found
 
 
 def _throttled_ns(file: Path) -> int:
-    words = _words(file)
+    words = _read_words(file)
     counts = dict(zip(words[::2], words[1::2], strict=False))
     return int(counts.get(b"throttled_time", 0)) + 1000 * int(counts.get(b"throttled_usec", 0))
 
 
 def _cpu_of_threads() -> dict[int, tuple[str, int]]:
-    """Those that Python's `threading` knows, by the system's id."""
+    """Return the name and CPU time of each thread that `threading` knows, by the system's id."""
     found = {}
-    for thread in threading.enumerate()[:_MOST_THREADS]:
+    for thread in threading.enumerate()[:_MAX_THREADS]:
         if (number := thread.native_id) and number not in found:
             try:
                 # Linux's id for its clock. pthread_getcpuclockid can crash on a dead thread.
@@ -66,6 +66,8 @@ def _cpu_of_threads() -> dict[int, tuple[str, int]]:
 
 
 class Reading(NamedTuple):
+    """The process's counters at one moment."""
+
     threads: dict[int, tuple[str, int]]
     throttled_ns: int | None
 
@@ -95,7 +97,9 @@ class ProcessSampler:
         if _IS_READABLE:
             throttled_ns = sum(map(_throttled_ns, self._files)) if self._files else None
             self.reading = Reading(threads := _cpu_of_threads(), throttled_ns)
-            self._due_ns = time.monotonic_ns() + _FRESH_NS + _FRESH_NS_A_THREAD * len(threads)
+            self._due_ns = (
+                time.monotonic_ns() + _INTERVAL_NS + _INTERVAL_NS_PER_THREAD * len(threads)
+            )
         return self.reading
 
     def refresh_if_due(self) -> None:

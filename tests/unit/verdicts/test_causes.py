@@ -1,0 +1,208 @@
+"""Which cause is named for which counters, on a clock that the tests move."""
+
+import gc
+import math
+
+import pytest
+
+import otel_infer as oi
+from otel_infer import testing
+from otel_infer._verdict.sampler import ProcessSampler, Reading
+
+MS = 1e-3
+JOBS = [oi.Job(name) for name in ("first", "culprit", "last")]
+EXTRA_NS = 40_000_000  # what each cause adds to a run of 6 ms
+BLOCKED_BY_THE_GIL = {"cpu": 6_000_000, "process_cpu": 6_000_000 + EXTRA_NS, "voluntary": 8}
+WITHOUT_A_CORE = {
+    "cpu": 6_000_000,
+    "process_cpu": 6_000_000,
+    "queue_wait": EXTRA_NS,
+    "involuntary": 9,
+    "process_involuntary": 9,
+}
+
+
+class Service:
+    """Serves a model of three jobs of 2 ms each, in a process whose other threads it makes up."""
+
+    def __init__(self, captured, clock):
+        self.captured, self.clock = captured, clock
+        self.reading = Reading({}, 0)
+
+    def call(self, culprit_ns=0, *, before_ns=0, rows=16, collects=False, **counts):
+        """Make one run, whose culprit takes so much longer, and return its attributes."""
+        self.captured.clear()
+        self.clock.counts = counts
+        with self.captured.telemetry.run("m", input_shapes={"x": (rows, 512)}) as run:
+            self.clock.now += before_ns
+            for job in JOBS:
+                start = self.clock.now
+                if job.name == "culprit":
+                    self.clock.now += culprit_ns
+                    self.clock.collections = [(start, self.clock.now)] * collects
+                self.clock.advance(2 * MS)
+                run.record(job, start, self.clock.now)
+        self.captured.telemetry._route.judge.maintain()  # Its time passes faster than the worker's.
+        return self.captured.span("infer m").attributes
+
+    def other_thread_runs(self, name, nanoseconds):
+        self.reading = Reading({1: (name, nanoseconds)}, 0)
+
+    def job(self, name):
+        return self.captured.span(name).attributes
+
+
+@pytest.fixture
+def service(native, clock, monkeypatch):
+    with testing.capture(oi.Detail(keep_if_slow="auto")) as captured:
+        made = Service(captured, clock)
+        sampler = captured.telemetry._route.judge.sampler
+        monkeypatch.setattr(ProcessSampler, "refresh", lambda self: made.reading)
+        monkeypatch.setattr(ProcessSampler, "cores", lambda self: math.inf)
+        sampler.reading = made.reading
+        for _ in range(25):
+            made.call()
+        yield made
+
+
+def assert_cause(run, cause, *words):
+    sentence = run.get("infer.slow.explanation")
+    assert run.get("infer.slow.cause") == cause, sentence
+    for word in words:
+        assert word in sentence
+    assert ("infer.slow.job" in run) == (cause == "job")
+
+
+def test_a_slow_job(service):
+    run = service.call(EXTRA_NS)
+    assert_cause(run, "job", "the job 'culprit' took 42.0 ms against 2.00 ms")
+    assert run["infer.slow.job"] == "culprit"
+    assert run["infer.slow.typical_ns"] == 6_000_000
+    assert run["infer.slow.excess_ns"] == EXTRA_NS
+    assert service.job("culprit")["infer.job.typical_ns"] == pytest.approx(2_000_000, rel=0.01)
+
+
+def test_time_before_the_jobs(service):
+    assert_cause(service.call(before_ns=EXTRA_NS), "outside_jobs")
+
+
+def test_a_long_input(service):
+    for _ in range(2):  # The second time, its shape is not new.
+        run = service.call(EXTRA_NS, rows=2048)
+        assert_cause(run, "input_size", "x[2048,512] against the usual x[16,512]")
+
+
+def test_a_new_shape_explains_only_its_first_run(service):
+    assert_cause(service.call(EXTRA_NS, rows=17), "new_shape", "x[17,512]")
+    assert_cause(service.call(EXTRA_NS, rows=17), "job")
+
+
+def test_the_first_run_after_a_pause(service, clock):
+    clock.advance(1)
+    run = service.call(before_ns=EXTRA_NS)
+    assert_cause(run, "after_idle")
+    assert run["infer.run.idle_ns"] == 10**9
+
+
+def test_a_collection_is_not_blamed_on_the_job_that_it_lands_in(service):
+    assert_cause(service.call(EXTRA_NS, collects=True, gc=EXTRA_NS, own_gc=EXTRA_NS), "gc")
+    assert service.job("culprit")["infer.job.pause.cause"] == "gc"
+    assert service.job("culprit")["infer.job.pause.duration_ns"] == EXTRA_NS
+
+
+def test_a_collection_on_another_thread(service):
+    run = service.call(EXTRA_NS, gc=EXTRA_NS, **BLOCKED_BY_THE_GIL)
+    assert_cause(run, "gc", "on another thread")
+
+
+def test_a_collection_that_takes_the_only_core(service, monkeypatch):
+    monkeypatch.setattr(ProcessSampler, "cores", lambda self: 1)
+    assert_cause(service.call(EXTRA_NS, gc=EXTRA_NS, **WITHOUT_A_CORE), "gc", "on another thread")
+
+
+def test_no_job_is_blamed_once_collections_cannot_be_seen(service):
+    callbacks = list(gc.callbacks)
+    gc.callbacks.clear()
+    try:
+        run = service.call(EXTRA_NS)
+    finally:
+        gc.callbacks.extend(callbacks)
+    assert_cause(run, "unknown", "could not be measured")
+
+
+def test_a_busy_python_thread(service):
+    service.other_thread_runs("neighbour", EXTRA_NS)
+    run = service.call(EXTRA_NS, **BLOCKED_BY_THE_GIL)
+    assert_cause(run, "gil", "'neighbour'")
+    assert "infer.slow.own_work" not in run
+
+
+def test_a_busy_thread_that_comes_and_goes_within_the_run(service):
+    assert_cause(service.call(EXTRA_NS, **BLOCKED_BY_THE_GIL), "gil", "another thread")
+
+
+def test_a_thread_that_ends_in_the_run_is_still_named(service):
+    service.captured.telemetry._route.judge.sampler.reading = Reading({1: ("brief", 0)}, 0)
+    assert_cause(service.call(EXTRA_NS, **BLOCKED_BY_THE_GIL), "gil", "'brief'")
+
+
+def test_our_own_worker_is_named_and_its_work_causes_no_more(service):
+    service.other_thread_runs("otel-infer runs", EXTRA_NS)
+    run = service.call(EXTRA_NS, **BLOCKED_BY_THE_GIL)
+    assert_cause(run, "gil", "otel-infer's own worker")
+    assert run["infer.slow.own_work"]
+    assert "infer.detailed" not in run
+
+
+def test_a_job_that_sleeps_beside_a_busy_thread_did_not_wait_for_the_gil(service):
+    service.other_thread_runs("neighbour", EXTRA_NS)
+    assert_cause(service.call(EXTRA_NS, **BLOCKED_BY_THE_GIL | {"voluntary": 1}), "job")
+
+
+def test_a_wait_for_a_core(service):
+    assert_cause(service.call(EXTRA_NS, **WITHOUT_A_CORE), "cpu_wait", "had no core for 40.0 ms")
+
+
+def test_throttling_is_told_from_a_wait_for_a_core(service):
+    service.reading = Reading({}, EXTRA_NS)
+    run = service.call(EXTRA_NS, **WITHOUT_A_CORE)
+    assert_cause(run, "cpu_throttled", "quota ran out for 40.0 ms")
+
+
+def test_page_faults(service):
+    run = service.call(EXTRA_NS, minor_faults=20_000, system=EXTRA_NS)
+    assert_cause(run, "page_faults", "20,000 more page faults")
+
+
+@pytest.mark.parametrize("ticks", [1, 2, 3, 4])
+def test_page_faults_whose_time_the_kernels_ticks_sampled_badly(service, ticks):
+    run = service.call(16_400_000, minor_faults=4096, system=ticks * 3_995_000)
+    assert_cause(run, "page_faults")
+
+
+def test_a_few_page_faults_do_not_excuse_a_slow_job(service):
+    assert_cause(service.call(8_000_000, minor_faults=100), "job")
+
+
+def test_with_two_causes_the_larger_is_named_and_the_sentence_gives_both(service):
+    run = service.call(4 * EXTRA_NS, before_ns=EXTRA_NS, gc=EXTRA_NS, own_gc=EXTRA_NS)
+    assert_cause(run, "job", "'culprit'", "garbage collector")
+    assert "infer.job.pause.cause" not in service.job("culprit")
+
+
+def test_a_runtime_of_your_own_can_say_that_it_compiled(service, clock):
+    with service.captured.telemetry.run("m") as run:
+        clock.advance(250 * MS)
+        run.note_compilation(250e6)
+        run.note_compilation("long")
+    assert_cause(run.span.attributes, "compile", "250 ms compiling")
+
+
+def test_a_slow_failure_has_a_verdict_too(service, clock):
+    with pytest.raises(KeyError):
+        with service.captured.telemetry.run("m", input_shapes={"x": (16, 512)}) as run:
+            start = clock.now
+            clock.advance(250 * MS)
+            run.record(JOBS[1], start, clock.now)
+            raise KeyError("absent")
+    assert_cause(run.span.attributes, "job")
