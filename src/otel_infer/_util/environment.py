@@ -14,22 +14,28 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, slots=True)
 class Choice:
+    """A setting's value, and the argument, variable or default that it came from."""
+
     value: object
     source: str
 
 
 class PartlyUsableError(ValueError):
+    """A value has bad parts, and `rest` is what can be used without them."""
+
     def __init__(self, message: str, rest: Any) -> None:
         super().__init__(message)
         self.rest = rest
 
 
 def read(variable: str) -> str:
-    """By the specification, an empty variable is an unset one."""
+    """Return a variable's text. By the specification, an empty variable is an unset one."""
     return os.environ.get(variable, "").strip()
 
 
 class Sources:
+    """Picks settings, and records where each came from for `otel-infer doctor`."""
+
     def __init__(self) -> None:
         self.chosen: dict[str, Choice] = {}
         self.ignored: dict[str, str] = {}  # standard variables, with what is wrong with each
@@ -37,7 +43,10 @@ class Sources:
     def pick(
         self, name: str, argument: object, *variables: str, parse: Callable[[Any], T], default: T
     ) -> T:
-        """`parse` takes the argument or a variable's text, and raises ValueError or TypeError."""
+        """Return the first usable value of the argument and the variables, or the default.
+
+        `parse` takes the argument or a variable's text, and raises ValueError or TypeError.
+        """
         offers = [(name, argument), *((variable, read(variable) or None) for variable in variables)]
         for source, given in offers:
             if given is None:
@@ -55,7 +64,7 @@ class Sources:
         return default
 
     def refuse(self, source: str, reason: str) -> None:
-        """Raises, but not for a standard variable: that may be set for another reader."""
+        """Raise for a bad value. A standard variable only warns: it may be for another reader."""
         if not source.startswith("OTEL_") or source.startswith("OTEL_INFER_"):
             raise ConfigurationError(f"{source}: {reason}") from None
         self.ignored[source] = reason

@@ -21,7 +21,7 @@ Writer = TypeVar("Writer")
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` only once it is whole and on disk."""
+    """Open a file that takes the place of `path` only once it is whole and on disk."""
     path = path.resolve()  # Replacing a link would leave its target stale.
     if path.is_char_device():  # such as /dev/null, which renaming would destroy
         with path.open("wb") as device:
@@ -44,7 +44,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 @contextmanager
 def locked(path: Path, timeout: float) -> Iterator[None]:
-    """Keeps other processes of ours from writing `path`. Raises TimeoutError."""
+    """Keep other processes of ours from writing `path`. Raises TimeoutError."""
     import filelock
 
     target = path.resolve()
@@ -57,7 +57,7 @@ def locked(path: Path, timeout: float) -> Iterator[None]:
 
 
 def written_at(path: Path) -> int:
-    """In Unix nanoseconds. 0 for a file that is missing or empty."""
+    """Return when a file was written in Unix nanoseconds, or 0 if it is missing or empty."""
     try:
         status = path.stat()
     except OSError:
@@ -83,13 +83,13 @@ def make_folder(path: Path) -> None:
 
 
 def begin_command(*, afresh: bool) -> None:
-    """From now on, this process and its descendants spare one another's files."""
+    """Mark the time, so that this process and its descendants spare one another's files."""
     if afresh or _STARTED_VARIABLE not in os.environ:
         os.environ[_STARTED_VARIABLE] = str(time.time_ns())
 
 
 def is_a_siblings(path: Path) -> bool:
-    """Whether another process of this command had written `path` when this one first asked."""
+    """Say whether another process of this command had written `path` when this one first asked."""
     started = os.environ.get(_STARTED_VARIABLE, "")
     return started.isdecimal() and _was_written(path.resolve(), int(started), os.getpid())
 
@@ -104,18 +104,18 @@ def of_this_process(path: Path) -> Path:
 
 
 def with_mark(path: Path, mark: object) -> Path:
-    """trace.json.gz becomes trace.MARK.json.gz."""
+    """Insert a mark before the suffixes: trace.json.gz becomes trace.MARK.json.gz."""
     compressed = path.suffix if path.suffix.lower() == ".gz" else ""
     plain = Path(path.name.removesuffix(compressed))
     return path.with_name(f"{plain.stem}.{mark}{plain.suffix}{compressed}")
 
 
 class SharedWriters(Generic[Writer]):
-    """One writer for each file, for as long as it has a user."""
+    """Keeps one writer for each file, for as long as that has a user."""
 
     def __init__(self) -> None:
-        self._of_user: weakref.WeakKeyDictionary[object, tuple[Path, Writer]]
-        self._of_user = weakref.WeakKeyDictionary()
+        self._by_user: weakref.WeakKeyDictionary[object, tuple[Path, Writer]]
+        self._by_user = weakref.WeakKeyDictionary()
         self._after_fork()
         forks.call_in_child(self._after_fork)
 
@@ -125,12 +125,12 @@ class SharedWriters(Generic[Writer]):
     def join(self, user: object, path: Path, make: Callable[[], Writer]) -> Writer:
         target = path.resolve()
         with self._lock:
-            self._of_user[user] = target, dict(self._of_user.values()).get(target) or make()
-            return self._of_user[user][1]
+            self._by_user[user] = target, dict(self._by_user.values()).get(target) or make()
+            return self._by_user[user][1]
 
     def leave(self, user: object, close: Callable[[Writer], None] | None = None) -> None:
-        """The last to leave closes the writer, before anyone can make its successor."""
+        """Remove a user. The last one closes the writer, before anyone can make its successor."""
         with self._lock:
-            left = self._of_user.pop(user, None)
-            if close and left and left not in self._of_user.values():
+            left = self._by_user.pop(user, None)
+            if close and left and left not in self._by_user.values():
                 close(left[1])

@@ -7,7 +7,7 @@ histogram is private, and gives no percentiles.
 import math
 from typing import Final
 
-_BUCKETS_A_DOUBLING: Final = 64  # so within 0.6%, and at most 4,096 buckets
+_BUCKETS_PER_DOUBLING: Final = 64  # so within 0.6%, and at most 4,096 buckets
 
 
 class Histogram:
@@ -20,15 +20,15 @@ class Histogram:
         self.most = max(self.most, nanoseconds)
         self.count += 1
         self.total += nanoseconds
-        bucket = round(math.log2(max(nanoseconds, 1)) * _BUCKETS_A_DOUBLING)
+        bucket = round(math.log2(max(nanoseconds, 1)) * _BUCKETS_PER_DOUBLING)
         self._buckets[bucket] = self._buckets.get(bucket, 0) + 1
 
     def percentile(self, share: float) -> int:
-        """About the least duration that this share of the samples do not exceed."""
+        """Estimate the least duration that this share of the samples do not exceed."""
         return self._duration_at(self._bucket_of(share))
 
     def ceiling(self, share: float) -> int:
-        """A duration that this share of the samples surely do not exceed."""
+        """Return a duration that this share of the samples surely do not exceed."""
         return self._duration_at(self._bucket_of(share) + 0.5)
 
     def _bucket_of(self, share: float) -> int:
@@ -40,4 +40,4 @@ class Histogram:
         return bucket
 
     def _duration_at(self, place: float) -> int:
-        return min(max(round(2 ** (place / _BUCKETS_A_DOUBLING)), self.least), self.most)
+        return min(max(round(2 ** (place / _BUCKETS_PER_DOUBLING)), self.least), self.most)

@@ -19,7 +19,10 @@ def _code_of(handler: object) -> object:
 
 
 def _was_given_its_caller(frame: FrameType, caller: FrameType) -> bool:
-    """As a handler is. This finds one that has since been replaced, or that another called."""
+    """Say whether a function got its caller's frame as an argument, as a signal handler does.
+
+    This finds a handler that has since been replaced, or that another one called.
+    """
     for value in list(frame.f_locals.values()):
         if value is caller or (type(value) is tuple and len(value) > 1 and value[-1] is caller):
             return True
@@ -27,7 +30,10 @@ def _was_given_its_caller(frame: FrameType, caller: FrameType) -> bool:
 
 
 def pass_on_interruption() -> None:
-    """Call it first in an `except` block that would swallow the exception."""
+    """Raise the exception that is being handled, if a signal handler raised it.
+
+    Call it first in an `except` block that would swallow the exception.
+    """
     error = sys.exception()
     if error is None:
         return
@@ -40,7 +46,10 @@ def pass_on_interruption() -> None:
 
 
 class _GuardedRLock(_thread.RLock):  # type: ignore[misc]
-    """Python runs no handler after an `__enter__` that is written in Python."""
+    """A lock that a signal handler's exception cannot leave held as it is entered.
+
+    Python runs no handler after an `__enter__` that is written in Python.
+    """
 
     def __enter__(self) -> bool:  # type: ignore[override]
         taken: list[bool] = []

@@ -13,7 +13,8 @@ from opentelemetry import context as context_api
 from opentelemetry import trace
 from opentelemetry.context import Context
 
-Guard = tuple[Any, str, object]  # for `core.guards_hold`
+# An object, a member's name, and the value that it must still have. See `core.guards_hold`.
+Guard = tuple[Any, str, object]
 NEVER_HOLDS: Final[Guard] = ({}, "", None)
 
 SUPPRESS_KEY: Final[str] = getattr(
@@ -127,6 +128,7 @@ def guard_processors(tracer: object) -> list[Guard]:
 
 
 def processors_in(holder: object) -> tuple[Any, ...]:
+    """Return the processors within a provider's multi-processor, or else the processor itself."""
     return tuple(getattr(holder, "_span_processors", (holder,)))
 
 
@@ -141,7 +143,16 @@ def guard_tracer(tracer: Any) -> list[Guard]:
         guard_methods(getattr(sdk, "_Span", sdk.Span), "start", "end"),
     ]
     if (config := getattr(tracer, "_tracer_config", None)) is not None:
-        parts.append([(tracer, "_tracer_config", config)] * getattr(config, "is_enabled", False))
+        is_enabled = getattr(config, "is_enabled", False)
+        parts.append([(tracer, "_tracer_config", config)] if is_enabled else [])
+    return _all_or_none(parts)
+
+
+def _guard_value(owner: object, name: str, value: object) -> list[Guard]:
+    return [(owner, name, value)] if getattr(owner, name, None) is value else []
+
+
+def _all_or_none(parts: list[list[Guard]]) -> list[Guard]:
     return [guard for part in parts for guard in part] if all(parts) else []
 
 
@@ -156,10 +167,10 @@ def guard_batching(processor: Any) -> list[Guard]:
         guard_methods(processor, "on_start", "_on_ending", "on_end"),
         guard_methods(batching, "emit"),
         guard_methods(exporter, "export"),
-        [(batching, "_exporter", exporter)] * (getattr(batching, "_exporter", None) is exporter),
-        [(exporter, "_shutdown", False)] * (getattr(exporter, "_shutdown", None) is False),
+        _guard_value(batching, "_exporter", exporter),
+        _guard_value(exporter, "_shutdown", False),
     ]
-    return [guard for part in parts for guard in part] if all(parts) else []
+    return _all_or_none(parts)
 
 
 class HttpTarget(NamedTuple):
@@ -190,7 +201,7 @@ def http_target(exporter: Any) -> HttpTarget | None:
         if is_patched or sys.getrefcount(holder._session) > sys.getrefcount(plain._session):
             return None
         headers = {name.lower(): value for name, value in client._headers.items()}
-        if not _is_like(holder._session, plain._session, {*headers, "content-type"}):
+        if not _is_default_session(holder._session, plain._session, {*headers, "content-type"}):
             return None
         sending = client._endpoint, headers, client._timeout, client._compression.value
         return HttpTarget(*sending, verify, identity, getattr(exporter, "_max_request_size", None))
@@ -198,7 +209,9 @@ def http_target(exporter: Any) -> HttpTarget | None:
         return None
 
 
-def _is_like(session: Any, plain: Any, own_headers: set[str]) -> bool:
+def _is_default_session(session: Any, plain: Any, own_headers: set[str]) -> bool:
+    """Say whether a `requests` session differs from a new one only in what the exporter set."""
+
     def described(one: Any) -> tuple[object, ...]:
         ignored = {*own_headers, "user-agent", "content-encoding"}
         headers = {name: value for name, value in one.headers.lower_items() if name not in ignored}
@@ -254,6 +267,7 @@ class BatchQueue(NamedTuple):
 
 
 def batch_queue(processor: Any) -> BatchQueue | None:
+    """Return a BatchSpanProcessor's queue, or None if it is laid out in a new way."""
     try:
         batching = processor._batch_processor
         queue, size = batching._queue, batching._max_export_batch_size

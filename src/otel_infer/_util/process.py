@@ -1,4 +1,4 @@
-"""The process's workers, forks, exit and memory."""
+"""Starts worker threads, also under gevent, and runs exit handlers, also in `multiprocessing`."""
 
 import atexit
 import errno
@@ -15,7 +15,7 @@ from otel_infer._util.interrupts import pass_on_interruption
 
 WORKER_PREFIX: Final = "otel-infer "  # of our threads' names
 # Python and the dynamic loader have only words for these. The last is its compiler's.
-_WORDS_OF_EXHAUSTION: Final = (
+_EXHAUSTION_MESSAGES: Final = (
     "can't start new thread",
     "can't allocate",
     "cannot allocate",
@@ -33,7 +33,7 @@ _worker_greenlets: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 def call_first_at_exit(handler: Callable[[], None]) -> None:
-    """Exit handlers run last first, so calling this again moves ours ahead of newer ones."""
+    """Register an exit handler. They run last first, so doing it again moves it ahead again."""
     atexit.unregister(handler)
     atexit.register(handler)
     _exit_handlers[handler] = None
@@ -48,12 +48,12 @@ def cancel_at_exit(*handlers: Callable[[], None]) -> None:
 
 
 def call_first_if_exit_is_skipped(handler: Callable[[], None]) -> None:
-    """It stands in for an exit handler of somebody else's."""
+    """Register a stand-in for somebody else's exit handler, for `run_exit_handlers` alone."""
     _stand_ins[handler] = None
 
 
 def run_exit_handlers() -> None:
-    """For a process that is about to end without running `atexit`."""
+    """Run our exit handlers, in a process that is about to end without running `atexit`."""
     with ExitStack() as handlers:  # As with `atexit`, one that raises does not stop the rest.
         for handler in reversed([*_stand_ins, *_exit_handlers]):
             handlers.callback(handler)
@@ -94,7 +94,7 @@ def _work_until_a_fork(work: Callable[[], None]) -> None:
 
 
 def start_worker(name: str, work: Callable[[], None]) -> threading.Thread | None:
-    """None if the system, or an interpreter that is exiting, refuses a thread."""
+    """Start a daemon thread. Return None if the system or an exiting interpreter refuses one."""
     worker = threading.Thread(
         target=_work_until_a_fork, args=(work,), name=WORKER_PREFIX + name, daemon=True
     )
@@ -115,10 +115,10 @@ def is_exhaustion(error: BaseException | None) -> bool:
         return False
     if isinstance(error, OSError) and error.errno in (errno.ENOMEM, errno.EAGAIN):
         return True
-    is_said = isinstance(error, RuntimeError | ImportError | SystemError) and any(
-        words in str(error).lower() for words in _WORDS_OF_EXHAUSTION
+    has_message = isinstance(error, RuntimeError | ImportError | SystemError) and any(
+        words in str(error).lower() for words in _EXHAUSTION_MESSAGES
     )
-    return is_said or isinstance(error, MemoryError) or is_exhaustion(error.__cause__)
+    return has_message or isinstance(error, MemoryError) or is_exhaustion(error.__cause__)
 
 
 def _is_multiprocessing_child() -> bool:
@@ -128,9 +128,10 @@ def _is_multiprocessing_child() -> bool:
 
 
 def _cover_multiprocessing_exit() -> None:
-    """A child of `multiprocessing` may leave by `os._exit`, running only that module's finalizers.
+    """Have our exit handlers run in a child of `multiprocessing`, which may leave by `os._exit`.
 
-    It clears them as a forked child starts, and then calls this again.
+    Such a child runs only that module's finalizers. The module clears them as a forked child
+    starts, and then calls this again.
     """
     global _finalizer, _follows_multiprocessing
     util = sys.modules.get("multiprocessing.util")
@@ -146,7 +147,7 @@ def _cover_multiprocessing_exit() -> None:
 
 
 def _end_inherited_workers() -> None:
-    """Unlike a thread, a greenlet outlives a fork, and would go on with the parent's work."""
+    """Kill the parent's greenlets, which unlike threads would go on working after a fork."""
     for worker in list(_worker_greenlets):
         worker.kill(block=False)
     _worker_greenlets.clear()
@@ -164,7 +165,7 @@ forks.register(after_in_child=_after_fork)
 
 
 def resident_bytes() -> int:
-    """0 where the system will not tell, as in some sandboxes."""
+    """Return the process's resident memory, or 0 where the system will not tell."""
     import psutil
 
     try:

@@ -18,17 +18,18 @@ def printable(text: str) -> str:
 
 
 def one_line(error: BaseException) -> str:
-    """The cause of an error, without the path that an OSError repeats."""
+    """Return the cause of an error on one line, without the path that an OSError repeats."""
     text = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
     return " ".join(text.split()) or type(error).__name__
 
 
 def markdown_cell(text: str) -> str:
-    """Text that stays text in a Markdown table."""
+    """Escape text so that it stays text in a Markdown table."""
     return _MARKDOWN.sub(r"\\\g<0>", printable(text))
 
 
 def within_attribute_limit(text: str) -> str:
+    """Make text encodable, and cut off its end if it is too long for an attribute."""
     encoded = encodable(text).encode()
     if len(encoded) > ATTRIBUTE_BYTES:
         encoded = encoded[: ATTRIBUTE_BYTES - 3] + b"..."
@@ -36,7 +37,10 @@ def within_attribute_limit(text: str) -> str:
 
 
 def within_bytes(text: str, most: int) -> str:
-    """Cuts out the middle. A stack trace begins with its first cause, and ends at the fault."""
+    """Make text encodable, and cut out its middle if it has more bytes than `most`.
+
+    A stack trace begins with its first cause and ends at the fault, so both ends are kept.
+    """
     encoded = encodable(text).encode()
     if len(encoded) > most:
         encoded = encoded[: most // 3] + b"..." + encoded[most // 3 + 3 - most :]
@@ -44,7 +48,7 @@ def within_bytes(text: str, most: int) -> str:
 
 
 def duration(nanoseconds: float) -> str:
-    """Three significant digits, in the unit that suits."""
+    """Format a duration with three significant digits, in the unit that suits it."""
     for unit, size in (("s", 1e9), ("ms", 1e6), ("µs", 1e3)):
         value = nanoseconds / size
         if abs(value) >= 0.9995:

@@ -35,57 +35,58 @@ current_thread: Final[Callable[[], Thread]] = functools.partial(getattr, _local,
 forks.register(after_in_child=lambda: _Local.__init__(_local))
 
 
-class _Pace(threading.local):
+class _Throttle(threading.local):
     rest_at = math.inf  # Any other thread never rests.
     rest: Callable[[float], object]
 
 
-_pace: Final = _Pace()
-# When each recent spell of work ended, on which thread, and that thread's CPU time by then.
-_spells: Final[deque[tuple[int, int, int]]] = deque(maxlen=256)
+_throttle: Final = _Throttle()
+# When each recent slice of work ended, on which thread, and that thread's CPU time by then.
+_slices: Final[deque[tuple[int, int, int]]] = deque(maxlen=256)
 
 
 def begin_work(rest: Callable[[float], object]) -> None:
-    """Begin a spell of work on this thread. `rest` waits so many seconds, unless it must hurry."""
-    _pace.rest, _pace.rest_at = rest, time.monotonic() + _WORK_SECONDS
+    """Begin a slice of work on this thread. `rest` waits so many seconds, unless it must hurry."""
+    _throttle.rest, _throttle.rest_at = rest, time.monotonic() + _WORK_SECONDS
 
 
 def rest_if_due() -> None:
-    """Call it often in any long work that a worker may be doing."""
-    if time.monotonic() > _pace.rest_at:
+    """On a worker, give up the GIL once the slice is over. Call it often in any long work."""
+    if time.monotonic() > _throttle.rest_at:
         end_work()
-        _pace.rest(_REST_SECONDS)
-        _pace.rest_at = time.monotonic() + _WORK_SECONDS
+        _throttle.rest(_REST_SECONDS)
+        _throttle.rest_at = time.monotonic() + _WORK_SECONDS
 
 
 def end_work() -> None:
-    _spells.append((time.monotonic_ns(), threading.get_native_id(), time.thread_time_ns()))
+    """Note the worker's CPU time, so that a later run is not said to have waited for it."""
+    _slices.append((time.monotonic_ns(), threading.get_native_id(), time.thread_time_ns()))
 
 
 def cpu_used_before(moment_ns: int) -> dict[int, int]:
     """Return CPU time that each worker is known to have used by then, by its thread's id."""
-    return {thread: cpu_ns for at_ns, thread, cpu_ns in _spells.copy() if at_ns <= moment_ns}
+    return {thread: cpu_ns for at_ns, thread, cpu_ns in _slices.copy() if at_ns <= moment_ns}
 
 
 class Wakeups:
-    """Change the state, then `notify`. Wait without holding a lock.
+    """A condition variable that has no lock. Change the state, and then call `notify`.
 
     `threading.Condition` takes and drops its lock in Python, where an exception from a signal
     handler can leave it held.
     """
 
     def __init__(self) -> None:
-        self._bells: set[queue.SimpleQueue[None]] = set()
+        self._waiters: set[queue.SimpleQueue[None]] = set()
 
     def notify(self) -> None:
-        for bell in self._bells.copy():
-            bell.put(None)
+        for waiter in self._waiters.copy():
+            waiter.put(None)
 
     def wait_for(self, condition: Callable[[], object], seconds: float | None = None) -> bool:
         deadline = None if seconds is None else time.monotonic() + seconds
-        bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        waiter: queue.SimpleQueue[None] = queue.SimpleQueue()
         try:
-            self._bells.add(bell)
+            self._waiters.add(waiter)
             while not condition():
                 left = None if deadline is None else deadline - time.monotonic()
                 if left is not None and left <= 0:
@@ -93,7 +94,7 @@ class Wakeups:
                 if is_on_foreign_hub():
                     left = min(left or math.inf, _POLL_SECONDS)
                 with suppress(queue.Empty):
-                    bell.get(timeout=left)
+                    waiter.get(timeout=left)
             return True
         finally:
-            self._bells.discard(bell)
+            self._waiters.discard(waiter)
