@@ -28,8 +28,14 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: $(VENV)/.package
 	$(BIN)/otel-infer demo --verdicts
 
+# Two PyTorch pools that spin on the same cores would slow each other many times over.
 test: $(VENV)/.test
-	$(BIN)/pytest --ignore=tests/services --ignore=tests/vendors --ignore=tests/optimum $(ARGS)
+ifdef ARGS
+	$(BIN)/pytest $(ARGS)
+else
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal -m 'not alone'
+	$(BIN)/pytest -q -m alone
+endif
 
 test-python-core:
 	OTEL_INFER_CORE=python $(MAKE) test

@@ -1,6 +1,7 @@
 import importlib.util
 import os
 import sys
+from collections import Counter
 from contextlib import ExitStack
 
 import pytest
@@ -43,6 +44,14 @@ settings.load_profile("seeded")
 # These import ONNX Runtime outright. Without it they are left out, except in CI.
 if not os.environ.get("CI") and importlib.util.find_spec("onnxruntime") is None:
     collect_ignore = ["integration/onnxruntime", "integration/commands/test_profile_command.py"]
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Give one line for each reason to skip, where pytest's own `-rs` has one for each place."""
+    skipped = terminalreporter.stats.get("skipped", [])
+    reasons = Counter(report.longrepr[2].removeprefix("Skipped: ") for report in skipped)
+    for reason, count in reasons.most_common():
+        terminalreporter.write_line(f"{count} skipped: {reason}")
 
 
 def _in_the_root():
