@@ -12,7 +12,7 @@ from otel_infer._tools.analysis.comparison import (
 )
 from otel_infer._tools.analysis.loading import load_samples
 from otel_infer._tools.analysis.picking import Wanted, make_explanation
-from otel_infer._tools.analysis.report import (
+from otel_infer._tools.analysis.results import (
     Cause,
     CauseGroup,
     DeviceExcess,
@@ -67,9 +67,9 @@ def analyze(
     model: str | None = None,
     run: str | None = None,
 ) -> Report:
-    """Where the time went. Raises `ProfileError`.
+    """Report where the time went. Raises `ProfileError`.
 
-    `model` names that of files which do not, and `run` the slices or spans that are runs.
+    `model` names the model of files that do not, and `run` the slices or spans that are runs.
     """
     return make_report(load_samples([Path(file) for file in files], warmup, model, run=run))
 
@@ -82,7 +82,7 @@ def explain(
     model: str | None = None,
     run: str | None = None,
 ) -> Explanation:
-    """One run's verdict and jobs: by default, the slowest run's. Raises `ProfileError`.
+    """Give one run's verdict and jobs, by default the slowest run's. Raises `ProfileError`.
 
     An id is text, as the command takes it, or the number in a `SpanContext`.
     """
@@ -102,11 +102,11 @@ def compare(
     fail_over: float | None = None,
     run: str | None = None,
 ) -> Comparison:
-    """What changed. With `fail_over=0.1`, `regressed` says if anything large is 10% slower."""
+    """Find what changed. With `fail_over=0.1`, `regressed` says if a large part is 10% slower."""
     if fail_over is not None and not fail_over >= 0:  # NaN would let every regression pass.
         raise ValueError(f"fail_over must be a share of 0 or more, such as 0.1, not {fail_over}")
     old, new = (
-        load_samples([Path(file)], warmup, None, unnamed="model", run=run)
+        load_samples([Path(file)], warmup, None, default_model="model", run=run)
         for file in (before, after)
     )
     return make_comparison(old, new, fail_over)

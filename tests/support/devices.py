@@ -3,7 +3,8 @@
 from otel_infer import Job, Operation
 from otel_infer._model.records import Annotations
 from otel_infer._tools.cli import convert
-from otel_infer._tools.importers.tree import Node, Tree, service, to_record
+from otel_infer._tools.importers.runs import service_resource
+from otel_infer._tools.importers.tree import RunTree, TreeNode, to_record
 from otel_infer._util.threads import Thread
 
 
@@ -24,7 +25,7 @@ def run_of(duration, *jobs, **attributes):
 def _node(base, job, start, end, children, thread):
     nodes = [_node(base, *child) for child in children]
     times = base + start * 1000, base + end * 1000
-    return Node(job.name, *times, Thread(thread, str(thread)), Annotations(), job, nodes)
+    return TreeNode(job.name, *times, Thread(thread, str(thread)), Annotations(), job, nodes)
 
 
 def write(path, runs):
@@ -32,8 +33,8 @@ def write(path, runs):
     records = []
     for number, (duration, jobs, attributes) in enumerate(runs):
         root = _node((1_800_000_000 + number) * 10**9, *host("infer m", 0, duration, *jobs))
-        root.job, root.own = None, Annotations({"infer.model.name": "m", **attributes})
-        records.append(to_record(Tree(root, "m", service("test"))))
+        root.job, root.annotations = None, Annotations({"infer.model.name": "m", **attributes})
+        records.append(to_record(RunTree(root, "m", service_resource("test"))))
     writer = convert._WRITERS["otlp-json" if path.suffix == ".jsonl" else "chrome"]
     writer(records, path, path.with_name("no source"))
     return path

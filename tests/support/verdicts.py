@@ -8,8 +8,9 @@ from opentelemetry.trace import Status, StatusCode
 from otel_infer import Job
 from otel_infer._model.records import Annotations
 from otel_infer._tools.cli import convert
-from otel_infer._tools.importers.spans import context
-from otel_infer._tools.importers.tree import Node, Tree, service, to_record
+from otel_infer._tools.importers.runs import service_resource
+from otel_infer._tools.importers.spans import sampled_context
+from otel_infer._tools.importers.tree import RunTree, TreeNode, to_record
 from otel_infer._util.threads import Thread
 
 USUAL = {"matmul": 5000, "norm": 100, "head": 900}
@@ -69,19 +70,22 @@ def trace_id(number):
 
 
 def records(runs):
-    now, resource = 1_800_000_000 * 10**9, service("test")
+    now, resource = 1_800_000_000 * 10**9, service_resource("test")
     for number, run in enumerate(runs):
-        start, nodes = now, []
+        start, jobs = now, []
         for name, time in run.jobs.items():
-            own = Annotations(dict(run.marks.get(name, {})))
-            nodes.append(Node(name, now, now := now + round(time * 1000), _THREAD, own, Job(name)))
+            marks, end = Annotations(dict(run.marks.get(name, {}))), now + round(time * 1000)
+            jobs.append(TreeNode(name, now, end, _THREAD, marks, Job(name)))
+            now = end
         now += run.outside * 1000
-        own = Annotations({"infer.model.name": run.model, **run.attributes})
+        root = TreeNode(f"infer {run.model}", start, now, _THREAD)
+        root.children = jobs if run.detailed else []
+        root.attributes.update({"infer.model.name": run.model, **run.attributes})
         if run.failed:
-            own.status, own.attributes["error.type"] = Status(StatusCode.ERROR), "KeyError"
-        root = Node(f"infer {run.model}", start, now, _THREAD, own, None, nodes * run.detailed)
-        ids = context(run.trace or int(trace_id(number), 16), 0xABC0000000000000 + number)
-        yield to_record(Tree(root, run.model, resource, ids))
+            root.annotations.status = Status(StatusCode.ERROR)
+            root.attributes["error.type"] = "KeyError"
+        ids = sampled_context(run.trace or int(trace_id(number), 16), 0xABC0000000000000 + number)
+        yield to_record(RunTree(root, run.model, resource, ids))
         now += 10**7
 
 

@@ -14,7 +14,7 @@ import otel_infer as oi
 from otel_infer import analysis
 from otel_infer._exporters.otlp.as_json import json_lines
 from otel_infer._model import attributes as names
-from otel_infer._tools.importers import json_stream, otlp_json, source
+from otel_infer._tools.importers import files, json_stream, source
 from otel_infer._tools.importers.files import ProfileFile
 from support.models import reshape_model
 from support.needs import need_module
@@ -589,8 +589,10 @@ def test_brackets_within_names_are_not_nesting(tmp_path):
 
 def test_each_of_many_json_lines_is_decoded_once(tmp_path, monkeypatch):
     lines = [json.dumps(otlp(span("a", n, 0, 0, 1))) for n in range(1, 501)]
-    path, sizes, decode = saved(tmp_path, "\n".join(lines).encode()), [], otlp_json.decode
-    monkeypatch.setattr(otlp_json, "decode", lambda text: sizes.append(len(text)) or decode(text))
+    path, sizes, decode = saved(tmp_path, "\n".join(lines).encode()), [], files.decode_objects
+    monkeypatch.setattr(
+        files, "decode_objects", lambda text: sizes.append(len(text)) or decode(text)
+    )
     assert len(read(path)) == 500
     assert sum(sizes) < 4 * path.stat().st_size
 

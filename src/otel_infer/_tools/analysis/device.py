@@ -1,4 +1,7 @@
-"""Work that a device did while the host went on. It may outlast its parent, and overlap."""
+"""Identifies jobs, and totals the work that a device did while the host went on.
+
+A device job may outlast its parent, and overlap other jobs.
+"""
 
 from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,22 +23,22 @@ NO_LAUNCHER: Final = JobKey("(no known operator)", "", "")
 ON_DEVICE: Final = " (device)"
 
 
-def key_of(job: Job, own: Mapping[str, object] | None = None) -> JobKey:
-    """A backend's timer gives a duration but no start, so its job keeps the host's place."""
+def key_of(job: Job, attributes: Mapping[str, object] | None = None) -> JobKey:
+    """Return a job's key. A backend's timer gives no start, so its job counts as the host's."""
     on_device = job.attributes.get(names.TIME_KIND) == names.DEVICE_TIME
-    timed = own is not None and names.DEVICE_NS in own
+    timed = attributes is not None and names.DEVICE_NS in attributes
     return JobKey(job.name, job.operation_type, job.backend, on_device and not timed)
 
 
 def keys_of(record: Record) -> list[JobKey]:
-    own = record.annotations
-    return [key_of(j, own[n].attributes if n in own else None) for n, j in enumerate(record.jobs)]
+    attributes = {index: each.attributes for index, each in record.annotations.items()}
+    return [key_of(job, attributes.get(index)) for index, job in enumerate(record.jobs)]
 
 
 def labels(keys: Sequence[JobKey]) -> tuple[str, ...]:
-    """The names, but a kernel that has the name of a job on the host is told from it."""
+    """Return the jobs' names, marking any device job that shares its name with a host job."""
     on_host = {key.name for key in keys if not key.on_device}
-    return tuple(key.name + ON_DEVICE * (key.on_device and key.name in on_host) for key in keys)
+    return tuple(k.name + ON_DEVICE if k.on_device and k.name in on_host else k.name for k in keys)
 
 
 class Launches:
@@ -54,7 +57,7 @@ class Launches:
                 self.outermost.append(position)
 
 
-class Launched(NamedTuple):
+class DeviceJobKey(NamedTuple):
     job: JobKey
     launcher: JobKey
     is_outermost: bool
@@ -64,7 +67,7 @@ class DeviceWork:
     """Every execution of a device job, in order of run and of start."""
 
     def __init__(self) -> None:
-        self._numbers: dict[Launched, int] = {}
+        self._indexes: dict[DeviceJobKey, int] = {}
         # The number, the duration, the run, and the start and end within the run.
         self._rows = array("q")
 
@@ -75,18 +78,18 @@ class DeviceWork:
         entries, outermost = list(record.unpacked()), set(launches.outermost)
         for position in sorted(launches.launchers, key=entries.__getitem__):
             start, end, _, _ = entries[position]
-            launched = Launched(keys[position], launches.launchers[position], position in outermost)
-            number = self._numbers.setdefault(launched, len(self._numbers))
+            job = DeviceJobKey(keys[position], launches.launchers[position], position in outermost)
+            index = self._indexes.setdefault(job, len(self._indexes))
             within = max(start, record.start_ns), min(end, record.end_ns)
-            self._rows.extend((number, end - start, run, *within))
+            self._rows.extend((index, end - start, run, *within))
 
-    def busy_ns(self, group_of: Callable[[Launched], JobKey]) -> dict[JobKey, int]:
-        """For how long any job of each group was running. What overlaps counts once."""
-        groups = [group_of(launched) for launched in self._numbers]
+    def busy_ns(self, group_of: Callable[[DeviceJobKey], JobKey]) -> dict[JobKey, int]:
+        """Return for how long any job of each group was running. What overlaps counts once."""
+        groups = [group_of(job) for job in self._indexes]
         busy = dict.fromkeys(groups, 0)
         reached = dict.fromkeys(groups, (-1, 0))
-        for number, _, run, start, end in self._executions():
-            last_run, last_end = reached[group := groups[number]]
+        for index, _, run, start, end in self._executions():
+            last_run, last_end = reached[group := groups[index]]
             if last_run == run and start < last_end:
                 start = last_end
             if end > start:
@@ -94,16 +97,16 @@ class DeviceWork:
                 reached[group] = run, end
         return busy
 
-    def durations(self, group_of: Callable[[Launched], JobKey]) -> dict[JobKey, list[int]]:
-        """Of the outermost jobs, since the others' time is within theirs."""
-        found: dict[JobKey, list[int]] = {}
+    def durations(self, group_of: Callable[[DeviceJobKey], JobKey]) -> dict[JobKey, list[int]]:
+        """Return the durations in each group, of only the outermost jobs, which hold the rest."""
+        by_group: dict[JobKey, list[int]] = {}
         lists = [
-            found.setdefault(group_of(launched), []) if launched.is_outermost else []
-            for launched in self._numbers
+            by_group.setdefault(group_of(job), []) if job.is_outermost else []
+            for job in self._indexes
         ]
-        for number, duration, *_ in self._executions():
-            lists[number].append(duration)
-        return found
+        for index, duration, *_ in self._executions():
+            lists[index].append(duration)
+        return by_group
 
     def _executions(self) -> Iterator[tuple[int, ...]]:
-        return zip(*[iter(self._rows)] * 5, strict=True)
+        return zip(*(self._rows[column::5] for column in range(5)), strict=True)

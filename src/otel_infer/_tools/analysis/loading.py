@@ -1,4 +1,4 @@
-"""From files to samples."""
+"""Reads files into samples, leaving out warm-ups and unfinished runs."""
 
 import math
 from collections import Counter
@@ -8,7 +8,7 @@ from pathlib import Path
 from otel_infer._model import attributes as names
 from otel_infer._model.jobs import checked_count
 from otel_infer._model.records import Record
-from otel_infer._tools.analysis.report import counted
+from otel_infer._tools.analysis.results import counted
 from otel_infer._tools.analysis.samples import Samples
 from otel_infer._tools.importers.files import ProfileFile
 from otel_infer._tools.importers.totals import OnlyTotalsError
@@ -21,12 +21,12 @@ def load_samples(
     warmup: int,
     model: str | None,
     advance: Callable[[int], None] = lambda size: None,
-    unnamed: str | None = None,
+    default_model: str | None = None,
     run: str | None = None,
 ) -> Samples:
-    """Skips the first `warmup` runs of each model in each file.
+    """Read the files, skipping the first `warmup` runs of each model in each.
 
-    `unnamed` stands in for the files' names as that of a model that has none.
+    `default_model` stands in for the files' names as that of a model that has none.
     """
     samples, warmup = Samples(), checked_count(warmup, "warmup", math.inf)
     unfinished: list[Record] = []
@@ -35,15 +35,15 @@ def load_samples(
     def records(file: ProfileFile) -> Iterator[Record]:
         try:
             yield from file.records(advance)
-        except OnlyTotalsError as found:
+        except OnlyTotalsError as error:
             if run is not None:
                 file.warnings.append(f"{file.path}: --run is ignored: totals have no runs")
             if warmup:
                 file.warnings.append(f"{file.path}: per-layer totals have no warm-up runs to skip")
-            samples.totals[file.path] = found.totals
+            samples.totals[file.path] = error.totals
 
     for path in paths:
-        file, seen = ProfileFile(path, model, unnamed, run), Counter[str]()
+        file, seen = ProfileFile(path, model, default_model, run), Counter[str]()
         ids: set[tuple[int, int]] = set()
         for record in records(file):
             if not record.model:  # one of the application's spans
@@ -62,7 +62,7 @@ def load_samples(
             cause = "counted twice, since an earlier file has the same ids"
             file.warnings.append(f"{file.path}: {cause}: {counted(twice)}")
         earlier_ids |= ids
-        samples.file_warnings += map(encodable, file.warnings)
+        samples.file_warnings += map(encodable, file.warnings)  # They hold paths.
     _add_unfinished(samples, unfinished)
     if not (samples.totals or any(m.durations or m.failures for m in samples.models.values())):
         cause = f"no run is left after {samples.skipped} warm-ups" if samples.skipped else "no runs"
@@ -71,10 +71,11 @@ def load_samples(
 
 
 def _add_unfinished(samples: Samples, records: Sequence[Record]) -> None:
-    """Their times are too short, so they are used only for want of any other run."""
+    """Use unfinished runs only if there is no other, since their times are too short."""
     used = not any(model.durations for model in samples.models.values())
-    for record in records if used else ():
-        samples.add(record)
+    if used:
+        for record in records:
+            samples.add(record)
     fate = "the figures are of" if used else "left out"
     for name, count in Counter(record.model for record in records).items():
         samples.file_warnings.append(f"{name}: {fate} {counted(count)} that may be unfinished")

@@ -1,14 +1,16 @@
-"""Finds the run that `explain` is asked about."""
+"""Finds the run that `explain` is asked about, and sets its jobs beside its baseline."""
 
+import heapq
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Final, NamedTuple
 
-from otel_infer._tools.analysis.baseline import Baselines
-from otel_infer._tools.analysis.explanation import explain_run
-from otel_infer._tools.analysis.report import Explanation, counted
-from otel_infer._tools.analysis.runs import FIRST_RUN, RunLog
+from otel_infer._model import attributes as names
+from otel_infer._tools.analysis import results
+from otel_infer._tools.analysis.baseline import BaselineFinder, Gap, share_denominator
+from otel_infer._tools.analysis.results import DeviceExcess, Explanation, JobExcess, counted
+from otel_infer._tools.analysis.run_log import FIRST_RUN, UNKNOWN, RunLog
 from otel_infer._tools.analysis.samples import Samples
 from otel_infer._tools.importers.totals import OnlyTotalsError
 from otel_infer._util.errors import ProfileError
@@ -17,11 +19,91 @@ _TRACEPARENT: Final = re.compile(
     r"(?:traceparent\s*[:=]\s*)?[0-9a-f]{2}-([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}"
 )
 _UUID: Final = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
-_NAMED_IN_AN_ERROR: Final = 3
+_MAX_IDS_IN_ERROR: Final = 3
 
 
-class WantedId:
-    """An id as somebody pasted it. Raises ProfileError if it cannot be one."""
+def explain_run(baselines: BaselineFinder, run: int, top: int | None = None) -> Explanation:
+    """Set one run's jobs beside its baseline. `top` limits how many are listed."""
+    log, gap = baselines.log, Gap(baselines, run)
+    baseline = gap.baseline
+    whole = share_denominator(gap.gap_ns, [*gap.blamed.values(), *gap.explained.values()])
+
+    def share(time_ns: float) -> float:
+        return 0 if gap.is_noise else max(0, time_ns) / whole
+
+    def job(name: str) -> JobExcess:
+        pauses = gap.paused.get(name)
+        return JobExcess(
+            name,
+            gap.times[name],
+            baseline.jobs.get(name, 0) if name in gap.extras else None,
+            gap.extras.get(name),
+            pauses.total() if pauses else 0,
+            ", ".join(pauses or ()),
+            share(gap.blamed.get(name, 0)),
+            name in gap.on_device,
+        )
+
+    def launcher(name: str, device_ns: int) -> DeviceExcess:
+        if baseline.source != "runs":
+            return DeviceExcess(name, device_ns, None, None)
+        typical_ns = baseline.device_times.get(name, 0)
+        return DeviceExcess(name, device_ns, typical_ns, device_ns - typical_ns)
+
+    launchers = [launcher(*item) for item in log.device_times(run).most_common()]
+    launchers.sort(key=lambda row: -max(0, row.extra_ns or 0))
+
+    # First those that grew most, pauses included, and then those with no baseline, by size.
+    grown = gap.extras | {
+        name: gap.extras.get(name, 0) + pauses.total() for name, pauses in gap.paused.items()
+    }
+    limit = top or len(gap.times)
+    shown = heapq.nlargest(limit, grown, key=grown.__getitem__)
+    if len(shown) < limit:
+        rest = (name for name in gap.times if name not in grown)
+        shown += heapq.nlargest(limit - len(shown), rest, key=gap.times.__getitem__)
+    return Explanation(
+        run=log.info(run),
+        baseline=baseline.source,
+        baseline_runs=baseline.runs,
+        baseline_ns=baseline.duration_ns,
+        jobs=list(map(job, shown)),
+        jobs_left_out=len(gap.times) - len(shown),
+        shares_by_cause={cause: part for cause, ns in gap.explained.items() if (part := share(ns))},
+        notes=list(_notes(log, run, gap)),
+        device_by_operator=launchers[:top],
+        run_rule=log.rules[run],
+    )
+
+
+def _notes(log: RunLog, run: int, gap: Gap) -> Iterator[str]:
+    info, baseline = log.info(run), gap.baseline
+    if not gap.times:
+        yield "The files hold no jobs of this run."
+    elif baseline.source == "none":
+        yield f"There is no baseline: {results.NO_ORDINARY_RUN}, and no verdict gives one."
+    elif gap.is_noise:
+        yield "The run is not slower than its baseline by more than noise, so nothing is blamed."
+    elif not info.cause and not info.input_shapes:
+        yield results.NO_SHAPES
+    if names.CPU_NS not in info.vitals:
+        yield f"The run's vitals were not measured, so {results.CANNOT_TELL}."
+    elif info.cause in ("", UNKNOWN) and gap.blamed and not gap.is_noise:
+        yield f"Without a known cause, {results.CANNOT_TELL}."
+    if gap.host_is_discounted and not gap.is_noise:
+        yield results.DEVICE_FIRST
+    if baseline.may_be_slow and not info.cause:
+        yield results.MAY_BE_SLOW
+    if log.peer_groups[run].profiled:
+        yield "A profiler slowed this run, so it is compared only with other profiled runs."
+    if info.error and gap.times:
+        yield "The run failed, so it may have ended before some of its jobs."
+    if run in log.lacking_jobs:
+        yield "It had jobs dropped. Any that the file lacks count in a parent, or in no job."
+
+
+class _IdPrefix:
+    """An id or its first digits, as somebody pasted it. Raises ProfileError if it cannot be one."""
 
     def __init__(self, text: str, what: str, digits: int) -> None:
         self._what, self._digits = what, digits
@@ -32,43 +114,43 @@ class WantedId:
             pasted = pasted.replace("-", "")
         self._hex = pasted.removeprefix("0x")
         if not re.fullmatch(f"[0-9a-f]{{1,{digits}}}", self._hex):
-            raise ProfileError(
-                f"{text[:80]!r} is not a {what} id: give its {digits} hexadecimal digits or the "
-                f"first few{', or a whole traceparent' * (what == 'trace')}"
-            )
+            advice = f"give its {digits} hexadecimal digits or the first few"
+            if what == "trace":
+                advice += ", or a whole traceparent"
+            raise ProfileError(f"{text[:80]!r} is not a {what} id: {advice}")
 
-    def among(self, ids: Iterable[int], advice: str) -> int:
+    def find_in(self, ids: Iterable[int], advice: str) -> int:
+        """Return the one id that matches. `advice` ends the error if none does."""
         known = set(ids) - {0}
         if not known:
             raise ProfileError(f"these files have no {self._what} ids")
         # Jaeger and Tempo leave out leading zeros.
-        if (whole := int(self._hex, 16)) in known:
-            return whole
-        spelt = {number: f"{number:0{self._digits}x}" for number in known}
-        found = sorted(
+        if (exact := int(self._hex, 16)) in known:
+            return exact
+        texts = {number: f"{number:0{self._digits}x}" for number in known}
+        matches = sorted(
             number
-            for number, text in spelt.items()
+            for number, text in texts.items()
             if text.startswith(self._hex) or text.lstrip("0").startswith(self._hex)
         )
-        if not found:
+        if not matches:
             raise ProfileError(f"no run has the {self._what} id {self._hex}{advice}")
-        if len(found) > 1:
-            some = ", ".join(spelt[number] for number in found[:_NAMED_IN_AN_ERROR])
-            raise ProfileError(
-                f"{len(found)} {self._what} ids begin with {self._hex}, as {some} do"
-            )
-        return found[0]
+        if len(matches) > 1:
+            examples = ", ".join(texts[number] for number in matches[:_MAX_IDS_IN_ERROR])
+            what = f"{len(matches)} {self._what} ids"
+            raise ProfileError(f"{what} begin with {self._hex}, as {examples} do")
+        return matches[0]
 
 
 class Wanted:
-    """Is made before any file is read, so that a malformed id is refused at once."""
+    """Which run to explain. Make it before reading files, so that a bad id is refused at once."""
 
     def __init__(self, trace_id: str | None, span_id: str | None) -> None:
-        self.trace = None if trace_id is None else WantedId(trace_id, "trace", 32)
-        self.span = None if span_id is None else WantedId(span_id, "span", 16)
+        self.trace = None if trace_id is None else _IdPrefix(trace_id, "trace", 32)
+        self.span = None if span_id is None else _IdPrefix(span_id, "span", 16)
 
 
-class _Run(NamedTuple):
+class _LoggedRun(NamedTuple):
     log: RunLog
     number: int
 
@@ -80,15 +162,16 @@ class _Run(NamedTuple):
         return self.log.cause(self.number)
 
 
-def _slowest(runs: Sequence[_Run], where: str) -> tuple[_Run, str]:
-    slowest = max(runs, key=_Run.duration_ns)
+def _pick_slowest(runs: Sequence[_LoggedRun], where: str) -> tuple[_LoggedRun, str]:
+    """Pick the run to explain by default, and say by which rule."""
+    slowest = max(runs, key=_LoggedRun.duration_ns)
     if len(runs) == 1:
         return slowest, f"It is the only run in {where}."
     rule = f"It is the slowest of the {len(runs)} runs in {where}."
     judged = [run for run in runs if run.cause not in ("", FIRST_RUN)]
     if not judged or slowest in judged:
         return slowest, rule
-    other = max(judged, key=_Run.duration_ns)
+    other = max(judged, key=_LoggedRun.duration_ns)
     if slowest.cause == FIRST_RUN:
         return other, f"It is the slowest run in {where} that was judged slow, first runs aside."
     rule += f" Verdicts call {counted(len(judged), 'other run')} slow"
@@ -96,11 +179,12 @@ def _slowest(runs: Sequence[_Run], where: str) -> tuple[_Run, str]:
     return slowest, rule + (f", the slowest in trace {trace_id}." if trace_id else ".")
 
 
-def make_explanation(samples: Samples, wanted: Wanted) -> Explanation:
+def make_explanation(samples: Samples, query: Wanted) -> Explanation:
     logs = [model.log for model in samples.models.values()]
-    runs = [_Run(log, number) for log in logs for number in range(len(log))]
-    for path, totals in samples.totals.items():
-        raise OnlyTotalsError(totals, path)
+    runs = [_LoggedRun(log, number) for log in logs for number in range(len(log))]
+    if samples.totals:
+        path = next(iter(samples.totals))
+        raise OnlyTotalsError(samples.totals[path], path)
     if not runs:
         raise ProfileError("these files hold only loads, and no run")
     advice = " in these files; a trace file holds only the runs that Detail picked"
@@ -108,23 +192,23 @@ def make_explanation(samples: Samples, wanted: Wanted) -> Explanation:
         advice += f"; skipped as warm-ups: {counted(samples.skipped)}"
     advice += "".join(f"; {warning}" for warning in samples.file_warnings)
 
-    def in_trace(trace_id: int) -> list[_Run]:
+    def in_trace(trace_id: int) -> list[_LoggedRun]:
         return [run for run in runs if trace_id and run.log.trace_ids[run.number] == trace_id]
 
     candidates, where = runs, "the files"
-    if wanted.trace:
-        trace_id = wanted.trace.among((id for log in logs for id in log.trace_ids), advice)
+    if query.trace:
+        trace_id = query.trace.find_in((id for log in logs for id in log.trace_ids), advice)
         candidates, where, advice = in_trace(trace_id), "this trace", " in this trace"
-    if wanted.span:
-        span_id = wanted.span.among((log.span_ids[number] for log, number in candidates), advice)
+    if query.span:
+        span_id = query.span.find_in((log.span_ids[number] for log, number in candidates), advice)
         picked = next(run for run in candidates if run.log.span_ids[run.number] == span_id)
         rule = "It has the span id that was asked for."
     else:
-        picked, rule = _slowest(candidates, where)
+        picked, rule = _pick_slowest(candidates, where)
     others = [run for run in in_trace(picked.log.trace_ids[picked.number]) if run != picked]
     others.sort(key=lambda run: (not run.cause, -run.duration_ns()))
     return replace(
-        explain_run(Baselines(picked.log), picked.number),
+        explain_run(BaselineFinder(picked.log), picked.number),
         picked=rule,
         other_runs=[log.info(number) for log, number in others],
         warnings=samples.file_warnings,

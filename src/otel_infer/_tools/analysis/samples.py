@@ -1,4 +1,4 @@
-"""Keeps the times of runs and jobs, compactly, from any number of records."""
+"""Collects the times of runs and jobs, compactly, from any number of records."""
 
 import math
 import re
@@ -13,16 +13,9 @@ from typing import Final
 from otel_infer._model import attributes as names
 from otel_infer._model.jobs import Job
 from otel_infer._model.records import NO_PARENT, Record, self_times
-from otel_infer._tools.analysis.device import (
-    DeviceWork,
-    JobKey,
-    Launches,
-    key_of,
-    keys_of,
-    labels,
-)
-from otel_infer._tools.analysis.report import Memory, MemoryRow
-from otel_infer._tools.analysis.runs import UNACCOUNTED, JobTimes, RunLog
+from otel_infer._tools.analysis.device import DeviceWork, JobKey, Launches, key_of, keys_of, labels
+from otel_infer._tools.analysis.results import Memory, MemoryRow
+from otel_infer._tools.analysis.run_log import UNACCOUNTED, JobTimes, RunLog
 from otel_infer._tools.importers.totals import LayerTotals
 
 _EVENT: Final = re.compile(rf"{re.escape(names.EVENT_PREFIX)}(.+)\.(count|duration_ns|value)", re.S)
@@ -30,7 +23,7 @@ _NO_JOB: Final = JobKey(UNACCOUNTED, "", "")
 
 
 class MemoryUse:
-    """Keeps the largest figures, since a runtime that reuses memory allocates it only once."""
+    """The largest figures seen, since a runtime that reuses memory allocates it only once."""
 
     def __init__(self) -> None:
         self._allocated: dict[tuple[str, str, str], int] = {}
@@ -51,26 +44,33 @@ class MemoryUse:
         return Memory(dict(sorted(self._peaks.items())), rows) if rows or self._peaks else None
 
 
-def _bytes(value: object) -> int:
-    """A backend may have turned it into text or a decimal. It is 0 if it is no size."""
+def _number(value: object) -> float | None:
+    """Read a finite number, which a backend may have turned into text or a decimal."""
     try:
-        size = float(str(value))
+        number = float(str(value))
     except ValueError:
-        return 0
+        return None
+    if not math.isfinite(number):
+        return None
+    return int(number) if number.is_integer() else number
+
+
+def _bytes(value: object) -> int:
+    size = _number(value) or 0
     return int(size) if 0 < size < 2**63 else 0
 
 
-def integers() -> "array[int]":
+def _int64_array() -> "array[int]":
     return array("q")
 
 
 @dataclass(slots=True)
 class Columns:
-    """One item an execution. Times are nanoseconds."""
+    """The times of executions in nanoseconds: of one job, or of all the jobs of one layout."""
 
-    durations: "array[int]" = field(default_factory=integers)
-    self_times: "array[int]" = field(default_factory=integers)
-    runs: "array[int]" = field(default_factory=integers)
+    durations: "array[int]" = field(default_factory=_int64_array)
+    self_times: "array[int]" = field(default_factory=_int64_array)
+    runs: "array[int]" = field(default_factory=_int64_array)
     names: tuple[str, ...] = ()  # of a layout's jobs
     launches: Launches | None = None  # of a layout that has device jobs
 
@@ -80,10 +80,12 @@ class Columns:
 Layout = tuple[tuple[int, ...], tuple[int, ...]]
 
 
-class _Numbers(dict[Job, int]):
+class _JobNumbers(dict[Job, int]):
+    """Numbers jobs by their keys, and notes each one's memory and shapes when it is first seen."""
+
     def __init__(self) -> None:
         super().__init__()
-        self.of_key: dict[JobKey, int] = {}
+        self.by_key: dict[JobKey, int] = {}
         self.shapes: dict[JobKey, set[str]] = {}
         self.any_on_device = False
         self.memory = MemoryUse()
@@ -98,38 +100,38 @@ class _Numbers(dict[Job, int]):
         return number
 
     def number(self, key: JobKey) -> int:
-        return self.of_key.setdefault(key, len(self.of_key))
+        return self.by_key.setdefault(key, len(self.by_key))
 
 
 class ModelSamples:
-    """Only `log` has the times of failed runs, which say nothing of the model's speed."""
+    """One model's times. Only `log` has those of failed runs, which say nothing of its speed."""
 
     def __init__(self, name: str) -> None:
         self.log = RunLog(name)
-        self.durations = integers()
+        self.durations = _int64_array()
         self.unaccounted: dict[int, int] = {}  # for the runs that have jobs, by their index
         self.layouts: dict[Layout, Columns] = {}
         self.profiled = 0  # how many of the runs a profiler slowed
-        self.loads = integers()
+        self.loads = _int64_array()
         self.failures: Counter[str] = Counter()
         self.job_failures: Counter[JobKey] = Counter()
         self.events: dict[str, dict[str, float]] = {}
         self.device = DeviceWork()
-        self._numbers = _Numbers()
+        self._numbers = _JobNumbers()
         self.job_shapes = self._numbers.shapes
         self.memory = self._numbers.memory
 
     @property
     def keys(self) -> list[JobKey]:
-        return list(self._numbers.of_key)
+        return list(self._numbers.by_key)
 
     def add(self, record: Record) -> None:
-        for index, own in record.annotations.items():
-            if own.failed:
-                self.job_failures[key_of(record.jobs[index], own.attributes)] += 1
+        for index, annotations in record.annotations.items():
+            if annotations.failed:
+                self.job_failures[key_of(record.jobs[index], annotations.attributes)] += 1
         if record.run.failed:
-            kind = str(record.run.attributes.get(names.ERROR_TYPE, "error"))
-            self.failures[f"{kind} (load)" if record.is_load else kind] += 1
+            error = str(record.run.attributes.get(names.ERROR_TYPE, "error"))
+            self.failures[f"{error} (load)" if record.is_load else error] += 1
             if not record.is_load:
                 self.log.add(record, _job_times(record))
         elif record.is_load:
@@ -141,13 +143,14 @@ class ModelSamples:
         run, duration = len(self.durations), record.end_ns - record.start_ns
         self.durations.append(duration)
         self.profiled += names.PROFILED in record.run.attributes
-        for own in (record.run, *record.annotations.values()):
-            self._add_events(own.attributes)
+        for annotations in (record.run, *record.annotations.values()):
+            self._add_events(annotations.attributes)
         self.memory.add(_NO_JOB, record.run.attributes)
-        for index, own in record.annotations.items():
-            self.memory.add(key_of(record.jobs[index]), own.attributes)
+        for index, annotations in record.annotations.items():
+            self.memory.add(key_of(record.jobs[index]), annotations.attributes)
         if not record.jobs:
             return None
+        # An entry is a start and an end of 8 bytes, and a parent and a thread of 4.
         words = memoryview(record.entries).cast("q")
         starts, ends = words[0::3].tolist(), words[1::3].tolist()
         parents = tuple(memoryview(record.entries).cast("i")[4::6].tolist())
@@ -156,21 +159,19 @@ class ModelSamples:
             keys = keys_of(record)
             numbers = tuple(map(self._numbers.number, keys))
         if (rows := self.layouts.get((numbers, parents))) is None:
-            rows = self.layouts[numbers, parents] = _layout(record, keys, parents)
-        own_times = durations = list(map(sub, ends, starts))
+            rows = self.layouts[numbers, parents] = _new_columns(record, keys, parents)
+        job_times = durations = list(map(sub, ends, starts))
         if keys and rows.launches:
             self.device.add(run, record, keys, rows.launches)
-            *own_times, self.unaccounted[run] = self_times(record, rows.launches.outermost)
-        elif max(parents) == NO_PARENT and all(
-            map(le, [record.start_ns, *ends], [*starts, record.end_ns])
-        ):
+            *job_times, self.unaccounted[run] = self_times(record, rows.launches.outermost)
+        elif max(parents) == NO_PARENT and _are_in_sequence(record, starts, ends):
             self.unaccounted[run] = duration - sum(durations)
         else:
-            *own_times, self.unaccounted[run] = self_times(record)
+            *job_times, self.unaccounted[run] = self_times(record)
         offset = len(rows.self_times)
         times = JobTimes(rows.names, rows.self_times, offset, self.unaccounted[run], rows.launches)
         rows.durations.extend(durations)
-        rows.self_times.extend(own_times)
+        rows.self_times.extend(job_times)
         rows.runs.append(run)
         return times
 
@@ -181,17 +182,21 @@ class ModelSamples:
                 totals[event[2]] = totals.get(event[2], 0) + number
 
     def by_job(self) -> dict[JobKey, Columns]:
-        keys, found = self.keys, {key: Columns() for key in self.keys}
+        keys, by_key = self.keys, {key: Columns() for key in self.keys}
         for (numbers, _), rows in self.layouts.items():
             for position, number in enumerate(numbers):
-                columns = found[keys[number]]
+                columns = by_key[keys[number]]
                 columns.durations += rows.durations[position :: len(numbers)]
                 columns.self_times += rows.self_times[position :: len(numbers)]
                 columns.runs += rows.runs
-        return {key: columns for key, columns in found.items() if columns.runs}
+        return {key: columns for key, columns in by_key.items() if columns.runs}
 
 
-def _layout(record: Record, keys: Sequence[JobKey] | None, parents: Sequence[int]) -> Columns:
+def _are_in_sequence(record: Record, starts: list[int], ends: list[int]) -> bool:
+    return all(map(le, [record.start_ns, *ends], [*starts, record.end_ns]))
+
+
+def _new_columns(record: Record, keys: Sequence[JobKey] | None, parents: Sequence[int]) -> Columns:
     if keys and any(key.on_device for key in keys):
         return Columns(names=labels(keys), launches=Launches(keys, parents))
     return Columns(names=tuple(job.name for job in record.jobs))
@@ -200,24 +205,15 @@ def _layout(record: Record, keys: Sequence[JobKey] | None, parents: Sequence[int
 def _job_times(record: Record) -> JobTimes | None:
     if not record.jobs:
         return None
-    rows = _layout(record, keys_of(record), [entry[2] for entry in record.unpacked()])
-    *own_times, unaccounted_ns = self_times(
-        record, rows.launches.outermost if rows.launches else ()
-    )
-    return JobTimes(rows.names, array("q", own_times), 0, unaccounted_ns, rows.launches)
-
-
-def _number(value: object) -> float | None:
-    try:
-        number = float(str(value))
-    except ValueError:
-        return None
-    if not math.isfinite(number):
-        return None
-    return int(number) if number.is_integer() else number
+    rows = _new_columns(record, keys_of(record), [entry[2] for entry in record.unpacked()])
+    on_device = rows.launches.outermost if rows.launches else ()
+    *job_times, unaccounted_ns = self_times(record, on_device)
+    return JobTimes(rows.names, array("q", job_times), 0, unaccounted_ns, rows.launches)
 
 
 class Samples:
+    """The times of every model in some files, or in a command's own runs."""
+
     def __init__(self) -> None:
         self.models: dict[str, ModelSamples] = {}
         self.totals: dict[Path, LayerTotals] = {}  # of the files that have no runs

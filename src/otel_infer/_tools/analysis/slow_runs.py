@@ -1,4 +1,4 @@
-"""A model's slow runs: by the cause in their verdicts, and by where their extra time went."""
+"""Sums up a model's slow runs: by their verdicts' causes, and by where their extra time went."""
 
 import heapq
 import math
@@ -6,14 +6,13 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Final
 
-from otel_infer._tools.analysis import report
-from otel_infer._tools.analysis.baseline import Baselines
-from otel_infer._tools.analysis.gap import Gap, whole_of
-from otel_infer._tools.analysis.report import Cause, CauseGroup, RunInfo, SlowRuns, counted
-from otel_infer._tools.analysis.runs import FIRST_RUN, UNKNOWN, RunLog
+from otel_infer._tools.analysis import results
+from otel_infer._tools.analysis.baseline import BaselineFinder, Gap, share_denominator
+from otel_infer._tools.analysis.results import Cause, CauseGroup, RunInfo, SlowRuns, counted
+from otel_infer._tools.analysis.run_log import FIRST_RUN, UNKNOWN, RunLog
 
-_FEWEST_RUNS: Final = 3
-_TRACE_IDS: Final = 5
+_MIN_RUNS: Final = 3
+_MAX_TRACE_IDS: Final = 5
 
 
 def by_cause(log: RunLog) -> list[CauseGroup]:
@@ -21,17 +20,18 @@ def by_cause(log: RunLog) -> list[CauseGroup]:
     for info in sorted(log.slow.values(), key=lambda info: -info.duration_ns):
         runs.setdefault(info.cause, []).append(info)
     groups = []
-    for cause, own in runs.items():
-        known = [info.excess_ns for info in own if info.excess_ns is not None]
-        groups.append(CauseGroup(cause, sum(known) if len(known) == len(own) else None, own))
-    return sorted(groups, key=lambda one: (one.cause == FIRST_RUN, -(one.excess_ns or 0)))
+    for cause, infos in runs.items():
+        known = [info.excess_ns for info in infos if info.excess_ns is not None]
+        groups.append(CauseGroup(cause, sum(known) if len(known) == len(infos) else None, infos))
+    return sorted(groups, key=lambda group: (group.cause == FIRST_RUN, -(group.excess_ns or 0)))
 
 
 def notes_on(log: RunLog, slow: SlowRuns | None) -> Iterator[str]:
+    """Yield the caveats for a model's report."""
     if log.without_vitals:
-        some = f"{log.without_vitals} of {len(log)} runs"
-        which = "These runs" if log.without_vitals == len(log) else some
-        yield f"{which} have no vitals, so {report.CANNOT_TELL}."
+        count = f"{log.without_vitals} of {len(log)} runs"
+        which = "These runs" if log.without_vitals == len(log) else count
+        yield f"{which} have no vitals, so {results.CANNOT_TELL}."
     if not log.slow and log.without_vitals < len(log):
         yield "No run was judged slow. A model's first runs, about 16, are not judged."
     if 2 * sum(info.cause != FIRST_RUN for info in log.slow.values()) > len(log):
@@ -43,46 +43,47 @@ def notes_on(log: RunLog, slow: SlowRuns | None) -> Iterator[str]:
         )
 
 
-def why_slow(baselines: Baselines, outliers: Sequence[int]) -> SlowRuns | None:
+def why_slow(baselines: BaselineFinder, outliers: Sequence[int]) -> SlowRuns | None:
+    """Choose the slow runs that have a baseline, and pool their gaps."""
     log = baselines.log
     detailed = [run for run in log.jobs if run not in log.errors]
     others = [run for run in detailed if log.cause(run) != FIRST_RUN]
     judged = [run for run in others if run in log.slow]
-    if not judged and len(detailed) < _FEWEST_RUNS:
+    if not judged and len(detailed) < _MIN_RUNS:
         return None
-    most = math.ceil(len(detailed) / 20)
-    slowest = heapq.nlargest(most, others, key=log.durations.__getitem__)
+    limit = math.ceil(len(detailed) / 20)
+    slowest = heapq.nlargest(limit, others, key=log.durations.__getitem__)
     # A run without a verdict may hide a pause, so beside verdicts it counts only if it is worse.
-    least_ns = max((log.slow[run].excess_ns or 0 for run in judged), default=0)
-    unjudged = [run for run in outliers if run in log.jobs and baselines.excess_ns(run) >= least_ns]
-    chosen = [*judged, *unjudged[:most]] or slowest
-    lacking = {run for run in {*chosen, *slowest} if baselines.of(run).duration_ns is None}
-    runs = sorted(set(chosen) - lacking, key=lambda run: (-log.durations[run], run))
+    min_excess_ns = max((log.slow[run].excess_ns or 0 for run in judged), default=0)
+    unjudged = [r for r in outliers if r in log.jobs and baselines.excess_ns(r) >= min_excess_ns]
+    chosen = [*judged, *unjudged[:limit]] or slowest
+    no_baseline = {run for run in {*chosen, *slowest} if baselines.of(run).duration_ns is None}
+    runs = sorted(set(chosen) - no_baseline, key=lambda run: (-log.durations[run], run))
     slow = {*outliers, *(run for run in log.slow if log.cause(run) != FIRST_RUN)}
-    unseen = slow.difference(detailed)
+    not_detailed = slow.difference(detailed)
     left_out = {
-        "for want of a baseline": lacking,
-        "as slow but failed or without jobs": unseen,
-        "as less slow, and without a verdict": slow - unseen - lacking - set(runs),
+        "for want of a baseline": no_baseline,
+        "as slow but failed or without jobs": not_detailed,
+        "as less slow, and without a verdict": slow - not_detailed - no_baseline - set(runs),
     }
-    notes = [f"Left out {why}: {counted(len(some))}." for why, some in left_out.items() if some]
-    return _pooled(baselines, runs, notes) if runs else None
+    notes = [f"Left out {why}: {counted(len(group))}." for why, group in left_out.items() if group]
+    return _pool_gaps(baselines, runs, notes) if runs else None
 
 
-def _pooled(baselines: Baselines, runs: Sequence[int], left_out: list[str]) -> SlowRuns:
+def _pool_gaps(baselines: BaselineFinder, runs: Sequence[int], left_out: list[str]) -> SlowRuns:
     log, count = baselines.log, len(runs)
     blamed: dict[str, float] = {}
     explained: dict[str, float] = {}
     typical: dict[str, float] = {}
     known, sources = Counter[str](), Counter[str]()
     gap_ns, is_noise, may_be_slow = 0.0, True, False
-    on_device, host_is_spared = set[str](), False
+    on_device, host_is_discounted = set[str](), False
     for run in runs:
         gap = Gap(baselines, run)
         gap_ns += gap.gap_ns
         is_noise &= gap.is_noise
         on_device |= gap.on_device
-        host_is_spared |= gap.host_is_spared
+        host_is_discounted |= gap.host_is_discounted
         may_be_slow |= gap.baseline.may_be_slow and run not in log.slow
         sources[gap.baseline.source] += 1
         jobs = {job: gap.baseline.jobs.get(job, 0) for job in gap.blamed}
@@ -90,17 +91,16 @@ def _pooled(baselines: Baselines, runs: Sequence[int], left_out: list[str]) -> S
         for sums, times in ((blamed, gap.blamed), (explained, gap.explained), (typical, jobs)):
             for name, time in times.items():
                 sums[name] = sums.get(name, 0) + time
-    whole = whole_of(gap_ns, [*blamed.values(), *explained.values()])
+    whole = share_denominator(gap_ns, [*blamed.values(), *explained.values()])
 
     def cause(name: str, typical_ns: float, extra_ns: float, verdict: str = "") -> Cause:
         share = 0 if is_noise else max(0, extra_ns) / whole
-        return Cause(
-            name, typical_ns + extra_ns / count, typical_ns, share, verdict, name in on_device
-        )
+        mean_ns = typical_ns + extra_ns / count
+        return Cause(name, mean_ns, typical_ns, share, verdict, name in on_device)
 
     causes = [cause(job, typical[job] / known[job], time) for job, time in blamed.items()]
     causes += [cause(f"({name})", 0, time, name) for name, time in explained.items()]
-    causes.sort(key=lambda one: (-one.share_of_gap, one.name))
+    causes.sort(key=lambda row: (-row.share_of_gap, row.name))
 
     unjudged = [run for run in runs if run not in log.slow]
     causeless = sum(log.cause(run) in ("", UNKNOWN) for run in runs)
@@ -110,15 +110,16 @@ def _pooled(baselines: Baselines, runs: Sequence[int], left_out: list[str]) -> S
     notes = {
         "That gap is within the runs' ordinary spread, so nothing is blamed.": is_noise,
         f"For {counted(sources['verdict'])} the baseline is the one in the verdict, since "
-        f"{report.NO_ORDINARY_RUN}.": sources["verdict"],
+        f"{results.NO_ORDINARY_RUN}.": sources["verdict"],
         "Time that a verdict explains is under its cause, and is not blamed on a job.": explained,
-        f"In {counted(causeless)} of no known cause, {report.CANNOT_TELL}.": unproven,
-        report.NO_SHAPES: not is_noise and any(not log.kinds[r].input_shapes for r in unjudged),
-        report.DEVICE_FIRST: host_is_spared and not is_noise,
-        report.MAY_BE_SLOW: may_be_slow,
+        f"In {counted(causeless)} of no known cause, {results.CANNOT_TELL}.": unproven,
+        results.NO_SHAPES: not is_noise
+        and any(not log.peer_groups[r].input_shapes for r in unjudged),
+        results.DEVICE_FIRST: host_is_discounted and not is_noise,
+        results.MAY_BE_SLOW: may_be_slow,
         f"Some jobs of {counted(lacking_jobs)} are not in the files.": lacking_jobs,
     }
     slow_ns = sum(log.durations[run] for run in runs) / count
-    ids = [f"{log.trace_ids[run]:032x}" for run in runs[:_TRACE_IDS] if log.trace_ids[run]]
-    said = [note for note, applies in notes.items() if applies] + left_out
-    return SlowRuns(count, slow_ns, slow_ns - gap_ns / count, causes, ids, is_noise, said)
+    ids = [f"{log.trace_ids[run]:032x}" for run in runs[:_MAX_TRACE_IDS] if log.trace_ids[run]]
+    applicable = [note for note, applies in notes.items() if applies] + left_out
+    return SlowRuns(count, slow_ns, slow_ns - gap_ns / count, causes, ids, is_noise, applicable)

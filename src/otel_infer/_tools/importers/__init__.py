@@ -1,1 +1,4 @@
-"""Profiles and traces, read into the same records as live runs. One module a format."""
+"""Reads profiles and traces into the same records as live runs.
+
+`files` is the way in. Each format has a module, and most make the trees of `tree`.
+"""

@@ -1,4 +1,4 @@
-"""Jaeger's JSON, as its query API and its "Download" button give it."""
+"""Imports Jaeger's JSON, as its query API and its "Download" button give it."""
 
 import base64
 import re
@@ -11,10 +11,14 @@ from opentelemetry.trace import Link, Status, StatusCode
 
 from otel_infer._model import attributes as names
 from otel_infer._model.records import Annotations, SpanEvent
-from otel_infer._tools.importers.chrome import nanoseconds
-from otel_infer._tools.importers.span_list import SpanList, hex_id, node, span_kind
-from otel_infer._tools.importers.spans import Span, context
-from otel_infer._tools.importers.tree import natural_number, shallow, whole_number
+from otel_infer._tools.importers.spans import Span, SpanList, sampled_context, span_kind, span_node
+from otel_infer._tools.importers.values import (
+    limit_depth,
+    parse_hex_id,
+    parse_int,
+    parse_time,
+    parse_uint,
+)
 
 # Jaeger has no arrays, and turns them into JSON text. Other such text may always have been text.
 _ARRAYS: Final = (names.OPERATION_TYPES, names.OPERATION_SIZES, names.JOBS_SKIPPED)
@@ -30,7 +34,6 @@ _TRACES: Final = re.compile(
     rb'\[\s*\{\s*"(?:traceID|spans|processes|warnings)"\s*:(?=.*"(?:spanID|serviceName)")',
     re.DOTALL,
 )
-decode: Final = msgspec.json.Decoder(list[dict[str, Any]]).decode
 
 
 def is_array_of_traces(head: bytes) -> bool:
@@ -38,7 +41,7 @@ def is_array_of_traces(head: bytes) -> bool:
 
 
 def is_array_of_responses(head: bytes) -> bool:
-    """As `jq --slurp` makes of several downloads."""
+    """Recognise what `jq --slurp` makes of several downloads."""
     start = re.match(rb'\[\s*\{\s*"data"\s*:\s*', head)
     return start is not None and is_array_of_traces(head[start.end() :])
 
@@ -47,8 +50,8 @@ def is_trace(message: dict[str, Any]) -> bool:
     return "traceID" in message and isinstance(message.get("spans"), list)
 
 
-def complaints(response: dict[str, Any]) -> list[str]:
-    """Such as that a trace was not found."""
+def error_messages(response: dict[str, Any]) -> list[str]:
+    """Return the errors in a response, such as that a trace was not found."""
     errors = response.get("errors")
     return [
         str(error["msg"])[:200]
@@ -61,7 +64,7 @@ def _value(tag: dict[str, Any]) -> Any:
     value = tag.get("value")
     match tag.get("type"):
         case "int64":  # which is text past 2**53
-            return whole_number(value, str(tag["key"]))
+            return parse_int(value, str(tag["key"]))
         case "float64":
             return float(tag["value"])
         case "bool":
@@ -71,7 +74,7 @@ def _value(tag: dict[str, Any]) -> Any:
     if tag["key"] in _ARRAYS and isinstance(value, str) and value.count("[") < 100:
         with suppress(ValueError):
             value = msgspec.json.decode(value)
-    return shallow(value)
+    return limit_depth(value)
 
 
 def _tags(tags: Any) -> dict[str, Any]:
@@ -79,7 +82,7 @@ def _tags(tags: Any) -> dict[str, Any]:
 
 
 def _time(message: dict[str, Any], name: str) -> int:
-    return natural_number(nanoseconds(message.get(name), name), name)
+    return parse_uint(parse_time(message.get(name), name), name)
 
 
 def _event(log: dict[str, Any]) -> SpanEvent:
@@ -88,50 +91,51 @@ def _event(log: dict[str, Any]) -> SpanEvent:
 
 
 def _annotations(span: dict[str, Any]) -> Annotations:
-    """Takes back out of the tags what OTLP has fields for."""
-    own = Annotations(_tags(span.get("tags")), events=tuple(map(_event, span.get("logs") or ())))
-    take = own.attributes.pop
+    """Take back out of a span's tags what OTLP has fields for."""
+    annotations = Annotations(_tags(span.get("tags")))
+    annotations.events = tuple(map(_event, span.get("logs") or ()))
+    pop = annotations.attributes.pop
     for key in _NOT_ATTRIBUTES:
-        take(key, None)
-    code, message = take("otel.status_code", None), take("otel.status_description", "")
-    marked = own.attributes.get("error") in (True, "true") and take("error")
-    if marked or code == "ERROR":
-        own.status = Status(StatusCode.ERROR, str(message))
+        pop(key, None)
+    code, message = pop("otel.status_code", None), pop("otel.status_description", "")
+    has_error_tag = annotations.attributes.get("error") in (True, "true") and pop("error")
+    if has_error_tag or code == "ERROR":
+        annotations.status = Status(StatusCode.ERROR, str(message))
     elif code == "OK":
-        own.status = Status(StatusCode.OK)
+        annotations.status = Status(StatusCode.OK)
     # OpenTracing lets a kind be any word, which then stays an attribute.
     with suppress(ValueError, KeyError):
-        own.kind = span_kind(own.attributes["span.kind"])
-        take("span.kind")
-    return own
+        annotations.kind = span_kind(annotations.attributes["span.kind"])
+        pop("span.kind")
+    return annotations
 
 
 def _span(span: dict[str, Any], resource: Resource) -> Span:
-    own, start = _annotations(span), _time(span, "startTime")
-    trace_id, parent_id = hex_id(span["traceID"], 16), hex_id(span.get("parentSpanID") or "", 8)
+    annotations, start = _annotations(span), _time(span, "startTime")
+    trace_id = parse_hex_id(span["traceID"], 16)
+    parent_id = parse_hex_id(span.get("parentSpanID") or "", 8)
     links = []
     for reference in span.get("references") or ():
-        ids = hex_id(reference["traceID"], 16), hex_id(reference["spanID"], 8)
+        ids = parse_hex_id(reference["traceID"], 16), parse_hex_id(reference["spanID"], 8)
         if reference["refType"] == "CHILD_OF" and ids[0] == trace_id and parent_id in (0, ids[1]):
             parent_id = ids[1]
         else:
-            links.append(Link(context(*ids)))
-    own.links = tuple(links)
-    state = str(own.attributes.pop("w3c.tracestate", ""))
-    timed = node(span["operationName"], start, start + _time(span, "duration"), own, "startTime")
-    return Span(timed, trace_id, hex_id(span["spanID"], 8), parent_id, resource, state=state)
+            links.append(Link(sampled_context(*ids)))
+    annotations.links = tuple(links)
+    state = str(annotations.attributes.pop("w3c.tracestate", ""))
+    name, end = span["operationName"], start + _time(span, "duration")
+    node = span_node(name, start, end, annotations, "startTime")
+    return Span(node, trace_id, parse_hex_id(span["spanID"], 8), parent_id, resource, state=state)
 
 
-def add(trace: dict[str, Any], found: SpanList) -> None:
-    """Raises ValueError, TypeError, KeyError or AttributeError for what is not Jaeger's."""
+def add(trace: dict[str, Any], spans: SpanList) -> None:
+    """Add the spans of one trace to `spans`."""
 
     def resource(process: dict[str, Any]) -> Resource:
         service = {names.SERVICE_NAME: str(process["serviceName"])}
-        return found.resource(service | _tags(process.get("tags")))
+        return spans.resource(service | _tags(process.get("tags")))
 
-    resources = {key: resource(one) for key, one in (trace.get("processes") or {}).items()}
+    resources = {key: resource(value) for key, value in (trace.get("processes") or {}).items()}
     for span in trace["spans"] or ():
-        own_process = span.get("process")
-        found.add(
-            _span(span, resource(own_process) if own_process else resources[span["processID"]])
-        )
+        inline = span.get("process")
+        spans.add(_span(span, resource(inline) if inline else resources[span["processID"]]))

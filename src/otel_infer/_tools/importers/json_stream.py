@@ -1,4 +1,8 @@
-"""Walks JSON that is too large to hold, or that was cut off. msgspec does the decoding."""
+"""Reads JSON piece by piece, since a file may be too large to hold, or cut off.
+
+This module only finds where the pieces end, and repairs the names that PyTorch writes unescaped.
+msgspec does the decoding.
+"""
 
 import re
 from collections.abc import Callable, Iterator
@@ -9,43 +13,42 @@ import msgspec
 from otel_infer._tools.importers.source import Source
 from otel_infer._util.errors import ProfileError
 
-_CATEGORIES: Final = rb"cpu_op|user_annotation|gpu_user_annotation|python_function|Operator"
-# After a quote. Unless `pid` comes next, the file is not as PyTorch laid it out.
-_NAME_IS_OVER: Final = rb',\s*+"\w++":|\s*+\}\s*+[,\]]|cat":'
-_FAULTS: Final = (
+_TORCH_CATEGORIES: Final = rb"cpu_op|user_annotation|gpu_user_annotation|python_function|Operator"
+# What follows a closing quote. Unless `pid` comes next, the file is not as PyTorch laid it out.
+_AFTER_NAME: Final = rb',\s*+"\w++":|\s*+\}\s*+[,\]]|cat":'
+_UNESCAPED_NAMES: Final = (
     re.compile(
         rb'("cat": "(?:%b)",\s*+"name": ")((?:[^"\n]++|"(?!%b))*+)(?=",\s*+"pid": )'
-        % (_CATEGORIES, _NAME_IS_OVER)
+        % (_TORCH_CATEGORIES, _AFTER_NAME)
     ),
     # Windows paths.
     re.compile(rb'("(?:traceName|Call stack)": ")([^"\n]*+)(?<!\\)(?=")'),
 )
-_AS_WRITTEN: Final = str.maketrans(
-    {"\b": r"\b", "\f": r"\f", "\n": r"\n", "\r": r"\r", "\t": r"\t"}
-)
+_REESCAPE: Final = str.maketrans({"\b": r"\b", "\f": r"\f", "\n": r"\n", "\r": r"\r", "\t": r"\t"})
 T = TypeVar("T")
 
 MAX_ELEMENT_BYTES: Final = 256 * 2**20
 MAX_DEPTH: Final = 200
 _LOOKAHEAD_BYTES: Final = 2**16
-_LONGEST_TOKEN: Final = 12  # A cut within `false`, a number or an escape reads as damage.
+_MAX_TOKEN_BYTES: Final = 12  # A cut within `false`, a number or an escape reads as damage.
 _STRING: Final = rb'"(?:[^"\\]++|\\.)*+"'
 _TO_BRACKET: Final = re.compile(rb'(?:[^"\[\]{}]++|%b)*+([\[\]{}])' % _STRING, re.DOTALL)
 _SCALAR: Final = re.compile(rb'%b|[^\s,:\[\]{}"]++(?=.)' % _STRING, re.DOTALL)
 _NOT_FINITE: Final = re.compile(rb"(%b)|NaN|-?Infinity" % _STRING, re.DOTALL)
 _SPACE: Final = re.compile(rb"\s*+")
 _FIRST_KEY: Final = re.compile(rb'\{\s*"[^"\\]{0,40}"')
-_PLACE: Final = re.compile(r" \(byte (\d+)\)| - at `\$\[(\d+)\]([^`]*)`")
+_ERROR_LOCATION: Final = re.compile(r" \(byte (\d+)\)| - at `\$\[(\d+)\]([^`]*)`")
 _AS_SQUARE: Final = bytes.maketrans(b"{}", b"[]")
 _NOT_STRUCTURE: Final = bytes(set(range(256)) - set(b'"[]{}'))
+decode_objects: Final = msgspec.json.Decoder(list[dict[str, Any]]).decode
 
 
-def frame_name(decoded: str) -> str:
-    r"""A Windows path such as `torch\nn\functional.py` happens to be valid JSON, of other text."""
-    return decoded.translate(_AS_WRITTEN)
+def restore_backslashes(decoded: str) -> str:
+    r"""Restore a Windows path such as `torch\nn\functional.py`, which decodes as JSON escapes."""
+    return decoded.translate(_REESCAPE)
 
 
-def _is_sound(text: bytes) -> bool:
+def _is_valid_string(text: bytes) -> bool:
     try:
         msgspec.json.decode(b'"%b"' % text.decode(errors="replace").encode(), type=str)
     except ValueError:
@@ -53,24 +56,24 @@ def _is_sound(text: bytes) -> bool:
     return True
 
 
-def escape_names(text: bytes | bytearray) -> tuple[bytes, str | None]:
-    """The text, and one of the names that were mended, if any was."""
-    mended: list[str] = []
+def _escape_names(text: bytes | bytearray) -> tuple[bytes, str | None]:
+    """Escape the names that PyTorch did not. Return the text, and one such name if any."""
+    repaired: list[str] = []
 
     def escape(match: re.Match[bytes]) -> bytes:
-        if _is_sound(match[2]):
+        if _is_valid_string(match[2]):
             return match[0]
-        mended.append(match[2].decode(errors="replace"))
-        return match[1] + msgspec.json.encode(mended[-1])[1:-1]
+        repaired.append(match[2].decode(errors="replace"))
+        return match[1] + msgspec.json.encode(repaired[-1])[1:-1]
 
     text = bytes(text)
-    for fault in _FAULTS:
-        text = fault.sub(escape, text)
-    return text, mended[0][:80] if mended else None
+    for pattern in _UNESCAPED_NAMES:
+        text = pattern.sub(escape, text)
+    return text, repaired[0][:80] if repaired else None
 
 
 def _is_shallow(text: bytearray) -> bool:
-    """Whether nothing in this piece of JSON can be nested past the limit. Far faster than a walk.
+    """Tell, far faster than a walk would, that nothing in the text is nested past the limit.
 
     msgspec recurses in C, and so overflows the stack where a program has raised Python's limit.
     """
@@ -90,6 +93,8 @@ class CutOffError(Exception):
 
 
 class JsonStream:
+    """A cursor in a JSON text. `elements` counts the objects that `batches` has given."""
+
     def __init__(self, source: Source) -> None:
         self._source = source
         self._chunks = source.chunks()
@@ -104,14 +109,14 @@ class JsonStream:
         return self._source.error(f"byte {self._offset + at}", cause)
 
     def head(self) -> bytes:
-        """The start of what is left, for recognising a format."""
+        """Return the start of the unread text, for recognising a format."""
         self.peek()
         while len(self._buffer) < _LOOKAHEAD_BYTES and self._fill():
             pass
         return bytes(self._buffer[:_LOOKAHEAD_BYTES])
 
     def peek(self) -> bytes:
-        """The next character that is not white space; empty at the end."""
+        """Return the next character that is not white space, or nothing at the end."""
         while True:
             space = _SPACE.match(self._buffer)
             self._drop(space.end() if space else 0)
@@ -119,9 +124,9 @@ class JsonStream:
                 return bytes(self._buffer[:1])
 
     def keys(self) -> Iterator[str]:
-        """Those of the object that comes next. After each, take its `value` or its `batches`."""
+        """Yield the keys of the next object. After each, take its `value` or its `batches`."""
         self._expect(b"{")
-        while self._next_in(b"}"):
+        while self._has_member(b"}"):
             if self.peek() != b'"':
                 raise self.error("not JSON: expected a key")
             key = self.value()
@@ -129,9 +134,9 @@ class JsonStream:
             yield key
 
     def items(self) -> Iterator[None]:
-        """Steps to each item of the array that comes next. At each, take its `keys` or `value`."""
+        """Step to each item of the next array. At each, take its `keys` or its `value`."""
         self._expect(b"[")
-        while self._next_in(b"]"):
+        while self._has_member(b"]"):
             yield
 
     def value(self) -> Any:
@@ -147,12 +152,12 @@ class JsonStream:
                 (decoded,) = self._decode(msgspec.json.decode, end, counted=False)
                 return decoded
             if not self._fill():
-                raise self._unfinished()
+                raise self._incomplete_error()
 
     def batches(self, decode: Callable[[bytes], list[T]]) -> Iterator[list[T]]:
-        """The array of objects that comes next, some at a time. `decode` takes an array."""
+        """Yield the next array's objects, some at a time. `decode` takes a JSON array."""
         self._expect(b"[")
-        while self._next_in(b"]"):
+        while self._has_member(b"]"):
             if self.peek() != b"{":
                 raise self.error(f"element {self.elements + 1} is not an object")
             while (batch := self._guessed_batch(decode)) is None:
@@ -166,29 +171,29 @@ class JsonStream:
                     batch = self._decode(decode, ends[-1], counted=True)
                     break
                 if closed or not self._fill():
-                    raise self._unfinished()
+                    raise self._incomplete_error()
             yield batch
 
-    def salvage(self, decode: Callable[[bytes], list[T]], around: bytes) -> list[T]:
-        """After a cut: the element that it fell in, up to its last whole part in these brackets."""
+    def salvage(self, decode: Callable[[bytes], list[T]], brackets: bytes) -> list[T]:
+        """Decode the element that a cut fell in, up to its last whole object within `brackets`."""
         opened, position, end = b"", 0, 0
         while match := _TO_BRACKET.match(self._buffer, position):
             position = match.end()
             opened = opened + match[1] if match[1] in b"[{" else opened[:-1]
-            if opened == around and match[1] == b"}":
+            if opened == brackets and match[1] == b"}":
                 end = position
         if not end:
             return []
-        self._buffer = self._buffer[:end] + around[::-1].translate(bytes.maketrans(b"[{", b"]}"))
+        self._buffer = self._buffer[:end] + brackets[::-1].translate(bytes.maketrans(b"[{", b"]}"))
         return self._decode(decode, len(self._buffer), counted=True)
 
     def _guessed_batch(self, decode: Callable[[bytes], list[T]]) -> list[T] | None:
-        """Elements tend to begin alike. If all before such a beginning decodes, it was one."""
+        """Decode up to the last place that looks like an element's start, if it proves to be."""
         if len(self._buffer) < _LOOKAHEAD_BYTES:
             self._fill()
         if not self._may_guess:
             return None
-        first_key = _FIRST_KEY.match(self._buffer)
+        first_key = _FIRST_KEY.match(self._buffer)  # Elements tend to begin alike.
         last = self._buffer.rfind(first_key[0]) if first_key else 0
         # Or the array may end with the buffer.
         for end in (self._buffer.rfind(b"}", 0, last) + 1, self._buffer.rfind(b"}") + 1):
@@ -203,11 +208,11 @@ class JsonStream:
         return None
 
     def _repair(self) -> bool:
-        """Before brackets are counted, since a stray quote turns strings inside out."""
+        """Escape the buffer's names, since a stray quote would upset the count of brackets."""
         if not self._may_need_repair:
             return False
         self._may_need_repair = False
-        text, example = escape_names(self._buffer)
+        text, example = _escape_names(self._buffer)
         if example is None:
             return False
         if not self._has_repaired:
@@ -218,7 +223,7 @@ class JsonStream:
         return True
 
     def _ends(self, stop_at_first: bool) -> tuple[list[int], bool]:
-        """Where each whole object or array in the buffer ends, and whether their array does."""
+        """Find where each whole object or array in the buffer ends, and whether theirs does."""
         ends: list[int] = []
         depth = position = 0
         while match := _TO_BRACKET.match(self._buffer, position):
@@ -232,37 +237,37 @@ class JsonStream:
                 return ends, True
         return ends, False
 
-    def _unfinished(self) -> Exception:
-        """What is left holds no whole value. Either the file was cut off, or it is damaged."""
+    def _incomplete_error(self) -> Exception:
+        """Return the error for a buffer without a whole value: the file is cut off or damaged."""
         try:
             msgspec.json.decode(self._buffer.rstrip(b"\0\r\n").decode(errors="replace"))
         except ValueError as error:
-            if place := _PLACE.search(str(error)):
-                at = int(place[1] or 0)
-                if at < len(self._buffer.rstrip(b"\0\r\n")) - _LONGEST_TOKEN:
-                    return self.error(_PLACE.sub("", str(error)), at)
+            if location := _ERROR_LOCATION.search(str(error)):
+                at = int(location[1] or 0)
+                if at < len(self._buffer.rstrip(b"\0\r\n")) - _MAX_TOKEN_BYTES:
+                    return self.error(_ERROR_LOCATION.sub("", str(error)), at)
         return CutOffError()
 
     def _decode(self, decode: Callable[[bytes], list[T]], end: int, counted: bool) -> list[T]:
         # A name in another encoding should not cost the file.
         text = self._buffer[:end].decode(errors="replace").encode()
         if b"NaN" in text or b"Infinity" in text:  # as Python's json writes them
-            text = _NOT_FINITE.sub(lambda found: found[1] or b'"%b"' % found[0], text)
+            text = _NOT_FINITE.sub(lambda match: match[1] or b'"%b"' % match[0], text)
         try:
             batch = decode(b"[%b]" % text)
         except ValueError as error:
-            place = _PLACE.search(str(error))
-            cause = _PLACE.sub("", str(error))
-            if place and place[2]:
-                number = self.elements + int(place[2]) + 1
-                raise self._source.error(f"element {number}{place[3]}", cause) from None
-            raise self.error(cause, int(place[1]) - 1 if place else 0) from None
+            location = _ERROR_LOCATION.search(str(error))
+            cause = _ERROR_LOCATION.sub("", str(error))
+            if location and location[2]:
+                number = self.elements + int(location[2]) + 1
+                raise self._source.error(f"element {number}{location[3]}", cause) from None
+            raise self.error(cause, int(location[1]) - 1 if location else 0) from None
         self._drop(end)
-        self.elements += len(batch) * counted
+        self.elements += len(batch) if counted else 0
         return batch
 
-    def _next_in(self, closer: bytes) -> bool:
-        """Step to the next member. A comma at the end, as many writers leave, is let pass."""
+    def _has_member(self, closer: bytes) -> bool:
+        """Step to the next member, if any. Many writers leave a last comma, so it is allowed."""
         while (character := self.peek()) == b",":
             self._drop(1)
         if not character:
@@ -283,7 +288,7 @@ class JsonStream:
         self._offset += count
 
     def _fill(self) -> bool:
-        """Doubles the buffer, so that a large element is not scanned over and over."""
+        """Read until the buffer has doubled, so that a large element is not scanned too often."""
         if len(self._buffer) > MAX_ELEMENT_BYTES:
             raise self.error(f"one element is over the limit of {MAX_ELEMENT_BYTES >> 20} MiB")
         before = len(self._buffer)

@@ -1,4 +1,4 @@
-"""Reads ONNX Runtime's profile events into runs of jobs."""
+"""Decodes the events of ONNX Runtime's profiler into runs of jobs, for files and for `profile`."""
 
 import functools
 import operator
@@ -18,7 +18,7 @@ from otel_infer._runtimes.onnxruntime.nodes import node_job
 from otel_infer._util.threads import Thread
 
 NODE_SUFFIX: Final = "_kernel_time"
-# Times are whole microseconds, so by time alone a brief node would nest in its successor.
+# Only these may be parents. By whole microseconds alone, a brief node would nest in its successor.
 _HAS_SUBGRAPH: Final = frozenset(
     (
         "If",
@@ -33,7 +33,7 @@ _HAS_SUBGRAPH: Final = frozenset(
 )
 _UNESCAPED_NAME: Final = re.compile(rb'("ph" : "X","name" :")([^\n]*?)(","args" : \{)')
 _ROUNDING_NS: Final = 1000
-_JOBS_KEPT: Final = 32768
+_MAX_CACHED_JOBS: Final = 32768
 _NO_SHAPES: Final = msgspec.Raw(b"null")
 
 
@@ -57,7 +57,7 @@ class _Args(msgspec.Struct, gc=False):
 _NO_ARGS: Final = _Args()
 
 
-class Event(msgspec.Struct, gc=False):
+class ProfileEvent(msgspec.Struct, gc=False):
     cat: str = ""
     name: str = ""
     ts: int = 0
@@ -66,10 +66,17 @@ class Event(msgspec.Struct, gc=False):
     args: _Args | None = None
 
 
+Event = ProfileEvent
+
 # One execution of a job: start, end, thread id, job and parent. Times are nanoseconds on the
 # profile's clock. A plain tuple, because there is one for each operator of each run.
-Node = tuple[int, int, int, Job, int]
-_START: Final = operator.itemgetter(0)
+NodeExecution = tuple[int, int, int, Job, int]
+START: Final = 0
+END: Final = 1
+THREAD: Final = 2
+JOB: Final = 3
+PARENT: Final = 4
+_BY_START: Final = operator.itemgetter(START)
 
 
 @dataclass(slots=True)
@@ -77,10 +84,10 @@ class ProfiledRun:
     start: int
     end: int
     thread_id: int
-    nodes: list[Node]  # parents first
+    nodes: list[NodeExecution]  # parents first
 
     def failed_nodes(self, message: str) -> list[int]:
-        """In a run that failed with this message: the node that did, then those around it.
+        """Return the indexes of the node that failed with `message`, and of those around it.
 
         The profile flags none. The node is the last to have begun, if it has no outputs or the
         message names it. Otherwise the failure came between nodes, or in a Loop or an If itself.
@@ -88,18 +95,18 @@ class ProfiledRun:
         chain: list[int] = []
         index = len(self.nodes) - 1
         while index != NO_PARENT:
-            job = self.nodes[index][3]
+            job = self.nodes[index][JOB]
             # A node without a name is given one only in the profile.
             mentions = (f"Name:'{job.name}'", f"running {job.operation_type} node. Name:''")
-            named = any(mention in message for mention in mentions)
-            if chain or named or names.OUTPUT_SHAPES not in job.attributes:
+            is_named = any(mention in message for mention in mentions)
+            if chain or is_named or names.OUTPUT_SHAPES not in job.attributes:
                 chain.append(index)
-            index = self.nodes[index][4]
+            index = self.nodes[index][PARENT]
         return chain
 
 
 # Not strict, because the profile writes its numbers as strings.
-_decoder: Final = msgspec.json.Decoder(list[Event], strict=False)
+_decoder: Final = msgspec.json.Decoder(list[ProfileEvent], strict=False)
 _shapes_decoder: Final = msgspec.json.Decoder(list[dict[str, list[int]]] | None, strict=False)
 
 
@@ -110,8 +117,8 @@ def _escape_name(match: re.Match[bytes]) -> bytes:
     return match[1] + msgspec.json.encode(match[2].decode(errors="replace"))[1:-1] + match[3]
 
 
-def decode(content: bytes) -> list[Event]:
-    """Raises msgspec.DecodeError."""
+def decode(content: bytes) -> list[ProfileEvent]:
+    """Decode a JSON array of events. Raises msgspec.DecodeError."""
     try:
         return _decoder.decode(content)
     except (msgspec.DecodeError, UnicodeDecodeError):
@@ -121,57 +128,74 @@ def decode(content: bytes) -> list[Event]:
 
 @functools.lru_cache(maxsize=1024)  # A model's layers repeat them.
 def _shapes(raw: bytes) -> str:
-    """Such as `float[1,16,384], int64[2]`."""
+    """Format a node's types and shapes, as in `float[1,16,384], int64[2]`."""
     tensors = _shapes_decoder.decode(raw) or ()
     return ", ".join(
-        f"{kind}[{','.join(map(str, shape))}]"
+        f"{dtype}[{','.join(map(str, shape))}]"
         for tensor in tensors
-        for kind, shape in tensor.items()
+        for dtype, shape in tensor.items()
     )
 
 
-def _memory(args: _Args) -> dict[str, int]:
-    device = args.provider.removesuffix("ExecutionProvider").lower() or "unknown"
-    sizes = {
-        names.ALLOCATED_PREFIX + device: int(args.mem_requested_in_use_delta),
-        names.PEAK_PREFIX + device: int(args.mem_in_use_peak),
-    }
+def _memory(provider: str, allocated: str | int, peak: str | int) -> dict[str, int]:
+    device = provider.removesuffix("ExecutionProvider").lower() or "unknown"
+    sizes = {names.ALLOCATED_PREFIX + device: int(allocated), names.PEAK_PREFIX + device: int(peak)}
     return {name: size for name, size in sizes.items() if 0 < size < 2**63}
 
 
 def thread_named(thread_id: int) -> Thread:
-    """One of ONNX Runtime's own."""
+    """Name one of ONNX Runtime's own threads."""
     return Thread(thread_id, f"onnxruntime {thread_id}")
 
 
 class ProfileReader:
-    """Gives the same `Job` for the same node in each run, so that it is prepared only once."""
+    """Makes runs of events. A node has the same `Job` in each run, so it is prepared only once."""
 
     def __init__(self, with_memory: bool = False) -> None:
         self.untyped_nodes = 0
         self._with_memory = with_memory  # which makes a node a new job whenever its figures change
         self._has_subgraphs = False
-        self._jobs: dict[tuple[object, ...], Job] = {}
+        self._cached_job = functools.lru_cache(_MAX_CACHED_JOBS)(self._new_job)
 
-    def _job_of(self, event: Event, args: _Args) -> Job:
-        key = (
+    def _job_of(self, event: ProfileEvent, args: _Args) -> Job:
+        return self._cached_job(
             event.name,
             args.op_name,
             args.provider,
-            args.activation_size,
-            args.parameter_size,
-            args.output_size,
-            bytes(args.input_type_shape),
-            bytes(args.output_type_shape),
-            self._with_memory and args.mem_requested_in_use_delta,
-            self._with_memory and args.mem_in_use_peak,
+            (args.activation_size, args.parameter_size, args.output_size),
+            (bytes(args.input_type_shape), bytes(args.output_type_shape)),
+            (args.mem_requested_in_use_delta, args.mem_in_use_peak) if self._with_memory else None,
+            not args.op_name and args == _NO_ARGS,
         )
-        return self._jobs.get(key) or self._new_job(key, event.name, args)
 
-    def split(self, events: Sequence[Event]) -> tuple[list[ProfiledRun], list[Node]]:
-        """The runs, as yet without nodes, and the nodes."""
+    def _new_job(
+        self,
+        name: str,
+        op_type: str,
+        provider: str,
+        sizes: tuple[str | int, ...],
+        shapes: tuple[bytes, bytes],
+        memory: tuple[str | int, str | int] | None,
+        size_unknown: bool,
+    ) -> Job:
+        op_type = op_type or "unknown"
+        self._has_subgraphs |= op_type in _HAS_SUBGRAPH
+        size = max(sum(map(int, sizes)), 0)
+        attributes: dict[str, object] = {
+            names.INPUT_SHAPES: _shapes(shapes[0]),
+            names.OUTPUT_SHAPES: _shapes(shapes[1]),
+            names.SIZE_UNKNOWN: size_unknown,
+            **(_memory(provider, *memory) if memory else {}),
+        }
+        name = name.removesuffix(NODE_SUFFIX) or op_type
+        return node_job(name, op_type, provider or "unknown", size, attributes)
+
+    def split(
+        self, events: Sequence[ProfileEvent]
+    ) -> tuple[list[ProfiledRun], list[NodeExecution]]:
+        """Return the events' runs, as yet without nodes, and their nodes."""
         runs: list[ProfiledRun] = []
-        nodes: list[Node] = []
+        nodes: list[NodeExecution] = []
         for event in events:
             start, end, args = event.ts * 1000, (event.ts + event.dur) * 1000, event.args
             if event.name.endswith(NODE_SUFFIX):
@@ -182,85 +206,68 @@ class ProfileReader:
                 runs.append(ProfiledRun(start, end, event.tid, []))
         return runs, nodes
 
-    def runs(self, events: Sequence[Event]) -> list[ProfiledRun]:
-        """In order of their start. The events may be in any order."""
-        return self.gather(*self.split(events))[0]
+    def runs(self, events: Sequence[ProfileEvent]) -> list[ProfiledRun]:
+        """Return the runs in order of their start. The events may be in any order."""
+        return self.assign_nodes(*self.split(events))[0]
 
-    def gather(
-        self, runs: list[ProfiledRun], nodes: list[Node]
-    ) -> tuple[list[ProfiledRun], list[Node]]:
-        """Give each run its nodes. Also returns the nodes that are in no run."""
+    def assign_nodes(
+        self, runs: list[ProfiledRun], nodes: list[NodeExecution]
+    ) -> tuple[list[ProfiledRun], list[NodeExecution]]:
+        """Give each run its nodes. Return the runs, and the nodes that are in none."""
         runs.sort(key=lambda run: run.start)
-        nodes.sort(key=_START)
+        nodes.sort(key=_BY_START)
         by_thread: dict[int, list[ProfiledRun]] = {}
         for run in runs:
             by_thread.setdefault(run.thread_id, []).append(run)
         if len(by_thread) > 1:
             # Concurrent runs: a node on a run's own thread is that run's.
-            groups: dict[int | None, list[Node]] = {}
+            groups: dict[int | None, list[NodeExecution]] = {}
             for node in nodes:
-                groups.setdefault(node[2] if node[2] in by_thread else None, []).append(node)
+                owner = node[THREAD] if node[THREAD] in by_thread else None
+                groups.setdefault(owner, []).append(node)
             nodes = groups.pop(None, [])
-            for thread_id, own in groups.items():
-                nodes += _deal(own, by_thread[cast(int, thread_id)])
-            nodes.sort(key=_START)
-        strays = _deal(nodes, runs)
+            for thread_id, group in groups.items():
+                nodes += _assign_by_time(group, by_thread[cast(int, thread_id)])
+            nodes.sort(key=_BY_START)
+        orphans = _assign_by_time(nodes, runs)
         for run in runs:
-            run.nodes = self.nested(
-                sorted(run.nodes, key=_START) if len(by_thread) > 1 else run.nodes
-            )
-        return runs, self.nested(strays)
+            if len(by_thread) > 1:
+                run.nodes.sort(key=_BY_START)
+            run.nodes = self._nest(run.nodes)
+        return runs, self._nest(orphans)
 
-    def nested(self, nodes: list[Node]) -> list[Node]:
-        """Bodies of Loop and If carry no parent's id, so they nest by time, on each thread."""
+    def _nest(self, nodes: list[NodeExecution]) -> list[NodeExecution]:
+        """Nest the bodies of Loop and If by time on each thread, since they name no parent."""
         if not self._has_subgraphs:
             return nodes
-        nested: list[Node] = []
+        nested: list[NodeExecution] = []
         stacks: dict[int, list[int]] = {}
-        ordered = sorted(nodes, key=lambda node: (node[0], not holds_subgraph(node[3]), -node[1]))
+        ordered = sorted(nodes, key=lambda n: (n[START], not _holds_subgraph(n[JOB]), -n[END]))
         for start, end, thread_id, job, parent in ordered:
             stack = stacks.setdefault(thread_id, [])
-            while stack and nested[stack[-1]][1] <= start:
+            while stack and nested[stack[-1]][END] <= start:
                 stack.pop()
             if stack:
                 # Rounding down start and duration apart can leave a child 1 µs past its parent.
-                parent, end = stack[-1], min(end, nested[stack[-1]][1])
-            if holds_subgraph(job):
+                parent, end = stack[-1], min(end, nested[stack[-1]][END])
+            if _holds_subgraph(job):
                 stack.append(len(nested))
             nested.append((start, end, thread_id, job, parent))
         return nested
 
-    def _new_job(self, key: tuple[object, ...], name: str, args: _Args) -> Job:
-        if len(self._jobs) >= _JOBS_KEPT:
-            self._jobs.clear()
-        kind = args.op_name or "unknown"
-        self._has_subgraphs |= kind in _HAS_SUBGRAPH
-        size = int(args.activation_size) + int(args.parameter_size) + int(args.output_size)
-        attributes: dict[str, object] = {
-            names.INPUT_SHAPES: _shapes(bytes(args.input_type_shape)),
-            names.OUTPUT_SHAPES: _shapes(bytes(args.output_type_shape)),
-        }
-        attributes[names.SIZE_UNKNOWN] = args == _NO_ARGS
-        if self._with_memory:
-            attributes |= _memory(args)
-        name = name.removesuffix(NODE_SUFFIX) or kind
-        provider = args.provider or "unknown"
-        job = self._jobs[key] = node_job(name, kind, provider, max(size, 0), attributes)
-        return job
 
-
-def _deal(nodes: list[Node], runs: list[ProfiledRun]) -> list[Node]:
-    """Give each node to the latest run that began before it, if that had not ended."""
-    strays: list[Node] = []
+def _assign_by_time(nodes: list[NodeExecution], runs: list[ProfiledRun]) -> list[NodeExecution]:
+    """Give each node to the latest run that was under way at its start. Return the rest."""
+    orphans: list[NodeExecution] = []
     last = len(nodes)
     for run in reversed(runs):
-        first = bisect_left(nodes, run.start, hi=last, key=_START)
-        beyond = bisect_left(nodes, run.end + _ROUNDING_NS + 1, first, last, key=_START)
+        first = bisect_left(nodes, run.start, hi=last, key=_BY_START)
+        beyond = bisect_left(nodes, run.end + _ROUNDING_NS + 1, first, last, key=_BY_START)
         run.nodes += nodes[first:beyond]
-        strays += nodes[beyond:last]
+        orphans += nodes[beyond:last]
         last = first
-    return sorted(strays + nodes[:last], key=_START)
+    return sorted(orphans + nodes[:last], key=_BY_START)
 
 
-def holds_subgraph(job: Job) -> bool:
+def _holds_subgraph(job: Job) -> bool:
     return job.operations[0].type in _HAS_SUBGRAPH

@@ -1,4 +1,4 @@
-"""Finds the file that a user names, and reads it as UTF-8 however it was saved."""
+"""Finds the file that a user names, and reads it as UTF-8 however it was encoded or compressed."""
 
 import codecs
 import json
@@ -9,16 +9,16 @@ from typing import BinaryIO, Final, NamedTuple
 
 from otel_infer._util.errors import ProfileError
 
-_OURS: Final = "trace.json"
-# In order of preference, since JAX writes one profile in several forms. The last is only there so
-# that its message is given.
-_FORMS: Final = ("*.trace.json.gz", "*.trace.json", "perfetto_trace.json.gz", "*.xplane.pb")
+_OWN_TRACE: Final = "trace.json"
+# In order of preference, since JAX writes one profile in several forms. The last cannot be read,
+# but finding it lets the error say how to convert it.
+_FILE_PATTERNS: Final = ("*.trace.json.gz", "*.trace.json", "perfetto_trace.json.gz", "*.xplane.pb")
 # TensorBoard's layout is LOGDIR/[RUN/]plugins/profile/TIME/, and any level of it may be named.
-_PLACES: Final = (".", "*", "profile/*", "plugins/profile/*", "*/plugins/profile/*")
+_FOLDER_PATTERNS: Final = (".", "*", "profile/*", "plugins/profile/*", "*/plugins/profile/*")
 MAX_BYTES: Final = 8 * 2**30
 # Profiles shrink about 20 to 100 times, and a bomb a thousand.
 MAX_COMPRESSION: Final = 400
-_JUDGED_FROM_BYTES: Final = 32 * 2**20
+_MIN_BOMB_BYTES: Final = 32 * 2**20
 _CHUNK_BYTES: Final = 2**20
 _UNDECODED_BYTES: Final = 2**12
 _SHORT_MEMBER_BYTES: Final = 32  # too few to hold an event
@@ -29,72 +29,81 @@ class NoSuchRunError(Exception):
 
 
 class ImportOptions(NamedTuple):
-    model: str  # or else the file's name
-    model_was_given: bool
+    """What the user has said about a file's model and runs."""
+
+    model: str  # as given by --model, or else the file's name
+    model_is_explicit: bool
     run: str | None  # the name of the slices or spans that are runs
 
     def model_of(self, name: str) -> str:
-        """For a run whose slice names its model."""
-        return self.model if self.model_was_given or not name else name
+        """Return the model that a run's slice names, unless the user gave one."""
+        return self.model if self.model_is_explicit or not name else name
+
+    def ignore_run(self, source: "Source", reason: str) -> None:
+        """Warn, if `--run` was given, that it does not apply to this format."""
+        if self.run is not None:
+            source.warn(f"--run is ignored: {reason}")
 
 
-def _profiles(folder: Path) -> list[Path]:
-    """The newest is last."""
-    found: dict[Path, list[Path]] = {}
-    for form in reversed(_FORMS):
-        files = [file for place in _PLACES for file in folder.glob(f"{place}/{form}")]
-        of_this_form: dict[Path, list[Path]] = {}
+def _find_profiles(folder: Path) -> list[Path]:
+    """List the profilers' traces under a folder, the newest last."""
+    by_folder: dict[Path, list[Path]] = {}
+    for pattern in reversed(_FILE_PATTERNS):
+        files = [file for within in _FOLDER_PATTERNS for file in folder.glob(f"{within}/{pattern}")]
+        matches: dict[Path, list[Path]] = {}
         for file in filter(Path.is_file, files):
-            of_this_form.setdefault(file.parent, []).append(file)
-        found |= of_this_form
+            matches.setdefault(file.parent, []).append(file)
+        by_folder |= matches
     # A profile's folder is named for its time, which unlike a file's time survives a copy.
     return sorted(
-        (file for files in found.values() for file in files),
+        (file for files in by_folder.values() for file in files),
         key=lambda file: (file.parent.name, file.stat().st_mtime_ns, file.name),
     )
 
 
 def resolve(path: Path) -> Path:
-    """A folder stands for our trace there, or else for the newest of a profiler's."""
+    """Return the file that a path stands for: in a folder, our trace or the newest profile."""
     if not path.is_dir():
         return path
-    if (path / _OURS).exists():
-        return path / _OURS
-    if profiles := _profiles(path):
+    if (path / _OWN_TRACE).exists():
+        return path / _OWN_TRACE
+    if profiles := _find_profiles(path):
         return profiles[-1]
-    raise ProfileError(f"{path}: the folder holds no {_OURS} and no profiler's trace; name a file")
+    raise ProfileError(
+        f"{path}: the folder holds no {_OWN_TRACE} and no profiler's trace; name a file"
+    )
 
 
-def log_name(file: Path) -> str:
-    """The folder above `plugins/profile/TIME`, whose files are named only after their host."""
+def log_folder_name(file: Path) -> str:
+    """Return the name of the folder above `plugins/profile/TIME`, whose files name only a host."""
     parts = file.absolute().parts
     return parts[-5] if len(parts) > 5 and parts[-4:-2] == ("plugins", "profile") else ""
 
 
-def passed_over(path: Path) -> list[str]:
-    """Warnings of what else a folder holds."""
+def unread_file_warnings(path: Path) -> list[str]:
+    """Return warnings about the traces in a folder that `resolve` does not pick."""
     if not path.is_dir():
         return []
-    if (path / _OURS).exists():
+    if (path / _OWN_TRACE).exists():
         others = len(list(path.glob("trace.*.json")))
         unread = f"{others} rotated or other processes' traces are not read"
         return [f"{path}: {unread}; name them, as in {path / 'trace*.json'}"] if others else []
-    profiles = _profiles(path)
+    profiles = _find_profiles(path)
     if len(profiles) < 2:
         return []
     return [f"{path}: of its {len(profiles)} profiles, only the newest is read: {profiles[-1]}"]
 
 
-def _is_whole_member(packed: bytes) -> bool:
+def _is_complete_gzip_member(compressed: bytes) -> bool:
     try:
-        zlib.decompress(packed, wbits=31)
+        zlib.decompress(compressed, wbits=31)
     except zlib.error:
         return False
     return True
 
 
 class Source:
-    """`advance` is told how many of the file's own bytes have been read."""
+    """An open file as chunks of UTF-8. `advance` is told how many raw bytes each read takes."""
 
     def __init__(self, path: Path, file: BinaryIO, advance: Callable[[int], None]) -> None:
         self.path = path
@@ -103,18 +112,18 @@ class Source:
         self.undecoded_head = b""  # once `head` is read; a binary file can pass for UTF-16
         self._file = file
         self._advance = advance
-        self._read = 0
+        self._offset = 0
         self._chunks = self._as_utf8()
         self._head: bytes | None = None
 
-    def error(self, place: str, cause: str) -> ProfileError:
-        return ProfileError(f"{self.path}: {place}: {cause}")
+    def error(self, location: str, cause: str) -> ProfileError:
+        return ProfileError(f"{self.path}: {location}: {cause}")
 
     def warn(self, message: str) -> None:
         self.warnings.append(f"{self.path}: {message}")
 
     def head(self) -> bytes:
-        """The start of the file, for telling its format."""
+        """Return the start of the text, for recognising its format."""
         if self._head is None:
             self._head = b""
             while (
@@ -124,7 +133,7 @@ class Source:
         return self._head
 
     def chunks(self) -> Iterator[bytes]:
-        """From the start. They can be taken once."""
+        """Yield the text from its start. It can be iterated only once."""
         yield self.head()
         yield from self._chunks
 
@@ -146,40 +155,41 @@ class Source:
         if len(head) < 4:
             yield head
 
-    def _raw(self) -> bytes:
+    def _read_chunk(self) -> bytes:
         chunk = self._file.read(_CHUNK_BYTES)
-        self._read += len(chunk)
+        self._offset += len(chunk)
         self._advance(len(chunk))
         return chunk
 
     def _decompressed(self) -> Iterator[bytes]:
-        chunk = self._raw()
+        chunk = self._read_chunk()
         if not chunk.startswith(b"\x1f\x8b"):
             while chunk:
                 yield chunk
-                chunk = self._raw()
+                chunk = self._read_chunk()
             return
         # Not the gzip module, which would lose the end of a stream that was cut off.
         member, size = zlib.decompressobj(wbits=31), 0
         while chunk:
             if member.eof:
-                while len(chunk) <= _SHORT_MEMBER_BYTES and (more := self._raw()):
+                while len(chunk) <= _SHORT_MEMBER_BYTES and (more := self._read_chunk()):
                     chunk += more
                 # Our writer appends over a short last member, so a kill can leave a mix of two.
-                if len(chunk) <= _SHORT_MEMBER_BYTES and not _is_whole_member(chunk):
+                if len(chunk) <= _SHORT_MEMBER_BYTES and not _is_complete_gzip_member(chunk):
                     self.cut_off = True
                     return
                 member = zlib.decompressobj(wbits=31)
             try:
                 plain = member.decompress(chunk, _CHUNK_BYTES)
             except zlib.error as error:
-                raise self.error(f"near byte {self._read}", f"broken gzip data ({error})") from None
+                cause = f"broken gzip data ({error})"
+                raise self.error(f"near byte {self._offset}", cause) from None
             chunk = member.unused_data.lstrip(b"\0") if member.eof else member.unconsumed_tail
             size += len(plain)
-            if size > max(_JUDGED_FROM_BYTES, MAX_COMPRESSION * (self._read - len(chunk))):
+            if size > max(_MIN_BOMB_BYTES, MAX_COMPRESSION * (self._offset - len(chunk))):
                 raise self.error(f"byte {size}", f"expands over {MAX_COMPRESSION} times, the limit")
             yield plain
-            chunk = chunk or self._raw()
+            chunk = chunk or self._read_chunk()
         if not member.eof:
             self.cut_off = True
             yield member.flush()

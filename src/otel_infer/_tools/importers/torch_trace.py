@@ -1,18 +1,18 @@
-"""The trace of `torch.profiler`, old and new. Its categories are Kineto's activity types."""
+"""Imports the trace of `torch.profiler`, old and new. Categories are Kineto's activity types."""
 
-from collections.abc import Callable, Sequence
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Final
 
 from otel_infer._model import attributes as names
-from otel_infer._model.jobs import Operation
-from otel_infer._tools.importers import runs, torch_memory
-from otel_infer._tools.importers.chrome import Slice, without_crossing, word
-from otel_infer._tools.importers.json_stream import frame_name
-from otel_infer._tools.importers.runs import Found, everything_in, outermost
+from otel_infer._tools.importers import runs
+from otel_infer._tools.importers.chrome import Allocation, Slice, as_text, without_crossing_frames
+from otel_infer._tools.importers.json_stream import restore_backslashes
+from otel_infer._tools.importers.runs import RunSelection, outermost, walk
 from otel_infer._tools.importers.source import ImportOptions
-from otel_infer._tools.importers.torch_memory import Allocation
-from otel_infer._tools.importers.tree import Jobs, Node, Tree, made_up_run, nest_by_time
+from otel_infer._tools.importers.tree import JobInterner, RunTree, TreeNode, nest_by_time
 from otel_infer._util.threads import Thread
 
 _RUNTIME: Final = "pytorch"
@@ -22,53 +22,55 @@ _ON_HOST: Final = (*_OPERATORS, "user_annotation", "python_function")
 _LAUNCHES: Final = ("runtime", "_driver")
 _ON_DEVICE: Final = ("kernel", "memcpy", "memset", "mtia_ccp_events")
 _ON_EITHER: Final = ("hpu_op", "collective_comm")  # Their process tells which.
-_NOT_GPUS: Final = ("mtia", "hpu", "xpu", "privateuse1")
+_OTHER_ACCELERATORS: Final = ("mtia", "hpu", "xpu", "privateuse1")
 _NOT_TENSORS: Final = ("", "Scalar", "ScalarList", "TensorList", "GenericList")
 _Allocations = dict[tuple[str, str], list[Allocation]]  # by pid and tid
 
 
 @dataclass(slots=True)
-class Kinds:
-    """The host's nodes. Those in none of these are the user's annotations."""
+class _HostRoles:
+    """The host's nodes, by their role. Those in none of these sets are the user's annotations."""
 
-    operators: set[Node] = field(default_factory=set)
-    launches: set[Node] = field(default_factory=set)  # all calls of an accelerator's runtime
-    frames: set[Node] = field(default_factory=set)
+    operators: set[TreeNode] = field(default_factory=set)
+    launches: set[TreeNode] = field(default_factory=set)  # all calls of an accelerator's runtime
+    frames: set[TreeNode] = field(default_factory=set)
 
 
-def is_step(node: Node) -> bool:
+def _is_step(node: TreeNode) -> bool:
     return node.name.startswith("ProfilerStep#")
 
 
-def has_work(nodes: Sequence[Node], kinds: Kinds) -> bool:
-    """The profiler's own stopping shows as frames, and as a call that waits for the device."""
-    return any(n not in kinds.frames and n not in kinds.launches for n in everything_in(nodes))
+def _has_work(nodes: Sequence[TreeNode], roles: _HostRoles) -> bool:
+    """Tell whether any node is work. Stopping the profiler shows as frames and a runtime call."""
+    return any(n not in roles.frames and n not in roles.launches for n in walk(nodes))
 
 
-def without_idle_frames(roots: list[Node], kinds: Kinds) -> list[Node]:
-    """A thread that only waits would count the same time again."""
-    return [n for n in roots if n not in kinds.frames or has_work([n], kinds)] or roots
+def _without_idle_frames(roots: list[TreeNode], roles: _HostRoles) -> list[TreeNode]:
+    """Leave out frames that hold no work: a thread that only waits repeats another's time."""
+    return [n for n in roots if n not in roles.frames or _has_work([n], roles)] or roots
 
 
-def without_closing_steps(calls: Sequence[Node], kinds: Kinds) -> Sequence[Node]:
-    """The last `step()` opens one more step, which lasts until the profiler stops."""
+def _without_closing_steps(calls: Sequence[TreeNode], roles: _HostRoles) -> Sequence[TreeNode]:
+    """Leave out the empty step that lasts from the last `step()` until the profiler stops."""
     last = {call.thread: call for call in calls}.values()
-    closing = {call for call in last if is_step(call) and not has_work(call.children, kinds)}
+    closing = {call for call in last if _is_step(call) and not _has_work(call.children, roles)}
     return [call for call in calls if call not in closing] or calls
 
 
-def find(roots: list[Node], kinds: Kinds, warn: Callable[[str], None]) -> tuple[Found, list[Node]]:
-    """The runs, and the outermost nodes, which are new if the runs had to be made up."""
-    if steps := outermost(roots, is_step):
-        return Found(steps, "each ProfilerStep"), roots
-    tops = outermost(roots, lambda n: n not in kinds.frames or n.name.startswith("nn.Module: "))
-    work = [n for n in tops if n not in kinds.launches and not runs.is_on_device(n)]
-    marked = runs.repeated(work, lambda node: node not in kinds.operators)
-    if marked.runs:
-        return marked, roots
-    calls = _repeats(work)
+def _select_runs(
+    roots: list[TreeNode], roles: _HostRoles, warn: Callable[[str], None]
+) -> tuple[RunSelection, list[TreeNode]]:
+    """Select the runs. Also return the roots, which are new if the runs had to be synthesised."""
+    if steps := outermost(roots, _is_step):
+        return RunSelection(steps, "each ProfilerStep"), roots
+    tops = outermost(roots, lambda n: n not in roles.frames or n.name.startswith("nn.Module: "))
+    work = [n for n in tops if n not in roles.launches and not runs.is_on_device(n)]
+    annotated = runs.select_repeated(work, lambda node: node not in roles.operators)
+    if annotated.runs:
+        return annotated, roots
+    calls = _synthesise_repeats(work)
     if not calls:
-        return Found(), roots
+        return RunSelection(), roots
     length = len(calls[0].children)
     warn(
         f"nothing marks its calls, so each of the {len(calls)} repeats of the same {length} "
@@ -76,15 +78,15 @@ def find(roots: list[Node], kinds: Kinds, warn: Callable[[str], None]) -> tuple[
     )
     taken = {child for call in calls for child in call.children}
     rest = _adopt_between(calls, [node for node in tops if node not in taken])
-    return Found(calls, "each repeat of the same operators"), calls + rest
+    return RunSelection(calls, "each repeat of the same operators"), calls + rest
 
 
-def _signature(node: Node) -> tuple[object, ...]:
+def _signature(node: TreeNode) -> tuple[object, ...]:
     return node.name, *(node.job.attributes.values() if node.job else ())
 
 
 def _period(items: Sequence[object]) -> int:
-    """The length of the shortest part of which they are whole repeats."""
+    """Return the length of the shortest prefix of which the items are whole repeats."""
     count = len(items)
     return next(
         length
@@ -93,9 +95,9 @@ def _period(items: Sequence[object]) -> int:
     )
 
 
-def _repeats(work: list[Node]) -> list[Node]:
-    """A node for each repeat, if all that the busiest thread did is one sequence repeated."""
-    threads: dict[Thread, list[Node]] = {}
+def _synthesise_repeats(work: list[TreeNode]) -> list[TreeNode]:
+    """Make a node for each repeat, if all that the busiest thread did is one sequence repeated."""
+    threads: dict[Thread, list[TreeNode]] = {}
     for node in work:
         threads.setdefault(node.thread, []).append(node)
     signatures = {thread: list(map(_signature, nodes)) for thread, nodes in threads.items()}
@@ -107,17 +109,17 @@ def _repeats(work: list[Node]) -> list[Node]:
         if signatures[thread] == busiest[:length] * (len(nodes) // length):
             for first in range(0, len(nodes), length):
                 part = nodes[first : first + length]
-                calls.append(Node("", part[0].start, part[-1].end, thread, children=part))
+                calls.append(TreeNode("", part[0].start, part[-1].end, thread, children=part))
     return calls
 
 
-def _adopt_between(calls: list[Node], others: list[Node]) -> list[Node]:
-    """Give each made-up run what its thread did between its operators. Returns the rest."""
+def _adopt_between(calls: list[TreeNode], others: list[TreeNode]) -> list[TreeNode]:
+    """Give each synthetic run what its thread did between its operators. Return the rest."""
     rest = []
-    latest: dict[Thread, Node] = {}
-    made_up = set(calls)
+    latest: dict[Thread, TreeNode] = {}
+    synthetic = set(calls)
     for node in sorted(calls + others, key=lambda node: node.start):
-        if node in made_up:
+        if node in synthetic:
             latest[node.thread] = node
         elif (call := latest.get(node.thread)) and node.end <= call.end:
             call.children.append(node)
@@ -126,88 +128,131 @@ def _adopt_between(calls: list[Node], others: list[Node]) -> list[Node]:
     return rest
 
 
-def is_the_profilers_own(one: Slice) -> bool:
-    """The slice that only says for how long the profiler was on."""
-    return one.tid == "PyTorch Profiler"
+def is_profiler_lifetime(item: Slice) -> bool:
+    """Tell whether a slice only says for how long the profiler was on."""
+    return item.tid == "PyTorch Profiler"
 
 
 def recognises(slices: list[Slice]) -> bool:
-    return any(s.category.lower() in _ON_HOST or is_the_profilers_own(s) for s in slices)
+    return any(s.category.lower() in _ON_HOST or is_profiler_lifetime(s) for s in slices)
 
 
 def _shapes(args: dict[str, Any]) -> dict[str, str]:
-    """From `record_shapes`. A job's size stays 0, since the trace does not tell of outputs."""
-    kinds, dims = args.get("Input type"), args.get("Input Dims") or args.get("Input dims")
-    if not isinstance(kinds, list) or not isinstance(dims, list):
+    """Return the input shapes from `record_shapes`. Without outputs, a job's size stays 0."""
+    dtypes, dims = args.get("Input type"), args.get("Input Dims") or args.get("Input dims")
+    if not isinstance(dtypes, list) or not isinstance(dims, list):
         return {}
     tensors = [
-        f"{kind}[{','.join(map(str, shape))}]"
-        for kind, shape in zip(kinds, dims, strict=False)
-        if kind not in _NOT_TENSORS and isinstance(shape, list)
+        f"{dtype}[{','.join(map(str, shape))}]"
+        for dtype, shape in zip(dtypes, dims, strict=False)
+        if dtype not in _NOT_TENSORS and isinstance(shape, list)
     ]
     return {names.INPUT_SHAPES: ", ".join(tensors)} if tensors else {}
 
 
 def _accelerator(slices: list[Slice]) -> str:
-    """Kernels have the same category on all of them, but other events name it."""
-    makers = {one.category.partition("_")[0] for one in slices}
-    return next((one for one in _NOT_GPUS if one in makers and "cuda" not in makers), "gpu")
+    """Name the accelerator. Kernels have one category on all of them, but other events differ."""
+    prefixes = {item.category.partition("_")[0] for item in slices}
+    others = [name for name in _OTHER_ACCELERATORS if name in prefixes]
+    return others[0] if others and "cuda" not in prefixes else "gpu"
 
 
-def _id(args: dict[str, Any], *keys: str) -> str | None:
-    return next((word(args[key]) for key in keys if args.get(key) not in (None, 0, "0")), None)
+def _first_id(args: dict[str, Any], *keys: str) -> str | None:
+    return next((as_text(args[key]) for key in keys if args.get(key) not in (None, 0, "0")), None)
 
 
-def _timeline(
-    slices: list[Slice], allocations: _Allocations, kinds: Kinds, warn: Callable[[str], None]
-) -> list[Node]:
-    """The outermost nodes, with each device's work beneath the operator that launched it."""
-    jobs, on_host, on_device = Jobs(), [], []
-    by_correlation: dict[str | None, Node] = {}
-    by_external_id: dict[str | None, Node] = {}
-    hosts = {one.pid for one in slices if one.category.lower() in _ON_HOST}
+def _allocating_node(
+    time: int, nodes: Sequence[TreeNode], operators: Container[TreeNode]
+) -> TreeNode | None:
+    """Find the outermost operator at a time. The innermost is nearly always `aten::empty`."""
+    owner = None
+    while owner not in operators:
+        index = bisect_right(nodes, time, key=lambda node: node.start)
+        if not index or time > nodes[index - 1].end:
+            break
+        owner = nodes[index - 1]
+        nodes = owner.children
+    return owner
+
+
+def _charge_allocations(
+    allocations: Iterable[tuple[Thread | None, list[Allocation]]],
+    roots: Iterable[TreeNode],
+    operators: Container[TreeNode],
+    accelerator: str,
+) -> int:
+    """Set the nodes' memory attributes. Return how many allocations were in no node."""
+    threads: dict[Thread | None, list[TreeNode]] = {}
+    for root in roots:
+        threads.setdefault(root.thread, []).append(root)
+    held, unplaced = Counter[tuple[TreeNode, str]](), 0
+    for thread, events in allocations:
+        for event in sorted(events, key=lambda event: event.time):
+            if (node := _allocating_node(event.time, threads.get(thread, ()), operators)) is None:
+                unplaced += event.size > 0
+                continue
+            device = "cpu" if event.device is None else f"{accelerator}:{event.device}"
+            held[node, device] += event.size
+            for key, size in (
+                (names.ALLOCATED_PREFIX + device, held[node, device]),
+                (names.PEAK_PREFIX + device, event.in_use),
+            ):
+                if event.size > 0 and size > node.attributes.get(key, 0):
+                    node.attributes[key] = size
+    return unplaced
+
+
+def _nest_slices(
+    slices: list[Slice], allocations: _Allocations, roles: _HostRoles, warn: Callable[[str], None]
+) -> list[TreeNode]:
+    """Nest the slices, with device work beneath the operator that launched it. Return the roots."""
+    jobs, on_host, on_device = JobInterner(), [], []
+    by_correlation: dict[str | None, TreeNode] = {}
+    by_external_id: dict[str | None, TreeNode] = {}
+    hosts = {item.pid for item in slices if item.category.lower() in _ON_HOST}
     accelerator = _accelerator(slices)
-    for one in slices:
-        node, category = one.node, one.category.lower()
-        args, node.own.attributes = node.own.attributes, {}
-        correlation, external = _id(args, "correlation"), _id(args, "External id", "external id")
-        if category.endswith(_ON_DEVICE) or (category in _ON_EITHER and one.pid not in hosts):
-            kind = category[-6:] if category.endswith(("memcpy", "memset")) else "kernel"
-            backend = f"{accelerator}:{word(args.get('device', one.pid))}"
-            timed = {names.TIME_KIND: names.DEVICE_TIME}
-            node.job = jobs.get(node.name, backend, Operation(kind), **timed)
+    for item in slices:
+        node, category = item.node, item.category.lower()
+        args = node.take_attributes()
+        correlation = _first_id(args, "correlation")
+        external = _first_id(args, "External id", "external id")
+        if category.endswith(_ON_DEVICE) or (category in _ON_EITHER and item.pid not in hosts):
+            op_type = category[-6:] if category.endswith(("memcpy", "memset")) else "kernel"
+            backend = f"{accelerator}:{as_text(args.get('device', item.pid))}"
+            node.job = jobs.on_device(node.name, backend, op_type)
             on_device.append((node, correlation, external))
             continue
         if category.endswith(_LAUNCHES) or category in _ON_EITHER:
-            kinds.launches.add(node)
+            roles.launches.add(node)
             by_correlation[correlation] = node
         elif category == "python_function":
-            kinds.frames.add(node)
-            node.name = frame_name(node.name)
+            roles.frames.add(node)
+            node.name = restore_backslashes(node.name)
         elif category in _ON_HOST:
             by_external_id[external] = node
             if category in _OPERATORS:
-                kinds.operators.add(node)
+                roles.operators.add(node)
         else:
             continue
         node.job = jobs.get(node.name, "cpu", **_shapes(args))
         on_host.append(node)
-    roots = nest_by_time(without_crossing(on_host, kinds.frames))
+    roots = nest_by_time(without_crossing_frames(on_host, roles.frames))
     if allocations:
-        threads = {(one.pid, one.tid): one.node.thread for one in slices}
-        by_thread = [(threads.get(key), own) for key, own in allocations.items()]
-        if unplaced := torch_memory.give(by_thread, roots, kinds.operators, accelerator):
+        threads = {(item.pid, item.tid): item.node.thread for item in slices}
+        by_thread = [(threads.get(key), events) for key, events in allocations.items()]
+        if unplaced := _charge_allocations(by_thread, roots, roles.operators, accelerator):
             warn(f"left out allocations that are in no slice: {unplaced}")
 
-    operator_around: dict[Node, Node] = {}
-    for node in runs.everything_in(roots if on_device else ()):
-        if operator := node if node in kinds.operators else operator_around.get(node):
+    operator_around: dict[TreeNode, TreeNode] = {}
+    for node in walk(roots if on_device else ()):
+        operator = node if node in roles.operators else operator_around.get(node)
+        if operator:
             operator_around.update(dict.fromkeys(node.children, operator))
     for node, correlation, external in on_device:
         if correlation and (launch := by_correlation.get(correlation)):
-            runs.launched(operator_around.get(launch, launch), node)
+            runs.add_device_work(operator_around.get(launch, launch), node)
         elif external and (operator := by_external_id.get(external)):
-            runs.launched(operator, node)
+            runs.add_device_work(operator, node)
         else:
             roots.append(node)
     return roots
@@ -216,27 +261,27 @@ def _timeline(
 def to_trees(
     slices: list[Slice],
     allocations: _Allocations,
-    asked: ImportOptions,
+    options: ImportOptions,
     warn: Callable[[str], None],
-) -> list[Tree]:
-    kinds, model = Kinds(), asked.model
-    roots = _timeline(slices, allocations, kinds, warn)
-    if asked.run is None:
-        found, roots = find(roots, kinds, warn)
+) -> list[RunTree]:
+    roles, model = _HostRoles(), options.model
+    roots = _nest_slices(slices, allocations, roles, warn)
+    if options.run is None:
+        selection, roots = _select_runs(roots, roles, warn)
     else:
-        found = runs.named(roots, asked.run)
-    if not found.runs:
-        return runs.whole_file(without_idle_frames(roots, kinds), model, _RUNTIME)
-    outside = runs.gather(roots, found.runs, kinds.frames)
-    calls = without_closing_steps(found.runs, kinds)
-    closing = set(found.runs).difference(calls)
-    for one in slices:
-        if one.node in closing:
-            one.category = "the profiler's empty closing step"
-    of_steps = asked.run is None and is_step(calls[0])
-    trees = [runs.to_tree(call, found.rule, model, _RUNTIME, model) for call in calls]
-    if of_steps and has_work(outside, kinds):
+        selection = runs.select_named(roots, options.run)
+    if not selection.runs:
+        return runs.whole_file_trees(_without_idle_frames(roots, roles), model, _RUNTIME)
+    outside = runs.adopt_other_threads(roots, selection.runs, roles.frames)
+    calls = _without_closing_steps(selection.runs, roles)
+    closing = set(selection.runs).difference(calls)
+    for item in slices:
+        if item.node in closing:
+            item.category = "the profiler's empty closing step"
+    are_steps = options.run is None and _is_step(calls[0])
+    trees = [runs.to_tree(call, selection.rule, model, _RUNTIME, model) for call in calls]
+    if are_steps and _has_work(outside, roles):
         rest = f"{model} (outside any step)"
-        run = made_up_run(outside, rest)
+        run = runs.synthetic_run(outside, rest)
         trees.append(runs.to_tree(run, "all that is in no step", rest, _RUNTIME, model))
     return trees

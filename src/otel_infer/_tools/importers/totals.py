@@ -1,4 +1,4 @@
-"""The per-layer totals of TensorRT's `trtexec` and of OpenVINO's `benchmark_app`.
+"""Imports the per-layer totals of TensorRT's `trtexec` and of OpenVINO's `benchmark_app`.
 
 They tell of no single run and no start, so they never become records.
 """
@@ -8,18 +8,17 @@ import io
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Final
 
 from otel_infer._tools.importers.source import Source
-from otel_infer._tools.importers.tree import natural_number
+from otel_infer._tools.importers.values import JSON_DECODER, parse_uint
 from otel_infer._util.errors import ProfileError
-from otel_infer._util.text import encodable
 
 MAX_BYTES: Final = 64 * 2**20
-_LONGEST_MS: Final = 1e12
+_MAX_MS: Final = 1e12
 _TRTEXEC: Final = re.compile(
     rb'\s*\[\s*(\{\s*"count"\s*:[^{}]*\}\s*(\]|$)|(\{[^{}]*\}\s*,\s*)?'
     rb'\{([^{}"]|"(?!averageMs")[^"]*")*+"averageMs"\s*:)'
@@ -41,7 +40,7 @@ _ROUNDING_NS: Final = 1000
 
 @dataclass(frozen=True, slots=True)
 class Layer:
-    """`mean_ns` is its time in one inference. What the tool does not write is empty or None."""
+    """A layer, with its mean time in one inference. What the tool omits is empty or None."""
 
     name: str
     mean_ns: float
@@ -61,7 +60,7 @@ class LayerTotals:
 
 
 class OnlyTotalsError(ProfileError):
-    """Stops whoever wants runs. Whoever can do without takes `totals`."""
+    """The file has no runs. A caller that can do without them catches this and takes `totals`."""
 
     def __init__(self, totals: LayerTotals, path: Path) -> None:
         super().__init__(
@@ -73,14 +72,14 @@ class OnlyTotalsError(ProfileError):
 
 def recognises(head: bytes) -> bool:
     if head.lstrip().startswith((b"[", b"{")):
-        return any(form.match(head) for form in (_TRTEXEC, _OPENVINO_JSON, _STATISTICS))
+        return any(pattern.match(head) for pattern in (_TRTEXEC, _OPENVINO_JSON, _STATISTICS))
     return bool(_STATISTICS.match(head) or re.search(_HEADER.encode(), head))
 
 
-def read(chunks: Iterable[bytes], source: Source, model: str) -> LayerTotals:
-    """Raises ProfileError."""
+def read(source: Source, model: str) -> LayerTotals:
+    """Read the whole file's totals. Raises ProfileError."""
     data = bytearray()
-    for chunk in chunks:
+    for chunk in source.chunks():
         data += chunk
         if len(data) > MAX_BYTES:
             limit = f"larger than the limit of {MAX_BYTES >> 20} MiB for per-layer totals"
@@ -94,10 +93,10 @@ def read(chunks: Iterable[bytes], source: Source, model: str) -> LayerTotals:
     text, model = data.decode(errors="backslashreplace"), model.removesuffix(".csv") or model
     try:
         if text.lstrip().startswith("["):
-            found = _trtexec(text, model)
+            totals = _read_trtexec(text, model)
         else:
-            is_json = text.lstrip().startswith("{")
-            found = _averaged(list(_json_tables(text) if is_json else _csv_tables(text)), model)
+            tables = _json_tables(text) if text.lstrip().startswith("{") else _csv_tables(text)
+            totals = _average_tables(list(tables), model)
     except json.JSONDecodeError as error:
         raise source.error(f"line {error.lineno}", f"cut off, or not JSON ({error.msg})") from None
     except KeyError as error:
@@ -106,37 +105,36 @@ def read(chunks: Iterable[bytes], source: Source, model: str) -> LayerTotals:
         raise source.error("its layers", f"a field has the wrong type ({error})") from None
     except (ValueError, csv.Error, RecursionError) as error:
         raise source.error("its layers", str(error)) from None
-    if not any(layer.mean_ns for layer in found.layers):
-        raise source.error("its layers", f"{found.tool} timed no layer")
-    return found
+    if not any(layer.mean_ns for layer in totals.layers):
+        raise source.error("its layers", f"{totals.tool} timed no layer")
+    return totals
 
 
-def _nanoseconds(milliseconds: Any, of: str) -> float:
+def _nanoseconds(milliseconds: Any, layer: str) -> float:
     try:
         number = float(str(milliseconds))
     except ValueError:
         number = -1
-    if not 0 <= number <= _LONGEST_MS:
-        raise ValueError(f"{of[:80]!r} has the time {str(milliseconds)[:40]!r}, not milliseconds")
+    if not 0 <= number <= _MAX_MS:
+        raise ValueError(
+            f"{layer[:80]!r} has the time {str(milliseconds)[:40]!r}, not milliseconds"
+        )
     return round(number * 1e6, 3)
 
 
-def _text(value: Any) -> str:
-    return encodable(str(value))
-
-
-def _trtexec(text: str, model: str) -> LayerTotals:
+def _read_trtexec(text: str, model: str) -> LayerTotals:
     try:
-        items = json.loads(text)
+        items = JSON_DECODER.decode(text)
     except json.JSONDecodeError:
         # It writes each name as it is, on one line, and 0/0 as C++ does.
         text = _TRTEXEC_NAME.sub(lambda m: m[1] + json.dumps(m[2])[1:-1] + m[3], text)
-        items = json.loads(_NOT_A_PERCENTAGE.sub(r"\g<1>0", text))
-    count = items.pop(0)["count"] if "count" in items[0] and "name" not in items[0] else None
-    count = None if count is None else natural_number(count, "the count")
+        items = JSON_DECODER.decode(_NOT_A_PERCENTAGE.sub(r"\g<1>0", text))
+    has_header = "count" in items[0] and "name" not in items[0]
+    count = items.pop(0)["count"] if has_header else None
+    count = None if count is None else parse_uint(count, "the count")
     layers = []
     for item in items:
-        name = _text(item["name"])
+        name = str(item["name"])
         total, median = (
             _nanoseconds(item[key], name) if key in item else None for key in ("timeMs", "medianMs")
         )
@@ -149,7 +147,7 @@ def _trtexec(text: str, model: str) -> LayerTotals:
 
 
 def _json_tables(text: str) -> Iterator[list[Layer]]:
-    report = json.loads(text)
+    report = JSON_DECODER.decode(text)
     tables = report.get("detailed_performance")
     for table in [report["avg_performance"]] if tables is None else tables:
         nodes = table["nodes"]
@@ -162,10 +160,10 @@ def _json_tables(text: str) -> Iterator[list[Layer]]:
             )
         yield [
             Layer(
-                name := _text(node["name"]),
+                name := str(node["name"]),
                 _nanoseconds(node["real_time"], name),
-                _text(node["node_type"]),
-                _text(node.get("exec_type", "")),
+                str(node["node_type"]),
+                str(node.get("exec_type", "")),
             )
             for node in nodes
         ]
@@ -188,7 +186,7 @@ def _csv_rows(text: str) -> Iterator[tuple[str, list[str]]]:
 
 
 def _csv_tables(text: str) -> Iterator[list[Layer]]:
-    """Each has a header of its own, and ends with its total."""
+    """Yield the file's tables. Each has a header of its own, and ends with its total."""
     columns: list[str] = []
     layers: list[Layer] | None = None
     for separator, row in _csv_rows(text):
@@ -225,24 +223,24 @@ def _csv_tables(text: str) -> Iterator[list[Layer]]:
 
 
 def _check_total(layers: list[Layer], total_ns: float) -> None:
-    found = sum(layer.mean_ns for layer in layers)
+    sum_ns = sum(layer.mean_ns for layer in layers)
     # The C++ tool writes the total to six digits.
-    if abs(found - total_ns) > _ROUNDING_NS * len(layers) / 2 + total_ns / 10**5:
-        raise ValueError(f"they add up to {found / 1e6:g} ms, but Total is {total_ns / 1e6:g} ms")
+    if abs(sum_ns - total_ns) > _ROUNDING_NS * len(layers) / 2 + total_ns / 10**5:
+        raise ValueError(f"they add up to {sum_ns / 1e6:g} ms, but Total is {total_ns / 1e6:g} ms")
 
 
-def _averaged(tables: list[list[Layer]], model: str) -> LayerTotals:
-    """A table is a request's counters. One that never ran has only zeros."""
+def _average_tables(tables: list[list[Layer]], model: str) -> LayerTotals:
+    """Average the tables, one for each request. A request that never ran has only zeros."""
     used = [table for table in tables if any(layer.mean_ns for layer in table)]
     # Names can repeat within a table, and each request may have had another implementation.
-    alike: dict[tuple[str, int], list[Layer]] = {}
+    groups: dict[tuple[str, int], list[Layer]] = {}
     for table in used:
         seen = Counter[str]()
         for layer in table:
             seen[layer.name] += 1
-            alike.setdefault((layer.name, seen[layer.name]), []).append(layer)
+            groups.setdefault((layer.name, seen[layer.name]), []).append(layer)
     layers = [
-        replace(same[0], mean_ns=sum(layer.mean_ns for layer in same) / len(used))
-        for same in alike.values()
+        replace(group[0], mean_ns=sum(layer.mean_ns for layer in group) / len(used))
+        for group in groups.values()
     ]
     return LayerTotals(model, "benchmark_app", layers, requests=len(used))

@@ -1,26 +1,16 @@
-"""Triton Inference Server's trace file: named moments in the life of each request."""
+"""Imports Triton Inference Server's trace file, which holds named timestamps of each request."""
 
 import re
 from collections import Counter, deque
 from dataclasses import dataclass, field
 from typing import Any, Final
 
-import msgspec
-
 from otel_infer._model import attributes as names
 from otel_infer._model.jobs import Operation
-from otel_infer._model.records import Annotations
-from otel_infer._tools.importers.tree import (
-    Jobs,
-    Node,
-    Tree,
-    as_run,
-    natural_number,
-    nest_by_time,
-    service,
-    whole_number,
-)
-from otel_infer._util.text import encodable, within_attribute_limit
+from otel_infer._tools.importers.runs import mark_as_run, service_resource
+from otel_infer._tools.importers.tree import JobInterner, RunTree, TreeNode, nest_by_time
+from otel_infer._tools.importers.values import parse_int, parse_uint
+from otel_infer._util.text import within_attribute_limit
 from otel_infer._util.threads import Thread
 
 _THREAD: Final = Thread(0, "requests")
@@ -39,15 +29,14 @@ _PHASES: Final = (
 # From then on the server waits for a request that may be long in coming.
 _BEFORE_THE_REQUEST: Final = "GRPC_WAITREAD_START"
 _BOUNDS: Final = frozenset(("REQUEST_START", "REQUEST_END", "GRPC_WAITREAD_END"))
-_SIGNS: Final = re.compile(
+_SIGNATURE: Final = re.compile(
     rb'\[\s*\{(?=.{0,400}?"id"\s*:)[^{}]{0,400}?"(?:timestamps"\s*:\s*\[|model_version"|activity")',
     re.DOTALL,
 )
-decode: Final = msgspec.json.Decoder(list[dict[str, Any]]).decode
 
 
 def recognises(head: bytes) -> bool:
-    return _SIGNS.match(head) is not None
+    return _SIGNATURE.match(head) is not None
 
 
 @dataclass(slots=True)
@@ -55,125 +44,128 @@ class _Request:
     model: str = ""
     parent: int = 0
     attributes: dict[str, Any] = field(default_factory=dict)
-    moments: dict[str, list[int]] = field(default_factory=dict)
+    timestamps: dict[str, list[int]] = field(default_factory=dict)
     inputs: list[str] = field(default_factory=list)
 
 
 def _intervals(starts: list[int], ends: list[int]) -> list[tuple[int, int]]:
-    """Several where a model streams its responses."""
-    waiting, found = deque(sorted(starts)), []
+    """Pair starts with ends. There are several where a model streams its responses."""
+    pending, intervals = deque(sorted(starts)), []
     for end in sorted(ends):
-        if waiting and waiting[0] <= end:
-            found.append((waiting.popleft(), end))
-    return found
+        if pending and pending[0] <= end:
+            intervals.append((pending.popleft(), end))
+    return intervals
 
 
 class TritonReader:
-    """`add` raises ValueError, TypeError, KeyError or AttributeError for what is not Triton's."""
+    """Collects the requests. `add` raises one of the errors that `files` reports as malformed."""
 
     def __init__(self) -> None:
         self.left_out: Counter[str] = Counter()
         self._requests: dict[int, _Request] = {}
-        self._jobs = Jobs()
+        self._jobs = JobInterner()
 
     def add(self, entry: dict[str, Any]) -> None:
-        number = whole_number(entry["id"], "id")
+        number = parse_int(entry["id"], "id")
         request = self._requests.setdefault(number, _Request())
         if "model_name" in entry:
             if request.model:
                 raise ValueError(f"a second request has the id {number}; name each file by itself")
-            request.model = encodable(str(entry["model_name"])) or "(unnamed)"
-            request.parent = whole_number(entry.get("parent_id") or 0, "parent_id")
+            request.model = str(entry["model_name"]) or "(unnamed)"
+            request.parent = parse_int(entry.get("parent_id") or 0, "parent_id")
             request.attributes["triton.trace_id"] = number
             for key in entry.keys() & ("model_version", "request_id"):
                 request.attributes[f"triton.{key}"] = str(entry[key])
-        for moment in entry.get("timestamps") or ():
+        for timestamp in entry.get("timestamps") or ():
             # The first releases wrote "request handler start".
-            name = str(moment["name"]).upper().replace(" ", "_").replace("_HANDLER_", "_")
+            name = str(timestamp["name"]).upper().replace(" ", "_").replace("_HANDLER_", "_")
             if name != _BEFORE_THE_REQUEST:
-                request.moments.setdefault(name, []).append(natural_number(moment["ns"], "ns"))
+                request.timestamps.setdefault(name, []).append(parse_uint(timestamp["ns"], "ns"))
         if entry.get("activity") == "TENSOR_QUEUE_INPUT":
             request.inputs.append(f"{entry['tensor']['name']}[{entry['tensor']['shape']}]")
 
-    def trees(self) -> list[Tree]:
-        """A step of an ensemble, or a call by a model's script, is a job of the outer request."""
-        whole = {}
+    def trees(self) -> list[RunTree]:
+        """Make a run of each outermost request. Ensembles' steps and scripts' calls are jobs."""
+        complete = {}
         for number, request in self._requests.items():
             if not request.model:
                 self.left_out["requests that reached no model"] += 1
-            elif not request.moments.keys() >= {"REQUEST_START", "REQUEST_END"}:
+            elif not request.timestamps.keys() >= {"REQUEST_START", "REQUEST_END"}:
                 self.left_out["requests without REQUEST_START and REQUEST_END"] += 1
             else:
-                whole[number] = request
+                complete[number] = request
         steps: dict[int, list[int]] = {}
-        for number, request in whole.items():
-            steps.setdefault(request.parent if request.parent in whole else -1, []).append(number)
-        order = list(outermost := steps.get(-1, []))
+        for number, request in complete.items():
+            parent = request.parent if request.parent in complete else -1
+            steps.setdefault(parent, []).append(number)
+        outermost = steps.get(-1, [])
+        order = list(outermost)  # parents first
         for number in order:
             order += steps.get(number, ())
-        if len(order) < len(whole):
+        if len(order) < len(complete):
             raise ValueError("some requests are their own ancestors")
-        nodes: dict[int, Node] = {}
+        nodes: dict[int, TreeNode] = {}
         for number in reversed(order):
             inner = [nodes[step] for step in steps.get(number, ())]
-            nodes[number] = self._node(whole[number], inner, whole[number].parent in whole)
-        resource, trees = service("triton"), []
+            request = complete[number]
+            nodes[number] = self._request_node(request, inner, request.parent in complete)
+        resource, trees = service_resource("triton"), []
         for number in outermost:
-            root = as_run(nodes[number], whole[number].model, "triton")
-            root.own.attributes[names.RUN_RULE] = "each request to Triton"
-            trees.append(Tree(root, whole[number].model, resource))
+            root = mark_as_run(nodes[number], complete[number].model, "triton")
+            root.attributes[names.RUN_RULE] = "each request to Triton"
+            trees.append(RunTree(root, complete[number].model, resource))
         return trees
 
-    def _node(self, request: _Request, steps: list[Node], is_step: bool) -> Node:
-        times = [time for times in request.moments.values() for time in times]
+    def _request_node(self, request: _Request, steps: list[TreeNode], is_step: bool) -> TreeNode:
+        times = [time for times in request.timestamps.values() for time in times]
         times += [time for step in steps for time in (step.start, step.end)]
-        node = Node(request.model, min(times), max(times), _THREAD, Annotations(request.attributes))
+        node = TreeNode(request.model, min(times), max(times), _THREAD)
+        node.attributes.update(request.attributes)
         if request.inputs:
-            node.own.attributes[names.INPUT_SHAPES] = within_attribute_limit(
-                ", ".join(request.inputs)
-            )
+            node.attributes[names.INPUT_SHAPES] = within_attribute_limit(", ".join(request.inputs))
         node.job = self._jobs.get(request.model, _BACKEND, Operation("request"))
-        phases = self._phases(request, f"{request.model}/" * is_step, bool(steps))
-        node.children = _nested(phases, steps)
+        phases = self._phases(request, f"{request.model}/" if is_step else "", bool(steps))
+        node.children = _nest(phases, steps)
         return node
 
-    def _phases(self, request: _Request, prefix: str, has_steps: bool) -> list[Node]:
-        moments, nodes = request.moments, []
+    def _phases(self, request: _Request, prefix: str, has_steps: bool) -> list[TreeNode]:
+        timestamps, nodes = request.timestamps, []
         known = _BOUNDS.union(*(phase[1:] for phase in _PHASES))
         custom = [
-            (name[:-6].lower(), name, f"{name[:-6]}_END")
-            for name in moments
-            if name.endswith("_START") and name not in known
+            (stem.lower(), name, f"{stem}_END")
+            for name in timestamps
+            if (stem := name.removesuffix("_START")) != name and name not in known
         ]
         used: Counter[str] = Counter()
         for phase, first, last in (*_PHASES, *custom):
-            intervals = _intervals(moments.get(first, []), moments.get(last, []))
+            intervals = _intervals(timestamps.get(first, []), timestamps.get(last, []))
             used |= Counter({first: len(intervals), last: len(intervals)})
             job = self._jobs.get(prefix + phase, _BACKEND, Operation(phase or "(unnamed)"))
-            nodes += [Node(job.name, *interval, _THREAD, job=job) for interval in intervals]
+            nodes += [TreeNode(job.name, *interval, _THREAD, job=job) for interval in intervals]
         # An ensemble's own queue has no end, since only its steps compute.
-        for name in moments.keys() - _BOUNDS - ({"QUEUE_START"} if has_steps else set()):
-            if unused := len(moments[name]) - used[name]:
+        for name in timestamps.keys() - _BOUNDS - ({"QUEUE_START"} if has_steps else set()):
+            if unused := len(timestamps[name]) - used[name]:
                 self.left_out[f"{name[:40]} timestamps that bound no phase"] += unused
         return nodes
 
 
-def _count_once(phases: list[Node]) -> None:
-    """Another thread sends a response, and may begin while the model is still at work. That time
-    counts as the model's.
-    """
-    kinds = [(one, one.job and one.job.operation_type) for one in phases]
-    computed = max((one.end for one, kind in kinds if kind == "compute"), default=0)
-    for one, kind in kinds:
-        if kind == "send" and one.start < computed < one.end:
-            one.start = computed
+def _type_of(phase: TreeNode) -> str | None:
+    return phase.job.operation_type if phase.job else None
 
 
-def _nested(phases: list[Node], steps: list[Node]) -> list[Node]:
-    """Steps may run at the same time, so none is put within another."""
-    _count_once(phases)
+def _trim_sends(phases: list[TreeNode]) -> None:
+    """Start a send after the compute that it overlaps on another thread, whose time that is."""
+    computed = max((phase.end for phase in phases if _type_of(phase) == "compute"), default=0)
+    for phase in phases:
+        if _type_of(phase) == "send" and phase.start < computed < phase.end:
+            phase.start = computed
+
+
+def _nest(phases: list[TreeNode], steps: list[TreeNode]) -> list[TreeNode]:
+    """Nest a request's phases and steps. Steps may run at once, so none is put within another."""
+    _trim_sends(phases)
     outermost = nest_by_time(phases)
-    script = next((p for p in phases if p.job and p.job.operation_type == "compute infer"), None)
+    script = next((phase for phase in phases if _type_of(phase) == "compute infer"), None)
     for step in steps:
         if script and script.start <= step.start <= script.end:
             script.children.append(step)

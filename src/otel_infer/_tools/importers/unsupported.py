@@ -1,4 +1,4 @@
-"""Formats that are known but not read, each with the way to one that is."""
+"""Recognises formats that cannot be read, so that the error can say how to get one that can."""
 
 import re
 from typing import Final, NamedTuple
@@ -14,12 +14,15 @@ _UNPACK_IT: Final = "unpack it first"
 class _Format(NamedTuple):
     name: str
     remedy: str
-    start: bytes = b""  # a pattern
-    endings: tuple[str, ...] = ()
+    signature: bytes = b""  # a pattern for the start of the file
+    suffixes: tuple[str, ...] = ()
+
+    def matches(self, head: bytes) -> bool:
+        return bool(self.signature and re.match(self.signature, head, re.DOTALL))
 
 
 # Protobuf has no signature, so its formats are told by their first fields, or by the file's name.
-_NOT_JSON: Final = (
+_OTHER_FORMATS: Final = (
     _Format(
         "an XProf profile (xplane.pb)",
         "give the .trace.json.gz beside it, or install xprof and save the first result of"
@@ -42,7 +45,7 @@ _NOT_JSON: Final = (
     _Format(
         "an Nsight Compute report",
         "it has no timeline, so record one with torch.profiler or ONNX Runtime's profiler",
-        endings=(".ncu-rep",),
+        suffixes=(".ncu-rep",),
     ),
     _Format(
         "an Nsight Systems report",
@@ -66,11 +69,11 @@ _NOT_JSON: Final = (
         "it holds samples and not runs, so trace the program with `otel-infer run`",
         rb"PERFILE2",
     ),
-    _Format("an ONNX model", _PROFILE_IT, endings=(".onnx", ".ort")),
+    _Format("an ONNX model", _PROFILE_IT, suffixes=(".onnx", ".ort")),
     _Format("a LiteRT model", _PROFILE_IT, rb"....TFL3"),
     _Format("a Circle model", _PROFILE_IT, rb"....CIR0"),
     _Format("an OpenVINO model", _PROFILE_IT, rb"(<\?xml[^>]*>)?\s*<net\s"),
-    _Format("an exported PyTorch model", _PROFILE_IT, endings=(".pt2",)),
+    _Format("an exported PyTorch model", _PROFILE_IT, suffixes=(".pt2",)),
     _Format(
         "a model's weights",
         "trace the program that loads them with `otel-infer run`",
@@ -98,7 +101,7 @@ _NOT_JSON: Final = (
         rb".{0,4000}ResourceSpans #0",
     ),
 )
-_JSON: Final = (
+_JSON_FORMATS: Final = (
     _Format(
         "Zipkin's JSON",
         "post it to a Collector's Zipkin receiver, and read what its file exporter writes",
@@ -124,14 +127,14 @@ _IS_JSON: Final = re.compile(rb'\s*(\[\s*)*(\{\s*["}]|\]|\{?\s*$)')
 
 
 def refusal(source: Source) -> str | None:
-    """What to tell someone whose file is of a format that is not read."""
+    """Return the error's message if the file is of a known format that is not read."""
     head = source.head()[:_HEAD_BYTES]
-    formats = _JSON if _IS_JSON.match(head) else _NOT_JSON
+    formats = _JSON_FORMATS if _IS_JSON.match(head) else _OTHER_FORMATS
     name = source.path.name.lower().removesuffix(".gz")
-    heads = head, source.undecoded_head
-    found = [f for f in formats if f.start and any(re.match(f.start, h, re.DOTALL) for h in heads)]
-    named = [one for one in formats if name.endswith(one.endings)]
-    # A name says more than a container's signature, unless the file was never fetched.
-    for one in found if head.startswith(b"version ") else (*named, *found):
-        return f"this is {one.name}, which is not read; {one.remedy}"
-    return None
+    by_content = [f for f in formats if f.matches(head) or f.matches(source.undecoded_head)]
+    by_name = [f for f in formats if name.endswith(f.suffixes)]
+    # A name says more than a container's signature, unless Git LFS never fetched the file.
+    matches = by_content if head.startswith(b"version ") else by_name + by_content
+    if not matches:
+        return None
+    return f"this is {matches[0].name}, which is not read; {matches[0].remedy}"

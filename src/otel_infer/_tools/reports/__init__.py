@@ -1,1 +1,1 @@
-"""Presents an analysis."""
+"""Presents an analysis. `tables` and `verdicts` make `blocks`, which `formats` writes out."""

@@ -1,4 +1,4 @@
-"""The parts of a page, which each format then writes in its own way."""
+"""The cells, tables and sections of a page, which each format then writes in its own way."""
 
 import re
 from collections import Counter
@@ -12,28 +12,28 @@ from otel_infer._tools.analysis.device import ON_DEVICE
 from otel_infer._util.text import duration
 
 _JOINED_TYPES: Final = re.compile(r"(?<![\w:.+-])[\w:.-]++(?:\+[\w:.-]++){2,}")
-_LONGEST_TYPES: Final = 36
+_MAX_TYPES_LENGTH: Final = 36
 
 
-class Number(NamedTuple):
+class NumberCell(NamedTuple):
     value: float
     text: str
 
 
-class Id(str):
-    """Is never broken across lines, so that it can be copied."""
+class IdCell(str):
+    """Text that is never broken across lines, so that it can be copied."""
 
 
-class Shortened(str):
-    whole: str
+class AbbreviatedCell(str):
+    full_text: str
 
 
-Cell = str | Number
+Cell = str | NumberCell
 
 
 @dataclass(frozen=True, slots=True)
 class Table:
-    """Without rows, it is only its title and its notes."""
+    """A table. One without rows is shown as only its title and its notes."""
 
     title: str
     columns: Sequence[str]
@@ -62,44 +62,46 @@ def text_of(cell: Cell) -> str:
 
 
 def _commonest_types(joined: re.Match[str]) -> str:
-    if len(joined[0]) <= _LONGEST_TYPES:
+    if len(joined[0]) <= _MAX_TYPES_LENGTH:
         return joined[0]
     counts, shown = Counter(joined[0].split("+")), list[str]()
     left = counts.total()
-    for kind, count in counts.most_common():
-        part = kind + f"×{count}" * (count > 1)
-        if shown and len("+".join([*shown, part])) > _LONGEST_TYPES:
+    for op_type, count in counts.most_common():
+        part = f"{op_type}×{count}" if count > 1 else op_type
+        if shown and len("+".join([*shown, part])) > _MAX_TYPES_LENGTH:
             break
         shown.append(part)
         left -= count
-    return "+".join(shown + [f"{left} more"] * bool(left))
+    return "+".join([*shown, f"{left} more"] if left else shown)
 
 
 def name_cell(name: str, on_device: bool = False) -> str:
-    """Many operations become `CONV_2D×35+DEPTHWISE_CONV_2D×17+12 more`."""
-    name += ON_DEVICE * (on_device and not name.endswith(ON_DEVICE))
+    """Abbreviate a name of many operations, as in `CONV_2D×35+DEPTHWISE_CONV_2D×17+12 more`."""
+    if on_device:
+        name = name.removesuffix(ON_DEVICE) + ON_DEVICE
     if (text := _JOINED_TYPES.sub(_commonest_types, name)) == name:
         return name
-    short = Shortened(text)
-    short.whole = name
+    short = AbbreviatedCell(text)
+    short.full_text = name
     return short
 
 
-def time_cell(nanoseconds: float, signed: bool = False) -> Number:
-    return Number(nanoseconds, "+" * (signed and nanoseconds > 0) + duration(nanoseconds))
+def time_cell(nanoseconds: float, signed: bool = False) -> NumberCell:
+    sign = "+" if signed and nanoseconds > 0 else ""
+    return NumberCell(nanoseconds, sign + duration(nanoseconds))
 
 
-def size_cell(size: int) -> Number:
-    return Number(size, decimal(size))
+def size_cell(size: int) -> NumberCell:
+    return NumberCell(size, decimal(size))
 
 
-def count_cell(number: float) -> Number:
-    return Number(number, str(round(number, 6)))
+def count_cell(number: float) -> NumberCell:
+    return NumberCell(number, str(round(number, 6)))
 
 
-def share_cell(share: float) -> Number:
-    return Number(share, f"{share:.1%}")
+def share_cell(share: float) -> NumberCell:
+    return NumberCell(share, f"{share:.1%}")
 
 
-def rest(shown: int, of: int) -> list[str]:
-    return [f"and {of - shown} more"] if of > shown else []
+def overflow_note(shown: int, total: int) -> list[str]:
+    return [f"and {total - shown} more"] if total > shown else []

@@ -1,4 +1,4 @@
-"""A report, a comparison or an explanation, as text in each format."""
+"""Writes a report, a comparison or an explanation as a table, JSON, Markdown, CSV or HTML."""
 
 import csv
 import dataclasses
@@ -13,15 +13,15 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from otel_infer._tools.analysis.comparison import Comparison
-from otel_infer._tools.analysis.report import Explanation, ModelReport, Report, Row
-from otel_infer._tools.reports import blocks, tables, verdicts
-from otel_infer._tools.reports.blocks import Id, Listing, Number, Section, Table, text_of
+from otel_infer._tools.analysis.results import Explanation, ModelReport, Report, Row
+from otel_infer._tools.reports import tables, verdicts
+from otel_infer._tools.reports.blocks import IdCell, Listing, NumberCell, Section, Table, text_of
 from otel_infer._util.text import markdown_cell, printable
 
-_LONGEST_NAME = 160  # A GPU kernel's runs to thousands.
-REPORT_FORMATS: Final = ("table", "json", "markdown", "csv", "html")
-_OTHER_FORMATS: Final = REPORT_FORMATS[:3]
-_OF_A_SLOW_RUN: Final = (
+_MAX_CHARS: Final = 160  # A GPU kernel's name can run to thousands of characters.
+_REPORT_FORMATS: Final = ("table", "json", "markdown", "csv", "html")
+_OTHER_FORMATS: Final = _REPORT_FORMATS[:3]
+_SLOW_RUN_COLUMNS: Final = (
     *("cause", "trace_id", "span_id", "start_unix_ns", "duration_ns", "typical_ns", "excess_ns"),
     *("job", "own_work", "input_shapes", "error", "explanation"),
 )
@@ -29,31 +29,31 @@ _CSV_COLUMNS: Final = (
     *("model", "section"),
     *(field.name for field in dataclasses.fields(Row) if field.name != "on_device"),
     *("value", "slow_ns", "median_ns", "share_of_gap"),
-    *_OF_A_SLOW_RUN,
+    *_SLOW_RUN_COLUMNS,
     # New columns go last, so that the others stay in place.
     *("on_device", "implementation", "device", "allocated_bytes", "peak_bytes"),
 )
 
 
-def _short(text: str) -> Text:
-    return Text(printable(text if len(text) <= _LONGEST_NAME else text[:_LONGEST_NAME] + "..."))
+def _truncated(text: str) -> Text:
+    return Text(printable(text if len(text) <= _MAX_CHARS else text[:_MAX_CHARS] + "..."))
 
 
-def _rich(table: Table) -> RichTable:
-    made = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+def _rich_table(table: Table) -> RichTable:
+    result = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
     for position, column in enumerate(table.columns):
-        if any(isinstance(row[position], Number) for row in table.rows):
-            made.add_column(column, justify="right", no_wrap=True)
-        elif isinstance(table.rows[0][position], Id):
-            made.add_column(column, no_wrap=True)
+        if any(isinstance(row[position], NumberCell) for row in table.rows):
+            result.add_column(column, justify="right", no_wrap=True)
+        elif isinstance(table.rows[0][position], IdCell):
+            result.add_column(column, no_wrap=True)
         else:
-            made.add_column(column, overflow="fold", min_width=len(column))
+            result.add_column(column, overflow="fold", min_width=len(column))
     for row in table.rows:
-        made.add_row(*(_short(text_of(cell)) for cell in row))
-    return made
+        result.add_row(*(_truncated(text_of(cell)) for cell in row))
+    return result
 
 
-def terminal_text(sections: Iterable[Section], width: int) -> str:
+def _terminal_text(sections: Iterable[Section], width: int) -> str:
     text = io.StringIO()
     console = Console(file=text, width=max(width, 90), color_system=None, force_jupyter=False)
     for section in sections:
@@ -65,7 +65,7 @@ def terminal_text(sections: Iterable[Section], width: int) -> str:
                     text.write(f"{printable(heading)}\n")
                     text.writelines(f"  {printable(line)}\n" for line in lines)
             elif block.rows:
-                console.print(_rich(block))
+                console.print(_rich_table(block))
             text.writelines(f"{printable(note)}\n" for note in (*block.notes, ""))
     return "".join(f"{line.rstrip()}\n" for line in text.getvalue().split("\n")[:-1])
 
@@ -77,14 +77,14 @@ def render(
     top: int = 10,
     width: int = 140,
 ) -> str:
-    """`top` limits the rows of tables and Markdown. `width` is the terminal's."""
-    if format not in (known := REPORT_FORMATS if isinstance(found, Report) else _OTHER_FORMATS):
+    """Write a result in a format. `top` limits tables' rows, and `width` is the terminal's."""
+    if format not in (known := _REPORT_FORMATS if isinstance(found, Report) else _OTHER_FORMATS):
         raise ValueError(f"format must be one of {', '.join(known)}, not {format!r}")
     if top < 0:
         raise ValueError(f"top must not be negative, and is {top}")
     if format == "json":
         return _json(found)
-    sections: Iterable[blocks.Section]
+    sections: Iterable[Section]
     if isinstance(found, Comparison):
         sections = tables.comparison_sections(found, top)
     elif isinstance(found, Explanation):
@@ -92,39 +92,38 @@ def render(
     elif format == "csv":
         return _csv(found)
     elif format == "html":
-        from otel_infer._tools.reports.html.page import html_page
+        from otel_infer._tools.reports.html.page import html_page  # Jinja is slow to import.
 
         return html_page(found)
     else:
         sections = (tables.report_section(model, top) for model in found.models)
     if format == "markdown":
         return "\n".join(_markdown(sections))
+    return _terminal_text(sections, width)
 
-    return terminal_text(sections, width)
 
-
-def _json(found: Report | Comparison | Explanation) -> str:
-    plain: object = found
-    if isinstance(found, Report):
+def _json(result: Report | Comparison | Explanation) -> str:
+    plain: object = result
+    if isinstance(result, Report):
         keys = [field.name for field in dataclasses.fields(ModelReport) if field.name != "timeline"]
-        models = [{key: getattr(model, key) for key in keys} for model in found.models]
-        plain = {"models": models, "warnings": found.warnings}
+        models = [{key: getattr(model, key) for key in keys} for model in result.models]
+        plain = {"models": models, "warnings": result.warnings}
     return msgspec.json.format(msgspec.json.encode(plain)).decode() + "\n"
 
 
-def _markdown_table(table: blocks.Table) -> Iterator[str]:
-    rule = ["--:" if isinstance(cell, blocks.Number) else "---" for cell in table.rows[0]]
-    body = ([markdown_cell(blocks.text_of(cell)) for cell in row] for row in table.rows)
+def _markdown_table(table: Table) -> Iterator[str]:
+    rule = ["--:" if isinstance(cell, NumberCell) else "---" for cell in table.rows[0]]
+    body = ([markdown_cell(text_of(cell)) for cell in row] for row in table.rows)
     yield from (f"| {' | '.join(row)} |" for row in (table.columns, rule, *body))
     yield ""
 
 
-def _markdown(sections: Iterable[blocks.Section]) -> Iterator[str]:
+def _markdown(sections: Iterable[Section]) -> Iterator[str]:
     for section in sections:
         yield f"## {markdown_cell(section.heading)}\n\n{markdown_cell(section.summary)}\n"
         for block in section.blocks:
             yield f"### {block.title}\n"
-            if isinstance(block, blocks.Listing):
+            if isinstance(block, Listing):
                 for heading, lines in block.lists:
                     yield f"#### {markdown_cell(heading)}\n"
                     yield "".join(f"- {markdown_cell(line)}\n" for line in lines)
@@ -134,10 +133,47 @@ def _markdown(sections: Iterable[blocks.Section]) -> Iterator[str]:
 
 
 def _csv_text(value: object) -> object:
-    """A spreadsheet would run a name that begins like a formula."""
+    """Escape text, which a spreadsheet would run if it began like a formula."""
     if not isinstance(value, str):
         return value
-    return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + printable(value)
+    prefix = "'" if value.lstrip().startswith(("=", "+", "-", "@")) else ""
+    return prefix + printable(value)
+
+
+def _csv_rows(model: ModelReport) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield each row's section and its cells."""
+    for group in model.slow_by_cause:
+        for run in group.runs:
+            yield "slow_run", {key: getattr(run, key) for key in _SLOW_RUN_COLUMNS}
+    sections: dict[str, Iterable[Any]] = {
+        "input_shape": model.input_shapes,
+        "runs": [model.runs],
+        "loads": [model.loads],
+        "unaccounted": [model.unaccounted],
+        "backend": model.backends,
+        "operation_type": model.operation_types,
+        "job": model.jobs,
+        "event": model.events,
+        "slow_cause": model.slow_runs.causes if model.slow_runs else (),
+        "device_by_operator": model.device.by_operator if model.device else (),
+        "layer": model.totals.layers if model.totals else (),
+        "layer_type": model.totals.operation_types if model.totals else (),
+        "memory": model.memory.jobs if model.memory else (),
+    }
+    for section, rows in sections.items():
+        yield from ((section, dataclasses.asdict(row)) for row in rows if row)
+    for section, counts in (("failure", model.failures), ("run_rule", model.run_rules)):
+        yield from ((section, {"name": name, "count": count}) for name, count in counts.items())
+    if model.device:
+        yield "device_busy", {"total_ns": model.device.busy_ns, "share": model.device.share}
+    if model.memory:
+        for device, size in model.memory.peak_bytes.items():
+            yield "memory_peak", {"device": device, "peak_bytes": size}
+    if totals := model.totals:
+        yield "totals", {"name": totals.tool, "count": totals.iterations, "mean_ns": totals.mean_ns}
+    for part in (model, model.slow_runs, model.totals):
+        if part:
+            yield from (("note", {"explanation": note}) for note in part.notes)
 
 
 def _csv(report: Report) -> str:
@@ -145,42 +181,7 @@ def _csv(report: Report) -> str:
     writer = csv.DictWriter(text, _CSV_COLUMNS, lineterminator="\n")
     writer.writeheader()
     for model in report.models:
-        sections: dict[str, Iterable[Any]] = {
-            "input_shape": model.input_shapes,
-            "runs": [model.runs],
-            "loads": [model.loads],
-            "unaccounted": [model.unaccounted],
-            "backend": model.backends,
-            "operation_type": model.operation_types,
-            "job": model.jobs,
-            "event": model.events,
-            "slow_cause": model.slow_runs.causes if model.slow_runs else (),
-            "device_by_operator": model.device.by_operator if model.device else (),
-            "layer": model.totals.layers if model.totals else (),
-            "layer_type": model.totals.operation_types if model.totals else (),
-            "memory": model.memory.jobs if model.memory else (),
-        }
-        notes = [*model.notes, *(model.slow_runs.notes if model.slow_runs else ())]
-        notes += model.totals.notes if model.totals else ()
-        rows = [
-            ("slow_run", {key: getattr(run, key) for key in _OF_A_SLOW_RUN})
-            for group in model.slow_by_cause
-            for run in group.runs
-        ]
-        rows += [
-            (name, dataclasses.asdict(r)) for name, found in sections.items() for r in found if r
-        ]
-        rows += [("failure", {"name": kind, "count": n}) for kind, n in model.failures.items()]
-        rows += [("run_rule", {"name": rule, "count": n}) for rule, n in model.run_rules.items()]
-        if device := model.device:
-            rows.append(("device_busy", {"total_ns": device.busy_ns, "share": device.share}))
-        for place, size in model.memory.peak_bytes.items() if model.memory else ():
-            rows.append(("memory_peak", {"device": place, "peak_bytes": size}))
-        if totals := model.totals:
-            whole = {"name": totals.tool, "count": totals.iterations, "mean_ns": totals.mean_ns}
-            rows.append(("totals", whole))
-        rows += [("note", {"explanation": note}) for note in notes]
-        for section, row in rows:
-            named = {"model": model.name, "section": section, **row}
-            writer.writerow({column: _csv_text(value) for column, value in named.items()})
+        for section, cells in _csv_rows(model):
+            row = {"model": model.name, "section": section, **cells}
+            writer.writerow({column: _csv_text(value) for column, value in row.items()})
     return text.getvalue()

@@ -1,11 +1,11 @@
-"""Reports and comparisons, as tables."""
+"""Lays reports and comparisons out as tables."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Final
 
 from otel_infer._tools.analysis.comparison import Change, Comparison, ModelComparison
-from otel_infer._tools.analysis.report import (
+from otel_infer._tools.analysis.results import (
     Cause,
     LayerRow,
     ModelReport,
@@ -14,16 +14,16 @@ from otel_infer._tools.analysis.report import (
     Totals,
     counted,
 )
-from otel_infer._tools.analysis.runs import UNACCOUNTED
+from otel_infer._tools.analysis.run_log import UNACCOUNTED
 from otel_infer._tools.reports.blocks import (
     Cell,
     Listing,
-    Number,
+    NumberCell,
     Section,
     Table,
     count_cell,
     name_cell,
-    rest,
+    overflow_note,
     share_cell,
     size_cell,
     time_cell,
@@ -32,45 +32,47 @@ from otel_infer._tools.reports.verdicts import DEVICE_TITLE, slow_by_cause
 from otel_infer._util.text import duration
 
 _MEASURES: Final = ("count", "total", "self", "mean", "p50", "p95", "p99", "share")
-_RUNS_A_CAUSE: Final = 3
-_SMALLEST_SHARE: Final = 0.01
-_WHOLE: Final = 1.005  # with room for a writer's rounding
+_MAX_RUNS_PER_CAUSE: Final = 3
+_MIN_CAUSE_SHARE: Final = 0.01
+_MAX_SUM_OF_SHARES: Final = 1.005  # with room for a writer's rounding
 _ON_ONE_SIDE: Final = ("new", "gone")
-_MUCH_UNMATCHED: Final = 0.25  # of the jobs' time
+_MAX_UNMATCHED_SHARE: Final = 0.25  # of the jobs' time
 
 
-def rows_table(
-    title: str, label: str, rows: Sequence[Row], top: int | None, kinds: bool = False
+def _latency_cells(row: Row) -> Iterator[Cell]:
+    return map(time_cell, (row.mean_ns, row.p50_ns, row.p95_ns, row.p99_ns))
+
+
+def _rows_table(
+    title: str, label: str, rows: Sequence[Row], top: int | None, detailed: bool = False
 ) -> Table:
+    """Tabulate the `top` rows and any that failed. `detailed` adds the operator and the backend."""
     failures = any(row.failures for row in rows)
-    shown = [row for place, row in enumerate(rows) if top is None or place < top or row.failures]
+    shown = [row for index, row in enumerate(rows) if top is None or index < top or row.failures]
     cells: list[list[Cell]] = [
         [
             name_cell(row.name),
-            *(name_cell(row.operation_type), row.backend) * kinds,
+            *((name_cell(row.operation_type), row.backend) if detailed else ()),
             count_cell(row.count),
-            *map(
-                time_cell,
-                (row.total_ns, row.self_ns, row.mean_ns, row.p50_ns, row.p95_ns, row.p99_ns),
-            ),
+            *map(time_cell, (row.total_ns, row.self_ns)),
+            *_latency_cells(row),
             share_cell(row.share),
-            *[count_cell(row.failures)] * failures,
+            *([count_cell(row.failures)] if failures else []),
         ]
         for row in shown
     ]
-    columns = [label, *("operator", "backend") * kinds, *_MEASURES, *["failures"] * failures]
-    notes = rest(len(shown), len(rows))
-    if sum(row.share for row in rows if not row.on_device) > _WHOLE:
+    columns = [label, *(("operator", "backend") if detailed else ()), *_MEASURES]
+    if failures:
+        columns.append("failures")
+    notes = overflow_note(len(shown), len(rows))
+    if sum(row.share for row in rows if not row.on_device) > _MAX_SUM_OF_SHARES:
         notes.append("Jobs ran on several threads at once, so the shares add up to over 100%.")
     return Table(title, columns, cells, notes)
 
 
 def shapes_table(model: ModelReport, top: int | None) -> Table:
     shown = model.input_shapes[:top]
-    rows: list[list[Cell]] = [
-        [r.name, count_cell(r.count), *map(time_cell, (r.mean_ns, r.p50_ns, r.p95_ns, r.p99_ns))]
-        for r in shown
-    ]
+    rows: list[list[Cell]] = [[r.name, count_cell(r.count), *_latency_cells(r)] for r in shown]
     hidden = sum(row.count for row in model.input_shapes[len(shown) :])
     notes = [f"and {counted(hidden)} at other shapes"] if hidden else []
     columns = ("input shape", "runs", "mean", "p50", "p95", "p99")
@@ -78,26 +80,24 @@ def shapes_table(model: ModelReport, top: int | None) -> Table:
 
 
 def slow_runs_notes(slow: SlowRuns) -> list[str]:
-    kind = "slowest" if slow.is_noise else "slow"
-    runs = f"{kind} run" if slow.count == 1 else f"{slow.count} {kind} runs"
-    sentence = (
-        f"The {runs} took {duration(slow.slow_ns)}{' on average' * (slow.count > 1)}, "
-        f"against a baseline of {duration(slow.median_ns)}."
-    )
+    adjective = "slowest" if slow.is_noise else "slow"
+    runs = f"{adjective} run" if slow.count == 1 else f"{slow.count} {adjective} runs"
+    took = duration(slow.slow_ns) + (" on average" if slow.count > 1 else "")
+    sentence = f"The {runs} took {took}, against a baseline of {duration(slow.median_ns)}."
     traces = f" Traces: {', '.join(slow.trace_ids[:3])}" if slow.trace_ids else ""
     return [sentence + traces, *slow.notes]
 
 
 def main_causes(slow: SlowRuns, top: int) -> list[Cause]:
-    """The largest is shown however small, since the gap may be spread over many jobs."""
+    """Pick the causes to show. The largest always is, since many jobs may share the gap."""
     blamed = [cause for cause in slow.causes if cause.share_of_gap]
-    large = blamed[:1] + [cause for cause in blamed[1:] if cause.share_of_gap >= _SMALLEST_SHARE]
+    large = blamed[:1] + [cause for cause in blamed[1:] if cause.share_of_gap >= _MIN_CAUSE_SHARE]
     # Verdicts' causes are few, and must not take the jobs' places.
     jobs = [cause for cause in large if not cause.cause][:top]
     return [cause for cause in large if cause.cause or cause in jobs]
 
 
-def slow_runs_table(slow: SlowRuns, top: int) -> Table:
+def _slow_runs_table(slow: SlowRuns, top: int) -> Table:
     rows: list[list[Cell]] = [
         [
             name_cell(c.name, c.on_device),
@@ -112,7 +112,7 @@ def slow_runs_table(slow: SlowRuns, top: int) -> Table:
     return Table("Why the slow runs were slow", columns, rows, slow_runs_notes(slow))
 
 
-def events_table(model: ModelReport) -> Table:
+def _events_table(model: ModelReport) -> Table:
     rows: list[list[Cell]] = [
         [
             e.name,
@@ -134,9 +134,9 @@ def _memory_tables(model: ModelReport, top: int | None) -> Iterator[Table]:
         for r in shown
     ]
     columns = ("job", "operator", "device", "allocated")
-    notes = (
-        rest(len(shown), len(memory.jobs)) if rows else ["No job is known to have allocated any."]
-    )
+    notes = overflow_note(len(shown), len(memory.jobs))
+    if not rows:
+        notes = ["No job is known to have allocated any."]
     yield Table("Memory by job, the most in one execution", columns, rows, notes)
     if memory.peak_bytes:
         rows = [[device, size_cell(size)] for device, size in memory.peak_bytes.items()]
@@ -159,18 +159,18 @@ def summary(model: ModelReport) -> str:
         parts += [f"{name} {duration(time)}" for name, time in times.items()]
     if model.loads:
         parts.append(f"loaded in {duration(model.loads.mean_ns)}")
-    parts += [f"{count} failed with {kind}" for kind, count in model.failures.items()]
+    parts += [f"{count} failed with {error}" for error, count in model.failures.items()]
     several = len(model.run_rules) > 1
-    rules = [rule + f" ({count})" * several for rule, count in model.run_rules.items()]
-    return ", ".join(parts) + f"; rule for runs: {', '.join(rules)}" * bool(rules)
+    rules = ", ".join(f"{rule} ({n})" if several else rule for rule, n in model.run_rules.items())
+    return ", ".join(parts) + (f"; rule for runs: {rules}" if rules else "")
 
 
-def by_type_table(model: ModelReport, top: int | None) -> Table:
+def _by_type_table(model: ModelReport, top: int | None) -> Table:
     rows = [*_on_host(model.operation_types), *filter(None, [model.unaccounted])]
-    table = rows_table(_of_the_host("By operator type", model), "operator", rows, None)
+    table = _rows_table(_host_title("By operator type", model), "operator", rows, None)
     if top is None or len(rows) <= top + 1:
         return table
-    notes = [*rest(top + 1, len(rows)), *table.notes]
+    notes = [*overflow_note(top + 1, len(rows)), *table.notes]
     return replace(table, rows=[*table.rows[:top], table.rows[-1]], notes=notes)
 
 
@@ -178,13 +178,13 @@ def _on_host(rows: Sequence[Row]) -> list[Row]:
     return [row for row in rows if not row.on_device]
 
 
-def _of_the_host(title: str, model: ModelReport) -> str:
-    return title + ", on the host" * bool(model.device)
+def _host_title(title: str, model: ModelReport) -> str:
+    return f"{title}, on the host" if model.device else title
 
 
 def _backends_table(model: ModelReport) -> Table:
     rows = [replace(row, name=name_cell(row.name, row.on_device)) for row in model.backends]
-    return rows_table("By backend", "backend", rows, None)
+    return _rows_table("By backend", "backend", rows, None)
 
 
 def _device_tables(model: ModelReport, top: int | None) -> Iterator[Table]:
@@ -193,14 +193,14 @@ def _device_tables(model: ModelReport, top: int | None) -> Iterator[Table]:
     launchers, jobs = model.device.by_operator, [row for row in model.jobs if row.on_device]
     # Rows of one name then differ only in their device.
     several = len({row.backend for row in jobs}) > 1
-    table = rows_table(DEVICE_TITLE, "launched by", launchers, top, several)
+    table = _rows_table(DEVICE_TITLE, "launched by", launchers, top, several)
     note = (
         f"Device jobs were running for {model.device.share:.1%} of the runs' time. The host goes "
         "on meanwhile, so do not add its shares to these. What overlaps counts once in a share."
     )
     yield replace(table, notes=[*table.notes, note])
     title = "Slowest jobs, on the device" if top else "Jobs, on the device"
-    yield rows_table(title, "job", jobs, top, several or not top)
+    yield _rows_table(title, "job", jobs, top, several or not top)
 
 
 def _layers_table(title: str, rows: Sequence[LayerRow], top: int | None, of_types: bool) -> Table:
@@ -222,7 +222,7 @@ def _layers_table(title: str, rows: Sequence[LayerRow], top: int | None, of_type
         column: cells for column, cells in columns.items() if any(cells)
     }
     cells = list(zip(*known.values(), strict=True))
-    return Table(title, list(known), cells, rest(len(shown), len(rows)))
+    return Table(title, list(known), cells, overflow_note(len(shown), len(rows)))
 
 
 def _totals_tables(totals: Totals, top: int | None) -> list[Table]:
@@ -231,17 +231,17 @@ def _totals_tables(totals: Totals, top: int | None) -> list[Table]:
     return [replace(layers, notes=[*layers.notes, *totals.notes]), types]
 
 
-def whole_tables(model: ModelReport) -> list[Table]:
-    """With every row, for a page that can scroll and search."""
+def full_tables(model: ModelReport) -> list[Table]:
+    """Return the tables with every row, for a page that can scroll and search."""
     if model.totals:
         return _totals_tables(model.totals, None)
     return [
         *_device_tables(model, None),
-        rows_table(_of_the_host("Jobs", model), "job", _on_host(model.jobs), None, True),
-        by_type_table(model, None),
+        _rows_table(_host_title("Jobs", model), "job", _on_host(model.jobs), None, True),
+        _by_type_table(model, None),
         _backends_table(model),
         *_memory_tables(model, None),
-        events_table(model),
+        _events_table(model),
     ]
 
 
@@ -249,87 +249,88 @@ def report_section(model: ModelReport, top: int) -> Section:
     tables = [
         *(_totals_tables(model.totals, top) if model.totals else ()),
         shapes_table(model, top),
-        *([slow_runs_table(model.slow_runs, min(top, 5))] if model.slow_runs else []),
+        *([_slow_runs_table(model.slow_runs, min(top, 5))] if model.slow_runs else []),
         _backends_table(model),
         *_device_tables(model, top),
-        by_type_table(model, 2 * top),
-        rows_table(_of_the_host("Slowest jobs", model), "job", _on_host(model.jobs), top),
+        _by_type_table(model, 2 * top),
+        _rows_table(_host_title("Slowest jobs", model), "job", _on_host(model.jobs), top),
         *_memory_tables(model, top),
-        events_table(model),
+        _events_table(model),
     ]
-    blocks: list[Table | Listing] = [*filter(None, [slow_by_cause(model, min(top, _RUNS_A_CAUSE))])]
+    listing = slow_by_cause(model, min(top, _MAX_RUNS_PER_CAUSE))
+    blocks: list[Table | Listing] = [listing] if listing else []
     blocks += [table for table in tables if table.rows or table.notes]
     return Section(model.name, summary(model), blocks)
 
 
 def _changed(changes: Sequence[Change]) -> list[Change]:
+    differing = [c for c in changes if c.verdict not in ("same", "too few runs")]
+    return [c for c in differing if c.verdict != "untested" or c.effect_ns]
+
+
+def _change_cells(change: Change) -> list[Cell]:
+    ratio = change.effect_ns / change.before_ns if change.before_ns else None
     return [
-        one
-        for one in changes
-        if one.verdict not in ("same", "too few runs")
-        and (one.verdict != "untested" or one.effect_ns)
+        name_cell(change.name),
+        f"{change.verdict}, over the limit" if change.over_limit else change.verdict,
+        time_cell(change.before_ns),
+        time_cell(change.after_ns),
+        time_cell(change.effect_ns, True),
+        "" if ratio is None else NumberCell(ratio, f"{ratio:+.1%}"),
+        "" if change.p_value is None else NumberCell(change.p_value, f"{change.p_value:.2g}"),
     ]
 
 
-def _table(
-    title: str, label: str, changes: Sequence[Change], of: int, notes: Sequence[str] = ()
+def _changes_table(
+    title: str, label: str, changes: Sequence[Change], total: int, notes: Sequence[str] = ()
 ) -> Table:
-    tested = any(change.p_value is not None for change in changes)
-    rows: list[list[Cell]] = [
-        [
-            name_cell(c.name),
-            c.verdict + ", over the limit" * c.over_limit,
-            time_cell(c.before_ns),
-            time_cell(c.after_ns),
-            time_cell(c.effect_ns, True),
-            Number(ratio := c.effect_ns / c.before_ns, f"{ratio:+.1%}") if c.before_ns else "",
-            *["" if c.p_value is None else Number(c.p_value, f"{c.p_value:.2g}")] * tested,
-        ]
-        for c in changes
-    ]
-    columns = (label, "verdict", "before", "after", "effect", "change", *["p"] * tested)
-    return Table(title, columns, rows, [*rest(len(changes), of), *notes])
+    columns = [label, "verdict", "before", "after", "effect", "change"]
+    if any(change.p_value is not None for change in changes):
+        columns.append("p")
+    rows = [_change_cells(change)[: len(columns)] for change in changes]
+    return Table(title, columns, rows, [*overflow_note(len(changes), total), *notes])
 
 
-def _unmatched(changes: Sequence[Change]) -> float:
-    """The share of both sides' time that is in what only one side has."""
+def _unmatched_share(changes: Sequence[Change]) -> float:
+    """Return the share of both sides' time that is under names that only one side has."""
     times = [(c.before_ns + c.after_ns, c.verdict) for c in changes if c.name != UNACCOUNTED]
     alone = sum(time for time, verdict in times if verdict in _ON_ONE_SIDE)
     return alone / (sum(time for time, _ in times) or 1)
 
 
-def _grouped(model: ModelComparison, top: int, by_name_fails: bool) -> Iterator[Table]:
+def _grouped_tables(model: ModelComparison, top: int, names_differ: bool) -> Iterator[Table]:
     types, kinds = model.operation_types, model.kinds_of_work
-    if kinds and (by_name_fails or any(one.verdict in _ON_ONE_SIDE for one in types)):
+    if kinds and (names_differ or any(c.verdict in _ON_ONE_SIDE for c in types)):
         how = "A job's kind is told from its operator type, and a fused job has only one."
         if "trtexec" in (model.totals_before, model.totals_after):
             how += " trtexec gives no types, so its layers' kinds are guessed from their names."
-        yield _table("By kind of work", "kind", [model.run, *kinds], 0, [how])
+        yield _changes_table("By kind of work", "kind", [model.run, *kinds], 0, [how])
     # Where each job is a type of its own, this would only repeat the jobs.
-    if {one.name for one in types} != {one.name for one in model.jobs} and _changed(types):
-        yield _table("By operator type", "operator", _changed(types)[:top], len(_changed(types)))
+    if {c.name for c in types} != {c.name for c in model.jobs} and (changed := _changed(types)):
+        yield _changes_table("By operator type", "operator", changed[:top], len(changed))
 
 
-def _section(model: ModelComparison, top: int) -> Section:
-    changed, unmatched = _changed(model.jobs), _unmatched(model.jobs)
-    shown = [job for place, job in enumerate(changed) if place < top or job.over_limit]
-    by_name = _table("Changes, by effect on the run", "job", [model.run, *shown], len(changed) + 1)
-    by_name_fails = unmatched > _MUCH_UNMATCHED
-    grouped = list(_grouped(model, top, by_name_fails))
+def _comparison_section(model: ModelComparison, top: int) -> Section:
+    changed, unmatched = _changed(model.jobs), _unmatched_share(model.jobs)
+    shown = [job for index, job in enumerate(changed) if index < top or job.over_limit]
+    title = "Changes, by effect on the run"
+    by_name = _changes_table(title, "job", [model.run, *shown], len(changed) + 1)
+    names_differ = unmatched > _MAX_UNMATCHED_SHARE
+    grouped = list(_grouped_tables(model, top, names_differ))
 
     before = f"{model.totals_before}'s totals" if model.totals_before else None
     after = f"{model.totals_after}'s totals" if model.totals_after else None
     before = before or f"{model.runs_before} runs"
-    after = after or f"{model.runs_after}{' runs' * bool(model.totals_before)}"
-    some, of = (sum(job.name != UNACCOUNTED for job in jobs) for jobs in (changed, model.jobs))
+    after = after or (f"{model.runs_after} runs" if model.totals_before else str(model.runs_after))
+    differing = sum(job.name != UNACCOUNTED for job in changed)
+    total = sum(job.name != UNACCOUNTED for job in model.jobs)
     verb = "differ" if model.run.verdict == "untested" else "changed"
-    summary = f"{before} before, {after} after; {some} of {of} jobs {verb}"
-    if by_name_fails:
+    summary = f"{before} before, {after} after; {differing} of {total} jobs {verb}"
+    if names_differ:
         summary += f"; {unmatched:.0%} of their time is under names that only one side has"
-    return Section(
-        model.name, summary, [*grouped, by_name] if by_name_fails else [by_name, *grouped]
-    )
+        return Section(model.name, summary, [*grouped, by_name])
+    return Section(model.name, summary, [by_name, *grouped])
 
 
 def comparison_sections(comparison: Comparison, top: int) -> list[Section]:
-    return [_section(model, top) for model in comparison.models]
+    return [_comparison_section(model, top) for model in comparison.models]

@@ -1,11 +1,11 @@
-"""Verdicts and single runs, in words."""
+"""Puts verdicts and single runs into words and tables."""
 
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import Final
 
 from otel_infer._model import attributes as names
-from otel_infer._tools.analysis.report import (
+from otel_infer._tools.analysis.results import (
     NO_ORDINARY_RUN,
     Explanation,
     JobExcess,
@@ -15,12 +15,12 @@ from otel_infer._tools.analysis.report import (
 )
 from otel_infer._tools.reports.blocks import (
     Cell,
-    Id,
+    IdCell,
     Listing,
     Section,
     Table,
     name_cell,
-    rest,
+    overflow_note,
     share_cell,
     time_cell,
 )
@@ -41,46 +41,50 @@ _VITALS: Final = {
 }
 
 
-def moment(unix_ns: int) -> str:
+def utc_time(unix_ns: int) -> str:
     return f"{datetime.fromtimestamp(unix_ns // 10**9, UTC):%F %T}.{unix_ns // 10**6 % 1000:03} UTC"
 
 
 def _sentence(run: RunInfo) -> str:
     typical = f"It typically takes {duration(run.typical_ns)}." if run.typical_ns else ""
-    said = run.explanation or f"The verdict has no sentence. {typical}".strip()
-    return said + " (otel-infer's own work slowed it.)" * (
-        run.own_work and "otel-infer" not in said
-    )
+    sentence = run.explanation or f"The verdict has no sentence. {typical}".strip()
+    if run.own_work and "otel-infer" not in sentence:
+        sentence += " (otel-infer's own work slowed it.)"
+    return sentence
 
 
-def _took(run: RunInfo) -> str:
-    return duration(run.duration_ns) + f", failed with {run.error}" * bool(run.error)
+def _outcome(run: RunInfo) -> str:
+    return duration(run.duration_ns) + (f", failed with {run.error}" if run.error else "")
 
 
-def slow_by_cause(model: ModelReport, most: int) -> Listing | None:
+def slow_by_cause(model: ModelReport, top: int) -> Listing | None:
     lists = []
     for group in model.slow_by_cause:
         heading = f"{group.cause}: {counted(len(group.runs))}"
         if group.excess_ns is not None:
             heading += f", {duration(group.excess_ns)} lost"
-        lines = [
-            f"{_took(run)}{f', trace {run.trace_id}' * bool(run.trace_id)}: {_sentence(run)}"
-            for run in group.runs[:most]
-        ]
-        lists.append((heading, lines + rest(len(lines), len(group.runs))))
+        lines = []
+        for run in group.runs[:top]:
+            trace = f", trace {run.trace_id}" if run.trace_id else ""
+            lines.append(f"{_outcome(run)}{trace}: {_sentence(run)}")
+        lists.append((heading, lines + overflow_note(len(lines), len(group.runs))))
     return Listing("Slow runs, by cause", lists, model.notes) if lists or model.notes else None
 
 
 def headline(run: RunInfo) -> str:
-    parts = [f"a run of {_took(run)}"]
+    parts = [f"a run of {_outcome(run)}"]
     if run.trace_id:  # Without ids, a file's clock may have no known origin either.
-        parts += [f"at {moment(run.start_unix_ns)}", f"trace {run.trace_id}", f"span {run.span_id}"]
+        parts += [
+            f"at {utc_time(run.start_unix_ns)}",
+            f"trace {run.trace_id}",
+            f"span {run.span_id}",
+        ]
     return ", ".join(parts)
 
 
 def verdict_lines(run: RunInfo) -> Iterator[str]:
     if run.cause:
-        yield f"Cause: {run.cause}{f' ({run.job})' * bool(run.job)}"
+        yield f"Cause: {run.cause} ({run.job})" if run.job else f"Cause: {run.cause}"
         yield f"Evidence: {_sentence(run)}"
     else:
         yield "No verdict: the run was not judged, or was not found slow."
@@ -94,20 +98,20 @@ def verdict_lines(run: RunInfo) -> Iterator[str]:
         )
 
 
-def _baseline_note(found: Explanation) -> Iterator[str]:
-    if found.baseline == "runs":
-        shape = "at this input shape " * bool(found.run.input_shapes)
-        runs = f"{counted(found.baseline_runs, 'ordinary run')} {shape}nearest the median"
-        yield f"The baseline is {duration(found.baseline_ns or 0)}, from the files' {runs}."
-    elif found.baseline == "verdict" and found.jobs:
+def _baseline_note(result: Explanation) -> Iterator[str]:
+    if result.baseline == "runs":
+        shape = "at this input shape " if result.run.input_shapes else ""
+        runs = f"{counted(result.baseline_runs, 'ordinary run')} {shape}nearest the median"
+        yield f"The baseline is {duration(result.baseline_ns or 0)}, from the files' {runs}."
+    elif result.baseline == "verdict" and result.jobs:
         yield (
             f"The baseline is the verdict's, since {NO_ORDINARY_RUN}. Only the jobs furthest above "
             f"it have a typical time ({names.JOB_TYPICAL_NS})."
         )
 
 
-def jobs_table(found: Explanation, top: int) -> Table:
-    shown = found.jobs[:top]
+def jobs_table(result: Explanation, top: int) -> Table:
+    shown = result.jobs[:top]
     pauses = any(job.pause_ns for job in shown)
 
     def row(job: JobExcess) -> list[Cell]:
@@ -115,47 +119,49 @@ def jobs_table(found: Explanation, top: int) -> Table:
         return [
             name_cell(job.name, job.on_device),
             time_cell(job.self_ns),
-            *[pause] * pauses,
+            *([pause] if pauses else []),
             "unknown" if job.typical_ns is None else time_cell(job.typical_ns),
             "" if job.extra_ns is None else time_cell(job.extra_ns, True),
             share_cell(job.share_of_gap) if job.share_of_gap >= 0.0005 else "",
         ]
 
-    notes = rest(len(shown), len(found.jobs) + found.jobs_left_out)
-    if found.shares_by_cause:
-        shares = (f"{share:.1%} goes to {cause}" for cause, share in found.shares_by_cause.items())
+    notes = overflow_note(len(shown), len(result.jobs) + result.jobs_left_out)
+    if result.shares_by_cause:
+        shares = (f"{share:.1%} goes to {cause}" for cause, share in result.shares_by_cause.items())
         notes.append(f"Of the gap, {' and '.join(shares)}, and not to a job.")
-    notes += [*_baseline_note(found), *found.notes]
-    columns = ("job", "self", *["paused"] * pauses, "typical", "extra", "of the gap")
+    notes += [*_baseline_note(result), *result.notes]
+    columns = ("job", "self", *(["paused"] if pauses else []), "typical", "extra", "of the gap")
     return Table("Jobs against the baseline", columns, list(map(row, shown)), notes)
 
 
-def _device_table(found: Explanation, top: int) -> Table:
+def _device_table(result: Explanation, top: int) -> Table:
     rows: list[list[Cell]] = [
         [
-            name_cell(one.name),
-            time_cell(one.device_ns),
-            "unknown" if one.typical_ns is None else time_cell(one.typical_ns),
-            "" if one.extra_ns is None else time_cell(one.extra_ns, True),
+            name_cell(row.name),
+            time_cell(row.device_ns),
+            "unknown" if row.typical_ns is None else time_cell(row.typical_ns),
+            "" if row.extra_ns is None else time_cell(row.extra_ns, True),
         ]
-        for one in found.device_by_operator[:top]
+        for row in result.device_by_operator[:top]
     ]
     columns = ("launched by", "device time", "typical", "extra")
-    return Table(DEVICE_TITLE, columns, rows, rest(len(rows), len(found.device_by_operator)))
+    notes = overflow_note(len(rows), len(result.device_by_operator))
+    return Table(DEVICE_TITLE, columns, rows, notes)
 
 
-def explanation_section(found: Explanation, top: int) -> Section:
-    lines = [*verdict_lines(found.run), f"Picked: {found.picked}"]
-    lines += [f"Rule for runs: {found.run_rule}"] * bool(found.run_rule)
-    blocks = [Table("Verdict", (), (), lines), jobs_table(found, top)]
-    if found.device_by_operator:
-        blocks.append(_device_table(found, top))
-    if others := found.other_runs[:top]:
+def explanation_section(result: Explanation, top: int) -> Section:
+    lines = [*verdict_lines(result.run), f"Picked: {result.picked}"]
+    if result.run_rule:
+        lines.append(f"Rule for runs: {result.run_rule}")
+    blocks = [Table("Verdict", (), (), lines), jobs_table(result, top)]
+    if result.device_by_operator:
+        blocks.append(_device_table(result, top))
+    if others := result.other_runs[:top]:
         rows: list[list[Cell]] = [
-            [Id(run.span_id), run.model, time_cell(run.duration_ns), run.cause, run.error]
+            [IdCell(run.span_id), run.model, time_cell(run.duration_ns), run.cause, run.error]
             for run in others
         ]
-        notes = [*rest(len(others), len(found.other_runs)), "Pick one with --span-id."]
+        notes = [*overflow_note(len(others), len(result.other_runs)), "Pick one with --span-id."]
         columns = ("span", "model", "took", "cause", "error")
         blocks.append(Table("Other runs in this trace", columns, rows, notes))
-    return Section(found.run.model, headline(found.run), blocks)
+    return Section(result.run.model, headline(result.run), blocks)

@@ -1,4 +1,4 @@
-"""What an analysis finds. Times are nanoseconds."""
+"""The results of `report` and `explain`, and the notes that they share. Times are nanoseconds."""
 
 from dataclasses import dataclass, field
 from typing import Final, Literal
@@ -18,14 +18,15 @@ BaselineSource = Literal["runs", "verdict", "none"]
 
 
 def counted(count: int, noun: str = "run") -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
 
 
 @dataclass(frozen=True, slots=True)
 class Row:
-    """`share` is self time over the time of the runs that have jobs.
+    """The statistics of a job, or of a group of jobs or runs.
 
-    On a device, the row's jobs may overlap, and that time counts once in its share.
+    `share` is self time over the time of the runs that have jobs. On a device, the row's jobs may
+    overlap, and that time counts once in its share.
     """
 
     name: str
@@ -45,7 +46,7 @@ class Row:
 
 @dataclass(frozen=True, slots=True)
 class DeviceTime:
-    """`busy_ns` is how long any device job was running. Rows are named after host jobs."""
+    """How long any device job was running, and rows named after the jobs that launched them."""
 
     busy_ns: int
     share: float
@@ -64,7 +65,7 @@ class MemoryRow:
 
 @dataclass(frozen=True, slots=True)
 class Memory:
-    """`peak_bytes` is the most that each device's allocator had in use."""
+    """The most that each device's allocator had in use, and what each job allocated."""
 
     peak_bytes: dict[str, int]
     jobs: list[MemoryRow]
@@ -86,7 +87,7 @@ class LayerRow:
 
 @dataclass(frozen=True, slots=True)
 class Totals:
-    """All that a file without runs tells. `mean_ns` is the sum of its layers'."""
+    """All that a file without runs tells. `mean_ns` is the sum of its layers' means."""
 
     tool: str
     iterations: int | None
@@ -100,7 +101,8 @@ class Totals:
 class Cause:
     """One job's part in the gap, or with `cause` set, the part that verdicts give to that cause.
 
-    A job's times are its mean self time in a run, less what verdicts explain otherwise.
+    The gap is the slow runs' time above their baseline. A job's times are its mean self time in a
+    run, less what verdicts explain otherwise.
     """
 
     name: str
@@ -179,7 +181,7 @@ class DeviceExcess:
 
 @dataclass(frozen=True, slots=True)
 class Explanation:
-    """The gap from the baseline is shared between `jobs` and `shares_by_cause`."""
+    """One run against its baseline. The gap is shared between `jobs` and `shares_by_cause`."""
 
     run: RunInfo
     baseline: BaselineSource
@@ -198,7 +200,7 @@ class Explanation:
 
 @dataclass(frozen=True, slots=True)
 class Timeline:
-    """The runs to chart, in order. `outliers` are the places of slow ones without a verdict."""
+    """The runs to chart, in order. `outliers` are the indexes of slow ones without a verdict."""
 
     runs: list[Explanation]
     outliers: list[int]
@@ -226,7 +228,10 @@ class Frame:
 
 @dataclass(frozen=True, slots=True)
 class ModelReport:
-    """Rows are in order of their share. `runs` is None if no run succeeded, or with `totals`."""
+    """Where one model's time went.
+
+    Rows are in order of their share. `runs` is None if no run succeeded, or with `totals`.
+    """
 
     name: str
     # Keywords, so that they come first in JSON without moving the positional fields.

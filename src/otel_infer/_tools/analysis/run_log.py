@@ -10,8 +10,8 @@ from typing import Final, NamedTuple
 from otel_infer._model import attributes as names
 from otel_infer._model.records import Record
 from otel_infer._tools.analysis.device import Launches
-from otel_infer._tools.analysis.report import RunInfo
-from otel_infer._tools.importers.runs import VITALS
+from otel_infer._tools.analysis.results import RunInfo
+from otel_infer._tools.importers.values import VITALS
 
 UNACCOUNTED: Final = "(in no job)"
 FIRST_RUN: Final = "first_run"
@@ -19,15 +19,15 @@ UNKNOWN: Final = "unknown"
 _SPAN_IS_MISSING: Final = "It was judged slow, but the span with its verdict is not in this file."
 
 
-class Kind(NamedTuple):
-    """Only runs of one kind are compared, since a profiler or another input changes every job."""
+class PeerGroup(NamedTuple):
+    """What runs must share to be compared, since a profiler or another input changes every job."""
 
     input_shapes: str
     profiled: bool
 
 
 class JobTimes(NamedTuple):
-    """The self times of a run's jobs begin at `offset` in an array that many runs share."""
+    """The self times of a run's jobs. They begin at `offset` in an array that many runs share."""
 
     names: Sequence[str]
     self_times: Sequence[int]
@@ -53,7 +53,7 @@ def _text(attributes: Mapping[str, object], key: str) -> str:
 
 
 class RunLog:
-    """A run is an index into these columns. Only a slow one costs Python objects of its own."""
+    """A model's runs, in columns. A run is an index, and only a slow one has objects of its own."""
 
     def __init__(self, model: str) -> None:
         self.model = model
@@ -61,7 +61,7 @@ class RunLog:
         self.durations = array("q")
         self.trace_ids: list[int] = []  # 0 if the file had none
         self.span_ids = array("Q")
-        self.kinds: list[Kind] = []
+        self.peer_groups: list[PeerGroup] = []
         self.rules: list[str] = []  # by which an importer found each
         self.jobs: dict[int, JobTimes] = {}
         self.errors: dict[int, str] = {}
@@ -71,7 +71,7 @@ class RunLog:
         self.pauses: dict[int, list[Pause]] = {}
         self.without_vitals = 0
         self._cpu_times = array("q")  # -1 if unknown
-        self._kinds: dict[Kind, Kind] = {}
+        self._interned_groups: dict[PeerGroup, PeerGroup] = {}
 
     def __len__(self) -> int:
         return len(self.durations)
@@ -80,17 +80,17 @@ class RunLog:
         run, attributes = len(self), record.run.attributes
         self.starts.append(record.start_ns + record.wall_offset_ns)
         self.durations.append(record.end_ns - record.start_ns)
-        self.trace_ids.append(record.span_context.trace_id * record.has_own_ids)
-        self.span_ids.append(record.span_context.span_id * record.has_own_ids)
-        kind = Kind(_text(attributes, names.INPUT_SHAPES), names.PROFILED in attributes)
-        self.kinds.append(self._kinds.setdefault(kind, kind))
+        self.trace_ids.append(record.span_context.trace_id if record.has_own_ids else 0)
+        self.span_ids.append(record.span_context.span_id if record.has_own_ids else 0)
+        group = PeerGroup(_text(attributes, names.INPUT_SHAPES), names.PROFILED in attributes)
+        self.peer_groups.append(self._interned_groups.setdefault(group, group))
         self.rules.append(sys.intern(_text(attributes, names.RUN_RULE)))
         cpu_ns = _number(attributes, names.CPU_NS)
         self._cpu_times.append(-1 if cpu_ns is None else cpu_ns)
         self.without_vitals += cpu_ns is None
         if jobs is not None:
             self.jobs[run] = jobs
-            self._add_marks(run, record)
+            self._add_job_verdicts(run, record)
         if record.dropped_jobs or attributes.get(names.JOBS_DROPPED):
             self.lacking_jobs.add(run)
         if record.run.failed:
@@ -100,13 +100,13 @@ class RunLog:
         elif not record.owns_run_span and (run in self.job_typicals or run in self.pauses):
             self.slow[run] = replace(self.info(run), cause=UNKNOWN, explanation=_SPAN_IS_MISSING)
 
-    def _add_marks(self, run: int, record: Record) -> None:
-        for index, own in record.annotations.items():
+    def _add_job_verdicts(self, run: int, record: Record) -> None:
+        for index, annotations in record.annotations.items():
             job = record.jobs[index].name
-            if (typical := _number(own.attributes, names.JOB_TYPICAL_NS)) is not None:
+            if (typical := _number(annotations.attributes, names.JOB_TYPICAL_NS)) is not None:
                 self.job_typicals.setdefault(run, {})[job] = typical
-            if paused := _number(own.attributes, names.PAUSE_NS):
-                cause = _text(own.attributes, names.PAUSE_CAUSE) or UNKNOWN
+            if paused := _number(annotations.attributes, names.PAUSE_NS):
+                cause = _text(annotations.attributes, names.PAUSE_CAUSE) or UNKNOWN
                 self.pauses.setdefault(run, []).append(Pause(job, cause, paused))
 
     @staticmethod
@@ -130,7 +130,7 @@ class RunLog:
             span_id=f"{self.span_ids[run]:016x}" if trace_id else "",
             start_unix_ns=self.starts[run],
             duration_ns=self.durations[run],
-            input_shapes=self.kinds[run].input_shapes,
+            input_shapes=self.peer_groups[run].input_shapes,
             error=self.errors.get(run, ""),
             vitals={names.CPU_NS: cpu_ns} if cpu_ns >= 0 else {},
         )
@@ -139,14 +139,14 @@ class RunLog:
         return self.slow[run].cause if run in self.slow else ""
 
     def on_device(self, run: int) -> set[str]:
-        """The names of the run's device jobs."""
+        """Return the names of the run's device jobs."""
         jobs = self.jobs.get(run)
-        return (
-            {jobs.names[at] for at in jobs.launches.launchers} if jobs and jobs.launches else set()
-        )
+        if not jobs or not jobs.launches:
+            return set()
+        return {jobs.names[position] for position in jobs.launches.launchers}
 
     def device_times(self, run: int) -> Counter[str]:
-        """By the name of the job that launched the work."""
+        """Return the run's device time, by the name of the job that launched the work."""
         totals = Counter[str]()
         if (jobs := self.jobs.get(run)) and jobs.launches:
             for position, launcher in jobs.launches.launchers.items():
@@ -154,7 +154,7 @@ class RunLog:
         return totals
 
     def self_times(self, run: int) -> dict[str, int]:
-        """By the job's name, with the time in no job. It is empty for a run without jobs."""
+        """Return self times by job name, with the time in no job. A run without jobs has none."""
         if (jobs := self.jobs.get(run)) is None:
             return {}
         times = jobs.self_times[jobs.offset : jobs.offset + len(jobs.names)]
