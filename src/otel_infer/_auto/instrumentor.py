@@ -1,28 +1,168 @@
-"""The entry point that `opentelemetry-instrument` loads."""
+"""Instruments each runtime when, and only if, the program imports it.
 
+`opentelemetry-instrument` loads `Instrumentor`. `otel-infer run` goes through `sitecustomize`.
+"""
+
+import dataclasses
 import os
+import time
+from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Final
 
 import wrapt
+from opentelemetry import trace
 
+from otel_infer._adapters import Host
 from otel_infer._adapters.registry import registry
-from otel_infer._auto import hooks
+from otel_infer._delivery.detail import BUDGETED
+from otel_infer._delivery.worker import Worker
+from otel_infer._setup.routing import global_meters, global_provider
+from otel_infer._setup.settings import Settings, read_settings, sdk_disabled
+from otel_infer._setup.telemetry import start_telemetry
+from otel_infer._util import environment as env
+from otel_infer._util import forks, process
+from otel_infer._util.environment import Sources
+from otel_infer._util.errors import OtelInferError
 from otel_infer._util.files import begin_command
+from otel_infer._util.interrupts import new_lock, pass_on_interruption
+from otel_infer._util.log import logger
+
+# A program may warm its model up before it sets its provider.
+_GRACE_SECONDS: Final = 10.0
+
+
+def _destination_warnings(settings: Settings) -> Iterator[str]:
+    """Yield a warning for each of traces and metrics that would now be lost."""
+    # The API's stand-in and its no-op provider have nothing to shut down.
+    if hasattr(global_meters(), "shutdown"):
+        return
+    has_destination = (
+        settings.otlp or settings.chrome_trace or settings.exec_time or settings.summary
+    )
+    if not has_destination and isinstance(global_provider(), trace.NoOpTracerProvider | None):
+        yield (
+            "otel-infer has nowhere to send this program's runs, as it has set no tracer"
+            " provider: give `otel-infer run` --otlp-endpoint, --chrome-trace or --summary"
+        )
+    if env.read("OTEL_METRICS_EXPORTER").lower() not in ("", "none"):
+        yield (
+            "otel-infer records no metrics, though OTEL_METRICS_EXPORTER is set, as this program"
+            " has set no meter provider: start it with `opentelemetry-instrument`, from"
+            " otel-infer[auto], which sets one up"
+        )
+
+
+class _DestinationCheck:
+    """Warns once of missing destinations: when runs have gone on for a while, or else at exit."""
+
+    def __init__(self, worker: Worker, settings: Settings) -> None:
+        self._worker, self._settings = worker, settings
+        self._due: float | None = None
+        self._is_done = False
+        process.call_first_at_exit(self._warn)
+
+    def warn_if_due(self) -> None:
+        self._due = self._due or time.monotonic() + _GRACE_SECONDS
+        if time.monotonic() >= self._due:
+            self._warn()
+
+    def _warn(self) -> None:
+        # A process's first run starts the worker.
+        if self._worker.has_started and not self._is_done:
+            self._is_done = True
+            for warning in _destination_warnings(self._settings):
+                logger.warning(warning)
+
+
+class AutoTracer:
+    """Traces every model of the runtimes that it is told of. A process has one.
+
+    Its telemetry is set up with the first runtime, so a process with no model opens no file.
+    """
+
+    def __init__(self, writes_tables: bool) -> None:
+        self._writes_tables = writes_tables
+        self._host: Host | None = None
+        self._cleanups: list[Callable[[], object]] = []
+        self._instrumented: set[str] = set()
+        self._stopped = sdk_disabled()
+        self._after_fork()
+        forks.call_in_child(self._after_fork)
+
+    def _after_fork(self) -> None:
+        self._lock = new_lock(held_while_waiting=True)
+
+    def instrument(self, runtime: str) -> None:
+        """Trace the models of a runtime that has just been imported."""
+        with self._lock:
+            if self._stopped or runtime in self._instrumented:
+                return
+            self._instrumented.add(runtime)
+        for entry in (entry for entry in registry() if entry.runtime == runtime):
+            try:
+                with self._lock:
+                    host = self._host = self._host or self._configure()
+                # Without the lock, since this waits for the hook's trial.
+                self._cleanups.append(entry.load().instrument_all(host))
+            except Exception as error:
+                pass_on_interruption()
+                is_ours = isinstance(error, OtelInferError)
+                logger.warning(
+                    "otel-infer cannot trace %s: %s", runtime, error, exc_info=not is_ours
+                )
+
+    def stop(self) -> None:
+        with self._lock:
+            self._stopped = True
+            while self._cleanups:
+                self._cleanups.pop()()
+
+    def _configure(self) -> Host:
+        provider = global_provider()
+        settings = read_settings({}, provider is not None, Sources())
+        detail = settings.detail
+        if detail is not None and detail.ratio is None and detail.per_second is None:
+            detail = dataclasses.replace(detail, per_second=BUDGETED.per_second)
+        settings = dataclasses.replace(
+            settings, detail=detail, default_detail=BUDGETED, flush_at_exit=self._writes_tables
+        )
+        if not self._writes_tables and (settings.exec_time or settings.summary):
+            logger.warning("exec time and the summary are written only under `otel-infer run`")
+            settings = dataclasses.replace(settings, exec_time=None, summary=None)
+        telemetry = start_telemetry(settings, provider)
+        self._cleanups.append(telemetry.shutdown)
+        if any(_destination_warnings(settings)):
+            worker = telemetry._destinations.worker
+            worker.chores.append(_DestinationCheck(worker, settings).warn_if_due)
+        return telemetry._host
+
+
+_active: Final[dict[str, AutoTracer]] = {}  # A dict, for its atomic `setdefault`.
+
+
+def auto_tracer(writes_tables: bool) -> AutoTracer:
+    """Return the process's tracer. Threads that import two runtimes at once get the same one."""
+    return _active.get("tracer") or _active.setdefault("tracer", AutoTracer(writes_tables))
 
 
 class Instrumentor:
-    """Not a BaseInstrumentor, whose package pins the API's version and so stays optional."""
+    """The entry point that `opentelemetry-instrument` loads.
+
+    It is no BaseInstrumentor, whose package pins the API's version and so stays optional.
+    """
 
     def instrument(self, **options: object) -> None:
         if os.environ.get("OTEL_INFER_CHROME_TRACE"):
             begin_command(afresh=False)
-        active = hooks.start(writes_tables=False)
+        tracer = auto_tracer(writes_tables=False)
 
-        def instrument(runtime: str, _: object) -> None:
-            active.instrument(runtime)
+        def on_import(runtime: str, module: object) -> None:
+            tracer.instrument(runtime)
 
-        for runtime in (entry.runtime for entry in registry()):
-            wrapt.register_post_import_hook(partial(instrument, runtime), runtime)
+        for entry in registry():
+            wrapt.register_post_import_hook(partial(on_import, entry.runtime), entry.runtime)
 
     def uninstrument(self, **options: object) -> None:
-        hooks.stop()
+        if tracer := _active.pop("tracer", None):
+            tracer.stop()

@@ -16,15 +16,15 @@ from otel_infer._setup.telemetry import Telemetry
 class CallbackExporter(Exporter):
     """Hands each record to a function."""
 
-    def __init__(self, take: Callable[[Record], None]) -> None:
-        self._take = take
+    def __init__(self, callback: Callable[[Record], None]) -> None:
+        self._callback = callback
 
     def span_count(self, record: Record) -> int:
         return 1 + len(record.jobs)
 
     def export(self, records: Iterable[Record], delivery: Delivery) -> None:
         for record in records:
-            self._take(record)
+            self._callback(record)
             delivery.delivered(self.span_count(record))
 
 
@@ -44,7 +44,7 @@ class CommandTelemetry(Telemetry):
         return self._destinations.written
 
     def host(self, attributes: dict[str, Any]) -> Host:
-        """Return what an adapter needs to make runs that have these attributes and the memory."""
+        """Return an adapter's host, whose runs have these attributes and record resident memory."""
         return replace(self._host, memory=True, attributes=attributes)
 
     def note_warm_up(self, model: str) -> None:
@@ -53,7 +53,7 @@ class CommandTelemetry(Telemetry):
             judge.baseline(model).is_cold = False
 
     @contextmanager
-    def held(self) -> Iterator[None]:
+    def exports_paused(self) -> Iterator[None]:
         """Export only after the block, so as not to disturb a measurement within it."""
         try:
             with self._destinations.worker.held():
@@ -61,7 +61,8 @@ class CommandTelemetry(Telemetry):
         finally:
             self._destinations.wait_for_files()
 
-    def discard_held(self) -> None:
+    def discard_pending(self) -> None:
+        """Drop the runs that have been made while exports were paused."""
         self._destinations.worker.ring.clear()
 
     def shutdown(self, timeout: float | None = 10.0) -> bool:

@@ -1,4 +1,4 @@
-"""Spans captured in memory, and shown as a tree."""
+"""Captures spans in memory for a test, and shows them as a tree."""
 
 import concurrent.futures.thread  # noqa: F401  A provider older than this deadlocks in a fork.
 from collections.abc import Iterable, Iterator
@@ -23,7 +23,7 @@ with without_unusable(READ_AT_IMPORT):
 
 
 class Capture:
-    """Give `telemetry` to the code under test. `tracer` makes spans in the same capture."""
+    """Spans kept in memory. Give `telemetry` to the code under test; `tracer` makes others."""
 
     def __init__(self, detail: Detail, error_messages: bool = False) -> None:
         self._exporter = InMemorySpanExporter()
@@ -50,13 +50,14 @@ class Capture:
         return sorted(self._exporter.get_finished_spans(), key=lambda span: span.start_time or 0)
 
     def span(self, name: str) -> ReadableSpan:
-        """The one span of this name. Raises LookupError if there are none, or several."""
-        found = [span for span in self.spans if span.name == name]
-        if len(found) != 1:
-            raise LookupError(f"{len(found)} spans are named {name!r} in:\n{self.tree()}")
-        return found[0]
+        """Return the one span of this name. Raise LookupError if there are none, or several."""
+        matches = [span for span in self.spans if span.name == name]
+        if len(matches) != 1:
+            raise LookupError(f"{len(matches)} spans are named {name!r} in:\n{self.tree()}")
+        return matches[0]
 
     def tree(self, *attributes: str) -> str:
+        """Return the spans as `span_tree` shows them."""
         return span_tree(self.spans, *attributes)
 
     def clear(self) -> None:
@@ -66,14 +67,14 @@ class Capture:
 
 @contextmanager
 def capture(detail: Detail = EVERY_RUN, *, error_messages: bool = False) -> Iterator[Capture]:
-    """Telemetry that sends nothing, writes nothing and drops nothing. It outlives the block."""
+    """Yield a `Capture`, which sends, writes and drops nothing. Its spans outlive the block."""
     captured = Capture(detail, error_messages)
     with captured.telemetry:
         yield captured
 
 
 def span_tree(spans: Iterable[ReadableSpan], *attributes: str) -> str:
-    """A line a span, children indented, siblings in order of their start.
+    """Render a line for each span, with children indented and siblings in order of their start.
 
     A line shows the named attributes, `!ValueError` if the span failed, and `(orphan)` if its
     parent is of this process but missing.
@@ -86,16 +87,16 @@ def span_tree(spans: Iterable[ReadableSpan], *attributes: str) -> str:
         children.setdefault(parent if parent in known else None, []).append(span)
 
     lines: list[str] = []
-    waiting = [(span, 0) for span in reversed(children.get(None, []))]
-    while waiting:
-        span, depth = waiting.pop()
-        own = span.attributes or {}
-        words = [span.name, *(f"{key}={own[key]!s}" for key in attributes if key in own)]
+    stack = [(span, 0) for span in reversed(children.get(None, []))]
+    while stack:
+        span, depth = stack.pop()
+        values = span.attributes or {}
+        words = [span.name, *(f"{key}={values[key]!s}" for key in attributes if key in values)]
         if not span.status.is_ok:
-            words.append(f"!{own.get(names.ERROR_TYPE, 'error')}")
+            words.append(f"!{values.get(names.ERROR_TYPE, 'error')}")
         if depth == 0 and span.parent and not span.parent.is_remote:
             words.append("(orphan)")
         lines.append("  " * depth + printable(" ".join(words)))
         below = children.pop(span.context.span_id, []) if span.context else []
-        waiting += [(child, depth + 1) for child in reversed(below)]
+        stack += [(child, depth + 1) for child in reversed(below)]
     return "\n".join(lines)

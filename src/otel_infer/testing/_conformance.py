@@ -1,4 +1,4 @@
-"""What every adapter must do. It imports no test framework."""
+"""The tests that every adapter must pass, as a base class. It imports no test framework."""
 
 import os
 import pickle
@@ -18,12 +18,12 @@ from otel_infer.testing._capture import Capture, capture
 _NAME: Final = "subject"
 _RUN: Final = f"infer {_NAME}"
 _THREADS: Final = 4
-_CALLS_A_THREAD: Final = 5
+_CALLS_PER_THREAD: Final = 5
 _WAIT_SECONDS: Final = 60
 
 
 class AdapterConformance:
-    """Subclass it in a file that pytest collects, under a name that starts with `Test`.
+    """Tests for an adapter. Subclass it where pytest collects it, under a name such as `TestMine`.
 
     Give it `make_model`, `call` and `call_wrongly`. The model must have at least one job, and the
     same jobs and outputs at each call.
@@ -33,27 +33,27 @@ class AdapterConformance:
     threads_share_a_model = True
 
     def make_model(self) -> Any:
-        """A new object for `Telemetry.instrument`."""
+        """Return a new object for `Telemetry.instrument`."""
         raise NotImplementedError
 
     def call(self, model: Any) -> Any:
-        """Run it once, and return its outputs."""
+        """Run the model once, and return its outputs."""
         raise NotImplementedError
 
     def call_wrongly(self, model: Any) -> Any:
-        """Run it so that the runtime raises, and can be called again afterwards."""
+        """Run the model so that the runtime raises, and can be called again afterwards."""
         raise NotImplementedError
 
     def fingerprint(self, outputs: Any) -> object:
-        """Something that is equal only for the very same outputs."""
+        """Return a value that is equal only for the very same outputs."""
         return pickle.dumps(outputs)
 
     def test_outputs_are_unchanged(self) -> None:
         expected = self._outputs(self.make_model())
         with capture() as captured:
             model = self._instrumented(captured)
-            found = [self._outputs(model) for _ in range(3)]
-        _expect(found == [expected] * 3, "the outputs changed", captured)
+            actual = [self._outputs(model) for _ in range(3)]
+        _expect(actual == [expected] * 3, "the outputs changed", captured)
         _expect(len(_traces(captured)) == 3, "each call must be one run", captured)
 
     def test_jobs_lie_within_their_run_and_it_within_the_request(self) -> None:
@@ -68,8 +68,8 @@ class AdapterConformance:
         expected = _raised_by(lambda: self.call_wrongly(self.make_model()))
         with capture() as captured:
             model, before = self._instrumented(captured), context_api.get_current()
-            found = _raised_by(lambda: self.call_wrongly(model))
-            _expect(type(found) is type(expected), f"{expected!r} became {found!r}", captured)
+            actual = _raised_by(lambda: self.call_wrongly(model))
+            _expect(type(actual) is type(expected), f"{expected!r} became {actual!r}", captured)
             _expect(context_api.get_current() is before, "the run stayed current", captured)
             _expect(not captured.span(_RUN).status.is_ok, "the run is not marked", captured)
             captured.clear()
@@ -77,11 +77,11 @@ class AdapterConformance:
         _expect(bool(_jobs_of_requests(captured, 1)[0]), "the next run has no jobs", captured)
 
     def test_threads_keep_their_jobs_apart(self) -> None:
-        expected, together = self._outputs(self.make_model()), threading.Barrier(_THREADS)
+        expected, barrier = self._outputs(self.make_model()), threading.Barrier(_THREADS)
 
         def serve(model: Any) -> list[object]:
-            together.wait(_WAIT_SECONDS)
-            return [self._request(captured, model) for _ in range(_CALLS_A_THREAD)]
+            barrier.wait(_WAIT_SECONDS)
+            return [self._request(captured, model) for _ in range(_CALLS_PER_THREAD)]
 
         with capture() as captured, ThreadPoolExecutor(_THREADS) as pool:
             count = 1 if self.threads_share_a_model else _THREADS
@@ -90,9 +90,9 @@ class AdapterConformance:
             (alone,) = _jobs_of_requests(captured, 1)
             captured.clear()
             served = pool.map(serve, models * (_THREADS // count))
-            same = all(found == expected for outputs in served for found in outputs)
+            same = all(actual == expected for outputs in served for actual in outputs)
         _expect(same, "the outputs changed", captured)
-        traces = _jobs_of_requests(captured, _THREADS * _CALLS_A_THREAD)
+        traces = _jobs_of_requests(captured, _THREADS * _CALLS_PER_THREAD)
         _expect(all(jobs == alone for jobs in traces), "a run has another's jobs", captured)
 
     def test_instrumenting_again_replaces_the_first(self) -> None:
@@ -107,14 +107,14 @@ class AdapterConformance:
 
     def test_uninstrument_undoes_it(self) -> None:
         model = self.make_model()
-        kind, expected = type(model), self._outputs(model)
+        cls, expected = type(model), self._outputs(model)
         with capture() as captured:
             captured.telemetry.uninstrument(model)  # There is nothing to undo yet.
             self.call(captured.telemetry.instrument(model, name=_NAME))
             captured.telemetry.uninstrument(model)
             captured.clear()
             _expect(self._outputs(model) == expected, "the outputs changed", captured)
-            _expect(type(model) is kind and not captured.spans, "it is still traced", captured)
+            _expect(type(model) is cls and not captured.spans, "it is still traced", captured)
             self._request(captured, captured.telemetry.instrument(model, name=_NAME))
         _expect(bool(_jobs_of_requests(captured, 1)[0]), "it cannot be traced again", captured)
 
@@ -123,16 +123,16 @@ class AdapterConformance:
         with patch.dict(os.environ, OTEL_SDK_DISABLED="true"):
             disabled = configure()
         with disabled, capture() as captured:
-            found = [self._outputs(disabled.instrument(self.make_model()))]
+            actual = [self._outputs(disabled.instrument(self.make_model()))]
             model = self._instrumented(captured)
             suppressed = context_api.set_value(context_api._SUPPRESS_INSTRUMENTATION_KEY, True)
             token = context_api.attach(suppressed)
             try:
-                found.append(self._outputs(model))
+                actual.append(self._outputs(model))
             finally:
                 context_api.detach(token)
-        found.append(self._outputs(model))  # Its telemetry has been shut down.
-        _expect(found == [expected] * 3, "the outputs changed", captured)
+        actual.append(self._outputs(model))  # Its telemetry has been shut down.
+        _expect(actual == [expected] * 3, "the outputs changed", captured)
         runs = [span for span in captured.spans if span.name == _RUN]
         _expect(len(runs) <= 1, "a run was traced while instrumentation was suppressed", captured)
 
@@ -147,9 +147,9 @@ class AdapterConformance:
             return self._outputs(model)
 
 
-def _expect(holds: bool, otherwise: str, captured: Capture) -> None:
-    if not holds:
-        raise AssertionError(f"{otherwise}:\n{captured.tree()[:2000]}")
+def _expect(condition: bool, message: str, captured: Capture) -> None:
+    if not condition:
+        raise AssertionError(f"{message}:\n{captured.tree()[:2000]}")
 
 
 def _raised_by(call: Callable[[], object]) -> Exception:
@@ -161,15 +161,15 @@ def _raised_by(call: Callable[[], object]) -> Exception:
 
 
 def _traces(captured: Capture) -> list[list[Any]]:
-    found: dict[int, list[Any]] = {}
+    by_id: dict[int, list[Any]] = {}
     for span in captured.spans:
-        found.setdefault(span.context.trace_id if span.context else 0, []).append(span)
-    return list(found.values())
+        by_id.setdefault(span.context.trace_id if span.context else 0, []).append(span)
+    return list(by_id.values())
 
 
 def _jobs_of_requests(captured: Capture, count: int) -> list[Counter[str]]:
-    """Checks that each trace is a request, with one run beneath it and the jobs beneath that."""
-    traces, found = _traces(captured), []
+    """Check that each trace is a request, a run and its jobs, and count each one's job names."""
+    traces, job_names = _traces(captured), []
     _expect(len(traces) == count, f"there must be {count} traces", captured)
     for spans in traces:
         by_id = {span.context.span_id: span for span in spans}
@@ -183,5 +183,5 @@ def _jobs_of_requests(captured: Capture, count: int) -> list[Counter[str]]:
             )
             _expect(within, f"{span.name!r} does not lie within its parent", captured)
             _expect(span.status.is_ok, f"{span.name!r} failed", captured)
-        found.append(Counter(span.name for span in spans if span.name not in ("request", _RUN)))
-    return found
+        job_names.append(Counter(span.name for span in spans if span.name not in ("request", _RUN)))
+    return job_names

@@ -16,14 +16,14 @@ if TYPE_CHECKING:
     from typing import Any
 
 OWN_RUNTIMES = ("transformers", "onnxruntime", "openvino", "ai_edge_litert", "onert", "torch")
-_LONGEST_WAIT_SECONDS = 10
+_MAX_WAIT_SECONDS = 10
 
-_tracing: list[int] = []  # the threads that are setting a runtime up
+_instrumenting: list[int] = []  # the threads that are setting a runtime up
 
 
-def _plugins_runtimes() -> set[str]:
+def _plugin_runtimes() -> set[str]:
     """List the names of adapters' entry points. `importlib.metadata` takes ten times as long."""
-    found: set[str] = set()
+    runtimes: set[str] = set()
     for folder in sys.path:
         try:
             packages = [name for name in os.listdir(folder) if name.endswith("-info")]
@@ -32,29 +32,26 @@ def _plugins_runtimes() -> set[str]:
         for package in packages:
             try:
                 with open(os.path.join(folder, package, "entry_points.txt"), "rb") as file:
-                    section = (
-                        file.read().partition(b"[otel_infer.adapters]")[2].partition(b"\n[")[0]
-                    )
+                    entry_points = os.fsdecode(file.read())
             except OSError:
                 continue
-            found.update(
-                line.partition("=")[0].strip() for line in os.fsdecode(section).split("\n")
-            )
-    return found - {""}
+            section = entry_points.partition("[otel_infer.adapters]")[2].partition("\n[")[0]
+            runtimes.update(line.partition("=")[0].strip() for line in section.split("\n"))
+    return runtimes - {""}
 
 
-def _trace(runtime: str) -> None:
+def _instrument(runtime: str) -> None:
     try:
-        from otel_infer._auto import hooks
+        from otel_infer._auto.instrumentor import auto_tracer
     # A ValueError is our ConfigurationError, and a RuntimeError a circle of imports among threads.
     except (ImportError, ValueError, MemoryError, RuntimeError) as error:
         print(f"otel-infer: {sys.executable} is not traced: {error}", file=sys.stderr)
     else:
-        hooks.start(writes_tables=True).instrument(runtime)
+        auto_tracer(writes_tables=True).instrument(runtime)
 
 
 class _TracingLoader:
-    """Stands in for a runtime's loader until the runtime is imported."""
+    """Wraps a runtime's loader, and instruments the runtime once its module has run."""
 
     def __init__(self, loader: "Any") -> None:
         self._loader = loader
@@ -67,24 +64,25 @@ class _TracingLoader:
         if spec is not None and isinstance(spec.loader, _TracingLoader):
             module.__loader__ = spec.loader = self._loader
         self._loader.exec_module(module)
-        _tracing.append(get_ident())
+        _instrumenting.append(get_ident())
         try:
-            _trace(name)
+            _instrument(name)
         finally:
-            vars(spec)["_initializing"] = (
-                False  # From here on, a forked child needs no lock for it.
-            )
-            _tracing.remove(get_ident())
+            # From here on, a forked child needs no lock to import it.
+            vars(spec)["_initializing"] = False
+            _instrumenting.remove(get_ident())
 
 
 def _wait_before_fork() -> None:
-    """A child would wait for ever for the import locks that another thread holds meanwhile."""
-    deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
-    while set(_tracing) - {get_ident()} and time.monotonic() < deadline:
+    """Let other threads finish instrumenting, or a child would wait on their import locks."""
+    deadline = time.monotonic() + _MAX_WAIT_SECONDS
+    while set(_instrumenting) - {get_ident()} and time.monotonic() < deadline:
         time.sleep(0.01)
 
 
 class _RuntimeFinder:
+    """A finder on `sys.meta_path` that gives each runtime's spec a `_TracingLoader`."""
+
     def __init__(self, runtimes: set[str]) -> None:
         self._runtimes = runtimes
 
@@ -99,7 +97,8 @@ class _RuntimeFinder:
         return None
 
 
-def _run_the_one_we_hide() -> None:
+def _run_shadowed_sitecustomize() -> None:
+    """Take this folder off the path, and run the `sitecustomize` that it hid, if any."""
     here = os.path.dirname(__file__)
     sys.path[:] = [entry for entry in sys.path if os.path.normpath(entry) != here]
     spec = PathFinder.find_spec("sitecustomize")
@@ -111,10 +110,10 @@ def _run_the_one_we_hide() -> None:
 
 
 if __name__ == "sitecustomize":
-    _runtimes = {*OWN_RUNTIMES, *_plugins_runtimes()}
+    _runtimes = {*OWN_RUNTIMES, *_plugin_runtimes()}
     sys.meta_path.insert(0, _RuntimeFinder(_runtimes))
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(before=_wait_before_fork)
     for _imported in _runtimes & sys.modules.keys():
-        _trace(_imported)
-    _run_the_one_we_hide()
+        _instrument(_imported)
+    _run_shadowed_sitecustomize()

@@ -1,1 +1,1 @@
-"""The otel-infer program: one module a command."""
+"""The `otel-infer` program. `main.py` lists its commands, and the module that has each."""

@@ -16,15 +16,14 @@ from otel_infer._exporters.otlp.settings import read_otlp_settings, why_no_endpo
 from otel_infer._model import attributes as names
 from otel_infer._model.limits import NO_LIMITS
 from otel_infer._model.records import Record
-from otel_infer._tools.cli import reading
-from otel_infer._tools.cli.options import otlp_options
+from otel_infer._tools.cli import common
 from otel_infer._util.environment import Sources
-from otel_infer._util.errors import ConfigurationError, OtelInferError
+from otel_infer._util.errors import ConfigurationError, OtelInferError, ProfileError
 from otel_infer._util.files import replacing
 
 
-class _Count:
-    """A delivery that is never hurried or abandoned."""
+class _CountingDelivery:
+    """A `Delivery` that counts its spans, and is never retried or abandoned."""
 
     abandoned = False
     spans = 0
@@ -36,11 +35,26 @@ class _Count:
         return False
 
 
+def _read_records(path: Path, model: str | None, run: str | None) -> list[Record]:
+    from otel_infer._tools.importers.files import ProfileFile
+
+    file = ProfileFile(path, model, run=run, only_runs=False)
+    with common.reading_progress([path]) as advance:
+        records = list(file.records(advance))
+    if not records:
+        raise ProfileError(f"{path}: no runs")
+    common.print_warnings(file.warnings)
+    if file.placed_at_present:
+        warning = f"{path}: its clock has no known origin, so it is placed at the present"
+        common.print_warnings([warning])
+    return records
+
+
 def _export_all(exporter: Exporter, records: list[Record], output: Path) -> None:
-    count = _Count()
-    exporter.export(records, count)
+    delivery = _CountingDelivery()
+    exporter.export(records, delivery)
     exporter.close()
-    if count.spans != sum(map(exporter.span_count, records)):
+    if delivery.spans != sum(map(exporter.span_count, records)):
         raise OtelInferError(f"cannot write {output}")
 
 
@@ -54,9 +68,9 @@ def _to_chrome(records: list[Record], output: Path, source: Path) -> list[Path]:
         _export_all(exporter, sorted(records, key=lambda r: r.end_ns + r.wall_offset_ns), output)
         # Runs that are weeks apart take several files.
         targets = [target, *(output.with_name(file.name) for file in list(exporter.files)[1:])]
-        for one in targets:
-            reading.check_output(one, [source])
-        return [file.replace(one) for file, one in zip(exporter.files, targets, strict=True)]
+        for path in targets:
+            common.check_output(path, [source])
+        return [file.replace(path) for file, path in zip(exporter.files, targets, strict=True)]
 
 
 def _to_otlp_json(records: list[Record], output: Path, source: Path) -> list[Path]:
@@ -75,46 +89,48 @@ def _to_exec_time(records: list[Record], output: Path, source: Path) -> list[Pat
     table = ExecTimeTable(output)
     _export_all(ExecTimeExporter(table), records, output)
     table.flush()
-    counts = Counter(_jobs_without_sizes(records))
-    reading.print_warnings(f"{source}: {kind}: {count}" for kind, count in counts.items())
+    counts = Counter(_size_problems(records))
+    common.print_warnings(f"{source}: {problem}: {count}" for problem, count in counts.items())
     return [output]
 
 
-def _jobs_without_sizes(records: list[Record]) -> Iterator[str]:
+def _size_problems(records: list[Record]) -> Iterator[str]:
+    """Yield the words of a warning for each job that has no size for the table."""
     for record in records:
         for index, job in enumerate(record.jobs):
-            own = record.annotations.get(index)
-            if names.SIZE_UNKNOWN in job.attributes or (
-                own and names.SIZE_UNKNOWN in own.attributes
-            ):
+            annotations = record.annotations.get(index)
+            added = annotations.attributes if annotations else {}
+            if names.SIZE_UNKNOWN in job.attributes or names.SIZE_UNKNOWN in added:
                 yield "jobs left out, as their size is unknown"
             elif not job.size:
                 yield "jobs that give no size, which counts as 0"
 
 
+# Each takes the records, the output and their source, and returns the files that it wrote.
 _WRITERS = {"chrome": _to_chrome, "otlp-json": _to_otlp_json, "exec-time": _to_exec_time}
 
 
 @click.command()
-@click.argument("file", type=reading.PROFILE)
+@click.argument("file", type=common.PROFILE)
 @click.option("--to", type=click.Choice(list(_WRITERS)), required=True)
-@click.option("-o", "--output", type=reading.OUTPUT, required=True)
-@reading.model_option
-@reading.run_option
+@click.option("-o", "--output", type=common.OUTPUT, required=True)
+@common.model_option
+@common.run_option
 def convert(file: Path, to: str, output: Path, model: str | None, run: str | None) -> None:
     """Write a profile or a trace in another format."""
-    reading.check_output(output, [file])
-    records = reading.read_records(file, model, run)
-    with reading.writing(output):
+    common.check_output(output, [file])
+    records = _read_records(file, model, run)
+    with common.writing(output):
         written = _WRITERS[to](records, output, file)
     click.echo(f"Wrote {', '.join(map(str, written))}")
 
 
 @click.command(context_settings={"show_default": True})
-@click.argument("file", type=reading.PROFILE)
-@otlp_options
-@reading.model_option
-@reading.run_option
+@click.argument("file", type=common.PROFILE)
+@common.endpoint_option
+@common.protocol_option
+@common.model_option
+@common.run_option
 @click.option(
     "--timeout",
     type=click.FloatRange(0, 1e6),
@@ -131,12 +147,13 @@ def send(
     settings = read_otlp_settings(arguments, False, sources)
     if settings is None:
         raise ConfigurationError(why_no_endpoint(sources))
-    records = reading.read_records(file, model, run)
+    records = _read_records(file, model, run)
     exporter = OtlpExporter(settings, NO_LIMITS)
     exporter.queue_bytes = sys.maxsize
     channel = Channel("otlp", exporter)
     for record in records:
         channel.put(record)
+    # Flush until nothing is left, or until a whole timeout passes without progress.
     pending = sys.maxsize
     while 0 < channel.stats().pending < pending:
         pending = channel.stats().pending

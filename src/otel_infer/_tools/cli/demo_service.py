@@ -15,19 +15,19 @@ from otel_infer._model import attributes as names
 from otel_infer._model.records import Record
 from otel_infer._setup.telemetry import Telemetry
 from otel_infer._tools.analysis.samples import Samples
-from otel_infer._tools.cli.measuring import Measurement
+from otel_infer._tools.cli.measurement import Measurement
 from otel_infer._tools.profiling.loading import LoadOptions
 from otel_infer._tools.profiling.onnxruntime import open_session
 from otel_infer._tools.telemetry import CommandTelemetry
 from otel_infer._util.text import printable
 
 BOXES: Final = 12_000
-_RUNS_FOR_A_BASELINE: Final = 20
-_IMAGES: Final = 8
+_MIN_BASELINE_RUNS: Final = 20
+_BATCH_SIZE: Final = 8
 
 
 def add_suppression(graph: onnx.GraphProto) -> None:
-    """A detector's last step. Its time grows with the square of the new input `most`."""
+    """Add a detector's last step, whose time grows with the square of the new input `most`."""
     corners = np.arange(BOXES, dtype=np.float32)[None, :, None] * 2 + np.array([0, 0, 1, 1], "f")
     constants = {"boxes": corners, "scores": np.ones((1, 1, BOXES), np.float32)}
     graph.initializer.extend(numpy_helper.from_array(v, name) for name, v in constants.items())
@@ -39,6 +39,7 @@ def add_suppression(graph: onnx.GraphProto) -> None:
 
 
 def write_demo_model(path: Path, with_suppression: bool = False) -> None:
+    """Write a small convolutional classifier with random weights, as an ONNX file."""
     generator = np.random.default_rng(0)
     nodes: list[onnx.NodeProto] = []
     weights: list[TensorProto] = []
@@ -48,8 +49,10 @@ def write_demo_model(path: Path, with_suppression: bool = False) -> None:
         weights.append(numpy_helper.from_array(values, name))
         return name
 
-    def node(kind: str, name: str, *inputs: str, **attributes: list[int]) -> str:
-        nodes.append(helper.make_node(kind, inputs, [name], name, None, None, None, **attributes))
+    def node(op_type: str, name: str, *inputs: str, **attributes: list[int]) -> str:
+        nodes.append(
+            helper.make_node(op_type, inputs, [name], name, None, None, None, **attributes)
+        )
         return name
 
     tensor, channels = "image", 3
@@ -79,55 +82,60 @@ def write_demo_model(path: Path, with_suppression: bool = False) -> None:
     onnx.save(model, path)
 
 
-class _Service:
+class _DemoService:
     def __init__(self, measurement: Measurement, path: Path, telemetry: Telemetry) -> None:
         session = open_session(LoadOptions(path, measurement.threads or 1, (), True))
         self._session = telemetry.instrument(session, name=measurement.name)
-        self._images = np.random.default_rng(0).random((8 * _IMAGES, 3, 96, 96), np.float32)
+        self._images = np.random.default_rng(0).random((8 * _BATCH_SIZE, 3, 96, 96), np.float32)
 
     def request(
-        self, images: int = _IMAGES, boxes: int = 1, beside: Callable[[], object] = int
+        self, images: int = _BATCH_SIZE, boxes: int = 1, background: Callable[[], object] = int
     ) -> None:
-        """Another thread does the work `beside`, from the moment that the model runs."""
+        """Run the model. Another thread calls `background` from the moment that it begins."""
         feeds = {"image": self._images[:images], "most": np.array([boxes])}
         started = threading.Event()
-        thread = threading.Thread(target=lambda: started.wait() and beside(), name="parser")
+        thread = threading.Thread(target=lambda: started.wait() and background(), name="parser")
         thread.start()
         started.set()
         self._session.run(None, feeds)
         thread.join()
 
-    def collect(self) -> None:
+    def request_during_gc(self) -> None:
         heap: list[list[int]] = [[] for _ in range(500_000)]
-        self.request(beside=gc.collect)
+        self.request(background=gc.collect)
         del heap
 
 
 def serve(measurement: Measurement, path: Path) -> None:
-    settings, samples, records = measurement.check(), Samples(), list[Record]()
+    """Serve ordinary requests with a slow one after each stretch, and print the verdicts."""
+    settings, samples, records = measurement.checked_settings(), Samples(), list[Record]()
     telemetry = CommandTelemetry(settings, report=samples.add, verdicts=records.append)
     telemetry.open_files()
     try:
-        service = _Service(measurement, path, telemetry)
-        plants: dict[str, Callable[[], None]] = {
-            "A batch of eight times the usual size": lambda: service.request(images=8 * _IMAGES),
-            "A garbage collection": service.collect,
-            "A busy Python thread": lambda: service.request(beside=lambda: sum(range(4_000_000))),
+        service = _DemoService(measurement, path, telemetry)
+        slow_requests: dict[str, Callable[[], None]] = {
+            "A batch of eight times the usual size": lambda: service.request(
+                images=8 * _BATCH_SIZE
+            ),
+            "A garbage collection": service.request_during_gc,
+            "A busy Python thread": lambda: service.request(
+                background=lambda: sum(range(4_000_000))
+            ),
             "Thousands of boxes to keep": lambda: service.request(boxes=BOXES // 2),
         }
-        ordinary = max(measurement.runs, _RUNS_FOR_A_BASELINE)
+        ordinary = max(measurement.runs, _MIN_BASELINE_RUNS)
         click.echo(f"Serving {measurement.name}: {ordinary} ordinary requests before each slow one")
-        for plant in plants.values():
+        for slow_request in slow_requests.values():
             for _ in range(ordinary):
                 service.request()
-            plant()
+            slow_request()
     finally:
-        complete = telemetry.shutdown()
-    measurement.report(samples, telemetry, settings, complete)
+        delivered = telemetry.shutdown()
+    measurement.report(samples, telemetry, settings, delivered)
     records.sort(key=lambda record: record.start_ns)
     click.echo("\nWhat was done to four requests, and the verdict on each one's span:")
-    for done, record in zip(plants, records[ordinary :: ordinary + 1], strict=False):
-        own = record.run.attributes
-        click.echo(f"\n{done}: {own.get(names.SLOW_CAUSE, 'not called slow')}")
-        click.echo(printable(f"  {own.get(names.SLOW_EXPLANATION, '')}"))
+    for description, record in zip(slow_requests, records[ordinary :: ordinary + 1], strict=False):
+        attributes = record.run.attributes
+        click.echo(f"\n{description}: {attributes.get(names.SLOW_CAUSE, 'not called slow')}")
+        click.echo(printable(f"  {attributes.get(names.SLOW_EXPLANATION, '')}"))
     click.echo(f"\nTo look into the slowest: otel-infer explain {measurement.out}")

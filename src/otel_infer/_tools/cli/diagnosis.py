@@ -1,10 +1,11 @@
-"""Sends one request, and finds the likely cause if it fails."""
+"""Sends `doctor`'s test trace, and finds the likely cause if the receiver refuses it."""
 
 import dataclasses
 import re
 from contextlib import closing
 from typing import Final
 
+from otel_infer._exporters.otlp.encoder import OtlpEncoder
 from otel_infer._exporters.otlp.exporter import Connection
 from otel_infer._exporters.otlp.settings import (
     GENERAL,
@@ -16,10 +17,15 @@ from otel_infer._exporters.otlp.settings import (
     Timeout,
 )
 from otel_infer._exporters.otlp.transport import Accepted, Refused
+from otel_infer._model.jobs import Job
+from otel_infer._model.records import Record
+from otel_infer._setup.settings import Settings
+from otel_infer._tools.telemetry import CommandTelemetry
 
 _PROBE_SECONDS: Final = 2.0
 _DENIED: Final = r"HTTP 40[13]|UNAUTHENTICATED|PERMISSION_DENIED"
 _UNTRUSTED: Final = r"CERTIFICATE_VERIFY_FAILED|[Hh]ostname [Vv]erification|not in peer certificate"
+# A pattern in the reason for a refusal, and the cause that it shows.
 _CAUSES: Final = (
     (
         _UNTRUSTED,
@@ -43,13 +49,35 @@ _CAUSES: Final = (
 )
 
 
-def send_once(settings: OtlpSettings, body: bytes | memoryview) -> Accepted | Refused:
+def send_test_trace(settings: Settings, otlp: OtlpSettings) -> tuple[bool, list[tuple[str, str]]]:
+    """Return whether a service's trace would arrive, and the rows to print about it."""
+    records: list[Record] = []
+    telemetry = CommandTelemetry(
+        Settings(settings.service_name or "otel-infer"), doctor=records.append
+    )
+    with telemetry, telemetry.run("doctor") as run, run.job(Job("check")):
+        pass
+    (request,) = OtlpEncoder().requests(records)
+    answer, context = _send_once(otlp, request.body), records[0].span_context
+    rows = [("sent to", f"{otlp.address} by {otlp.protocol}")]
+    if isinstance(answer, Refused):
+        rows.append(("outcome", f"failed: {otlp.redact(answer.reason)}{otlp.note_on_withheld}"))
+        return False, [*rows, ("likely cause", _likely_cause(otlp, answer))]
+    if answer.rejected_spans:
+        return False, [*rows, ("outcome", f"rejected: {otlp.redact(answer.message)}")]
+    rows.append(("outcome", f"accepted; look for trace {context.trace_id:032x}"))
+    if not context.trace_flags.sampled:
+        rows.append(("but", "OTEL_TRACES_SAMPLER would have dropped this trace in a service"))
+    return context.trace_flags.sampled, rows
+
+
+def _send_once(settings: OtlpSettings, body: bytes | memoryview) -> Accepted | Refused:
     with closing(Connection(settings)) as connection:
         return connection.send(body)
 
 
-def _answers(settings: OtlpSettings, protocol: str, scheme: str) -> bool:
-    """Whether the same port speaks OTLP this way. No span and no credential is sent."""
+def _probe(settings: OtlpSettings, protocol: str, scheme: str) -> bool:
+    """Return whether the same port speaks OTLP this way. No span and no credential is sent."""
     url = settings.url
     netloc = url.netloc.rpartition("@")[2]
     if url.port is None:
@@ -62,11 +90,11 @@ def _answers(settings: OtlpSettings, protocol: str, scheme: str) -> bool:
         headers={},
         timeout=Timeout(_PROBE_SECONDS),
     )
-    answer = send_once(other, b"")
+    answer = _send_once(other, b"")
     return isinstance(answer, Accepted) or bool(re.search(f"{_DENIED}|{_UNTRUSTED}", answer.reason))
 
 
-def likely_cause(settings: OtlpSettings, refusal: Refused) -> str:
+def _likely_cause(settings: OtlpSettings, refusal: Refused) -> str:
     prefix = OURS if settings.named_for_us else GENERAL
     if re.search(_DENIED, refusal.reason):
         return f"authentication: check the credentials in {prefix}HEADERS"
@@ -78,14 +106,11 @@ def likely_cause(settings: OtlpSettings, refusal: Refused) -> str:
             return cause
     secure = settings.url.scheme == "https"
     other_protocol = HTTP if settings.protocol == GRPC else GRPC
-    if _answers(settings, other_protocol, settings.url.scheme):
+    if _probe(settings, other_protocol, settings.url.scheme):
         return f"wrong port for the protocol: this one speaks {other_protocol}"
-    if _answers(settings, settings.protocol, "http" if secure else "https"):
-        return (
-            "TLS: the port does not use it; write http://"
-            if secure
-            else "TLS: the port needs https://"
-        )
+    if _probe(settings, settings.protocol, "http" if secure else "https"):
+        problem = "does not use it; write http://" if secure else "needs https://"
+        return f"TLS: the port {problem}"
     if refusal.timed_out:
         return "no answer in time: a firewall may be dropping packets, or the receiver is stuck"
     if secure and refusal.retryable:

@@ -1,4 +1,4 @@
-"""otel-infer doctor"""
+"""The `doctor` command, which prints the settings and the runtimes, and sends a test trace."""
 
 import importlib.metadata
 import importlib.util
@@ -11,18 +11,15 @@ import click
 
 from otel_infer._adapters.registry import Registration, registry
 from otel_infer._core import core
-from otel_infer._exporters.otlp.settings import OtlpSettings, why_no_endpoint
-from otel_infer._model.jobs import Job
-from otel_infer._model.records import Record
+from otel_infer._exporters.otlp.settings import why_no_endpoint
 from otel_infer._setup import providers
 from otel_infer._setup.settings import Settings, read_settings
-from otel_infer._tools.cli.options import otlp_options, switch_off_vendors_telemetry
-from otel_infer._tools.telemetry import CommandTelemetry
+from otel_infer._tools.cli import common
 from otel_infer._util.environment import Sources
 from otel_infer._util.text import one_line, printable
 from otel_infer._version import __version__
 
-_READ_BY_THE_SDK = (
+_SDK_PREFIXES = (
     "OTEL_TRACES_",
     "OTEL_RESOURCE_",
     "OTEL_SPAN_",
@@ -32,7 +29,7 @@ _READ_BY_THE_SDK = (
 )
 
 
-def _section(title: str, rows: list[tuple[str, str]]) -> None:
+def _print_section(title: str, rows: list[tuple[str, str]]) -> None:
     click.echo(title)
     width = max(len(name) for name, _ in rows)
     for name, text in rows:
@@ -41,6 +38,7 @@ def _section(title: str, rows: list[tuple[str, str]]) -> None:
 
 
 def _setting_rows(settings: Settings, sources: Sources) -> Iterator[tuple[str, str]]:
+    """Yield each setting's name, and its value and source. Credentials are left out."""
     for name, choice in sources.chosen.items():
         value = "not set" if choice.value is None else choice.value
         if name == "otlp_endpoint" and choice.value:
@@ -49,7 +47,7 @@ def _setting_rows(settings: Settings, sources: Sources) -> Iterator[tuple[str, s
             value = ", ".join(f"{header}=***" for header in settings.otlp.headers) or "none"
         yield name, f"{value}  ({choice.source})"
     for name, text in sorted(os.environ.items()):
-        if name.startswith(_READ_BY_THE_SDK) and name not in sources.ignored:
+        if name.startswith(_SDK_PREFIXES) and name not in sources.ignored:
             yield name, f"{text}  (environment)"
         elif name.lower().endswith("_proxy"):
             yield name, f"{text.rpartition('@')[2]}  (environment)"
@@ -60,7 +58,7 @@ def _ignored_rows(settings: Settings, sources: Sources) -> list[tuple[str, str]]
     return [*sources.ignored.items(), *((name, "it is for another endpoint") for name in withheld)]
 
 
-def _state_of(entry: Registration, settings: Settings) -> str:
+def _runtime_status(entry: Registration, settings: Settings) -> str:
     try:
         if importlib.util.find_spec(entry.runtime) is None:
             return "not installed"
@@ -73,57 +71,36 @@ def _state_of(entry: Registration, settings: Settings) -> str:
         return f"installed, but fails to import: {one_line(error)}"
 
 
-def _send_test_trace(settings: Settings, otlp: OtlpSettings) -> tuple[bool, list[tuple[str, str]]]:
-    from otel_infer._exporters.otlp.encoder import OtlpEncoder
-    from otel_infer._exporters.otlp.transport import Refused
-    from otel_infer._tools.cli.diagnosis import likely_cause, send_once
-
-    records: list[Record] = []
-    named = Settings(settings.service_name or "otel-infer")
-    telemetry = CommandTelemetry(named, doctor=records.append)
-    with telemetry, telemetry.run("doctor") as run, run.job(Job("check")):
-        pass
-    (request,) = OtlpEncoder().requests(records)
-    answer, context = send_once(otlp, request.body), records[0].span_context
-    rows = [("sent to", f"{otlp.address} by {otlp.protocol}")]
-    if isinstance(answer, Refused):
-        rows.append(("outcome", f"failed: {otlp.redact(answer.reason)}{otlp.note_on_withheld}"))
-        return False, [*rows, ("likely cause", likely_cause(otlp, answer))]
-    if answer.rejected_spans:
-        return False, [*rows, ("outcome", f"rejected: {otlp.redact(answer.message)}")]
-    rows.append(("outcome", f"accepted; look for trace {context.trace_id:032x}"))
-    if not context.trace_flags.sampled:
-        rows.append(("but", "OTEL_TRACES_SAMPLER would have dropped this trace in a service"))
-    return context.trace_flags.sampled, rows
-
-
 @click.command()
-@otlp_options
+@common.endpoint_option
+@common.protocol_option
 def doctor(**arguments: str | None) -> None:
     """Find out why no spans arrive. Exits with 1 if none would."""
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # The diagnosis fails handshakes on purpose.
-    switch_off_vendors_telemetry()
+    common.disable_vendor_telemetry()
     sources = Sources()
     settings = read_settings(arguments, False, sources)
     sources.ignored |= providers.unusable({**providers.SAMPLER, **providers.LIMITS})
-    _section("Settings", list(_setting_rows(settings, sources)))
+    _print_section("Settings", list(_setting_rows(settings, sources)))
     if ignored := _ignored_rows(settings, sources):
-        _section("Ignored", ignored)
-    _section(
+        _print_section("Ignored", ignored)
+    _print_section(
         "Installed",
         [
             ("otel-infer", f"{__version__}, {core.NAME}, Python {platform.python_version()}"),
             ("opentelemetry-sdk", importlib.metadata.version("opentelemetry-sdk")),
-            *((entry.runtime, _state_of(entry, settings)) for entry in registry()),
+            *((entry.runtime, _runtime_status(entry, settings)) for entry in registry()),
         ],
     )
     if settings.otlp is not None:
-        arrived, rows = _send_test_trace(settings, settings.otlp)
+        from otel_infer._tools.cli.diagnosis import send_test_trace  # It imports protobuf.
+
+        arrived, rows = send_test_trace(settings, settings.otlp)
         if not settings.otlp.named_for_us:
             rows.append(("note", "an application with a tracer provider uses that one's exporter"))
     else:
         off = "OTEL_SDK_DISABLED turns everything off"
         cause = off if settings.disabled else why_no_endpoint(sources)
         arrived, rows = False, [("outcome", "nothing is sent"), ("likely cause", cause)]
-    _section("Test trace", rows)
+    _print_section("Test trace", rows)
     sys.exit(0 if arrived else 1)

@@ -1,4 +1,4 @@
-"""The entry point. Every error is one line, and exit status 2."""
+"""The program's entry point, which turns every error into one line and exit status 2."""
 
 import logging
 import sys
@@ -12,15 +12,15 @@ from otel_infer._util.text import one_line, printable
 from otel_infer._version import __version__
 
 
-def _program() -> click.Group:
-    """Loading the core can be refused, so it waits until errors are caught."""
+def _command_group() -> click.Group:
+    """Return the group of commands. They are imported here, as loading the core can raise."""
     from otel_infer._core import core
-    from otel_infer._tools.cli import convert, doctor, profile, reading, run
+    from otel_infer._tools.cli import convert, doctor, profile, report, run
 
     group = click.Group(
         commands=[
             *(convert.convert, convert.send, doctor.doctor, profile.demo, profile.profile),
-            *(reading.diff, reading.explain, reading.report, run.run),
+            *(report.diff, report.explain, report.report, run.run),
         ],
         context_settings={"help_option_names": ["-h", "--help"]},
         help="Show which operator made an inference slow.",
@@ -40,7 +40,7 @@ def main() -> NoReturn:
     if reconfigure := getattr(sys.stdout, "reconfigure", None):
         reconfigure(errors="backslashreplace")  # Not every terminal can show every name.
     try:
-        sys.exit(_program()(prog_name="otel-infer", standalone_mode=False))
+        sys.exit(_command_group()(prog_name="otel-infer", standalone_mode=False))
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
         sys.exit(2)

@@ -1,1 +1,1 @@
-"""Loads and measures a model for `otel-infer profile`, with a module for each runtime."""
+"""Loads and measures a model for `otel-infer profile`, with a loader for each runtime."""

@@ -1,4 +1,4 @@
-"""Loads a .tflite file for `otel-infer profile`."""
+"""The loader for LiteRT's .tflite files."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -12,10 +12,10 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from otel_infer._runtimes.hooks import TrialError, run_trial
 from otel_infer._runtimes.litert import construction
 from otel_infer._runtimes.litert.adapter import named_inputs
-from otel_infer._tools.profiling.loading import Declared, Loaded, LoadOptions
+from otel_infer._tools.profiling.loading import Declared, LoadedModel, LoadOptions, model_errors
 from otel_infer._util.errors import ConfigurationError, ModelError
-from otel_infer._util.text import one_line
 
+_ERRORS: Final = (ValueError, RuntimeError)
 _RESOLVERS: Final = {
     "xnnpack": OpResolverType.AUTO,
     "cpu": OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
@@ -23,42 +23,34 @@ _RESOLVERS: Final = {
 
 
 def check(options: LoadOptions) -> None:
-    """Runs the trial processes beforehand, so that they do not count as loading."""
-    if options.libraries:
-        raise ConfigurationError("libraries of custom operators cannot be loaded for LiteRT")
-    _fault_of(options.path.absolute(), _resolver(options.providers), options.signature)
+    """Run the trial processes beforehand, so that they do not count as loading."""
+    _trial_problem(options.path.absolute(), _resolver(options.providers), options.signature)
     construction.HOOK.status(options.native_hooks)
 
 
-def load(options: LoadOptions) -> Loaded:
+def load(options: LoadOptions) -> LoadedModel:
     check(options)
     path, resolver = options.path, _resolver(options.providers)
-    if fault := _fault_of(path.absolute(), resolver, options.signature):
-        raise ModelError(f"cannot load {path}: {fault}")
+    if problem := _trial_problem(path.absolute(), resolver, options.signature):
+        raise ModelError(f"cannot load {path}: {problem}")
     interpreter = Interpreter.__new__(Interpreter)
     settings = {"num_threads": options.threads, "experimental_op_resolver_type": resolver}
-    try:
+    with model_errors(f"cannot load {path}", _ERRORS):
         construction.initialize(
             Interpreter.__init__, (interpreter, str(path)), settings, options.native_hooks
         )
         keys = list(interpreter.get_signature_list())
         if options.signature is not None or len(keys) > 1:
-            return _signature_of(interpreter, keys, options.signature)
+            return _load_signature(interpreter, keys, options.signature)
         interpreter.allocate_tensors()
         inputs, details = named_inputs(interpreter), interpreter.get_input_details()
-    except ConfigurationError:
-        raise
-    except (ValueError, RuntimeError) as error:
-        raise ModelError(f"cannot load {path}: {one_line(error)}") from error
 
     def bind(feeds: Mapping[str, Any]) -> Callable[[], object]:
         values = {index: feeds[name] for name, index in inputs.items()}
-        try:
+        with model_errors(f"{path} cannot take those inputs", _ERRORS):
             for index, value in values.items():
                 interpreter.resize_tensor_input(index, value.shape)
             interpreter.allocate_tensors()
-        except (ValueError, RuntimeError) as error:
-            raise ModelError(f"{path} cannot take those inputs: {one_line(error)}") from error
 
         def run() -> None:
             for index, value in values.items():  # An operator may write over its input.
@@ -67,11 +59,11 @@ def load(options: LoadOptions) -> Loaded:
 
         return run
 
-    return Loaded(interpreter, list(map(_declared, inputs, details)), bind)
+    return LoadedModel(interpreter, list(map(_input_spec, inputs, details)), bind)
 
 
-def _signature_of(interpreter: Any, keys: list[str], wanted: str | None) -> Loaded:
-    """`invoke` runs only the first subgraph, so a signature is run by its runner."""
+def _load_signature(interpreter: Any, keys: list[str], wanted: str | None) -> LoadedModel:
+    """Load a signature's runner, since `invoke` runs only the first subgraph."""
     if wanted is not None and wanted not in keys:
         known = ", ".join(keys) or "none"
         raise ConfigurationError(f"--signature {wanted}: no such signature; the model has {known}")
@@ -80,22 +72,25 @@ def _signature_of(interpreter: Any, keys: list[str], wanted: str | None) -> Load
     runner = interpreter.get_signature_runner(key)
     interpreter._interpreter.AllocateTensors(subgraph_of(key))
     note = f"A run is one call of the signature {key}, with the copying of its inputs and outputs."
-    if others := [one for one in keys if one != key]:
+    if others := [other for other in keys if other != key]:
         note += f" The model also has {', '.join(others)} (see --signature)."
-    inputs = [_declared(*one) for one in runner.get_input_details().items()]
-    return Loaded(runner, inputs, lambda feeds: functools.partial(runner, **feeds), [note])
+    inputs = [_input_spec(name, details) for name, details in runner.get_input_details().items()]
+    return LoadedModel(runner, inputs, lambda feeds: functools.partial(runner, **feeds), [note])
 
 
 def _resolver(providers: Sequence[str]) -> Any:
-    words = [name.lower() for name in providers] or ["xnnpack"]
-    if unknown := [word for word in words if word not in _RESOLVERS]:
+    names = [name.lower() for name in providers] or ["xnnpack"]
+    if unknown := [name for name in names if name not in _RESOLVERS]:
         raise ConfigurationError(f"--provider {unknown[0]}: LiteRT has only xnnpack and cpu")
-    return _RESOLVERS["xnnpack" if "xnnpack" in words else "cpu"]
+    return _RESOLVERS["xnnpack" if "xnnpack" in names else "cpu"]
 
 
 @functools.lru_cache(maxsize=1)
-def _fault_of(path: Path, resolver: Any, signature: str | None) -> str:
-    """LiteRT trusts a file that it is given by name, and a damaged one can crash it."""
+def _trial_problem(path: Path, resolver: Any, signature: str | None) -> str:
+    """Load the file in a trial process, and return what went wrong, if anything.
+
+    LiteRT trusts a file that it is given by name, and a damaged one can crash it.
+    """
     arguments = [str(path), resolver.name, signature]
     try:
         run_trial(construction.TRIAL, ai_edge_litert, arguments=arguments, function="load_file")
@@ -106,7 +101,7 @@ def _fault_of(path: Path, resolver: Any, signature: str | None) -> str:
     return ""
 
 
-def _declared(name: str, details: Mapping[str, Any]) -> Declared:
-    kind, usual = np.dtype(details["dtype"]), details["shape"].tolist()
+def _input_spec(name: str, details: Mapping[str, Any]) -> Declared:
+    dtype, default = np.dtype(details["dtype"]), details["shape"].tolist()
     shape = [None if length < 0 else length for length in details["shape_signature"].tolist()]
-    return Declared(name, "str" if kind.kind in "SUO" else kind.name, shape, usual)
+    return Declared(name, "str" if dtype.kind in "SUO" else dtype.name, shape, default)

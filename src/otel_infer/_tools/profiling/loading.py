@@ -1,7 +1,14 @@
-"""What `otel-infer profile` needs of a runtime."""
+"""The interface between `otel-infer profile` and each runtime's loader.
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+A loader is the module of this package that is named as in `RUNTIMES`. It has two functions:
+
+- `check(options)` comes first, and is not timed. It runs any trial, raises ConfigurationError for
+  an option that the runtime lacks, and may return attributes for the loads and runs.
+- `load(options)` is timed. It returns a `LoadedModel`, or raises ModelError.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
@@ -9,38 +16,38 @@ from typing import Any, Final, NamedTuple
 
 from opentelemetry import context as context_api
 
-from otel_infer._adapters import Host, Options
+from otel_infer._adapters import Options
 from otel_infer._adapters.registry import adapter_for
 from otel_infer._tools.telemetry import CommandTelemetry
-from otel_infer._util.errors import ConfigurationError
+from otel_infer._util.errors import ConfigurationError, ModelError, OtelInferError
 from otel_infer._util.otel_compat import suppress_instrumentation
+from otel_infer._util.text import one_line
 
-_RUNS_A_BATCH: Final = 50
+_RUNS_PER_BATCH: Final = 50
 
 
-class Extent(NamedTuple):
-    """What a model says of one named dimension."""
+class DimensionRange(NamedTuple):
+    """The sizes that a model takes for one named dimension."""
 
-    usual: int | None  # None if the user must give it
-    least: int = 1
-    most: int | None = None
+    default: int | None  # None if the user must give it
+    minimum: int = 1
+    maximum: int | None = None
 
-    @property
-    def limits(self) -> str:
-        return f"{self.least} or more" if self.most is None else f"{self.least} to {self.most}"
+    def describe(self) -> str:
+        return f"{self.minimum} " + ("or more" if self.maximum is None else f"to {self.maximum}")
 
 
 class Declared(NamedTuple):
-    """One input of a model."""
+    """What a model says about one of its inputs."""
 
     name: str
     type: str  # NumPy's name for its elements' type, or "str", or "" if the model does not say
     shape: Sequence[int | str | None] | None  # A dimension is fixed, named, or free and unnamed.
-    usual: Sequence[int] | None = None  # the shape that the file suggests, if it does
+    default_shape: Sequence[int] | None = None  # if the file suggests one
     optional: bool = False
-    extents: Mapping[str, Extent] = MappingProxyType({})  # by the names in its shape
+    ranges: Mapping[str, DimensionRange] = MappingProxyType({})  # by the names in its shape
     # Makes its values from a shape and NumPy's generator, where the usual ones would not do.
-    make: Callable[[Sequence[int], Any], Any] | None = None
+    generate: Callable[[Sequence[int], Any], Any] | None = None
 
 
 class LoadOptions(NamedTuple):
@@ -55,23 +62,20 @@ class LoadOptions(NamedTuple):
     signature: str | None = None  # the one to measure, of a LiteRT model's
 
 
-class Runtime(NamedTuple):
+class RuntimeInfo(NamedTuple):
     title: str
-    extra: str
+    extra: str  # of otel-infer, which installs it
     suffixes: tuple[str, ...]
     takes_libraries: bool = False  # of custom operators
-    module: str | None = None  # its loader, if it is not named after the runtime
 
 
-# A file goes to the first that takes its suffix, and one with an unknown suffix to the first.
+# A file whose suffix is not here goes to ONNX Runtime.
 RUNTIMES: Final = {
-    "onnxruntime": Runtime("ONNX Runtime", "onnx", (".onnx", ".ort"), takes_libraries=True),
-    "openvino": Runtime("OpenVINO", "openvino", (".xml",)),
-    "litert": Runtime("LiteRT", "litert", (".tflite",)),
-    "onert": Runtime("onert", "onert", (".circle",)),
-    "pytorch": Runtime(
-        "PyTorch", "torch", (".pt2",), takes_libraries=True, module="pytorch.loader"
-    ),
+    "onnxruntime": RuntimeInfo("ONNX Runtime", "onnx", (".onnx", ".ort"), takes_libraries=True),
+    "openvino": RuntimeInfo("OpenVINO", "openvino", (".xml",)),
+    "litert": RuntimeInfo("LiteRT", "litert", (".tflite",)),
+    "onert": RuntimeInfo("onert", "onert", (".circle",)),
+    "pytorch": RuntimeInfo("PyTorch", "torch", (".pt2",), takes_libraries=True),
 }
 
 
@@ -82,12 +86,12 @@ def runtime_for(path: Path) -> str:
         return "pytorch"
     if path.is_dir():
         raise ConfigurationError(f"{path} is a folder: name the model's file")
-    takers = (name for name, one in RUNTIMES.items() if path.suffix.lower() in one.suffixes)
-    return next(takers, "onnxruntime")
+    matches = (name for name, info in RUNTIMES.items() if path.suffix.lower() in info.suffixes)
+    return next(matches, "onnxruntime")
 
 
 @dataclass(frozen=True, slots=True)
-class Task:
+class ProfileTask:
     """The runs to make at one size of the inputs."""
 
     telemetry: CommandTelemetry
@@ -97,38 +101,31 @@ class Task:
     runs: int
     on_run: Callable[[], None]
 
-    @property
-    def host(self) -> Host:
-        return self.telemetry.host(self.attributes)
-
     def warm_up(self, call: Callable[[], object]) -> int:
-        """Return how many runs were begun. A failure is left for a measured run to show."""
-        token, begun = suppress_instrumentation(), 0
+        """Make the untraced runs, and return how many began. A measured run will show a failure."""
+        token, started = suppress_instrumentation(), 0
         try:
             with suppress(Exception):
-                while begun < self.warmup:
-                    begun += 1
+                while started < self.warmup:
+                    started += 1
                     call()
         finally:
             context_api.detach(token)
-        if begun:
+        if started:
             self.telemetry.note_warm_up(self.name)
-        return begun
+        return started
 
     def measure(self, call: Callable[[], object]) -> None:
-        for done in range(0, self.runs, _RUNS_A_BATCH):
-            with self.telemetry.held():
-                for _ in range(min(_RUNS_A_BATCH, self.runs - done)):
+        """Make the measured runs, and export them only between batches."""
+        for done in range(0, self.runs, _RUNS_PER_BATCH):
+            with self.telemetry.exports_paused():
+                for _ in range(min(_RUNS_PER_BATCH, self.runs - done)):
                     call()
                     self.on_run()
 
 
-class Loaded(NamedTuple):
-    """What `load(options)` returns, in each runtime's module. It raises ModelError if it cannot.
-
-    `check(options)` comes first, and is not timed. It runs any trial, raises ConfigurationError for
-    an option that the runtime lacks, and may return attributes for the loads and runs.
-    """
+class LoadedModel(NamedTuple):
+    """A model that is ready to be given inputs and measured."""
 
     target: Any  # for `Telemetry.instrument`
     inputs: Iterable[Declared]  # read once, after the load has been timed
@@ -137,19 +134,30 @@ class Loaded(NamedTuple):
     notes: Sequence[str] = ()  # sentences about what a run is, for the user
     options: Mapping[str, Any] = MappingProxyType({})  # for `Telemetry.instrument`
     # Makes the runs itself, where the runtime's adapter would give them no jobs.
-    own_measure: Callable[[Mapping[str, Any], Task], None] | None = None
+    custom_measure: Callable[[Mapping[str, Any], ProfileTask], None] | None = None
 
-    def measure(self, feeds: Mapping[str, Any], task: Task) -> None:
-        if self.own_measure is not None:
-            self.own_measure(feeds, task)
+    def measure(self, feeds: Mapping[str, Any], task: ProfileTask) -> None:
+        if self.custom_measure is not None:
+            self.custom_measure(feeds, task)
             return
-        tracing = Options(task.name, **self.options)
-        adapter_for(self.target).instrument(task.host, self.target, tracing)
+        host, tracing = task.telemetry.host(task.attributes), Options(task.name, **self.options)
+        adapter_for(self.target).instrument(host, self.target, tracing)
         task.warm_up(call := self.bind(feeds))
         task.measure(call)
 
 
-class OwnCodeError(ConfigurationError):
+@contextmanager
+def model_errors(prefix: str, caught: tuple[type[Exception], ...] = (Exception,)) -> Iterator[None]:
+    """Turn a runtime's exception in the block into a one-line ModelError. Ours pass as they are."""
+    try:
+        yield
+    except OtelInferError:
+        raise
+    except caught as error:
+        raise ModelError(f"{prefix}: {one_line(error)}") from error
+
+
+class UntrustedCodeError(ConfigurationError):
     def __init__(self, reason: str) -> None:
         super().__init__(
             f"this model could run code of its own: {reason}. "

@@ -1,4 +1,4 @@
-"""Loads a model's file, or an nnpackage's folder, for `otel-infer profile`."""
+"""The loader for onert, which takes a model's file or an nnpackage's folder."""
 
 import functools
 import json
@@ -14,26 +14,26 @@ from flatbuffers.table import Table
 from onert.native.libnnfw_api_pybind import prepare_config
 
 from otel_infer._runtimes.hooks import TrialError, run_trial
-from otel_infer._tools.profiling.loading import Declared, Loaded, LoadOptions
+from otel_infer._tools.profiling.loading import Declared, LoadedModel, LoadOptions, model_errors
 from otel_infer._util.errors import ConfigurationError, ModelError
 from otel_infer._util.text import one_line
 
-# The places of the fields in the tables of both formats' schemas.
+# The fields' offsets in their flatbuffer tables, which are the same in both formats.
 _SIGNATURE_DEFS, _KEY, _SUBGRAPH_INDEX = 18, 8, 12
 _TRIAL: Final = Path(__file__).with_name("onert_trial.py")
 _SUFFIXES: Final = (".circle", ".tflite")
 
 
-def signatures_in(path: Path) -> dict[str, int]:
-    """The index of each one's subgraph. onert must have accepted the file."""
+def _read_signatures(path: Path) -> dict[str, int]:
+    """Return each signature's subgraph index, by its key. onert must have accepted the file."""
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        model, found = Table(data, int.from_bytes(data[:4], "little")), {}
-        listed = model.Offset(_SIGNATURE_DEFS)
-        for number in range(listed and model.VectorLen(listed)):
-            one = Table(data, model.Indirect(model.Vector(listed) + 4 * number))
-            key = one.String(one.Pos + at) if (at := one.Offset(_KEY)) else b""
-            found[key.decode(errors="replace")] = one.GetSlot(_SUBGRAPH_INDEX, 0, Uint32Flags)
-        return found
+        model, subgraphs = Table(data, int.from_bytes(data[:4], "little")), {}
+        vector = model.Offset(_SIGNATURE_DEFS)
+        for number in range(vector and model.VectorLen(vector)):
+            entry = Table(data, model.Indirect(model.Vector(vector) + 4 * number))
+            key = entry.String(entry.Pos + offset) if (offset := entry.Offset(_KEY)) else b""
+            subgraphs[key.decode(errors="replace")] = entry.GetSlot(_SUBGRAPH_INDEX, 0, Uint32Flags)
+        return subgraphs
 
 
 def _backends(options: LoadOptions) -> str:
@@ -47,7 +47,7 @@ def _backends(options: LoadOptions) -> str:
 
 
 @functools.cache
-def _problem_of(path: Path, backends: str) -> str | None:
+def _trial_problem(path: Path, backends: str) -> str | None:
     if not path.is_dir() and path.suffix not in _SUFFIXES:
         return f"onert takes a file that ends in {' or '.join(_SUFFIXES)}, or an nnpackage"
     try:
@@ -57,21 +57,21 @@ def _problem_of(path: Path, backends: str) -> str | None:
     return None
 
 
-def _problem(options: LoadOptions) -> str | None:
-    """Why the model cannot be loaded, if so. Ask before timing a load, as this starts a process."""
+def _load_problem(options: LoadOptions) -> str | None:
+    """Return why the model cannot be loaded, or None. The first call starts a trial process."""
     if options.threads is not None:
         raise ConfigurationError(
             "--threads: onert has no setting that limits all its threads (see its NUM_THREADS)"
         )
-    return _problem_of(options.path, _backends(options))
+    return _trial_problem(options.path, _backends(options))
 
 
 def check(options: LoadOptions) -> None:
-    _problem(options)
+    _load_problem(options)  # `load` raises it, where it is recorded.
 
 
-class _Feeder:
-    """It does without `infer`, which cannot feed a quantized input."""
+class _InputBinder:
+    """Sets a session's inputs. It does without `infer`, which cannot feed a quantized input."""
 
     def __init__(self, session: Any) -> None:
         self._session = session
@@ -88,7 +88,7 @@ class _Feeder:
             self._is_prepared = True
 
     def bind(self, feeds: Mapping[str, Any]) -> Callable[[], object]:
-        session, arrays = self._session, [feeds[one.name] for one in self.inputs]
+        session, arrays = self._session, [feeds[spec.name] for spec in self.inputs]
         for index, info in enumerate(session.get_inputs_tensorinfo()):
             if info.dims != list(arrays[index].shape):
                 info.dims = list(arrays[index].shape)
@@ -98,28 +98,26 @@ class _Feeder:
         return lambda: session.run()
 
 
-def _notes(path: Path) -> list[str]:
+def _signature_notes(path: Path) -> list[str]:
     if path.is_dir():
         path /= json.loads((path / "metadata" / "MANIFEST").read_bytes())["models"][0]
-    signatures = signatures_in(path) if path.suffix in _SUFFIXES else {}
+    signatures = _read_signatures(path) if path.suffix in _SUFFIXES else {}
     if not (others := [key for key, subgraph in signatures.items() if subgraph]):
         return []
     first = "".join(f", the signature {key}" for key in signatures if key not in others)
     return [f"onert runs only the first subgraph{first}. The model also has {', '.join(others)}."]
 
 
-def load(options: LoadOptions) -> Loaded:
-    if problem := _problem(options):
+def load(options: LoadOptions) -> LoadedModel:
+    if problem := _load_problem(options):
         raise ModelError(f"cannot load {options.path}: {problem}")
-    try:
+    with model_errors(f"cannot load {options.path}"):
         session = onert.infer.session(str(options.path), _backends(options))
-        feeder = _Feeder(session)
-        if not any(None in (one.shape or ()) for one in feeder.inputs):
-            feeder.prepare()  # Otherwise it is compiled for the shapes that it is given.
-    except Exception as error:
-        raise ModelError(f"cannot load {options.path}: {one_line(error)}") from error
+        binder = _InputBinder(session)
+        if not any(None in (spec.shape or ()) for spec in binder.inputs):
+            binder.prepare()  # Otherwise it is compiled for the shapes that it is given.
     try:
-        notes = _notes(options.path)
+        notes = _signature_notes(options.path)
     except (OSError, ValueError, LookupError, struct.error) as error:
         notes = [f"onert runs only the first subgraph. Any others are unknown: {one_line(error)}"]
-    return Loaded(session, feeder.inputs, feeder.bind, notes)
+    return LoadedModel(session, binder.inputs, binder.bind, notes)

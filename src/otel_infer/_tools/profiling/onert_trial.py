@@ -2,20 +2,19 @@
 
 import contextlib
 import os
+import signal
 from typing import Any, Final
 
-_SECONDS_OF_RUNNING: Final = 2
+_MAX_RUN_SECONDS: Final = 2
 
 
 def _run_briefly(session: Any) -> None:
-    """Only a crash counts. A failure, or a long loop, may be the doing of these inputs."""
-    import signal
-
+    """Run it once. Only a crash counts, as a failure or a long loop may be due to these inputs."""
     import numpy as np
 
-    signal.alarm(_SECONDS_OF_RUNNING)
+    signal.alarm(_MAX_RUN_SECONDS)
     with contextlib.suppress(Exception):
-        arrays = [np.ones(one.dims) for one in session.get_inputs_tensorinfo()]
+        arrays = [np.ones(info.dims) for info in session.get_inputs_tensorinfo()]
         session.set_inputs(len(arrays), arrays)
         session.run()
 
@@ -28,7 +27,7 @@ def main(onert: Any, path: str, backends: str) -> None:
     os.environ["WORKSPACE_DIR"] = os.devnull
     try:
         session = onert.infer.session(path, backends)
-        if any(min(one.dims, default=0) < 0 for one in session.get_inputs_tensorinfo()):
+        if any(min(info.dims, default=0) < 0 for info in session.get_inputs_tensorinfo()):
             return
         session.set_prepare_config(prepare_config.ENABLE_INTERNAL_OUTPUT_ALLOC)
         session.prepare()

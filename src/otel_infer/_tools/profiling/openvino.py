@@ -1,4 +1,4 @@
-"""Loads an OpenVINO model for `otel-infer profile`."""
+"""The loader for OpenVINO, which takes its own .xml files and any format that it can read."""
 
 import functools
 import importlib
@@ -10,13 +10,13 @@ import openvino
 
 from otel_infer._runtimes.openvino import origins
 from otel_infer._runtimes.openvino.calls import input_name
-from otel_infer._tools.profiling.loading import Declared, Loaded, LoadOptions
+from otel_infer._tools.profiling.loading import Declared, LoadedModel, LoadOptions
 from otel_infer._util.errors import ConfigurationError, ModelError
 from otel_infer._util.log import logger
 from otel_infer._util.text import one_line
 
 _META_DEVICES: Final = ("AUTO", "BATCH", "HETERO", "MULTI")
-_RESHAPED: Final = (
+_RESHAPED_NOTE: Final = (
     "The model is dynamic, and is compiled for the shapes of these inputs. Left dynamic, it may be"
     " slower."
 )
@@ -27,7 +27,7 @@ def _dimension_names(path: Path) -> dict[str, list[str]]:
     import onnx
 
     inputs = onnx.load(path, format="protobuf", load_external_data=False).graph.input
-    return {one.name: [dim.dim_param for dim in one.type.tensor_type.shape.dim] for one in inputs}
+    return {arg.name: [dim.dim_param for dim in arg.type.tensor_type.shape.dim] for arg in inputs}
 
 
 def check(options: LoadOptions) -> None:
@@ -40,7 +40,7 @@ def check(options: LoadOptions) -> None:
         return
     if not device.startswith(_META_DEVICES):
         available = openvino.Core().available_devices
-        if not any(device in (one, one.partition(".")[0]) for one in available):
+        if not any(device in (name, name.partition(".")[0]) for name in available):
             raise ConfigurationError(
                 f"--provider {options.providers[0]}: this OpenVINO has only {', '.join(available)}"
             )
@@ -48,7 +48,7 @@ def check(options: LoadOptions) -> None:
         raise ConfigurationError(f"--threads is for OpenVINO's CPU device, not {device}")
 
 
-def load(options: LoadOptions) -> Loaded:
+def load(options: LoadOptions) -> LoadedModel:
     origins.begin_noting(options.native_hooks)
     core = openvino.Core()
     settings = {} if options.threads is None else {"INFERENCE_NUM_THREADS": options.threads}
@@ -56,13 +56,13 @@ def load(options: LoadOptions) -> Loaded:
         source: Any = core.read_model(options.path)
         model = core.compile_model(source, _device(options), settings)
     except Exception as error:
-        raise ModelError(f"cannot load {options.path}: {_cause(error)}") from error
+        raise ModelError(f"cannot load {options.path}: {_error_message(error)}") from error
     declared = [port.get_partial_shape() for port in model.inputs]
     is_dynamic = any(shape.is_dynamic for shape in declared)
     source = source if is_dynamic else None  # Only a dynamic one is compiled again.
 
-    def fixed_to(shapes: Sequence[Any]) -> Any:
-        """Only the nodes of a static model have sizes."""
+    def compile_for(shapes: Sequence[Any]) -> Any:
+        """Compile the model for these shapes, since only a static model's nodes have sizes."""
         if not all(map(openvino.PartialShape.compatible, declared, shapes)):
             return model  # which will refuse them, as a reshaped one would not
         try:
@@ -73,7 +73,7 @@ def load(options: LoadOptions) -> Loaded:
             logger.warning(
                 "the model cannot be compiled for these shapes, so it is measured as a dynamic one,"
                 " whose jobs have no sizes: %s",
-                _cause(error),
+                _error_message(error),
             )
             return model
         if instrument := origins.origin_of(model).on_variant:
@@ -83,41 +83,43 @@ def load(options: LoadOptions) -> Loaded:
     def bind(feeds: Any) -> Any:
         values = [feeds[input_name(port)] for port in model.inputs]
         shapes = [openvino.PartialShape(list(value.shape)) for value in values]
-        return functools.partial(fixed_to(shapes) if is_dynamic else model, dict(enumerate(values)))
+        compiled = compile_for(shapes) if is_dynamic else model
+        return functools.partial(compiled, dict(enumerate(values)))
 
     def inputs() -> Iterator[Declared]:
         is_named = is_dynamic and options.path.suffix.lower() == ".onnx"
         names = _dimension_names(options.path) if is_named else {}
-        yield from (_declared(port, names, options) for port in model.inputs)
+        yield from (_input_spec(port, names, options) for port in model.inputs)
 
-    return Loaded(model, inputs(), bind, [_RESHAPED] if is_dynamic else [])
+    return LoadedModel(model, inputs(), bind, [_RESHAPED_NOTE] if is_dynamic else [])
 
 
 def _device(options: LoadOptions) -> str:
     return options.providers[0].upper() if options.providers else "CPU"
 
 
-def _cause(error: Exception) -> str:
-    """Without the lines that only say where in OpenVINO's source it was passed on."""
+def _error_message(error: Exception) -> str:
+    """Return the message without the lines that only say where in OpenVINO it was passed on."""
     lines = [line for line in str(error).splitlines() if not line.startswith("Exception from ")]
     return one_line(RuntimeError(" ".join(lines).strip() or str(error)))
 
 
-def _declared(port: Any, names: Mapping[str, Sequence[str]], options: LoadOptions) -> Declared:
-    name, kind, shape = input_name(port), port.get_element_type(), port.get_partial_shape()
+def _input_spec(port: Any, names: Mapping[str, Sequence[str]], options: LoadOptions) -> Declared:
+    name, dtype, shape = input_name(port), port.get_element_type(), port.get_partial_shape()
     lengths = None
     if shape.rank.is_static:
-        named = dict(enumerate(next(filter(None, map(names.get, port.get_names())), ())))
+        axis_names = next(filter(None, map(names.get, port.get_names())), ())
+        named = dict(enumerate(axis_names))
         lengths = [
             length.get_length() if length.is_static else named.get(axis) or None
             for axis, length in enumerate(shape)
         ]
-    if kind == openvino.Type.string:
+    if dtype == openvino.Type.string:
         return Declared(name, "str", lengths)
     # NumPy has no such types, and OpenVINO gives the type that it would pack them into.
-    if kind.is_dynamic() or openvino.Type(kind.to_dtype()) != kind:
+    if dtype.is_dynamic() or openvino.Type(dtype.to_dtype()) != dtype:
         raise ModelError(
-            f"cannot profile {options.path}: its input {name!r} is of type {kind.get_type_name()},"
+            f"cannot profile {options.path}: its input {name!r} is of type {dtype.get_type_name()},"
             " which NumPy lacks"
         )
-    return Declared(name, kind.to_dtype().name, lengths)
+    return Declared(name, dtype.to_dtype().name, lengths)

@@ -1,4 +1,4 @@
-"""A program that `torch.export.save` wrote, as a model to profile."""
+"""Loads a .pt2 file that `torch.export.save` wrote, and finds out which inputs it takes."""
 
 import importlib
 import zipfile
@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from otel_infer._tools.profiling.loading import Declared, Extent
-from otel_infer._tools.profiling.pytorch.inert import inert_copy
+from otel_infer._tools.profiling.loading import Declared, DimensionRange
+from otel_infer._tools.profiling.pytorch.sanitizer import sanitized_copy
 from otel_infer._util.errors import ConfigurationError, ModelError
 
 
-class Exported:
+class ExportedModel:
     def __init__(self, path: Path, trusted: bool, custom_operators: Collection[str]) -> None:
         for module in ("torch._export.serde.serialize", "torch._inductor.cpp_builder"):
             with suppress(ImportError):  # These take seconds, which are no part of the load.
@@ -24,7 +24,7 @@ class Exported:
         self.inputs: list[Declared] = []
         self.notes: list[str] = []
         self._file: Any = path
-        names = _names_in(path)
+        names = _archive_names(path)
         if any("/data/aotinductor/" in f"/{name}" for name in names):
             raise ConfigurationError(
                 f"{path} is an AOTInductor package, whose compiled code has no operators to time "
@@ -38,7 +38,7 @@ class Exported:
         if torch.__version__ < "2.9" and any(n.endswith("_weights_config.json") for n in names):
             raise ModelError(f"cannot load {path}: it needs PyTorch 2.9 or later")
         if not trusted:
-            self._file, had_guards = inert_copy(path, custom_operators)
+            self._file, had_guards = sanitized_copy(path, custom_operators)
             if had_guards:
                 self.notes.append(
                     "The program's guards are Python code, so without --trust-model-code "
@@ -60,6 +60,7 @@ class Exported:
         return program.module()
 
     def arguments(self, tensors: Mapping[str, Any]) -> Any:
+        """Return `args` and `kwargs`, with the exported values of those that are no tensors."""
         values = [tensors.get(name, fixed) for name, fixed in self._leaves]
         return pytree.tree_unflatten(values, self._layout)
 
@@ -72,45 +73,46 @@ class Exported:
                 continue
             value = node.meta.get("val")
             if isinstance(value, torch.Tensor):
-                self.inputs.append(_declared(node.name, value, program.range_constraints))
+                self.inputs.append(_input_spec(node.name, value, program.range_constraints))
             fixed = value.node.hint if isinstance(value, torch.SymInt) else None
             self._leaves.append((node.name, getattr(spec.arg, "value", fixed)))
-        extents = {name: extent for one in self.inputs for name, extent in one.extents.items()}
-        if extents:
-            shapes = (f"{one.name}[{', '.join(map(str, one.shape or ()))}]" for one in self.inputs)
-            limits = (f"{name} is {extent.limits}" for name, extent in extents.items())
+        ranges = {name: allowed for arg in self.inputs for name, allowed in arg.ranges.items()}
+        if ranges:
+            shapes = (f"{arg.name}[{', '.join(map(str, arg.shape or ()))}]" for arg in self.inputs)
+            limits = (f"{name} is {allowed.describe()}" for name, allowed in ranges.items())
             self.notes.append(f"The program takes {', '.join(shapes)}, where {', '.join(limits)}.")
 
 
-def _names_in(path: Path) -> list[str]:
+def _archive_names(path: Path) -> list[str]:
     if not zipfile.is_zipfile(path):
         return []
     with zipfile.ZipFile(path) as archive:
         return archive.namelist()
 
 
-def _declared(name: str, value: Any, ranges: Mapping[Any, Any]) -> Declared:
+def _input_spec(name: str, value: Any, constraints: Mapping[Any, Any]) -> Declared:
     shape: list[int | str] = []
-    extents = {}
+    ranges = {}
     for size in value.shape:
         if isinstance(size, int) or size.node.expr.is_number:
             shape.append(int(size))
             continue
         shape.append(str(size.node.expr))
         for symbol in size.node.expr.free_symbols:
-            extents[str(symbol)] = _extent(symbol, size.node, ranges)
-    return Declared(name, str(value.dtype).removeprefix("torch."), shape, extents=extents)
+            ranges[str(symbol)] = _dimension_range(symbol, size.node, constraints)
+    return Declared(name, str(value.dtype).removeprefix("torch."), shape, ranges=ranges)
 
 
-def _extent(symbol: Any, size: Any, ranges: Mapping[Any, Any]) -> Extent:
-    """Its usual size is that of the example that the program was exported with."""
-    bounds = ranges.get(symbol) or size.shape_env.var_to_range[symbol]
-    least = int(bounds.lower) if bounds.lower.is_Integer else 0
-    most = int(bounds.upper) if bounds.upper.is_Integer else None
-    usual = max(least, 1)
+def _dimension_range(symbol: Any, size: Any, constraints: Mapping[Any, Any]) -> DimensionRange:
+    """Return a symbol's range. Its default is its size in the example that was exported."""
+    bounds = constraints.get(symbol) or size.shape_env.var_to_range[symbol]
+    minimum = int(bounds.lower) if bounds.lower.is_Integer else 0
+    maximum = int(bounds.upper) if bounds.upper.is_Integer else None
+    default = max(minimum, 1)
     if size.hint is not None and size.expr.free_symbols == {symbol}:
         # A dimension that is derived from another is a whole multiple of it, plus a constant.
         start = int(size.expr.subs(symbol, 0))
-        usual = (int(size.hint) - start) // (int(size.expr.subs(symbol, 1)) - start or 1)
+        step = int(size.expr.subs(symbol, 1)) - start
+        default = (int(size.hint) - start) // (step or 1)
     # PyTorch writes 2 where there is no lower limit, and then lets smaller sizes pass.
-    return Extent(usual, least if least > 2 else min(least, 1), most)
+    return DimensionRange(default, minimum if minimum > 2 else min(minimum, 1), maximum)

@@ -21,14 +21,15 @@ from typing import IO, Any, Final
 
 import torch
 
-from otel_infer._tools.profiling.loading import OwnCodeError
+from otel_infer._tools.profiling.loading import UntrustedCodeError
 from otel_infer._util.errors import ConfigurationError
 
 _WORD: Final = re.compile(r"\w*", re.ASCII)
 _ATTRIBUTE: Final = re.compile(r"(?!(.*\.)?__)[\w.-]+", re.ASCII)
 _ATTRIBUTE_FIELDS: Final = ("parameter_name", "buffer_name", "tensor_constant_name")
 _TEXT_FIELDS: Final = ("name", "as_name", "target", "as_operator", "expr_str", *_ATTRIBUTE_FIELDS)
-_BY_NAME: Final = re.compile(r"\w+_values|as_string_to_argument|opset_version")  # no fields within
+# The keys within these are names, and not fields.
+_MAPPING_FIELDS: Final = re.compile(r"\w+_values|as_string_to_argument|opset_version")
 
 _ARITHMETIC: Final = re.compile(
     r"_operator\.(getitem|add|sub|mul|truediv|floordiv|mod|pow|neg|pos|abs|[lr]shift"
@@ -40,8 +41,8 @@ _CONTROL_FLOW: Final = re.compile(
     r"|wrap_with_set_grad_enabled|wrap_with_autocast|auto_functionalized(_v2)?)"
 )
 _OPERATOR: Final = re.compile(r"torch\.ops\.(\w+)\.(\w+)\.(\w+)", re.ASCII)
-_OF_TENSORS: Final = ("aten", "prims", "quantized", "quantized_decomposed")
-_WITH_FILES: Final = ("from_file",)
+_TENSOR_NAMESPACES: Final = ("aten", "prims", "quantized", "quantized_decomposed")
+_FILE_OPERATORS: Final = ("from_file",)
 
 _SYMBOL: Final = re.compile(r"[a-z]{1,2}\d+|oo|zoo|nan|true|false")
 _NUMBER: Final = re.compile(r"[-+\d.e]+")
@@ -56,19 +57,22 @@ _PROGRAM: Final = "models/model.json"
 _EXAMPLES: Final = "data/sample_inputs/model.pt"  # a pickle
 _HEADERS: Final = ("archive_format", "archive_version", "byteorder", ".data/version")
 # Each folder, and the names of its files of plain numbers. PyTorch unpickles other constants.
-_TENSORS: Final = {"weights": re.compile(r"weight_\d+"), "constants": re.compile(r"tensor_\d+")}
-_MOST_JSON_BYTES: Final = 1 << 29
+_RAW_TENSOR_FILES: Final = {
+    "weights": re.compile(r"weight_\d+"),
+    "constants": re.compile(r"tensor_\d+"),
+}
+_MAX_JSON_BYTES: Final = 1 << 29
 
 
-class Checker:
-    """Its methods raise OwnCodeError."""
+class _Sanitizer:
+    """Walks the JSON of a .pt2 file, and raises UntrustedCodeError for text that could run."""
 
     def __init__(self, custom_operators: Collection[str]) -> None:
         self._custom = custom_operators
         self._registered = frozenset(torch._C._dispatch_get_all_op_names())
 
-    def program(self, program: Any) -> Any:
-        """The same program, which takes and returns flat tuples."""
+    def sanitize_program(self, program: Any) -> Any:
+        """Return the parts of the program that a run needs, made to take and return flat tuples."""
         module = program["graph_module"]
         specs = module["signature"]
         inputs = sum("user_input" in s or "constant_input" in s for s in specs["input_specs"])
@@ -84,26 +88,28 @@ class Checker:
         call = {
             "inputs": [],
             "outputs": [],
-            "in_spec": json.dumps([1, _tuple([_flat(inputs), _branch("dict", "[]", [])])]),
-            "out_spec": json.dumps([1, _flat(outputs)]),
+            "in_spec": json.dumps(
+                [1, _tuple_spec([_flat_spec(inputs), _tree_spec("dict", "[]", [])])]
+            ),
+            "out_spec": json.dumps([1, _flat_spec(outputs)]),
         }
         kept["graph_module"]["module_call_graph"] = [{"fqn": "", "signature": call}]
         return {**kept, "range_constraints": program["range_constraints"]}
 
-    def tensor(self, name: str, description: Any) -> None:
+    def check_tensor(self, name: str, description: Any) -> None:
         _check_text(_ATTRIBUTE, name)
         self._check(description)
 
     def _check(self, value: Any, field: str = "", in_node: bool = False) -> None:
-        """It also empties the nodes' metadata."""
+        """Check all the text in a value by its field's rule, and empty the nodes' metadata."""
         if field in _TEXT_FIELDS and isinstance(value, list | dict):
             # SymPy, for one, would evaluate the text within it.
-            raise OwnCodeError(f"it has a {field} that is not text")
+            raise UntrustedCodeError(f"it has a {field} that is not text")
         if isinstance(value, list):
             for item in value:
                 self._check(item, field, in_node)
         elif isinstance(value, dict):
-            has_fields = not _BY_NAME.fullmatch(field)
+            has_fields = not _MAPPING_FIELDS.fullmatch(field)
             if field == "nodes":
                 value["metadata"] = {}
             if field == "as_graph":
@@ -128,38 +134,37 @@ class Checker:
     def _check_operator(self, target: str) -> None:
         if _ARITHMETIC.fullmatch(target) or _CONTROL_FLOW.fullmatch(target):
             return
-        if found := _OPERATOR.fullmatch(target):
-            space, name, overload = found.groups()
-            whole = f"{space}::{name}.{overload}".removesuffix(".default")
+        if match := _OPERATOR.fullmatch(target):
+            namespace, name, overload = match.groups()
+            full_name = f"{namespace}::{name}.{overload}".removesuffix(".default")
             # The dispatcher's list lacks TorchScript's own operators, some of which write files.
-            is_known = whole in self._registered
-            if whole in self._custom or (
-                is_known and space in _OF_TENSORS and name not in _WITH_FILES
-            ):
+            is_known = full_name in self._registered
+            is_harmless = namespace in _TENSOR_NAMESPACES and name not in _FILE_OPERATORS
+            if full_name in self._custom or (is_known and is_harmless):
                 return
-            if not is_known and space not in _OF_TENSORS:
+            if not is_known and namespace not in _TENSOR_NAMESPACES:
                 raise ConfigurationError(
-                    f"the model calls {whole[:80]}, which PyTorch lacks: "
+                    f"the model calls {full_name[:80]}, which PyTorch lacks: "
                     "pass its library with --custom-ops"
                 )
-        raise OwnCodeError(f"it calls {target[:80]!r}, which is not known to be harmless")
+        raise UntrustedCodeError(f"it calls {target[:80]!r}, which is not known to be harmless")
 
 
-def _branch(kind: str, context: str, children: list[Any]) -> dict[str, Any]:
+def _tree_spec(kind: str, context: str, children: list[Any]) -> dict[str, Any]:
     return {"type": f"builtins.{kind}", "context": context, "children_spec": children}
 
 
-def _tuple(children: list[Any]) -> dict[str, Any]:
-    return _branch("tuple", "null", children)
+def _tuple_spec(children: list[Any]) -> dict[str, Any]:
+    return _tree_spec("tuple", "null", children)
 
 
-def _flat(leaves: int) -> dict[str, Any]:
-    return _tuple([{"type": None, "context": None, "children_spec": []}] * leaves)
+def _flat_spec(leaves: int) -> dict[str, Any]:
+    return _tuple_spec([{"type": None, "context": None, "children_spec": []}] * leaves)
 
 
 def _check_text(pattern: re.Pattern[str], text: str) -> None:
     if not pattern.fullmatch(text):
-        raise OwnCodeError(f"it has the name {text[:80]!r}, which would become Python source")
+        raise UntrustedCodeError(f"it has the name {text[:80]!r}, which would become Python source")
 
 
 def _check_formula(text: str) -> None:
@@ -168,7 +173,7 @@ def _check_formula(text: str) -> None:
     except SyntaxError:
         is_plain = False
     if not is_plain:
-        raise OwnCodeError(f"it has the size {text[:80]!r}, which is not plain arithmetic")
+        raise UntrustedCodeError(f"it has the size {text[:80]!r}, which is not plain arithmetic")
 
 
 def _is_arithmetic(node: ast.AST) -> bool:
@@ -193,18 +198,18 @@ def _is_arithmetic(node: ast.AST) -> bool:
     return False
 
 
-def inert_copy(path: Path, custom_operators: Collection[str]) -> tuple[IO[bytes], bool]:
-    """A temporary file, and whether guards were left out of it. Raises OwnCodeError."""
+def sanitized_copy(path: Path, custom_operators: Collection[str]) -> tuple[IO[bytes], bool]:
+    """Return the copy as a temporary file, and whether guards were left out of it."""
     with ExitStack() as on_failure:
         file = on_failure.enter_context(tempfile.TemporaryFile())
         with zipfile.ZipFile(path) as source, zipfile.ZipFile(file, "w") as copy:
-            had_guards = _copy(source, copy, Checker(custom_operators))
+            had_guards = _copy(source, copy, _Sanitizer(custom_operators))
         on_failure.pop_all()
     file.seek(0)
     return file, had_guards
 
 
-def _copy(source: zipfile.ZipFile, copy: zipfile.ZipFile, checker: Checker) -> bool:
+def _copy(source: zipfile.ZipFile, copy: zipfile.ZipFile, sanitizer: _Sanitizer) -> bool:
     entries = {entry.filename.partition("/")[2]: entry for entry in source.infolist()}
 
     def entry_of(name: str) -> zipfile.ZipInfo:
@@ -213,24 +218,26 @@ def _copy(source: zipfile.ZipFile, copy: zipfile.ZipFile, checker: Checker) -> b
         return entries[name]
 
     def read(name: str) -> bytes:
-        if entry_of(name).file_size > _MOST_JSON_BYTES:
-            raise ValueError(f"its {name} is over {_MOST_JSON_BYTES >> 20} MiB")
+        if entry_of(name).file_size > _MAX_JSON_BYTES:
+            raise ValueError(f"its {name} is over {_MAX_JSON_BYTES >> 20} MiB")
         return source.read(entries[name])
 
-    tables = {kind: f"data/{kind}/model_{kind}_config.json" for kind in _TENSORS}
+    tables = {kind: f"data/{kind}/model_{kind}_config.json" for kind in _RAW_TENSOR_FILES}
     if not all(name in entries for name in tables.values()):
-        raise OwnCodeError("its weights are a pickle, as PyTorch wrote them before version 2.9")
+        raise UntrustedCodeError(
+            "its weights are a pickle, as PyTorch wrote them before version 2.9"
+        )
     program = json.loads(read(_PROGRAM))
     had_guards = bool(program.get("guards_code"))
-    copy.writestr(f"model/{_PROGRAM}", json.dumps(checker.program(program)))
+    copy.writestr(f"model/{_PROGRAM}", json.dumps(sanitizer.sanitize_program(program)))
     copy.writestr(f"model/{_EXAMPLES}", b"")
     raw: list[str] = [name for name in _HEADERS if name in entries]
     for kind, table in tables.items():
         tensors = json.loads(read(table))["config"]
         for name, tensor in tensors.items():
-            if tensor["use_pickle"] or not _TENSORS[kind].fullmatch(tensor["path_name"]):
-                raise OwnCodeError(f"{name[:80]!r} among its {kind} is a pickle")
-            checker.tensor(name, tensor)
+            if tensor["use_pickle"] or not _RAW_TENSOR_FILES[kind].fullmatch(tensor["path_name"]):
+                raise UntrustedCodeError(f"{name[:80]!r} among its {kind} is a pickle")
+            sanitizer.check_tensor(name, tensor)
             raw.append(f"data/{kind}/{tensor['path_name']}")
         copy.writestr(f"model/{table}", json.dumps({"config": tensors}))
     for name in dict.fromkeys(raw):
