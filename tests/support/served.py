@@ -1,37 +1,9 @@
-"""For each runtime, a program that makes a small real `model`, and a way to `infer` with it."""
+"""The small real models that `programs/project/serve.py` runs, one for each runtime."""
 
 from support import litert_models, onert_models
 from support.models import reshape_model
 
-PROGRAMS = {
-    "onnxruntime": """
-import numpy, onnxruntime
-model = onnxruntime.InferenceSession("tiny.onnx")
-infer = lambda: model.run(None, {"x": numpy.ones(2, "f"), "shape": numpy.array([2])})
-""",
-    "openvino": """
-import numpy, openvino
-model = openvino.Core().compile_model("tiny.onnx", "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
-infer = lambda: model({"x": numpy.ones(2, "f"), "shape": numpy.array([2])})
-""",
-    "ai_edge_litert": """
-from ai_edge_litert.interpreter import Interpreter
-model = Interpreter("mobilenet.tflite")
-model.allocate_tensors()
-infer = lambda: model.invoke()
-""",
-    "onert": """
-import numpy, onert
-model = onert.infer.session("dense.tflite")
-infer = lambda: model.infer([numpy.ones((1, 16), "f")])
-""",
-    "torch": """
-import torch
-model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.ReLU()).eval()
-infer = lambda: model(torch.ones(2))
-""",
-}
-# A job that the runtime's program has when its hook works.
+# A job that each runtime's model has when its hook works.
 JOBS = {
     "onnxruntime": "boom",
     "openvino": "ok",
@@ -39,12 +11,6 @@ JOBS = {
     "onert": "@0 FullyConnected",
     "torch": "aten::linear",
 }
-
-
-def instrumented(runtime):
-    """The program as it is written for a `telemetry` of its own."""
-    program = PROGRAMS[runtime].replace("ai_edge_litert.interpreter", "otel_infer.litert")
-    return f"{program}telemetry.instrument(model)\n"
 
 
 def write_model(runtime, folder):

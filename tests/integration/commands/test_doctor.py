@@ -1,3 +1,5 @@
+"""`otel-infer doctor`, against receivers that are set up wrongly in each way."""
+
 import re
 
 import grpc
@@ -5,11 +7,11 @@ import pytest
 
 from support.models import need_onnx
 from support.network import Tls
-from support.processes import DATA, cli, error_line
+from support.processes import DATA, cli, error_line, run_program
 from support.receivers import GrpcReceiver, HttpReceiver, free_port
 from support.spans import tree
 
-each_transport = pytest.mark.parametrize("kind", [HttpReceiver, GrpcReceiver])
+each_transport = pytest.mark.parametrize("receiver_class", [HttpReceiver, GrpcReceiver])
 
 
 @pytest.fixture(autouse=True)
@@ -17,16 +19,13 @@ def _grpc_logs_as_for_a_user(monkeypatch):
     monkeypatch.delenv("GRPC_VERBOSITY")
 
 
+def doctor_without_runtimes(*options, **keywords):
+    return run_program("commands/without_runtimes.py", "doctor", *options, **keywords)
+
+
 def likely_cause(endpoint, protocol, **variables):
-    result = cli(
-        "doctor",
-        "--otlp-endpoint",
-        endpoint,
-        "--otlp-protocol",
-        protocol,
-        env=variables,
-        check=False,
-    )
+    options = ("--otlp-endpoint", endpoint, "--otlp-protocol", protocol)
+    result = doctor_without_runtimes(*options, env=variables, check=False)
     assert result.returncode == 1, result.stdout + result.stderr
     assert result.stderr == ""
     return re.search(r"likely cause +(.*)", result.stdout)[1]
@@ -60,8 +59,10 @@ def test_the_wrong_port_for_the_protocol(receiver):
 
 
 @each_transport
-def test_nothing_listening(kind):
-    assert "nothing listens" in likely_cause(f"http://127.0.0.1:{free_port()}", kind.protocol)
+def test_nothing_listening(receiver_class):
+    assert "nothing listens" in likely_cause(
+        f"http://127.0.0.1:{free_port()}", receiver_class.protocol
+    )
 
 
 def test_authentication(receiver):
@@ -78,18 +79,20 @@ def test_tls_to_a_plain_port(receiver):
 
 
 @each_transport
-def test_tls_that_is_missing_untrusted_or_one_sided(kind, tmp_path):
+def test_tls_that_is_missing_untrusted_or_one_sided(receiver_class, tmp_path):
     tls = Tls(tmp_path, mutual=True)
     trusted = dict([next(iter(tls.variables.items()))])
-    with kind(tls=tls) as receiver:
+    with receiver_class(tls=tls) as receiver:
         plain = receiver.endpoint.replace("https", "http")
-        assert likely_cause(plain, kind.protocol) == "TLS: the port needs https://"
-        assert "not trusted" in likely_cause(receiver.endpoint, kind.protocol)
-        assert "client certificate" in likely_cause(receiver.endpoint, kind.protocol, **trusted)
+        assert likely_cause(plain, receiver_class.protocol) == "TLS: the port needs https://"
+        assert "not trusted" in likely_cause(receiver.endpoint, receiver_class.protocol)
+        assert "client certificate" in likely_cause(
+            receiver.endpoint, receiver_class.protocol, **trusted
+        )
 
 
 @pytest.mark.parametrize(
-    ("variables", "said"),
+    ("variables", "cause"),
     [
         ({"OTEL_EXPORTER_OTLP_ENDPOINT": ""}, "no endpoint is set"),
         ({"OTEL_SDK_DISABLED": "true"}, "OTEL_SDK_DISABLED turns everything off"),
@@ -99,11 +102,12 @@ def test_tls_that_is_missing_untrusted_or_one_sided(kind, tmp_path):
         ({"OTEL_TRACES_SAMPLER": "always_off"}, "OTEL_TRACES_SAMPLER would have dropped"),
     ],
 )
-def test_settings_that_send_nothing(http, variables, said):
-    result = cli(
-        "doctor", env={"OTEL_EXPORTER_OTLP_ENDPOINT": http.endpoint, **variables}, check=False
+def test_settings_that_send_nothing(http, variables, cause):
+    result = doctor_without_runtimes(
+        env={"OTEL_EXPORTER_OTLP_ENDPOINT": http.endpoint, **variables}, check=False
     )
-    assert (result.returncode, said in result.stdout) == (1, True)
+    assert result.returncode == 1
+    assert cause in result.stdout
 
 
 def test_it_lists_what_is_ignored_and_sends_as_a_service_would(http):
@@ -115,11 +119,12 @@ def test_it_lists_what_is_ignored_and_sends_as_a_service_would(http):
         "OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT": "many",
     }
     options = ["--otlp-endpoint", http.endpoint, "--otlp-protocol", "http/json"]
-    output = cli("doctor", *options, env=variables).stdout
+    output = doctor_without_runtimes(*options, env=variables).stdout
     settings, ignored, *_ = output.split("\n\n")
     assert re.search(r"otlp_timeout +0.12 s, or 120 s once a request has timed out", settings)
     assert re.search(r"otlp_compression +none  \(default\)", settings)
     assert "COUNT_LIMIT" not in settings
+    assert re.search(r"onnxruntime +not installed", output)
     assert re.findall(r"OTEL_\w+_(\w+) +(\w+ \w+ \w+ \w+)", ignored) == [
         ("COMPRESSION", "expected gzip or deflate"),
         ("LIMIT", "expected a whole number"),

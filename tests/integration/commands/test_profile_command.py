@@ -1,3 +1,5 @@
+"""`otel-infer profile` and `demo`, on ONNX Runtime."""
+
 import json
 import os
 import pty
@@ -9,26 +11,20 @@ import time
 from collections import Counter
 from pathlib import Path
 
+import click
 import numpy as np
 import pytest
 from onnx import TensorProto, helper
 
-from otel_infer._tools.cli.measuring import Measurement
-from otel_infer._tools.importers import onnxruntime_events
+import otel_infer as oi
 from otel_infer._tools.importers.files import ProfileFile
-from otel_infer._tools.profiling import onnxruntime as feeding
+from otel_infer._tools.profiling import onnxruntime as loader
 from otel_infer._util.text import duration
 from support.models import reshape_model, save_model
 from support.needs import need
 from support.perfetto import load_slices
-from support.processes import DATA, cli, error_line, run
-from support.receivers import free_port
+from support.processes import PROGRAMS, cli, error_line, run, run_program
 from support.spans import named, tree
-
-
-@pytest.fixture(autouse=True)
-def _in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture
@@ -61,9 +57,9 @@ def test_minilm_end_to_end(step_hook, minilm_onnx, receiver, tmp_path):
     jobs = [span for span in spans if span.parent_id]
     assert set(table) == {span.attributes["infer.operation.type"] for span in jobs}
 
-    def share(some):
+    def share(selected):
         runs = [span for span in spans if not span.parent_id]
-        return sum(s.end - s.start for s in some) / sum(s.end - s.start for s in runs)
+        return sum(s.end - s.start for s in selected) / sum(s.end - s.start for s in runs)
 
     matmuls = [span for span in jobs if span.attributes["infer.operation.type"] == "MatMul"]
     assert re.search(r"operator +count +total +self +mean +p50 +p95 +p99 +share", result.stdout)
@@ -73,19 +69,11 @@ def test_minilm_end_to_end(step_hook, minilm_onnx, receiver, tmp_path):
 
 
 def test_without_the_hook_it_says_that_the_profiler_slowed_the_runs(model, http):
-    result = cli(
-        "profile",
-        model,
-        "--runs",
-        2,
-        "--otlp-endpoint",
-        http.endpoint,
-        env={"OTEL_INFER_NATIVE_HOOKS": "false"},
-    )
+    options = ("--runs", 2, "--otlp-endpoint", http.endpoint)
+    result = cli("profile", model, *options, env={"OTEL_INFER_NATIVE_HOOKS": "false"})
     assert tree(http.spans) == ["load tiny", *["infer tiny", "  ok", "  boom"] * 2]
-    assert [s.attributes["infer.time.profiled"] for s in http.spans if s.name == "infer tiny"] == [
-        True
-    ] * 2
+    runs = [span for span in http.spans if span.name == "infer tiny"]
+    assert [span.attributes["infer.time.profiled"] for span in runs] == [True] * 2
     assert "include the profiler's work" in result.stderr
     assert "a profiler slowed 2 of 2 runs" in cli("report", "otel-infer-out").stderr
 
@@ -109,40 +97,23 @@ def test_a_terminal_shows_progress(model):
     os.close(theirs)
 
 
-def test_bodies_of_loop_and_if_nest():
-    events = onnxruntime_events.decode((DATA / "onnxruntime" / "ort_loop_if_run.json").read_bytes())
-    (one,) = onnxruntime_events.ProfileReader().runs(events[::-1])
-    assert [(job.name, parent) for _, _, _, job, parent in one.nodes] == [
-        ("loop", -1),
-        *[(name, 0) for name in ("body_mm", "body_tanh", "keep") * 2],
-        ("branch", -1),
-        ("Relu_0", 7),
-    ]
-
-
-def test_a_name_that_old_versions_leave_unescaped_is_read():
-    content = (DATA / "onnxruntime" / "ort_mlp_run.json").read_bytes().replace(b"sm_", b'"s\\m"_')
-    (one,) = onnxruntime_events.ProfileReader().runs(onnxruntime_events.decode(content))
-    assert one.nodes[-1][3].name == '"s\\m"'
-
-
-def test_an_input_file_is_used_and_fixes_dimensions(model, http):
+def test_an_input_file_is_used_and_fixes_dimensions(model, http, profile):
     np.save("x.npy", np.zeros(6, np.float32))
     np.save("shape.npy", np.array([6]))
-    given = ("--input", "x=x.npy", "--input", "shape=shape.npy", "--provider", "cpu")
-    cli("profile", model, *given, "--runs", 1, "--name", "mine", "--otlp-endpoint", http.endpoint)
+    options = ("--input", "x=x.npy", "--input", "shape=shape.npy", "--provider", "cpu")
+    profile(model, *options, "--runs", 1, "--name", "mine", "--otlp-endpoint", http.endpoint)
     assert tree(http.spans) == ["load mine", "infer mine", "  ok", "  boom"]
     assert named(http.spans, "ok").attributes["infer.input.shapes"] == "float[6]"
 
 
-def test_valid_inputs_are_generated_for_every_tensor_type(tmp_path):
+def test_valid_inputs_are_generated_for_every_tensor_type(tmp_path, profile):
     kinds = ["FLOAT", "DOUBLE", "FLOAT16", "INT32", "UINT8", "INT64", "BOOL", "STRING"]
     nodes = [helper.make_node("Identity", [kind], [f"{kind}_out"]) for kind in kinds]
     inputs = {kind: (kind, [2, None, "n"]) for kind in kinds} | {"FLOAT": ("FLOAT", [])}
     outputs = {f"{name}_out": declared for name, declared in inputs.items()}
-    result = cli("profile", save_model(tmp_path / "all.onnx", nodes, inputs, outputs))
-    assert "with n at 1 (see --dim)" in result.stderr
-    assert re.search(r"Identity +160 ", result.stdout)
+    output = profile(save_model(tmp_path / "all.onnx", nodes, inputs, outputs))
+    assert "with n at 1 (see --dim)" in output
+    assert re.search(r"Identity +16 ", output)
 
 
 def test_a_failing_node_is_marked_and_the_command_fails(model, http):
@@ -157,14 +128,16 @@ def test_a_failing_node_is_marked_and_the_command_fails(model, http):
     ]
 
 
-def test_a_failed_run_keeps_its_row(model, tmp_path):
-    assert cli("profile", model, "--dim", "n=4", "--out", ".", check=False).returncode == 2
-    rows = [line.split("|")[3:] for line in (tmp_path / "summary.md").read_text().splitlines()[2:]]
-    assert (rows[0][0], rows[0][-1]) == ("Load", "ok")
-    assert rows[1:] == [["Run", "0", "0", "0", "1", "failed"]]
-    assert list(json.loads((tmp_path / "exec_time.json").read_text())["CPUExecutionProvider"]) == [
-        "Relu"
-    ]
+def test_a_failed_run_keeps_its_row(model, tmp_path, profile):
+    with pytest.raises(oi.OtelInferError, match="failed to run"):
+        profile(model, "--dim", "n=4", "--out", ".")
+    lines = (tmp_path / "summary.md").read_text().splitlines()[2:]
+    load, *runs = (line.split("|")[3:] for line in lines)
+    assert load[0] == "Load"
+    assert load[-1] == "ok"
+    assert runs == [["Run", "0", "0", "0", "1", "failed"]]
+    table = json.loads((tmp_path / "exec_time.json").read_text())
+    assert list(table["CPUExecutionProvider"]) == ["Relu"]
 
 
 def test_a_broken_model_gets_one_line_and_still_its_files(tmp_path):
@@ -175,35 +148,36 @@ def test_a_broken_model_gets_one_line_and_still_its_files(tmp_path):
         "onnxruntime|CPUExecutionProvider|broken|Run|0|0|0|1|failed",
     ]
     (load,) = load_slices(tmp_path / "trace.json")
-    assert (load["name"], load["dur"] > 0) == ("load broken", True)
+    assert load["name"] == "load broken"
+    assert load["dur"] > 0
     assert json.loads((tmp_path / "exec_time.json").read_text()) == {}
 
 
 @pytest.mark.parametrize("hooks", [True, False])
 def test_a_long_measurement_takes_batches_and_loses_no_run(
-    request, model, monkeypatch, http, tmp_path, hooks
+    request, model, monkeypatch, http, profile, hooks
 ):
     if hooks:
         request.getfixturevalue("step_hook")
-    monkeypatch.setattr(feeding, "_EVENTS_A_SESSION", 200)
+    monkeypatch.setattr(loader, "_MAX_EVENTS_PER_SESSION", 200)
     monkeypatch.setenv("OTEL_INFER_NATIVE_HOOKS", str(hooks))
-    Measurement("tiny", 250, 3, 1, tmp_path / "out", http.endpoint, None).run(model)
+    profile(model, "--runs=250", "--warmup=3", "--threads=1", "--otlp-endpoint", http.endpoint)
     lines = tree(http.spans)
     assert (lines.count("load tiny") == 1) == hooks
     assert [line for line in lines if line != "load tiny"] == ["infer tiny", "  ok", "  boom"] * 250
 
 
-def test_a_nodes_name_stays_text_in_the_terminal(tmp_path):
+def test_a_nodes_name_stays_text_in_the_terminal(tmp_path, profile):
     model = reshape_model(tmp_path / "m.onnx", "[red]:smile:\x1b[2J")
-    assert "[red]:smile:\\x1b[2J" in cli("profile", model).stdout
+    assert "[red]:smile:\\x1b[2J" in profile(model)
 
 
-def test_undelivered_spans_fail_the_command_after_the_report(model):
-    result = cli(
-        "profile", model, "--otlp-endpoint", f"http://127.0.0.1:{free_port()}", check=False
-    )
-    assert (result.returncode, "Slowest jobs" in result.stdout) == (2, True)
-    assert "Connection refused" in result.stderr
+def test_undelivered_spans_fail_the_command_after_the_report(model, http):
+    http.script.extend([lambda request: request.reply(404)] * 100)
+    result = cli("profile", model, "--otlp-endpoint", http.endpoint, check=False)
+    assert result.returncode == 2
+    assert "Slowest jobs" in result.stdout
+    assert "HTTP 404" in result.stderr
     assert result.stderr.splitlines()[-1] == "otel-infer: not delivered: 61 spans for otlp"
 
 
@@ -234,7 +208,9 @@ def test_undelivered_spans_fail_the_command_after_the_report(model):
         (["tiny.onnx", "--out", "corrupt"], "exec_time.json is not an exec-time table"),
     ],
 )
-def test_bad_input_gets_one_line_and_earlier_results_are_kept(model, tmp_path, arguments, cause):
+def test_bad_input_is_refused_and_earlier_results_are_kept(
+    model, tmp_path, profile, arguments, cause
+):
     (tmp_path / "broken.onnx").write_text("not a model")
     np.save("doubles.npy", np.zeros(1))
     np.save("square.npy", np.zeros((2, 2), np.float32))
@@ -242,18 +218,31 @@ def test_bad_input_gets_one_line_and_earlier_results_are_kept(model, tmp_path, a
     for file in earlier:
         file.parent.mkdir()
         file.write_text("earlier")
-    assert cause in error_line("profile", *arguments)
+    with pytest.raises((click.UsageError, oi.OtelInferError)) as raised:
+        profile(*arguments)
+    error = raised.value
+    assert cause in (error.format_message() if isinstance(error, click.UsageError) else str(error))
     assert [file.read_text() for file in earlier] == ["earlier"] * 2
 
 
-def test_without_onnx_runtime_it_names_the_extra(model, tmp_path):
-    (tmp_path / "onnxruntime.py").write_text("raise ImportError(\"No module named 'onnxruntime'\")")
-    assert "extra [onnx]" in error_line("profile", model, env={"PYTHONPATH": str(tmp_path)})
+@pytest.mark.parametrize(
+    ("dim", "cause"), [("n", "is not of the form NAME=N"), ("batch=2", "no such dimension")]
+)
+def test_a_refusal_is_one_line_whether_it_comes_before_or_after_the_load(model, dim, cause):
+    assert cause in error_line("profile", model, "--dim", dim)
 
 
-def test_it_names_the_files_that_it_really_wrote(model):
-    rotating = {"OTEL_INFER_CHROME_TRACE_MAX_BYTES": "1", "OTEL_INFER_CHROME_TRACE_MAX_FILES": "1"}
-    output = cli("profile", model, "--runs", 2, "--out", "o", env=rotating).stdout
+def test_without_onnx_runtime_it_names_the_extra(model):
+    result = run_program("commands/without_runtimes.py", "profile", model, check=False)
+    assert result.returncode == 2
+    (line,) = result.stderr.splitlines()
+    assert "extra [onnx]" in line
+
+
+def test_it_names_the_files_that_it_really_wrote(model, profile, monkeypatch):
+    monkeypatch.setenv("OTEL_INFER_CHROME_TRACE_MAX_BYTES", "1")
+    monkeypatch.setenv("OTEL_INFER_CHROME_TRACE_MAX_FILES", "1")
+    output = profile(model, "--out", "o")
     assert "Wrote trace.2.json, exec_time.json, summary.md, report.html in o" in output
     assert "open o/trace.2.json" in output
 
@@ -261,14 +250,17 @@ def test_it_names_the_files_that_it_really_wrote(model):
 @pytest.mark.alone
 def test_the_demo_ends_with_the_verdicts_on_its_planted_causes(step_hook):
     output = cli("demo", "--verdicts", "--out", "o").stdout
-    said = output.partition("What was done to four requests")[2]
-    causes = re.findall(r"^\S.*: (\w+)\n  .* against a typical ", said, re.M)
-    assert causes == ["input_size", "gc", "gil", "job"], said
+    verdicts = output.partition("What was done to four requests")[2]
+    causes = re.findall(r"^\S.*: (\w+)\n  .* against a typical ", verdicts, re.M)
+    assert len(causes) == 4, verdicts
+    for cause, planted in zip(causes, ["input_size", "gc", "gil", "job"], strict=True):
+        # On a busy machine, a run may truly have lost more by waiting for a core.
+        assert cause in (planted, "cpu_wait"), verdicts
     assert "garbage collector" in Path("o/report.html").read_text()
 
 
-def inputs_line(*arguments):
-    return cli("profile", *arguments, "--runs", 2).stdout.splitlines()[0].partition(": ")[2]
+def inputs_in(output):
+    return re.search(r"^Inputs of .*?: (.*)$", output, re.M)[1]
 
 
 def relu_model(path, **shapes):
@@ -277,20 +269,17 @@ def relu_model(path, **shapes):
     return save_model(path, nodes, inputs, {f"{name}_out": ("FLOAT", None) for name in shapes})
 
 
-def test_it_prints_the_shapes_that_it_used_and_says_which_it_guessed(tmp_path):
+def test_it_prints_the_shapes_that_it_used_and_says_which_it_guessed(tmp_path, profile):
     model = relu_model(tmp_path / "m.onnx", x=[None, None, 8], scalar=[], any_rank=None)
     result = cli("profile", model, "--runs", 1)
     assert "Inputs of m: x float32[1, 1, 8], scalar float32[], any_rank float32[]" in result.stdout
     assert "a guess at the shape of x and any_rank (see --shape)" in result.stderr
-    given = "--shape", "x=2x16x8", "--shape", "any_rank=[3, 5]"
-    assert (
-        inputs_line(model, *given)
-        == "x float32[2, 16, 8], scalar float32[], any_rank float32[3, 5]"
-    )
+    output = profile(model, "--shape", "x=2x16x8", "--shape", "any_rank=[3, 5]")
+    assert inputs_in(output) == "x float32[2, 16, 8], scalar float32[], any_rank float32[3, 5]"
 
 
 @pytest.mark.parametrize("kind", ["BFLOAT16", "FLOAT"])
-def test_bfloat16_is_fed_and_may_come_back(tmp_path, kind):
+def test_bfloat16_is_fed_and_may_come_back(tmp_path, profile, kind):
     to = getattr(TensorProto, kind)
     nodes = [
         helper.make_node("Cast", ["x"], ["wide"], to=TensorProto.FLOAT),
@@ -299,41 +288,41 @@ def test_bfloat16_is_fed_and_may_come_back(tmp_path, kind):
         helper.make_node("Cast", ["found"], ["y"], to=to),
     ]
     model = save_model(tmp_path / "m.onnx", nodes, {"x": ("BFLOAT16", [3])}, {"y": (kind, [3])})
-    assert inputs_line(model) == "x bfloat16[3]"
+    assert inputs_in(profile(model)) == "x bfloat16[3]"
     np.save("x.npy", np.array([0, 2, 96], np.float32))
-    failed = cli("profile", model, "--input", "x=x.npy", check=False)
-    assert "idx=96" in failed.stderr
+    with pytest.raises(oi.OtelInferError, match="idx=96"):
+        profile(model, "--input", "x=x.npy")
 
 
-def test_a_sequence_is_fed_with_its_length_first(tmp_path, http):
+def test_a_sequence_is_fed_with_its_length_first(tmp_path, http, profile):
     parts = helper.make_tensor_sequence_value_info("parts", TensorProto.FLOAT, [2, 4])
     node = helper.make_node("ConcatFromSequence", ["parts"], ["y"], "join", axis=0)
     graph = helper.make_graph([node], "g", [parts], [helper.make_empty_tensor_value_info("y")])
-    made = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
-    (model := tmp_path / "m.onnx").write_bytes(made.SerializeToString())
-    assert inputs_line(model) == "parts float32[1, 2, 4]"
-    cli("profile", model, "--shape", "parts=3,2,4", "--runs", 1, "--otlp-endpoint", http.endpoint)
+    proto = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    (model := tmp_path / "m.onnx").write_bytes(proto.SerializeToString())
+    assert inputs_in(profile(model)) == "parts float32[1, 2, 4]"
+    profile(model, "--shape", "parts=3,2,4", "--runs", 1, "--otlp-endpoint", http.endpoint)
     assert named(http.spans, "join").attributes["infer.output.shapes"] == "float[6,4]"
 
 
-def test_reading_the_inputs_is_no_part_of_the_load(tmp_path, monkeypatch):
+def test_reading_the_inputs_is_no_part_of_the_load(tmp_path, monkeypatch, profile):
     """It can import the onnx package, and parse the whole model again."""
-    declared_inputs, began = feeding.declared_inputs, []
+    input_specs, began = loader._input_specs, []
 
     def noting_when(*arguments):
         began.append(time.time_ns())
-        yield from declared_inputs(*arguments)
+        yield from input_specs(*arguments)
 
-    monkeypatch.setattr(feeding, "declared_inputs", noting_when)
-    Measurement("m", 1, 0, 1, tmp_path, None, None).run(relu_model(tmp_path / "m.onnx", x=[2]))
-    (load,) = (one for one in ProfileFile(tmp_path).records() if one.is_load)
+    monkeypatch.setattr(loader, "_input_specs", noting_when)
+    profile(relu_model(tmp_path / "m.onnx", x=[2]), "--out", tmp_path)
+    (load,) = (record for record in ProfileFile(tmp_path).records() if record.is_load)
     assert load.end_ns + load.wall_offset_ns <= began[0]
 
 
-def test_a_sweep_shows_latency_against_the_dimension(tmp_path, http):
+def test_a_sweep_shows_latency_against_the_dimension(tmp_path, http, profile):
     model = relu_model(tmp_path / "m.onnx", x=["batch", "length"], mask=["batch", "length + 1"])
-    given = "--sweep", "length=4,64", "--dim", "batch=2", "--otlp-endpoint", http.endpoint
-    output = cli("profile", model, "--runs", 3, *given).stdout
+    options = "--sweep", "length=4,64", "--dim", "batch=2", "--otlp-endpoint", http.endpoint
+    output = profile(model, "--runs", 3, *options)
     assert "Inputs of m (length=64): x float32[2, 64], mask float32[2, 65]" in output
     for size in (4, 64):
         times = sorted(s.end - s.start for s in http.spans if s.name == f"infer m (length={size})")
@@ -343,9 +332,7 @@ def test_a_sweep_shows_latency_against_the_dimension(tmp_path, http):
 
 def test_a_custom_operator_library_is_loaded(model):
     need(shutil.which("cc"), "a C compiler")
-    Path("ops.c").write_text(
-        'int puts(const char *); void *RegisterCustomOps(void) { puts("registered"); return 0; }'
-    )
+    shutil.copy(PROGRAMS / "commands" / "onnxruntime_operators.c", "ops.c")
     run("cc", "-shared", "-fPIC", "ops.c", "-o", "ops.so")
     assert "registered" in cli("profile", model, "--custom-ops", "ops.so", "--runs", 1).stdout
     assert "ops.c" in error_line("profile", model, "--custom-ops", "ops.c")

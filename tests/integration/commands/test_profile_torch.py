@@ -14,11 +14,10 @@ import numpy as np
 import pytest
 
 import otel_infer as oi
-from otel_infer._tools.cli.profile import profile as command
 from otel_infer._util.errors import ModelError
 from support.needs import need, need_download, need_module
 from support.pretrained import MINILM
-from support.processes import run
+from support.processes import PROGRAMS, run
 
 pytestmark = pytest.mark.once
 
@@ -34,11 +33,6 @@ class Marks:
         return exec, (MARK,)
 
 
-@pytest.fixture(autouse=True)
-def _in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 @pytest.fixture(scope="module")
 def torch():
     return need_module("torch", "PyTorch")
@@ -49,24 +43,13 @@ def transformers(torch):
     return need_module("transformers", "transformers")
 
 
-@pytest.fixture
-def profile(capsys):
-    """In this process, since importing PyTorch takes seconds."""
-
-    def call(*arguments):
-        command([*map(str, arguments), "--runs", "2", "--warmup", "1"], standalone_mode=False)
-        return capsys.readouterr().out
-
-    return call
-
-
 def inputs_in(printed):
     return re.findall(r"^Inputs of .*?: (.*)$", printed, re.M)
 
 
-def saved(transformers, kind, folder="model", **settings):
-    kind = getattr(transformers, kind)
-    model = kind(kind.config_class(**settings))
+def saved(transformers, class_name, folder="model", **settings):
+    cls = getattr(transformers, class_name)
+    model = cls(cls.config_class(**settings))
     model.save_pretrained(folder)
     return model
 
@@ -217,11 +200,7 @@ def test_a_device_that_is_not_there_is_refused(bert, profile):
 def plant_classes(transformers, monkeypatch, model_type):
     monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(Path.cwd()))
     monkeypatch.syspath_prepend(Path.cwd())
-    Path("model/own.py").write_text(
-        f"import transformers\n{MARK}\n"
-        "class Settings(transformers.BertConfig):\n    model_type = 'own'\n"
-        "class Own(transformers.BertModel):\n    config_class = Settings\n"
-    )
+    shutil.copy(PROGRAMS / "commands" / "modeling_own.py", "model/own.py")
     classes = {"AutoConfig": "own.Settings", "AutoModel": "own.Own"}
     configure_model(model_type=model_type, auto_map=classes, architectures=["Own"])
 
@@ -460,18 +439,10 @@ def test_a_damaged_file_is_named(torch, exported, profile):
         profile(rewritten(exported, lambda files: files.pop("data/weights/weight_0")))
 
 
-LIBRARY = """
-#include <torch/csrc/stable/library.h>
-static void same(StableIValue*, uint64_t, uint64_t) {}
-STABLE_TORCH_LIBRARY(profiled, m) { m.def("same(Tensor self) -> Tensor"); }
-STABLE_TORCH_LIBRARY_IMPL(profiled, CPU, m) { m.impl("same", &same); }
-"""
-
-
 def test_a_library_gives_a_program_its_operators(torch, exported, profile, native):
     need(shutil.which("c++"), "a C++ compiler")
     home = Path(torch.__file__).parent
-    Path("same.cpp").write_text(LIBRARY)
+    shutil.copy(PROGRAMS / "commands" / "torch_operators.cc", "same.cpp")
     flags = ("-std=c++20", "-shared", "-fPIC", f"-I{home}/include", f"-L{home}/lib")
     run("c++", *flags, "same.cpp", "-ltorch_cpu", "-o", "same.so")
 

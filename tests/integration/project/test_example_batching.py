@@ -1,3 +1,5 @@
+"""examples/batching.py, under concurrent requests."""
+
 import os
 import subprocess
 import sys

@@ -1,3 +1,5 @@
+"""examples/service.py, under concurrent requests."""
+
 from concurrent.futures import ThreadPoolExecutor
 
 from support.example_service import serving
@@ -12,14 +14,15 @@ def test_each_request_has_exactly_its_own_operators(step_hook, minilm_onnx, http
 
     spans, job_names = http.spans, set()
     for words in range(1, 25):
-        own = [span for span in spans if span.trace_id == f"{words:032x}"]
-        (request,) = [span for span in own if span.parent_id == f"{words:016x}"]
-        (run,) = [span for span in own if span.name == "infer minilm"]
-        by_id, ancestor = {span.span_id: span for span in own}, run
+        trace = [span for span in spans if span.trace_id == f"{words:032x}"]
+        (request,) = [span for span in trace if span.parent_id == f"{words:016x}"]
+        (run,) = [span for span in trace if span.name == "infer minilm"]
+        by_id, ancestor = {span.span_id: span for span in trace}, run
         while ancestor.parent_id in by_id:
             ancestor = by_id[ancestor.parent_id]
-        assert (request.name, ancestor) == ("GET /embed", request)
-        jobs = [span for span in own if "infer.operation.type" in span.attributes]
+        assert request.name == "GET /embed"
+        assert ancestor == request
+        jobs = [span for span in trace if "infer.operation.type" in span.attributes]
         assert {job.parent_id for job in jobs} == {run.span_id}
         softmaxes = [job for job in jobs if job.attributes["infer.operation.type"] == "Softmax"]
         tokens = words + 2

@@ -1,13 +1,11 @@
 """Installs the package elsewhere, as a user would."""
 
 import importlib.util
-import itertools
 import platform
 import re
 import shutil
 import site
 import sys
-import tomllib
 import venv
 import zipfile
 from pathlib import Path
@@ -16,8 +14,8 @@ import pytest
 
 from support.models import need_onnx
 from support.needs import need
-from support.processes import ROOT, run
-from support.served import JOBS, PROGRAMS, instrumented, write_model
+from support.processes import PROGRAMS, ROOT, run
+from support.served import JOBS, write_model
 
 pytestmark = [pytest.mark.timeout(900), pytest.mark.once]
 
@@ -100,7 +98,7 @@ def test_the_wheel_is_manylinux_and_whole(wheel, tmp_path):
     assert {"otel_infer/py.typed", "otel_infer/include/otel_infer.h"} <= set(files)
     assert any(name.endswith("licenses/LICENSE") for name in files)
     # One from each folder of sources, and no copy of a library that a runtime loads too.
-    assert sorted(Path(one).parent.relative_to(tmp_path) for one in libraries) == sorted(
+    assert sorted(Path(library).parent.relative_to(tmp_path) for library in libraries) == sorted(
         folder.parent.relative_to(ROOT / "src") for folder in (ROOT / "src").rglob("native")
     )
     assert not re.search("RPATH|RUNPATH", run("readelf", "--dynamic", *libraries).stdout)
@@ -112,19 +110,17 @@ def test_every_hook_works_from_the_wheel_with_no_compiler(wheel, http, tmp_path)
     assert_demo_runs(programs, "C core", tmp_path, env)  # with only what it asks for
 
     borrow_packages(programs)
-    program = "import otel_infer; telemetry = otel_infer.configure(detail=otel_infer.Detail())\n"
-    program += f"assert otel_infer.__file__.startswith({str(tmp_path)!r})\n"
-    present = set(filter(importlib.util.find_spec, PROGRAMS))
-    for runtime in sorted(present):
+    present = set(filter(importlib.util.find_spec, JOBS))
+    for runtime in present:
         write_model(runtime, tmp_path)
-        program += f"{instrumented(runtime)}infer()\n"
-    # In the same process, so that each hook is proven only once.
-    program += "telemetry.shutdown(); from otel_infer._tools.cli.main import main; main()"
+    # `doctor` runs in the same process, so that each hook is proven only once.
+    serve = [PROGRAMS / "project" / "serve.py", "--configure", "--doctor", *sorted(present)]
     env |= {"OTEL_INFER_OTLP_ENDPOINT": http.endpoint, "OTEL_INFER_OPERATORS": "true"}
-    said = run(programs / "python", "-c", program, "doctor", cwd=tmp_path, env=env).stdout
-    assert set(re.findall(r"^  (\w+) .* works?$", said, re.MULTILINE)) == present
+    output = run(programs / "python", *serve, cwd=tmp_path, env=env).stdout
+    assert output.startswith(str(tmp_path)), "another otel_infer was imported"
+    assert set(re.findall(r"^  (\w+) .* works?$", output, re.MULTILINE)) == present
     assert {JOBS[runtime] for runtime in present} <= {span.name for span in http.spans}
-    need(present == set(PROGRAMS), f"{sorted(PROGRAMS.keys() - present)}, for their hooks")
+    need(present == set(JOBS), f"{sorted(JOBS.keys() - present)}, for their hooks")
 
 
 def test_no_wheel_is_made_if_a_hook_does_not_compile(source, tmp_path):
@@ -148,19 +144,6 @@ def test_from_a_git_url(source, tmp_path, compiler, core_name, why_no_hook):
     programs = install(tmp_path, "--no-deps", f"otel-infer @ git+{source.as_uri()}", env=env)
     borrow_packages(programs)
     assert_demo_runs(programs, core_name, tmp_path, env)
-    # What `doctor` would say of this runtime, without the wait for the others.
-    ask = "from otel_infer._runtimes.onnxruntime import adapter; print(adapter.HOOK.describe(True))"
-    said = run(programs / "python", "-c", ask, cwd=tmp_path, env=env).stdout
-    assert f"the hook needs {why_no_hook}" in said
-
-
-def test_the_oldest_versions_tested_are_those_allowed():
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    extras = (project["optional-dependencies"][name] for name in ("onnx", "openvino", "litert"))
-    allowed = itertools.chain(project["dependencies"], *extras)
-    wanted = [
-        one.replace(">=", "==")
-        for one in allowed
-        if one.startswith(("opentelemetry", "onnxruntime", "openvino", "ai-edge"))
-    ]
-    assert (ROOT / "tests" / "oldest.txt").read_text().split() == wanted
+    describe = PROGRAMS / "project" / "describe_hook.py"
+    output = run(programs / "python", describe, cwd=tmp_path, env=env).stdout
+    assert f"the hook needs {why_no_hook}" in output

@@ -5,16 +5,14 @@ import sys
 import pytest
 
 from support.needs import need_module
-from support.processes import cli, python
-from support.served import PROGRAMS, instrumented, write_model
+from support.processes import PROGRAMS, cli, run_program
+from support.served import JOBS, write_model
 
 pytestmark = pytest.mark.once
 
 UNWANTED = {"click", "jinja2", "markdown_it", "markupsafe", "pygments", "rich"}
 UNWANTED |= {"otel_infer._tools"}
-# Registered first, so it runs last, when everything has been exported.
-LIST_AT_EXIT = "import atexit, sys; atexit.register(lambda: print(*sys.modules))\n"
-SERVE = "for _ in range(3): infer()\n"
+SERVE = PROGRAMS / "project" / "serve.py"
 
 
 def unwanted_in(result):
@@ -24,7 +22,7 @@ def unwanted_in(result):
 
 
 @pytest.mark.parametrize("way", ["configure", "no code"])
-@pytest.mark.parametrize("runtime", PROGRAMS)
+@pytest.mark.parametrize("runtime", JOBS)
 def test_tracing_imports_no_library_of_the_commands(runtime, way, http, tmp_path):
     need_module(runtime, runtime)
     write_model(runtime, tmp_path)
@@ -35,18 +33,11 @@ def test_tracing_imports_no_library_of_the_commands(runtime, way, http, tmp_path
         "OTEL_INFER_SUMMARY": "summary.md",
     }
     if way == "configure":
-        program = (
-            f"{LIST_AT_EXIT}import otel_infer\ntelemetry = otel_infer.configure()\n"
-            f"{instrumented(runtime)}{SERVE}telemetry.shutdown()"
-        )
-        result = python(program, env=env, cwd=tmp_path)
+        result = run_program(SERVE, "--configure", runtime, env=env, cwd=tmp_path)
     else:
-        # Here otel-infer's exit handlers may be older than ours, so they are run beforehand.
-        finish = "from otel_infer._util import process; process.run_exit_handlers()"
-        program = LIST_AT_EXIT + PROGRAMS[runtime] + SERVE + finish
-        result = cli("run", "--", sys.executable, "-c", program, env=env, cwd=tmp_path)
+        result = cli("run", "--", sys.executable, SERVE, runtime, env=env, cwd=tmp_path)
     assert sum(span.name.startswith("infer ") for span in http.spans) == 3
     assert {"trace.json", "summary.md"} <= {file.name for file in tmp_path.iterdir()}
     if found := unwanted_in(result):
-        untraced = python(LIST_AT_EXIT + PROGRAMS[runtime] + SERVE, cwd=tmp_path)
+        untraced = run_program(SERVE, runtime, cwd=tmp_path)
         assert found <= unwanted_in(untraced)

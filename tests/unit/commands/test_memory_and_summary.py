@@ -1,3 +1,5 @@
+"""Loads, resident memory, and the summary that `profile` writes of them."""
+
 import gc
 import json
 import mmap
@@ -6,7 +8,6 @@ import time
 import pytest
 
 import otel_infer as oi
-from support.perfetto import query
 from support.spans import named
 
 A = oi.Job("a", "npu")
@@ -31,20 +32,6 @@ def test_a_load_is_a_span_with_memory_and_a_run_has_memory_on_request(captured):
     assert load[AFTER] - load[BEFORE] > 0.9 * len(weights)
     assert BEFORE not in captured.span("infer plain").attributes
     assert captured.span("infer measured").attributes[AFTER] > len(weights)
-
-
-def test_the_chrome_trace_shows_memory_as_a_counter_whatever_detail_says(configure, tmp_path):
-    telemetry = configure(chrome_trace=tmp_path / "t.json", detail=oi.Detail(ratio=0))
-    with telemetry.load("m"):
-        pass
-    assert telemetry.flush()
-    (attributes,) = [
-        e["args"] for e in json.loads((tmp_path / "t.json").read_text()) if e["ph"] == "X"
-    ]
-    sql = "select name, value from counter join counter_track t on track_id = t.id order by ts"
-    assert query(tmp_path / "t.json", [sql]) == [
-        [{"name": "resident memory bytes", "value": attributes[key]} for key in (BEFORE, AFTER)]
-    ]
 
 
 def test_the_summary_is_tizens_table_and_counts_every_run(configure, tmp_path):
@@ -80,7 +67,8 @@ def test_failure_keeps_its_rows_and_its_zeros_enter_nothing(configure, http, tmp
     ]
     assert json.loads(files["exec_time"].read_text()) == {}
     load = named(http.spans, "load broken")
-    assert (load.end - load.start >= 2e6, load.attributes["error.type"]) == (True, "OSError")
+    assert load.end - load.start >= 2e6
+    assert load.attributes["error.type"] == "OSError"
 
     with oi.EventStatistics() as statistics:
         with telemetry.run("m", memory=True) as run, run.job(A):
@@ -89,16 +77,10 @@ def test_failure_keeps_its_rows_and_its_zeros_enter_nothing(configure, http, tmp
             raise KeyError
     assert telemetry.flush()
     good = next(span for span in http.spans if span.name == "infer m" and not span.failed)
-    latency, memory = (
-        f"{(good.end - good.start) / 1e6:.3f}",
-        f"{good.attributes[AFTER] / 2**20:.1f}",
-    )
     ok, failed = rows(files["summary"])[2:]
-    assert (ok[1], ok[4], ok[6:], failed[-2:]) == (
-        "npu",
-        latency,
-        [memory, "1", "ok"],
-        ["2", "failed"],
-    )
+    assert ok[1] == "npu"
+    assert ok[4] == f"{(good.end - good.start) / 1e6:.3f}"
+    assert ok[6:] == [f"{good.attributes[AFTER] / 2**20:.1f}", "1", "ok"]
+    assert failed[-2:] == ["2", "failed"]
     assert statistics.result("nn_forward").total_ns == good.end - good.start
     assert oi.ExecTimeTable(files["exec_time"]).lookup("npu", "a", False, 0) >= 2000
