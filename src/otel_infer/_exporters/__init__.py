@@ -1,1 +1,10 @@
-"""One exporter a destination."""
+"""The exporters, each of which takes finished runs to one destination.
+
+To add one, with `summary.py` as the example:
+
+1. In a new module here, subclass `Exporter` of `_delivery/channel.py`. Write `span_count`, and
+   `export`, which calls `delivery.delivered` for what has arrived. The channel gives it a queue,
+   a thread and its counts, and keeps its faults from the inference.
+2. Add its setting to `Settings` and `read_settings` in `_setup/settings.py`, and to `configure`.
+3. Make it in `Destinations.open_files`, in `_setup/destinations.py`.
+"""

@@ -1,4 +1,4 @@
-"""Metrics, through the OpenTelemetry API."""
+"""Records the metrics of runs, jobs and our own spans, through the OpenTelemetry API."""
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -24,13 +24,13 @@ _FIRST_TOKEN_BUCKETS: Final = (
     *(0.25, 0.5, 0.75, 1.0, 2.5, 5.0, 7.5, 10.0),
 )
 _TOKEN_BUCKETS: Final = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1.0, 2.5)
-_MOST_SERIES: Final = 500
+_MAX_SERIES: Final = 500
 _GENERATION_KEYS: Final = (names.GEN_AI_OPERATION, names.GEN_AI_PROVIDER, names.GEN_AI_MODEL)
 _OTHER: Final = "_OTHER"
 
 
-class _Series:
-    """Attribute sets, of which those past a limit all become one."""
+class _AttributeSets:
+    """Makes each series' attributes once. Past a limit, all new series become `_OTHER`."""
 
     def __init__(self, *keys: str) -> None:
         self._keys = keys
@@ -38,7 +38,7 @@ class _Series:
 
     def of(self, *values: object) -> dict[str, str]:
         if values not in self._known:
-            if len(self._known) >= _MOST_SERIES:
+            if len(self._known) >= _MAX_SERIES:
                 values = tuple(None if value is None else _OTHER for value in values)
             pairs = zip(self._keys, values, strict=True)
             self._known[values] = {key: str(value) for key, value in pairs if value is not None}
@@ -46,40 +46,40 @@ class _Series:
 
 
 _Counts = dict[tuple[str, str], int]  # by outcome and destination
-_Source = Callable[[], Mapping[str, Stats]]
+_StatsSource = Callable[[], Mapping[str, Stats]]
 
 
-def _counts_in(stats: Mapping[str, Stats]) -> _Counts:
-    outcomes = ("exported", "dropped")
-    return {(kind, name): getattr(each, kind) for name, each in stats.items() for kind in outcomes}
+def _counts_of(stats: Mapping[str, Stats]) -> _Counts:
+    exported = {("exported", name): counts.exported for name, counts in stats.items()}
+    return exported | {("dropped", name): counts.dropped for name, counts in stats.items()}
 
 
-def _merged(one: _Counts, other: _Counts, merge: Callable[[int, int], int]) -> _Counts:
-    return {key: merge(one.get(key, 0), other.get(key, 0)) for key in one | other}
+def _merged(first: _Counts, second: _Counts, merge: Callable[[int, int], int]) -> _Counts:
+    return {key: merge(first.get(key, 0), second.get(key, 0)) for key in first | second}
 
 
 class SpanTotals:
     """Sums the stats of `Telemetry` objects, and keeps none alive. The sums never fall."""
 
     def __init__(self) -> None:
-        self._latest: dict[weakref.WeakMethod[_Source], _Counts] = {}
+        self._latest: dict[weakref.WeakMethod[_StatsSource], _Counts] = {}
         self._after_fork()
         forks.call_in_child(self._after_fork)
 
     def _after_fork(self) -> None:
-        """A child counts from nothing, as its channels do."""
+        """Count from nothing, as a child's channels do."""
         self._lock = new_lock()
         self._of_freed: _Counts = {}
         self._latest = {source: {} for source in self._latest}
 
-    def follow(self, method: _Source) -> None:
+    def follow(self, method: _StatsSource) -> None:
         self._latest[weakref.WeakMethod(method)] = {}
 
     def read(self) -> _Counts:
-        """A source that is freed counts for what it showed when this was last called."""
+        """Return the sums. A source that has been freed counts for what it last showed."""
         # Outside our lock, since these take the channels' locks.
         fresh = {
-            source: _counts_in(stats()) for source in list(self._latest) if (stats := source())
+            source: _counts_of(stats()) for source in list(self._latest) if (stats := source())
         }
         with self._lock:
             for source, counts in list(self._latest.items()):
@@ -93,14 +93,16 @@ class SpanTotals:
 
 
 class Instruments:
+    """One meter provider's instruments, which all `Telemetry` objects share."""
+
     def __init__(self, provider: metrics.MeterProvider) -> None:
         # A provider that can be configured again moves only the meters and instruments still held.
         self._meter = meter = provider.get_meter(names.SCOPE_NAME, __version__)
         self.span_totals = SpanTotals()
-        self._runs = _Series(
+        self._runs = _AttributeSets(
             names.MODEL_NAME, names.RUNTIME_NAME, names.STEP_KIND, names.ERROR_TYPE
         )
-        self._operations = _Series(names.MODEL_NAME, names.BACKEND, names.OPERATION_TYPE)
+        self._operations = _AttributeSets(names.MODEL_NAME, names.BACKEND, names.OPERATION_TYPE)
         self._duration = meter.create_histogram(
             "infer.run.duration",
             "s",
@@ -108,7 +110,7 @@ class Instruments:
             explicit_bucket_boundaries_advisory=[round(edge, 6) for edge in _BUCKETS],
         )
         self._failures = meter.create_counter("infer.run.failures", "{run}", "Runs that failed.")
-        self._causes = _Series(names.MODEL_NAME, names.SLOW_CAUSE)
+        self._causes = _AttributeSets(names.MODEL_NAME, names.SLOW_CAUSE)
         self._slow = meter.create_counter("infer.run.slow", "{run}", "Runs that were slow.")
         self._time = meter.create_counter(
             "infer.operation.time", "s", "Self time of jobs in detailed runs."
@@ -116,7 +118,7 @@ class Instruments:
         self._count = meter.create_counter(
             "infer.operation.count", "{job}", "Jobs in detailed runs."
         )
-        self._generations = _Series(*_GENERATION_KEYS)
+        self._generations = _AttributeSets(*_GENERATION_KEYS)
         self._first_token = meter.create_histogram(
             "gen_ai.server.time_to_first_token",
             "s",
@@ -168,12 +170,12 @@ class Instruments:
         self._time.add(nanoseconds / 1e9, attributes)
 
     def _observe(self, outcome: str) -> Iterator[metrics.Observation]:
-        for (kind, name), total in self.span_totals.read().items():
-            if kind == outcome:
+        for (counted_as, name), total in self.span_totals.read().items():
+            if counted_as == outcome:
                 yield metrics.Observation(total, {names.DESTINATION: name})
 
 
-# A provider ignores the callbacks of a second instrument of one name, so Telemetry objects share.
+# Shared, since a provider ignores the callbacks of a second instrument of one name.
 # The key is its id, since a provider may be unhashable, or equal to another.
 _instruments: dict[int, tuple[object, Instruments]] = {}
 
@@ -190,11 +192,11 @@ def instruments_of(provider: metrics.MeterProvider) -> Instruments:
 
 
 class MetricsExporter(Exporter):
-    """Adds up each batch first: the SDK's counters cost more than a job does."""
+    """Measures jobs. It adds up each batch first: the SDK's counters cost more than a job does."""
 
     def __init__(self, instruments: Instruments) -> None:
         self._instruments = instruments
-        self._kinds = JobCache(lambda job: (job.backend, job.operation_type))
+        self._operations = JobCache(lambda job: (job.backend, job.operation_type))
 
     def span_count(self, record: Record) -> int:
         return len(record.jobs)
@@ -203,12 +205,12 @@ class MetricsExporter(Exporter):
         totals: dict[str, dict[tuple[str, str], list[int]]] = {}
         for record in records:
             of_model = totals.setdefault(record.model, {})
-            own = self_times(record)
-            for kind, nanoseconds in zip(self._kinds.of(record.jobs), own, strict=False):
-                total = of_model.get(kind) or of_model.setdefault(kind, [0, 0])
+            operations = self._operations.of(record.jobs)
+            for operation, nanoseconds in zip(operations, self_times(record), strict=False):
+                total = of_model.get(operation) or of_model.setdefault(operation, [0, 0])
                 total[0] += 1
                 total[1] += nanoseconds
         for model, of_model in totals.items():
-            for kind, (count, nanoseconds) in of_model.items():
-                self._instruments.measure_jobs((model, *kind), count, nanoseconds)
+            for operation, (count, nanoseconds) in of_model.items():
+                self._instruments.measure_jobs((model, *operation), count, nanoseconds)
                 delivery.delivered(count)

@@ -1,4 +1,4 @@
-"""The Load and Run table of Tizen's inference-engine profiler, in Markdown."""
+"""Writes the Load and Run table of Tizen's inference-engine profiler, in Markdown."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -8,17 +8,8 @@ from typing import Final
 from otel_infer._delivery.channel import Delivery, Exporter
 from otel_infer._model import attributes as names
 from otel_infer._model.records import Record
-from otel_infer._util import forks
+from otel_infer._util import files, forks
 from otel_infer._util.errors import ConfigurationError, OtelInferError
-from otel_infer._util.files import (
-    SharedWriters,
-    check_replaceable,
-    is_a_siblings,
-    locked,
-    of_this_process,
-    replacing,
-    written_at,
-)
 from otel_infer._util.interrupts import new_lock
 from otel_infer._util.log import warn
 from otel_infer._util.text import markdown_cell, one_line
@@ -27,12 +18,12 @@ _COLUMNS: Final = (
     *("backend", "target devices", "model name", "Function name", "Latency(ms)"),
     *("Memory before(MiB)", "Memory after(MiB)", "Count", "Status"),
 )
-_MOST_MODELS: Final = 1024
+_MAX_MODELS: Final = 1024
 
 
 @dataclass(slots=True)
-class _Function:
-    """Failures are counted apart, so that their zeros enter no average."""
+class _FunctionTotals:
+    """Sums a model's loads or runs. Failures are counted apart, so that they enter no average."""
 
     succeeded: int = 0
     failed: int = 0
@@ -64,11 +55,11 @@ class _Function:
 
 
 @dataclass(slots=True)
-class _Model:
+class _ModelTotals:
     runtime: str = "-"
     devices: set[str] = field(default_factory=set)
-    load: _Function = field(default_factory=_Function)
-    run: _Function = field(default_factory=_Function)
+    load: _FunctionTotals = field(default_factory=_FunctionTotals)
+    run: _FunctionTotals = field(default_factory=_FunctionTotals)
 
     def add(self, record: Record) -> None:
         self.runtime = str(record.run.attributes.get(names.RUNTIME_NAME, self.runtime))
@@ -81,33 +72,33 @@ class _Model:
             self.run.failed += 1  # Programs that read the table expect both rows.
 
 
-class _Table:
-    """What all in a process that name one path have counted."""
+class _SummaryTable:
+    """The totals for one path, shared by all in the process that name it."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._after_fork()
-        self._only_own_name = is_a_siblings(path)
+        self._needs_pid_in_name = files.is_a_siblings(path)
         forks.call_in_child(self._after_fork)
 
     def _after_fork(self) -> None:
         self._lock = new_lock()
-        self._models: dict[str, _Model] = {}
+        self._models: dict[str, _ModelTotals] = {}
         self.unflushed = False
-        self._only_own_name = self._taken = True
+        self._needs_pid_in_name = self._is_taken = True
 
     def claim(self) -> None:
-        """Whatever is at the path now may be replaced."""
+        """Note what is at the path now, which a flush may then replace."""
         with self._lock:
-            self._taken = self._only_own_name  # whether the path is another process's
-            self._written_at = written_at(self.path)
+            self._is_taken = self._needs_pid_in_name  # whether the path is another process's
+            self._written_at = files.written_at(self.path)
 
     def add(self, record: Record) -> bool:
         with self._lock:
-            if record.model not in self._models and len(self._models) >= _MOST_MODELS:
-                warn("summary: only the first %d models are listed", _MOST_MODELS)
+            if record.model not in self._models and len(self._models) >= _MAX_MODELS:
+                warn("summary: only the first %d models are listed", _MAX_MODELS)
                 return False
-            self._models.setdefault(record.model, _Model()).add(record)
+            self._models.setdefault(record.model, _ModelTotals()).add(record)
             self.unflushed = True
             return True
 
@@ -117,9 +108,9 @@ class _Table:
                 return
             lines = ["|".join(_COLUMNS), "|".join(["--"] * len(_COLUMNS))]
             for name, model in self._models.items():
-                about = (model.runtime, ", ".join(sorted(model.devices)) or "-", name)
+                labels = (model.runtime, ", ".join(sorted(model.devices)) or "-", name)
                 for title, function in (("Load", model.load), ("Run", model.run)):
-                    rows = ((*about, title, *row) for row in function.rows())
+                    rows = ((*labels, title, *row) for row in function.rows())
                     lines += ["|".join(markdown_cell(str(cell)) for cell in row) for row in rows]
             self._write("\n".join([*lines, ""]).encode(), timeout)
             self.unflushed = False
@@ -127,29 +118,29 @@ class _Table:
     def _write(self, content: bytes, timeout: float) -> None:
         path = self.path
         try:
-            with locked(self.path, timeout):
-                self._taken |= written_at(self.path) not in (0, self._written_at)
-                path = of_this_process(self.path) if self._taken else self.path
-                with replacing(path) as file:
+            with files.locked(self.path, timeout):
+                self._is_taken |= files.written_at(self.path) not in (0, self._written_at)
+                path = files.of_this_process(self.path) if self._is_taken else self.path
+                with files.replacing(path) as file:
                     file.write(content)
-                self._written_at = written_at(self.path)
+                self._written_at = files.written_at(self.path)
         except OSError as error:
             raise OtelInferError(f"cannot write {path}: {one_line(error)}") from None
 
 
-_tables: Final = SharedWriters[_Table]()
+_tables: Final = files.SharedWriters[_SummaryTable]()
 
 
 class SummaryExporter(Exporter):
-    """Takes every load and run. Only `flush` writes."""
+    """Counts every load and run. Only `flush` writes the file."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            check_replaceable(path)
+            files.check_replaceable(path)
         except OSError as error:
             raise ConfigurationError(f"cannot write {path}: {one_line(error)}") from None
-        self._table = _tables.join(self, path, lambda: _Table(path))
+        self._table = _tables.join(self, path, lambda: _SummaryTable(path))
         self._table.claim()
 
     @property

@@ -1,1 +1,1 @@
-"""Settings, the choice of route, and `Telemetry`."""
+"""Turns `configure`'s settings into a `Telemetry`, with its destinations and its route."""

@@ -1,4 +1,4 @@
-"""The channels of one `Telemetry`, and the files that are written only on a flush."""
+"""Makes the exporters of one `Telemetry`, and flushes and closes their channels."""
 
 import sys
 import time
@@ -8,9 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Final
 
-from otel_infer._delivery.channel import Channel, Exporter, Flush, Stats
+from otel_infer._delivery.channel import Channel, Exporter, Stats
 from otel_infer._delivery.worker import Worker
-from otel_infer._exporters.exec_time import ExecTimeTable
+from otel_infer._exporters.exec_time import ExecTimeExporter, ExecTimeTable
 from otel_infer._exporters.otlp.settings import OtlpSettings
 from otel_infer._model.limits import Limits
 from otel_infer._setup.settings import Settings
@@ -21,49 +21,52 @@ if TYPE_CHECKING:
     from otel_infer._exporters.chrome.exporter import ChromeExporter
     from otel_infer._exporters.summary import SummaryExporter
 
-LONGEST_WAIT_SECONDS: Final = 1e6  # locks refuse an infinite timeout
+MAX_WAIT_SECONDS: Final = 1e6  # locks refuse an infinite timeout
 _STATS_SECONDS: Final = 1.0
-_LONGEST_BATCH_SECONDS: Final = 4.0
+_MAX_LINGER_SECONDS: Final = 4.0
 _ROUND_SECONDS: Final = 1.0  # for which a run may wait for the worker
 
 
 class Destinations:
-    """Each exporter is imported only if it is wanted."""
+    """The channels of one `Telemetry`. Each exporter is imported only if it is wanted.
+
+    A channel in `local` gets each detailed run, whether or not it is sampled, and one in `every`
+    gets all runs. The route gives the others what the sampler keeps.
+    """
 
     def __init__(self, settings: Settings, limits: Limits) -> None:
         self.channels: tuple[Channel, ...] = ()
         self.otlp: Channel | None = None
-        self._of_provider: dict[object, Channel] = {}  # by the exporter that each stands in for
+        self._provider_channels: dict[object, Channel] = {}
         self.local: list[Channel] = []
         self.every: list[Channel] = []
         self.worker = Worker()
         self.closed = False
         self._lossless, self._max_request_bytes = settings.lossless, settings.max_request_bytes
         self._chrome: ChromeExporter | None = None
-        self._table: ExecTimeTable | None = None
-        self._summary: SummaryExporter | None = None
-        self._otlp = None
+        # The files that only a flush writes, by what a warning calls their contents.
+        self._tables: dict[str, ExecTimeTable | SummaryExporter] = {}
+        self._otlp_exporter = None
         if settings.otlp:
             from otel_infer._exporters.otlp.exporter import OtlpExporter
 
-            self._otlp = OtlpExporter(settings.otlp, limits)
-            self.otlp = self.add("otlp", self._otlp)
+            self._otlp_exporter = OtlpExporter(settings.otlp, limits)
+            self.otlp = self.add("otlp", self._otlp_exporter)
 
     def set_limits(self, limits: Limits) -> None:
-        if self._otlp is not None:
-            self._otlp.set_limits(limits)
+        if self._otlp_exporter is not None:
+            self._otlp_exporter.set_limits(limits)
 
     def open_files(self, settings: Settings) -> None:
+        """Make the exporter of each file that the settings name. A new exporter goes here."""
         if settings.exec_time:
-            from otel_infer._exporters.exec_time import ExecTimeExporter
-
-            self._table = ExecTimeTable(settings.exec_time)
-            self.add_local("exec_time", ExecTimeExporter(self._table))
+            table = self._tables["exec times"] = ExecTimeTable(settings.exec_time)
+            self.add_local("exec_time", ExecTimeExporter(table))
         if settings.summary:
             from otel_infer._exporters.summary import SummaryExporter
 
-            self._summary = SummaryExporter(settings.summary)
-            self.every.append(self.add("summary", self._summary))
+            summary = self._tables["summary rows"] = SummaryExporter(settings.summary)
+            self.every.append(self.add("summary", summary))
         # Last, because opening it replaces a file, and the others may yet refuse.
         if settings.chrome_trace:
             from otel_infer._exporters.chrome.exporter import ChromeExporter
@@ -76,7 +79,7 @@ class Destinations:
     @property
     def written(self) -> list[Path]:
         """The files that are up to date, traces first."""
-        tables = [file.path for file in (self._table, self._summary) if file and not file.unflushed]
+        tables = [table.path for table in self._tables.values() if not table.unflushed]
         return [*(self._chrome.files if self._chrome else ()), *tables]
 
     def add(self, name: str, exporter: Exporter) -> Channel:
@@ -92,12 +95,13 @@ class Destinations:
     def add_local(self, name: str, exporter: Exporter) -> None:
         self.local.append(self.add(name, exporter))
 
-    def of_provider(self, key: object, make: Callable[[], Exporter]) -> Channel:
-        if key not in self._of_provider:
-            self._of_provider = {**self._of_provider, key: self.add("provider", make())}
-        return self._of_provider[key]
+    def provider_channel(self, key: object, make: Callable[[], Exporter]) -> Channel:
+        """Return the channel that stands in for a provider's exporter, or for None, replays."""
+        if key not in self._provider_channels:
+            self._provider_channels = {**self._provider_channels, key: self.add("provider", make())}
+        return self._provider_channels[key]
 
-    def like_exporters(
+    def stock_channels(
         self, targets: Mapping[object, tuple[OtlpSettings, float]], limits: Limits
     ) -> list[Channel]:
         """Return a channel that sends where each of a provider's exporters does."""
@@ -106,68 +110,59 @@ class Destinations:
         def make(target: OtlpSettings, delay: float) -> Exporter:
             if delay < _ROUND_SECONDS:
                 self.worker.ticks_a_round = 1
-            most = min(target.max_request_bytes, self._max_request_bytes)
-            linger = min(max(0.0, delay - _ROUND_SECONDS), _LONGEST_BATCH_SECONDS)
-            return OtlpExporter(replace(target, max_request_bytes=most), limits, linger)
+            max_bytes = min(target.max_request_bytes, self._max_request_bytes)
+            linger = min(max(0.0, delay - _ROUND_SECONDS), _MAX_LINGER_SECONDS)
+            return OtlpExporter(replace(target, max_request_bytes=max_bytes), limits, linger)
 
-        return [self.of_provider(key, partial(make, *to)) for key, to in targets.items()]
+        return [self.provider_channel(key, partial(make, *targets[key])) for key in targets]
 
     def flush_for_provider(self, exporter: object, deadline: float) -> bool:
         """Deliver what would have been in the queue of the processor that has this exporter."""
-        channel = self._of_provider.get(exporter)
+        channel = self._provider_channels.get(exporter)
         return channel is None or self._wait_for([channel], deadline)
 
     def stats(self) -> dict[str, Stats]:
         self.worker.wait(time.monotonic() + _STATS_SECONDS)
         totals: dict[str, Stats] = {}
         for channel in self.channels:
-            own, others = channel.stats(), totals.get(channel.name, Stats())
+            stats, earlier = channel.stats(), totals.get(channel.name, Stats())
             totals[channel.name] = Stats(
-                own.exported + others.exported,
-                own.pending + others.pending,
-                own.dropped + others.dropped,
+                stats.exported + earlier.exported,
+                stats.pending + earlier.pending,
+                stats.dropped + earlier.dropped,
             )
         return totals
 
     def drain(self, deadline: float) -> bool:
+        """Wait for the queues to empty, without writing the tables or reporting drops."""
         return self._wait_for(self.channels, deadline)
 
     def _wait_for(self, channels: Iterable[Channel], deadline: float) -> bool:
         complete = self.worker.wait(deadline)
-        marks = {channel: channel.start_flush() for channel in channels}
-        delivered = [channel.wait_for(flush.mark, deadline) for channel, flush in marks.items()]
+        flushes = {channel: channel.start_flush() for channel in channels}
+        delivered = [channel.wait_for(flush.mark, deadline) for channel, flush in flushes.items()]
         return complete and all(delivered)
 
     def flush(self, deadline: float) -> bool:
-        complete = self.worker.wait(deadline)
-        marks = {channel: channel.start_flush() for channel in self.channels}
+        """Deliver and write all there is, and say whether nothing was lost since the last flush."""
+        results = [self.worker.wait(deadline)]
+        flushes = {channel: channel.start_flush() for channel in self.channels}
         # Files first, or a dead collector would use up the time that they need.
-        of_files = {
-            channel: marks.pop(channel)
-            for channel in (*self.local, *self.every)
-            if channel in marks
-        }
-        whole = self._finish_flush(of_files, deadline) & self._write_files(deadline)
-        return self._finish_flush(marks, deadline) and whole and complete
-
-    def _finish_flush(self, marks: dict[Channel, Flush], deadline: float) -> bool:
-        delivered = [channel.finish_flush(mark, deadline) for channel, mark in marks.items()]
-        return all(delivered)
-
-    def _write_files(self, deadline: float) -> bool:
-        whole = True
-        for name, file in (("exec_time", self._table), ("summary", self._summary)):
+        for channel in (*self.local, *self.every):
+            if channel in flushes:
+                results.append(channel.finish_flush(flushes.pop(channel), deadline))
+        for contents, table in self._tables.items():
             try:
-                if file is not None:
-                    file.flush(max(0.0, deadline - time.monotonic()))
+                table.flush(max(0.0, deadline - time.monotonic()))
             except OtelInferError as error:
-                warn("%s", error, topic=name)
-                whole = False
-        return whole
+                warn("%s", error, topic=contents)
+                results.append(False)
+        results += [channel.finish_flush(flush, deadline) for channel, flush in flushes.items()]
+        return all(results)
 
     def wait_for_files(self) -> None:
-        """However long it takes. For a command, which would rather wait than drop."""
-        self._wait_for((*self.local, *self.every), time.monotonic() + LONGEST_WAIT_SECONDS)
+        """Wait for the files' queues without limit, for a command that must not drop anything."""
+        self._wait_for((*self.local, *self.every), time.monotonic() + MAX_WAIT_SECONDS)
 
     def close(self, deadline: float) -> bool:
         self.closed = True
@@ -176,10 +171,7 @@ class Destinations:
         return all(emptied)
 
     def warn_of_unwritten(self) -> None:
-        for what, file in (("exec times", self._table), ("summary rows", self._summary)):
-            if file is not None and file.unflushed:
-                logger.warning(
-                    "%s were not written to %s: call flush() or shutdown() before exit",
-                    what,
-                    file.path,
-                )
+        message = "%s were not written to %s: call flush() or shutdown() before exit"
+        for contents, table in self._tables.items():
+            if table.unflushed:
+                logger.warning(message, contents, table.path)

@@ -1,7 +1,10 @@
-"""What spans of our own need of a provider: its limits, its resource and its sampler."""
+"""Gives spans of our own what a provider would: limits, a resource and a sampler.
 
-import os
+The SDK raises for a bad standard variable. So it is always told what to use in place of one.
+"""
+
 import socket
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Final
@@ -21,12 +24,13 @@ from otel_infer._util import otel_compat
 Checks = Mapping[str, Callable[[str], object]]
 
 
-def _limit(text: str) -> None:
+def _parse_limit(text: str) -> int:
     if not text.removeprefix("+").isdecimal():
         raise ValueError(f"expected a whole number, not {text!r}")
+    return int(text)
 
 
-def _sampler_argument(text: str) -> None:
+def _check_sampler_argument(text: str) -> None:
     takes_ratio = env.read(standard.OTEL_TRACES_SAMPLER).lower().endswith("traceidratio")
     if takes_ratio and not 0 <= env.number(text) <= 1:
         raise ValueError(f"expected a number from 0 to 1, not {text!r}")
@@ -35,23 +39,26 @@ def _sampler_argument(text: str) -> None:
 _SAMPLERS: Final = ("always_on", "always_off", "traceidratio")
 SAMPLER: Final[Checks] = {
     standard.OTEL_TRACES_SAMPLER: env.one_of(*_SAMPLERS, *(f"parentbased_{s}" for s in _SAMPLERS)),
-    standard.OTEL_TRACES_SAMPLER_ARG: _sampler_argument,
+    standard.OTEL_TRACES_SAMPLER_ARG: _check_sampler_argument,
 }
-READ_AT_IMPORT: Final[Checks] = {standard.OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT: _limit}
-LIMITS: Final[Checks] = {
-    standard.OTEL_ATTRIBUTE_COUNT_LIMIT: _limit,
-    standard.OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT: _limit,
-    standard.OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT: _limit,
-    standard.OTEL_SPAN_ATTRIBUTE_VALUE_LENGTH_LIMIT: _limit,
-    standard.OTEL_SPAN_EVENT_COUNT_LIMIT: _limit,
-    standard.OTEL_SPAN_LINK_COUNT_LIMIT: _limit,
-    standard.OTEL_EVENT_ATTRIBUTE_COUNT_LIMIT: _limit,
-    standard.OTEL_LINK_ATTRIBUTE_COUNT_LIMIT: _limit,
+# Each limit's variable, with its argument of `SpanLimits`.
+_LIMIT_ARGUMENTS: Final = {
+    standard.OTEL_ATTRIBUTE_COUNT_LIMIT: "max_attributes",
+    standard.OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT: "max_attribute_length",
+    standard.OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT: "max_span_attributes",
+    standard.OTEL_SPAN_ATTRIBUTE_VALUE_LENGTH_LIMIT: "max_span_attribute_length",
+    standard.OTEL_SPAN_EVENT_COUNT_LIMIT: "max_events",
+    standard.OTEL_SPAN_LINK_COUNT_LIMIT: "max_links",
+    standard.OTEL_EVENT_ATTRIBUTE_COUNT_LIMIT: "max_event_attributes",
+    standard.OTEL_LINK_ATTRIBUTE_COUNT_LIMIT: "max_link_attributes",
 }
+LIMITS: Final[Checks] = dict.fromkeys(_LIMIT_ARGUMENTS, _parse_limit)
+READ_AT_IMPORT: Final[Checks] = {standard.OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT: _parse_limit}
+_DEFAULT_COUNT: Final = 128
 
 
 def unusable(checks: Checks) -> dict[str, str]:
-    """The variables that fail their check, with the reasons. Each gets a warning."""
+    """Warn of each variable that fails its check, and return them with the reasons."""
     sources = env.Sources()
     for variable, check in checks.items():
         sources.pick(variable, None, variable, parse=check, default=None)
@@ -60,12 +67,18 @@ def unusable(checks: Checks) -> dict[str, str]:
 
 @contextmanager
 def without_unusable(checks: Checks) -> Iterator[None]:
-    """Unset for a moment, because the SDK cannot be told to pass over a variable."""
-    hidden = {variable: os.environ.pop(variable, "") for variable in unusable(checks)}
+    """Let the SDK be imported in spite of a bad variable, which its import reads and raises for.
+
+    Meanwhile the SDK's constant for that variable names another. `os.environ` is every thread's.
+    """
+    hidden = unusable(checks)
+    vars(standard).update({variable: f"_IGNORED_{variable}" for variable in hidden})
     try:
         yield
     finally:
-        os.environ.update({variable: text for variable, text in hidden.items() if text})
+        for variable in hidden:
+            for module in filter(None, (standard, sys.modules.get("opentelemetry.sdk.trace"))):
+                setattr(module, variable, variable)
 
 
 with without_unusable(READ_AT_IMPORT):
@@ -77,6 +90,8 @@ _FLAGS = tuple(map(TraceFlags, range(4)))
 
 
 class OwnIds(IdGenerator):
+    """Makes ids without drawing on the application's global `random`."""
+
     def generate_span_id(self) -> int:
         return ids.new_span_id()
 
@@ -94,12 +109,32 @@ def default_resource(service_name: str | None) -> Resource:
 
 
 def standard_limits() -> SpanLimits:
-    with without_unusable(LIMITS):
-        return SpanLimits()
+    """Return the limits that the standard variables set, taking a bad variable as unset."""
+    ignored = unusable(LIMITS)
+
+    def general(variable: str, default: int) -> int:
+        return default if variable in ignored else int(env.read(variable) or default)
+
+    # An unset limit on attributes is the general one, and the rest have a fixed default.
+    count = general(standard.OTEL_ATTRIBUTE_COUNT_LIMIT, _DEFAULT_COUNT)
+    length = general(standard.OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT, SpanLimits.UNSET)
+    defaults = {"max_events": _DEFAULT_COUNT, "max_links": _DEFAULT_COUNT}
+    defaults |= {"max_attribute_length": length, "max_span_attribute_length": length}
+    arguments = [_LIMIT_ARGUMENTS[variable] for variable in ignored]
+    return SpanLimits(**{argument: defaults.get(argument, count) for argument in arguments})
+
+
+def _substitute_sampler() -> sampling.Sampler | None:
+    """Return the sampler to use if one of its variables is bad. None lets the SDK read them."""
+    if not unusable(SAMPLER):
+        return None
+    # Without its ratio, a sampler keeps everything.
+    ignores_parent = env.read(standard.OTEL_TRACES_SAMPLER).lower() == "traceidratio"
+    return sampling.ALWAYS_ON if ignores_parent else sampling.DEFAULT_ON
 
 
 def limits_of(provider: object) -> Limits:
-    """The provider's, where it shows them, or else those that the standard variables set."""
+    """Return the provider's limits if it shows them, or else those of the standard variables."""
     limits = otel_compat.span_limits_of(provider) or standard_limits()
     return Limits(
         limits.max_span_attributes,
@@ -113,11 +148,9 @@ def limits_of(provider: object) -> Limits:
 
 
 def private_provider(resource: Resource) -> TracerProvider:
-    """For an application that has none. It reads the sampler's variables, and renews the resource
-    after a fork.
-    """
-    with without_unusable({**SAMPLER, **LIMITS}):
-        return TracerProvider(resource=resource, shutdown_on_exit=False)
+    """Make a provider for an application that has none. It renews the resource after a fork."""
+    sampler, limits = _substitute_sampler(), standard_limits()
+    return TracerProvider(sampler, resource, shutdown_on_exit=False, span_limits=limits)
 
 
 class OwnSampler:
@@ -139,5 +172,6 @@ class OwnSampler:
         if not self._follows_parent:  # The default sampler would say what the flags already do.
             result = self._sampler.should_sample(context, trace_id, name)
             sampled = result.decision is sampling.Decision.RECORD_AND_SAMPLE
-            flags, state = flags & RANDOM_TRACE_ID | _SAMPLED * sampled, result.trace_state
+            flags = (flags & RANDOM_TRACE_ID) | (_SAMPLED if sampled else 0)
+            state = result.trace_state
         return SpanContext(trace_id, ids.new_span_id(), False, _FLAGS[flags], state)

@@ -1,4 +1,4 @@
-"""Chooses the route, which depends on who owns the tracer provider."""
+"""Chooses the route of runs and jobs, which depends on who owns the tracer provider."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -25,13 +25,13 @@ if TYPE_CHECKING:
     from opentelemetry.metrics import MeterProvider
 
 # Replayed spans are encoded in Python, which holds up requests, so the default makes few of them.
-_REPLAYED_SPANS_A_RUN: Final = 16
+_REPLAYED_SPANS_PER_RUN: Final = 16
 
 Provider = TypeVar("Provider")
 
 
-def _loaded(find: Callable[[], Provider], variable: str) -> Provider | None:
-    """The API raises if the variable names a provider that is not installed."""
+def _load_global(find: Callable[[], Provider], variable: str) -> Provider | None:
+    """Return a global provider. The API raises if `variable` names one that is not installed."""
     try:
         return find()
     except Exception:
@@ -41,21 +41,21 @@ def _loaded(find: Callable[[], Provider], variable: str) -> Provider | None:
 
 
 def global_provider() -> trace.TracerProvider | None:
-    provider = _loaded(trace.get_tracer_provider, "OTEL_PYTHON_TRACER_PROVIDER")
+    provider = _load_global(trace.get_tracer_provider, "OTEL_PYTHON_TRACER_PROVIDER")
     return None if isinstance(provider, trace.ProxyTracerProvider) else provider
 
 
 def global_meters() -> "MeterProvider | None":
     from opentelemetry import metrics
 
-    return _loaded(metrics.get_meter_provider, "OTEL_PYTHON_METER_PROVIDER")
+    return _load_global(metrics.get_meter_provider, "OTEL_PYTHON_METER_PROVIDER")
 
 
-def _replay_through(provider: Any, destinations: Destinations) -> Sequence[Channel]:
+def _replay_channels(provider: Any, destinations: Destinations) -> Sequence[Channel]:
     from otel_infer._exporters.replay import ReplayExporter
 
     try:
-        return [destinations.of_provider(None, lambda: ReplayExporter(provider))]
+        return [destinations.provider_channel(None, lambda: ReplayExporter(provider))]
     except TypeError as error:
         pass_on_interruption()
         # With ids of its making, the application's spans within a job would lose their parent.
@@ -72,52 +72,54 @@ def _replay_through(provider: Any, destinations: Destinations) -> Sequence[Chann
 def route_through(
     provider: Any, settings: Settings, destinations: Destinations, before: Route
 ) -> Route:
-    """Choose a route for the application's provider, or for None. The rest is as `before`."""
+    """Choose a route for the application's provider, or None, keeping the rest of `before`."""
     from otel_infer._exporters.replay import sdk_tracer_in
     from otel_infer._setup.providers import OwnSampler, limits_of, private_provider
     from otel_infer._setup.stock import inspect_provider
 
     tracer = None if provider is None else provider.get_tracer(names.SCOPE_NAME, __version__)
     # A provider that wraps the SDK's may show its limits and resource only in its tracers.
-    sdk, is_off = sdk_tracer_in(tracer), isinstance(tracer, trace.NoOpTracer)
-    destinations.set_limits(limits := limits_of(sdk or provider))
-    sampler, guards = None, tuple(otel_compat.guard_processors(sdk))
-    runs: Sequence[Channel] = ()
+    sdk_tracer, is_no_op = sdk_tracer_in(tracer), isinstance(tracer, trace.NoOpTracer)
+    limits = limits_of(sdk_tracer or provider)
+    destinations.set_limits(limits)
+
+    # A run's span is our own if we have a sampler for it, and otherwise the tracer's.
+    sampler, guards = None, tuple(otel_compat.guard_processors(sdk_tracer))
+    run_channels: Sequence[Channel] = ()
     direct: Sequence[Channel] = [destinations.otlp] if destinations.otlp else ()
     if provider is None:
         provider = private_provider(before.default_resource)
-        sampler, runs = OwnSampler(provider.sampler), direct
-    elif sdk is not None:
+        sampler, run_channels = OwnSampler(provider.sampler), direct
+    elif sdk_tracer is not None:
         # Once we have shut down, the provider must get the runs' spans again.
         flush = destinations.flush_for_provider
         stock = None if destinations.closed else inspect_provider(provider, tracer, flush)
         if stock is not None:
-            sampler, guards = OwnSampler(sdk.sampler), stock.guards
-            runs = destinations.like_exporters(stock.targets, limits)
+            sampler, guards = OwnSampler(sdk_tracer.sampler), stock.guards
+            run_channels = destinations.stock_channels(stock.targets, limits)
 
-    detail, is_quiet = settings.default_detail, False
+    # Jobs go to an endpoint of ours, else where a stock provider sends, else through its tracer.
+    detail, is_default_replay = settings.default_detail, False
     if tracer is None or (settings.otlp and settings.otlp.named_for_us):
-        jobs = () if is_off else direct
+        job_channels = () if is_no_op else direct
     else:
-        jobs = () if is_off else runs or _replay_through(provider, destinations)
-        detail = BUDGETED if jobs else detail
-        is_quiet = bool(jobs) and not runs and settings.detail is None
-    policy = DetailPolicy(
-        settings.detail or detail, _REPLAYED_SPANS_A_RUN if is_quiet else SPANS_A_RUN
-    )
+        job_channels = () if is_no_op else run_channels or _replay_channels(provider, destinations)
+        detail = BUDGETED if job_channels else detail
+        is_default_replay = bool(job_channels) and not run_channels and settings.detail is None
+    spans_per_run = _REPLAYED_SPANS_PER_RUN if is_default_replay else SPANS_A_RUN
     return replace(
         before,
         error_messages=settings.error_messages,
         draws_events=settings.chrome_trace is not None,
         rename_jobs=JobCache(with_short_name).of if settings.short_names else None,
-        provider=provider if hasattr(provider, "resource") else sdk,
+        provider=provider if hasattr(provider, "resource") else sdk_tracer,
         tracer=tracer if sampler is None else None,
         sampler=sampler,
         guards=guards,
-        jobs_can_be_parents=bool(sampler or sdk) or is_off,
+        jobs_can_be_parents=bool(sampler or sdk_tracer) or is_no_op,
         limits=limits,
-        policy=policy,
-        most_kept_jobs=_REPLAYED_SPANS_A_RUN if is_quiet else sys.maxsize,
-        run_channels=runs,
-        job_channels=jobs,
+        policy=DetailPolicy(settings.detail or detail, spans_per_run),
+        most_kept_jobs=_REPLAYED_SPANS_PER_RUN if is_default_replay else sys.maxsize,
+        run_channels=run_channels,
+        job_channels=job_channels,
     )

@@ -1,4 +1,4 @@
-"""Everything that `configure` can be told, checked before any of it is used."""
+"""Reads and checks all of `configure`'s arguments and variables, before any is used."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -17,8 +17,8 @@ from otel_infer._util import environment as env
 from otel_infer._util.errors import ConfigurationError
 
 
-def _native_hooks(sources: env.Sources) -> bool:
-    """Even `testing.capture`, which reads no other variable, must heed this one."""
+def _read_native_hooks(sources: env.Sources) -> bool:
+    """Read the one variable that even `testing.capture` heeds."""
     return sources.pick(
         "native_hooks", None, "OTEL_INFER_NATIVE_HOOKS", parse=env.boolean, default=True
     )
@@ -41,13 +41,13 @@ class Settings:
     error_messages: bool = False
     short_names: bool = False
     operators: bool = False  # for a PyTorch module that is instrumented without saying
-    native_hooks: bool = field(default_factory=lambda: _native_hooks(env.Sources()))
+    native_hooks: bool = field(default_factory=lambda: _read_native_hooks(env.Sources()))
     flush_at_exit: bool = False  # only for `otel-infer run`, which is itself the request to write
     disabled: bool = False
     lossless: bool = False  # for tests and commands, which would rather use memory than drop
 
 
-def _seconds_or_word(text: str) -> object:
+def _parse_slow_threshold(text: str) -> object:
     try:
         return text.lower() if text.lower() in ("p99", "auto") else float(text)
     except ValueError:
@@ -57,7 +57,7 @@ def _seconds_or_word(text: str) -> object:
 _DETAIL_FIELDS: Final[dict[str, Callable[[str], object]]] = {
     "ratio": env.number,
     "per_second": env.number,
-    "keep_if_slow": _seconds_or_word,
+    "keep_if_slow": _parse_slow_threshold,
     "keep_if_failed": env.boolean,
 }
 
@@ -82,14 +82,11 @@ def _read_detail(sources: env.Sources, argument: object) -> Detail | None:
 
 
 def sdk_disabled(sources: env.Sources | None = None) -> bool:
-    parse = env.one_of("true", "false")  # The SDK does not take 1 for true, so neither do we.
-    return (sources or env.Sources()).pick(
-        "disabled",
-        None,
-        "OTEL_SDK_DISABLED",
-        parse=lambda text: parse(text) == "true",
-        default=False,
-    )
+    def parse(text: str) -> bool:
+        return env.one_of("true", "false")(text) == "true"  # The SDK does not take 1 for true.
+
+    sources = sources or env.Sources()
+    return sources.pick("disabled", None, "OTEL_SDK_DISABLED", parse=parse, default=False)
 
 
 def read_settings(
@@ -98,44 +95,33 @@ def read_settings(
     if sdk_disabled(sources):
         return Settings(disabled=True, native_hooks=False)
 
-    def pick(name: str, parse: Any, default: Any = None) -> Any:
-        variable = f"OTEL_INFER_{name.upper()}"
+    defaults = Settings()
+
+    def pick(name: str, parse: Callable[[Any], Any], prefix: str = "OTEL_INFER_") -> Any:
+        variable, default = prefix + name.upper(), getattr(defaults, name)
         return sources.pick(name, arguments.get(name), variable, parse=parse, default=default)
 
-    usual = Settings()
     settings = Settings(
-        service_name=sources.pick(
-            "service_name",
-            arguments.get("service_name"),
-            "OTEL_SERVICE_NAME",
-            parse=env.text,
-            default=None,
-        ),
+        service_name=pick("service_name", env.text, prefix="OTEL_"),
         otlp=read_otlp_settings(arguments, has_provider, sources),
         max_request_bytes=read_max_request_bytes(arguments, sources),
         chrome_trace=pick("chrome_trace", env.path),
-        chrome_trace_max_bytes=pick(
-            "chrome_trace_max_bytes", env.positive_integer, CHROME_TRACE_MAX_BYTES
-        ),
-        chrome_trace_max_files=pick(
-            "chrome_trace_max_files", env.positive_integer, CHROME_TRACE_MAX_FILES
-        ),
+        chrome_trace_max_bytes=pick("chrome_trace_max_bytes", env.positive_integer),
+        chrome_trace_max_files=pick("chrome_trace_max_files", env.positive_integer),
         exec_time=pick("exec_time", env.path),
         summary=pick("summary", env.path),
         detail=_read_detail(sources, arguments.get("detail")),
-        max_spans_per_run=pick("max_spans_per_run", env.positive_integer, usual.max_spans_per_run),
-        max_spans_per_trace=pick(
-            "max_spans_per_trace", env.positive_integer, usual.max_spans_per_trace
-        ),
-        error_messages=pick("error_messages", env.boolean, False),
-        short_names=pick("short_names", env.boolean, False),
-        operators=pick("operators", env.boolean, False),
-        native_hooks=_native_hooks(sources),
+        max_spans_per_run=pick("max_spans_per_run", env.positive_integer),
+        max_spans_per_trace=pick("max_spans_per_trace", env.positive_integer),
+        error_messages=pick("error_messages", env.boolean),
+        short_names=pick("short_names", env.boolean),
+        operators=pick("operators", env.boolean),
+        native_hooks=_read_native_hooks(sources),
     )
-    named: dict[Path, str] = {}
+    setting_of_file: dict[Path, str] = {}
     for name in ("chrome_trace", "exec_time", "summary"):
-        if (path := getattr(settings, name)) and named.setdefault(path.resolve(), name) != name:
-            raise ConfigurationError(
-                f"{named[path.resolve()]} and {name} are the same file, {path}"
-            )
+        if path := getattr(settings, name):
+            first = setting_of_file.setdefault(path.resolve(), name)
+            if first != name:
+                raise ConfigurationError(f"{first} and {name} are the same file, {path}")
     return settings

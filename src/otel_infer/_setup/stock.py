@@ -9,15 +9,12 @@ import time
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Final, NamedTuple
 from urllib.parse import urlsplit
 
-from opentelemetry.sdk.trace import (
-    SynchronousMultiSpanProcessor,
-    Tracer,
-    TracerProvider,
-)
+from opentelemetry.sdk.trace import SynchronousMultiSpanProcessor, Tracer, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
 
@@ -27,10 +24,9 @@ from otel_infer._util.otel_compat import Guard
 
 _FLUSH_MILLISECONDS: Final = 30_000
 _SHUTDOWN_MILLISECONDS: Final = 10_000
-_HOOK: Final = "_otel_infer_flush_hook"  # on a processor
+_HOOK_ATTRIBUTE: Final = "_otel_infer_flush_hook"  # on a processor
 
-
-Flush = Callable[[object, float], bool]  # takes the provider's exporter, and a deadline
+FlushCallback = Callable[[object, float], bool]  # takes the provider's exporter, and a deadline
 
 
 class StockProvider(NamedTuple):
@@ -43,15 +39,15 @@ class _FlushHook:
     """Has a processor's `force_flush` and `shutdown`, and so its provider's, deliver ours too."""
 
     def __init__(self, processor: Any) -> None:
-        self.flushes: set[weakref.WeakMethod[Flush]] = set()
+        self.flushes: set[weakref.WeakMethod[FlushCallback]] = set()
         self._exporter = processor.span_exporter
         self._force_flush, self._shutdown = processor.force_flush, processor.shutdown
         processor.force_flush, processor.shutdown = self.force_flush, self.shutdown
+        setattr(processor, _HOOK_ATTRIBUTE, self)
 
     def force_flush(self, timeout_millis: int | None = None) -> bool:
-        delivered = self._flush_ours(
-            _FLUSH_MILLISECONDS if timeout_millis is None else timeout_millis
-        )
+        milliseconds = _FLUSH_MILLISECONDS if timeout_millis is None else timeout_millis
+        delivered = self._flush_ours(milliseconds)
         return bool(self._force_flush(timeout_millis)) and delivered
 
     def shutdown(self, *arguments: Any, **keywords: Any) -> None:
@@ -60,12 +56,13 @@ class _FlushHook:
 
     def _flush_ours(self, milliseconds: float) -> bool:
         deadline = time.monotonic() + milliseconds / 1000
-        flushes = filter(None, (each() for each in self.flushes.copy()))
-        return all([flush(self._exporter, deadline) for flush in flushes])  # noqa: C419
+        flushes = filter(None, (reference() for reference in self.flushes.copy()))
+        delivered = [flush(self._exporter, deadline) for flush in flushes]
+        return all(delivered)
 
 
-def inspect_provider(provider: Any, tracer: Any, flush: Flush) -> StockProvider | None:
-    """Return None on any doubt. Otherwise the provider's processors will call `flush`."""
+def inspect_provider(provider: Any, tracer: Any, flush: FlushCallback) -> StockProvider | None:
+    """Describe a stock provider and have its processors call `flush`. Return None on any doubt."""
     if not (
         type(provider) is TracerProvider
         and type(tracer) is Tracer
@@ -79,19 +76,21 @@ def inspect_provider(provider: Any, tracer: Any, flush: Flush) -> StockProvider 
     targets, guards = {}, guards + otel_compat.guard_processors(tracer)
     processors = otel_compat.processors_in(tracer.span_processor)
     for processor in processors:
-        own = type(processor) is BatchSpanProcessor and otel_compat.guard_batching(processor)
-        if not own or (target := _target_of(processor.span_exporter)) is None:
+        is_batching = type(processor) is BatchSpanProcessor
+        processor_guards = otel_compat.guard_batching(processor) if is_batching else []
+        if not processor_guards or (target := _settings_of(processor.span_exporter)) is None:
             return None
         targets[processor.span_exporter] = target, otel_compat.batch_delay(processor)
-        guards += own
+        guards += processor_guards
     for processor in processors:
-        hook = vars(processor)[_HOOK] = vars(processor).get(_HOOK) or _FlushHook(processor)
+        hook = vars(processor).get(_HOOK_ATTRIBUTE) or _FlushHook(processor)
         hook.flushes.add(weakref.WeakMethod(flush, hook.flushes.discard))
     return StockProvider(targets, tuple(guards)) if targets else None
 
 
-def _target_of(exporter: Any) -> OtlpSettings | None:
-    for protocol, read in (("http", _over_http), ("grpc", _over_grpc)):
+def _settings_of(exporter: Any) -> OtlpSettings | None:
+    """Return where one of the SDK's OTLP exporters sends, or None for any other exporter."""
+    for protocol, read in (("http", _http_settings), ("grpc", _grpc_settings)):
         module = sys.modules.get(f"opentelemetry.exporter.otlp.proto.{protocol}.trace_exporter")
         if type(exporter) is getattr(module, "OTLPSpanExporter", None):
             with suppress(ValueError):  # Its endpoint is no URL.
@@ -99,7 +98,7 @@ def _target_of(exporter: Any) -> OtlpSettings | None:
     return None
 
 
-def _over_http(exporter: Any) -> OtlpSettings | None:
+def _http_settings(exporter: Any) -> OtlpSettings | None:
     from requests.utils import get_netrc_auth
 
     target = otel_compat.http_target(exporter)
@@ -111,25 +110,25 @@ def _over_http(exporter: Any) -> OtlpSettings | None:
     files = None if target.verify is True else target.verify, *identity
     trusted, certificate, key = (Path(file) if file else None for file in files)
     headers = {k: v for k, v in target.headers.items() if not k.startswith("content-")}
-    sending = url, HTTP, False, headers, Timeout(target.seconds), target.compression
-    most_bytes = min(target.most_bytes or MAX_REQUEST_BYTES, MAX_REQUEST_BYTES)
-    return OtlpSettings(*sending, trusted, certificate, key, max_request_bytes=most_bytes)
+    timeout, tls = Timeout(target.seconds), (trusted, certificate, key)
+    max_bytes = min(target.most_bytes or MAX_REQUEST_BYTES, MAX_REQUEST_BYTES)
+    settings = OtlpSettings(url, HTTP, False, headers, timeout, target.compression, *tls)
+    return replace(settings, max_request_bytes=max_bytes)
 
 
-def _over_grpc(exporter: Any) -> OtlpSettings | None:
+def _grpc_settings(exporter: Any) -> OtlpSettings | None:
     target = otel_compat.grpc_target(exporter)
     if target is None or len(headers := dict(target.headers)) < len(target.headers):
-        return None
+        return None  # A header that is repeated would be lost.
     url = urlsplit(f"{'https' if target.credentials else 'http'}://{target.address}")
-    sending = url, GRPC, False, headers, Timeout(target.seconds), "none"
-    open_channel = functools.partial(_open_channel, target)
-    return OtlpSettings(*sending, None, None, None, open_channel=open_channel)
+    timeout, open_channel = Timeout(target.seconds), functools.partial(_open_channel, target)
+    return OtlpSettings(url, GRPC, False, headers, timeout, "none", open_channel=open_channel)
 
 
-def _open_channel(target: otel_compat.GrpcTarget, ours: Any) -> Any:
+def _open_channel(target: otel_compat.GrpcTarget, our_options: Any) -> Any:
     import grpc
 
-    options = list((dict(ours) | dict(target.options)).items())
+    options = list((dict(our_options) | dict(target.options)).items())
     if target.credentials is None:
         return grpc.insecure_channel(target.address, options, target.compression)
     return grpc.secure_channel(target.address, target.credentials, options, target.compression)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, Final, Self, TypeVar
 
 from opentelemetry import context as context_api
@@ -29,7 +29,7 @@ from otel_infer._run.batch import Batch, Ticket, new_ticket
 from otel_infer._run.observer import ExecutionObserver
 from otel_infer._run.run import Run
 from otel_infer._setup import termination
-from otel_infer._setup.destinations import LONGEST_WAIT_SECONDS, Destinations
+from otel_infer._setup.destinations import MAX_WAIT_SECONDS, Destinations
 from otel_infer._setup.routing import global_meters, global_provider, route_through
 from otel_infer._setup.settings import Settings, read_settings
 from otel_infer._util import forks, otel_compat, process
@@ -49,7 +49,7 @@ Model = TypeVar("Model")
 
 _FLUSH_SECONDS: Final = 10.0
 _EXIT_SECONDS: Final = 5.0
-_MOST_SPECS: Final = 1024
+_MAX_SPECS: Final = 1024
 
 
 def configure(
@@ -82,8 +82,8 @@ def configure(
         tracer_provider = None  # It stands for the global provider, which is not set yet.
     for name, method in (("tracer_provider", "get_tracer"), ("meter_provider", "get_meter")):
         if arguments[name] is not None and not hasattr(arguments[name], method):
-            expected, given = name.title().replace("_", ""), type(arguments[name]).__name__
-            raise ConfigurationError(f"{name}: expected a {expected}, not {given}")
+            expected, actual = name.title().replace("_", ""), type(arguments[name]).__name__
+            raise ConfigurationError(f"{name}: expected a {expected}, not {actual}")
     provider = tracer_provider or global_provider()
     settings = read_settings(arguments, provider is not None, Sources())
     return start_telemetry(settings, provider, meter_provider)
@@ -116,33 +116,33 @@ def _resource_and_limits(settings: Settings, provider: object) -> tuple[Any, Lim
 
 
 def _with_attributes(run: Run, attributes: Mapping[str, Any]) -> Run:
-    own = run._own_annotations()
-    NO_LIMITS.add_attributes(own, attributes)
-    own.attributes.update(run._described.attributes)
+    annotations = run._own_annotations()
+    NO_LIMITS.add_attributes(annotations, attributes)
+    annotations.attributes.update(run._described.attributes)
     return run
 
 
 def _flush_providers(providers: Mapping[str, Any], deadline: float) -> None:
-    """Flush each on a thread of its own, since the SDK ignores the timeout."""
+    """Flush each provider on a thread of its own, since the SDK ignores the timeout."""
 
-    def flush(kind: str) -> None:
+    def flush(name: str) -> None:
         try:
-            providers[kind].force_flush(int(max(0.0, deadline - time.monotonic()) * 1000))
+            providers[name].force_flush(int(max(0.0, deadline - time.monotonic()) * 1000))
         except Exception as error:
-            logger.warning("the %s provider could not be flushed: %s", kind, one_line(error))
+            logger.warning("the %s provider could not be flushed: %s", name, one_line(error))
 
-    kinds = [kind for kind, provider in providers.items() if hasattr(provider, "force_flush")]
-    threads = [process.start_worker("provider's flush", partial(flush, kind)) for kind in kinds]
-    for kind, thread in zip(kinds, threads, strict=True):
+    flushable = [name for name, provider in providers.items() if hasattr(provider, "force_flush")]
+    threads = [process.start_worker("provider's flush", partial(flush, name)) for name in flushable]
+    for name, thread in zip(flushable, threads, strict=True):
         if thread is not None:
             thread.join(max(0.0, deadline - time.monotonic()))
         if thread is None or thread.is_alive():
-            logger.warning("the %s provider had not sent all that it held at the end", kind)
+            logger.warning("the %s provider had not sent all that it held at the end", name)
 
 
 def _deadline(timeout: float | None) -> float:
-    longest = LONGEST_WAIT_SECONDS
-    return time.monotonic() + (longest if timeout is None else min(timeout, longest))
+    seconds = MAX_WAIT_SECONDS if timeout is None else min(timeout, MAX_WAIT_SECONDS)
+    return time.monotonic() + seconds
 
 
 class Telemetry:
@@ -157,7 +157,7 @@ class Telemetry:
     ) -> None:
         self._settings, self._provider, self._meter_provider = settings, provider, meter_provider
         self._lock = new_lock()
-        self._specs: dict[tuple[object, ...], RunSpec] = {}
+        self._cached_spec = lru_cache(_MAX_SPECS)(self._make_spec)
         self._span_totals: SpanTotals | None = None
         resource, limits = _resource_and_limits(settings, provider)
         self._destinations = destinations = Destinations(settings, limits)
@@ -166,7 +166,7 @@ class Telemetry:
         self._host = Host(self._adapter_route, settings.native_hooks, settings.operators)
 
         caps = SpanCaps(settings.max_spans_per_run, settings.max_spans_per_trace)
-        self._nowhere, self._route = Route(resource, caps), Route(resource, caps)
+        self._suppressed_route, self._route = Route(resource, caps), Route(resource, caps)
         self._provider_guards: tuple[otel_compat.Guard, ...] = (otel_compat.NEVER_HOLDS,)
         if not settings.disabled:
             process.note_event_loop()
@@ -178,7 +178,7 @@ class Telemetry:
             self._reroute()
             prepare_runtimes(settings.native_hooks)
         forks.call_in_child(self._after_fork)
-        self._exit_first()
+        self._register_exit_handlers()
 
     def run(
         self,
@@ -189,7 +189,7 @@ class Telemetry:
         memory: bool = False,
         input_shapes: Mapping[str, Iterable[int]] | Iterable[Iterable[int]] | None = None,
     ) -> Run:
-        """A context manager for one execution of a model. `memory` records resident memory.
+        """Return a context manager for one execution of a model. `memory` records resident memory.
 
         `input_shapes`, such as `{"tokens": (1, 16)}`, lets a long input be told from a slow run.
         """
@@ -200,16 +200,16 @@ class Telemetry:
     def load(
         self, model: str, *, runtime: str | None = None, attributes: Mapping[str, Any] | None = None
     ) -> Run:
-        """A context manager for loading a model: a span, with resident memory before and after."""
+        """Return a context manager for loading a model: a span, with memory before and after."""
         run = Run(self._spec(model, runtime, True, True))
         return _with_attributes(run, attributes) if attributes else run
 
     def ticket(self) -> Ticket:
-        """Call it in a request, as it joins a batcher's queue, and queue the ticket with it."""
+        """Return a ticket for the current request, to put in a batcher's queue with its input."""
         return new_ticket()
 
     def batch(self, tickets: Iterable[Ticket]) -> AbstractContextManager[object]:
-        """A context manager for the batcher, around its call of the model.
+        """Return a context manager for the batcher to put around its call of the model.
 
         The batch is a trace of its own, and each ticket's request gets a span that links to it.
         """
@@ -239,8 +239,8 @@ class Telemetry:
         except Exception as error:
             if not process.is_exhaustion(error):
                 raise
-            said = "a model is not traced, for lack of threads or memory: %s"
-            logger.warning(said, one_line(error))
+            message = "a model is not traced, for lack of threads or memory: %s"
+            logger.warning(message, one_line(error))
         return target
 
     def uninstrument(self, target: Model) -> Model:
@@ -249,21 +249,21 @@ class Telemetry:
         return target
 
     def _spec(self, model: str, runtime: str | None, is_load: bool, memory: bool) -> RunSpec:
-        key = model, runtime if runtime is None else str(runtime), is_load, bool(memory)
-        if type(model) is str and (known := self._specs.get(key)):
-            return known
+        if type(model) is not str:  # The cache might not be able to hash it.
+            model = checked_name(model, "a model's name")
+        runtime = None if runtime is None else str(runtime)
+        return self._cached_spec(model, runtime, is_load, bool(memory))
+
+    def _make_spec(self, model: str, runtime: str | None, is_load: bool, memory: bool) -> RunSpec:
         model = checked_name(model, "a model's name")
         described = {names.MODEL_NAME: model}
         if runtime is not None:
-            described[names.RUNTIME_NAME] = str(runtime)
-        if len(self._specs) >= _MOST_SPECS:
-            self._specs = {}
-        spec = RunSpec(model, Annotations(described), self._current_route, is_load, memory)
-        return self._specs.setdefault(key, spec)
+            described[names.RUNTIME_NAME] = runtime
+        return RunSpec(model, Annotations(described), self._current_route, is_load, memory)
 
     def _adapter_route(self) -> Route:
         is_suppressed = context_api.get_value(otel_compat.SUPPRESS_KEY)
-        return self._nowhere if is_suppressed else self._current_route()
+        return self._suppressed_route if is_suppressed else self._current_route()
 
     def _current_route(self) -> Route:
         if not core.guards_hold(self._route.guards):
@@ -278,15 +278,17 @@ class Telemetry:
     def _reroute(self) -> None:
         """Follow the application, which may set its global providers, or add a processor, late."""
         with self._lock:
-            awaited = [otel_compat.guard_global_provider("trace")]
+            # Each guard is taken before its provider is read, which another thread may set.
+            global_guards = [otel_compat.guard_global_provider("trace")]
             provider = self._provider or global_provider()
             if provider is not self._provider or not core.guards_hold(self._provider_guards):
                 route = route_through(provider, self._settings, self._destinations, self._route)
                 self._route.is_current, route.is_current = False, True
                 self._provider, self._provider_guards = provider, route.guards
+                # Until the last line sets the guards, other threads come here and wait.
                 route.guards, self._route = (otel_compat.NEVER_HOLDS,), route
-                self._exit_first()
-            awaited = awaited if provider is None else []
+                self._register_exit_handlers()
+            global_guards = global_guards if provider is None else []
             if self._route.meters is None:
                 guard = otel_compat.guard_global_provider("metrics")
                 meters = self._meter_provider or global_meters()
@@ -294,8 +296,8 @@ class Telemetry:
                 if meters is not None and hasattr(meters, "shutdown"):
                     self._adopt_meters(meters)
                 elif self._meter_provider is None:
-                    awaited.append(guard)
-            self._change_route(guards=(*self._provider_guards, *awaited))
+                    global_guards.append(guard)
+            self._change_route(guards=(*self._provider_guards, *global_guards))
 
     def _adopt_meters(self, provider: "MeterProvider") -> None:
         from otel_infer._exporters.metrics import MetricsExporter, instruments_of
@@ -305,10 +307,10 @@ class Telemetry:
         self._span_totals.follow(self.stats)
         self._destinations.add_local("metrics", MetricsExporter(instruments))
         self._change_route(meters=instruments)
-        self._exit_first()
+        self._register_exit_handlers()
 
     def compile_backend(self, backend: Any = "inductor") -> Callable[..., Any]:
-        """A backend for `torch.compile` that makes a job of each subgraph `backend` compiles."""
+        """Return a `torch.compile` backend that makes a job of each subgraph `backend` compiles."""
         importlib.import_module("torch")  # First, since under `run` that imports our adapter.
         compiling = importlib.import_module("otel_infer._runtimes.torch.compiling")
         wrapped: Callable[..., Any] = compiling.make_backend(self._host, backend)
@@ -330,13 +332,13 @@ class Telemetry:
             self._change_route(observers=(*others, observer))
 
     def remove_observer(self, observer: ExecutionObserver) -> None:
-        """It still hears the end of runs that are under way."""
+        """Stop telling an observer of runs. It still hears the end of those under way."""
         with self._lock:
             others = (other for other in self._route.observers if other is not observer)
             self._change_route(observers=tuple(others))
 
     def stats(self) -> dict[str, Stats]:
-        """Spans by destination. Under `"recorder"`, `dropped` counts calls that made no span."""
+        """Count spans by destination. For `"recorder"`, `dropped` is calls that made no span."""
         return {**self._destinations.stats(), "recorder": Stats(dropped=self._route.misuse.count)}
 
     def flush(self, timeout: float | None = _FLUSH_SECONDS) -> bool:
@@ -344,8 +346,7 @@ class Telemetry:
 
         True only if everything was delivered, and nothing was dropped since the last flush.
         """
-        deadline = _deadline(timeout)
-        return self._destinations.flush(deadline)
+        return self._destinations.flush(_deadline(timeout))
 
     def shutdown(self, timeout: float | None = _FLUSH_SECONDS) -> bool:
         """Flush, then stop. What is not delivered by then, or comes later, counts as dropped."""
@@ -359,16 +360,16 @@ class Telemetry:
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
 
-    def _exit_first(self) -> None:
-        """Our exit handler must run before that of any provider that we feed."""
+    def _register_exit_handlers(self) -> None:
+        """Register them again, so that ours run before those of any provider that we feed."""
         if not self._destinations.closed:
             process.call_first_at_exit(self._at_exit)
-            process.call_first_if_exit_is_skipped(self._before_death)
+            process.call_first_if_exit_is_skipped(self._flush_before_death)
 
     def _close(self, deadline: float) -> bool:
-        process.cancel_at_exit(self._at_exit, self._before_death)
+        process.cancel_at_exit(self._at_exit, self._flush_before_death)
         emptied = self._destinations.close(deadline)
-        termination.forget(self._before_death)
+        termination.forget(self._flush_before_death)
         if self._provider is not None and self._route.sampler is not None:
             self._provider_guards = (otel_compat.NEVER_HOLDS,)
             self._change_route(guards=self._provider_guards)
@@ -389,9 +390,9 @@ class Telemetry:
 
     def _watch_for_sigterm(self) -> None:
         if not self._destinations.closed:
-            termination.watch(self._before_death)
+            termination.watch(self._flush_before_death)
 
-    def _before_death(self, deadline: float | None = None) -> None:
+    def _flush_before_death(self, deadline: float | None = None) -> None:
         """Flush in a process that will not run the provider's own exit handler."""
         deadline = deadline or _deadline(_EXIT_SECONDS)
         self._flush_at_exit(deadline)

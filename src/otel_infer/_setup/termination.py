@@ -11,30 +11,28 @@ from otel_infer._core import native
 from otel_infer._util import process
 from otel_infer._util.log import warn
 
-Flush = Callable[[float], object]  # takes a deadline
+LastFlush = Callable[[float], object]  # takes a deadline
 
 _MARGIN_SECONDS: Final = 0.1  # for saying what was lost
 _SERVER_SECONDS: Final = 5.0
 
 _catch_sigterm: Final[Callable[[Any], int]] = getattr(native, "catch_sigterm", lambda _: 0)
-_flushes: Final[dict[Flush, None]] = {}
+_flushes: Final[dict[LastFlush, None]] = {}
 _patched_servers: Final[set[type]] = set()
-
-
 _is_ending = False
 
 
-def watch(flush: Flush) -> None:
+def watch(flush: LastFlush) -> None:
     """Have `flush` called before the process dies. Call it again at each of a worker's ticks."""
     global _is_ending
     _flushes[flush] = None
-    _follow_uvicorn()
+    _patch_uvicorn()
     if _catch_sigterm(_flush_and_die) and not _is_ending:
         _is_ending = True
         process.start_worker("last flush", _flush_and_die)  # A flush waits for the worker.
 
 
-def forget(flush: Flush) -> None:
+def forget(flush: LastFlush) -> None:
     if _flushes.keys() <= {flush} and _catch_sigterm(None):
         _flush_and_die()  # It came just as the program was ending anyway.
     _flushes.pop(flush, None)
@@ -53,16 +51,16 @@ def _flush_and_die() -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-def _follow_uvicorn() -> None:
-    """It handles SIGTERM itself, and then restores the default action and raises it again."""
+def _patch_uvicorn() -> None:
+    """Flush as uvicorn stops. It handles SIGTERM itself, then raises it with the default action."""
     server = getattr(sys.modules.get("uvicorn.server"), "Server", None)
     if server is None or server in _patched_servers or not hasattr(server, "shutdown"):
         return
     import wrapt
 
-    async def shut_down(shutdown: Any, _: object, given: Any, named: Any) -> None:
+    async def shut_down(shutdown: Any, _: object, args: Any, kwargs: Any) -> None:
         try:
-            await shutdown(*given, **named)
+            await shutdown(*args, **kwargs)
         finally:
             _flush_all(time.monotonic() + _SERVER_SECONDS)
 

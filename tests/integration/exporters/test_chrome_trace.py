@@ -1,4 +1,4 @@
-"""Each trace is loaded in Perfetto's own engine."""
+"""Chrome traces, loaded in Perfetto's own engine or written by other processes."""
 
 import asyncio
 import contextvars
@@ -19,8 +19,10 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 import otel_infer as oi
 from otel_infer._exporters.chrome import lanes
 from support import processes
+from support.inference import infer
 from support.perfetto import load_slices, query
-from support.processes import python, start_python
+from support.processes import run_program, start_program
+from support.trace_files import traces_in
 
 A, B = oi.Job("a"), oi.Job("b")
 AWKWARD = ['🙂 "quoted" \\ back', "line\nbreak\ttab", "</script>", "日本語"]
@@ -101,14 +103,14 @@ def test_threads_get_named_tracks(configure, path):
 def test_a_nested_run_is_shown_inside_its_job_and_a_concurrent_one_beside_it(configure, path):
     telemetry = configure(chrome_trace=path)
 
-    def infer(model):
+    def run_model(model):
         with telemetry.run(model):
             pass
 
     with telemetry.run("outer") as run, run.job(A):
-        infer("nested")
+        run_model("nested")
     with telemetry.run("long"):
-        contextvars.Context().run(infer, "unrelated")
+        contextvars.Context().run(run_model, "unrelated")
     assert telemetry.flush()
     assert [(row["name"], row["parent"], row["track"]) for row in load_slices(path)] == [
         ("infer outer", None, "MainThread"),
@@ -141,8 +143,8 @@ def test_jobs_that_overlap_in_any_way_all_load(configure, path):
 def test_a_crowd_of_jobs_and_events_costs_few_searches_and_reuses_its_lanes(
     configure, path, monkeypatch
 ):
-    crowd, searched, take = 300, [], lanes.Lane.take
-    monkeypatch.setattr(lanes.Lane, "take", lambda *given: searched.append(1) or take(*given))
+    crowd, searched, place = 300, [], lanes.Lane.place
+    monkeypatch.setattr(lanes.Lane, "place", lambda *args: searched.append(1) or place(*args))
     telemetry, event = configure(chrome_trace=path), oi.register_event("wait")
 
     async def task():
@@ -159,24 +161,13 @@ def test_a_crowd_of_jobs_and_events_costs_few_searches_and_reuses_its_lanes(
     slices = load_slices(path)
     assert len(slices) == 2 * (1 + 2 * crowd)
     assert len({row["track"] for row in slices}) == 2 * crowd
-    assert len(searched) <= len(slices) * lanes._LANES_SEARCHED
+    assert len(searched) <= len(slices) * lanes._MAX_SEARCHED_LANES
     assert_only_shown_within_parents([row for row in slices if row["name"] == "a"])
 
 
 @pytest.mark.parametrize("name", ["trace.json", "trace.json.gz"])
 def test_a_killed_process_leaves_a_file_that_loads(tmp_path, name):
-    code = """
-        import sys, otel_infer as oi
-        telemetry, job = oi.configure(chrome_trace=sys.argv[1]), oi.Job("a")
-        while True:
-            with telemetry.run("m") as run:
-                for _ in range(999):
-                    run.begin(job)
-                    run.end(job)
-            telemetry.flush()
-            print(flush=True)
-    """
-    with start_python(code, tmp_path / name) as process:
+    with start_program("exporters/trace_until_killed.py", tmp_path / name) as process:
         for _ in range(3):
             process.stdout.readline()
         if name.endswith(".gz"):
@@ -225,7 +216,8 @@ def test_files_rotate_by_size_and_each_loads_alone(configure, tmp_path):
     assert [file.name for file in files] == [f"trace.{n}.json.gz" for n in (2, 3, 4)]
     for number, file in enumerate(files, 2):
         slices = load_slices(file)
-        assert (len(slices), slices[0]["name"]) == (101, f"infer m{number}")
+        assert len(slices) == 101
+        assert slices[0]["name"] == f"infer m{number}"
         assert slices[0]["track"] == "MainThread"
 
 
@@ -240,21 +232,7 @@ def test_a_no_op_provider_still_gives_distinct_ids(configure, path):
 
 
 def test_a_full_disk_costs_only_what_does_not_fit(path):
-    result = python(
-        """
-        import resource, signal, sys, otel_infer as oi
-        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
-        telemetry = oi.configure(chrome_trace=sys.argv[1])
-        for jobs in (2, 1000, 2):
-            with telemetry.run("m") as run:
-                for _ in range(jobs):
-                    with run.job(oi.Job("a")):
-                        pass
-        print(telemetry.flush(), telemetry.stats()["chrome_trace"])
-        """,
-        path,
-    )
+    result = run_program("exporters/trace_on_full_disk.py", path)
     assert result.stdout == "False Stats(exported=7, pending=0, dropped=1000)\n"
     assert "cannot write" in result.stderr
     assert len(slices_in(path)) == len(load_slices(path)) == 7
@@ -290,12 +268,8 @@ def test_the_span_exporter_takes_spans_that_overlap_in_any_order(
     for _ in range(1500):
         start = origin + generator.randrange(3000)
         context = trace.set_span_in_context(generator.choice(spans)[0]) if spans else None
-        spans.append(
-            (
-                tracer.start_span("s", context, start_time=start),
-                start + generator.randrange(longest),
-            )
-        )
+        span = tracer.start_span("s", context, start_time=start)
+        spans.append((span, start + generator.randrange(longest)))
     generator.shuffle(spans)
     for span, end in spans:
         span.end(end)
@@ -311,17 +285,23 @@ def test_spans_too_far_apart_for_one_clock_go_to_separate_files(tracer_and_provi
         start = time.time_ns() + days * 86_400 * 10**9
         tracer.start_span("s", start_time=start).end(start + 1)
     provider.shutdown()
-    assert [[row["dur"] for row in load_slices(file)] for file in path.parent.iterdir()] == [
-        [1]
-    ] * 3
+    durations = [[row["dur"] for row in load_slices(file)] for file in path.parent.iterdir()]
+    assert durations == [[1]] * 3
 
 
-def test_a_new_trace_replaces_the_files_that_the_last_rotated_into(configure, tmp_path):
-    (tmp_path / "t.9.json.gz").write_text("somebody else's")
-    for runs in (4, 1):
-        telemetry = configure(chrome_trace=tmp_path / "t.json.gz", chrome_trace_max_bytes=1)
-        for _ in range(runs):
-            with telemetry.run("m"):
-                pass
-        assert telemetry.shutdown()
-        assert len(list(tmp_path.iterdir())) == runs + 1
+@pytest.mark.parametrize("rotates", [False, True])
+def test_another_process_keeps_its_trace_until_it_ends(configure, tmp_path, rotates):
+    path = tmp_path / "t.json"
+
+    def write_run(model):
+        telemetry = configure(chrome_trace=path)
+        infer(telemetry, model=model)
+        assert telemetry.flush()
+
+    with start_program("exporters/hold_trace.py", path, 1 if rotates else 10**6) as other:
+        other.stdout.readline()
+        theirs = traces_in(tmp_path)
+        write_run("ours")
+        assert traces_in(tmp_path) == {**theirs, "t.pid.json": ["ours"]}
+    write_run("later")
+    assert traces_in(tmp_path) == {"t.json": ["later"], "t.pid.json": ["ours"]}

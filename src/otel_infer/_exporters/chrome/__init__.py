@@ -1,4 +1,4 @@
-"""Chrome trace JSON, for Perfetto."""
+"""Exports Chrome trace JSON, which Perfetto shows."""
 
 from typing import Final
 

@@ -8,89 +8,71 @@ from typing import Final
 
 from otel_infer._core import core
 from otel_infer._delivery.channel import Delivery, Exporter
-from otel_infer._exporters.chrome import events
-from otel_infer._exporters.chrome.lanes import (
-    Block,
-    Interval,
-    is_one_block,
-    split_events,
-    split_into_blocks,
-)
+from otel_infer._exporters.chrome import events, lanes
 from otel_infer._exporters.chrome.writer import TraceWriter
 from otel_infer._model import attributes as names
 from otel_infer._model.ids import job_index, job_span_id
 from otel_infer._model.job_cache import JobCache, annotated
-from otel_infer._model.jobs import Job, span_attributes
+from otel_infer._model.jobs import span_attributes
 from otel_infer._model.records import ENTRY, NO_PARENT, Annotations, EventSlice, Record
 from otel_infer._util.log import warn
 from otel_infer._util.text import one_line
 from otel_infer._util.threads import Thread
 
-_JOBS_A_WRITE: Final = 8192
+_JOBS_PER_WRITE: Final = 8192
+_FLOW: Final = b',\n{"name":"dependency","cat":"flow","ph":%b,"id":"0x%x","ts":%b%b'
+_MEMORY_COUNTER: Final = b',\n{"name":"resident memory","ph":"C","args":{"bytes":%d},"ts":%b%b'
 _job_head = partial(events.slice_head, "job")
 
 
-def flows(record: Record, entries: bytes, tracks: Sequence[bytes], offset: int) -> Iterator[bytes]:
-    """An arrow for each link between two of the run's jobs. `entries` name tracks, not threads."""
+def _flows(record: Record, entries: bytes, tracks: Sequence[bytes], offset: int) -> Iterator[bytes]:
+    """Yield an arrow for each link between two jobs. `entries` name tracks, not threads."""
     run_id = record.span_context.span_id
-    for target, own in record.annotations.items():
-        for link in own.links:
+    for target, annotations in record.annotations.items():
+        for link in annotations.links:
             source = job_index(run_id, link.context.span_id)
             if not 0 <= source < len(record.jobs):
                 continue
             flow_id = job_span_id(run_id, source * len(record.jobs) + target)
             for phase, index in ((b'"s"', source), (b'"f","bp":"e"', target)):
                 start, _, _, track = ENTRY.unpack_from(entries, index * ENTRY.size)
-                yield b',\n{"name":"dependency","cat":"flow","ph":%b,"id":"0x%x","ts":%b%b' % (
-                    phase,
-                    flow_id,
-                    events.microseconds(start + offset),
-                    tracks[track],
-                )
+                yield _FLOW % (phase, flow_id, events.microseconds(start + offset), tracks[track])
 
 
-def memory_counter(record: Record, track: bytes, offset: int) -> Iterator[bytes]:
+def _memory_counter(record: Record, track: bytes, offset: int) -> Iterator[bytes]:
     for key, time in ((names.MEMORY_BEFORE, record.start_ns), (names.MEMORY_AFTER, record.end_ns)):
         if isinstance(resident := record.run.attributes.get(key), int):
-            yield b',\n{"name":"resident memory","ph":"C","args":{"bytes":%d},"ts":%b%b' % (
-                resident,
-                events.microseconds(time + offset),
-                track,
-            )
+            yield _MEMORY_COUNTER % (resident, events.microseconds(time + offset), track)
 
 
-def event_slices(record: Record, writer: TraceWriter, offset: int) -> Iterator[bytes]:
-    """On tracks of their own, since an event can begin in one job and end in another."""
+def _event_slices(record: Record, writer: TraceWriter, offset: int) -> Iterator[bytes]:
+    """Yield custom events, on tracks of their own: one can begin in a job and end in another."""
     by_thread: dict[int, list[EventSlice]] = {}
-    for one in record.events:
-        start = min(max(one.start_ns, record.start_ns), one.end_ns)
-        by_thread.setdefault(one.thread, []).append(one._replace(start_ns=start))
+    for event in record.events:
+        start = min(max(event.start_ns, record.start_ns), event.end_ns)
+        by_thread.setdefault(event.thread, []).append(event._replace(start_ns=start))
     context, wall = record.span_context, record.wall_offset_ns
     for thread_index, slices in by_thread.items():
         thread = record.threads[thread_index]
-        for group in split_events(slices):
-            work = (group[0].start_ns + wall, max(one.end_ns for one in group) + wall, None)
+        for group in lanes.split_events(slices):
+            work = (group[0].start_ns + wall, max(event.end_ns for event in group) + wall, None)
             track = writer.track(Thread(-thread.id, f"{thread.name} events"), work, lambda _: False)
-            for one in group:
-                value = {} if one.value is None else {"value": one.value}
-                owner_id = job_span_id(context.span_id, one.owner)
-                times = one.start_ns + offset, one.end_ns + offset
-                yield events.slice_head("event", one.name, value, Annotations())
+            for event in group:
+                value = {} if event.value is None else {"value": event.value}
+                owner_id = job_span_id(context.span_id, event.owner)
+                times = event.start_ns + offset, event.end_ns + offset
+                yield events.slice_head("event", event.name, value, Annotations())
                 yield events.slice_rest(context.trace_id, None, owner_id, *times) + track
 
 
-def _prepare(job: Job) -> bytes:
-    return _job_head(job.name, span_attributes(job), Annotations())
-
-
-class _Holder:
+class _NestingCheck:
     """Tells whether work already on a lane is a child of a run, and crosses none of its jobs."""
 
     def __init__(self, record: Record) -> None:
         self._record = record
         self._edges: list[int] | None = None  # Most runs have no child, and never need them.
 
-    def can_hold(self, written: Interval) -> bool:
+    def can_hold(self, written: lanes.Interval) -> bool:
         record, (start, end, parent_id) = self._record, written
         if parent_id is None:
             return False
@@ -106,7 +88,9 @@ class ChromeExporter(Exporter):
     def __init__(self, path: Path, max_bytes: int, max_files: int) -> None:
         self._path = path
         self._writer = TraceWriter.join(self, path, max_bytes, max_files)
-        self._prepared = JobCache(_prepare)
+        self._job_heads = JobCache(
+            lambda job: _job_head(job.name, span_attributes(job), Annotations())
+        )
 
     @property
     def files(self) -> Sequence[Path]:
@@ -130,7 +114,7 @@ class ChromeExporter(Exporter):
         wall, context = record.wall_offset_ns, record.span_context
         service = str(record.resource.attributes.get(names.SERVICE_NAME, "otel-infer"))
         offset = wall - self._writer.prepare(record.start_ns + wall, record.end_ns + wall, service)
-        entries, tracks = self._place(record)
+        entries, tracks = self._assign_tracks(record)
 
         parent_id = record.parent.span_id if record.parent else None
         times = record.start_ns + offset, record.end_ns + offset
@@ -140,32 +124,31 @@ class ChromeExporter(Exporter):
         self._writer.write(head + rest + tracks[0])
         delivery.delivered(1)
 
-        prepared = annotated(self._prepared.of(record.jobs), record, _job_head)
-        common = b'"trace_id":"%032x",' % context.trace_id
-        for first in range(0, len(prepared), _JOBS_A_WRITE):
-            parts = prepared[first : first + _JOBS_A_WRITE]
-            self._writer.write(
-                core.encode_chrome(entries, first, parts, tracks, common, context.span_id, offset)
-            )
+        heads = annotated(self._job_heads.of(record.jobs), record, _job_head)
+        run_id, common = context.span_id, b'"trace_id":"%032x",' % context.trace_id
+        for first in range(0, len(heads), _JOBS_PER_WRITE):
+            parts = heads[first : first + _JOBS_PER_WRITE]
+            text = core.encode_chrome(entries, first, parts, tracks, common, run_id, offset)
+            self._writer.write(text)
             delivery.delivered(len(parts))
         extras = [
-            *flows(record, entries, tracks, offset),
-            *memory_counter(record, tracks[0], offset),
-            *event_slices(record, self._writer, offset),
+            *_flows(record, entries, tracks, offset),
+            *_memory_counter(record, tracks[0], offset),
+            *_event_slices(record, self._writer, offset),
         ]
         if extras:
             self._writer.write(b"".join(extras))
 
-    def _place(self, record: Record) -> tuple[bytes, tuple[bytes, ...]]:
-        """The entries, with a track in place of each thread, and the tracks, the run's first."""
+    def _assign_tracks(self, record: Record) -> tuple[bytes, tuple[bytes, ...]]:
+        """Return the entries, with tracks in place of threads, and the tracks, the run's first."""
         packed, entries = record.entries, list(record.unpacked())
-        blocks = [Block(record.thread, record.start_ns, record.end_ns)]
-        if entries and not (record.threads[0] == record.thread and is_one_block(entries, 0)):
-            blocks, block_of = split_into_blocks(entries, record.threads, blocks[0])
+        blocks = [lanes.Block(record.thread, record.start_ns, record.end_ns)]
+        if entries and not (record.threads[0] == record.thread and lanes.is_one_block(entries, 0)):
+            blocks, block_of = lanes.split_into_blocks(entries, record.threads, blocks[0])
             rows = zip(entries, block_of, strict=True)
             packed = b"".join(ENTRY.pack(*entry[:3], block) for entry, block in rows)
 
-        wall, can_hold = record.wall_offset_ns, _Holder(record).can_hold
+        wall, can_hold = record.wall_offset_ns, _NestingCheck(record).can_hold
         # Only the run's own block may later be nested in the run's parent.
         parent_id = record.parent.span_id if record.parent else None
         tracks: list[bytes] = []

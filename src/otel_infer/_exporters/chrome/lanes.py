@@ -9,23 +9,23 @@ from typing import Final
 from otel_infer._model.records import NO_PARENT, Entry, EventSlice
 from otel_infer._util.threads import Thread
 
-_INTERVALS_REMEMBERED: Final = 512
+_MAX_INTERVALS: Final = 512
 # Searching every lane for each slice would be quadratic where thousands overlap.
-_LANES_SEARCHED: Final = 32
+_MAX_SEARCHED_LANES: Final = 32
 # Where a finished piece of work lies, and the id of its parent span.
 Interval = tuple[int, int, int | None]
 
 
 @dataclass(slots=True)
 class Lane:
-    """A track. It remembers its outermost slices, since a parent is written after its children."""
+    """One track. It remembers its outermost slices, as a parent is written after its children."""
 
     tid: int
     starts: list[int]
     intervals: list[Interval]
 
-    def take(self, new: Interval, can_hold: Callable[[Interval], bool]) -> bool:
-        """Place `new` here, if all that it overlaps is inside it and belongs there."""
+    def place(self, new: Interval, can_hold: Callable[[Interval], bool]) -> bool:
+        """Put `new` here, if all that it overlaps lies inside it and passes `can_hold`."""
         start, end, _ = new
         first = bisect_right(self.starts, start)
         if first and self.intervals[first - 1][1] > start:
@@ -37,7 +37,7 @@ class Lane:
                 return False
         self.starts[first:last] = [start]
         self.intervals[first:last] = [new]
-        if len(self.intervals) > _INTERVALS_REMEMBERED:
+        if len(self.intervals) > _MAX_INTERVALS:  # Merge the two oldest.
             oldest, second = self.intervals[:2]
             parent = oldest[2] if oldest[2] == second[2] else None
             self.intervals[:2] = [(oldest[0], max(oldest[1], second[1]), parent)]
@@ -55,10 +55,10 @@ class ThreadLanes:
     def __len__(self) -> int:
         return len(self._searched) + len(self._others)
 
-    def take(self, work: Interval, can_hold: Callable[[Interval], bool]) -> int | None:
-        """The tid of the lane that now has the work, if one had room."""
+    def place(self, work: Interval, can_hold: Callable[[Interval], bool]) -> int | None:
+        """Put the work on a lane that has room and return that lane's tid, or return None."""
         for lane in self._searched:
-            if lane.take(work, can_hold):
+            if lane.place(work, can_hold):
                 return lane.tid
         start, end, _ = work
         if not (free := bisect_left(self._others, (start + 1,))):
@@ -69,8 +69,8 @@ class ThreadLanes:
         return tid
 
     def add(self, tid: int, work: Interval) -> None:
-        """A new lane, with its first work."""
-        if len(self._searched) < _LANES_SEARCHED:
+        """Add a lane, with its first work."""
+        if len(self._searched) < _MAX_SEARCHED_LANES:
             self._searched.append(Lane(tid, [work[0]], [work]))
         else:
             insort(self._others, (work[1], tid))
@@ -86,7 +86,7 @@ class Block:
 
 
 def is_one_block(entries: Sequence[Entry], run_thread: int) -> bool:
-    """Whether all ran on the run's thread, each after its elder siblings: the usual case."""
+    """Say whether all entries ran on the run's thread and no siblings overlap, as is usual."""
     busy_until: dict[int, int] = {}
     for start, end, parent, thread in entries:
         if thread != run_thread or start < busy_until.get(parent, start):
@@ -98,7 +98,7 @@ def is_one_block(entries: Sequence[Entry], run_thread: int) -> bool:
 def split_into_blocks(
     entries: Sequence[Entry], threads: Sequence[Thread], run: Block
 ) -> tuple[list[Block], list[int]]:
-    """The blocks, `run` first, and the block of each entry."""
+    """Group entries into blocks. Return the blocks, `run` first, and each entry's block."""
     blocks = [run]
     stacks: list[list[tuple[int, int]]] = [[(NO_PARENT, run.end + 1)]]  # open (index, end)
     # Heaps of each thread's other blocks: the busy by their end, and the idle by their number.
@@ -141,16 +141,16 @@ def split_events(slices: Sequence[EventSlice]) -> list[list[EventSlice]]:
     """Split one thread's slices into groups, in each of which they nest or are disjoint."""
     groups: list[list[EventSlice]] = []
     stacks: list[list[int]] = []  # the open ends of the groups that are searched
-    for one in sorted(slices, key=lambda one: (one.start_ns, -one.end_ns)):
+    for event in sorted(slices, key=lambda event: (event.start_ns, -event.end_ns)):
         for members, open_ends in zip(groups, stacks, strict=False):
-            while open_ends and open_ends[-1] <= one.start_ns:
+            while open_ends and open_ends[-1] <= event.start_ns:
                 open_ends.pop()
-            if not open_ends or one.end_ns <= open_ends[-1]:
-                members.append(one)
-                open_ends.append(one.end_ns)
+            if not open_ends or event.end_ns <= open_ends[-1]:
+                members.append(event)
+                open_ends.append(event.end_ns)
                 break
         else:
-            groups.append([one])
-            if len(stacks) < _LANES_SEARCHED:
-                stacks.append([one.end_ns])
+            groups.append([event])
+            if len(stacks) < _MAX_SEARCHED_LANES:
+                stacks.append([event.end_ns])
     return groups

@@ -1,4 +1,4 @@
-"""The Chrome trace as an exporter for any OpenTelemetry SDK pipeline."""
+"""`ChromeTraceExporter`, which writes a Chrome trace from any OpenTelemetry SDK pipeline."""
 
 import os
 from collections.abc import Sequence
@@ -43,8 +43,8 @@ class ChromeTraceExporter(SpanExporter):
         max_files: int = CHROME_TRACE_MAX_FILES,
     ) -> None:
         limits = [
-            Sources().pick(name, given, parse=positive_integer, default=given)
-            for name, given in (("max_bytes", max_bytes), ("max_files", max_files))
+            Sources().pick(name, limit, parse=positive_integer, default=limit)
+            for name, limit in (("max_bytes", max_bytes), ("max_files", max_files))
         ]
         self._path = Path(path).expanduser().absolute()
         self._writer = TraceWriter.join(self, self._path, *limits)
@@ -63,7 +63,7 @@ class ChromeTraceExporter(SpanExporter):
         return SpanExportResult.SUCCESS
 
     def force_flush(self, timeout_millis: int = 30000) -> bool:
-        """Nothing is buffered."""
+        """Return True, since nothing is buffered."""
         return True
 
     def shutdown(self) -> None:
@@ -82,9 +82,8 @@ class ChromeTraceExporter(SpanExporter):
         track = self._writer.track(
             _thread_of(span), (start, end, parent_id), lambda written: written[2] == context.span_id
         )
-        own = annotations_of_span(span) or Annotations()
-        head = events.slice_head("span", span.name, own.attributes, own)
-        rest = events.slice_rest(
-            context.trace_id, context.span_id, parent_id, start - base, end - base
-        )
+        annotations = annotations_of_span(span) or Annotations()
+        head = events.slice_head("span", span.name, annotations.attributes, annotations)
+        times = start - base, end - base
+        rest = events.slice_rest(context.trace_id, context.span_id, parent_id, *times)
         self._writer.write(head + rest + track)

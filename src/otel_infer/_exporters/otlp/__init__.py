@@ -1,1 +1,1 @@
-"""OTLP, encoded directly from records."""
+"""Exports OTLP: `encoder` makes the requests, and `exporter` sends them by `http` or `grpc`."""

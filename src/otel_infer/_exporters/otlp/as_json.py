@@ -14,18 +14,13 @@ from otel_infer._exporters.otlp.encoder import OtlpEncoder
 from otel_infer._model.limits import NO_LIMITS
 from otel_infer._model.records import Record
 
-_PLACE: Final = (
-    "trace_id",
-    "span_id",
-    "parent_span_id",
-    "start_time_unix_nano",
-    "end_time_unix_nano",
-)
-_LONGEST_REMEMBERED_BYTES: Final = 1024
+_IDS: Final = ("trace_id", "span_id", "parent_span_id")
+_TIMES: Final = ("start_time_unix_nano", "end_time_unix_nano")
+_MAX_CACHED_BYTES: Final = 1024
 
 
-def _description(encoded: bytes) -> bytes:
-    """The end of a span's JSON object, from the fields that are the same in every run."""
+def _constant_fields(encoded: bytes) -> bytes:
+    """Convert the fields that are the same in every run, as the end of a span's JSON object."""
     fields = MessageToDict(Span.FromString(encoded), use_integers_for_enums=True)
     for link in fields.get("links", ()):
         for key in link.keys() & {"traceId", "spanId"}:
@@ -35,29 +30,29 @@ def _description(encoded: bytes) -> bytes:
 
 
 # Protobuf's converter is in Python, and would hold the GIL for long.
-_remembered_description = lru_cache(maxsize=4096)(_description)
+_cached_constant_fields = lru_cache(maxsize=4096)(_constant_fields)
 
 
-def _span(span: Span) -> msgspec.Raw:
-    place = {"traceId": span.trace_id.hex(), "spanId": span.span_id.hex()}
+def _span_as_json(span: Span) -> msgspec.Raw:
+    varying = {"traceId": span.trace_id.hex(), "spanId": span.span_id.hex()}
     if span.parent_span_id:
-        place["parentSpanId"] = span.parent_span_id.hex()
-    place["startTimeUnixNano"] = str(span.start_time_unix_nano)
-    place["endTimeUnixNano"] = str(span.end_time_unix_nano)
-    for name in _PLACE:
+        varying["parentSpanId"] = span.parent_span_id.hex()
+    varying["startTimeUnixNano"] = str(span.start_time_unix_nano)
+    varying["endTimeUnixNano"] = str(span.end_time_unix_nano)
+    for name in _IDS + _TIMES:
         span.ClearField(name)
     rest = span.SerializeToString()
-    describe = _remembered_description if len(rest) <= _LONGEST_REMEMBERED_BYTES else _description
-    return msgspec.Raw(msgspec.json.encode(place)[:-1] + describe(rest))
+    convert = _cached_constant_fields if len(rest) <= _MAX_CACHED_BYTES else _constant_fields
+    return msgspec.Raw(msgspec.json.encode(varying)[:-1] + convert(rest))
 
 
 def as_json(body: bytes) -> bytes:
-    """`body` has one resource and one scope, as all of the encoder's do, or is empty."""
+    """Convert a request that is empty, or has one resource and one scope as all of ours do."""
     if not body:
         return b"{}"
     request = ExportTraceServiceRequest.FromString(body)
     scope = request.resource_spans[0].scope_spans[0]
-    spans = [_span(span) for span in scope.spans]
+    spans = [_span_as_json(span) for span in scope.spans]
     scope.ClearField("spans")
     message: dict[str, Any] = MessageToDict(request)
     message["resourceSpans"][0]["scopeSpans"][0]["spans"] = spans

@@ -1,18 +1,26 @@
-"""Turns records into ExportTraceServiceRequest messages, without making span objects."""
+"""Encodes records as ExportTraceServiceRequest messages, without making span objects.
+
+Protobuf messages can be joined end to end. So the fields of a span that never change are encoded
+once, and the core fills in each job's ids and times between them.
+"""
 
 import mmap
-from collections.abc import Iterable, Iterator, Sequence
+import struct
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import chain, groupby
-from typing import Any, Final, cast
+from itertools import chain, groupby, starmap
+from typing import Any, Final
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from opentelemetry.proto.common.v1.common_pb2 import AnyValue, InstrumentationScope, KeyValue
+from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans, ScopeSpans, Span
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.trace import SpanContext, TraceState
 
 from otel_infer._core import core
 from otel_infer._core.fallback.encode import varint
 from otel_infer._delivery.caps import kept_entries
-from otel_infer._exporters.otlp import messages
 from otel_infer._exporters.otlp.settings import MAX_REQUEST_BYTES
 from otel_infer._model import attributes as names
 from otel_infer._model.job_cache import JobCache, annotated
@@ -20,21 +28,35 @@ from otel_infer._model.jobs import span_attributes
 from otel_infer._model.limits import Limits
 from otel_infer._model.records import Annotations, Record
 from otel_infer._model.shapes import NamedShapes, input_shapes
+from otel_infer._util.text import encodable
 from otel_infer._util.threads import Thread, rest_if_due
+from otel_infer._version import __version__
 
 _ADDED_TO_EACH_JOB: Final = 2  # attributes: the model and the thread
-# Of a record's attributes, the runs that are alike to it do not have these as they are.
-_NOT_SHARED: Final = (names.CPU_NS, names.INPUT_SHAPES, names.JOBS_DROPPED)
-_JOBS_A_PIECE: Final = 4096
+# The runs that are alike to a record share all its attributes but these.
+_PER_RUN_KEYS: Final = (names.CPU_NS, names.INPUT_SHAPES, names.JOBS_DROPPED)
+_JOBS_PER_PIECE: Final = 4096
+_REMOTENESS_KNOWN: Final = 0x100
+_REMOTE: Final = 0x200
+_MAX_CACHED_CHARACTERS: Final = 256
+_UINT64: Final = 2**64 - 1
+# Each after its tag: trace id, span id, start, end and flags.
+_IDS_AND_TIMES: Final = struct.Struct("<2s16s2s8scQcQ2sI")
+_CPU_KEY: Final = KeyValue(key=names.CPU_NS).SerializeToString()
+_SCOPE: Final = ScopeSpans(
+    scope=InstrumentationScope(name=names.SCOPE_NAME, version=__version__)
+).SerializeToString()
 
 
 @dataclass(slots=True)
 class Encoded:
+    """A whole request, or a piece of one, and how many spans it holds."""
+
     body: bytes | memoryview
     spans: int
 
 
-def halves(request: Encoded) -> Iterator[Encoded]:
+def split_in_half(request: Encoded) -> Iterator[Encoded]:
     """Split a request of ours, which has one resource and one scope."""
     middle = request.spans // 2
     for unwanted in (slice(middle, None), slice(middle)):
@@ -42,52 +64,53 @@ def halves(request: Encoded) -> Iterator[Encoded]:
         spans = message.resource_spans[0].scope_spans[0].spans
         del spans[unwanted]
         half = Encoded(message.SerializeToString(), len(spans))
-        del message, spans
+        del message, spans  # Or they would stay in memory while the half is sent.
         yield half
 
 
-def _field(tag: bytes, size: int) -> bytes:
+def _field_header(tag: bytes, size: int) -> bytes:
     return tag + varint(size)
 
 
 class OtlpEncoder:
+    """Makes requests within a size limit, which only a span that is too large alone exceeds."""
+
     def __init__(
         self, max_request_bytes: int = MAX_REQUEST_BYTES, limits: Limits | None = None
     ) -> None:
         self._max_request_bytes = max_request_bytes
-        self._memory = mmap.mmap(-1, max_request_bytes, access=mmap.ACCESS_COPY)  # as it is touched
+        self._buffer = mmap.mmap(-1, max_request_bytes, access=mmap.ACCESS_COPY)  # lazily paged in
         self._limits = limits or Limits()
         self._alike_fields = lru_cache(maxsize=1024)(self._make_alike_fields)
-        self._prepared = JobCache(
-            lambda job: self._job_fields(job.name, span_attributes(job), Annotations())
+        self._job_cache = JobCache(
+            lambda job: self._limited_job_fields(job.name, span_attributes(job), Annotations())
         )
 
-    def _job_fields(self, name: str, attributes: dict[str, Any], own: Annotations) -> bytes:
-        return messages.job_fields(name, self._limits.applied(own, attributes, _ADDED_TO_EACH_JOB))
-
-    def _run_fields(self, name: str, own: Annotations) -> bytes:
-        return messages.run_fields(name, self._limits.applied(own, own.attributes))
+    def _limited_job_fields(
+        self, name: str, attributes: dict[str, Any], annotations: Annotations
+    ) -> bytes:
+        limited = self._limits.applied(annotations, attributes, _ADDED_TO_EACH_JOB)
+        return _encode_span(Span(), name, limited)
 
     def requests(self, records: Iterable[Record]) -> Iterator[Encoded]:
-        """Each is within the size limit, unless one span alone is not."""
         for request in self.borrowed_requests(records):
             yield Encoded(bytes(request.body), request.spans)
 
     def borrowed_requests(self, records: Iterable[Record]) -> Iterator[Encoded]:
-        """Each body is overwritten by the next. Fresh memory would cost more than the encoding."""
+        """Yield requests in one reused buffer. Fresh memory would cost more than the encoding."""
         for _, group in groupby(records, key=lambda record: id(record.resource)):
             yield from self._requests_of_one_resource(group)
 
     def _requests_of_one_resource(self, records: Iterator[Record]) -> Iterator[Encoded]:
         first = next(records)
-        resource = messages.resource_fields(first.resource)
-        start = end = len(_head(resource, self._max_request_bytes))
+        resource = _resource_fields(first.resource)
+        start = end = len(_request_header(resource, self._max_request_bytes))
         room, spans = self._max_request_bytes - start, 0
 
         def request() -> Encoded:
-            head = _head(resource, end - start)
-            self._memory[start - len(head) : start] = head
-            return Encoded(memoryview(self._memory)[start - len(head) : end], spans)
+            header = _request_header(resource, end - start)
+            self._buffer[start - len(header) : start] = header
+            return Encoded(memoryview(self._buffer)[start - len(header) : end], spans)
 
         for record in chain([first], records):
             for piece in self._pieces(record, room):
@@ -95,69 +118,72 @@ class OtlpEncoder:
                     yield request()
                     end, spans = start, 0
                 if len(piece.body) > room:
-                    yield Encoded(_head(resource, len(piece.body)) + piece.body, piece.spans)
+                    header = _request_header(resource, len(piece.body))
+                    yield Encoded(header + piece.body, piece.spans)
                 elif piece.spans:
-                    self._memory[end : end + len(piece.body)] = piece.body
+                    self._buffer[end : end + len(piece.body)] = piece.body
                     end, spans = end + len(piece.body), spans + piece.spans
         if spans:
             yield request()
 
-    def _alike(self, record: Record, room: int) -> Iterator[Encoded]:
-        shared = [item for item in record.run.attributes.items() if item[0] not in _NOT_SHARED]
+    def _alike_pieces(self, record: Record, room: int) -> Iterator[Encoded]:
+        shared = [item for item in record.run.attributes.items() if item[0] not in _PER_RUN_KEYS]
         described = record.name, tuple(shared)
-        for *place, start, end, offset, cpu_ns, shapes, jobs in record.alike:
-            trace_id, span_id, flags, parent = cast(tuple[int, int, int, Any], place)
-            state = parent and parent.trace_state
+        for run in record.alike:
+            trace_id, span_id, flags, parent, start, end, offset, cpu_ns, shapes, jobs = run
+            state = parent.trace_state if parent else None
             times = start + offset, end + offset
-            span = messages.place_of_run(trace_id, span_id, flags, parent, *times, state)
+            span = _ids_and_times(trace_id, span_id, flags, parent, *times, state)
             fields, has_cpu = self._alike_fields(described, shapes)
-            span += (
-                fields + messages.cpu_field(cpu_ns) if has_cpu and cpu_ns is not None else fields
-            )
-            yield Encoded(_field(b"\x12", len(span)) + span, 1)
+            span += fields
+            if has_cpu and cpu_ns is not None:
+                span += _cpu_field(cpu_ns)
+            yield Encoded(_field_header(b"\x12", len(span)) + span, 1)
             if jobs is not None:
                 rest_if_due()
                 common = self._common_to_jobs(record.model, trace_id, flags, state)
-                prepared = self._prepared.of(jobs[0])
+                prepared = self._job_cache.of(jobs[0])
                 yield from _job_pieces(prepared, *jobs[1:], common, span_id, offset, room)
 
     def _common_to_jobs(self, model: str, trace_id: int, flags: int, state: Any) -> bytes:
         model = model[: self._limits.span_value_length]
-        return messages.fields_common_to_jobs(trace_id, flags, state, model)
+        rest = _cached_job_fields(_state_header(state), _flags(flags, None), model)
+        return b"\x0a\x10" + trace_id.to_bytes(16) + rest
 
     def _make_alike_fields(self, described: Any, shapes: NamedShapes | None) -> tuple[bytes, bool]:
-        """Return all but a run's place and CPU time, and whether the limits leave room for that."""
+        """Encode a run but for its ids, times and CPU time, and say if the limits allow that."""
         name, attributes = described
         attributes = {**dict(attributes), names.CPU_NS: 0}
         if measured := shapes and input_shapes(shapes):
             attributes[names.INPUT_SHAPES] = measured.text
-        own = self._limits.applied(Annotations(attributes), attributes)
-        has_cpu = own.attributes.pop(names.CPU_NS, None) is not None
-        return messages.run_fields(name, own), has_cpu
+        annotations = self._limits.applied(Annotations(attributes), attributes)
+        has_cpu = annotations.attributes.pop(names.CPU_NS, None) is not None
+        return _run_fields(name, annotations), has_cpu
 
     def _pieces(self, record: Record, room: int) -> Iterator[Encoded]:
-        """Runs of the `spans` field, parents first."""
+        """Yield a record's spans, parents first, in pieces of a request's `spans` field."""
         if record.owns_run_span:
-            own, offset = record.span_context, record.wall_offset_ns
-            ids = own.trace_id, own.span_id, own.trace_flags, record.parent
+            context, offset = record.span_context, record.wall_offset_ns
+            ids = context.trace_id, context.span_id, context.trace_flags, record.parent
             times = record.start_ns + offset, record.end_ns + offset
-            span = messages.place_of_run(*ids, *times, own.trace_state)
-            span += self._run_fields(record.name, record.run)
-            yield Encoded(_field(b"\x12", len(span)) + span, 1)
+            limited = self._limits.applied(record.run, record.run.attributes)
+            span = _ids_and_times(*ids, *times, context.trace_state)
+            span += _run_fields(record.name, limited)
+            yield Encoded(_field_header(b"\x12", len(span)) + span, 1)
         if record.job_spans:
-            yield from self._jobs(record, room)
+            yield from self._job_pieces_of(record, room)
         if record.alike:
-            yield from self._alike(record, room)
+            yield from self._alike_pieces(record, room)
 
-    def _jobs(self, record: Record, room: int) -> Iterator[Encoded]:
+    def _job_pieces_of(self, record: Record, room: int) -> Iterator[Encoded]:
         prepared: tuple[bytes | None, ...]
-        prepared = annotated(self._prepared.of(record.jobs), record, self._job_fields)
+        prepared = annotated(self._job_cache.of(record.jobs), record, self._limited_job_fields)
         if (kept := kept_entries(record)) is not None:
             prepared = tuple(part if i in kept else None for i, part in enumerate(prepared))
-        own, offset = record.span_context, record.wall_offset_ns
-        common = self._common_to_jobs(record.model, own.trace_id, own.trace_flags, own.trace_state)
-        timed = record.entries, record.threads
-        yield from _job_pieces(prepared, *timed, common, own.span_id, offset, room)
+        run, offset = record.span_context, record.wall_offset_ns
+        common = self._common_to_jobs(record.model, run.trace_id, run.trace_flags, run.trace_state)
+        entries, threads = record.entries, record.threads
+        yield from _job_pieces(prepared, entries, threads, common, run.span_id, offset, room)
 
 
 def _job_pieces(
@@ -169,20 +195,171 @@ def _job_pieces(
     offset_ns: int,
     room: int,
 ) -> Iterator[Encoded]:
-    per_thread = tuple(map(messages.thread_fields, threads))
-    waiting = [(at, _JOBS_A_PIECE) for at in reversed(range(0, len(prepared), _JOBS_A_PIECE))]
+    """Encode the jobs whose `prepared` fields are not None, halving any piece that is too large."""
+    per_thread = tuple(map(_thread_fields, threads))
+    waiting = [(at, _JOBS_PER_PIECE) for at in reversed(range(0, len(prepared), _JOBS_PER_PIECE))]
     while waiting:
         first, count = waiting.pop()
         parts = prepared[first : first + count]
         body = core.encode_otlp(entries, first, parts, per_thread, common, span_id, offset_ns)
         if len(body) <= room or len(parts) == 1:
-            yield Encoded(body, len(parts) - (0 if all(parts) else parts.count(None)))
+            left_out = 0 if all(parts) else parts.count(None)  # `all` is the quicker.
+            yield Encoded(body, len(parts) - left_out)
         else:
             half = len(parts) // 2
             waiting += (first + half, len(parts) - half), (first, half)
 
 
-def _head(resource: bytes, size: int) -> bytes:
+def _request_header(resource: bytes, size: int) -> bytes:
     """Return all of a request that comes before so many bytes of spans."""
-    scope_spans = _field(b"\x12", len(messages.SCOPE) + size) + messages.SCOPE
-    return _field(b"\x0a", len(resource) + len(scope_spans) + size) + resource + scope_spans
+    scope_spans = _field_header(b"\x12", len(_SCOPE) + size) + _SCOPE
+    return _field_header(b"\x0a", len(resource) + len(scope_spans) + size) + resource + scope_spans
+
+
+def _set_value(target: AnyValue, value: object) -> None:
+    """Set a value. The official encoder raises for a lone surrogate or a huge integer."""
+    if isinstance(value, str):
+        target.string_value = encodable(value)  # Attributes arrive unchecked, to spare the run.
+    elif isinstance(value, bool):
+        target.bool_value = value
+    elif isinstance(value, int):
+        if -(2**63) <= value < 2**63:
+            target.int_value = value
+        else:
+            target.string_value = hex(value)
+    elif isinstance(value, float):
+        target.double_value = value
+    elif isinstance(value, bytes):
+        target.bytes_value = value
+    elif isinstance(value, Mapping):
+        target.kvlist_value.SetInParent()
+        _add_attributes(target.kvlist_value.values, value)
+    elif isinstance(value, Sequence):
+        target.array_value.SetInParent()
+        for item in value:
+            _set_value(target.array_value.values.add(), item)
+    else:
+        target.SetInParent()
+
+
+def _add_attributes(target: Any, attributes: Mapping[str, object] | None) -> None:
+    for key, value in (attributes or {}).items():
+        _set_value(target.add(key=encodable(key)).value, value)
+
+
+def _encode_attribute(key: str, value: object) -> bytes:
+    span = Span()
+    _add_attributes(span.attributes, {key: value})
+    return span.SerializeToString()
+
+
+_cached_attribute = lru_cache(maxsize=4096, typed=True)(_encode_attribute)
+
+
+def _cpu_field(cpu_ns: int) -> bytes:
+    number = varint(cpu_ns)
+    pair = _CPU_KEY + bytes([0x12, len(number) + 1, 0x18]) + number
+    return bytes([0x4A, len(pair)]) + pair
+
+
+def _attribute_field(key: str, value: object) -> bytes:
+    """Encode an attribute. Jobs share most of theirs, but each run has its own CPU time."""
+    if key is names.CPU_NS and type(value) is int and 0 <= value < 2**63:
+        return _cpu_field(value)
+    is_short = type(value) is str and len(key) + len(value) < _MAX_CACHED_CHARACTERS
+    is_cached = is_short or type(value) in (int, bool)
+    return _cached_attribute(key, value) if is_cached else _encode_attribute(key, value)
+
+
+def _flags(trace_flags: int, maybe_remote: SpanContext | None) -> int:
+    remote = _REMOTE if maybe_remote is not None and maybe_remote.is_remote else 0
+    return trace_flags & 0xFF | _REMOTENESS_KNOWN | remote
+
+
+def _state_header(state: TraceState | None) -> str:
+    return state.to_header() if state else ""
+
+
+def _encode_span(span: Span, name: str, annotations: Annotations) -> bytes:
+    """Encode a span's name, status, events, links and attributes, with what `span` holds."""
+    span.name = name
+    # The official encoder sends an empty status too.
+    span.status.SetInParent()
+    if annotations.status is not None and not annotations.status.is_unset:
+        span.status.code = annotations.status.status_code.value  # type: ignore[assignment]
+        span.status.message = encodable(str(annotations.status.description or ""))
+    for event in annotations.events:
+        added = span.events.add(
+            name=encodable(event.name), time_unix_nano=event.time_unix_ns & _UINT64
+        )
+        _add_attributes(added.attributes, event.attributes)
+    for link in annotations.links:
+        linked = span.links.add(
+            trace_id=link.context.trace_id.to_bytes(16),
+            span_id=link.context.span_id.to_bytes(8),
+            trace_state=_state_header(link.context.trace_state),
+            dropped_attributes_count=link.dropped_attributes,
+            flags=_flags(link.context.trace_flags, link.context),
+        )
+        _add_attributes(linked.attributes, link.attributes)
+    if annotations.kind is not None:
+        span.kind = annotations.kind  # type: ignore[assignment]
+    span.dropped_attributes_count = annotations.dropped_attributes
+    span.dropped_events_count = annotations.dropped_events
+    span.dropped_links_count = annotations.dropped_links
+    return span.SerializeToString() + _attribute_fields(annotations)
+
+
+def _attribute_fields(annotations: Annotations) -> bytes:
+    return b"".join(starmap(_attribute_field, annotations.attributes.items()))
+
+
+@lru_cache(maxsize=256)
+def _cached_job_fields(state: str, flags: int, model: str) -> bytes:
+    span = Span(trace_state=state, flags=flags, kind=Span.SPAN_KIND_INTERNAL)
+    return span.SerializeToString() + _encode_attribute(names.MODEL_NAME, model)
+
+
+@lru_cache(maxsize=1024)
+def _thread_fields(thread: Thread) -> bytes:
+    return _encode_attribute(names.THREAD_ID, thread.id)
+
+
+def _run_fields(name: str, annotations: Annotations) -> bytes:
+    if len(name) < _MAX_CACHED_CHARACTERS and annotations == Annotations(annotations.attributes):
+        return _plain_run_fields(name) + _attribute_fields(annotations)
+    return _encode_span(Span(kind=Span.SPAN_KIND_INTERNAL), name, annotations)
+
+
+@lru_cache(maxsize=256)
+def _plain_run_fields(name: str) -> bytes:
+    return _encode_span(Span(kind=Span.SPAN_KIND_INTERNAL), name, Annotations())
+
+
+def _ids_and_times(
+    trace_id: int,
+    span_id: int,
+    flags: int,
+    parent: SpanContext | None,
+    start_unix_ns: int,
+    end_unix_ns: int,
+    state: TraceState | None,
+) -> bytes:
+    """Encode the fields that differ in every run. Packing is cheaper than building a message."""
+    packed = _IDS_AND_TIMES.pack(
+        *(b"\x0a\x10", trace_id.to_bytes(16), b"\x12\x08", span_id.to_bytes(8)),
+        *(b"\x39", start_unix_ns, b"\x41", end_unix_ns, b"\x85\x01", _flags(flags, parent)),
+    )
+    if parent is not None:
+        packed += b"\x22\x08" + parent.span_id.to_bytes(8)
+    if state:
+        packed += Span(trace_state=state.to_header()).SerializeToString()
+    return packed
+
+
+def _resource_fields(resource: Resource) -> bytes:
+    """Encode all of a ResourceSpans but its spans."""
+    message = ResourceSpans(schema_url=resource.schema_url)
+    message.resource.SetInParent()
+    _add_attributes(message.resource.attributes, resource.attributes)
+    return message.SerializeToString()

@@ -4,14 +4,8 @@ from collections.abc import Iterable
 from typing import Final
 
 from otel_infer._delivery.channel import Delivery, Exporter
-from otel_infer._exporters.otlp.encoder import Encoded, OtlpEncoder, halves
-from otel_infer._exporters.otlp.settings import (
-    GRPC,
-    HTTP_JSON,
-    LEAST_REQUEST_BYTES,
-    OtlpSettings,
-    Timeout,
-)
+from otel_infer._exporters.otlp.encoder import Encoded, OtlpEncoder, split_in_half
+from otel_infer._exporters.otlp.settings import GRPC, HTTP_JSON, MIN_REQUEST_BYTES, OtlpSettings
 from otel_infer._exporters.otlp.transport import Accepted, Refused, Transport
 from otel_infer._model import ids
 from otel_infer._model.limits import Limits
@@ -20,8 +14,8 @@ from otel_infer._util import forks
 from otel_infer._util.log import warn
 
 _FIRST_BACKOFF_SECONDS: Final = 0.25
-_LONGEST_BACKOFF_SECONDS: Final = 15.0
-_LONGEST_RETRY_AFTER_SECONDS: Final = 600.0
+_MAX_BACKOFF_SECONDS: Final = 15.0
+_MAX_RETRY_AFTER_SECONDS: Final = 600.0
 _JSON_GROWTH: Final = 4  # JSON is up to about so many times as long as protobuf
 
 
@@ -36,6 +30,8 @@ def _transport_class(protocol: str) -> type[Transport]:
 
 
 class Connection:
+    """Sends single requests, by a transport that is made anew in a forked child."""
+
     def __init__(self, settings: OtlpSettings) -> None:
         self._settings, self._timeout = settings, settings.timeout
         # Imported now, since an import on a worker stalls inference. Connected when first used.
@@ -55,7 +51,7 @@ class Connection:
                 longer,
                 longer,
             )
-            self._timeout = Timeout(longer)
+            self._timeout = self._timeout._replace(seconds=longer, fallback_seconds=None)
             return self.send(body)
         return answer
 
@@ -74,7 +70,7 @@ class OtlpExporter(Exporter):
         self.linger_seconds = linger_seconds  # A request costs as much CPU as thousands of spans.
         self._settings = settings
         growth = _JSON_GROWTH if settings.protocol == HTTP_JSON else 1
-        self._most_bytes = settings.max_request_bytes // growth
+        self._max_bytes = settings.max_request_bytes // growth
         self.set_limits(limits)
         self._connection = Connection(settings)
 
@@ -92,21 +88,18 @@ class OtlpExporter(Exporter):
         self._connection.close()
 
     def _deliver(self, request: Encoded, delivery: Delivery) -> None:
-        """Retries have no limit, so an outage that fits the queue loses nothing."""
+        """Send a request, retrying without limit: an outage that fits the queue loses nothing."""
         if delivery.abandoned:
             return
-        if len(request.body) > self._most_bytes and request.spans > 1:
-            for half in halves(request):
+        if len(request.body) > self._max_bytes and request.spans > 1:
+            for half in split_in_half(request):
                 self._deliver(half, delivery)
             return
         address, backoff = self._settings.address, _FIRST_BACKOFF_SECONDS
+        can_split = request.spans > 1 and len(request.body) > MIN_REQUEST_BYTES
         while not isinstance(answer := self._connection.send(request.body), Accepted):
-            if (
-                answer.is_too_large
-                and request.spans > 1
-                and len(request.body) > LEAST_REQUEST_BYTES
-            ):
-                self._most_bytes = len(request.body) // 2  # It holds for later requests too.
+            if answer.is_too_large and can_split:
+                self._max_bytes = len(request.body) // 2  # It holds for later requests too.
                 self.set_limits(self._limits)
                 self._deliver(request, delivery)
                 return
@@ -116,21 +109,17 @@ class OtlpExporter(Exporter):
                 return
             warn("otlp: cannot deliver to %s (%s); retrying", address, reason)
             seconds = backoff * ids.generator.uniform(0.5, 1.0)
-            if asked := answer.retry_after_seconds:
-                seconds = min(max(asked, _FIRST_BACKOFF_SECONDS), _LONGEST_RETRY_AFTER_SECONDS)
-            if not delivery.pause(seconds, firm=bool(asked)):
+            if retry_after := answer.retry_after_seconds:
+                seconds = min(max(retry_after, _FIRST_BACKOFF_SECONDS), _MAX_RETRY_AFTER_SECONDS)
+            if not delivery.pause(seconds, firm=bool(retry_after)):
                 return
-            backoff = min(2 * backoff, _LONGEST_BACKOFF_SECONDS)
+            backoff = min(2 * backoff, _MAX_BACKOFF_SECONDS)
         rejected = min(answer.rejected_spans, request.spans)
         delivery.delivered(request.spans - rejected)
         if rejected or answer.message:
-            warn(
-                "otlp: %s rejected %d spans (%s)",
-                address,
-                rejected,
-                self._settings.redact(answer.message),
-            )
+            reason = self._settings.redact(answer.message)
+            warn("otlp: %s rejected %d spans (%s)", address, rejected, reason)
 
     def set_limits(self, limits: Limits) -> None:
-        """For batches from now on. The encoder is replaced, as the worker may be using it."""
-        self._limits, self._encoder = limits, OtlpEncoder(self._most_bytes, limits)
+        """Apply limits to later batches. The encoder is replaced, as the worker may be using it."""
+        self._limits, self._encoder = limits, OtlpEncoder(self._max_bytes, limits)

@@ -1,4 +1,4 @@
-"""OTLP over gRPC."""
+"""Sends OTLP requests over gRPC, in a way that is safe across forks and under gevent."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -10,29 +10,48 @@ from google.protobuf.message import DecodeError
 from google.rpc.error_details_pb2 import RetryInfo
 from google.rpc.status_pb2 import Status
 
+from otel_infer._exporters.otlp import transport
 from otel_infer._exporters.otlp.settings import OtlpSettings
-from otel_infer._exporters.otlp.transport import USER_AGENT, Accepted, Refused, read_response
+from otel_infer._exporters.otlp.transport import Accepted, Refused
 from otel_infer._util import forks
 from otel_infer._util.process import patched_gevent
 
 _GRACE_SECONDS: Final = 0.5
+_METHOD: Final = "/opentelemetry.proto.collector.trace.v1.TraceService/Export"
+_DEFAULT_PORT: Final = {"http": 4317, "https": 443}
+_RETRYABLE: Final = (
+    grpc.StatusCode.CANCELLED,
+    grpc.StatusCode.DEADLINE_EXCEEDED,
+    grpc.StatusCode.ABORTED,
+    grpc.StatusCode.OUT_OF_RANGE,
+    grpc.StatusCode.UNAVAILABLE,
+    grpc.StatusCode.DATA_LOSS,
+)
+_OPTIONS: Final = (
+    ("grpc.primary_user_agent", transport.USER_AGENT),
+    # gRPC's own back-off grows to two minutes, during which our retries would fail unsent.
+    ("grpc.initial_reconnect_backoff_ms", 200),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    # Or a forked child would share its parent's connection.
+    ("grpc.use_local_subchannel_pool", 1),
+)
 
 
 class ForkGate:
-    def __init__(self) -> None:
-        self._start_afresh()
-        forks.register(
-            before=self._close, after_in_parent=self._open, after_in_child=self._start_afresh
-        )
+    """Keeps a fork from happening while one of our workers is inside gRPC."""
 
-    def _start_afresh(self) -> None:
+    def __init__(self) -> None:
+        self._reset()
+        forks.register(before=self._close, after_in_parent=self._open, after_in_child=self._reset)
+
+    def _reset(self) -> None:
         self._changed = threading.Condition()
-        self._interrupts: list[Callable[[], None]] = []  # one for each worker inside
+        self._interrupts: list[Callable[[], None]] = []  # one for each worker calling_grpc
         self._forks = 0
 
     @contextmanager
-    def inside(self, interrupt: Callable[[], None]) -> Iterator[None]:
-        """`interrupt` must end the call. It is used if the call would hold a fork up."""
+    def calling_grpc(self, interrupt: Callable[[], None]) -> Iterator[None]:
+        """Hold off forks. If one has to wait too long it calls `interrupt`, to end the call."""
         with self._changed:
             self._changed.wait_for(lambda: not self._forks)
             self._interrupts.append(interrupt)
@@ -57,24 +76,6 @@ class ForkGate:
             self._changed.notify_all()
 
 
-_METHOD: Final = "/opentelemetry.proto.collector.trace.v1.TraceService/Export"
-_DEFAULT_PORT: Final = {"http": 4317, "https": 443}
-_RETRYABLE: Final = (
-    grpc.StatusCode.CANCELLED,
-    grpc.StatusCode.DEADLINE_EXCEEDED,
-    grpc.StatusCode.ABORTED,
-    grpc.StatusCode.OUT_OF_RANGE,
-    grpc.StatusCode.UNAVAILABLE,
-    grpc.StatusCode.DATA_LOSS,
-)
-_OPTIONS: Final = (
-    ("grpc.primary_user_agent", USER_AGENT),
-    # gRPC's own back-off grows to two minutes, during which our retries would fail unsent.
-    ("grpc.initial_reconnect_backoff_ms", 200),
-    ("grpc.max_reconnect_backoff_ms", 1000),
-    # Or a forked child would share its parent's connection.
-    ("grpc.use_local_subchannel_pool", 1),
-)
 _fork_gate: Final = ForkGate()
 _idle_channels: Final[list[grpc.Channel]] = []
 
@@ -109,7 +110,7 @@ def _connect(settings: OtlpSettings) -> grpc.Channel:
 
 
 def _keep_grpc_running(settings: OtlpSettings) -> None:
-    """Opens a channel that is never used, so never connects, and is never closed.
+    """Open a channel that is never used, so never connects, and is never closed.
 
     When its last channel closes, gRPC shuts down on a thread that its fork handlers do not wait
     for. A fork at that moment hangs, or else leaves the child a lock that nobody will release.
@@ -119,7 +120,7 @@ def _keep_grpc_running(settings: OtlpSettings) -> None:
 
 
 def _without_blocking_greenlets(call: Callable[[], Accepted | Refused]) -> Accepted | Refused:
-    """Under gevent a worker is a greenlet. gRPC waits in C, which would stop all the others."""
+    """Make the call in gevent's thread pool, if any: gRPC waits in C, stopping all greenlets."""
     if (gevent := patched_gevent()) is None:
         return call()
     answer: Accepted | Refused = gevent.get_hub().threadpool.apply(call)
@@ -132,7 +133,7 @@ class GrpcTransport:
         self._channel: grpc.Channel | None = None
 
     def send(self, body: bytes | memoryview, timeout: float) -> Accepted | Refused:
-        with _fork_gate.inside(interrupt=self._disconnect):
+        with _fork_gate.calling_grpc(interrupt=self._disconnect):
             _keep_grpc_running(self._settings)
             channel = self._channel = self._channel or _connect(self._settings)
             return _without_blocking_greenlets(lambda: self._export(channel, bytes(body), timeout))
@@ -141,7 +142,8 @@ class GrpcTransport:
         try:
             # With no serializers, it takes and gives bytes.
             export: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(_METHOD)
-            return read_response(export(body, timeout, tuple(self._settings.headers.items())))
+            response = export(body, timeout, tuple(self._settings.headers.items()))
+            return transport.read_response(response, transport.PROTOBUF)
         except grpc.RpcError as error:
             code, delay = error.code(), _retry_after(error)
             throttled = code is grpc.StatusCode.RESOURCE_EXHAUSTED and delay is not None
@@ -154,7 +156,7 @@ class GrpcTransport:
             return Refused("a fork closed the connection", retryable=True)
 
     def close(self) -> None:
-        with _fork_gate.inside(interrupt=self._disconnect):
+        with _fork_gate.calling_grpc(interrupt=self._disconnect):
             self._disconnect()
 
     def _disconnect(self) -> None:

@@ -1,4 +1,4 @@
-"""OTLP over HTTP, with protobuf or JSON bodies."""
+"""Sends OTLP requests over HTTP, with protobuf or JSON bodies."""
 
 import time
 import zlib
@@ -8,18 +8,13 @@ import requests
 import urllib3
 from google.rpc.status_pb2 import Status
 
+from otel_infer._exporters.otlp import transport
 from otel_infer._exporters.otlp.as_json import as_json
 from otel_infer._exporters.otlp.settings import HTTP_JSON, OtlpSettings
-from otel_infer._exporters.otlp.transport import (
-    USER_AGENT,
-    Accepted,
-    Refused,
-    decoded,
-    read_response,
-)
+from otel_infer._exporters.otlp.transport import JSON, PROTOBUF, Accepted, Refused
 from otel_infer._util.text import one_line
 
-_LONGEST_ANSWER_BYTES: Final = 64 * 1024
+_MAX_ANSWER_BYTES: Final = 64 * 1024
 _RETRYABLE: Final = (429, 502, 503, 504)
 _WINDOW_BITS: Final = {"gzip": 31, "deflate": 15}  # by which zlib chooses the format
 
@@ -37,17 +32,12 @@ def _root_cause(error: BaseException) -> BaseException:
     return error
 
 
-def _explanation(body: bytes) -> str:
-    status = decoded(body, Status)
-    return f": {status.message}" if status is not None and status.message else ""
-
-
 def _read_body(response: requests.Response, deadline: float) -> bytes:
-    """An endless or trickling answer must cost neither memory nor the worker."""
+    """Read a bounded part of the answer, so that an endless or trickling one does no harm."""
     body = b""
-    while part := response.raw.read1(_LONGEST_ANSWER_BYTES, decode_content=True):
+    while part := response.raw.read1(_MAX_ANSWER_BYTES, decode_content=True):
         body += part
-        if len(body) > _LONGEST_ANSWER_BYTES or time.monotonic() > deadline:
+        if len(body) > _MAX_ANSWER_BYTES or time.monotonic() > deadline:
             break
     return body
 
@@ -57,15 +47,14 @@ class HttpTransport:
         self._settings = settings
         self._url = settings.url.geturl()
         self._session = session = requests.Session()
-        session.headers.update({"User-Agent": USER_AGENT, **settings.headers})
-        encoding = "json" if settings.protocol == HTTP_JSON else "x-protobuf"
-        session.headers["Content-Type"] = f"application/{encoding}"
+        session.headers.update({"User-Agent": transport.USER_AGENT, **settings.headers})
+        session.headers["Content-Type"] = JSON if settings.protocol == HTTP_JSON else PROTOBUF
         if settings.compression in _WINDOW_BITS:
             session.headers["Content-Encoding"] = settings.compression
         # Proxies and the CA bundle are looked up once. Then ~/.netrc cannot replace our headers.
         trusted = str(settings.certificate) if settings.certificate else None
-        found = session.merge_environment_settings(self._url, {}, None, trusted, None)
-        session.proxies, session.verify = dict(found["proxies"]), found["verify"]
+        environment = session.merge_environment_settings(self._url, {}, None, trusted, None)
+        session.proxies, session.verify = dict(environment["proxies"]), environment["verify"]
         session.trust_env = False
         if certificate := settings.client_certificate:
             session.cert = (str(certificate), str(settings.client_key or certificate))
@@ -84,10 +73,13 @@ class HttpTransport:
         except (OSError, urllib3.exceptions.HTTPError) as error:
             cause = _root_cause(error)
             return Refused(one_line(cause), True, timed_out=isinstance(cause, TimeoutError))
+        content_type = response.headers.get("Content-Type", "")
         if 200 <= response.status_code < 300:
-            return read_response(answer)
+            return transport.read_response(answer, content_type)
+        status = transport.decode(answer, content_type, Status)
+        explanation = f": {status.message}" if status is not None and status.message else ""
         return Refused(
-            f"HTTP {response.status_code}{_explanation(answer)}",
+            f"HTTP {response.status_code}{explanation}",
             response.status_code in _RETRYABLE,
             _retry_after(response.headers.get("Retry-After")),
         )

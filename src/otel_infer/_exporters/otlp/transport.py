@@ -1,4 +1,4 @@
-"""What HTTP and gRPC have in common: one request, and what came of it."""
+"""What HTTP and gRPC have in common: sending one request, and reading the answer."""
 
 import re
 from contextlib import suppress
@@ -15,11 +15,13 @@ from otel_infer._version import __version__
 
 M = TypeVar("M", bound=Message)
 
+PROTOBUF: Final = "application/x-protobuf"
+JSON: Final = "application/json"
 USER_AGENT: Final = f"otel-infer/{__version__}"
 _TOO_LARGE: Final = re.compile(
     "HTTP 413|(HTTP 400|gRPC RESOURCE_EXHAUSTED).*(too large|larger than)"
 )
-_FEW_WORDS: Final = re.compile(rb"[A-Za-z][\w .!]{0,63}\s*|\s+")
+_ACKNOWLEDGEMENT: Final = re.compile(rb"[A-Za-z][\w .!]{0,63}|\{\}|")  # "OK", {} or nothing
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +39,7 @@ class Refused:
 
     @property
     def is_too_large(self) -> bool:
-        """The Collector answers 400 over HTTP, and gRPC has no code of its own for this."""
+        """Read it from the words: the Collector answers 400, and gRPC has no code for this."""
         return bool(_TOO_LARGE.match(self.reason))
 
 
@@ -47,24 +49,25 @@ class Transport(Protocol):
     def close(self) -> None: ...
 
 
-def decoded(body: bytes, kind: type[M]) -> M | None:
-    """Receivers answer in protobuf or JSON, whatever they were sent and whatever they call it."""
-    message = kind()
-    try:
-        fields = msgspec.json.decode(body)
-    except (ValueError, msgspec.DecodeError, RecursionError):
-        try:
-            return kind.FromString(body)
-        except DecodeError:
-            return None
-    with suppress(ParseError, TypeError):  # JSON of another shape says nothing to us.
-        ParseDict(fields, message, ignore_unknown_fields=True)
-    return message
+def decode(body: bytes, content_type: str, message_class: type[M]) -> M | None:
+    """Decode an answer as its own Content-Type says, which need not be that of the request."""
+    media_type = content_type.partition(";")[0].strip().lower()
+    with suppress(DecodeError, ValueError, msgspec.DecodeError, RecursionError):
+        if media_type in (PROTOBUF, "application/protobuf"):
+            return message_class.FromString(body)
+        if media_type == JSON or media_type.endswith("+json"):
+            fields, message = msgspec.json.decode(body), message_class()
+            with suppress(ParseError, TypeError):  # JSON of another shape says nothing to us.
+                ParseDict(fields, message, ignore_unknown_fields=True)
+            return message
+    return None
 
 
-def read_response(body: bytes) -> Accepted | Refused:
-    """For the body of a success. A web page is none, but a word such as "OK" is."""
-    if (response := decoded(body, ExportTraceServiceResponse)) is None:
-        return Accepted() if _FEW_WORDS.fullmatch(body) else Refused("the answer is not OTLP")
+def read_response(body: bytes, content_type: str) -> Accepted | Refused:
+    """Read the body of a success. A web page is no success, but a word such as "OK" is."""
+    response = decode(body, content_type, ExportTraceServiceResponse)
+    if response is None:
+        is_acknowledged = _ACKNOWLEDGEMENT.fullmatch(body.strip())
+        return Accepted() if is_acknowledged else Refused("the answer is not OTLP")
     partial = response.partial_success
     return Accepted(max(0, partial.rejected_spans), partial.error_message)

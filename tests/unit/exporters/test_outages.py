@@ -8,7 +8,7 @@ import threading
 import pytest
 
 import otel_infer as oi
-from otel_infer._exporters.chrome.file import TraceFile
+from otel_infer._exporters.chrome.writer import TraceFile
 from otel_infer._exporters.otlp.exporter import OtlpExporter
 from support.inference import infer
 from support.network import raw_server, relay
@@ -85,7 +85,9 @@ def test_an_outage_beyond_the_queue_drops_whole_runs_and_counts_exactly(
     receiver.open.set()
     assert not telemetry.flush(60)
     stats = telemetry.stats()["otlp"]
-    assert (total(stats), stats.pending, stats.exported) == (4 * RUNS * 100, 0, len(receiver.spans))
+    assert total(stats) == 4 * RUNS * 100
+    assert stats.pending == 0
+    assert stats.exported == len(receiver.spans)
     assert min(stats.exported, stats.dropped) > 0
     assert {count % 100 for count in [*snapshots, stats.dropped]} == {0}
 
@@ -119,6 +121,7 @@ def test_a_full_disk_holds_up_nothing_and_what_can_wait_is_kept(configure, http,
     assert caplog.text.count("No space left on device") == 3
     infer(telemetry)
     assert telemetry.flush()
-    assert (len(http.spans), telemetry.stats()["chrome_trace"]) == (4, oi.Stats(2, 0, 2))
+    assert len(http.spans) == 4
+    assert telemetry.stats()["chrome_trace"] == oi.Stats(2, 0, 2)
     assert "|2|ok" in files["summary"].read_text()
     assert not list(tmp_path.glob("*.tmp"))

@@ -1,4 +1,4 @@
-"""The standard variables, on both transports."""
+"""The standard variables for OTLP, on both transports."""
 
 import logging
 import os
@@ -7,15 +7,12 @@ import threading
 import grpc
 import pytest
 from google.rpc.status_pb2 import Status
-from opentelemetry import context, propagate
-from opentelemetry.trace import SpanContext, TraceState
 
 import otel_infer as oi
 from support.inference import infer
 from support.network import Tls, raw_server, relay
-from support.processes import python
 from support.receivers import GrpcReceiver, HttpReceiver
-from support.spans import named, tree
+from support.spans import tree
 
 each_transport = pytest.mark.parametrize("kind", [HttpReceiver, GrpcReceiver])
 
@@ -42,21 +39,16 @@ def test_those_for_traces_beat_the_general_ones(export, receiver):
     }
     variables = {f"OTEL_EXPORTER_OTLP_{name}": "nonsense" for name in chosen}
     assert export(variables | {f"OTEL_EXPORTER_OTLP_TRACES_{k}": v for k, v in chosen.items()})
-    assert (receiver.headers[0]["authorization"], receiver.headers[0]["x-team"]) == (
-        "Basic a=b",
-        "ml",
-    )
+    assert receiver.headers[0]["authorization"] == "Basic a=b"
+    assert receiver.headers[0]["x-team"] == "ml"
 
 
 @pytest.mark.parametrize("compression", ["gzip", "deflate"])
 def test_compression_shrinks_what_is_on_the_wire(export, receiver, compression):
     class Counting:
         def __init__(self, connection):
-            self.connection, self.fileno, self.sendall = (
-                connection,
-                connection.fileno,
-                connection.sendall,
-            )
+            self.connection = connection
+            self.fileno, self.sendall = connection.fileno, connection.sendall
 
         def recv(self, size):
             on_the_wire.append(self.connection.recv(size))
@@ -192,59 +184,17 @@ def test_header_values_reach_no_error(headers):
         ("OTEL_EXPORTER_OTLP_CERTIFICATE", "~nobody-at-all/ca.pem"),
         pytest.param("OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE", "x" * 5000, id="long path"),
         ("OTEL_EXPORTER_OTLP_CLIENT_KEY", "-----BEGIN PRIVATE KEY-----s3cret"),
-        ("OTEL_ATTRIBUTE_COUNT_LIMIT", "many"),
-        ("OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT", "4k"),
-        ("OTEL_SPAN_ATTRIBUTE_VALUE_LENGTH_LIMIT", "-1"),
-        ("OTEL_SPAN_EVENT_COUNT_LIMIT", "1.5"),
-        ("OTEL_SPAN_LINK_COUNT_LIMIT", "none"),
-        ("OTEL_EVENT_ATTRIBUTE_COUNT_LIMIT", "-1"),
-        ("OTEL_LINK_ATTRIBUTE_COUNT_LIMIT", "-1"),
-        ("OTEL_TRACES_SAMPLER", "xray"),
-        ("OTEL_TRACES_SAMPLER_ARG", "2"),
-        ("OTEL_TRACES_SAMPLER_ARG", "nan"),
-        ("OTEL_SDK_DISABLED", "yes"),
     ],
 )
 def test_an_unusable_standard_variable_gets_one_warning_and_the_default(
     export, http, caplog, name, value
 ):
-    usual = {"OTEL_EXPORTER_OTLP_ENDPOINT": http.endpoint, "OTEL_TRACES_SAMPLER": "traceidratio"}
-    assert export({**usual, name: value})
+    assert export({"OTEL_EXPORTER_OTLP_ENDPOINT": http.endpoint, name: value})
     assert tree(http.spans) == ["infer m", "  a"]
     (warning,) = [record.getMessage() for record in caplog.records if record.name == "otel_infer"]
-    assert (warning.partition(":")[0], os.environ[name]) == (name, value)
+    assert warning.partition(":")[0] == name
+    assert os.environ[name] == value
     assert "s3cret" not in caplog.text
-
-
-def test_the_limit_that_the_sdk_reads_at_import_is_ignored_too_and_the_others_hold(http):
-    result = python(
-        """
-        import otel_infer
-        with otel_infer.configure() as telemetry, telemetry.run("long"):
-            pass
-        """,
-        env={
-            "OTEL_EXPORTER_OTLP_ENDPOINT": http.endpoint,
-            "OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT": "many",
-            "OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT": "2",
-        },
-    )
-    assert result.stderr.startswith("OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT: expected a whole number")
-    assert http.spans[0].attributes["infer.model.name"] == "lo"
-
-
-@pytest.mark.parametrize("variable", ["OTEL_PYTHON_TRACER_PROVIDER", "OTEL_PYTHON_METER_PROVIDER"])
-def test_a_provider_that_is_named_but_not_installed_is_ignored(http, variable):
-    result = python(
-        """
-        import otel_infer
-        with otel_infer.configure() as telemetry, telemetry.run("m"):
-            pass
-        """,
-        env={"OTEL_EXPORTER_OTLP_ENDPOINT": http.endpoint, variable: "absent"},
-    )
-    assert result.stderr.count(f"{variable} is ignored: 'absent' cannot be loaded") == 1
-    assert [span.name for span in http.spans] == ["infer m"]
 
 
 def test_an_unusable_variable_for_traces_gives_way_to_the_general_one(export, http):
@@ -259,20 +209,23 @@ def test_an_unusable_endpoint_sends_nowhere_else_and_files_are_still_written(
     words = {"TRACES_ENDPOINT": "127.0.0.1:1", "ENDPOINT": http.endpoint}
     variables = {f"OTEL_EXPORTER_OTLP_{k}": v for k, v in words.items()}
     assert export(variables, chrome_trace=tmp_path / "t.json")
-    assert (http.attempts, "infer m" in (tmp_path / "t.json").read_text()) == (0, True)
+    assert http.attempts == 0
+    assert "infer m" in (tmp_path / "t.json").read_text()
     assert "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT: '127.0.0.1:1' is not a URL" in caplog.text
 
 
 def test_one_bad_header_does_not_cost_the_others(export, http, caplog):
     assert export({"OTEL_EXPORTER_OTLP_HEADERS": "a=1,s3cret,b=x%0Ay,c=3"}, **http.settings)
     assert {name: http.headers[0].get(name) for name in "abc"} == {"a": "1", "b": None, "c": "3"}
-    assert ("header number 2" in caplog.text, "s3cret" in caplog.text) == (True, False)
+    assert "header number 2" in caplog.text
+    assert "s3cret" not in caplog.text
 
 
 def test_json_is_sent_when_asked_for(export, http):
     words = {"ENDPOINT": http.endpoint, "PROTOCOL": "http/json"}
     assert export({f"OTEL_EXPORTER_OTLP_{k}": v for k, v in words.items()})
-    assert (http.paths, http.headers[0]["content-type"]) == (["/v1/traces"], "application/json")
+    assert http.paths == ["/v1/traces"]
+    assert http.headers[0]["content-type"] == "application/json"
     assert tree(http.spans) == ["infer m", "  a"]
 
 
@@ -303,71 +256,3 @@ def test_a_timeout_that_is_too_short_as_milliseconds_is_taken_for_seconds(export
     receiver.script.extend([slowly] * 100)
     assert export({"OTEL_EXPORTER_OTLP_TIMEOUT": "120"}, **receiver.settings)
     assert "now taken to mean 120 s" in caplog.text
-
-
-def test_a_link_keeps_its_trace_state_and_counts_what_the_limit_cut(configure, http, monkeypatch):
-    monkeypatch.setenv("OTEL_LINK_ATTRIBUTE_COUNT_LIMIT", "1")
-    other = SpanContext(7, 9, True, trace_state=TraceState([("vendor", "x")]))
-    telemetry = configure(**http.settings)
-    with telemetry.run("m") as run, run.job(oi.Job("j")) as job:
-        for span in (run.span, job):
-            span.add_link(other, {"a": 1, "b": 2})
-    assert telemetry.flush()
-    links = [link for span in http.spans for link in span.raw.links]
-    assert [(k.trace_state, k.dropped_attributes_count) for k in links] == [("vendor=x", 1)] * 2
-
-
-def test_resource_variables(export, http):
-    variables = {"OTEL_RESOURCE_ATTRIBUTES": "host.name=mine,team=a%20b", "OTEL_SERVICE_NAME": "s"}
-    assert export(variables, **http.settings)
-    assert (
-        http.spans[1].resource.items()
-        >= {"host.name": "mine", "team": "a b", "service.name": "s"}.items()
-    )
-
-
-@pytest.mark.parametrize(
-    ("variables", "spans"),
-    [
-        ({"OTEL_TRACES_SAMPLER": "always_off"}, 0),
-        ({"OTEL_TRACES_SAMPLER": "traceidratio", "OTEL_TRACES_SAMPLER_ARG": "0"}, 0),
-        ({"OTEL_TRACES_SAMPLER": "parentbased_traceidratio", "OTEL_TRACES_SAMPLER_ARG": "1"}, 2),
-        ({"OTEL_TRACES_EXPORTER": "none"}, 0),
-    ],
-)
-def test_sampler_variables(export, http, variables, spans):
-    assert export({"OTEL_EXPORTER_OTLP_ENDPOINT": http.endpoint, **variables})
-    assert len(http.spans) == spans
-
-
-@pytest.mark.parametrize("flags", ["00", "01"])
-def test_a_remote_parents_decision_and_state_are_followed(export, http, flags):
-    headers = {"traceparent": f"00-{7:032x}-{9:016x}-{flags}", "tracestate": "vendor=x"}
-    token = context.attach(propagate.extract(headers))
-    assert export({}, **http.settings)
-    context.detach(token)
-    expected = [(f"{7:032x}", "vendor=x", 0x301), (f"{7:032x}", "vendor=x", 0x101)] * int(flags)
-    assert [(s.trace_id, s.raw.trace_state, s.raw.flags) for s in http.spans] == expected
-
-
-def test_limit_variables_hold_for_runs_and_jobs(configure, http, monkeypatch):
-    limits = {"ATTRIBUTE_VALUE_LENGTH": 5, "SPAN_ATTRIBUTE_COUNT": 8, "SPAN_EVENT_COUNT": 1}
-    limits |= {"SPAN_LINK_COUNT": 0, "EVENT_ATTRIBUTE_COUNT": 1}
-    for name, limit in limits.items():
-        monkeypatch.setenv(f"OTEL_{name}_LIMIT", str(limit))
-    many = {f"key{n}": ["long value"] for n in range(20)}
-    telemetry = configure(**http.settings)
-    with (
-        telemetry.run("long model", attributes=many) as run,
-        run.job(oi.Job("j", attributes=many)) as job,
-    ):
-        for span in (run.span, job) * 2:
-            span.add_event("event", many)
-            span.add_link(job.get_span_context())
-    assert telemetry.flush()
-    for span in (named(http.spans, "infer long model"), named(http.spans, "j")):
-        assert (len(span.attributes), span.attributes["infer.model.name"]) == (8, "long ")
-        assert span.attributes["key0"] == ["long "]
-        assert span.raw.dropped_attributes_count >= 14
-        assert [len(event.attributes) for event in span.raw.events] == [1]
-        assert (span.raw.dropped_events_count, span.raw.dropped_links_count) == (1, 2)

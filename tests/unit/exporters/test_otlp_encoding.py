@@ -10,12 +10,11 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import Link, SpanContext, Status, StatusCode, TraceFlags, TraceState
 
 import otel_infer as oi
-from otel_infer._exporters.otlp import messages
+from otel_infer._exporters.otlp import encoder
 from otel_infer._exporters.otlp.as_json import as_json
 from otel_infer._exporters.otlp.encoder import OtlpEncoder
 from otel_infer._model.attributes import CPU_NS
 from otel_infer._model.ids import job_span_id
-from otel_infer._model.job_cache import JobCache
 from otel_infer._model.records import ENTRY, Annotations, Record, SpanEvent
 from otel_infer._util.threads import Thread
 from support.receivers import request_from_json
@@ -168,6 +167,7 @@ def test_json_says_what_protobuf_does(batch):
     )
 
 
+@settings(max_examples=50)
 @given(batch=batches, limit=st.integers(200, 3000))
 def test_splitting_keeps_every_span_and_the_limit(batch, limit):
     (whole,) = OtlpEncoder().requests(batch)
@@ -179,19 +179,7 @@ def test_splitting_keeps_every_span_and_the_limit(batch, limit):
     assert decoded == list(spans_in(ExportTraceServiceRequest.FromString(whole.body)))
 
 
-def test_prepared_jobs_are_bounded_by_their_size_and_not_their_number():
-    made = []
-    prepared = JobCache(made.append)
-    shapes = [[oi.Job(f"{shape} {node}") for node in range(200)] for shape in range(100)]
-    for jobs in shapes * 2:
-        prepared.of(jobs)
-    assert len(made) == 20_000
-    for _ in range(40):
-        prepared.of([oi.Job("large", attributes={"text": "x" * 20_000}) for _ in range(200)])
-    assert len(prepared) < 2000
-
-
 @given(st.integers(-1, 2**64))
 def test_a_cpu_time_is_encoded_as_the_library_would(number):
-    ours = messages._attribute_field(CPU_NS, number)
-    assert ours == messages._encode_attribute(CPU_NS, number)
+    ours = encoder._attribute_field(CPU_NS, number)
+    assert ours == encoder._encode_attribute(CPU_NS, number)

@@ -2,7 +2,6 @@
 
 import functools
 import random
-import threading
 import time
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -13,15 +12,13 @@ from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import (
     SpanLimits,
     SpanProcessor,
-    TracerProvider,
     sampling,
 )
-from opentelemetry.sdk.trace.export import BatchSpanProcessor, SimpleSpanProcessor
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 import otel_infer as oi
 from support.inference import infer
-from support.processes import python
 from support.spans import named, tree
 
 A, B = oi.Job("a"), oi.Job("b")
@@ -52,7 +49,8 @@ def test_an_endpoint_named_for_us_takes_the_jobs_only(configure, http, app, monk
     )
     infer(telemetry)
     assert telemetry.flush()
-    assert ([s.name for s in app.spans], [s.name for s in http.spans]) == (["infer m"], ["a"])
+    assert [s.name for s in app.spans] == ["infer m"]
+    assert [s.name for s in http.spans] == ["a"]
     assert http.spans[0].resource == app.spans[0].resource
 
 
@@ -61,7 +59,8 @@ def test_the_standard_endpoint_does_not_bypass_the_provider(configure, http, app
     telemetry = configure(tracer_provider=app.provider)
     infer(telemetry)
     assert telemetry.flush()
-    assert (tree(app.spans), http.attempts) == (["infer m", "  a"], 0)
+    assert tree(app.spans) == ["infer m", "  a"]
+    assert http.attempts == 0
 
 
 def test_a_global_provider_set_later_is_adopted(configure, http, app, monkeypatch, set_global):
@@ -83,6 +82,20 @@ def test_replay_leaves_the_users_random_numbers_alone(configure, app):
     assert telemetry.flush()
     assert len(app.spans) == 2
     assert random.getstate() == state
+
+
+def test_ids_survive_a_seed_and_leave_the_users_generator_alone(configure, http, tmp_path):
+    http.script.append(lambda request: request.reply(503))
+    files = {"chrome_trace": tmp_path / "t.json", "exec_time": tmp_path / "e.json"}
+    telemetry = configure(**http.settings, **files, detail=oi.Detail(ratio=0.999999))
+    for _ in range(5):
+        random.seed(0)
+        state = random.getstate()
+        infer(telemetry)
+        assert telemetry.flush()
+        assert random.getstate() == state
+    assert len({span.trace_id for span in http.spans}) == 5
+    assert len({span.span_id for span in http.spans}) == 10
 
 
 class EveryOther(sampling.StaticSampler):
@@ -219,7 +232,8 @@ def test_jobs_sent_directly_keep_to_the_providers_limits(
         pass
     assert telemetry.flush()
     (span,) = http.spans
-    assert (span.attributes["text"], span.resource) == ("too ", {"service.name": "app"})
+    assert span.attributes["text"] == "too "
+    assert span.resource == {"service.name": "app"}
 
 
 def test_the_applications_processors_see_job_spans_as_they_do_any_other(configure, app):
@@ -264,7 +278,8 @@ def test_spans_handed_over_ended_are_those_that_the_sdk_would_make(
         return [(span.raw, span.resource) for span in spans if span.name != "infer m"], scopes
 
     spans, scopes = replayed()
-    assert (len(spans), len(scopes)) == (3, 1)
+    assert len(spans) == 3
+    assert len(scopes) == 1
     assert (spans, scopes) == replayed(SpanProcessor())
 
 
@@ -274,10 +289,11 @@ def test_with_a_no_op_provider_a_run_has_no_ids_to_pass_on(configure):
     assert not run.span.get_span_context().is_valid
 
 
-def test_our_own_run_span_keeps_its_ids_after_the_run(configure, http):
+def test_our_own_run_span_keeps_its_ids_after_the_run(http, configure):
     with configure(**http.settings).run("m") as run:
         during = run.span.get_span_context()
-    assert (run.span.get_span_context(), during.is_valid) == (during, True)
+    assert run.span.get_span_context() == during
+    assert during.is_valid
 
 
 def test_a_subclass_of_a_stock_processor_added_later_sees_job_spans_start(configure, app):
@@ -296,122 +312,6 @@ def test_a_subclass_of_a_stock_processor_added_later_sees_job_spans_start(config
     assert started == ["infer second", "a"]
 
 
-class GatedExporter(InMemorySpanExporter):
-    def __init__(self, delay=0):
-        super().__init__()
-        self.delay, self.open = delay, threading.Event()
-        self.open.set()
-
-    def export(self, spans):
-        time.sleep(self.delay)
-        self.open.wait(60)
-        return super().export(spans)
-
-
-def batching_provider(exporter):
-    provider = TracerProvider(shutdown_on_exit=False)
-    provider.add_span_processor(BatchSpanProcessor(exporter))
-    return provider
-
-
-class Wrapping(SpanProcessor):
-    """As one that redacts would. `hide` puts the inner processor beyond our sight."""
-
-    def __init__(self, inner, hide):
-        self.inner = None if hide else inner
-        self.on_end = lambda span: inner.on_end(span)
-        self.force_flush = lambda timeout: inner.force_flush(timeout)
-        self.shutdown = lambda: inner.shutdown()
-
-
-@pytest.mark.parametrize("processor", ["plain", "deeply wrapped", "hidden"])
-def test_a_burst_of_jobs_evicts_none_of_the_applications_spans(configure, processor):
-    exporter = GatedExporter(delay=0.2)
-    provider, batching = TracerProvider(shutdown_on_exit=False), BatchSpanProcessor(exporter)
-    telemetry, tracer = configure(tracer_provider=provider), provider.get_tracer("app")
-    for _ in range({"plain": 0, "deeply wrapped": 6, "hidden": 1}[processor]):
-        batching = Wrapping(batching, hide=processor == "hidden")
-    provider.add_span_processor(batching)
-    tracer.start_span("request").end()
-    requests = 1
-    infer(telemetry, 4000)
-    # Steady traffic, under which the SDK's flush never returns: only a hidden queue needs that.
-    while not telemetry.flush(0.02):
-        if processor != "hidden" or requests < 20:
-            tracer.start_span("request").end()
-            requests += 1
-    provider.shutdown()
-    names = [span.name for span in exporter.get_finished_spans()]
-    assert (names.count("request"), names.count("a")) == (requests, 4000)
-
-
-def test_whole_runs_are_dropped_when_the_provider_cannot_keep_up(configure, caplog):
-    exporter = GatedExporter()
-    exporter.open.clear()
-    provider = batching_provider(exporter)
-    telemetry = configure(tracer_provider=provider, detail=oi.Detail())
-    for _ in range(50):
-        infer(telemetry, 1000)
-    exporter.open.set()
-    assert not telemetry.flush(60)
-    provider.shutdown()
-
-    stats = telemetry.stats()["provider"]
-    assert stats.exported + stats.dropped == 50_000
-    assert stats.dropped > 0
-    assert stats.exported % 1000 == 0
-    assert len(exporter.get_finished_spans()) == stats.exported + 50
-    assert caplog.text.count("the queue is full") == 1
-
-
-@pytest.mark.parametrize("processor", ["simple", "batch", "wrapped", "hidden"])
-def test_what_comes_after_the_providers_shutdown_is_dropped_and_counted(
-    configure, caplog, processor
-):
-    provider = TracerProvider(shutdown_on_exit=processor == "hidden")
-    kind = SimpleSpanProcessor if processor == "simple" else BatchSpanProcessor
-    sender = kind(InMemorySpanExporter())
-    if processor in ("wrapped", "hidden"):
-        sender = Wrapping(sender, hide=processor == "hidden")
-    provider.add_span_processor(sender)
-    telemetry = configure(tracer_provider=provider)
-    provider.shutdown()
-    infer(telemetry, 3)
-    assert not telemetry.flush()
-    assert telemetry.stats()["provider"] == oi.Stats(dropped=3)
-    assert "has shut down" in caplog.text
-
-
-def test_one_processor_that_has_shut_down_does_not_stop_the_others(configure, app):
-    app.provider.add_span_processor(ended := SimpleSpanProcessor(InMemorySpanExporter()))
-    ended.shutdown()
-    telemetry = configure(tracer_provider=app.provider)
-    infer(telemetry)
-    assert telemetry.flush()
-    assert tree(app.spans) == ["infer m", "  a"]
-
-
-def test_at_exit_jobs_reach_a_provider_that_was_made_after_us(http):
-    python(
-        """
-        import sys, otel_infer as oi
-        from opentelemetry import trace
-        from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
-        from opentelemetry.sdk.trace import TracerProvider
-        from opentelemetry.sdk.trace.export import BatchSpanProcessor
-
-        telemetry = oi.configure()
-        provider = TracerProvider()
-        provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(sys.argv[1])))
-        trace.set_tracer_provider(provider)
-        with telemetry.run("m") as run, run.job(oi.Job("a")):
-            pass
-        """,
-        f"{http.endpoint}/v1/traces",
-    )
-    assert tree(http.spans) == ["infer m", "  a"]
-
-
 def test_files_are_fed_whatever_the_sampler_says(configure, make_application, http, tmp_path):
     app = make_application(sampler=sampling.ALWAYS_OFF)
     files = {"chrome_trace": tmp_path / "t.json", "exec_time": tmp_path / "e.json"}
@@ -423,7 +323,7 @@ def test_files_are_fed_whatever_the_sampler_says(configure, make_application, ht
 
 
 @pytest.mark.usefixtures("clock")  # Or a run that the machine stalls would be kept as well.
-def test_replay_defaults_to_a_budget_for_each_model_and_direct_to_every_run(configure, app, http):
+def test_replay_defaults_to_a_budget_for_each_model_and_direct_to_every_run(http, configure, app):
     replay = configure(tracer_provider=app.provider)
     started = time.monotonic()
     detailed = sum(infer(replay).detailed for _ in range(100))
@@ -439,31 +339,6 @@ def test_a_ratio_picks_about_that_share_and_every_run_keeps_its_span(configure, 
     assert telemetry.flush()
     assert 350 < detailed < 650
     assert len(http.spans) == 2000 + detailed
-
-
-def test_replay_keeps_moving_through_a_queue_no_larger_than_its_batch(configure):
-    exporter, provider = InMemorySpanExporter(), TracerProvider(shutdown_on_exit=False)
-    provider.add_span_processor(BatchSpanProcessor(exporter, 512, schedule_delay_millis=600_000))
-    telemetry = configure(tracer_provider=provider)
-    infer(telemetry, 1000)
-    assert telemetry.flush(30)
-    provider.shutdown()
-    assert len(exporter.get_finished_spans()) == 1001
-
-
-def test_a_burst_of_runs_with_new_jobs_fits_the_replay_queue(configure):
-    exporter = GatedExporter()
-    exporter.open.clear()
-    provider = batching_provider(exporter)
-    telemetry = configure(tracer_provider=provider)
-    for _ in range(10):
-        with telemetry.run("m") as run:
-            for job in [oi.Job(f"shaped {n}") for n in range(500)]:
-                run.begin(job)
-                run.end(job)
-    exporter.open.set()
-    assert telemetry.flush(60)
-    provider.shutdown()
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,5 @@
 """The trace and the summary, when something else touches the same file."""
 
-import gzip
-import json
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +9,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 
 import otel_infer as oi
-from support.processes import start_python
+from support.trace_files import models_in, traces_in
 
 
 def infer(telemetry, model, times=1):
@@ -19,17 +17,6 @@ def infer(telemetry, model, times=1):
         with telemetry.run(model) as run, run.job(oi.Job("a")):
             pass
     assert telemetry.flush()
-
-
-def models_in(path):
-    content = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
-    runs = [event for event in json.loads(content) if event.get("cat") in ("run", "span")]
-    return [run["name"].removeprefix("infer ") for run in runs]
-
-
-def traces_in(folder):
-    own = f"pid{os.getpid()}"
-    return {path.name.replace(own, "pid"): models_in(path) for path in folder.glob("t.*")}
 
 
 @pytest.fixture
@@ -71,26 +58,6 @@ def test_a_span_exporter_shares_the_file_too(configure, tmp_path, path):
     provider.shutdown()
     infer(telemetry, "ours")
     assert traces_in(tmp_path) == {"t.json": ["theirs", "ours"]}
-
-
-@pytest.mark.parametrize("rotates", [False, True])
-def test_another_process_keeps_its_trace_until_it_ends(configure, tmp_path, path, rotates):
-    code = """
-        import sys, otel_infer as oi
-        telemetry = oi.configure(chrome_trace=sys.argv[1], chrome_trace_max_bytes=int(sys.argv[2]))
-        for _ in range(2):
-            with telemetry.run("theirs"):
-                pass
-        print(telemetry.flush(), flush=True)
-        sys.stdin.read()
-    """
-    with start_python(code, path, 1 if rotates else 10**6) as other:
-        other.stdout.readline()
-        theirs = traces_in(tmp_path)
-        infer(configure(chrome_trace=path), "ours")
-        assert traces_in(tmp_path) == {**theirs, "t.pid.json": ["ours"]}
-    infer(configure(chrome_trace=path), "later")
-    assert traces_in(tmp_path) == {"t.json": ["later"], "t.pid.json": ["ours"]}
 
 
 def rotate_and_create(path):
@@ -138,7 +105,8 @@ def test_a_trace_that_cannot_begin_again_counts_its_losses_until_it_can(configur
     path.symlink_to(path.with_name("missing") / "t.json")
     with telemetry.run("lost"):
         pass
-    assert (telemetry.flush(), telemetry.stats()["chrome_trace"].dropped) == (False, 1)
+    assert not telemetry.flush()
+    assert telemetry.stats()["chrome_trace"].dropped == 1
     assert "cannot write" in caplog.text
     path.unlink()
     infer(telemetry, "after")
@@ -151,3 +119,14 @@ def test_a_trace_deleted_after_its_last_run_is_reported(configure, path, caplog)
     path.unlink()
     telemetry.shutdown()
     assert f"{path} was deleted" in caplog.text
+
+
+def test_a_new_trace_replaces_the_files_that_the_last_rotated_into(configure, tmp_path):
+    (tmp_path / "t.9.json.gz").write_text("somebody else's")
+    for runs in (4, 1):
+        telemetry = configure(chrome_trace=tmp_path / "t.json.gz", chrome_trace_max_bytes=1)
+        for _ in range(runs):
+            with telemetry.run("m"):
+                pass
+        assert telemetry.shutdown()
+        assert len(list(tmp_path.iterdir())) == runs + 1

@@ -1,3 +1,5 @@
+"""The arguments and variables of `configure`."""
+
 import os
 import time
 from pathlib import Path
@@ -6,7 +8,6 @@ import pytest
 
 import otel_infer as oi
 from otel_infer._util.files import replacing
-from support.processes import python
 
 
 def infer(telemetry):
@@ -46,10 +47,8 @@ def test_arguments_beat_our_variables_which_beat_the_standard_ones(configure, ht
     infer(configure())
     infer(configure(service_name="from argument", otlp_endpoint=f"{http.endpoint}/argument"))
     assert http.paths == ["/ours/v1/traces", "/argument/v1/traces"]
-    assert [s.resource["service.name"] for s in http.spans[::2]] == [
-        "from variable",
-        "from argument",
-    ]
+    services = [span.resource["service.name"] for span in http.spans[::2]]
+    assert services == ["from variable", "from argument"]
 
 
 def test_variables_alone_set_files_and_detail(configure, monkeypatch, tmp_path):
@@ -65,7 +64,9 @@ def test_variables_alone_set_files_and_detail(configure, monkeypatch, tmp_path):
 def test_otel_sdk_disabled_turns_everything_off(configure, http, app, monkeypatch, tmp_path):
     monkeypatch.setenv("OTEL_SDK_DISABLED", "true")
     infer(configure(**http.settings, tracer_provider=app.provider, chrome_trace=tmp_path / "t"))
-    assert (http.attempts, app.spans, list(tmp_path.iterdir())) == (0, [], [])
+    assert http.attempts == 0
+    assert app.spans == []
+    assert list(tmp_path.iterdir()) == []
 
 
 @pytest.mark.parametrize(
@@ -110,25 +111,12 @@ def test_an_unwritable_path_is_refused_at_once(setting, tmp_path):
             oi.configure(**{setting: path})
 
 
-def test_importing_loads_neither_the_sdk_nor_a_runtime():
-    loaded = python(
-        "import sys; from otel_infer import configure; print(*sys.modules)"
-    ).stdout.split()
-    heavy = {"opentelemetry.sdk.trace", "grpc", "requests", "numpy", "onnxruntime", "torch", "rich"}
-    assert heavy.isdisjoint(loaded)
-
-
 @pytest.mark.parametrize("value", ["10", "9.5", "10000"])
 def test_a_timeout_may_be_in_the_sdks_seconds_or_milliseconds(configure, http, monkeypatch, value):
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", value)
     http.script.append(lambda request: (time.sleep(0.1), request.reply(200)))
     infer(configure(**http.settings))
     assert http.attempts == 1
-
-
-def test_an_unknown_core_is_reported():
-    result = python("import otel_infer; otel_infer.configure()", env={"OTEL_INFER_CORE": "pyton"})
-    assert "expected c or python, not 'pyton'" in result.stderr
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
-import threading
+"""What becomes of spans when a receiver accepts, refuses, throttles or stalls."""
+
 import time
 from email.utils import formatdate
 
@@ -39,30 +40,14 @@ def test_spans_and_headers_arrive(configure, receiver):
     assert telemetry.stats()["otlp"] == oi.Stats(exported=3)
 
 
-def test_spans_arrive_without_a_flush(configure, http):
-    arrived = threading.Event()
-    http.script.append(lambda request: (arrived.set(), request.reply(200)))
-    infer(configure(**http.settings))
-    assert arrived.wait(30)
-
-
-def test_a_huge_run_is_split_into_requests_under_four_mebibytes(configure, receiver):
-    uncapped = {"max_spans_per_run": 10**6, "max_spans_per_trace": 10**6}
-    telemetry = configure(**receiver.settings, **uncapped)
-    infer(telemetry, 50_000)
-    assert telemetry.flush(60)
-    assert len(receiver.bodies) > 1
-    assert max(map(len, receiver.bodies)) < 4 * 2**20
-    assert len({span.span_id for span in receiver.spans}) == 50_001
-
-
 def test_a_passing_refusal_is_retried(configure, receiver):
     refuse(receiver, 503, grpc.StatusCode.UNAVAILABLE)
     refuse(receiver, 429, grpc.StatusCode.ABORTED)
     telemetry = configure(**receiver.settings)
     infer(telemetry)
     assert telemetry.flush()
-    assert (receiver.attempts, len(receiver.spans)) == (3, 2)
+    assert receiver.attempts == 3
+    assert len(receiver.spans) == 2
 
 
 def test_a_final_refusal_is_counted_and_reported_by_one_flush(configure, receiver, caplog):
@@ -82,48 +67,9 @@ def test_a_partial_success_is_counted_and_never_retried(configure, receiver, cap
     telemetry = configure(**receiver.settings)
     infer(telemetry, 4)
     assert not telemetry.flush()
-    assert (telemetry.stats()["otlp"], receiver.attempts) == (oi.Stats(exported=3, dropped=2), 1)
+    assert telemetry.stats()["otlp"] == oi.Stats(exported=3, dropped=2)
+    assert receiver.attempts == 1
     assert "too old" in caplog.text
-
-
-@pytest.mark.parametrize(
-    ("body", "rejected"),
-    [
-        (b"{}", 0),
-        (b'\n{"partialSuccess": {}, "took": 3}', 0),
-        (b'{"partialSuccess": true}', 0),
-        (b"null", 0),
-        (b'["ok"]', 0),
-        (b"OK\n", 0),
-        (b'{"partialSuccess": {"rejectedSpans": "1", "errorMessage": "too old"}}', 1),
-        (b'{"partial_success": {"rejected_spans": 1, "error_message": "too old"}}', 1),
-    ],
-)
-def test_a_success_need_not_be_in_protobuf(configure, http, caplog, body, rejected):
-    answer(http, body)
-    telemetry = configure(**http.settings)
-    infer(telemetry)
-    assert telemetry.flush() == (not rejected)
-    assert telemetry.stats()["otlp"] == oi.Stats(exported=2 - rejected, dropped=rejected)
-    assert caplog.text.count("too old") == rejected
-
-
-def test_a_refusal_in_json_is_quoted(configure, http, caplog):
-    http.script.append(lambda request: request.reply(400, b'{"code": 3, "message": "no tenant"}'))
-    telemetry = configure(**http.settings)
-    infer(telemetry)
-    assert not telemetry.flush()
-    assert "HTTP 400: no tenant" in caplog.text
-
-
-def test_json_requests_stay_under_four_mebibytes(configure, http):
-    http.script.extend([lambda request: request.reply(200)] * 20)
-    uncapped = {"max_spans_per_run": 10**6, "max_spans_per_trace": 10**6}
-    telemetry = configure(otlp_endpoint=http.endpoint, otlp_protocol="http/json", **uncapped)
-    infer(telemetry, 15_000)
-    assert telemetry.flush(60)
-    sizes = [int(headers["content-length"]) for headers in http.headers]
-    assert max(sizes) < 4 * 2**20 < sum(sizes)
 
 
 def test_a_web_page_is_not_taken_for_success(configure, receiver):
@@ -150,7 +96,8 @@ def test_a_stalled_receiver_holds_up_no_other_destination(configure, receiver, t
     receiver.open.clear()
     telemetry = configure(**receiver.settings, exec_time=tmp_path / "e.json")
     infer(telemetry)
-    assert not telemetry.shutdown(1)
+    telemetry._destinations.wait_for_files()
+    assert not telemetry.shutdown(0.2)
     assert oi.ExecTimeTable(tmp_path / "e.json").lookup("cpu", "a", False, 0) is not None
     infer(telemetry)
     assert telemetry.stats()["otlp"] == oi.Stats(dropped=4)
@@ -162,7 +109,8 @@ def test_values_that_protobuf_refuses_do_not_cost_the_batch(configure, http):
         pass
     assert telemetry.flush()
     attributes = named(http.spans, "infer m").attributes
-    assert (attributes["big"], attributes["text"]) == ("0x10000000000000000", "\\ud800")
+    assert attributes["big"] == "0x10000000000000000"
+    assert attributes["text"] == "\\ud800"
 
 
 @pytest.mark.parametrize(
@@ -172,7 +120,8 @@ def test_http_retries_only_what_the_specification_lists(configure, http, status,
     http.script.append(lambda request: request.reply(status, headers={"Location": "/v1/traces"}))
     telemetry = configure(**http.settings)
     infer(telemetry)
-    assert (telemetry.flush(), http.attempts) == (retried, 1 + retried)
+    assert telemetry.flush() == retried
+    assert http.attempts == 1 + retried
 
 
 @pytest.mark.parametrize(
@@ -184,7 +133,8 @@ def test_grpc_retries_only_what_the_specification_lists(configure, grpc_receiver
     refuse(grpc_receiver, None, grpc.StatusCode[code])
     telemetry = configure(**grpc_receiver.settings)
     infer(telemetry)
-    assert (telemetry.flush(), grpc_receiver.attempts) == (retried, 1 + retried)
+    assert telemetry.flush() == retried
+    assert grpc_receiver.attempts == 1 + retried
 
 
 def throttle_grpc(call):
@@ -220,15 +170,17 @@ def test_a_delay_that_cannot_be_read_leaves_our_own_backoff(configure, http, mon
     http.script.append(lambda request: request.reply(429, headers={"Retry-After": after}))
     telemetry = configure(**http.settings)
     infer(telemetry)
-    assert (telemetry.flush(), firmness) == (True, [False])
+    assert telemetry.flush()
+    assert firmness == [False]
 
 
 def test_a_flush_does_not_cut_short_a_delay_that_was_asked_for(configure, grpc_receiver):
     grpc_receiver.script.append(throttle_grpc)
     telemetry = configure(**grpc_receiver.settings)
     infer(telemetry)
-    assert not telemetry.flush(1)
+    assert not telemetry.flush(0.5)
     assert grpc_receiver.attempts <= 1
+    telemetry.shutdown(0)
 
 
 def test_pauses_grow_and_are_jittered(configure, http, monkeypatch):
@@ -242,19 +194,6 @@ def test_pauses_grow_and_are_jittered(configure, http, monkeypatch):
     longest = [min(0.25 * 2**attempt, 15) for attempt in range(12)]
     assert all(most / 2 <= pause <= most for pause, most in zip(pauses, longest, strict=True))
     assert len(set(pauses)) == 12
-
-
-@pytest.mark.parametrize("protocol", ["http/protobuf", "http/json", "grpc"])
-def test_a_receiver_with_a_small_limit_gets_every_span(configure, protocol):
-    with (GrpcReceiver if protocol == "grpc" else HttpReceiver)(most_bytes=50_000) as receiver:
-        telemetry = configure(otlp_endpoint=receiver.endpoint, otlp_protocol=protocol)
-        for _ in range(2):
-            refused = receiver.attempts - len(receiver.bodies)
-            for _ in range(5):
-                infer(telemetry, 999)
-            assert telemetry.flush(60)
-    assert len({span.span_id for span in receiver.spans}) == len(receiver.spans) == 10_000
-    assert receiver.attempts - len(receiver.bodies) == refused  # The size is remembered.
 
 
 def test_a_span_that_is_too_large_alone_is_the_only_one_dropped(configure):
@@ -276,6 +215,7 @@ def test_the_size_of_requests_is_a_setting(configure, http, monkeypatch, is_stoc
     infer(telemetry, 499)
     assert telemetry.flush()
     provider.shutdown()
-    assert (len(http.spans), max(map(len, http.bodies)) <= 10_000) == (500, True)
+    assert len(http.spans) == 500
+    assert max(map(len, http.bodies)) <= 10_000
     with pytest.raises(oi.ConfigurationError, match="otlp_max_request_bytes: expected from 4096"):
         oi.configure(otlp_max_request_bytes=10)

@@ -1,3 +1,5 @@
+"""The metrics of runs, jobs and our own spans."""
+
 import gc
 import time
 import weakref
@@ -41,7 +43,8 @@ def test_every_run_is_measured_even_by_a_provider_set_later(configure, meters, r
     with pytest.raises(KeyError), telemetry.run("m"):
         raise KeyError
     good = points(reader, "infer.run.duration")["m", "mine"]
-    assert (good.count, good.min >= 0.001) == (3, True)
+    assert good.count == 3
+    assert good.min >= 0.001
     assert good.explicit_bounds[:4] == (0.0001, 0.00025, 0.0005, 0.001)
     assert values(reader, "infer.run.failures") == {("m", "KeyError"): 1}
 
@@ -120,5 +123,7 @@ def test_endless_names_make_a_bounded_number_of_series(configure, meters, reader
             pass
     assert telemetry.flush()
     runs, jobs = points(reader, "infer.run.duration"), values(reader, "infer.operation.count")
-    assert (len(runs), len(jobs)) == (501, 501)
-    assert (runs["_OTHER",].count, jobs["_OTHER", "_OTHER", "_OTHER"]) == (300, 300)
+    assert len(runs) == 501
+    assert len(jobs) == 501
+    assert runs["_OTHER",].count == 300
+    assert jobs["_OTHER", "_OTHER", "_OTHER"] == 300
