@@ -40,7 +40,7 @@ __all__ = [
 
 
 def get_include() -> str:
-    """The folder of `otel_infer.h`, for the compiler's search path."""
+    """Return the folder of `otel_infer.h`, for the compiler's search path."""
     from pathlib import Path
 
     return str(Path(__file__).with_name("include"))
@@ -69,8 +69,7 @@ if TYPE_CHECKING:
         event_name,
         register_event,
     )
-    from otel_infer._run.observer import ExecutionObserver
-    from otel_infer._run.run import Run
+    from otel_infer._run.run import ExecutionObserver, Run
     from otel_infer._setup.telemetry import Telemetry, configure
     from otel_infer._util.errors import (
         ConfigurationError,
@@ -80,7 +79,7 @@ if TYPE_CHECKING:
     )
 else:
     # Each is loaded when first used, so a process that traces nothing pays for nothing.
-    _HOMES = {
+    _NAMES_BY_MODULE = {
         "_delivery.channel": "Stats",
         "_delivery.detail": "Detail",
         "_executors": "CallableJob DataflowExecutor LinearExecutor ParallelExecutor",
@@ -91,14 +90,13 @@ else:
         "_run.backends": "Backend Timer",
         "_run.batch": "Ticket",
         "_run.events": "Event EventListener EventStatistics EventSummary event_name register_event",
-        "_run.observer": "ExecutionObserver",
-        "_run.run": "Run",
+        "_run.run": "ExecutionObserver Run",
         "_setup.telemetry": "Telemetry configure",
         "_util.errors": "ConfigurationError ExecTimeError OtelInferError ProfileError",
     }
 
     def __getattr__(name: str) -> object:
-        for module, names in _HOMES.items():
+        for module, names in _NAMES_BY_MODULE.items():
             if name in names.split():
                 globals()[name] = getattr(import_module(f"otel_infer.{module}"), name)
                 return globals()[name]

@@ -11,12 +11,15 @@ from opentelemetry.trace import SpanContext
 
 from otel_infer._model import attributes as names
 from otel_infer._model.jobs import Job, Operation, checked_name
-from otel_infer._run.job_scope import JobSpan
+from otel_infer._run.recording import JobSpan
 from otel_infer._run.run import Run
 from otel_infer._setup.telemetry import Telemetry
 from otel_infer._util import forks
 from otel_infer._util.errors import ConfigurationError
 from otel_infer._util.interrupts import new_lock, pass_on_interruption
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future, ThreadPoolExecutor
 
 
 @dataclass(frozen=True, slots=True, eq=False, init=False)
@@ -43,16 +46,17 @@ class CallableJob(Job):
         if not callable(function):
             raise TypeError(f"job {name!r}: {function!r} is not callable")
         needs = [after] if isinstance(after, str | Job) else after
+        after = tuple(need.name if isinstance(need, Job) else need for need in needs)
         object.__setattr__(self, "function", function)
-        object.__setattr__(self, "after", tuple(n.name if isinstance(n, Job) else n for n in needs))
+        object.__setattr__(self, "after", after)
 
     def __reduce__(self) -> tuple[type[Job], tuple[object, ...]]:
-        own = (self.name, self.function, self.after)
-        return CallableJob, (*own, self.backend, self.operations, dict(self.attributes))
+        of_job = self.backend, self.operations, dict(self.attributes)
+        return CallableJob, (self.name, self.function, self.after, *of_job)
 
 
-class Graph:
-    """Raises ConfigurationError for a repeated name, a missing dependency or a cycle."""
+class _JobGraph:
+    """Jobs and their dependencies, checked for repeated names, missing jobs and cycles."""
 
     def __init__(self, jobs: Iterable[CallableJob]) -> None:
         self.jobs: dict[str, CallableJob] = {}
@@ -84,14 +88,10 @@ class Graph:
         return graphlib.TopologicalSorter({name: job.after for name, job in self.jobs.items()})
 
 
-if TYPE_CHECKING:
-    from concurrent.futures import Future, ThreadPoolExecutor
-
-
 class _Execution:
     """The state of one run, so that an executor can serve many at once."""
 
-    def __init__(self, graph: Graph, run: Run, inputs: tuple[Any, ...]) -> None:
+    def __init__(self, graph: _JobGraph, run: Run, inputs: tuple[Any, ...]) -> None:
         self.results: dict[str, Any] = {}
         self.errors: dict[str, Exception] = {}
         self.order = graph.sorter()
@@ -101,8 +101,8 @@ class _Execution:
         self._inputs = inputs
         self._spans: dict[str, SpanContext] = {}
 
-    def perform(self, name: str) -> bool:
-        """Whether it succeeded. A job never marked done keeps its dependants from being ready."""
+    def execute_job(self, name: str) -> bool:
+        """Run one job, and return whether it succeeded. If not, its dependants never run."""
         job = self._jobs[name]
         arguments = [self.results[need] for need in job.after] if job.after else self._inputs
         try:
@@ -125,7 +125,7 @@ class _Executor:
     def __init__(self, telemetry: Telemetry, model: str, jobs: Iterable[CallableJob]) -> None:
         self._telemetry = telemetry
         self._model = checked_name(model, "a model's name")
-        self._graph = Graph(jobs)
+        self._graph = _JobGraph(jobs)
 
     def run(self, *inputs: Any) -> dict[str, Any]:
         """Execute every job once, as one run, and return their results by name.
@@ -146,7 +146,7 @@ class _Executor:
         raise NotImplementedError
 
     def _execute_by_priority(self, execution: _Execution, priorities: Mapping[str, int]) -> None:
-        """On this thread. Of the jobs that are ready, that with the lowest number goes first."""
+        """Run the jobs on this thread. Of those that are ready, the lowest number goes first."""
         ready: list[tuple[int, str]] = []
         while True:
             for name in execution.order.get_ready():
@@ -154,12 +154,14 @@ class _Executor:
             if not ready:
                 return
             _, name = heapq.heappop(ready)
-            if execution.perform(name):
+            if execution.execute_job(name):
                 execution.order.done(name)
 
-    def _by_rank(self) -> dict[str, int]:
+    def _priorities_by_rank(self) -> dict[str, int]:
+        """Number the jobs so that the head of the longest chain comes first."""
         ranks = self._graph.ranks
-        return {name: place for place, name in enumerate(sorted(ranks, key=lambda n: -ranks[n]))}
+        by_rank = sorted(ranks, key=ranks.__getitem__, reverse=True)
+        return {name: priority for priority, name in enumerate(by_rank)}
 
     def close(self) -> None:
         """Stop any workers. Another run starts them again."""
@@ -177,8 +179,8 @@ class LinearExecutor(_Executor):
     _runtime = "linear"
 
     def _execute(self, execution: _Execution) -> None:
-        given = {name: place for place, name in enumerate(self._graph.jobs)}
-        self._execute_by_priority(execution, given)
+        priorities = {name: priority for priority, name in enumerate(self._graph.jobs)}
+        self._execute_by_priority(execution, priorities)
 
 
 class DataflowExecutor(_Executor):
@@ -187,7 +189,7 @@ class DataflowExecutor(_Executor):
     _runtime = "dataflow"
 
     def _execute(self, execution: _Execution) -> None:
-        self._execute_by_priority(execution, self._by_rank())
+        self._execute_by_priority(execution, self._priorities_by_rank())
 
 
 class ParallelExecutor(_Executor):
@@ -212,14 +214,14 @@ class ParallelExecutor(_Executor):
             if backend not in self._workers:
                 self._workers[backend] = ThreadPoolExecutor(1, thread_name_prefix=backend)
             return self._workers[backend].submit(
-                contextvars.copy_context().run, execution.perform, name
+                contextvars.copy_context().run, execution.execute_job, name
             )
 
     def _execute(self, execution: _Execution) -> None:
         from concurrent.futures import FIRST_COMPLETED, wait
 
         running: dict[Future[bool], str] = {}
-        priorities = self._by_rank()
+        priorities = self._priorities_by_rank()
         try:
             while True:
                 for name in sorted(execution.order.get_ready(), key=priorities.__getitem__):

@@ -1,4 +1,4 @@
-"""The hot path. `core` is the C core or, where that is not to be had, its pure-Python fallback.
+"""Loads the hot path: `core` is the C core, or else its pure-Python fallback.
 
 `native` is the C core or None. It alone has the buffer, the counters and the native call.
 """

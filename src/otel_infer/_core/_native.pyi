@@ -1,4 +1,4 @@
-"""The C core. The fallback has only what comes before `JobShares`."""
+"""The C core, as Python sees it. The fallback has only what comes before `JobShares`."""
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
@@ -28,14 +28,14 @@ def retry_if_interrupted(method: _Method, /) -> _Method:
 def is_within_limit(limits: bytes, size: int, duration_ns: int, /) -> bool:
     """Say whether a run is surely not slow, by the limits that its baseline has published."""
 
-class Run:
-    """Start and end a run by its spec's plan, or else by the subclass's `_start` and `_end`."""
+class RunBase:
+    """Starts and ends a run by its spec's plan, or else by the subclass's `_start` and `_end`."""
 
     start_ns: int
     end_ns: int
     wall_offset_ns: int
     detailed: bool
-    takes_jobs: bool
+    takes_jobs: bool  # whether anything wants its jobs recorded
     describe_jobs: Callable[[Sequence[Job]], Sequence[Job]] | None
     _tentative: bool  # whether its jobs are recorded in case it is slow, or fails
     _is_open: bool
@@ -45,27 +45,27 @@ class Run:
     _spec: RunSpec
     _shapes: NamedShapes | None
     _source: Any
-    _plan: Any  # set only if the run was started by it
+    _plan: Any  # set only if the C core started the run
     _route: Any
-    _process: object
+    _process: object  # `ids.process_token`, as the run began
     _thread: Thread
-    _outside: Context | None
-    _inside: Context | None
+    _outer_context: Context | None  # the caller's
+    _inner_context: Context | None  # in which its span is current, if the plan started it
     _parent: SpanContext | None
     _trace_id: int
     _span_id: int
     _trace_flags: int
     _span: Span | None
     _counters: RunCounters | None
-    _reading: Any
+    _reading: Any  # the process sampler's latest, as the run began
     _buffer: Buffer | None
-    _outer_buffer: int | None
+    _outer_buffer: int | None  # the handle to make current again
     _recorder: Recorder | None
     def __new__(
         cls, spec: RunSpec, shapes: NamedShapes | None = None, source: Any = None, /
     ) -> Self: ...
     def __enter__(self) -> Self: ...
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object, /) -> None: ...
+    def __exit__(self, type: object, error: BaseException | None, traceback: object, /) -> None: ...
     def begin(self, job: Job, /) -> None: ...
     def end(self, job: Job, /) -> None: ...
 
@@ -76,7 +76,7 @@ class TracedFunction:
         cls,
         function: Callable[..., Any],
         takes_buffer: bool,
-        run_type: type[Run],
+        run_type: type[RunBase],
         spec: RunSpec,
         source: object,
         current_run: ContextVar[Any],
@@ -97,9 +97,11 @@ class JobShares:
     def compare(
         self, source: Recorder | Buffer, start_ns: int, end_ns: int, typical_ns: float, /
     ) -> tuple[tuple[int, float], list[tuple[int, float, int, int, int, int]]] | None:
-        """Return the time in no job and its usual share, and the jobs furthest above their shares.
+        """Compare a run with the shares, or return None if there is nothing to compare.
 
-        Each of those has the same two, and then the index, id, start and end of its longest entry.
+        The result is the time in no job with its usual share, and the jobs furthest above their
+        shares. Each has its time and share, and then the index, id, start and end of its longest
+        entry.
         """
 
 def on_collection(phase: str, info: dict[str, int], /) -> None:

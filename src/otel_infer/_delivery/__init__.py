@@ -1,1 +1,1 @@
-"""Carries records to exporters: which runs, by what route, through bounded queues."""
+"""Chooses which runs get job spans, and carries records to exporters through bounded queues."""

@@ -1,4 +1,4 @@
-"""Keeps exported traces to a size that back ends accept."""
+"""Caps the spans of a run and of a trace, to a size that back ends accept."""
 
 import heapq
 import sys
@@ -12,9 +12,10 @@ from otel_infer._model.records import NO_PARENT, Entry, Record
 from otel_infer._util import forks
 from otel_infer._util.interrupts import new_lock
 
-_TRACES_REMEMBERED: Final = 8192
-# How full a trace may be for more of each kind, within a stage. Routine runs come in thousands, and
-# slow ones in hundreds on a busy machine. Both must leave room for a slower one that comes last.
+_MAX_TRACES: Final = 8192
+# The share of a trace's cap that a stage's runs may fill, with their own spans or their jobs'.
+# Routine runs come in thousands, and slow ones in hundreds on a busy machine. Both must leave room
+# for a slower one that comes last.
 ROUTINE_JOBS: Final = 0.4
 SLOW_JOBS: Final = 0.55
 ROUTINE_SPANS: Final = 0.8
@@ -26,9 +27,9 @@ NOTABLE_JOBS: Final = 0.95  # of the first runs, failed ones, and those far slow
 class SpanQuota:
     """How many job spans the caps have promised one run."""
 
-    spans: int = 0
-    share: float = 1.0  # of the trace's cap, that it may fill
-    most: int = sys.maxsize
+    granted: int = 0
+    share: float = 1.0  # of the trace's cap, beyond which it is granted no more
+    limit: int = sys.maxsize
 
 
 class SpanCaps:
@@ -42,17 +43,18 @@ class SpanCaps:
 
     def _after_fork(self) -> None:
         self._lock = new_lock()
-        self._used: OrderedDict[int, int] = OrderedDict()
+        self._used: OrderedDict[int, int] = OrderedDict()  # spans, by trace id
 
     def grant(self, trace_id: int, quota: SpanQuota, wanted: int) -> None:
         """Raise a run's quota toward `wanted` job spans."""
         with self._lock:
             used = self._used.pop(trace_id, 0)
             room = int(self._per_trace * quota.share) - used
-            more = max(0, min(min(wanted, self._per_run, quota.most) - quota.spans, room))
-            quota.spans += more
+            missing = min(wanted, self._per_run, quota.limit) - quota.granted
+            more = max(0, min(missing, room))
+            quota.granted += more
             self._used[trace_id] = used + more
-            if len(self._used) > _TRACES_REMEMBERED:
+            if len(self._used) > _MAX_TRACES:
                 self._used.popitem(last=False)
 
 
@@ -66,19 +68,20 @@ def _with_ancestors(indexes: Iterable[int], entries: list[Entry]) -> set[int]:
 
 
 def kept_entries(record: Record) -> set[int] | None:
-    """The entries that become exported spans, or None for all. Each one's parent is among them.
+    """Choose the entries that become exported spans, or return None if all of them do.
 
     First come those that other spans refer to, then failures, then those that hold a slow run's
-    excess, then the longest. A parent is at least as long as its child, and comes before it.
+    excess, then the longest. Each one's parent is kept too, since a parent is at least as long as
+    its child, and comes before it.
     """
     if not record.capped_jobs:
         return None
     entries = list(record.unpacked())
     referred_to = _with_ancestors(record.referred_to, entries)
-    failed = _with_ancestors((i for i, own in record.annotations.items() if own.failed), entries)
-
-    marked = (i for i, own in record.annotations.items() if names.JOB_TYPICAL_NS in own.attributes)
-    suspect = _with_ancestors(marked, entries)
+    annotations = record.annotations.items()
+    failed = _with_ancestors((index for index, span in annotations if span.failed), entries)
+    slow = (index for index, span in annotations if names.JOB_TYPICAL_NS in span.attributes)
+    suspect = _with_ancestors(slow, entries)
 
     def rank(index: int) -> tuple[bool, bool, bool, int]:
         start, end, _, _ = entries[index]

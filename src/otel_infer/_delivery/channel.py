@@ -1,4 +1,4 @@
-"""A bounded queue and a worker for one destination, and what they ask of its exporter."""
+"""`Channel`, the bounded queue and thread of one destination, and the interface of exporters."""
 
 import sys
 import threading
@@ -20,9 +20,9 @@ from otel_infer._util.otel_compat import suppress_instrumentation
 from otel_infer._util.threads import Wakeups
 
 _SIZE: Final = attrgetter("_size_in_memory")
-_SAMPLED: Final = 64
+_SAMPLE_SIZE: Final = 64
 _BATCH_BYTES: Final = 512 * 1024  # of records, which is about 3 MiB encoded
-_SHORTEST_PAUSE_SECONDS: Final = 0.1
+_MIN_PAUSE_SECONDS: Final = 0.1
 
 
 class Delivery(Protocol):
@@ -32,10 +32,11 @@ class Delivery(Protocol):
     def abandoned(self) -> bool:
         """Whether shutdown's deadline has passed, so that the exporter should give up."""
 
-    def delivered(self, spans: int) -> None: ...
+    def delivered(self, spans: int) -> None:
+        """Report that so many spans have reached the destination."""
 
     def pause(self, seconds: float, *, firm: bool) -> bool:
-        """Wait before a retry; False means give up. A flush shortens it unless it is firm."""
+        """Wait before a retry, and return whether to go on. A flush ends any but a `firm` wait."""
 
 
 class Exporter(ABC):
@@ -47,39 +48,41 @@ class Exporter(ABC):
 
     @abstractmethod
     def span_count(self, record: Record) -> int:
-        """How many of the record's spans belong here."""
+        """Return how many spans this exporter would make of a record."""
 
     def lost_count(self, record: Record) -> int:
-        """How many more would belong here, had they been recorded."""
+        """Return how many more it would make, had every job been recorded."""
         return record.dropped_jobs
 
     def capped_count(self, record: Record) -> int:
-        """How many are left out on purpose: dropped, but no failure of a flush."""
+        """Return how many the caps leave out. They count as dropped, but fail no flush."""
         return 0
 
     @abstractmethod
     def export(self, records: Iterable[Record], delivery: Delivery) -> None:
-        """Take each record only when ready for it: the worker rests between them."""
+        """Export a batch. Take each record only when ready for it: the thread rests in between."""
 
     def close(self) -> None:  # noqa: B027
         """Release files and connections."""
 
 
-class JobMemory:
-    """A runtime that reuses its jobs costs nothing here. One that keeps making them is charged
-    for as many as were made since, at the size of a sample of the record's.
+class _JobMemoryEstimator:
+    """Estimates the memory that a queued record keeps alive through its jobs.
+
+    Jobs that a runtime reuses cost nothing. A record is charged for as many jobs as were made since
+    the last one, at the mean size of a sample of its own.
     """
 
     def __init__(self) -> None:
         self._charged_until = Job._made
 
-    def of(self, record: Record) -> int:
+    def estimate(self, record: Record) -> int:
         jobs = record.jobs
         new = min(Job._made - self._charged_until, len(jobs))
         if new <= 0:
             return 0
         self._charged_until += new
-        sample = jobs[:: max(1, len(jobs) // _SAMPLED)]
+        sample = jobs[:: max(1, len(jobs) // _SAMPLE_SIZE)]
         size: int = new * sum(map(_SIZE, sample)) // len(sample)
         return size
 
@@ -95,18 +98,18 @@ class Stats:
 
 @dataclass(eq=False)
 class Flush:
-    """A flush counts as waiting while this lives, so one that is cut short leaves no trace."""
+    """A pending flush. Its channel holds it weakly, so one that is cut short leaves no trace."""
 
     mark: int  # how many records had been accepted
 
 
 class Channel:
-    """`put` never blocks: a record that does not fit is dropped whole, and counted."""
+    """Queues records for one exporter, and exports them in batches on a thread of its own."""
 
     def __init__(self, name: str, exporter: Exporter) -> None:
         self.name = name
         self._exporter = exporter
-        self._job_memory = JobMemory()
+        self._job_memory = _JobMemoryEstimator()
         self._closed = False
         self._after_fork()
         forks.call_in_child(self._after_fork)
@@ -114,7 +117,7 @@ class Channel:
     def _after_fork(self) -> None:
         """Start with an empty queue. After a fork, the parent exports what was queued."""
         self._lock = new_lock()
-        self._changed = Wakeups()
+        self._wakeups = Wakeups()
         self._queue: deque[tuple[Record, int, int]] = deque()  # with its spans and its bytes
         self._queued_bytes = self._sending_bytes = self._sending_spans = 0
         self._exported = self._pending = self._dropped = self._dropped_at_last_flush = 0
@@ -129,15 +132,16 @@ class Channel:
             return Stats(self._exported, self._pending, self._dropped)
 
     def put(self, record: Record) -> None:
+        """Queue a record without blocking. One that does not fit is dropped whole, and counted."""
         exporter, lost, capped = self._exporter, 0, 0
         spans = exporter.span_count(record)
         if record.dropped_jobs or record.capped_jobs:
             lost, capped = exporter.lost_count(record), exporter.capped_count(record)
         if not (spans or lost or capped):
             return
-        size = record.size_in_memory + (self._job_memory.of(record) if record.jobs else 0)
+        size = record.size_in_memory + (self._job_memory.estimate(record) if record.jobs else 0)
         with self._lock:
-            refusal = self._refusal(spans, size) if spans else None
+            refusal = self._why_refused(spans, size) if spans else None
             self._dropped += lost + capped
             self._dropped_at_last_flush += capped
             if refusal:
@@ -147,14 +151,16 @@ class Channel:
                 self._accepted += 1
                 self._queued_bytes += size
                 self._queue.append((record, spans, size))
-                if len(self._queue) == 1 or 0 <= self._queued_bytes - _BATCH_BYTES < size:
-                    self._changed.notify()
+                fills_batch = 0 <= self._queued_bytes - _BATCH_BYTES < size
+                if len(self._queue) == 1 or fills_batch:
+                    self._wakeups.notify()
         if capped and not record.is_pruned:
             warn("%s: the span caps left out %d jobs of a run", self.name, capped, topic=self.name)
         if refusal:
             warn("%s: dropped a run's %d spans: %s", self.name, spans, refusal, topic=self.name)
 
-    def _refusal(self, spans: int, size: int) -> str | None:
+    def _why_refused(self, spans: int, size: int) -> str | None:
+        """Return why a record cannot be queued, or None. It starts the thread if need be."""
         if self._closed:
             return "telemetry has shut down"
         held = self._queued_bytes + self._sending_bytes
@@ -167,30 +173,30 @@ class Channel:
         return None if self._worker else "no thread could be started"
 
     def start_flush(self) -> Flush:
-        """Hurry what is queued now."""
+        """Have what is queued now exported at once."""
         with self._lock:
             self._flush_target = self._accepted
             self._flushes.add(flush := Flush(self._accepted))
-            self._changed.notify()
+            self._wakeups.notify()
             return flush
 
     def finish_flush(self, flush: Flush, deadline: float) -> bool:
-        """True if its records have gone, and nothing was dropped since the last flush."""
-        gone = self.wait_for(flush.mark, deadline)
+        """Wait for a flush. Return whether it ended, with nothing dropped since the last one."""
+        is_processed = self.wait_for(flush.mark, deadline)
         with self._lock:
             self._flushes.discard(flush)
-            whole = self._dropped == self._dropped_at_last_flush
+            is_complete = self._dropped == self._dropped_at_last_flush
             if not self._flushes:
                 self._dropped_at_last_flush = self._dropped
-            return gone and whole
+            return is_processed and is_complete
 
     def wait_for(self, mark: int, deadline: float) -> bool:
-        """Unlike `finish_flush`, this leaves any drops for the next flush to report."""
+        """Wait for the first `mark` records, leaving any drops for the next flush to report."""
         left = deadline - time.monotonic()
-        return self._changed.wait_for(lambda: self._processed >= mark, left)
+        return self._wakeups.wait_for(lambda: self._processed >= mark, left)
 
     def close(self, deadline: float) -> bool:
-        """Stop, and count what is still pending as dropped. True if there was none."""
+        """Stop, count what is still pending as dropped, and return whether nothing was."""
         with self._lock:
             if self._closed:
                 return True
@@ -199,7 +205,7 @@ class Channel:
             self._dropped += lost
             self._processed = self._accepted
             self._queue.clear()
-            self._changed.notify()
+            self._wakeups.notify()
         if lost:
             warn("%s: %d spans were not delivered by shutdown", self.name, lost, topic=self.name)
         if self._worker is None:
@@ -220,9 +226,9 @@ class Channel:
                 self._exported += spans
 
     def pause(self, seconds: float, *, firm: bool) -> bool:
-        shortest = seconds if firm else min(seconds, _SHORTEST_PAUSE_SECONDS)
-        self._changed.wait_for(lambda: self._closed, shortest)
-        self._changed.wait_for(lambda: self._closed or self._flushes, seconds - shortest)
+        shortest = seconds if firm else min(seconds, _MIN_PAUSE_SECONDS)
+        self._wakeups.wait_for(lambda: self._closed, shortest)
+        self._wakeups.wait_for(lambda: self._closed or self._flushes, seconds - shortest)
         return not self._closed
 
     def _work(self) -> None:
@@ -249,22 +255,22 @@ class Channel:
                 self._dropped += self._sending_spans
                 self._sending_spans = self._sending_bytes = 0
                 self._processed += len(records)
-                self._changed.notify()
+                self._wakeups.notify()
         threads.end_work()
         return True
 
     def _paced(self, records: list[Record]) -> Iterator[Record]:
-        """It does not rest during a flush, or once it is falling behind."""
-        threads.begin_work(lambda seconds: self._changed.wait_for(self._batch_is_due, seconds))
+        """Yield records with rests in between, except during a flush or when falling behind."""
+        threads.begin_work(lambda seconds: self._wakeups.wait_for(self._batch_is_due, seconds))
         for record in records:
             threads.rest_if_due()
             yield record
 
     def _take_batch(self) -> list[Record]:
-        """Empty only once the channel is closed."""
+        """Wait for the next batch, which is empty only once the channel is closed."""
         records: list[Record] = []
-        self._changed.wait_for(lambda: self._queue or self._closed)
-        self._changed.wait_for(self._batch_is_due, self._exporter.linger_seconds)
+        self._wakeups.wait_for(lambda: self._queue or self._closed)
+        self._wakeups.wait_for(self._batch_is_due, self._exporter.linger_seconds)
         with self._lock:
             while self._queue and self._sending_bytes < _BATCH_BYTES:
                 record, spans, size = self._queue.popleft()

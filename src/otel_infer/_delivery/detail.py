@@ -1,4 +1,8 @@
-"""Which runs get job spans."""
+"""Decides which runs are detailed, and so get job spans.
+
+A run is *picked* at random as it begins, or *kept* as it ends, for being slow or having failed.
+Each of the two ways has a token bucket for each model.
+"""
 
 import math
 import time
@@ -15,10 +19,10 @@ from otel_infer._util.interrupts import new_lock
 
 SPANS_A_RUN: Final = 500  # A run with more counts as several in the budget.
 _BURST: Final = 10
-_RUNS_ARMED: Final = 3
-_MOST_MODELS: Final = 1024
+_FORCED_PICKS: Final = 3
+_MAX_MODELS: Final = 1024
 _RUNS_BETWEEN_ESTIMATES: Final = 100
-_RUNS_A_WINDOW: Final = 2000
+_RUNS_PER_WINDOW: Final = 2000
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,21 +49,26 @@ class Detail:
             )
 
 
-def _check_number(name: str, value: object, most: float, allowed: str) -> None:
+def _check_number(name: str, value: object, maximum: float, allowed: str) -> None:
     if value is None:
         return
-    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) <= most:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) <= maximum:
         raise ConfigurationError(f"Detail's {name} must be {allowed}, not {value!r}")
 
 
 EVERY_RUN: Final = Detail()
 BUDGETED: Final = Detail(1.0, 1.0, keep_if_slow="auto", keep_if_failed=True)
 
-_RATIO, _EMPTY_AT, _INTERVAL, _CAPACITY, _SLOW_NS = range(5)  # as in _core/native/run.c
+# The array that Python shares with _core/native/run.c: a bucket's state, in seconds, between the
+# two other numbers that the C core needs to start and end a run alone.
+_RATIO, _EMPTY_AT, _INTERVAL, _CAPACITY, _SLOW_NS = range(5)
 
 
 class _TokenBucket:
-    """Kept as the time at which it was empty, in an array that the C core takes tokens from too."""
+    """A rate limit with a burst, stored as the time at which the bucket was empty.
+
+    The C core's `take_token` does just what `take` does, to the same array.
+    """
 
     def __init__(self, per_second: float | None) -> None:
         interval = 1 / per_second if per_second else 0.0
@@ -76,14 +85,15 @@ class _TokenBucket:
         return True
 
     def charge(self, tokens: float) -> None:
+        """Take tokens that the bucket may not have, so that the next one comes later."""
         self.fields[_EMPTY_AT] += tokens * self.fields[_INTERVAL]
 
 
-class Budget:
+class ModelBudget:
     """One model's token buckets, and what counts as slow for it. A race costs a token at most."""
 
     def __init__(self, detail: Detail, ratio: float) -> None:
-        self.armed = 0
+        self.forced_picks = 0
         self.picked, self.kept = _TokenBucket(detail.per_second), _TokenBucket(detail.per_second)
         slow = detail.keep_if_slow
         self._slow_ns = math.inf if slow is None or isinstance(slow, str) else slow * 1e9
@@ -97,10 +107,10 @@ class Budget:
         return duration_ns > self._slow_ns
 
     def learn(self, duration_ns: int) -> None:
-        """Estimate the p99: at first as runs come, and then from each window of them."""
+        """Update the p99: at first as runs come, and then from each window of them."""
         if (durations := self._durations) is not None:
             durations.add(duration_ns)
-            full = durations.count >= _RUNS_A_WINDOW
+            full = durations.count >= _RUNS_PER_WINDOW
             if full or (not self._windows and durations.count % _RUNS_BETWEEN_ESTIMATES == 0):
                 self.picked.fields[_SLOW_NS] = self._slow_ns = durations.ceiling(0.99)
             if full:
@@ -110,10 +120,11 @@ class Budget:
 class DetailPolicy:
     """Applies a `Detail` to runs, as they begin and as they end."""
 
-    def __init__(self, detail: Detail, spans_a_run: int = SPANS_A_RUN) -> None:
-        self._detail, self._spans_a_run = detail, spans_a_run
-        self.looks_back = detail.keep_if_slow is not None or bool(detail.keep_if_failed)
-        self._ratio = float(not self.looks_back) if detail.ratio is None else detail.ratio
+    def __init__(self, detail: Detail, spans_per_run: int = SPANS_A_RUN) -> None:
+        self._detail, self._spans_per_run = detail, spans_per_run
+        # Whether a run can be kept for how it ended.
+        self.has_tail_rules = detail.keep_if_slow is not None or bool(detail.keep_if_failed)
+        self._ratio = float(not self.has_tail_rules) if detail.ratio is None else detail.ratio
         self.learns_durations = detail.keep_if_slow == "p99"
         self.picks_every_run = self._ratio >= 1 and detail.per_second is None
         self._after_fork()
@@ -121,19 +132,22 @@ class DetailPolicy:
 
     def _after_fork(self) -> None:
         self._lock = new_lock()
-        self._budgets: dict[tuple[str, bool], Budget] = {}
+        self._budgets: dict[tuple[str, bool], ModelBudget] = {}
 
-    def budget(self, model: str, sampled: bool = True) -> Budget:
-        """Runs that the sampler drops reach only files and metrics, and have their own budget."""
-        if (model, sampled) not in self._budgets and len(self._budgets) >= 2 * _MOST_MODELS:
+    def budget(self, model: str, sampled: bool = True) -> ModelBudget:
+        """Return a model's budget. Unsampled runs, for files and metrics, have their own."""
+        if (model, sampled) not in self._budgets and len(self._budgets) >= 2 * _MAX_MODELS:
             model = ""  # Endless new names share one budget, or each would get a burst.
-        known = self._budgets.get(key := (model, sampled))
-        return known or self._budgets.setdefault(key, Budget(self._detail, self._ratio))
+        key = model, sampled
+        return self._budgets.get(key) or self._budgets.setdefault(
+            key, ModelBudget(self._detail, self._ratio)
+        )
 
-    def picks(self, model: str, sampled: bool) -> bool:
+    def pick(self, model: str, sampled: bool) -> bool:
+        """Decide whether a run that is beginning is detailed, and take a token if so."""
         budget = self.budget(model, sampled)
-        if budget.armed > 0:
-            budget.armed -= 1
+        if budget.forced_picks > 0:
+            budget.forced_picks -= 1
             return budget.kept.take()
         return ids.generator.random() < self._ratio and budget.picked.take()
 
@@ -142,7 +156,7 @@ class DetailPolicy:
             with self._lock:
                 self.budget(model).learn(duration_ns)
 
-    def wants(self, model: str, duration_ns: int, failed: bool, has_verdict: bool) -> bool:
+    def should_keep(self, model: str, duration_ns: int, failed: bool, has_verdict: bool) -> bool:
         """Say whether a run that has ended is slow or failed in the way that the user asked for."""
         detail = self._detail
         if failed and detail.keep_if_failed:
@@ -151,17 +165,18 @@ class DetailPolicy:
             return has_verdict
         return not (failed and self.learns_durations) and self.budget(model).is_slow(duration_ns)
 
-    def keep(self, model: str, sampled: bool) -> bool:
-        """Take a token for a wanted run whose jobs were recorded."""
+    def take_keep_token(self, model: str, sampled: bool) -> bool:
+        """Take a token for a run that should be kept, and return whether there was one."""
         return self.budget(model, sampled).kept.take()
 
-    def arm(self, model: str) -> None:
-        """Have the next few runs picked, in place of a wanted one whose jobs were not recorded."""
+    def pick_next_runs(self, model: str) -> None:
+        """Force the next few picks, in place of a run to keep whose jobs were not recorded."""
         for sampled in (True, False):
-            self.budget(model, sampled).armed = _RUNS_ARMED
+            self.budget(model, sampled).forced_picks = _FORCED_PICKS
 
     def charge(self, model: str, sampled: bool, spans: int, kept: bool) -> None:
-        """Charge for a detailed run's size. One that was not `kept` was picked."""
-        if spans > self._spans_a_run:
+        """Charge a large run extra tokens, from the bucket by which it was picked or `kept`."""
+        if spans > self._spans_per_run:
             budget = self.budget(model, sampled)
-            (budget.kept if kept else budget.picked).charge(spans / self._spans_a_run - 1)
+            bucket = budget.kept if kept else budget.picked
+            bucket.charge(spans / self._spans_per_run - 1)

@@ -1,4 +1,4 @@
-"""The way that runs take: where a span comes from, who gets job spans, and where records go."""
+"""`Route`: where a run's span comes from, who gets its job spans, and where its record goes."""
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -21,7 +21,10 @@ from otel_infer._util.log import warn
 from otel_infer._util.otel_compat import Guard
 from otel_infer._verdict.judge import Judge
 
-_MESSAGES: Final = {
+if TYPE_CHECKING:
+    from opentelemetry.sdk.resources import Resource
+
+_MISUSE_MESSAGES: Final = {
     "unmatched": "end() was called for job %s, which no begin() has left open",
     "late": "job %s was ignored: its run has ended",
     "type": "a %s was given where a Job belongs, and ignored",
@@ -31,6 +34,8 @@ _MESSAGES: Final = {
 
 
 class MisuseCounter:
+    """Counts and logs the calls that the recorder ignores, such as an `end` with no `begin`."""
+
     def __init__(self) -> None:
         self._after_fork()
         forks.call_in_child(self._after_fork)
@@ -42,15 +47,11 @@ class MisuseCounter:
     def report(self, kind: str, job: object) -> None:
         with self._lock:
             self.count += 1
-        warn(_MESSAGES[kind], repr(job.name) if isinstance(job, Job) else type(job).__name__)
+        warn(_MISUSE_MESSAGES[kind], repr(job.name) if isinstance(job, Job) else type(job).__name__)
 
 
-if TYPE_CHECKING:
-    from opentelemetry.sdk.resources import Resource
-
-
-class Sampler(Protocol):
-    """Places our own spans in their traces."""
+class SpanSampler(Protocol):
+    """Makes the ids and the sampling decision of a span that no provider makes."""
 
     bounds: tuple[int | None, ...] | None  # for the C core, as `sampling_bounds` gives them
 
@@ -59,7 +60,9 @@ class Sampler(Protocol):
     ) -> trace.SpanContext: ...
 
 
-class Meters(Protocol):
+class MetricsRecorder(Protocol):
+    """Records the metrics of runs and generations."""
+
     def measure_run(
         self,
         spec: RunSpec,
@@ -71,30 +74,33 @@ class Meters(Protocol):
     ) -> None: ...
 
     def measure_generation(
-        self, described: Mapping[str, str], first_token_ns: int, token_ns: float | None
+        self, attributes: Mapping[str, str], first_token_ns: int, token_ns: float | None
     ) -> None: ...
 
 
 @dataclass(slots=True)
 class Route:
-    """By default it leads nowhere. It is replaced, not changed, so a run keeps its own."""
+    """All that a run needs from the configuration. The default one exports nothing.
+
+    A new configuration replaces the route and does not change it, so a run keeps its own.
+    """
 
     default_resource: "Resource"
     caps: SpanCaps
     error_messages: bool = False
-    draws_events: bool = False
+    draws_events: bool = False  # whether a Chrome trace wants each timing of an event
     provider: object = None
     # Exactly one of these is set: the application's tracer, or the sampler for spans of our own.
     tracer: trace.Tracer | None = field(default_factory=trace.NoOpTracer)
-    sampler: Sampler | None = None
+    sampler: SpanSampler | None = None
     guards: tuple[Guard, ...] = ()  # Once one fails, the route must be chosen again.
     is_current: bool = True
     # Not under a tracer like ddtrace's, to which any parent that it did not make is remote.
     jobs_can_be_parents: bool = True
     limits: Limits = field(default_factory=Limits)
     policy: DetailPolicy = field(default_factory=lambda: DetailPolicy(EVERY_RUN))
-    most_kept_jobs: int = sys.maxsize  # of a slow or failed run, that are exported
-    # Of the runs that the sampler keeps, these take our own spans, and these the jobs.
+    most_kept_jobs: int = sys.maxsize  # the job spans of a run that is kept, and not picked
+    # These take sampled runs: the first their spans, if we make them, and the second their jobs.
     run_channels: Sequence[Channel] = ()
     job_channels: Sequence[Channel] = ()
     local: list[Channel] = field(default_factory=list)  # take detailed runs, sampled or not
@@ -102,7 +108,7 @@ class Route:
     worker: Worker | None = None
     misuse: MisuseCounter = field(default_factory=MisuseCounter)
     judge: Judge | None = None
-    meters: Meters | None = None
+    meters: MetricsRecorder | None = None
     rename_jobs: Callable[[Sequence[Job]], Sequence[Job]] | None = None
     observers: tuple[object, ...] = ()
     backends: Mapping[str, Any] = field(default_factory=dict)
@@ -117,19 +123,20 @@ class Route:
         return bool(self.every or self.meters or self.policy.learns_durations)
 
     def wants_jobs(self, spec: RunSpec, sampled: bool) -> bool | None:
-        """None means record them, and decide when the run has ended."""
+        """Decide whether a run is detailed. None means record its jobs, and decide at its end."""
         # A run whose jobs nobody would get must not use up the budget.
         if not (self.local or (sampled and self.job_channels)):
             return False
-        if spec.is_load or self.policy.picks(spec.model, sampled):
+        if spec.is_load or self.policy.pick(spec.model, sampled):
             return True
-        return None if self.policy.looks_back and not spec.detail_slows else False
+        return None if self.policy.has_tail_rules and not spec.detail_slows else False
 
     def grant_spans(self, context: trace.SpanContext, quota: SpanQuota, wanted: int) -> None:
+        """Raise a run's quota toward `wanted`. The caps apply only to jobs sent to a back end."""
         if self.job_channels and context.trace_flags.sampled:
             self.caps.grant(context.trace_id, quota, wanted)
         else:
-            quota.spans = sys.maxsize
+            quota.granted = sys.maxsize
 
     def take_span(self, parent: trace.SpanContext, share: float) -> bool:
         """Count one span within a stage, if the trace is less full than `share` of its cap."""
@@ -137,14 +144,16 @@ class Route:
             return True
         quota = SpanQuota(share=share)
         self.caps.grant(parent.trace_id, quota, 1)
-        return bool(quota.spans)
+        return bool(quota.granted)
 
     def wants_record(self, detailed: bool, sampled: bool) -> bool:
+        """Say whether `submit` would give a run's record to any channel."""
         if self.every or (detailed and self.local):
             return True
         return sampled and bool(self.run_channels or (detailed and self.job_channels))
 
     def submit(self, record: Record, sampled: bool) -> None:
+        """Give a record to each channel that takes it, less what that channel should not export."""
         if sampled and self.run_channels is self.job_channels:
             for channel in self.run_channels:
                 channel.put(record)
@@ -153,5 +162,7 @@ class Route:
                 channel.put(record._replace(jobs=(), dropped_jobs=0, capped_jobs=0))
             for channel in self.job_channels if record.detailed else ():
                 channel.put(record._replace(owns_run_span=False))
-        for channel in (*self.local, *self.every) if record.detailed else self.every:
+        for channel in self.local if record.detailed else ():
+            channel.put(record)
+        for channel in self.every:
             channel.put(record)

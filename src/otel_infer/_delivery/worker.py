@@ -1,4 +1,4 @@
-"""The ring of runs that have ended, and the thread that does their work that can wait."""
+"""The ring of runs that have ended, and the thread that turns them into records."""
 
 import queue
 import sys
@@ -16,64 +16,63 @@ from otel_infer._util.interrupts import new_lock
 from otel_infer._util.log import warn
 from otel_infer._util.threads import Wakeups
 
-_MOST_RUNS: Final = 4096
-_MOST_JOBS: Final = 500_000
-_FALLING_BEHIND: Final = 256  # runs
+_MAX_RUNS: Final = 4096
+_MAX_JOBS: Final = 500_000
+_BACKLOG_RUNS: Final = 256  # With so many the worker stops resting, and twice as many wake it.
 _TICK_SECONDS: Final = 0.2
-_MOST_ALIKE: Final = 128
+_MAX_GROUP_SIZE: Final = 128
 
 _are_buffers_scarce: Final[Callable[[], bool]] = getattr(native, "are_buffers_scarce", bool)
 
 
 class Deliverable:
-    """What the ring holds."""
+    """Something that has ended, and waits in the ring to become a record."""
 
-    def _likeness(self) -> Hashable:
-        """Return a key that is shared by all that can be delivered as one, or None."""
+    def _group_key(self) -> Hashable:
+        """Return a key, such that those with equal keys can share one record, or None."""
         return None
 
-    def _deliver(self, *alike: Any) -> None:
-        """Make its record and hand that to the channels. Only the first call does anything."""
+    def _deliver(self, *others: Any) -> None:
+        """Make its record, with the `others` of its group, and submit that. It does so once."""
 
 
-class _Marker(Deliverable):
+class _Barrier(Deliverable):
     """Tells a waiter that all before it in the ring has been delivered."""
 
     def __init__(self) -> None:
         self.is_reached, self.changed = False, Wakeups()
 
-    def _deliver(self, *alike: Any) -> None:
+    def _deliver(self, *others: Any) -> None:
         self.is_reached = True
         self.changed.notify()
 
 
 class Worker:
-    """The C core appends to `ring` while it is shorter than `room`, and calls `wake` as it fills.
+    """Delivers the ring once a round, and calls the periodic callbacks, on a thread of its own.
 
-    A run that finds no room is delivered by its own thread, so only a channel ever drops one.
+    The C core appends to `ring` while that is shorter than `room`, and calls `wake` as it fills. A
+    run that finds no room is delivered by its own thread, so only a channel ever drops one.
     """
 
     def __init__(self) -> None:
         # Inference leaves the caches cold, so a round's cost depends little on how much it does.
         self.ticks_a_round = 5
-        self.chores: list[Callable[[], None]] = []  # done in each round
-        self.checks: list[Callable[[], None]] = []  # done at each tick
+        self.chores: list[Callable[[], None]] = []  # called in each round
+        self.checks: list[Callable[[], None]] = []  # called at each tick
         self._is_closed = self._is_held = False
         self._after_fork()
         forks.call_in_child(self._after_fork)
 
     def _after_fork(self) -> None:
-        """The parent delivers what was in the ring."""
+        """Start with an empty ring. After a fork, the parent delivers what was in it."""
         self.ring: deque[Deliverable] = deque()
-        self._groups: deque[list[Deliverable]] = (
-            deque()
-        )  # taken from the ring, and not yet delivered
-        # For each call under way whose end nobody may report, what ends it if it is over.
+        self._groups: deque[list[Deliverable]] = deque()  # out of the ring, and not yet delivered
+        # By call: a function that ends the call if its work is over, which nobody may report.
         self.polls: dict[object, Callable[[], None]] = {}
         self.room = self._jobs_waiting = 0
         self._lock = new_lock()
-        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self.wake = partial(self._bell.put, None)
+        self._wake_calls: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self.wake = partial(self._wake_calls.put, None)
         self._thread: threading.Thread | None = None
         self._has_thread = self._is_hurried = False
 
@@ -82,19 +81,21 @@ class Worker:
         return self._thread is not None
 
     def start(self) -> None:
-        """Call it at a run, so that a server that configures and then forks has no thread yet."""
+        """Start the thread. The first run does, so a server can configure and then fork."""
         if self._thread is None and not self._is_closed:
             with self._lock:
                 if self._thread is None and (thread := process.start_worker("runs", self._work)):
-                    self.room, self._thread = _MOST_RUNS, thread
+                    self.room, self._thread = _MAX_RUNS, thread
                     _call_each([*self.checks, *self.chores])  # This run may end before a tick.
 
     def put(self, ended: Deliverable, jobs: int = 0) -> None:
+        """Add a run that holds so many jobs to the ring, or deliver it now if there is no room."""
         self._jobs_waiting += jobs
-        is_heavy = self._jobs_waiting > _MOST_JOBS or _are_buffers_scarce()
-        if self._is_held or (len(self.ring) < self.room and not (jobs and is_heavy and self.ring)):
+        is_heavy = self._jobs_waiting > _MAX_JOBS or _are_buffers_scarce()
+        has_room = len(self.ring) < self.room and not (jobs and is_heavy and self.ring)
+        if has_room or self._is_held:
             self.ring.append(ended)
-            if len(self.ring) == 2 * _FALLING_BEHIND:
+            if len(self.ring) == 2 * _BACKLOG_RUNS:
                 self.wake()
         else:
             _deliver(ended)
@@ -104,9 +105,10 @@ class Worker:
         _call_each([*self.polls.copy().values()])
         if self._is_held or self._is_closed or self._thread in (None, threading.current_thread()):
             return True
-        self.ring.append(marker := _Marker())
+        barrier = _Barrier()
+        self.ring.append(barrier)
         self.wake()
-        return marker.changed.wait_for(lambda: marker.is_reached, deadline - time.monotonic())
+        return barrier.changed.wait_for(lambda: barrier.is_reached, deadline - time.monotonic())
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -121,7 +123,7 @@ class Worker:
             self.room, self._is_held = room, False
 
     def close(self) -> None:
-        """Call it once the channels are closed, which then count what is left as dropped."""
+        """Stop. Call it once the channels are closed, which then count the rest as dropped."""
         self._is_closed, self.room = True, 0
         self.chores, self.checks = [], []  # The thread must not keep their owners alive.
         self.wake()
@@ -145,30 +147,33 @@ class Worker:
             threads.end_work()
 
     def _rest(self, seconds: float) -> None:
-        if not self._is_hurried and len(self.ring) + len(self._groups) < _FALLING_BEHIND:
+        if not self._is_hurried and len(self.ring) + len(self._groups) < _BACKLOG_RUNS:
             self._is_hurried = self._sleep(seconds)
 
     def _sleep(self, seconds: float) -> bool:
-        """Return whether it was woken."""
+        """Sleep, and return whether `wake` cut that short."""
         try:
-            self._bell.get(timeout=seconds)
+            self._wake_calls.get(timeout=seconds)
         except queue.Empty:
             return False
         return True
 
     def _deliver_all(self) -> None:
-        """Deliver those that are there now, so that steady traffic cannot starve the chores."""
-        alike: dict[Hashable, list[Deliverable]] = {}
+        """Deliver only what is in the ring now, so that traffic cannot starve the callbacks."""
+        open_groups: dict[Hashable, list[Deliverable]] = {}
         self._jobs_waiting = 0
         with suppress(IndexError):  # Another thread may take the last one.
             for _ in range(len(self.ring)):
-                if (key := (ended := self.ring.popleft())._likeness()) in alike:
-                    alike[key].append(ended)
-                    if len(alike[key]) == _MOST_ALIKE:
-                        del alike[key]
+                ended = self.ring.popleft()
+                key = ended._group_key()
+                if key in open_groups:
+                    open_groups[key].append(ended)
+                    if len(open_groups[key]) == _MAX_GROUP_SIZE:
+                        del open_groups[key]
                 else:
                     self._groups.append(group := [ended])
-                    alike |= {} if key is None else {key: group}
+                    if key is not None:
+                        open_groups[key] = group
         with suppress(IndexError):
             while self._groups:
                 threads.rest_if_due()
@@ -185,8 +190,8 @@ def _call_each(functions: list[Callable[[], None]]) -> None:
             warn("the worker's upkeep failed", traceback=True)
 
 
-def _deliver(ended: Deliverable, *alike: Deliverable) -> None:
+def _deliver(ended: Deliverable, *others: Deliverable) -> None:
     try:
-        ended._deliver(*alike)
+        ended._deliver(*others)
     except Exception:
         warn("a run could not be exported", traceback=True)

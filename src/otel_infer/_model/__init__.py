@@ -1,1 +1,1 @@
-"""The words that every layer shares: jobs, records, ids and attribute names."""
+"""The data that every layer shares: jobs, records, ids, shapes and attribute names."""

@@ -42,7 +42,7 @@ PROFILED: Final = "infer.time.profiled"
 ESTIMATED_END: Final = "infer.time.estimated_end"
 ESTIMATED_START: Final = "infer.time.estimated_start"
 
-RUN_RULE: Final = "infer.run.rule"  # by which an importer found it, in words
+RUN_RULE: Final = "infer.run.rule"  # how an importer found the run, in words
 CPU_NS: Final = "infer.run.cpu_ns"
 # The rest of a run's vitals, which only a slow run shows.
 QUEUE_WAIT_NS: Final = "infer.run.queue_wait_ns"
@@ -67,7 +67,7 @@ JOB_TYPICAL_NS: Final = "infer.job.typical_ns"
 PAUSE_CAUSE: Final = "infer.job.pause.cause"
 PAUSE_NS: Final = "infer.job.pause.duration_ns"
 
-JOB_NAME: Final = "infer.job.name"  # where the span has a short one
+JOB_NAME: Final = "infer.job.name"  # the full name, where the span's is shortened
 
 STEP_KIND: Final = "infer.step.kind"
 STEP_INDEX: Final = "infer.step.index"

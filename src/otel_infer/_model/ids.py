@@ -1,4 +1,4 @@
-"""Trace and span ids, and the randomness behind them."""
+"""Random trace and span ids, and the span ids of jobs, which are derived from their run's."""
 
 import random
 from typing import Final
@@ -7,15 +7,15 @@ from otel_infer._util import forks
 
 # Our own generator: `random.seed(0)` must not repeat ids, nor tracing advance the user's numbers.
 generator: Final = random.Random()
-# A new object in each forked child.
-process_mark = object()
+# Replaced in each forked child, so that a run can tell whether it began in this process.
+process_token = object()
 
 RANDOM_TRACE_ID: Final = 2  # W3C's flag
 
 
 def _after_fork() -> None:
-    global process_mark
-    process_mark = object()
+    global process_token
+    process_token = object()
     generator.seed()
 
 
@@ -36,16 +36,16 @@ def new_span_id() -> int:
 
 
 def job_span_id(run_span_id: int, index: int) -> int:
-    """The span id of a run's entry. Index -1, the parent of outermost jobs, is the run itself."""
+    """Return the span id of a run's entry. Index -1 (`NO_PARENT`) gives the run's own id."""
     return (run_span_id + (index + 1) * _STEP) & _MASK or 1
 
 
 def job_span_ids(run_span_id: int, first: int, last: int) -> list[int]:
-    """`job_span_id` of each index in a range."""
+    """Return the `job_span_id` of each index in `range(first, last)`."""
     unmasked = range(run_span_id + (first + 1) * _STEP, run_span_id + (last + 1) * _STEP, _STEP)
     return [number & _MASK or 1 for number in unmasked]
 
 
 def job_index(run_span_id: int, span_id: int) -> int:
-    """The inverse of `job_span_id`. For a span of another run it is some huge number."""
+    """Invert `job_span_id`. A span of another run gives some huge number."""
     return ((span_id - run_span_id) * _STEP_INVERSE & _MASK) - 1

@@ -1,4 +1,4 @@
-"""Works out what is constant about a job once, not in every run."""
+"""Caches what an exporter derives from each job, so that it is not worked out in every run."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Final, TypeVar
@@ -9,13 +9,13 @@ from otel_infer._util.threads import rest_if_due
 
 T = TypeVar("T")
 
-# Of jobs. An ONNX model has new ones for each input shape: this holds about 180 of MiniLM's.
-_BYTES_KEPT: Final = 24 * 2**20
+# An ONNX model has new jobs for each input shape. This holds about 180 shapes of MiniLM.
+_MAX_BYTES: Final = 24 * 2**20
 _SPARE_JOBS: Final = 1024
 
 
 class JobCache(dict[Job, T]):
-    """A cache by job, which an endless supply of new jobs cannot grow without bound."""
+    """Maps each job to `prepare(job)`. It stays bounded, however many new jobs are made."""
 
     def __init__(self, prepare: Callable[[Job], T]) -> None:
         super().__init__()
@@ -30,12 +30,13 @@ class JobCache(dict[Job, T]):
         return prepared
 
     def of(self, jobs: Sequence[Job]) -> tuple[T, ...]:
+        """Return the prepared value of each of a run's jobs."""
         latest, prepared = self._latest
         if jobs is latest or jobs == latest:  # Comparing is far quicker than looking each one up.
             return prepared
-        # A model of any size stays prepared.
+        # One run always fits, however large its model.
         self._largest_run = max(self._largest_run, len(jobs))
-        if self._bytes > _BYTES_KEPT and len(self) > self._largest_run + _SPARE_JOBS:
+        if self._bytes > _MAX_BYTES and len(self) > self._largest_run + _SPARE_JOBS:
             self.clear()
             self._bytes = 0
         self._latest = jobs[:], (prepared := tuple(map(self.__getitem__, jobs)))
@@ -47,11 +48,12 @@ def annotated(
     record: Record,
     encode: Callable[[str, dict[str, Any], Annotations], bytes],
 ) -> tuple[bytes, ...]:
-    """Encode afresh the few entries that say more than their job does."""
+    """Return `prepared`, with each entry that has annotations of its own encoded again."""
     if not record.annotations:
         return prepared
     parts = list(prepared)
-    for index, own in record.annotations.items():
+    for index, annotations in record.annotations.items():
         job = record.jobs[index]
-        parts[index] = encode(own.name or job.name, span_attributes(job, own.attributes), own)
+        attributes = span_attributes(job, annotations.attributes)
+        parts[index] = encode(annotations.name or job.name, attributes, annotations)
     return tuple(parts)

@@ -17,6 +17,7 @@ _MAX_SIZE = 2**63 - 1  # OTLP's integers
 
 
 def size_of_values(values: Iterable[object]) -> int:
+    """Estimate the bytes that attribute values take in memory."""
     size = 0
     for value in values:
         if isinstance(value, (str, bytes)):
@@ -28,6 +29,7 @@ def size_of_values(values: Iterable[object]) -> int:
 
 
 def checked_name(value: object, what: str) -> str:
+    """Return a user's name made encodable, or raise an error that calls it `what`."""
     if not isinstance(value, str):
         raise TypeError(f"{what} must be a string, not {type(value).__name__}")
     if not value:
@@ -35,14 +37,14 @@ def checked_name(value: object, what: str) -> str:
     return encodable(value)
 
 
-def checked_count(value: Any, what: str, most: float) -> int:
-    """Take any integer type, NumPy's included."""
+def checked_count(value: Any, what: str, maximum: float) -> int:
+    """Return an integer of any type, NumPy's included, as an int from 0 to `maximum`."""
     try:
         number = operator.index(value)
     except TypeError:
         raise TypeError(f"{what} must be an integer, not {type(value).__name__}") from None
-    if not 0 <= number <= most:
-        raise ValueError(f"{what} must be between 0 and {most}, not {number}")
+    if not 0 <= number <= maximum:
+        raise ValueError(f"{what} must be between 0 and {maximum}, not {number}")
     return number
 
 
@@ -101,7 +103,7 @@ class Job:
 
     @staticmethod
     def transfer(source: str, destination: str, size: int, quantized: bool = False) -> "Job":
-        """A copy between backends, which the exec-time table stores as onert does."""
+        """Make a copy between backends, which the exec-time table stores as onert does."""
         operation = Operation(destination, size, quantized)
         return Job(f"{source} to {destination}", source, [operation])
 
@@ -122,12 +124,13 @@ class Job:
 
 
 def with_shapes(job: Job, size: int, inputs: str, outputs: str) -> Job:
-    """Return a job of one operation, as it is at these shapes.
+    """Return a copy of a job of one operation, with this size and these shapes.
 
     A model needs hundreds for each new input, so this skips the checks that `job` has passed.
     """
-    (unsized,), made, operation = job.operations, object.__new__(Job), object.__new__(Operation)
-    attributes = {key: one for key, one in job.attributes.items() if key != names.SIZE_UNKNOWN}
+    (unsized,) = job.operations
+    sized, operation = object.__new__(Job), object.__new__(Operation)
+    attributes = {key: value for key, value in job.attributes.items() if key != names.SIZE_UNKNOWN}
     for key, text in ((names.INPUT_SHAPES, inputs), (names.OUTPUT_SHAPES, outputs)):
         if text:
             attributes[key] = within_attribute_limit(text)
@@ -135,17 +138,17 @@ def with_shapes(job: Job, size: int, inputs: str, outputs: str) -> Job:
     assign(operation, "type", unsized.type)
     assign(operation, "size", min(size, _MAX_SIZE))
     assign(operation, "quantized", unsized.quantized)
-    assign(made, "name", job.name)
-    assign(made, "backend", job.backend)
-    assign(made, "operations", (operation,))
-    assign(made, "attributes", MappingProxyType(attributes))
-    assign(made, "_size_in_memory", job._size_in_memory + _VALUE_BYTES + len(inputs + outputs))
+    assign(sized, "name", job.name)
+    assign(sized, "backend", job.backend)
+    assign(sized, "operations", (operation,))
+    assign(sized, "attributes", MappingProxyType(attributes))
+    assign(sized, "_size_in_memory", job._size_in_memory + _VALUE_BYTES + len(inputs + outputs))
     Job._made += 1
-    return made
+    return sized
 
 
-def span_attributes(job: Job, own: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """What every span of this job says, with one span's `own` attributes on top."""
+def span_attributes(job: Job, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """Return the attributes of a job's span, with the `overrides` of one execution on top."""
     attributes: dict[str, Any] = {
         names.TIME_KIND: names.HOST_TIME,
         **job.attributes,
@@ -158,7 +161,7 @@ def span_attributes(job: Job, own: Mapping[str, Any] | None = None) -> dict[str,
     if len(job.operations) > 1:
         attributes[names.OPERATION_TYPES] = tuple(op.type for op in job.operations)
         attributes[names.OPERATION_SIZES] = tuple(op.size for op in job.operations)
-    attributes.update(own or {})
+    attributes.update(overrides or {})
     if names.SIZE_UNKNOWN in attributes:
         del attributes[names.OPERATION_SIZE]
     # Each destination adds these for the run, and a key must not occur twice.
@@ -167,20 +170,20 @@ def span_attributes(job: Job, own: Mapping[str, Any] | None = None) -> dict[str,
     return attributes
 
 
-def short_name(name: str, kind: str) -> str:
-    """The type, the innermost numbered place and the last name: `Linear layer.0/query`."""
-    if name == kind:
+def short_name(name: str, operation_type: str) -> str:
+    """Shorten a name to its type, innermost numbered part and end: `Linear layer.0/query`."""
+    if name == operation_type:
         return name
     # A number belongs with the word before it.
     parts = re.findall(r"[^./]+(?:\.\d+(?![^./]))*", name)
-    if len(parts) > 1 and re.fullmatch(rf"{re.escape(kind)}(_\d+)?", parts[-1]):
+    if len(parts) > 1 and re.fullmatch(rf"{re.escape(operation_type)}(_\d+)?", parts[-1]):
         parts.pop()  # An ONNX node ends with its type.
     numbered = [part for part in parts[:-1] if re.search(r"(^|\.)\d+$", part)]
-    return f"{kind} {'/'.join([*numbered[-1:], *parts[-1:]])}".rstrip()
+    return f"{operation_type} {'/'.join([*numbered[-1:], *parts[-1:]])}".rstrip()
 
 
 def with_short_name(job: Job) -> Job:
-    """It keeps its full name as an attribute, by which reports know it."""
+    """Return the job under its short name. An attribute keeps the full one, for reports."""
     short = short_name(job.name, job.operation_type)
     if short == job.name:
         return job

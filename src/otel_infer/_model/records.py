@@ -1,4 +1,4 @@
-"""A finished run as exporters get it, and what all the runs of one model share."""
+"""`Record`, which is a finished run as exporters get it, and the types that it is made of."""
 
 import struct
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -23,20 +23,20 @@ ENTRY: Final = struct.Struct("=qqiI")
 NO_PARENT: Final = -1
 Entry = tuple[int, int, int, int]
 
-# All in which an ordinary run differs from another of its model: its trace id, span id, flags and
-# parent, its start, end and clock offset, its CPU time, its inputs' shapes, and any jobs.
-AlikeJobs = tuple[Sequence[Job], bytes, Sequence[Thread]]
-AlikeRun = tuple[
-    int,
-    int,
-    int,
-    SpanContext | None,
-    int,
-    int,
-    int,
-    int | None,
+# An ordinary run that shares the record of another run of its model, with only what differs.
+# These are plain tuples, since the worker makes one for each run.
+GroupedJobs = tuple[Sequence[Job], bytes, Sequence[Thread]]  # jobs, entries and threads
+GroupedRun = tuple[
+    int,  # trace id
+    int,  # span id
+    int,  # trace flags
+    SpanContext | None,  # parent
+    int,  # start
+    int,  # end
+    int,  # the wall clock's offset
+    int | None,  # CPU time
     NamedShapes | None,
-    AlikeJobs | None,
+    GroupedJobs | None,
 ]
 
 # The version of the form in which a Chrome trace stores records.
@@ -63,7 +63,7 @@ class EventSlice(NamedTuple):
     start_ns: int
     end_ns: int
     thread: int
-    owner: int
+    owner: int  # the index of the entry that it lies in
     value: float | None
 
 
@@ -119,18 +119,20 @@ class Record(NamedTuple):
     annotations: Mapping[int, Annotations] = MappingProxyType({})
     dropped_jobs: int = 0
     events: Sequence[EventSlice] = ()
-    # How many jobs the caps keep out of the exported trace, and the entries that they must not.
+    # How many jobs the caps leave out, and the entries that must stay, as other spans' parents.
     capped_jobs: int = 0
     referred_to: Collection[int] = ()
     is_pruned: bool = False  # if so, the cap was our own choice, and is no cause for a warning
-    alike: Sequence[AlikeRun] = ()  # more runs, only for an OTLP exporter
+    alike: Sequence[GroupedRun] = ()  # only an OTLP exporter is given any
     has_own_ids: bool = True  # False if an importer made them up
 
     def unpacked(self) -> Iterator[Entry]:
+        """Iterate over the entries as tuples."""
         return ENTRY.iter_unpack(self.entries)
 
     @property
     def job_spans(self) -> int:
+        """How many of its jobs become exported spans."""
         return len(self.jobs) - self.capped_jobs
 
     @property
@@ -139,6 +141,7 @@ class Record(NamedTuple):
 
     @property
     def size_in_memory(self) -> int:
+        """An estimate in bytes, by which queues are bounded."""
         size = _RECORD_BYTES * (1 + len(self.alike)) + _size_of(self.run)
         if self.detailed:
             size += _ENTRY_BYTES * (len(self.jobs) + self.jobs_of_alike)
@@ -147,19 +150,18 @@ class Record(NamedTuple):
         return size
 
 
-def _size_of(own: Annotations) -> int:
-    size = _ANNOTATIONS_BYTES + size_of_values(own.attributes.values())
-    if own.status or own.events or own.links:
-        parts: tuple[SpanEvent | Link, ...] = (*own.events, *own.links)
-        size += size_of_values([own.status and own.status.description])
-        size += sum(
-            _ANNOTATIONS_BYTES + size_of_values((p.attributes or {}).values()) for p in parts
-        )
+def _size_of(annotations: Annotations) -> int:
+    size = _ANNOTATIONS_BYTES + size_of_values(annotations.attributes.values())
+    if annotations.status or annotations.events or annotations.links:
+        size += size_of_values([annotations.status and annotations.status.description])
+        parts: tuple[SpanEvent | Link, ...] = (*annotations.events, *annotations.links)
+        for part in parts:
+            size += _ANNOTATIONS_BYTES + size_of_values((part.attributes or {}).values())
     return size
 
 
 def annotations_of_span(span: Any) -> Annotations | None:
-    """Copy what an ended SDK span holds. None for a span that recorded nothing.
+    """Copy what an ended SDK span holds, or return None if the span recorded nothing.
 
     The SDK does not check names and times, and one that cannot be encoded would cost a batch.
     """
@@ -181,8 +183,10 @@ def annotations_of_span(span: Any) -> Annotations | None:
 
 @dataclass(slots=True, eq=False)
 class RunSpec:
+    """What all the runs of one model have in common."""
+
     model: str
-    described: Annotations  # as each run begins
+    described: Annotations  # what each run's span starts with
     find_route: Callable[[], Any]
     is_load: bool = False
     memory: bool = False
@@ -190,16 +194,17 @@ class RunSpec:
     detail_slows: bool = False
     # True where recording costs so little that every run's jobs go into the baseline.
     jobs_are_cheap: bool = True
-    # From a run's start and end: how long the runtime spent compiling in between.
+    # Given a run's start and end, returns how long the runtime spent compiling in between.
     compile_ns: Callable[[int, int], int] | None = None
-    plan: Any = None  # by which the C core starts and ends its ordinary runs
+    plan: Any = None  # a `Plan`, by which the C core starts and ends the ordinary runs
 
 
 def self_times(record: Record, launched: Iterable[int] = ()) -> list[int]:
-    """Each entry's, with the run's last. Children that overlap count once.
+    """Return the time that each entry spent outside its children, and last that of the run.
 
-    So does only the part of a child that lies within its parent. The `launched` entries ran on a
-    device while their parents went on, so they take time only from the run.
+    Children that overlap count once, and only as far as they lie within their parent. The
+    `launched` entries ran on a device while their parents went on, so they take time only from the
+    run.
     """
     entries = list(record.unpacked())
     for index in launched:
@@ -208,16 +213,16 @@ def self_times(record: Record, launched: Iterable[int] = ()) -> list[int]:
     # The run is last, which is where NO_PARENT points.
     covered_until = [*(entry[0] for entry in entries), record.start_ns]
     ends = [*(entry[1] for entry in entries), record.end_ns]
-    own = [end - start for start, end in zip(covered_until, ends, strict=True)]
+    times = [end - start for start, end in zip(covered_until, ends, strict=True)]
     for start, end, parent, _ in sorted(entries):
         if start < covered_until[parent]:
             start = covered_until[parent]
         if end > ends[parent]:
             end = ends[parent]
         if end > start:
-            own[parent] -= end - start
+            times[parent] -= end - start
             covered_until[parent] = end
-    return own
+    return times
 
 
 @dataclass(frozen=True, slots=True)

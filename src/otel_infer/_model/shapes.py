@@ -1,4 +1,4 @@
-"""The shapes of a run's inputs."""
+"""The shapes of a run's inputs: checked as a user gives them, and described for its span."""
 
 import math
 import operator
@@ -20,17 +20,17 @@ class InputShapes(NamedTuple):
     named: NamedShapes
 
     def largest(self, unlike: "InputShapes | None" = None) -> str:
-        """The text of its largest input, among any that differ from those of the other."""
-        changed = [one for one in self.named if unlike is None or one not in unlike.named]
-        largest = max(changed or self.named, key=lambda one: math.prod(one[1]))
+        """Describe the largest input, preferring those that differ from the inputs of `unlike`."""
+        changed = [pair for pair in self.named if unlike is None or pair not in unlike.named]
+        largest = max(changed or self.named, key=lambda pair: math.prod(pair[1]))
         return within_attribute_limit(_text(*largest))[:100]
 
     @lru_cache(maxsize=1024)  # noqa: B019
     def lengths(self) -> dict[tuple[int, str, int], int]:
-        """Of each dimension of each input."""
+        """Return the length of each dimension, by its input's position and name, and its axis."""
         return {
-            (place, name, axis): length
-            for place, (name, shape) in enumerate(self.named)
+            (position, name, axis): length
+            for position, (name, shape) in enumerate(self.named)
             for axis, length in enumerate(shape)
         }
 
@@ -41,25 +41,29 @@ def _text(name: str, shape: Shape) -> str:
 
 @lru_cache(maxsize=1024)
 def input_shapes(named: NamedShapes) -> InputShapes | None:
+    """Describe and measure a run's inputs, or return None if it has none."""
     if not named:
         return None
     size = min(max(1, sum(math.prod(shape) for _, shape in named)), 2**63)
     return InputShapes(within_attribute_limit(", ".join(starmap(_text, named))), size, named)
 
 
-def checked_shapes(given: Mapping[str, Iterable[int]] | Iterable[Any]) -> NamedShapes:
-    """Take a mapping, or a list of shapes, of which any may be a pair of a name and a shape."""
-    is_named = type(given) is dict or (type(given) not in _SEQUENCES and isinstance(given, Mapping))
-    found = []
+def checked_shapes(shapes: Mapping[str, Iterable[int]] | Iterable[Any]) -> NamedShapes:
+    """Normalize a mapping of shapes, or a list of shapes and of pairs of a name and a shape."""
+    is_named = type(shapes) is dict or (
+        type(shapes) not in _SEQUENCES and isinstance(shapes, Mapping)
+    )
+    named = []
     try:
-        for one in cast(Any, given).items() if is_named else given:
-            is_pair = is_named or (type(one) is tuple and len(one) == 2 and type(one[0]) is str)
-            name, shape = cast(Any, one if is_pair else ("", one))
-            found.append((str(name), shape := tuple(map(operator.index, shape))))
+        for item in cast(Any, shapes).items() if is_named else shapes:
+            is_pair = is_named or (type(item) is tuple and len(item) == 2 and type(item[0]) is str)
+            name, shape = cast(Any, item if is_pair else ("", item))
+            shape = tuple(map(operator.index, shape))
+            named.append((str(name), shape))
             if shape and min(shape) < 0:
                 raise ValueError("input_shapes must be the run's own, with no negative length")
     except TypeError:
         raise TypeError(
             'input_shapes must be like {"tokens": (1, 16)} or [(1, 16)], with integers'
         ) from None
-    return tuple(found)
+    return tuple(named)

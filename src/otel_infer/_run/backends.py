@@ -1,4 +1,4 @@
-"""Real times for a device that works asynchronously."""
+"""Times jobs on an asynchronous backend, whose work goes on after its launch has returned."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from otel_infer._model import attributes as names
 from otel_infer._model.jobs import checked_count, checked_name
 from otel_infer._util.log import warn
 
-_LONGEST_NS: Final = 2**61
+_MAX_NS: Final = 2**61
 
 
 class Timer(Protocol):
@@ -35,8 +35,8 @@ class Backend:
     def __post_init__(self) -> None:
         checked_name(self.name, "a backend's name")
         for role in ("timer", "synchronize"):
-            if (given := getattr(self, role)) is not None and not callable(given):
-                raise TypeError(f"backend {self.name!r}: {role} must be callable, not {given!r}")
+            if (function := getattr(self, role)) is not None and not callable(function):
+                raise TypeError(f"backend {self.name!r}: {role} must be callable, not {function!r}")
 
 
 class DeviceClock:
@@ -55,20 +55,20 @@ class DeviceClock:
                 backend.synchronize()  # Or the job would be charged for work queued before it.
                 self._synchronize = backend.synchronize
         except Exception:
-            self._report()
+            self._warn()
 
     def stop(self, failed: bool) -> tuple[str, int | None]:
-        """The kind of time, and the timer's reading. A device that failed is not waited for."""
+        """Return the kind of time, and any timer's reading. A failed job is not waited for."""
         try:
             if self._timer is not None and not failed:
-                reading = checked_count(round(self._timer.stop()), "a timer's reading", _LONGEST_NS)
+                reading = checked_count(round(self._timer.stop()), "a timer's reading", _MAX_NS)
                 return names.DEVICE_TIME, reading
             if self._synchronize is not None and not failed:
                 self._synchronize()
                 return names.SYNCHRONIZED_TIME, None
         except Exception:
-            self._report()
+            self._warn()
         return names.LAUNCH_TIME, None
 
-    def _report(self) -> None:
+    def _warn(self) -> None:
         warn("backend %r could not time a job", self._name, topic=self._name, traceback=True)

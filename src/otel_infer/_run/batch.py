@@ -4,7 +4,6 @@ import os
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
 
 from opentelemetry import context as context_api
 from opentelemetry import trace
@@ -13,7 +12,7 @@ from opentelemetry.context import Context
 from otel_infer._delivery.route import Route
 from otel_infer._model import attributes as names
 from otel_infer._model import ids
-from otel_infer._run.stage import Ended, Place, Stage
+from otel_infer._run.stage import ChildOutcome, RunRole, Stage
 from otel_infer._util.log import warn
 from otel_infer._util.otel_compat import SUPPRESS_KEY
 
@@ -31,6 +30,7 @@ class Ticket:
     _serial: int  # tells it from another that one request made at the same instant
 
     def _request(self) -> trace.SpanContext:
+        """Rebuild the context of the request's span."""
         return trace.SpanContext(
             self._trace_id,
             self._span_id,
@@ -41,74 +41,81 @@ class Ticket:
 
 
 def new_ticket() -> Ticket:
+    """Make a ticket for the request whose span is current."""
     request = trace.get_current_span().get_span_context()
     state = request.trace_state.to_header() if request.trace_state else ""
-    place = request.trace_id, request.span_id, int(request.trace_flags), state
-    return Ticket(*place, os.getpid(), time.time_ns(), ids.new_span_id())
+    span = request.trace_id, request.span_id, int(request.trace_flags), state
+    return Ticket(*span, os.getpid(), time.time_ns(), ids.new_span_id())
 
 
 class Batch(Stage):
-    """A context manager, made by `Telemetry.batch`."""
+    """A stage whose runs serve several requests, made by `Telemetry.batch`.
+
+    It starts a trace of its own, which links to the requests. Each of those gets a span in return.
+    """
 
     def __init__(self, tickets: Iterable[Ticket], find_route: Callable[[], Route]) -> None:
-        given = list(tickets)
-        for ticket in given:
+        tickets = list(tickets)
+        for ticket in tickets:
             if not isinstance(ticket, Ticket):
                 raise TypeError(f"expected what ticket() returns, not {type(ticket).__name__}")
-        # Nothing else is kept, since a batcher has the context of whichever request started it.
-        own = Context({SUPPRESS_KEY: True} if context_api.get_value(SUPPRESS_KEY) else {})
-        super().__init__("batch", find_route, own)
+        # A batcher has the context of whichever request started it, so only suppression is kept.
+        context = Context({SUPPRESS_KEY: True} if context_api.get_value(SUPPRESS_KEY) else {})
+        super().__init__("batch", find_route, context)
         self._outer = None
-        requests = {ticket: ticket._request() for ticket in given}
-        self._size = {names.BATCH_SIZE: len(requests)}
-        self._described.attributes.update(self._size)
-        self._waiting = [pair for pair in requests.items() if pair[1].is_valid]
-        self._links = list({(one.trace_id, one.span_id): one for _, one in self._waiting}.values())
-        self._slowest: Ended | None = None
+        requests = {ticket: ticket._request() for ticket in tickets}
+        self._size_attribute = {names.BATCH_SIZE: len(requests)}
+        self._described.attributes.update(self._size_attribute)
+        self._pending_requests = [pair for pair in requests.items() if pair[1].is_valid]
+        by_id = {(span.trace_id, span.span_id): span for _, span in self._pending_requests}
+        self._links = list(by_id.values())
+        self._slowest: ChildOutcome | None = None
 
-    def _opened(self) -> None:
+    def _on_open(self) -> None:
         for link in self._links:
             self.span.add_link(link)
 
-    def admit(self, target: int) -> Place:
-        place = self._next_place()
-        place.attributes = self._size
-        place.links = () if place.is_routine else self._links
-        return place
+    def assign_role(self, target: int) -> RunRole:
+        role = self._next_role()
+        role.attributes = self._size_attribute
+        role.links = () if role.is_routine else self._links
+        return role
 
-    def hear(self, ended: Ended) -> None:
-        self._note(ended)
-        if self._slowest is None or ended.slowness > self._slowest.slowness:
-            self._slowest = ended
+    def on_child_end(self, child: ChildOutcome) -> None:
+        self._count_child(child)
+        if self._slowest is None or child.slowness > self._slowest.slowness:
+            self._slowest = child
 
-    def _closing(self, error: BaseException | None) -> None:
+    def _on_close(self, error: BaseException | None) -> None:
         if self._slowest is not None:
             self._name = f"batch {self._slowest.model}"
             self.span.update_name(self._name)
-        elif self._sampled and self._waiting and error is None:
+        elif self._sampled and self._pending_requests and error is None:
             warn(
                 "a batch held no run: is its model called on a thread without the batch's context?"
             )
-        while self._waiting:
-            ticket, request = self._waiting.pop()
+        while self._pending_requests:
+            ticket, request = self._pending_requests.pop()
             if request.trace_flags.sampled:
                 # Another machine's clock may be ahead of ours.
                 start_ns = min(ticket._unix_ns - self.wall_offset_ns, self.start_ns)
-                _Batched(self, request, start_ns).record(start_ns, self.end_ns, error)
+                _RequestSpan(self, request, start_ns).record(start_ns, self.end_ns, error)
 
 
-class _Batched(Stage):
-    """The span that a request's own trace gets."""
+class _RequestSpan(Stage):
+    """The span in a request's own trace, from its ticket to the end of its batch."""
 
     def __init__(self, batch: Batch, request: trace.SpanContext, start_ns: int) -> None:
         run = batch._slowest
         context = trace.set_span_in_context(trace.NonRecordingSpan(request), Context())
         super().__init__(f"batched {run.model}" if run else "batched", batch._find_route, context)
-        self._outer, self._run_around = None, batch
+        self._outer, self._enclosing_run = None, batch
         self._link = (run and run.context) or batch._span_context
         self.detailed = batch.detailed
-        found: dict[str, Any] = {names.QUEUE_NS: batch.start_ns - start_ns}
-        self._described.attributes.update(batch._size | found | dict(run.verdict if run else {}))
+        attributes = self._described.attributes
+        attributes.update(batch._size_attribute)
+        attributes[names.QUEUE_NS] = batch.start_ns - start_ns
+        attributes.update(run.verdict if run else {})
 
-    def _opened(self) -> None:
+    def _on_open(self) -> None:
         self.span.add_link(self._link)

@@ -11,55 +11,61 @@ from opentelemetry.context import Context
 current_run: Final[ContextVar[Any]] = ContextVar("otel_infer.run", default=None)
 current_stage: Final[ContextVar[Any]] = ContextVar("otel_infer.stage", default=None)
 
-# Contexts that were left behind and mended. Each may name a span that is left behind next.
+# Contexts that were repaired. Each may now name a span that is left behind next.
 # These references have no callback, in which a signal handler's exception would be lost.
-_mended: Final[list["weakref.ref[Context]"]] = []
+_repaired: Final[list["weakref.ref[Context]"]] = []
 
 
 class ContextAttachment:
-    """`enter`, then `leave`. That may be repeated, and may follow an `enter` that was cut short."""
+    """Makes a span current, from `enter` until `leave`.
 
-    __slots__ = ("_inside", "_outside", "_token")
+    `leave` may be repeated, and may follow an `enter` that a signal handler cut short.
+    """
 
-    def __init__(self, span: trace.Span, outside: Context, base: Context | None = None) -> None:
-        """All but the span is as in `base`, or else as it is `outside`."""
-        self._outside = outside
-        base = outside if base is None else base
-        self._inside: Context | None = trace.set_span_in_context(span, base)
+    __slots__ = ("_inner_context", "_outer_context", "_token")
+
+    def __init__(self, span: trace.Span, outer: Context, base: Context | None = None) -> None:
+        """The new context is `base`, or else `outer`, with the span in it."""
+        self._outer_context = outer
+        base = outer if base is None else base
+        self._inner_context: Context | None = trace.set_span_in_context(span, base)
         self._token: Any = None
 
     def enter(self) -> None:
-        self._token = context_api.attach(self._inside)  # type: ignore[arg-type]
+        self._token = context_api.attach(self._inner_context)  # type: ignore[arg-type]
 
     def leave(self) -> None:
-        inside, token, self._token = self._inside, self._token, None
-        if inside is None:
+        inner, token, self._token = self._inner_context, self._token, None
+        if inner is None:
             return
         if token is not None and type(token) is not Token:
             context_api.detach(token)  # Another vendor keeps the context in its own way.
         else:
-            was_innermost = context_api.get_current() is inside
-            if not (restore(token) and was_innermost):
-                mend(inside, self._outside)
-        self._inside = None
+            was_innermost = context_api.get_current() is inner
+            if not (reset_variable(token) and was_innermost):
+                repair_context(inner, self._outer_context)
+        self._inner_context = None
 
 
-def mend(inside: Context, outside: Context | None) -> None:
-    """Change a context in place, so that it names the span that is current outside it.
+def repair_context(inner: Context, outer: Context | None) -> None:
+    """Change `inner` in place, so that it names the span that is current in `outer`.
 
-    A generator that is closed by another task, or out of turn, leaves it current where we cannot
-    reach.
+    A generator that is closed by another task, or out of turn, leaves `inner` current somewhere
+    that we cannot reach.
     """
-    span = trace.get_current_span(inside)
-    outer = trace.set_span_in_context(trace.get_current_span(outside or Context()), Context())
-    _mended[:] = [weakref.ref(inside), *(each for each in _mended.copy() if each() is not None)]
-    for reference in _mended.copy():
+    span = trace.get_current_span(inner)
+    replacement = trace.set_span_in_context(trace.get_current_span(outer or Context()), Context())
+    _repaired[:] = [weakref.ref(inner), *(ref for ref in _repaired.copy() if ref() is not None)]
+    for reference in _repaired.copy():
         if (stale := reference()) is not None and trace.get_current_span(stale) is span:
-            dict.update(stale, outer)
+            dict.update(stale, replacement)
 
 
-def restore(token: Token[Any] | None) -> bool:
-    """False if it is of another context. `context.detach` would swallow a handler's exception."""
+def reset_variable(token: Token[Any] | None) -> bool:
+    """Reset a token's variable. Return False if there is no token, or it is another context's.
+
+    This replaces `context.detach`, which would swallow a signal handler's exception.
+    """
     try:
         if token is not None:
             token.var.reset(token)

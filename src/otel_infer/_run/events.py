@@ -1,4 +1,4 @@
-"""Custom events, their listeners, and a listener that keeps statistics."""
+"""Custom events: timing them, adding them up on spans, and telling their listeners."""
 
 import functools
 import inspect
@@ -14,9 +14,10 @@ from typing import Any, Final, ParamSpec, Self, TypeVar, cast
 from opentelemetry import trace
 
 from otel_infer._core import core
+from otel_infer._model import attributes as names
 from otel_infer._model.jobs import checked_count, checked_name
+from otel_infer._model.records import NO_PARENT, EventSlice
 from otel_infer._run.context import current_run
-from otel_infer._run.event_totals import Total
 from otel_infer._util import forks
 from otel_infer._util.histogram import Histogram
 from otel_infer._util.interrupts import new_lock
@@ -25,6 +26,8 @@ from otel_infer._util.text import printable
 
 P = ParamSpec("P")
 R = TypeVar("R")
+_MAX_UNTIMED_TOTALS: Final = 2**18  # in one run
+_START, _VALUE = 0, 3  # of an `OpenTiming`
 _COLUMNS: Final = ("key", "count", "avg", "min", "max", "p50", "p95", "p99", "sum", "pct", "value")
 
 
@@ -71,11 +74,11 @@ class Event(core.Stopwatch):
                 warn("event %r ignored a %s that is not a finite number", self._name, type(value))
                 return
             value = int(value) if isinstance(value, numbers.Integral) else float(value)
-        with registry.lock:
+        with _registry.lock:
             if (timing := self._innermost()) is not None:
-                timing[3] = value + (timing[3] or 0)
+                timing[_VALUE] = value + (timing[_VALUE] or 0)
                 return
-        self._occurred(None, 0, value)
+        self._record(None, 0, value)
 
     def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
@@ -96,13 +99,15 @@ class Event(core.Stopwatch):
         return cast(Callable[P, R], functools.wraps(function)(wrapper))
 
     def _stop(self, end_ns: int) -> None:
+        """End the innermost timing. The stopwatch calls this, unless it can do that itself."""
         if (timing := self._innermost()) is None:
             warn("event %r was ended, but this thread or task had not started it", self._name)
         else:
-            start_ns, timing[0] = timing[0], None
-            self._occurred(start_ns, end_ns, timing[3])
+            start_ns, timing[_START] = timing[_START], None
+            self._record(start_ns, end_ns, timing[_VALUE])
 
-    def _occurred(self, start_ns: int | None, end_ns: int, value: float | None) -> None:
+    def _record(self, start_ns: int | None, end_ns: int, value: float | None) -> None:
+        """Add an occurrence to the current run, or else span, and tell the listeners."""
         duration_ns = None if start_ns is None else end_ns - start_ns
         try:
             run = current_run.get()
@@ -110,8 +115,10 @@ class Event(core.Stopwatch):
                 run._is_notable = True
                 run._record_jobs().events.add(self, start_ns, end_ns, value, threading.get_ident())
             elif (span := trace.get_current_span()).is_recording():
-                with registry.lock:
-                    total = _totals_by_span.setdefault(span, {}).setdefault(self._name, Total())
+                with _registry.lock:
+                    total = _totals_by_span.setdefault(span, {}).setdefault(
+                        self._name, EventTotal()
+                    )
                     total.add(1, duration_ns, value)
                     span.set_attributes(total.attributes(self._name))
         except Exception:
@@ -128,23 +135,106 @@ class Event(core.Stopwatch):
                 warn("listener %s raised", culprit, topic=culprit, traceback=True)
 
 
+@dataclass(slots=True)
+class EventTotal:
+    """The sum of an event's occurrences within one span."""
+
+    count: int = 0
+    duration_ns: int | None = None
+    value: float | None = None
+
+    def add(self, count: int, duration_ns: int | None, value: float | None) -> None:
+        self.count += count
+        if duration_ns is not None:
+            self.duration_ns = (self.duration_ns or 0) + duration_ns
+        if value is not None:
+            self.value = value if self.value is None else self.value + value
+
+    def attributes(self, name: str) -> dict[str, Any]:
+        parts = {"duration_ns": self.duration_ns, "count": self.count, "value": self.value}
+        prefix = f"{names.EVENT_PREFIX}{name}."
+        return {prefix + part: total for part, total in parts.items() if total is not None}
+
+
+class RunEvents:
+    """One run's events. The recorder holds their times, and this their values."""
+
+    __slots__ = ("_recorder", "_row_values", "_untimed")
+
+    def __init__(self, recorder: core.Recorder) -> None:
+        self._recorder = recorder
+        # Keyed by thread as well, so that no two threads add to one total.
+        self._row_values: dict[tuple[int, int], float] = {}
+        self._untimed: dict[tuple[str, int, int], EventTotal] = {}
+
+    def add(
+        self, event: Event, start_ns: int | None, end_ns: int, value: float | None, thread: int
+    ) -> None:
+        """Record one occurrence, which is untimed if `start_ns` is None."""
+        if start_ns is not None:
+            row, _ = self._recorder.tally(event, start_ns, end_ns)
+            if row >= 0:
+                if value is not None:
+                    self._row_values[row, thread] = self._row_values.get((row, thread), 0) + value
+                return
+        elif len(self._untimed) < _MAX_UNTIMED_TOTALS:
+            key = (event.name, self._recorder.innermost(), thread)
+            self._untimed.setdefault(key, EventTotal()).add(1, None, value)
+            return
+        warn("event %r was dropped: its run has ended, or holds too many", event.name)
+
+    def finish(self, by_job: bool) -> tuple[dict[int, dict[str, Any]], list[EventSlice]]:
+        """Return the totals as attributes by owning entry, and the timings as slices.
+
+        Unless `by_job`, the run itself owns every total.
+        """
+        timings = self._recorder.timings()
+        if not timings and not self._untimed:
+            return {}, []
+        totals: dict[tuple[int, str], EventTotal] = {}
+
+        def total_of(owner: int, name: str) -> EventTotal:
+            key = (owner if by_job else NO_PARENT, name)
+            return totals.get(key) or totals.setdefault(key, EventTotal())
+
+        values: dict[int, float] = {}
+        for (row, _), value in self._row_values.copy().items():
+            values[row] = values.get(row, 0) + value
+        slices: list[EventSlice] = []
+        for row, (event, owner, thread, start, duration, count) in enumerate(timings):
+            total_of(owner, event.name).add(count, duration, values.get(row))
+            if start is not None:
+                slices.append(
+                    EventSlice(event.name, start, start + duration, thread, owner, values.get(row))
+                )
+        for (name, owner, _), untimed in self._untimed.copy().items():
+            total_of(owner, name).add(untimed.count, None, untimed.value)
+        by_owner: dict[int, dict[str, Any]] = {}
+        for (owner, name), total in totals.items():
+            by_owner.setdefault(owner, {}).update(total.attributes(name))
+        return by_owner, slices
+
+
 # A span's attributes cannot be read back through the API, so running totals are kept here.
-_totals_by_span: "weakref.WeakKeyDictionary[trace.Span, dict[str, Total]]"
+_totals_by_span: "weakref.WeakKeyDictionary[trace.Span, dict[str, EventTotal]]"
 _totals_by_span = weakref.WeakKeyDictionary()
 
 FORWARD: Final = Event("nn_forward", 1)
 LOAD: Final = Event("nn_load", 2)
 
 
-class _Registry:
+class _EventRegistry:
+    """Every event, by name and by key."""
+
     def __init__(self, *reserved: Event) -> None:
         self.by_name = {event.name: event for event in reserved}
         self.by_key = {event.key: event for event in reserved}
         self.listeners_to_all: tuple[object, ...] = ()
         self._reserved = len(reserved)
-        self.renew_lock()
+        self._after_fork()
+        forks.call_in_child(self._after_fork)
 
-    def renew_lock(self) -> None:
+    def _after_fork(self) -> None:
         self.lock = new_lock()
 
     def register(self, name: str) -> Event:
@@ -156,24 +246,23 @@ class _Registry:
             return self.by_name[name]
 
 
-registry: Final = _Registry(FORWARD, LOAD)
-forks.call_in_child(registry.renew_lock)
+_registry: Final = _EventRegistry(FORWARD, LOAD)
 
 
 def register_event(name: str) -> Event:
-    """The event of this name, made if it is new. Call it at any time, from any thread."""
+    """Return the event of this name, making it if it is new. Any thread may, at any time."""
     name = checked_name(name, "an event's name")
-    return registry.by_name.get(name) or registry.register(name)
+    return _registry.by_name.get(name) or _registry.register(name)
 
 
 def event_name(key: int) -> str:
-    """The name of a key, or `undef(-7)` if no event has it."""
-    event = registry.by_key.get(key)
+    """Return the name of the event with this key, or one like `undef(-7)` if there is none."""
+    event = _registry.by_key.get(key)
     return f"undef({key})" if event is None else event.name
 
 
 class EventListener:
-    """Subscribed while in a `with` block, or between `subscribe` and `unsubscribe`."""
+    """Is told of events within its `with` block, or between `subscribe` and `unsubscribe`."""
 
     def on_event(self, event: Event, duration_ns: int | None, value: float | None) -> None:
         """Called on the event's thread. `duration_ns` is None for an untimed event."""
@@ -182,18 +271,18 @@ class EventListener:
         """Forget what has been heard."""
 
     def subscribe(self, *events: Event | str) -> Self:
-        """To these events or, with none given, to all, those registered later included."""
+        """Listen to these events or, with none given, to all, even those registered later."""
         self._set_subscribed(events, True)
         return self
 
     def unsubscribe(self, *events: Event | str) -> None:
-        """From these events or, with none given, from all."""
+        """Stop listening to these events or, with none given, to any."""
         self._set_subscribed(events, False)
 
     def __enter__(self) -> Self:
-        """Subscribes to all, unless it has chosen some already."""
-        with registry.lock:
-            events = registry.by_name.values()
+        """Subscribe to all events, unless it is subscribed to some already."""
+        with _registry.lock:
+            events = _registry.by_name.values()
             chosen = any(other is self for event in events for other in event._listeners)
         return self if chosen else self.subscribe()
 
@@ -202,13 +291,14 @@ class EventListener:
 
     def _set_subscribed(self, events: tuple[Event | str, ...], subscribed: bool) -> None:
         def changed(listeners: tuple[object, ...]) -> tuple[object, ...]:
-            return (*(other for other in listeners if other is not self), *[self] * subscribed)
+            others = tuple(other for other in listeners if other is not self)
+            return (*others, self) if subscribed else others
 
-        chosen = [one if isinstance(one, Event) else register_event(one) for one in events]
-        with registry.lock:
+        chosen = [event if isinstance(event, Event) else register_event(event) for event in events]
+        with _registry.lock:
             if not chosen:
-                registry.listeners_to_all = changed(registry.listeners_to_all)
-            for event in chosen or list(registry.by_name.values()):
+                _registry.listeners_to_all = changed(_registry.listeners_to_all)
+            for event in chosen or list(_registry.by_name.values()):
                 event._listeners = changed(event._listeners)
 
 
@@ -228,18 +318,18 @@ class EventSummary:
 
 
 @dataclass(slots=True)
-class _Samples:
-    heard: int = 0
+class _EventSamples:
+    occurrences: int = 0
     value: float | None = None
     durations: Histogram = field(default_factory=Histogram)
 
 
 class EventStatistics(EventListener):
-    """Skips the first `warmups` occurrences of each event. Its memory does not grow with more."""
+    """A listener that keeps statistics in bounded memory, after each event's first `warmups`."""
 
     def __init__(self, warmups: int = 0) -> None:
         self._warmups = checked_count(warmups, "warmups", 2**63)
-        self._samples: dict[str, _Samples] = {}
+        self._samples: dict[str, _EventSamples] = {}
         self._after_fork()
         forks.call_in_child(self._after_fork)
 
@@ -248,11 +338,10 @@ class EventStatistics(EventListener):
 
     def on_event(self, event: Event, duration_ns: int | None, value: float | None) -> None:
         with self._lock:
-            samples = self._samples.get(event.name) or self._samples.setdefault(
-                event.name, _Samples()
-            )
-            samples.heard += 1
-            if samples.heard > self._warmups:
+            if (samples := self._samples.get(event.name)) is None:
+                samples = self._samples[event.name] = _EventSamples()
+            samples.occurrences += 1
+            if samples.occurrences > self._warmups:
                 if duration_ns is not None:
                     samples.durations.add(duration_ns)
                 if value is not None:
@@ -261,21 +350,21 @@ class EventStatistics(EventListener):
     def reset(self, *events: Event | str | int) -> None:
         """Forget these events, or all. Their warm-ups are skipped again."""
         with self._lock:
-            for name in [_name(event) for event in events] or list(self._samples):
+            for name in [_name_of(event) for event in events] or list(self._samples):
                 self._samples.pop(name, None)
 
     def result(self, event: Event | str | int) -> EventSummary:
-        """Raises LookupError for an event never heard, or not yet past its warm-ups."""
-        name = _name(event)
+        """Summarize an event. Raises LookupError unless it has occurred past its warm-ups."""
+        name = _name_of(event)
         with self._lock:
             if name not in self._samples:
                 raise LookupError(f"event {name!r} has never been recorded")
             samples = self._samples[name]
-            if samples.heard <= self._warmups:
-                raise LookupError(f"event {name!r} has {self._too_few(samples)}")
+            if samples.occurrences <= self._warmups:
+                raise LookupError(f"event {name!r} has {self._describe_shortfall(samples)}")
             times = samples.durations
             return EventSummary(
-                samples.heard - self._warmups,
+                samples.occurrences - self._warmups,
                 times.total / (times.count or 1),
                 times.least,
                 times.most,
@@ -287,10 +376,10 @@ class EventStatistics(EventListener):
             )
 
     def report(self) -> str:
-        """A table in microseconds. `pct` is each event's share of the sum of all."""
+        """Return a table in microseconds. `pct` is each event's share of the sum of all."""
         with self._lock:
             whole = sum(samples.durations.total for samples in self._samples.values()) or 1
-            rows = [list(_COLUMNS), *(self._cells(name, whole) for name in self._samples)]
+            rows = [list(_COLUMNS), *(self._row(name, whole) for name in self._samples)]
         full = [row for row in rows if len(row) == len(_COLUMNS)]
         widths = [max(map(len, column)) for column in zip(*full, strict=True)]
         widths[0] = max(len(row[0]) for row in rows)
@@ -302,31 +391,24 @@ class EventStatistics(EventListener):
 
     __str__ = report
 
-    def _too_few(self, samples: _Samples) -> str:
-        return f"no more samples ({samples.heard}) than warm-ups ({self._warmups})"
+    def _describe_shortfall(self, samples: _EventSamples) -> str:
+        return f"no more samples ({samples.occurrences}) than warm-ups ({self._warmups})"
 
-    def _cells(self, name: str, whole: int) -> list[str]:
+    def _row(self, name: str, whole: int) -> list[str]:
         samples = self._samples[name]
-        if samples.heard <= self._warmups:
-            return [printable(name), self._too_few(samples)]
-        one = self.result(name)
-        times = (
-            one.mean_ns,
-            one.min_ns,
-            one.max_ns,
-            one.p50_ns,
-            one.p95_ns,
-            one.p99_ns,
-            one.total_ns,
-        )
-        timed = [*(f"{time / 1000:.1f}" for time in times), f"{one.total_ns / whole:.1%}"]
+        if samples.occurrences <= self._warmups:
+            return [printable(name), self._describe_shortfall(samples)]
+        summary = self.result(name)
+        percentiles = summary.p50_ns, summary.p95_ns, summary.p99_ns
+        times = summary.mean_ns, summary.min_ns, summary.max_ns, *percentiles, summary.total_ns
+        timed = [*(f"{time / 1000:.1f}" for time in times), f"{summary.total_ns / whole:.1%}"]
         if not samples.durations.count:
             timed = ["-"] * len(timed)
-        value = "" if one.value is None else str(round(one.value, 6))
-        return [printable(name), str(one.count), *timed, value]
+        value = "" if summary.value is None else str(round(summary.value, 6))
+        return [printable(name), str(summary.count), *timed, value]
 
 
-def _name(event: Event | str | int) -> str:
+def _name_of(event: Event | str | int) -> str:
     if isinstance(event, int):
         return event_name(event)
     return event if isinstance(event, str) else event.name

@@ -5,22 +5,25 @@ from collections.abc import Iterator
 
 from opentelemetry.trace import Status, StatusCode
 
+from otel_infer._model import attributes as names
+from otel_infer._model.records import Annotations
 from otel_infer._util.interrupts import pass_on_interruption
 from otel_infer._util.text import ATTRIBUTE_BYTES, encodable, within_attribute_limit, within_bytes
 
 _PART_BYTES = 512
-_MOST_CAUSES = 8
+_MAX_CAUSES = 8
 
 
 def as_failure(error: BaseException | None) -> BaseException | None:
-    """A consumer that stops reading a generator is no failure of the run inside it."""
+    """Return the error, unless it only says that a generator's consumer stopped reading."""
     return None if isinstance(error, GeneratorExit) else error
 
 
 def error_type(error: BaseException) -> str:
-    kind = type(error)
-    module = "" if kind.__module__ == "builtins" else f"{kind.__module__}."
-    return encodable(module + kind.__qualname__)
+    """Return the value of `error.type`: the class, with its module unless it is built in."""
+    cls = type(error)
+    module = "" if cls.__module__ == "builtins" else f"{cls.__module__}."
+    return encodable(module + cls.__qualname__)
 
 
 def error_message(error: BaseException) -> str:
@@ -35,8 +38,13 @@ def error_status(error: BaseException, with_message: bool) -> Status:
     name = type(error).__name__
     message = error_message(error) if with_message else ""
     # The SDK's form. `error.type` has the type too, so it is never said alone, nor twice.
-    described = message if not message or message.startswith(name) else f"{name}: {message}"
-    return Status(StatusCode.ERROR, described or None)
+    description = message if not message or message.startswith(name) else f"{name}: {message}"
+    return Status(StatusCode.ERROR, description or None)
+
+
+def mark_failed(annotations: Annotations, error: BaseException, with_message: bool) -> None:
+    annotations.status = error_status(error, with_message)
+    annotations.attributes[names.ERROR_TYPE] = error_type(error)
 
 
 def exception_attributes(error: BaseException, with_message: bool) -> dict[str, str]:
@@ -53,7 +61,7 @@ def exception_attributes(error: BaseException, with_message: bool) -> dict[str, 
 def _format_frames(error: BaseException) -> Iterator[str]:
     """Format a traceback and its causes without messages or source, which can quote an input."""
     chain = [error]
-    while (cause := _cause_of(chain[-1])) is not None and len(chain) < _MOST_CAUSES:
+    while (cause := _cause_of(chain[-1])) is not None and len(chain) < _MAX_CAUSES:
         chain.append(cause)
     for number, link in enumerate(reversed(chain)):
         yield "\nThe above exception led to this one:\n\n" if number else ""

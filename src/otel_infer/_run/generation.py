@@ -1,4 +1,4 @@
-"""One call of `generate`: a stage whose runs are labelled steps."""
+"""The stage for one call of `generate`, which labels its runs as steps and counts its tokens."""
 
 from collections.abc import Callable, Collection
 from typing import Any, Final
@@ -8,7 +8,7 @@ from opentelemetry.context import Context
 from otel_infer._delivery.route import Route
 from otel_infer._model import attributes as names
 from otel_infer._model.shapes import Shape
-from otel_infer._run.stage import Ended, Place, Stage
+from otel_infer._run.stage import ChildOutcome, RunRole, Stage
 
 ENCODE: Final = "encode"
 PREFILL: Final = "prefill"
@@ -16,9 +16,9 @@ DECODE: Final = "decode"
 
 
 class Generation(Stage):
-    """`encoders` and `decoders` are the ids of the modules, or sessions, whose runs are its steps.
+    """The span of a generation. To the stages around it, it stands for all of its runs.
 
-    To the stages around it, it stands for all of them.
+    `encoders` and `decoders` are the ids of the modules, or sessions, whose runs are its steps.
     """
 
     def __init__(
@@ -32,27 +32,27 @@ class Generation(Stage):
     ) -> None:
         super().__init__(f"generate {model}", find_route, context)
         self._model, self._encoders, self._decoders = model, encoders, decoders
-        self._series = {
+        self._metric_attributes = {
             names.GEN_AI_OPERATION: "text_completion",
             names.GEN_AI_PROVIDER: provider,
             names.GEN_AI_MODEL: model,
         }
-        self._described.attributes.update(self._series)
-        self._own_place = Place(is_routine=False)
+        self._described.attributes.update(self._metric_attributes)
+        self._own_role = RunRole(is_routine=False)
         self._prefills_left: int | None = None
         self._steps = self._slow_steps = self._first_token_ns = 0
-        self._slowest: Ended | None = None
-        self._tokens_a_sequence = 0
+        self._slowest: ChildOutcome | None = None
+        self._tokens_per_sequence = 0
         self._sequences, self._context_length = 1, 0
-        self.prefill_shapes: dict[str, Shape] = {}  # of the latest one
-        self._totals: dict[str, int] = {}
+        self.prefill_shapes: dict[str, Shape] = {}  # the inputs of the latest prefill
+        self._token_counts: dict[str, int] = {}
 
     @property
     def is_decoding(self) -> bool:
         return self._prefills_left is not None
 
     def begin_decoding(self, prefills: int) -> None:
-        """The next so many runs of a decoder take in the prompt. It may happen several times."""
+        """Label the next `prefills` runs of a decoder as prefill. It can be called again."""
         self._prefills_left = prefills
 
     def end_decoding(self) -> None:
@@ -60,71 +60,74 @@ class Generation(Stage):
 
     def count_input(self, sequences: int, length: int) -> None:
         self._sequences, self._context_length = sequences, length
-        self._count(names.INPUT_TOKENS, sequences, length)
+        self._count_tokens(names.INPUT_TOKENS, sequences, length)
 
     def count_output(self, sequences: int, length: int) -> None:
-        self._tokens_a_sequence += length
-        self._count(names.OUTPUT_TOKENS, sequences, length)
+        self._tokens_per_sequence += length
+        self._count_tokens(names.OUTPUT_TOKENS, sequences, length)
 
-    def _count(self, name: str, sequences: int, length: int) -> None:
-        self._totals[name] = self._totals.get(name, 0) + sequences * length
-        self.set_attribute(name, self._totals[name])
+    def _count_tokens(self, name: str, sequences: int, length: int) -> None:
+        self._token_counts[name] = self._token_counts.get(name, 0) + sequences * length
+        self.set_attribute(name, self._token_counts[name])
         if sequences > 1:  # Telling padding from tokens would take reading them.
             self.set_attribute(names.COUNTS_PADDING, True)
 
-    def _opened(self) -> None:
+    def _on_open(self) -> None:
         if self._outer is not None:
-            self._own_place = place = self._outer.admit(0)
-            self._set_attributes(place.attributes)
-            for link in place.links:
+            self._own_role = role = self._outer.assign_role(target=0)
+            self._set_attributes(role.attributes)
+            for link in role.links:
                 self.span.add_link(link)
 
-    def admit(self, target: int) -> Place:
-        place = self._next_place()
+    def assign_role(self, target: int) -> RunRole:
+        role = self._next_role()
         if target in self._decoders and self._prefills_left is not None:
-            place.step = PREFILL if self._prefills_left else DECODE
+            role.step = PREFILL if self._prefills_left else DECODE
             self._prefills_left = max(0, self._prefills_left - 1)
         elif target in self._encoders or target in self._decoders:
-            place.step = ENCODE  # Whisper runs the whole model first, to tell the language.
+            role.step = ENCODE  # Whisper runs the whole model first, to tell the language.
         else:
-            return place
-        if place.step == DECODE:  # It is given one token, and attends to all before it.
+            return role
+        if role.step == DECODE:  # It is given one token, and attends to all before it.
             self._context_length += 1
-            place.unseen_shapes = (("context", (self._sequences, self._context_length)),)
-        place.attributes = {names.STEP_KIND: place.step, names.STEP_INDEX: self._steps}
+            role.implicit_shapes = (("context", (self._sequences, self._context_length)),)
+        role.attributes = {names.STEP_KIND: role.step, names.STEP_INDEX: self._steps}
         self._steps += 1
-        return place
+        return role
 
-    def hear(self, ended: Ended) -> None:
-        self._note(ended)
-        if ended.place.step == PREFILL and not (ended.failed or self._prefills_left):
-            self.prefill_shapes = dict(ended.place.shapes or ())
-            self._first_token_ns = self._first_token_ns or ended.end_ns - self.start_ns
-        if ended.verdict and ended.place.step is not None:
+    def on_child_end(self, child: ChildOutcome) -> None:
+        self._count_child(child)
+        if child.role.step == PREFILL and not (child.failed or self._prefills_left):
+            self.prefill_shapes = dict(child.role.shapes or ())
+            self._first_token_ns = self._first_token_ns or child.end_ns - self.start_ns
+        if child.verdict and child.role.step is not None:
             self._slow_steps += 1
-            if self._slowest is None or ended.slowness > self._slowest.slowness:
-                self._slowest = ended
+            if self._slowest is None or child.slowness > self._slowest.slowness:
+                self._slowest = child
 
-    def _closing(self, error: BaseException | None) -> None:
-        found: dict[str, Any] = {names.STEPS: self._steps}
+    def _on_close(self, error: BaseException | None) -> None:
+        attributes: dict[str, Any] = {names.STEPS: self._steps}
         if self._first_token_ns:
-            found[names.FIRST_TOKEN_NS] = self._first_token_ns
+            attributes[names.FIRST_TOKEN_NS] = self._first_token_ns
         if verdict := self._verdict():
-            found[names.SLOW_STEPS] = self._slow_steps
-        self._set_attributes(found | verdict)
+            attributes[names.SLOW_STEPS] = self._slow_steps
+        self._set_attributes(attributes | verdict)
         if error is None and self._first_token_ns and self._route.meters is not None:
             later_ns = self.end_ns - self.start_ns - self._first_token_ns
-            later = self._tokens_a_sequence - 1
-            each_ns = later_ns / later if later > 0 else None
-            self._route.meters.measure_generation(self._series, self._first_token_ns, each_ns)
+            later_tokens = self._tokens_per_sequence - 1
+            token_ns = later_ns / later_tokens if later_tokens > 0 else None
+            self._route.meters.measure_generation(
+                self._metric_attributes, self._first_token_ns, token_ns
+            )
         if self._outer is not None:
-            times = self.start_ns, self.end_ns
-            about = self._model, self._own_place, self._span_context
-            self._outer.hear(Ended(*about, *times, self.detailed, error is not None, verdict))
+            model, role, context = self._model, self._own_role, self._span_context
+            outcome = self.start_ns, self.end_ns, self.detailed, error is not None, verdict
+            self._outer.on_child_end(ChildOutcome(model, role, context, *outcome))
 
     def _verdict(self) -> dict[str, Any]:
+        """Return the verdict on the slowest step, if there is one, as the generation's own."""
         if self._slowest is None:
             return {}
-        verdict, place = self._slowest.verdict, self._slowest.place
-        step = f"Step {place.attributes[names.STEP_INDEX]} ({place.step})"
+        verdict, role = self._slowest.verdict, self._slowest.role
+        step = f"Step {role.attributes[names.STEP_INDEX]} ({role.step})"
         return {**verdict, names.SLOW_EXPLANATION: f"{step}: {verdict[names.SLOW_EXPLANATION]}"}

@@ -21,24 +21,25 @@ _context_layout = functools.cache(context_layout)
 
 
 class Plan(NamedTuple):
-    """_core/native/run.c lists the same fields."""
+    """All that the C core reads to start and end a run. run.c lists the same fields, in order."""
 
     guards: tuple[Guard, ...]  # While these hold, the rest is right.
     route: Route
     baseline: object
-    sampler: object
-    budget: object
+    sampler: object  # of the process's counters
+    budget: object  # the array of the token bucket by which runs are picked
     unsampled_budget: object
     worker: object
     ring: object
-    sampling: tuple[int | None, ...]
+    sampling: tuple[int | None, ...]  # the highest sampled trace id, for each kind of parent
     exports_runs: bool
     exports_jobs: bool
-    stores_jobs: bool  # whatever the sampler says
+    stores_jobs: bool  # in a file or in metrics, even if the run is not sampled
     needs_every_run: bool
-    looks_back: bool
-    always_records: bool
+    has_tail_rules: bool
+    always_records: bool  # even a run that will not be detailed, for the jobs' baseline
     process: object
+    # The rest is the same in every plan, and spares the C core any import.
     context: ContextVar[Context]
     context_type: type
     span_key: str
@@ -53,7 +54,7 @@ class Plan(NamedTuple):
 
 
 def make_plan(spec: RunSpec, route: Route) -> Plan | None:
-    """Return None if something needs Python as each run begins or ends."""
+    """Make a model's plan, or return None if something needs Python at each of its runs."""
     judge, worker, bounds = route.judge, route.worker, route.sampler and route.sampler.bounds
     is_special = spec.is_load or spec.memory or spec.detail_slows
     is_observed = route.observers or route.backends or FORWARD._listeners
@@ -70,31 +71,31 @@ def make_plan(spec: RunSpec, route: Route) -> Plan | None:
         *route.guards,
     )
     return Plan(
-        guards,
-        route,
-        baseline,
-        judge.sampler,
-        route.policy.budget(spec.model).picked.fields,
-        route.policy.budget(spec.model, sampled=False).picked.fields,
-        worker,
-        worker.ring,
-        bounds,
-        bool(route.run_channels),
-        bool(route.job_channels),
-        bool(route.local),
-        route.needs_every_run,
-        route.policy.looks_back,
-        spec.jobs_are_cheap,
-        ids.process_mark,
-        layout.variable,
-        Context,
-        layout.span_key,
-        SUPPRESS_KEY,
-        layout.span_types,
-        layout.span_field,
-        RunSpan,
-        current_run,
-        current_stage,
-        ids.generator.getrandbits,
-        current_thread,
+        guards=guards,
+        route=route,
+        baseline=baseline,
+        sampler=judge.sampler,
+        budget=route.policy.budget(spec.model).picked.fields,
+        unsampled_budget=route.policy.budget(spec.model, sampled=False).picked.fields,
+        worker=worker,
+        ring=worker.ring,
+        sampling=bounds,
+        exports_runs=bool(route.run_channels),
+        exports_jobs=bool(route.job_channels),
+        stores_jobs=bool(route.local),
+        needs_every_run=route.needs_every_run,
+        has_tail_rules=route.policy.has_tail_rules,
+        always_records=spec.jobs_are_cheap,
+        process=ids.process_token,
+        context=layout.variable,
+        context_type=Context,
+        span_key=layout.span_key,
+        suppress_key=SUPPRESS_KEY,
+        parent_types=layout.span_types,
+        parent_field=layout.span_field,
+        run_span_type=RunSpan,
+        current_run=current_run,
+        current_stage=current_stage,
+        getrandbits=ids.generator.getrandbits,
+        current_thread=current_thread,
     )

@@ -1,34 +1,43 @@
-"""The jobs and events of one run, from the recorder to their part of the record."""
+"""Records the jobs and events of one run, and makes a job's span current while it is open."""
 
 from collections.abc import Callable, Mapping
-from contextvars import ContextVar
+from contextvars import ContextVar, Token
 from itertools import starmap
 from operator import attrgetter
 from typing import Any, Final
 
+from opentelemetry import context as context_api
+from opentelemetry import trace
 from opentelemetry.trace import SpanContext
 
 from otel_infer._core import core
 from otel_infer._delivery.caps import SpanQuota
 from otel_infer._delivery.route import Route
 from otel_infer._model import attributes as names
+from otel_infer._model.ids import job_span_id
 from otel_infer._model.jobs import Job
 from otel_infer._model.records import ENTRY, NO_PARENT, Annotations, Entry, Outcome
-from otel_infer._run import failures
 from otel_infer._run.backends import Backend, DeviceClock
-from otel_infer._run.event_totals import RunEvents
+from otel_infer._run.context import ContextAttachment, current_run, reset_variable
+from otel_infer._run.events import RunEvents
+from otel_infer._run.failures import as_failure, mark_failed
 from otel_infer._run.job_sources import TimedJobs
+from otel_infer._run.spans import LightweightSpan, SpanOwner
 from otel_infer._util.log import warn
 from otel_infer._util.threads import current_thread
 
 # These bound a run that never ends.
-MOST_JOBS_A_RUN: Final = 2**18
-_MOST_EVENT_SLICES: Final = 2**15
+MAX_JOBS_PER_RUN: Final = 2**18
+_MAX_EVENT_SLICES: Final = 2**15
 _BACKEND: Final = attrgetter("backend")
 
 
 class Recording:
-    """`recorder` holds the times. This adds what few jobs have: failures, attributes and clocks."""
+    """The jobs and events of one run, each known by the index of its entry.
+
+    `recorder` holds the times. This adds what few jobs have: failures, attributes and device
+    clocks.
+    """
 
     def __init__(
         self,
@@ -39,9 +48,9 @@ class Recording:
         notify: Callable[..., None] | None,
     ) -> None:
         self.scope: ContextVar[int] = ContextVar("otel_infer.job")
-        slices = _MOST_EVENT_SLICES if draws_events else 0
+        slices = _MAX_EVENT_SLICES if draws_events else 0
         self.recorder = core.Recorder(
-            Job, MOST_JOBS_A_RUN, slices, self.scope, current_thread, route.misuse.report
+            Job, MAX_JOBS_PER_RUN, slices, self.scope, current_thread, route.misuse.report
         )
         self.events = RunEvents(self.recorder)
         self._route = route
@@ -57,16 +66,17 @@ class Recording:
     def annotations_of(self, index: int) -> Annotations:
         return self._annotations.get(index) or self._annotations.setdefault(index, Annotations())
 
-    def assure(self, index: int, run: SpanContext) -> bool:
-        """Whether an entry of a detailed run can be sure of a span, and so be a parent."""
+    def reserve_span(self, index: int, run: SpanContext) -> bool:
+        """Try to promise an entry a span under the caps, so that it can be a parent."""
         if not self._route.jobs_can_be_parents:
             return False
-        if index >= self._quota.spans:
+        if index >= self._quota.granted:
             self._route.grant_spans(run, self._quota, index + 1)
-        return index < self._quota.spans
+        return index < self._quota.granted
 
     def note_reference(self, index: int) -> None:
-        if index < self._quota.spans:
+        """Keep an entry from being capped, since another span may have it as its parent."""
+        if index < self._quota.granted:
             self._referred_to.add(index)
 
     def has_jobs_on(self, backends: Mapping[str, Backend]) -> bool:
@@ -79,6 +89,7 @@ class Recording:
         self.close(self.recorder.find(job), None)
 
     def open(self, job: Job, scoped: bool) -> int:
+        """Begin a job, and return its index, or -1 if it is not recorded."""
         clock = None
         if isinstance(job, Job) and self.recorder.has_room():
             if self._notify:
@@ -98,36 +109,38 @@ class Recording:
         self._close_one(index, error)
 
     def close_all(self, error: BaseException | None, model: str) -> None:
+        """End the jobs that are open as the run ends: as failed, or else as unfinished."""
         for index in reversed(self.recorder.open_entries()):
             if self._close_one(index, error) and error is None:
                 mark_unfinished(self.annotations_of(index), self.recorder.entry(index)[0], model)
 
     def _close_one(self, index: int, error: BaseException | None) -> bool:
         clock = self._clocks.pop(index, None)
-        kind, device_ns = clock.stop(failed=error is not None) if clock else (None, None)
+        time_kind, device_ns = clock.stop(failed=error is not None) if clock else (None, None)
         if not self.recorder.close(index):
             return False
-        if kind is not None:
+        if time_kind is not None:
             attributes = self.annotations_of(index).attributes
-            attributes[names.TIME_KIND] = kind
+            attributes[names.TIME_KIND] = time_kind
             if device_ns is not None:
                 attributes[names.DEVICE_NS] = self._device_ns[index] = device_ns
-        self.ended(index, error)
+        self.report_end(index, error)
         return True
 
     def add_all(self, timed: TimedJobs, error: BaseException | None) -> int:
         """Take in jobs that were timed elsewhere, and return the index of the first."""
         fields = tuple(timed.jobs), timed.entries, tuple(timed.threads), timed.dropped
         first, count = self.recorder.extend(*fields)
-        for at in range(count) if self._notify else timed.failures:
-            if at < count:
-                failure = (timed.failures[at] or error) if at in timed.failures else None
-                self.ended(first + at, failure)
-        self._unfinished = [first + at for at in timed.unfinished if at < count]
+        # Without observers, only the failures need a look.
+        for index in range(count) if self._notify else timed.failures:
+            if index < count:
+                failure = (timed.failures[index] or error) if index in timed.failures else None
+                self.report_end(first + index, failure)
+        self._unfinished = [first + index for index in timed.unfinished if index < count]
         return first
 
-    def ended(self, index: int, error: BaseException | None) -> None:
-        """Mark an entry that failed, and tell the observers of any."""
+    def report_end(self, index: int, error: BaseException | None) -> None:
+        """Mark an entry if it failed, and tell the observers that it has ended."""
         if error is not None:
             mark_failed(self.annotations_of(index), error, self._route.error_messages)
         if self._notify:
@@ -139,11 +152,11 @@ class Recording:
     def finish(
         self, start_ns: int, end_ns: int, detailed: bool
     ) -> tuple[dict[str, Any], TimedJobs]:
-        """Return the totals of the events that the run's span gets, and the jobs."""
+        """Stop recording. Return the events' totals for the run's own span, and the jobs."""
         self._notify = None  # It refers to the run, which refers to us.
         jobs, entries, threads, dropped, is_nested = self.recorder.finish(start_ns, end_ns)
         by_owner, slices = self.events.finish(by_job=detailed)
-        of_run = by_owner.pop(NO_PARENT, {})
+        run_totals = by_owner.pop(NO_PARENT, {})
         for index, attributes in by_owner.items():
             self.annotations_of(index).attributes.update(attributes)
         if self._device_ns:
@@ -151,16 +164,104 @@ class Recording:
         timed = TimedJobs(jobs, entries, threads, dropped, is_nested, {}, self._unfinished)
         timed.annotations, timed.events = self._annotations.copy(), slices
         timed.referred_to = self._referred_to.copy()
-        return of_run, timed
+        return run_totals, timed
 
 
-def mark_failed(own: Annotations, error: BaseException, with_message: bool) -> None:
-    own.status = failures.error_status(error, with_message)
-    own.attributes[names.ERROR_TYPE] = failures.error_type(error)
+class JobOwner(SpanOwner):
+    """The part of `Run` that a job's scope and span use."""
+
+    takes_jobs: bool
+    _tentative: bool
+
+    def _record_jobs(self) -> Recording:
+        raise NotImplementedError
 
 
-def mark_unfinished(own: Annotations, job: Job, model: str) -> None:
-    own.attributes[names.UNFINISHED] = True
+class JobSpan(LightweightSpan):
+    """The span that `run.job()` makes current. It stores nothing until it is used."""
+
+    _run: JobOwner
+
+    def __init__(self, run: JobOwner, index: int) -> None:
+        self._run = run
+        self._index = index
+        self.ended = False
+
+    def _writable_annotations(self) -> Annotations:
+        return self._run._record_jobs().annotations_of(self._index)
+
+    def get_span_context(self) -> SpanContext:
+        self._run._record_jobs().note_reference(self._index)
+        return self.context_for_link()
+
+    def context_for_link(self) -> SpanContext:
+        """Return its context, without the place under the caps that a parent is promised."""
+        run = self._run._span_context
+        span_id = job_span_id(run.span_id, self._index)
+        return SpanContext(run.trace_id, span_id, False, run.trace_flags, run.trace_state)
+
+    def is_recording(self) -> bool:
+        return self._run._is_open and not self.ended
+
+
+class JobScope:
+    """What `Run.job` returns: it times a job, and makes the job's span current."""
+
+    __slots__ = ("_attachment", "_index", "_job", "_run", "_span", "_tokens")
+
+    def __init__(self, run: JobOwner, job: Job) -> None:
+        self._run = run
+        self._job = job
+        self._index = -1
+        self._span: JobSpan | None = None
+        self._tokens: list[Token[Any]] = []
+        self._attachment: ContextAttachment | None = None
+
+    def __enter__(self) -> trace.Span:
+        try:
+            self._begin()
+        except BaseException as error:
+            self.__exit__(None, error, None)
+            raise
+        return self._span or trace.INVALID_SPAN
+
+    def _begin(self) -> None:
+        run = self._run
+        self._index = run._record_jobs().open(self._job, scoped=True) if run.takes_jobs else -1
+        if not run._is_open:
+            return
+        # This happens on a thread that was started without the run's context.
+        is_outside_run = current_run.get() is not run
+        if is_outside_run:
+            self._tokens.append(current_run.set(run))
+        parent = run.span if is_outside_run else None
+        if self._index >= 0:
+            recording = run._record_jobs()
+            self._tokens.append(recording.scope.set(self._index))
+            if run.detailed or run._tentative:
+                self._span = JobSpan(run, self._index)
+            # If the job may get no span, one started inside it must be the child of one that will.
+            if run.detailed and recording.reserve_span(self._index, run._span_context):
+                parent = self._span
+        if parent is not None:
+            self._attachment = ContextAttachment(parent, context_api.get_current())
+            self._attachment.enter()
+
+    @core.retry_if_interrupted
+    def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
+        if self._index >= 0:
+            self._run._record_jobs().close(self._index, as_failure(error))
+        if self._span is not None:
+            self._span.ended = True
+        while self._tokens:
+            reset_variable(self._tokens.pop())
+        if self._attachment is not None:
+            self._attachment.leave()
+        self._attachment = self._span = None
+
+
+def mark_unfinished(annotations: Annotations, job: Job, model: str) -> None:
+    annotations.attributes[names.UNFINISHED] = True
     warn("job %r was still open when its run of %r ended", job.name, model)
 
 

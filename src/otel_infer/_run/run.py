@@ -1,7 +1,12 @@
-"""The life cycle of one execution of a model: `_start`, `_end`, and later `_deliver`.
+"""`Run`, the life cycle of one execution of a model, and the observers that can follow it.
 
-The C core starts and ends an ordinary run by itself, and then only `_deliver` is executed, on the
-worker. If a signal handler's exception cuts a step short, the core calls `_end` with it.
+A run goes through three steps, which this file gives in order. `_start` makes its span current and
+starts its clock. `_end` stops the clock, judges the run, restores the context and puts the run in
+the ring. `_deliver`, on the worker, makes its record and its metrics.
+
+The C core starts and ends an ordinary run by itself, so that only `_deliver` is executed. If a
+signal handler's exception cuts `_start` or `_end` short, the core calls `_end` with it. The order
+of their statements therefore matters.
 """
 
 import operator
@@ -19,16 +24,15 @@ from otel_infer._delivery.route import Route
 from otel_infer._model import attributes as names
 from otel_infer._model import ids
 from otel_infer._model.jobs import Job
-from otel_infer._model.records import AlikeRun, Annotations, Outcome
+from otel_infer._model.records import Annotations, GroupedRun, Outcome
 from otel_infer._model.shapes import input_shapes
-from otel_infer._run.context import ContextAttachment, current_run, mend, restore
+from otel_infer._run.context import ContextAttachment, current_run, repair_context, reset_variable
 from otel_infer._run.events import FORWARD, LOAD
-from otel_infer._run.failures import as_failure
-from otel_infer._run.job_scope import JobOwner, JobScope
+from otel_infer._run.failures import as_failure, mark_failed
 from otel_infer._run.job_sources import JobSource, TimedJobs
 from otel_infer._run.plan import make_plan
-from otel_infer._run.recording import Recording, mark_failed, mark_unfinished, nest
-from otel_infer._run.stage import Ended, Place, Stage, stage_around
+from otel_infer._run.recording import JobOwner, JobScope, Recording, mark_unfinished, nest
+from otel_infer._run.stage import ChildOutcome, RunRole, Stage, enclosing_stage
 from otel_infer._util.interrupts import ENTERING_IS_EXPOSED, pass_on_interruption
 from otel_infer._util.log import warn
 from otel_infer._util.otel_compat import move_start
@@ -43,28 +47,32 @@ _SAMPLED: Final = 1  # W3C's flag
 _make_current: Final[Callable[[int], int]] = getattr(native, "make_current", int)
 
 
-class Run(core.Run, JobOwner):
-    """A context manager, made by `Telemetry.run`. No tracing fault is raised from its methods.
+class Run(core.RunBase, JobOwner):
+    """One execution of a model, as the context manager that `Telemetry.run` makes.
 
-    `begin(job)` and `end(job)` time a job in a hot loop. The job is a child of the innermost one
-    open on its thread, but does not become the current span, as it does under `job()`.
+    No tracing fault is raised from its methods. `begin(job)` and `end(job)` time a job in a hot
+    loop. The job is a child of the innermost one open on its thread, but does not become the
+    current span, as it does under `job()`.
     """
 
     _route: Route
     _source: JobSource | None
     # The core holds what every run has. These are set only for those that need them.
-    _within: tuple[Stage, Place] | None = None
+    _in_stage: tuple[Stage, RunRole] | None = None
     _attachment: ContextAttachment | None = None
     _token: Token[Any] | None = None
     _outer_run: "Run | None" = None
     _recording: Recording | None = None
     _quota: SpanQuota | None = None
     _verdict: Verdict | None = None
-    _timed: TimedJobs | None = None
+    _timed_jobs: TimedJobs | None = None
     _error_type: str | None = None
-    _compile_ns = _first_native_entry = 0
-    _is_first = _is_withheld = _is_slowed = _is_judged = _is_counted = False
-    _is_end_unknown = False
+    _compile_ns = 0
+    _first_native_entry = 0  # where the buffer's jobs begin among the recorder's
+    _is_cold = False  # the first since its model was loaded
+    _is_withheld = False  # The caps have left it without a span of its own.
+    _is_slowed = False  # by a profiler or by its own detail
+    _is_end_unknown = _is_judged = _is_finalized = False
 
     if ENTERING_IS_EXPOSED:
 
@@ -80,7 +88,7 @@ class Run(core.Run, JobOwner):
         return self._spec.model
 
     def job(self, job: Job) -> JobScope:
-        """A context manager that times a job and makes it the current span, which it returns."""
+        """Return a context manager that times a job. It gives the job's span, made current."""
         return JobScope(self, job)
 
     def fail(self, job: Job, error: BaseException) -> None:
@@ -115,7 +123,7 @@ class Run(core.Run, JobOwner):
         index = recording.recorder.add(job, start_ns, end_ns, parent)
         if index < 0:
             return None
-        recording.ended(index, error)
+        recording.report_end(index, error)
         return index
 
     def note_compilation(self, duration_ns: int) -> None:
@@ -151,13 +159,15 @@ class Run(core.Run, JobOwner):
     # Starting.
 
     def _start(self) -> None:
+        """Make the run's span current, choose whether it is detailed, and start its clock."""
         spec = self._spec
         try:
-            route, stage = spec.find_route(), stage_around()
+            route, stage = spec.find_route(), enclosing_stage()
             if spec.memory:
                 self.set_attribute(names.MEMORY_BEFORE, resident_bytes())
             self._outer_run = current_run.get()
-            now_ns = self._place(route, context_api.get_current(), stage or self._outer_run)
+            outer = stage or self._outer_run
+            now_ns = self._place_in_trace(route, context_api.get_current(), outer)
             if stage is None or spec.is_load:
                 self._start_span(now_ns)
             else:
@@ -178,41 +188,45 @@ class Run(core.Run, JobOwner):
             warn(_UNTRACED, self.model, traceback=True)
 
     def _start_within(self, stage: Stage, now_ns: int) -> None:
-        place, parent = stage.admit(self._target), self._parent
-        self._within = stage, place
-        self._set_attributes(place.attributes)
-        share = caps.ROUTINE_SPANS if place.is_routine else 1.0
-        if parent is not None and not self._route.take_span(parent, share) and place.is_routine:
+        """Start the span of a run in a stage, or withhold it if the trace is too full."""
+        role, parent = stage.assign_role(self._target), self._parent
+        self._in_stage = stage, role
+        self._set_attributes(role.attributes)
+        share = caps.ROUTINE_SPANS if role.is_routine else 1.0
+        if parent is not None and not self._route.take_span(parent, share) and role.is_routine:
             self._is_withheld, self._quota = True, SpanQuota(share=0)
             self._withhold_span(parent, now_ns)
             return
-        self._quota = SpanQuota(share=caps.ROUTINE_JOBS if place.is_routine else caps.NOTABLE_JOBS)
+        self._quota = SpanQuota(share=caps.ROUTINE_JOBS if role.is_routine else caps.NOTABLE_JOBS)
         self._start_span(now_ns)
         self._is_open = True
-        for link in place.links:
+        for link in role.links:
             self.span.add_link(link)
 
     def _choose_detail(self, route: Route) -> None:
+        """Decide whether the jobs are recorded, and renew the plan for the model's later runs."""
         spec = self._spec
-        wanted = route.wants_jobs(spec, self._may_be_exported)
-        self.detailed, self._tentative = wanted is True, wanted is None
-        self.takes_jobs = wanted is not False or bool(self._observers)
+        is_picked = route.wants_jobs(spec, self._may_be_exported)  # None: decide at its end
+        self.detailed, self._tentative = is_picked is True, is_picked is None
+        self.takes_jobs = is_picked is not False or bool(self._observers)
         if route.judge is not None and not spec.is_load:
             # Claimed now, since a run that begins later may end before the cold one does.
             baseline = route.judge.baseline(spec.model)
-            self._is_first, baseline.is_cold = baseline.is_cold, False
+            self._is_cold, baseline.is_cold = baseline.is_cold, False
             self._reading = route.judge.sampler.reading
             self.takes_jobs |= spec.jobs_are_cheap and KEEPS_JOB_BASELINES
             if spec.plan is None or not core.guards_hold(spec.plan.guards):
                 spec.plan = make_plan(spec, route)
-        if self._observers or (wanted and route.backends):
+        # The core's `begin` and `end` know nothing of observers and backends.
+        if self._observers or (is_picked and route.backends):
             recording = self._record_jobs()
             vars(self).update(begin=recording.begin, end=recording.end)
         elif self.takes_jobs and self._source is None and native is None:
-            recorder = self._record_jobs().recorder
+            recorder = self._record_jobs().recorder  # This spares the fallback a detour.
             vars(self).update(begin=recorder.begin, end=recorder.end)
 
     def _open_buffer(self) -> None:
+        """Open a buffer if native code's jobs are wanted, and make it the thread's current one."""
         if (source := self._source) is None:
             return
         if self.takes_jobs and source.has_buffer:
@@ -231,7 +245,10 @@ class Run(core.Run, JobOwner):
     # Ending.
 
     def _end(self, error: BaseException | None) -> None:
-        """Each step can be repeated, and goes on from where it was cut short."""
+        """Judge the run, restore the context, end the span and hand the run to the worker.
+
+        It can be called again, and then goes on from where it was cut short.
+        """
         if not self.start_ns or not (self._is_open or self._is_judged or self._span):
             return  # It never began, or the C core has ended it.
         error = as_failure(error)
@@ -243,22 +260,22 @@ class Run(core.Run, JobOwner):
             warn(_UNTRACED, self.model, traceback=True)
         self._leave_context()
         # After a fork in mid-run, the span is the parent's to export.
-        if self._process is not ids.process_mark:
+        if self._process is not ids.process_token:
             self._is_open = False
             return
         try:
-            if self._is_open and self._timed is None:
+            if self._is_open and self._timed_jobs is None:
                 self._collect_jobs(error)
-            # Otherwise it can wait for the worker.
+            # With no provider's span to end and no jobs to charge for, it can wait for the worker.
             if self._is_open and (self._route.tracer is not None or any(self._count_jobs())):
-                self._sum_up()
+                self._finalize_attributes()
         except Exception:
             warn(_UNTRACED, self.model, traceback=True)
         try:
             self._end_span()
         except Exception:
             warn(_UNTRACED, self.model, traceback=True)
-        self._is_open, self._outside, self.describe_jobs = False, None, None
+        self._is_open, self._outer_context, self.describe_jobs = False, None, None
         route = self._route
         is_wanted = route.needs_every_run or route.wants_record(self.detailed, self._sampled)
         if route.worker is not None and is_wanted:
@@ -279,7 +296,7 @@ class Run(core.Run, JobOwner):
             self.set_attribute(names.MEMORY_AFTER, resident_bytes())
 
     def _judge(self, error: BaseException | None) -> None:
-        """Give the run its verdict, settle whether it is detailed, and tell those who listen."""
+        """Give the run its verdict, decide whether to keep its jobs, and tell those who listen."""
         spec, route, duration_ns = self._spec, self._route, self.end_ns - self.start_ns
         if not self._is_judged:
             self._is_judged = True
@@ -289,39 +306,40 @@ class Run(core.Run, JobOwner):
             )
             self._is_slowed |= self.detailed and detail_slows
             self._find_verdict(failed=error is not None)
-            if self._within and (self._verdict or error is not None):
-                self._make_room(self._within[0], failed=error is not None)
+            if self._in_stage and (self._verdict or error is not None):
+                self._raise_quota(self._in_stage[0], failed=error is not None)
             if not spec.is_load and (error is not None or not self._is_end_unknown):
-                self._keep_if_wanted(duration_ns, error is not None, detail_slows)
-            if self._within:
-                self._tell_stage(*self._within, failed=error is not None)
+                self._keep_if_slow_or_failed(duration_ns, error is not None, detail_slows)
+            if self._in_stage:
+                self._report_to_stage(*self._in_stage, failed=error is not None)
             if error is not None:
                 self._fail(error)
-            elif (reserved := LOAD if spec.is_load else FORWARD)._listeners:
-                reserved._notify(duration_ns, None)
+            elif (event := LOAD if spec.is_load else FORWARD)._listeners:
+                event._notify(duration_ns, None)
             if spec.is_load and error is None and route.judge is not None:
                 route.judge.baseline(spec.model).is_cold = True
             self._notify("on_run_end", Outcome(self.start_ns, self.end_ns, error))
         elif error is not None and self._error_type is None:
-            self._fail(error)
+            self._fail(error)  # A signal handler's exception came after the verdict.
 
     def _fail(self, error: BaseException) -> None:
         self._mark_failed(error)
         self._error_type = self._own_annotations().attributes[names.ERROR_TYPE]
 
     def _find_verdict(self, failed: bool) -> None:
-        judge, spec, place = self._route.judge, self._spec, self._within and self._within[1]
+        """Show the run to the judge, and set the attributes of any verdict."""
+        judge, spec, role = self._route.judge, self._spec, self._in_stage and self._in_stage[1]
         if judge is None or spec.is_load or self._counters is None or self._is_end_unknown:
             return
-        shapes = (*(self._shapes or ()), *place.unseen_shapes) if place else self._shapes
+        shapes = (*(self._shapes or ()), *role.implicit_shapes) if role else self._shapes
         run = EndedRun(
             spec.model,
-            place.step if place else None,
+            role.step if role else None,
             self._counters,
             input_shapes(shapes) if shapes else None,
             self._recorded_jobs() if KEEPS_JOB_BASELINES else None,
             self._reading,
-            self._is_first,
+            self._is_cold,
             failed,
             self._is_slowed,
             self._compile_ns,
@@ -332,80 +350,86 @@ class Run(core.Run, JobOwner):
         except Exception:
             warn("a run of %r could not be judged", self.model, traceback=True)
         if self._verdict is not None:
-            self._set_attributes(self._measured() | self._verdict.of_run)
+            self._set_attributes(self._measured_attributes() | self._verdict.of_run)
 
     def _recorded_jobs(self) -> RecordedJobs | None:
+        """Return the buffer or the recorder, and the way to name its jobs, for the judge."""
         if (source := self._source) is not None and self._buffer is not None:
             return RecordedJobs(self._buffer, lambda _, id: source.name_of(id), source.needs_gil)
         if (recorder := self._recorder) is not None:
             return RecordedJobs(recorder, lambda entry, _: recorder.entry(entry)[0].name, True)
         return None
 
-    def _keep_if_wanted(self, duration_ns: int, failed: bool, detail_slows: bool) -> None:
+    def _keep_if_slow_or_failed(self, duration_ns: int, failed: bool, detail_slows: bool) -> None:
+        """Apply `Detail`'s rules for runs that have ended."""
         policy, verdict = self._route.policy, self._verdict
-        if not policy.looks_back or (self._is_slowed and not self._tentative):
+        if not policy.has_tail_rules or (self._is_slowed and not self._tentative):
             return
         # A run that our own export slowed must not cause more export.
         is_our_doing = verdict is not None and verdict.is_our_doing and not failed
-        if policy.wants(self.model, duration_ns, failed, verdict is not None) and not is_our_doing:
+        should_keep = policy.should_keep(self.model, duration_ns, failed, verdict is not None)
+        if should_keep and not is_our_doing:
             if detail_slows:
-                policy.arm(self.model)
-            elif self._tentative and policy.keep(self.model, self._may_be_exported):
+                policy.pick_next_runs(self.model)
+            elif self._tentative and policy.take_keep_token(self.model, self._may_be_exported):
                 self.detailed = True
         if not (failed or self._is_slowed):
             policy.learn(self.model, duration_ns)
 
-    def _make_room(self, stage: Stage, failed: bool) -> None:
-        """Give a slow or failed run in a stage the room that the routine ones have left."""
-        found = self._verdict.of_run if self._verdict else {}
-        is_worst = failed or stage.stands_out(found.get(names.SLOW_EXCESS_NS, 0))
-        spans, jobs = (1.0, caps.NOTABLE_JOBS) if is_worst else (caps.SLOW_SPANS, caps.SLOW_JOBS)
-        if self._is_withheld and self._parent and self._route.take_span(self._parent, spans):
+    def _raise_quota(self, stage: Stage, failed: bool) -> None:
+        """Give a slow or failed run in a stage the spans that the routine ones have left."""
+        verdict = self._verdict.of_run if self._verdict else {}
+        is_worst = failed or stage.is_outlier(verdict.get(names.SLOW_EXCESS_NS, 0))
+        span_share = 1.0 if is_worst else caps.SLOW_SPANS
+        job_share = caps.NOTABLE_JOBS if is_worst else caps.SLOW_JOBS
+        if self._is_withheld and self._parent and self._route.take_span(self._parent, span_share):
             end_ns, self._is_withheld = self.end_ns, False
             self._start_span(self.start_ns)
             self.end_ns = end_ns
         if self._quota is not None and not self._is_withheld:
-            self._quota.share = max(self._quota.share, jobs)
+            self._quota.share = max(self._quota.share, job_share)
 
-    def _tell_stage(self, stage: Stage, place: Place, failed: bool) -> None:
-        found = self._verdict.of_run if self._verdict else {}
-        verdict = {key: value for key, value in found.items() if key.startswith(names.SLOW_PREFIX)}
+    def _report_to_stage(self, stage: Stage, role: RunRole, failed: bool) -> None:
+        judged = self._verdict.of_run if self._verdict else {}
+        verdict = {key: value for key, value in judged.items() if key.startswith(names.SLOW_PREFIX)}
         context = None if self._is_withheld else self._span_context
-        times, place.shapes = (self.start_ns, self.end_ns), self._shapes
-        stage.hear(Ended(self.model, place, context, *times, self.detailed, failed, verdict))
+        role.shapes = self._shapes
+        outcome = self.start_ns, self.end_ns, self.detailed, failed, verdict
+        stage.on_child_end(ChildOutcome(self.model, role, context, *outcome))
 
     def _leave_context(self) -> None:
         token, self._token = self._token, None  # It holds all the caller's context variables.
-        restore(token)
+        reset_variable(token)
         if current_run.get() is self:  # A signal's exception has lost the token.
             current_run.set(self._outer_run)
         if self._attachment is not None:
             self._attachment.leave()
-        self._attachment = self._inside = self._outer_buffer = self._outer_run = None
+        self._attachment = self._inner_context = self._outer_buffer = self._outer_run = None
 
-    def _mend_context(self) -> None:
-        if self._inside is not None:
-            mend(self._inside, self._outside)
+    def _repair_context(self) -> None:
+        """Called by the C core if it could not restore the caller's context."""
+        if self._inner_context is not None:
+            repair_context(self._inner_context, self._outer_context)
 
     def _collect_jobs(self, error: BaseException | None) -> None:
         """Take the jobs from the recorder, and from a source that cannot wait for the worker."""
         source, recording = self._source, self._recording
         if source is not None and (self.detailed or self._observers):
             if recording is not None:
-                self._first_native_entry = recording.add_all(self._read(source), error)
+                self._first_native_entry = recording.add_all(self._read_source(source), error)
             elif not source.late:
-                self._timed = self._read(source)
-                self._mark_failures(self._timed)  # An exception holds the caller's frames.
+                self._timed_jobs = self._read_source(source)
+                self._mark_failures(self._timed_jobs)  # An exception holds the caller's frames.
         if recording is not None:
             events, timed = recording.finish(self.start_ns, self.end_ns, self.detailed)
             self._set_attributes(events)
-            self._timed = timed if self.detailed else None
-        if self._timed is not None and self.describe_jobs is not None:
-            self._timed.jobs = self.describe_jobs(self._timed.jobs)
-        if self._timed is not None or not self.detailed:
+            self._timed_jobs = timed if self.detailed else None
+        if self._timed_jobs is not None and self.describe_jobs is not None:
+            self._timed_jobs.jobs = self.describe_jobs(self._timed_jobs.jobs)
+        if self._timed_jobs is not None or not self.detailed:
             self._buffer = None
 
-    def _read(self, source: JobSource) -> TimedJobs:
+    def _read_source(self, source: JobSource) -> TimedJobs:
         run = self.start_ns, self.end_ns, self._thread
         runtime = self._described.attributes.get(names.RUNTIME_NAME, "thread")
         try:
@@ -416,135 +440,141 @@ class Run(core.Run, JobOwner):
             return TimedJobs()
 
     def _mark_failures(self, timed: TimedJobs) -> None:
+        """Turn the jobs' exceptions into annotations, and let go of them."""
         for index, error in timed.failures.items():
-            own = timed.annotations.setdefault(index, Annotations())
+            annotations = timed.annotations.setdefault(index, Annotations())
             if error is not None:
-                mark_failed(own, error, self._route.error_messages)
+                mark_failed(annotations, error, self._route.error_messages)
             elif self._error_type is not None:
-                own.status = self._own_annotations().status
-                own.attributes[names.ERROR_TYPE] = self._error_type
+                annotations.status = self._own_annotations().status
+                annotations.attributes[names.ERROR_TYPE] = self._error_type
         timed.failures = {}
 
     def _count_jobs(self) -> tuple[int, int]:
-        """Return how many the run holds, and how many it has dropped."""
-        if self._timed is not None:
-            return len(self._timed.jobs), self._timed.dropped
+        """Return how many jobs the run holds, and how many it has dropped."""
+        if self._timed_jobs is not None:
+            return len(self._timed_jobs.jobs), self._timed_jobs.dropped
         return (0, 0) if self._buffer is None else self._buffer.close()
 
-    def _measured(self) -> dict[str, Any]:
-        found: dict[str, Any] = {}
+    def _measured_attributes(self) -> dict[str, Any]:
+        attributes: dict[str, Any] = {}
         if self._counters is not None and not self._spec.is_load:
             if (cpu_ns := self._counters.stop()) is not None:
-                found[names.CPU_NS] = cpu_ns
+                attributes[names.CPU_NS] = cpu_ns
             if shapes := self._shapes and input_shapes(self._shapes):
-                found[names.INPUT_SHAPES] = shapes.text
-        return found
+                attributes[names.INPUT_SHAPES] = shapes.text
+        return attributes
 
-    def _sum_up(self) -> None:
+    def _finalize_attributes(self) -> None:
         """Set the attributes that every run gets last, and charge a detailed one for its jobs."""
-        if self._is_counted:
+        if self._is_finalized:
             return
         route = self._route
-        found = {} if self._verdict else self._measured()
+        attributes = {} if self._verdict else self._measured_attributes()
         if self.detailed:
-            quota, (count, dropped) = self._own_quota(), self._count_jobs()
+            quota, (count, dropped) = self._get_quota(), self._count_jobs()
             if self._tentative:
-                quota.most = route.most_kept_jobs
+                quota.limit = route.most_kept_jobs
             route.grant_spans(self._span_context, quota, count)
-            spans = min(count, quota.most)
+            spans = min(count, quota.limit)
             route.policy.charge(self.model, self._may_be_exported, spans, kept=self._tentative)
-            found[names.DETAILED] = True
-            if missing := dropped + max(0, count - quota.spans):
-                found[names.JOBS_DROPPED] = missing
+            attributes[names.DETAILED] = True
+            if missing := dropped + max(0, count - quota.granted):
+                attributes[names.JOBS_DROPPED] = missing
             if dropped and count:
                 warn("a run has more than %d jobs; the rest are dropped", count)
-        self._set_attributes(found)
-        self._is_counted = True
+        self._set_attributes(attributes)
+        self._is_finalized = True
 
     # Delivering.
 
-    def _likeness(self) -> Hashable:
-        """Runs of one model that the C core ended, and that nobody touched, differ in little."""
+    def _group_key(self) -> Hashable:
+        """Group the runs of one model that the C core ended, and that nobody has changed."""
         route = self._route
-        is_plain = self._plan is not None and self._changed is None and not self._is_judged
+        is_plain = self._plan is not None and self._modified is None and not self._is_judged
         if not (is_plain and self._trace_flags & _SAMPLED) or route.every:
             return None
+        # A group's one record cannot be split among channels, or have its jobs renamed.
         is_split = route.run_channels is not route.job_channels or route.local or route.rename_jobs
         return None if self.detailed and is_split else (id(self._plan), self.detailed)
 
-    def _deliver(self, *alike: "Run") -> None:
-        """Measure the run and hand its record to the channels. The worker calls this."""
-        if self._is_delivered or self._process is not ids.process_mark:
+    def _deliver(self, *others: "Run") -> None:
+        """Submit the run's record, with the `others` of its group in it, and measure them all."""
+        if self._is_delivered or self._process is not ids.process_token:
             return
         self._is_delivered, route, spec = True, self._route, self._spec
         if route.wants_record(self.detailed, self._sampled):
             self._read_late_jobs()
-            self._sum_up()
-            fields = self._job_fields(self._timed) if self._timed is not None else {}
-            is_usual = (
-                names.JOBS_MISSING not in self._own_annotations().attributes or not self.detailed
-            )
-            found = [run._as_alike() if is_usual else None for run in alike]
-            fields["alike"], self._timed = list(filter(None, found)), None
+            self._finalize_attributes()
+            fields = {} if self._timed_jobs is None else self._job_fields(self._timed_jobs)
+            # The others would share this run's attributes.
+            lacks_jobs = names.JOBS_MISSING in self._own_annotations().attributes and self.detailed
+            grouped = [None if lacks_jobs else run._as_grouped() for run in others]
+            fields["alike"], self._timed_jobs = list(filter(None, grouped)), None
             route.submit(self._as_record(spec.model, spec.is_load, **fields), self._sampled)
-            for run, as_alike in zip(alike, found, strict=True):
-                if as_alike is None:
+            for run, as_grouped in zip(others, grouped, strict=True):
+                if as_grouped is None:
                     run._deliver()
         if route.needs_every_run and not spec.is_load:
-            for run in (self, *(run for run in alike if not run._is_delivered)):
+            for run in (self, *(run for run in others if not run._is_delivered)):
                 rest_if_due()
                 run._measure()
 
     def _read_late_jobs(self) -> None:
-        if self.detailed and self._timed is None and self._source is not None:
-            self._timed, self._buffer = self._read(self._source), None
+        if self.detailed and self._timed_jobs is None and self._source is not None:
+            self._timed_jobs, self._buffer = self._read_source(self._source), None
 
-    def _as_alike(self) -> AlikeRun | None:
-        """Return None if its jobs turn out to need more than their times."""
+    def _as_grouped(self) -> GroupedRun | None:
+        """Return the run's part of a shared record, or None if it needs a record of its own."""
         jobs = None
         if self.detailed:
             rest_if_due()
             self._read_late_jobs()
-            if (timed := self._timed) is not None:
-                count, route, self._quota = len(timed.jobs), self._route, SpanQuota()
+            if (timed := self._timed_jobs) is not None:
+                count, route = len(timed.jobs), self._route
+                self._quota = SpanQuota()
                 route.caps.grant(self._trace_id, self._quota, count)
-                is_odd = timed.failures or timed.unfinished or timed.dropped or self._changed
-                if is_odd or not timed.is_nested or self._quota.spans < count:
+                is_unusual = timed.failures or timed.unfinished or timed.dropped or self._modified
+                if is_unusual or not timed.is_nested or self._quota.granted < count:
                     return None
                 route.policy.charge(self._spec.model, True, count, kept=False)
-                jobs, self._timed = (timed.jobs, timed.entries, timed.threads), None
-        place = self._trace_id, self._span_id, self._trace_flags, self._parent
+                jobs, self._timed_jobs = (timed.jobs, timed.entries, timed.threads), None
+        identity = self._trace_id, self._span_id, self._trace_flags, self._parent
         cpu_ns = self._counters.stop() if self._counters else None
-        return *place, self.start_ns, self.end_ns, self.wall_offset_ns, cpu_ns, self._shapes, jobs
+        times = self.start_ns, self.end_ns, self.wall_offset_ns
+        return *identity, *times, cpu_ns, self._shapes, jobs
 
     def _measure(self) -> None:
+        """Add the run to the metrics, and to the p99 unless `_judge` has."""
         route, duration_ns = self._route, self.end_ns - self.start_ns
         if not self._is_judged:
             route.policy.learn(self.model, duration_ns)
         if route.meters is not None and (self._error_type or not self._is_end_unknown):
-            step = self._within[1].step if self._within else None
+            step = self._in_stage[1].step if self._in_stage else None
             outcome = duration_ns, self._error_type, self._verdict.cause if self._verdict else None
-            shown = self._parent if self._is_withheld and self._parent else self._span_context
-            route.meters.measure_run(self._spec, step, *outcome, shown)
+            exemplar = self._parent if self._is_withheld and self._parent else self._span_context
+            route.meters.measure_run(self._spec, step, *outcome, exemplar)
 
     def _job_fields(self, timed: TimedJobs) -> dict[str, Any]:
-        def own(index: int) -> Annotations:
+        """Nest and annotate the jobs, and return the fields of `Record` that hold them."""
+
+        def annotations_of(index: int) -> Annotations:
             return timed.annotations.setdefault(index, Annotations())
 
-        route, quota, jobs = self._route, self._own_quota(), timed.jobs
+        route, quota, jobs = self._route, self._get_quota(), timed.jobs
         self._mark_failures(timed)
         for index in timed.unfinished:
-            mark_unfinished(own(index), jobs[index], self.model)
+            mark_unfinished(annotations_of(index), jobs[index], self.model)
         if not timed.is_nested:
             timed.entries, clipped = nest(timed.entries, self.start_ns, self.end_ns)
             for index in clipped:
-                own(index).attributes[names.CLIPPED] = True
-            if clipped and names.DEVICE_NS not in own(clipped[0]).attributes:
+                annotations_of(index).attributes[names.CLIPPED] = True
+            if clipped and names.DEVICE_NS not in annotations_of(clipped[0]).attributes:
                 hint = "is it timed by monotonic_ns()?"
                 warn("job %r lies outside its run and was clipped: %s", jobs[clipped[0]].name, hint)
         for entry, attributes in self._verdict.of_jobs.items() if self._verdict else ():
             if (index := entry + self._first_native_entry) < len(jobs):
-                own(index).attributes.update(attributes)
+                annotations_of(index).attributes.update(attributes)
         return {
             "jobs": jobs if route.rename_jobs is None else route.rename_jobs(jobs),
             "entries": timed.entries,
@@ -552,9 +582,9 @@ class Run(core.Run, JobOwner):
             "annotations": timed.annotations,
             "events": timed.events,
             "dropped_jobs": timed.dropped,
-            "capped_jobs": max(0, len(jobs) - quota.spans),
+            "capped_jobs": max(0, len(jobs) - quota.granted),
             "referred_to": timed.referred_to,
-            "is_pruned": quota.spans == quota.most,
+            "is_pruned": quota.granted == quota.limit,
         }
 
     # What the steps share.
@@ -575,7 +605,8 @@ class Run(core.Run, JobOwner):
     def _may_be_exported(self) -> bool:
         return self._sampled or self._is_withheld
 
-    def _own_quota(self) -> SpanQuota:
+    def _get_quota(self) -> SpanQuota:
+        """Return the quota, which is made when first needed, perhaps by two threads at once."""
         quota: SpanQuota = self._quota or vars(self).setdefault("_quota", SpanQuota())
         return quota
 
@@ -587,20 +618,40 @@ class Run(core.Run, JobOwner):
             notify = self._notify if route.observers and not self._spec.is_load else None
             # Synchronising would slow any but a detailed run for nothing.
             backends = route.backends if self.detailed else {}
-            made = Recording(route, self._own_quota(), draws, backends, notify)
+            new = Recording(route, self._get_quota(), draws, backends, notify)
             if not self._is_open:
-                made.finish(self.start_ns, self.end_ns, detailed=False)
-            recording = vars(self).setdefault("_recording", made)
+                new.finish(self.start_ns, self.end_ns, detailed=False)
+            recording = vars(self).setdefault("_recording", new)
             self._recorder = recording.recorder
         return recording
 
     def _notify(self, hook: str, *arguments: object) -> None:
+        """Call a method of each observer. One that raises is logged, and harms no other."""
         for observer in self._observers:
             try:
                 getattr(observer, hook)(self, *arguments)
             except Exception:
                 culprit = f"{type(observer).__qualname__}.{hook}"
                 warn("observer %s raised", culprit, topic=culprit, traceback=True)
+
+
+class ExecutionObserver:
+    """Is told when runs and jobs begin and end, on the thread where they do.
+
+    A job timed elsewhere gets `on_job_end` alone, perhaps later and from a worker.
+    """
+
+    def on_run_begin(self, run: Run) -> None:
+        """The run's span is current."""
+
+    def on_job_begin(self, run: Run, job: Job) -> None:
+        """The job's clock starts after this returns."""
+
+    def on_job_end(self, run: Run, job: Job, outcome: Outcome) -> None:
+        """The job's clock has stopped."""
+
+    def on_run_end(self, run: Run, outcome: Outcome) -> None:
+        """The run's clock has stopped, but its span still takes attributes."""
 
 
 def open_run() -> Run | None:

@@ -1,4 +1,4 @@
-"""The span of a run or a stage, which is either the provider's or one of our own."""
+"""Starts and ends the span of a run or a stage: the provider's span, or a lightweight one."""
 
 import functools
 import time
@@ -23,11 +23,14 @@ from otel_infer._util.threads import Thread, current_thread
 
 P = ParamSpec("P")
 _Attributes = Mapping[str, Any] | None
-_FLAGS: Final = tuple(map(trace.TraceFlags, range(4)))
+_TRACE_FLAGS: Final = tuple(map(trace.TraceFlags, range(4)))
 
 
 class SpanOwner(Deliverable):
-    """What a run and a stage share: `_place`, `_start_span`, `_end_span`, and then `_as_record`."""
+    """The base of runs and stages, which each have one span.
+
+    A subclass calls `_place_in_trace`, `_start_span`, `_end_span` and `_as_record`, in that order.
+    """
 
     start_ns: int
     end_ns: int
@@ -37,42 +40,47 @@ class SpanOwner(Deliverable):
     _route: Route
     _process: object
     _thread: Thread
-    _outside: Context | None
+    _outer_context: Context | None
     _parent: SpanContext | None
     _span: Span | None
     _trace_id: int
     _span_id: int
     _trace_flags: int
     _name: str
-    _described: Annotations  # as it began, perhaps shared
-    # These are set only once there is something to say.
-    _changed: Annotations | None = None
-    _made_context: SpanContext | None = None
-    _baggage: Context | None = None
+    _described: Annotations  # what its span starts with, which other runs may share
+    # These are set only when they are needed.
+    _modified: Annotations | None = None  # a copy of its own
+    _cached_span_context: SpanContext | None = None
+    _baggage: Context | None = None  # the caller's context, without its span
     _is_delivered = False
 
     @property
     def span(self) -> Span:
-        """Its own span, an ordinary one."""
+        """Its span, which takes what any OpenTelemetry span does."""
         if self._span is not None:
             return self._span
         return trace.NonRecordingSpan(self._span_context) if self.start_ns else trace.INVALID_SPAN
 
     @property
     def _span_context(self) -> SpanContext:
-        if self._made_context is None:  # The C core leaves only the numbers.
-            flags, state = _FLAGS[self._trace_flags], self._parent and self._parent.trace_state
-            self._made_context = SpanContext(self._trace_id, self._span_id, False, flags, state)
-        return self._made_context
+        if self._cached_span_context is None:  # The C core leaves only the numbers.
+            flags, state = (
+                _TRACE_FLAGS[self._trace_flags],
+                self._parent and self._parent.trace_state,
+            )
+            self._cached_span_context = SpanContext(
+                self._trace_id, self._span_id, False, flags, state
+            )
+        return self._cached_span_context
 
     @property
     def _sampled(self) -> bool:
         return bool(self._trace_flags & trace.TraceFlags.SAMPLED)
 
-    def _place(self, route: Route, context: Context, outer: "SpanOwner | None") -> int:
-        """Find the parent, and return the time. An open `outer` lends its clock offset."""
-        self._route, self._outside = route, context
-        self._process, self._thread = ids.process_mark, current_thread()
+    def _place_in_trace(self, route: Route, context: Context, outer: "SpanOwner | None") -> int:
+        """Find the parent span, and return the time. An open `outer` lends its clock offset."""
+        self._route, self._outer_context = route, context
+        self._process, self._thread = ids.process_token, current_thread()
         parent = trace.get_current_span(context).get_span_context() if context else None
         self._parent = parent if parent is not None and parent.is_valid else None
         # Reading the wall clock first keeps the span inside a parent timed by that clock.
@@ -85,53 +93,55 @@ class SpanOwner(Deliverable):
 
     def _start_span(self, start_ns: int) -> None:
         if (sampler := self._route.sampler) is not None:
-            own = sampler.new_span_context(self._name, self._outside or Context(), self._parent)
+            outer = self._outer_context or Context()
+            context = sampler.new_span_context(self._name, outer, self._parent)
             self._span = span = RunSpan()
             span._run = self
         else:
-            own = self._start_providers_span(start_ns + self.wall_offset_ns)
-        self._made_context, self._trace_flags = own, own.trace_flags
+            context = self._start_providers_span(start_ns + self.wall_offset_ns)
+        self._cached_span_context, self._trace_flags = context, context.trace_flags
         self.start_ns = self.end_ns = start_ns
 
     def _start_providers_span(self, start_unix_ns: int) -> SpanContext:
         parent = self._parent or trace.INVALID_SPAN_CONTEXT
-        attributes = dict((self._changed or self._described).attributes)
+        attributes = dict((self._modified or self._described).attributes)
         try:
             self._span = cast(trace.Tracer, self._route.tracer).start_span(
-                self._name, self._outside, attributes=attributes, start_time=start_unix_ns
+                self._name, self._outer_context, attributes=attributes, start_time=start_unix_ns
             )
         except Exception:
             warn("the tracer provider could not start a run's span", traceback=True)
             self._span = trace.NonRecordingSpan(parent)
-        own = self._span.get_span_context()
-        if own.span_id in (0, parent.span_id):
+        context = self._span.get_span_context()
+        if context.span_id in (0, parent.span_id):
             # A no-op provider makes no ids, and the Chrome trace still needs them.
             trace_id = parent.trace_id or ids.new_trace_id()
             return SpanContext(trace_id, ids.new_span_id(), is_remote=False)
-        return own
+        return context
 
     def _withhold_span(self, parent: SpanContext, start_ns: int) -> None:
-        """Leave it to the files, with its parent still current. `_start_span` may yet follow."""
+        """Start with a span that only the files get. `_start_span` may yet replace it."""
         self._span, self._trace_flags = trace.NonRecordingSpan(parent), 0
         flags = parent.trace_flags
-        self._made_context = SpanContext(parent.trace_id, ids.new_span_id(), False, flags)
+        self._cached_span_context = SpanContext(parent.trace_id, ids.new_span_id(), False, flags)
         self.start_ns = self.end_ns = start_ns
 
     def _end_span(self) -> None:
-        """It can be repeated. Afterwards nothing refers to the request's span or context."""
+        """End the span, and let go of the request's span and context. It can be repeated."""
         if self._route.tracer is None:
             self._span = None  # Ours refers back to us.
         elif self._is_open:
-            self._baggage = trace.set_span_in_context(trace.INVALID_SPAN, self._outside)
+            self._baggage = trace.set_span_in_context(trace.INVALID_SPAN, self._outer_context)
             self.span.end(self.end_ns + self.wall_offset_ns)
-        self._is_open, self._outside = False, None
+        self._is_open, self._outer_context = False, None
 
-    def _as_record(self, model: str, is_load: bool = False, **jobs: Any) -> Record:
-        route, own = self._route, self._changed or self._described
+    def _as_record(self, model: str, is_load: bool = False, **job_fields: Any) -> Record:
+        route, annotations = self._route, self._modified or self._described
         if route.tracer is not None and (route.local or route.every):
-            own = annotations_of_span(self._span) or own  # Only these want more than the jobs.
+            # Only these channels want more than the jobs.
+            annotations = annotations_of_span(self._span) or annotations
         return Record(
-            own.name or self._name,
+            annotations.name or self._name,
             model,
             self._span_context,
             self._parent,
@@ -140,12 +150,12 @@ class SpanOwner(Deliverable):
             self.start_ns,
             self.end_ns,
             self.wall_offset_ns,
-            own,
+            annotations,
             is_load,
             self.detailed,
             route.tracer is None,
             self._baggage,
-            **jobs,
+            **job_fields,
         )
 
     def _mark_failed(self, error: BaseException) -> None:
@@ -154,27 +164,31 @@ class SpanOwner(Deliverable):
         span.set_status(status)
         self.set_attribute(names.ERROR_TYPE, failures.error_type(error))
         if span.is_recording():
-            described = failures.exception_attributes(error, with_message)
-            span.add_event("exception", described, self.end_ns + self.wall_offset_ns)
+            attributes = failures.exception_attributes(error, with_message)
+            span.add_event("exception", attributes, self.end_ns + self.wall_offset_ns)
 
     def set_attribute(self, key: str, value: Any) -> None:
         """Set an attribute of ours, which needs no cleaning."""
         self._set_attributes({key: value})
 
     def _set_attributes(self, attributes: dict[str, Any]) -> None:
-        """They are kept even for a span that the sampler drops, since the files show it too."""
+        """Set attributes of ours. They are kept even if it is not sampled, for the files."""
         if attributes:
             self._own_annotations().attributes.update(attributes)
             if self._is_open and self._route.tracer is not None:
                 self.span.set_attributes(attributes)
 
     def _own_annotations(self) -> Annotations:
-        """Return annotations that this span may change. Two threads may ask at once."""
-        own = self._changed or Annotations(dict(self._described.attributes))
-        return self._changed or cast(Annotations, vars(self).setdefault("_changed", own))
+        """Return annotations that this span may change, copying shared ones first."""
+        if self._modified is None:
+            copy = Annotations(dict(self._described.attributes))
+            vars(self).setdefault("_modified", copy)  # Two threads may get here at once.
+        return self._modified  # type: ignore[return-value]
 
 
-def _never_raising(method: Callable[P, None]) -> Callable[P, None]:
+def _ignore_errors(method: Callable[P, None]) -> Callable[P, None]:
+    """Make a span's method log a bad call, and not raise it to the application."""
+
     @functools.wraps(method)
     def guarded(*arguments: P.args, **keywords: P.kwargs) -> None:
         try:
@@ -185,63 +199,67 @@ def _never_raising(method: Callable[P, None]) -> Callable[P, None]:
     return guarded
 
 
-class OwnSpan(Span):
-    """Changes go to `_target()`. It ends with its `with` block, and then ignores them."""
+class LightweightSpan(Span):
+    """A span that no SDK knows of, which writes to its owner's annotations.
+
+    It ends with its `with` block, and not by `end`. After that it ignores every change.
+    """
 
     _run: "SpanOwner"
 
-    def _target(self) -> Annotations:
+    def _writable_annotations(self) -> Annotations:
         raise NotImplementedError
 
-    def _annotations(self) -> Annotations:
-        # By then a worker may be reading the real ones.
-        return self._target() if self.is_recording() else Annotations()
+    def _annotations_if_open(self) -> Annotations:
+        # Once it has ended, a worker may be reading the real ones.
+        return self._writable_annotations() if self.is_recording() else Annotations()
 
     def end(self, end_time: int | None = None) -> None:
         pass
 
-    @_never_raising
+    @_ignore_errors
     def set_attribute(self, key: str, value: Any) -> None:
         self.set_attributes({key: value})
 
-    @_never_raising
+    @_ignore_errors
     def set_attributes(self, attributes: Mapping[str, Any]) -> None:
-        self._run._route.limits.add_attributes(self._annotations(), attributes)
+        self._run._route.limits.add_attributes(self._annotations_if_open(), attributes)
 
-    @_never_raising
+    @_ignore_errors
     def add_event(
         self, name: str, attributes: _Attributes = None, timestamp: int | None = None
     ) -> None:
-        own, limits = self._annotations(), self._run._route.limits
-        if is_full(own.events, limits.events):
-            own.dropped_events += 1
+        annotations, limits = self._annotations_if_open(), self._run._route.limits
+        if is_full(annotations.events, limits.events):
+            annotations.dropped_events += 1
             return
         if timestamp is None:
             timestamp = time.monotonic_ns() + self._run.wall_offset_ns
         cleaned = BoundedAttributes(limits.event_attributes, attributes, True, limits.value_length)
-        own.events = (*own.events, SpanEvent(encodable(str(name)), int(timestamp), dict(cleaned)))
+        event = SpanEvent(encodable(str(name)), int(timestamp), dict(cleaned))
+        annotations.events = (*annotations.events, event)
 
-    @_never_raising
+    @_ignore_errors
     def add_link(self, context: SpanContext, attributes: _Attributes = None) -> None:
-        own, limits = self._annotations(), self._run._route.limits
-        if is_full(own.links, limits.links):
-            own.dropped_links += 1
+        annotations, limits = self._annotations_if_open(), self._run._route.limits
+        if is_full(annotations.links, limits.links):
+            annotations.dropped_links += 1
         elif context.is_valid:
             cleaned = BoundedAttributes(
                 limits.link_attributes, attributes, True, limits.value_length
             )
-            own.links = (*own.links, Link(context, cleaned))
+            annotations.links = (*annotations.links, Link(context, cleaned))
 
     def update_name(self, name: str) -> None:
-        self._annotations().name = encodable(str(name))
+        self._annotations_if_open().name = encodable(str(name))
 
-    @_never_raising
+    @_ignore_errors
     def set_status(self, status: Status | StatusCode, description: str | None = None) -> None:
         status = status if isinstance(status, Status) else Status(StatusCode(status), description)
         if not status.is_unset:
-            self._annotations().status = status
+            self._annotations_if_open().status = status
 
-    @_never_raising
+    @_ignore_errors
     def record_exception(
         self,
         exception: BaseException,
@@ -253,10 +271,10 @@ class OwnSpan(Span):
         self.add_event("exception", {**described, **(attributes or {})}, timestamp)
 
 
-class RunSpan(OwnSpan):
+class RunSpan(LightweightSpan):
     """The span of a run, or of a stage, unless the application's provider has to see it."""
 
-    def _target(self) -> Annotations:
+    def _writable_annotations(self) -> Annotations:
         return self._run._own_annotations()
 
     def get_span_context(self) -> SpanContext:

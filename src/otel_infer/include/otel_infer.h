@@ -57,8 +57,8 @@ __attribute__((weak, visibility("hidden"))) const otel_infer_api *otel_infer_tab
 #define OTEL_INFER_SET_TABLE(table) ((void)(table))
 #endif
 
-/* Call this first, with the result of `otel_infer.adapters.c_table()`. Returns 0, and leaves
- * tracing off, if that is 0 or otel-infer is older than this header. */
+/* Connects this library. Call it first, with the result of `otel_infer.adapters.c_table()`. Returns
+ * 0, and leaves tracing off, if that is 0 or otel-infer is older than this header. */
 static inline int otel_infer_connect(uintptr_t address)
 {
     const otel_infer_api *table = (const otel_infer_api *)address;
@@ -68,8 +68,8 @@ static inline int otel_infer_connect(uintptr_t address)
     return 1;
 }
 
-/* Returns the job's id, which is the same for the same description. The texts are UTF-8, and are
- * copied. A null backend is "cpu", and a job with no operations has one of unknown size that is
+/* Registers a job and returns its id, the same for the same description. The texts are UTF-8, and
+ * are copied. A null backend is "cpu", and a job with no operations has one of unknown size that is
  * named after it. Returns OTEL_INFER_UNREGISTERED if not connected, or if there is no room. */
 static inline uint32_t otel_infer_register(const char *name, const char *backend,
                                            const otel_infer_operation *operations, uint32_t count)
@@ -78,14 +78,14 @@ static inline uint32_t otel_infer_register(const char *name, const char *backend
     return table ? table->register_job(name, backend, operations, count) : OTEL_INFER_UNREGISTERED;
 }
 
-/* The buffer of the run that the calling thread is in. Hand it to the threads that do the work. */
+/* Returns the buffer of the run that this thread is in. Hand it to the threads that do the work. */
 static inline otel_infer_buffer otel_infer_current(void)
 {
     const otel_infer_api *table = OTEL_INFER_TABLE();
     return table ? table->current() : 0;
 }
 
-/* `parent` is an open job of the same run, on any thread, or OTEL_INFER_OUTERMOST. */
+/* Begins a job. `parent` is an open job of the same run, on any thread, or OTEL_INFER_OUTERMOST. */
 static inline otel_infer_mark otel_infer_begin(otel_infer_buffer buffer, uint32_t job,
                                                otel_infer_mark parent)
 {
@@ -110,7 +110,7 @@ static inline void otel_infer_close_(otel_infer_mark mark, int failed)
         table->end(mark, failed);
 }
 
-/* Call one of these two exactly once for each `otel_infer_begin`, even after the run has ended. */
+/* These two end a job. Call exactly one for each `otel_infer_begin`, even after the run has ended. */
 static inline void otel_infer_end(otel_infer_mark mark)
 {
     otel_infer_close_(mark, 0);

@@ -1,6 +1,7 @@
-"""What stands in for the C core on a machine with no compiler.
+"""The pure-Python core, which stands in for the C core on a machine with no compiler.
 
 It keeps runs, the jobs that Python times, and every exporter. Every run takes the Python path.
+`_native.pyi` documents what is not documented here.
 """
 
 import functools
@@ -18,7 +19,7 @@ from otel_infer._core.fallback.recorder import Recorder as Recorder
 # An open timing: its start (None once ended), the one around it, how many are open, and its value.
 # Tasks and workers that were started within it share it.
 OpenTiming = list[Any]
-_DEEPEST: Final = 4096  # so that starts that never end cannot pile up
+_MAX_DEPTH: Final = 4096  # so that starts that never end cannot pile up
 NAME: Final = "pure-Python core"
 
 # An object or a dict, the name of a member, and what that or its function must still be.
@@ -44,35 +45,37 @@ class Vitals(NamedTuple):
 
 
 class RunCounters:
+    """A run's clock, which starts as it is made. In the C core it reads the vitals too."""
+
     __slots__ = ("end_ns", "start_ns")
 
     def __init__(self) -> None:
         self.start_ns, self.end_ns = time.monotonic_ns(), 0
 
     def stop(self) -> int | None:
-        """Returns the thread's CPU time. Only the first call reads anything."""
+        """Stop the clock unless it has stopped, and return the thread's CPU time if known."""
         self.end_ns = self.end_ns or time.monotonic_ns()
         return None
 
     def stop_elsewhere(self, at_ns: int) -> None:
-        """For work that other threads did. It ended at `at_ns`, unless that is outside the run."""
+        """Stop the clock at `at_ns`, if that is within the run, for other threads' work."""
         now_ns = time.monotonic_ns()
         self.end_ns = self.end_ns or (at_ns if self.start_ns <= at_ns < now_ns else now_ns)
 
     def counts(self) -> tuple[float | None, ...]:
-        """In the order of `Vitals`."""
+        """Return how much each counter grew, in the order of `Vitals`."""
         return Vitals()
 
     def collections(self) -> list[tuple[int, int]]:
-        """The starts and ends of the longer garbage collections that the thread ran meanwhile."""
+        """Return the start and end of each long garbage collection on the run's thread."""
         return []
 
 
 class Stopwatch:
-    """Keeps its open timings in the context, which makes it safe across threads and tasks.
+    """Times an event, keeping open timings in the context, apart for each thread and task.
 
-    The C core's `__exit__` itself tallies a timing that has no value and no listeners, in the
-    `_recorder` of what `current_run` holds. It leaves the rest to `_stop`, as this one does all.
+    The C core's `__exit__` tallies a timing that has no value and no listeners by itself, in the
+    current run's `_recorder`. It calls `_stop` for the rest, as this one does for all.
     """
 
     def __init__(
@@ -83,7 +86,7 @@ class Stopwatch:
 
     def __enter__(self) -> Self:
         outer = self._innermost()
-        if outer is None or outer[2] >= _DEEPEST:
+        if outer is None or outer[2] >= _MAX_DEPTH:
             self._open_timing.set([monotonic_ns(), None, 1, None])
         else:
             self._open_timing.set([monotonic_ns(), outer, outer[2] + 1, None])
@@ -93,7 +96,7 @@ class Stopwatch:
         self._stop(monotonic_ns())
 
     def _innermost(self) -> OpenTiming | None:
-        """An ended timing is left in the context, since changing that costs more than all else."""
+        """Return the innermost open timing. Ended ones stay in the context, as `set` is slow."""
         timing = self._open_timing.get(None)
         while timing is not None and timing[0] is None:
             timing = timing[1]
@@ -104,6 +107,7 @@ class Stopwatch:
 
 
 def guards_hold(guards: tuple[Guard, ...], /) -> bool:
+    """Say whether each guard's member is still the object that it was."""
     for owner, name, expected in guards:
         found = owner.get(name, guards) if type(owner) is dict else getattr(owner, name, guards)
         if (found.__func__ if type(found) is MethodType else found) is not expected:
@@ -116,7 +120,7 @@ def is_within_limit(limits: bytes, size: int, duration_ns: int, /) -> bool:
 
 
 def retry_if_interrupted(method: Callable[..., Any], /) -> Callable[..., Any]:
-    """Python runs signal handlers as a function begins, so only the C core's version has no gap."""
+    """Wrap a clean-up as the C core does, but with a gap: a handler can run as it begins."""
 
     @functools.wraps(method)
     def retrying(*arguments: Any) -> Any:
@@ -129,8 +133,8 @@ def retry_if_interrupted(method: Callable[..., Any], /) -> Callable[..., Any]:
     return retrying
 
 
-class Run:
-    _plan = _route = _outside = _parent = _span = _counters = None
+class RunBase:
+    _plan = _route = _outer_context = _parent = _span = _counters = None
     _buffer = _outer_buffer = _recorder = describe_jobs = None
     start_ns = end_ns = wall_offset_ns = _target = _trace_flags = _entered = 0
     detailed = takes_jobs = _tentative = _is_open = False
@@ -142,14 +146,19 @@ class Run:
     def __enter__(self: Any) -> Any:
         try:
             self._entered += 1
-            self._warn_of_reentry() if self._entered > 1 else self._start()
+            if self._entered > 1:
+                self._warn_of_reentry()
+            else:
+                self._start()
         except BaseException as error:
             self.__exit__(None, error, None)
             raise
         return self
 
     @retry_if_interrupted
-    def __exit__(self: Any, kind: object, error: BaseException | None, traceback: object) -> None:
+    def __exit__(
+        self: Any, error_type: object, error: BaseException | None, traceback: object
+    ) -> None:
         if self._entered > 1:
             self._entered -= 1
         else:

@@ -1,4 +1,4 @@
-"""One run's entries, as Python begins and ends its jobs."""
+"""The recorder, which holds the times of the jobs and events that Python begins and ends."""
 
 import threading
 from collections.abc import Callable
@@ -18,11 +18,11 @@ _START, _END, _PARENT, _THREAD = range(4)
 _STACKED: Final = 0  # the parent of what its thread begins next
 _DETACHED: Final = 1  # outlived the job around it: can be ended, but is nobody's parent
 _SCOPED: Final = 2  # a parent through `scope`, and closed by index alone
-_TIMINGS_SEARCHED: Final = 64
-_MOST_JOB_TOTALS: Final = 16384  # Each becomes attributes, at 1 KB. Later ones go to the run.
+_TOTALS_SEARCHED: Final = 64
+_MAX_JOB_TOTALS: Final = 16384  # Each becomes attributes, at 1 KB. Later ones go to the run.
 
 
-class _Caller(threading.local):
+class _ThreadLocals(threading.local):
     thread = -1  # its index, once it has begun a job
 
 
@@ -48,13 +48,13 @@ class Recorder:
         self._current_thread = current_thread
         self._on_misuse = on_misuse
         self._lock = new_lock()
-        self._local = _Caller()
+        self._local = _ThreadLocals()
         self._jobs: list[Job] = []
         self._entries: list[list[int]] = []
         self._open: dict[int, int] = {}  # index to kind, oldest first
         self._threads: dict[Thread, int] = {}
         self._dropped = self._dropped_open = 0
-        self._tidy = True
+        self._is_nested = True
         self._finished = False
 
     # `begin` is `open`, and `end` is `find` and `close`, each with its usual case written out.
@@ -78,8 +78,8 @@ class Recorder:
                 index = next(reversed(self._open))
             if index in self._open and self._open[index] != _SCOPED:
                 entry = self._entries[index]
-                if self._jobs[index] is job and entry[3] == self._local.thread:
-                    entry[1] = now = monotonic_ns()
+                if self._jobs[index] is job and entry[_THREAD] == self._local.thread:
+                    entry[_END] = now = monotonic_ns()
                     del self._open[index]
                     if now > self._latest_end:
                         self._latest_end = now
@@ -95,7 +95,7 @@ class Recorder:
     def open(self, job: Job, scoped: bool, /) -> int:
         """Begin an entry now and return its index, or -1 if it is not recorded."""
         with self._lock:
-            if not self._usable(job):
+            if not self._can_record(job):
                 return -1
             index = len(self._jobs)
             if index >= self._capacity:
@@ -110,9 +110,9 @@ class Recorder:
             return index
 
     def find(self, job: Job, /) -> int:
-        """The entry that `end(job)` closes: this thread's latest, else any thread's, else -1."""
+        """Return the entry that `end(job)` would close: this thread's, else any, else -1."""
         with self._lock:
-            if not self._usable(job):
+            if not self._can_record(job):
                 return -1
             thread = self._threads.get(self._current_thread())
             elsewhere = -1
@@ -129,7 +129,7 @@ class Recorder:
             return elsewhere
 
     def close(self, index: int, /) -> bool:
-        """End an entry now. False if it is not open."""
+        """End an entry now, and return whether it was open."""
         with self._lock:
             if index not in self._open:
                 return False
@@ -142,7 +142,7 @@ class Recorder:
                     break
                 _, _, parent, thread = self._entries[later]
                 if parent == index:
-                    self._tidy = False
+                    self._is_nested = False
                 if parent >= index and thread == entry[_THREAD] and self._open[later] == _STACKED:
                     self._open[later] = _DETACHED
             del self._open[index]
@@ -151,7 +151,7 @@ class Recorder:
     def add(self, job: Job, start_ns: int, end_ns: int, parent: int | None, /) -> int:
         """Append an entry that was timed elsewhere. Return its index, or -1."""
         with self._lock:
-            if not self._usable(job):
+            if not self._can_record(job):
                 return -1
             index = len(self._jobs)
             if not _STILL_OPEN < start_ns <= end_ns < 2**63:
@@ -164,9 +164,8 @@ class Recorder:
                 self._dropped += 1
                 return -1
             thread = self._thread_index(self._current_thread())
-            self._append(
-                job, start_ns, end_ns, self._innermost(thread) if parent is None else parent, thread
-            )
+            parent = self._innermost(thread) if parent is None else parent
+            self._append(job, start_ns, end_ns, parent, thread)
             return index
 
     def extend(
@@ -189,36 +188,37 @@ class Recorder:
             indexes, first = list(map(self._thread_index, threads)), len(self._jobs)
             count = 0 if self._finished else min(len(jobs), self._capacity - first)
             for job, (start, end, parent, thread) in zip(jobs[:count], rows, strict=False):
-                self._append(job, start, end, parent + first * (parent >= 0), indexes[thread])
+                moved_parent = NO_PARENT if parent == NO_PARENT else first + parent
+                self._append(job, start, end, moved_parent, indexes[thread])
             self._dropped += dropped + len(jobs) - count
             return first, count
 
     def _append(self, job: Job, start_ns: int, end_ns: int, parent: int, thread: int) -> None:
         if parent >= 0:
             earliest, latest = self._entries[parent][:2]
-            if start_ns < earliest or end_ns > (
-                monotonic_ns() if latest == _STILL_OPEN else latest
-            ):
-                self._tidy = False
+            if latest == _STILL_OPEN:
+                latest = monotonic_ns()
+            if start_ns < earliest or end_ns > latest:
+                self._is_nested = False
         self._earliest_start = min(self._earliest_start, start_ns)
         self._latest_end = max(self._latest_end, end_ns)
         self._entries += ([start_ns, end_ns, parent, thread],)
         self._jobs.append(job)
 
     def innermost(self) -> int:
-        """The entry that a job begun now, by this caller, would be a child of."""
+        """Return the entry that would be the parent of a job that the caller began now."""
         with self._lock:
             return self._innermost(self._thread_index(self._current_thread()))
 
     def entry(self, index: int, /) -> tuple[Job, int, int, int]:
-        """An entry's job, start, end and parent."""
+        """Return an entry's job, start, end and parent."""
         if not 0 <= index < len(self._entries):
             raise IndexError("no such entry")
         start, end, parent, _ = self._entries[index]
         return self._jobs[index], start, end, parent
 
     def stacked_within(self, index: int, /) -> list[int]:
-        """The open entries that `begin` started inside an open entry, on its thread."""
+        """Return the open entries that `begin` started inside an open entry, on its thread."""
         with self._lock:
             if index not in self._open:
                 return []
@@ -246,9 +246,9 @@ class Recorder:
             count = len(timings)
             if self._finished:
                 return -1, owner
-            if count >= self._slice_capacity + _MOST_JOB_TOTALS:
+            if count >= self._slice_capacity + _MAX_JOB_TOTALS:
                 owner = NO_PARENT
-            first = max(self._slice_capacity, count - _TIMINGS_SEARCHED)
+            first = max(self._slice_capacity, count - _TOTALS_SEARCHED)
             for index in range(count - 1, first - 1, -1):
                 timing = timings[index]
                 if timing[0] is event and timing[1] == owner:
@@ -262,7 +262,7 @@ class Recorder:
             return count, owner
 
     def timings(self) -> list[tuple[Any, ...]]:
-        """Each is an event, its owner, thread, start (None in a total), duration and count."""
+        """List each timing: event, owner, thread, start (None in a total), duration and count."""
         with self._lock:
             return [tuple(timing) for timing in self._timings]
 
@@ -275,16 +275,16 @@ class Recorder:
         and whether each entry is known to lie within its parent.
         """
         with self._lock:
-            self._finished, self._local = True, _Caller()
+            self._finished, self._local = True, _ThreadLocals()
             if self._open or self._earliest_start < start_ns or self._latest_end > end_ns:
-                self._tidy = False
+                self._is_nested = False
             for index in self._open:
                 self._entries[index][_END] = end_ns
             self._open.clear()
             packed = b"".join(starmap(ENTRY.pack, self._entries))
-            return self._jobs, packed, tuple(self._threads), self._dropped, self._tidy
+            return self._jobs, packed, tuple(self._threads), self._dropped, self._is_nested
 
-    def _usable(self, job: object) -> bool:
+    def _can_record(self, job: object) -> bool:
         if not issubclass(type(job), self._job_type):
             self._on_misuse("type", job)
             return False

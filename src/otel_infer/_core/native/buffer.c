@@ -15,9 +15,9 @@
 #include <time.h>
 #include <unistd.h>
 
-#define MOST_BUFFERS 8192
-#define MOST_CHUNKS 16384 /* 64 MiB, of which only what has been used is resident */
-#define CHUNKS_A_BUFFER 1536 /* in each list */
+#define MAX_BUFFERS 8192
+#define MAX_CHUNKS 16384 /* 64 MiB, of which only what has been used is resident */
+#define CHUNKS_PER_BUFFER 1536 /* in each list */
 #define SLOTS 169 /* so that a chunk is a page */
 /* A long loop must leave room for the jobs that come after it, and for other runs. */
 #define FOR_NESTED_JOBS(limit) ((limit) / 4 * 3)
@@ -48,7 +48,7 @@ typedef struct {
     _Alignas(4096) _Atomic uint32_t pins; /* its buffer's, and one for each open job */
     _Atomic uint32_t count;               /* of slots, or of the bytes of notes */
     _Atomic otel_infer_buffer owner;
-    _Atomic uint32_t thread, list, older, place_in_buffer;
+    _Atomic uint32_t thread, list, older, position;
     uint32_t first_index, count_at_close; /* the reader's */
     union {
         Slot slots[SLOTS];
@@ -65,11 +65,11 @@ typedef struct {
 typedef struct {
     _Atomic uint64_t top;
     _Atomic uint32_t ever_used, in_use;
-    _Atomic uint32_t below[MOST_CHUNKS + 1];
+    _Atomic uint32_t below[MAX_CHUNKS + 1];
 } Pool;
 
-static Chunk chunks[MOST_CHUNKS + 1];
-static Buffer buffers[MOST_BUFFERS + 1];
+static Chunk chunks[MAX_CHUNKS + 1];
+static Buffer buffers[MAX_BUFFERS + 1];
 static Pool chunk_pool, buffer_pool;
 
 typedef struct {
@@ -78,11 +78,12 @@ typedef struct {
     otel_infer_buffer current;
 } Writer;
 
-static _Thread_local Writer here;
+static _Thread_local Writer this_writer;
 
-static uint32_t take(Pool *pool, uint32_t most)
+/* Returns a free index, or 0 if all are in use. */
+static uint32_t pool_get(Pool *pool, uint32_t capacity)
 {
-    if (atomic_fetch_add(&pool->in_use, 1) >= most) {
+    if (atomic_fetch_add(&pool->in_use, 1) >= capacity) {
         atomic_fetch_sub(&pool->in_use, 1);
         return 0;
     }
@@ -93,13 +94,13 @@ static uint32_t take(Pool *pool, uint32_t most)
             uint64_t next = TAGGED(GENERATION(top) + 1, LOAD(pool->below[VALUE(top)]));
             if (atomic_compare_exchange_weak(&pool->top, &top, next))
                 return VALUE(top);
-        } else if (used < most && atomic_compare_exchange_weak(&pool->ever_used, &used, used + 1)) {
+        } else if (used < capacity && atomic_compare_exchange_weak(&pool->ever_used, &used, used + 1)) {
             return used + 1;
         }
     }
 }
 
-static void give_back(Pool *pool, uint32_t index)
+static void pool_put(Pool *pool, uint32_t index)
 {
     uint64_t top = LOAD(pool->top);
     do
@@ -111,9 +112,10 @@ static void give_back(Pool *pool, uint32_t index)
 static void unpin(uint32_t index)
 {
     if (atomic_fetch_sub(&chunks[index].pins, 1) == 1)
-        give_back(&chunk_pool, index);
+        pool_put(&chunk_pool, index);
 }
 
+/* Keeps a chunk from being reused. 0 if it is already back in the pool. */
 static int pin(uint32_t index)
 {
     uint32_t pins = LOAD(chunks[index].pins);
@@ -122,35 +124,35 @@ static int pin(uint32_t index)
     return pins != 0;
 }
 
-static int is_own(const Writer *writer, uint32_t index, otel_infer_buffer buffer, uint32_t list)
+static int is_writers_chunk(const Writer *writer, uint32_t index, otel_infer_buffer buffer, uint32_t list)
 {
     Chunk *chunk = &chunks[index];
     return LOAD(chunk->owner) == buffer && LOAD(chunk->thread) == writer->thread && LOAD(chunk->list) == list;
 }
 
-/* The calling thread's latest chunk in the list, pinned, if its count is at most `fullest`. Otherwise 0. */
-static uint32_t own_chunk(const Writer *writer, otel_infer_buffer buffer, uint32_t list, uint32_t fullest)
+/* Pins and returns the writer's latest chunk in a list, if its count is at most `max_count`. Otherwise 0. */
+static uint32_t current_chunk(const Writer *writer, otel_infer_buffer buffer, uint32_t list, uint32_t max_count)
 {
     uint32_t index = writer->latest_chunk[list];
-    if (!is_own(writer, index, buffer, list))
+    if (!is_writers_chunk(writer, index, buffer, list))
         index = VALUE(LOAD(buffers[VALUE(buffer)].newest_chunk[list]));
     /* Counted, because the links of a buffer that has just been closed can lead anywhere. */
-    for (int steps = 0; index && !is_own(writer, index, buffer, list) && steps < CHUNKS_A_BUFFER; steps++)
+    for (int steps = 0; index && !is_writers_chunk(writer, index, buffer, list) && steps < CHUNKS_PER_BUFFER; steps++)
         index = LOAD(chunks[index].older);
     if (!index || !pin(index))
         return 0;
-    if (is_own(writer, index, buffer, list) && LOAD(chunks[index].count) <= fullest)
+    if (is_writers_chunk(writer, index, buffer, list) && LOAD(chunks[index].count) <= max_count)
         return index;
     unpin(index);
     return 0;
 }
 
-/* Pinned, or 0. */
+/* Adds a chunk to a buffer's list, and returns it pinned. 0 if there is no room. */
 static uint32_t new_chunk(const Writer *writer, otel_infer_buffer buffer, uint32_t list, int nested)
 {
-    if (nested && LOAD(chunk_pool.in_use) >= FOR_NESTED_JOBS(MOST_CHUNKS))
+    if (nested && LOAD(chunk_pool.in_use) >= FOR_NESTED_JOBS(MAX_CHUNKS))
         return 0;
-    uint32_t index = take(&chunk_pool, MOST_CHUNKS);
+    uint32_t index = pool_get(&chunk_pool, MAX_CHUNKS);
     if (!index)
         return 0;
     Chunk *chunk = &chunks[index];
@@ -161,10 +163,10 @@ static uint32_t new_chunk(const Writer *writer, otel_infer_buffer buffer, uint32
     STORE(chunk->pins, 2);
     _Atomic uint64_t *head = &buffers[VALUE(buffer)].newest_chunk[list];
     for (uint64_t newest = LOAD(*head); GENERATION(newest) == GENERATION(buffer);) {
-        uint32_t place = VALUE(newest) ? LOAD(chunks[VALUE(newest)].place_in_buffer) + 1 : 0;
-        if (place >= (nested ? FOR_NESTED_JOBS(CHUNKS_A_BUFFER) : CHUNKS_A_BUFFER))
+        uint32_t place = VALUE(newest) ? LOAD(chunks[VALUE(newest)].position) + 1 : 0;
+        if (place >= (nested ? FOR_NESTED_JOBS(CHUNKS_PER_BUFFER) : CHUNKS_PER_BUFFER))
             break;
-        STORE(chunk->place_in_buffer, place);
+        STORE(chunk->position, place);
         STORE(chunk->older, VALUE(newest));
         if (atomic_compare_exchange_weak(head, &newest, TAGGED(GENERATION(buffer), index)))
             return index;
@@ -174,18 +176,19 @@ static uint32_t new_chunk(const Writer *writer, otel_infer_buffer buffer, uint32
     return 0;
 }
 
-/* A pinned chunk for the calling thread to append to, or 0. */
-static uint32_t writable_chunk(otel_infer_buffer buffer, uint32_t list, uint32_t fullest, int nested)
+/* Returns a pinned chunk for the calling thread to append to, or 0. */
+static uint32_t writable_chunk(otel_infer_buffer buffer, uint32_t list, uint32_t max_count, int nested)
 {
-    Writer *writer = &here;
+    Writer *writer = &this_writer;
     if (!writer->thread)
         writer->thread = (uint32_t)syscall(SYS_gettid);
-    uint32_t index = own_chunk(writer, buffer, list, fullest);
+    uint32_t index = current_chunk(writer, buffer, list, max_count);
     if (index || (index = new_chunk(writer, buffer, list, nested)))
         writer->latest_chunk[list] = index;
     return index;
 }
 
+/* Counts a job that is not recorded. */
 static otel_infer_mark drop(otel_infer_buffer buffer)
 {
     _Atomic uint64_t *count = &buffers[VALUE(buffer)].dropped;
@@ -208,16 +211,16 @@ static int64_t now(void)
 #define SLOT_OF(mark) ((mark) & 255)
 
 /* Whether the mark is of a job in this buffer. */
-static int holds(otel_infer_buffer buffer, otel_infer_mark mark)
+static int is_in_buffer(otel_infer_buffer buffer, otel_infer_mark mark)
 {
     uint32_t index = CHUNK_OF(mark);
-    return index && index <= MOST_CHUNKS && LOAD(chunks[index].owner) == buffer && LOAD(chunks[index].list) == JOBS
+    return index && index <= MAX_CHUNKS && LOAD(chunks[index].owner) == buffer && LOAD(chunks[index].list) == JOBS
            && SLOT_OF(mark) < LOAD(chunks[index].count);
 }
 
 static otel_infer_mark begin(otel_infer_buffer buffer, uint32_t job, otel_infer_mark parent)
 {
-    if (!VALUE(buffer) || VALUE(buffer) > MOST_BUFFERS)
+    if (!VALUE(buffer) || VALUE(buffer) > MAX_BUFFERS)
         return OTEL_INFER_DROPPED;
     Buffer *state = &buffers[VALUE(buffer)];
     /* After one drop, the room that is left is for outermost jobs. */
@@ -227,7 +230,7 @@ static otel_infer_mark begin(otel_infer_buffer buffer, uint32_t job, otel_infer_
     if (!index)
         return drop(buffer);
     uint32_t count = LOAD(chunks[index].count);
-    int has_parent = holds(buffer, parent);
+    int has_parent = is_in_buffer(buffer, parent);
     Slot *slot = &chunks[index].slots[count];
     slot->job = job;
     slot->parent = has_parent ? parent : OTEL_INFER_OUTERMOST;
@@ -247,7 +250,7 @@ static void end(otel_infer_mark mark, int failed)
 
 static void note(otel_infer_buffer buffer, otel_infer_mark mark, const void *bytes, uint32_t size)
 {
-    if (size > OTEL_INFER_LONGEST_NOTE || !holds(buffer, mark))
+    if (size > OTEL_INFER_LONGEST_NOTE || !is_in_buffer(buffer, mark))
         return;
     NoteHeader header = {mark, size};
     int nested = chunks[CHUNK_OF(mark)].slots[SLOT_OF(mark)].parent != OTEL_INFER_OUTERMOST;
@@ -264,7 +267,7 @@ static void note(otel_infer_buffer buffer, otel_infer_mark mark, const void *byt
 
 static otel_infer_buffer current(void)
 {
-    return here.current;
+    return this_writer.current;
 }
 
 const otel_infer_api buffer_api = {
@@ -273,24 +276,24 @@ const otel_infer_api buffer_api = {
 
 otel_infer_buffer buffer_make_current(otel_infer_buffer buffer)
 {
-    otel_infer_buffer before = here.current;
-    here.current = buffer;
+    otel_infer_buffer before = this_writer.current;
+    this_writer.current = buffer;
     return before;
 }
 
-static void forget_thread(void)
+static void reset_thread_id(void)
 {
-    here.thread = 0;
+    this_writer.thread = 0;
 }
 
-__attribute__((constructor)) static void watch_forks(void)
+__attribute__((constructor)) static void register_fork_handler(void)
 {
-    pthread_atfork(NULL, NULL, forget_thread);
+    pthread_atfork(NULL, NULL, reset_thread_id);
 }
 
 otel_infer_buffer buffer_open(void)
 {
-    uint32_t index = take(&buffer_pool, MOST_BUFFERS);
+    uint32_t index = pool_get(&buffer_pool, MAX_BUFFERS);
     return index ? TAGGED(GENERATION(LOAD(buffers[index].newest_chunk[JOBS])), index) : 0;
 }
 
@@ -304,7 +307,7 @@ Contents buffer_close(otel_infer_buffer buffer)
         chunks[at].count_at_close = LOAD(chunks[at].count);
     contents.newest_chunk = VALUE(atomic_exchange(&state->newest_chunk[JOBS], renewed));
     contents.dropped = VALUE(atomic_exchange(&state->dropped, renewed));
-    give_back(&buffer_pool, VALUE(buffer));
+    pool_put(&buffer_pool, VALUE(buffer));
     /* Newest first, so that no job is counted without a parent that its own thread began. */
     for (uint32_t at = contents.newest_chunk; at; at = LOAD(chunks[at].older))
         contents.count += chunks[at].count_at_close = LOAD(chunks[at].count);
@@ -320,7 +323,7 @@ static int32_t index_of(otel_infer_mark mark)
     return is_counted ? (int32_t)(chunk->first_index + SLOT_OF(mark)) : NO_PARENT;
 }
 
-/* A parent on another thread can lie in a later chunk than its child. */
+/* Reorders the entries, since a parent on another thread can lie in a later chunk than its child. */
 static int put_parents_first(uint32_t count, Entry *entries, uint32_t *jobs, char *outcomes, Note *notes)
 {
     struct {
@@ -329,29 +332,29 @@ static int put_parents_first(uint32_t count, Entry *entries, uint32_t *jobs, cha
         uint32_t job;
         int32_t place, child;
         char outcome;
-    } *was = calloc(count, sizeof *was);
-    if (was == NULL)
+    } *old = calloc(count, sizeof *old);
+    if (old == NULL)
         return -1;
     for (uint32_t at = 0; at < count; at++) {
-        was[at].entry = entries[at], was[at].job = jobs[at], was[at].outcome = outcomes[at];
-        was[at].place = was[at].child = -1;
+        old[at].entry = entries[at], old[at].job = jobs[at], old[at].outcome = outcomes[at];
+        old[at].place = old[at].child = -1;
         if (notes != NULL)
-            was[at].note = notes[at];
+            old[at].note = notes[at];
     }
     for (int32_t next = 0, placed = 0; next < (int32_t)count; next++) {
         int32_t at = next;
-        for (int32_t up; (up = was[at].entry.parent) != NO_PARENT && was[up].place < 0; at = up)
-            was[up].child = at;
-        for (; at >= 0 && was[at].place < 0; at = was[at].child, placed++) {
-            int32_t parent = was[at].entry.parent;
-            entries[placed] = was[at].entry, jobs[placed] = was[at].job, outcomes[placed] = was[at].outcome;
-            entries[placed].parent = parent == NO_PARENT ? NO_PARENT : was[parent].place;
-            was[at].place = placed;
+        for (int32_t up; (up = old[at].entry.parent) != NO_PARENT && old[up].place < 0; at = up)
+            old[up].child = at;
+        for (; at >= 0 && old[at].place < 0; at = old[at].child, placed++) {
+            int32_t parent = old[at].entry.parent;
+            entries[placed] = old[at].entry, jobs[placed] = old[at].job, outcomes[placed] = old[at].outcome;
+            entries[placed].parent = parent == NO_PARENT ? NO_PARENT : old[parent].place;
+            old[at].place = placed;
             if (notes != NULL)
-                notes[placed] = was[at].note;
+                notes[placed] = old[at].note;
         }
     }
-    free(was);
+    free(old);
     return 0;
 }
 
@@ -409,5 +412,5 @@ void buffer_recycle(Contents contents)
 
 int buffers_are_scarce(void)
 {
-    return LOAD(chunk_pool.in_use) > MOST_CHUNKS / 2;
+    return LOAD(chunk_pool.in_use) > MAX_CHUNKS / 2;
 }

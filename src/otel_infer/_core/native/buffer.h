@@ -24,7 +24,7 @@ typedef struct {
     int64_t closed_at;
 } Contents;
 
-/* It points into the buffer. `bytes` is NULL for a job that has no note. */
+/* A job's note, which points into the buffer. `bytes` is NULL if the job has none. */
 typedef struct {
     const char *bytes;
     uint32_t size;
@@ -32,7 +32,7 @@ typedef struct {
 
 enum { JOB_ENDED, JOB_FAILED, JOB_LEFT_OPEN };
 
-/* A name and a backend, then each operation's type, size and whether it is quantized. */
+/* A registered job: its name and backend, then each operation's type, size and whether it is quantized. */
 typedef struct {
     size_t length;
     char bytes[];
@@ -44,11 +44,11 @@ uint32_t register_job(const char *name, const char *backend, const otel_infer_op
                       uint32_t count);
 const Description *registered_job(uint32_t id); /* NULL if there is none */
 
-/* 0 if too many are open. */
+/* Opens a buffer, or returns 0 if too many are open. */
 otel_infer_buffer buffer_open(void);
 /* Sets what `otel_infer_current` gives the calling thread, and returns what it gave before. */
 otel_infer_buffer buffer_make_current(otel_infer_buffer buffer);
-/* Call it once for each buffer, and then `buffer_recycle`. Writers may still be at work. */
+/* Closes a buffer, even while writers are at work. Call it once, and later `buffer_recycle`. */
 Contents buffer_close(otel_infer_buffer buffer);
 /* Fills `count` items of each array, parents first, with the system's ids of the threads.
  * A job that is still open ends where the buffer was closed. `notes` may be NULL.

@@ -9,14 +9,14 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define MOST_JOBS 65536
-#define PLACES (2 * MOST_JOBS)
-#define MOST_BYTES (32u << 20)
+#define MAX_JOBS 65536
+#define TABLE_SIZE (2 * MAX_JOBS)
+#define MAX_BYTES (32u << 20)
 
-static _Atomic(const Description *) places[PLACES];
-static _Atomic size_t jobs_kept, bytes_kept;
+static _Atomic(const Description *) table[TABLE_SIZE];
+static _Atomic size_t job_count, byte_count;
 
-/* Returns the length so far. With no `to`, it only measures. */
+/* Appends bytes, and returns the length so far. With no `to`, it only measures. */
 static size_t put(char *to, size_t at, const void *bytes, size_t count)
 {
     if (to != NULL)
@@ -46,30 +46,30 @@ uint32_t register_job(const char *name, const char *backend, const otel_infer_op
                       uint32_t count)
 {
     size_t length = pack(NULL, name, backend, operations, count);
-    Description *made = length < MOST_BYTES ? malloc(sizeof *made + length) : NULL;
-    if (made == NULL)
+    Description *description = length < MAX_BYTES ? malloc(sizeof *description + length) : NULL;
+    if (description == NULL)
         return OTEL_INFER_UNREGISTERED;
-    made->length = pack(made->bytes, name, backend, operations, count);
-    uint32_t hash = 2166136261u, id = OTEL_INFER_UNREGISTERED;
+    description->length = pack(description->bytes, name, backend, operations, count);
+    uint32_t hash = 2166136261u /* FNV-1a */, id = OTEL_INFER_UNREGISTERED;
     for (size_t at = 0; at < length; at++)
-        hash = (hash ^ (unsigned char)made->bytes[at]) * 16777619u;
-    for (uint32_t place = hash % PLACES; !id; place = (place + 1) % PLACES) {
-        const Description *known = places[place];
-        if (known == NULL && (jobs_kept >= MOST_JOBS || bytes_kept + length > MOST_BYTES))
+        hash = (hash ^ (unsigned char)description->bytes[at]) * 16777619u;
+    for (uint32_t slot = hash % TABLE_SIZE; !id; slot = (slot + 1) % TABLE_SIZE) {
+        const Description *known = table[slot];
+        if (known == NULL && (job_count >= MAX_JOBS || byte_count + length > MAX_BYTES))
             break;
-        if (known == NULL && atomic_compare_exchange_strong(&places[place], &known, made)) {
-            jobs_kept++;
-            bytes_kept += length;
-            return place + 1;
+        if (known == NULL && atomic_compare_exchange_strong(&table[slot], &known, description)) {
+            job_count++;
+            byte_count += length;
+            return slot + 1;
         }
-        if (known->length == length && memcmp(known->bytes, made->bytes, length) == 0)
-            id = place + 1;
+        if (known->length == length && memcmp(known->bytes, description->bytes, length) == 0)
+            id = slot + 1;
     }
-    free(made);
+    free(description);
     return id;
 }
 
 const Description *registered_job(uint32_t id)
 {
-    return id == OTEL_INFER_UNREGISTERED || id > PLACES ? NULL : places[id - 1];
+    return id == OTEL_INFER_UNREGISTERED || id > TABLE_SIZE ? NULL : table[id - 1];
 }

@@ -49,48 +49,48 @@ static PyObject *Buffer_close(PyObject *self, PyObject *Py_UNUSED(none))
     return Py_BuildValue("II", (unsigned)contents.count, (unsigned)contents.dropped);
 }
 
-/* Puts each thread's place in the returned tuple where the entries have its id. */
+/* Returns a tuple of the threads' ids, and replaces each entry's id with its index there. */
 static PyObject *number_threads(Entry *entries, uint32_t count)
 {
-    PyObject *places = PyDict_New();
-    for (uint32_t at = 0, id = 0, place = 0; places != NULL && at < count; at++) {
+    PyObject *indexes = PyDict_New();
+    for (uint32_t at = 0, id = 0, index = 0; indexes != NULL && at < count; at++) {
         if (entries[at].thread != id) {
             PyObject *key = PyLong_FromUnsignedLong(id = entries[at].thread);
-            PyObject *next = PyLong_FromSsize_t(PyDict_GET_SIZE(places));
-            PyObject *known = key && next ? PyDict_SetDefault(places, key, next) : NULL;
+            PyObject *next = PyLong_FromSsize_t(PyDict_GET_SIZE(indexes));
+            PyObject *known = key && next ? PyDict_SetDefault(indexes, key, next) : NULL;
             if (known == NULL)
-                Py_CLEAR(places);
+                Py_CLEAR(indexes);
             else
-                place = (uint32_t)PyLong_AsUnsignedLong(known);
+                index = (uint32_t)PyLong_AsUnsignedLong(known);
             Py_XDECREF(key);
             Py_XDECREF(next);
         }
-        entries[at].thread = place;
+        entries[at].thread = index;
     }
-    if (places != NULL)
-        Py_SETREF(places, PySequence_Tuple(places));
-    return places;
+    if (indexes != NULL)
+        Py_SETREF(indexes, PySequence_Tuple(indexes));
+    return indexes;
 }
 
-/* A loop repeats its notes, so recent ones are shared. */
+/* Converts the notes to bytes objects. A loop repeats its notes, so recent ones are shared. */
 static PyObject *notes_as_tuple(const Note *notes, const uint32_t *ids, Py_ssize_t count)
 {
-    PyObject *all = PyTuple_New(count), *recent[64] = {NULL};
-    for (Py_ssize_t at = 0; all != NULL && at < count; at++) {
+    PyObject *tuple = PyTuple_New(count), *recent[64] = {NULL};
+    for (Py_ssize_t at = 0; tuple != NULL && at < count; at++) {
         Note note = notes[at];
-        PyObject **known = &recent[ids[at] % 64], *made;
+        PyObject **known = &recent[ids[at] % 64], *item;
         if (note.bytes == NULL)
-            made = Py_NewRef(Py_None);
+            item = Py_NewRef(Py_None);
         else if (*known && PyBytes_GET_SIZE(*known) == note.size && !memcmp(PyBytes_AS_STRING(*known), note.bytes, note.size))
-            made = Py_NewRef(*known);
+            item = Py_NewRef(*known);
         else
-            made = *known = PyBytes_FromStringAndSize(note.bytes, note.size);
-        if (made == NULL)
-            Py_CLEAR(all);
+            item = *known = PyBytes_FromStringAndSize(note.bytes, note.size);
+        if (item == NULL)
+            Py_CLEAR(tuple);
         else
-            PyTuple_SET_ITEM(all, at, made);
+            PyTuple_SET_ITEM(tuple, at, item);
     }
-    return all;
+    return tuple;
 }
 
 static int is_nested_properly(const Entry *entries, Py_ssize_t count, Entry run)
@@ -103,7 +103,7 @@ static int is_nested_properly(const Entry *entries, Py_ssize_t count, Entry run)
     return 1;
 }
 
-/* The ids, and then each note after its size. It is the same for runs that have the same jobs. */
+/* Returns a key that runs with the same jobs share: the ids, and then each note after its size. */
 static PyObject *fingerprint(const uint32_t *ids, const Note *notes, Py_ssize_t count)
 {
     size_t size = (size_t)count * 2 * sizeof(uint32_t);

@@ -7,8 +7,8 @@
 
 #include "buffer.h"
 
-extern PyTypeObject BufferType, JobSharesType, RecorderType, RunCountersType, RunType, StopwatchType,
-    TracedFunctionType;
+extern PyTypeObject BufferType, JobSharesType, RecorderType, RunBaseType, RunCountersType,
+    StopwatchType, TracedFunctionType;
 
 typedef struct {
     PyObject_HEAD
@@ -16,9 +16,10 @@ typedef struct {
     Contents contents;
 } Buffer;
 
+/* The fields of `Vitals`, in _core/fallback. */
 enum {
     CPU, SYSTEM, QUEUE_WAIT, VOLUNTARY, INVOLUNTARY, MINOR_FAULTS, MAJOR_FAULTS, OWN_GC,
-    OF_THE_PROCESS, GC = OF_THE_PROCESS, PROCESS_CPU, PROCESS_INVOLUNTARY, COUNTERS
+    FIRST_OF_PROCESS, GC = FIRST_OF_PROCESS, PROCESS_CPU, PROCESS_INVOLUNTARY, COUNTERS
 };
 
 typedef struct {
@@ -35,14 +36,14 @@ static inline Entry entry_at(PyObject *entries, Py_ssize_t index)
     return entry;
 }
 
-/* Closes a Buffer, if it is still open. */
+/* Closes a Buffer if it is still open, and returns what it holds. */
 Contents buffer_contents(PyObject *buffer);
-/* One block to give to PyMem_Free: the entries, then their jobs' ids, then their outcomes. */
+/* Copies the contents to one block, for PyMem_Free: the entries, then their jobs' ids, then their outcomes. */
 Entry *buffer_copy(Contents contents, uint32_t **ids, Note *notes);
-/* Only the first call reads anything. */
+/* Stops the clock and reads the counters. Only the first call does anything. */
 void stop_counters(RunCounters *counters);
-/* Folds a run into a JobShares. Once that has settled, it does so only for a run that `is_drawn`. */
-int learn_shares(PyObject *shares, PyObject *source, int64_t start, int64_t end, int is_drawn);
+/* Folds a run into a JobShares. Once that has learned from enough runs, it does so only if the run `is_chosen`. */
+int learn_shares(PyObject *shares, PyObject *source, int64_t start, int64_t end, int is_chosen);
 int intern_run_names(void);
 
 PyObject *are_buffers_scarce(PyObject *module, PyObject *none);

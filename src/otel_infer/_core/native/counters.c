@@ -1,4 +1,4 @@
-/* What a thread and its process go through during a run. fallback's `Vitals` names the counters. */
+/* Reads a run's vitals: the counters of its thread and its process, as it starts and as it ends. */
 #include "recorder.h"
 
 #ifdef __linux__
@@ -9,8 +9,8 @@
 #include <structmember.h>
 
 #define UNKNOWN (-1)
-#define COLLECTIONS_KEPT 32
-#define SHORTEST_COLLECTION_KEPT 200000 /* ns */
+#define MAX_COLLECTIONS 32
+#define MIN_COLLECTION_NS 200000 /* Shorter ones are only added up. */
 
 typedef struct {
     int64_t start, end;
@@ -22,12 +22,12 @@ typedef struct {
 #endif
 
 /* The GIL guards these. */
-static Collection collections[COLLECTIONS_KEPT];
-static unsigned collections_made;
+static Collection collections[MAX_COLLECTIONS];
+static unsigned collection_count;
 static int64_t collection_began, all_gc_ns;
 static _Thread_local int64_t own_gc_ns;
 
-/* For gc.callbacks. One in Python would run signal handlers, and lose what they raise. */
+/* Times the collector, from gc.callbacks. A callback in Python would run signal handlers, and lose what they raise. */
 PyObject *on_collection(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py_ssize_t count)
 {
     int64_t now = now_ns(), began = collection_began;
@@ -37,16 +37,16 @@ PyObject *on_collection(PyObject *Py_UNUSED(module), PyObject *const *arguments,
     if (!starts && began) {
         all_gc_ns += now - began;
         own_gc_ns += now - began;
-        if (now - began >= SHORTEST_COLLECTION_KEPT)
-            collections[collections_made++ % COLLECTIONS_KEPT] =
+        if (now - began >= MIN_COLLECTION_NS)
+            collections[collection_count++ % MAX_COLLECTIONS] =
                 (Collection){began, now, PyThread_get_thread_ident()};
     }
     Py_RETURN_NONE;
 }
 
 #ifdef __linux__
-/* It keeps the GIL, which a busy thread would not give back for 5 ms. No file stays open, since
- * a program that closes all its descriptors would leave us holding one of its own. */
+/* Reads a small file. It keeps the GIL, which a busy thread would not give back for 5 ms. No file stays
+ * open, since a program that closes all its descriptors would leave us holding one of its own. */
 static Py_ssize_t read_text(const char *path, char *text, size_t room)
 {
     int file = open(path, O_RDONLY | O_CLOEXEC);
@@ -67,20 +67,20 @@ PyObject *read_counters(PyObject *Py_UNUSED(module), PyObject *path)
     return PyBytes_FromString(text);
 }
 
-/* The wait can grow only with a switch, so most readings need no file. */
+/* Returns the thread's time on the run queue. That grows only with a switch, so most calls read no file. */
 static int64_t queue_wait(int64_t switches, int64_t cpu)
 {
-    static _Thread_local int64_t switches_then = UNKNOWN, cpu_then, wait;
-    if (switches != switches_then || cpu < cpu_then) { /* A forked child's counters start again. */
+    static _Thread_local int64_t last_switches = UNKNOWN, last_cpu, wait;
+    if (switches != last_switches || cpu < last_cpu) { /* A forked child's counters start again. */
         char text[96], *rest;
         read_text("/proc/thread-self/schedstat", text, sizeof text);
         (void)strtoll(text, &rest, 10);
         wait = strtoll(rest, &rest, 10);
         if (strtoll(rest, NULL, 10) == 0) /* A kernel that does not count gives zeros. */
             wait = UNKNOWN;
-        switches_then = switches;
+        last_switches = switches;
     }
-    cpu_then = cpu;
+    last_cpu = cpu;
     return wait;
 }
 
@@ -145,7 +145,7 @@ void stop_counters(RunCounters *self)
         int moved = self->thread != PyThread_get_thread_ident();
         for (int at = 0; at < COUNTERS; at++) {
             int64_t before = self->counters[at];
-            int known = before != UNKNOWN && now[at] >= before && !(moved && at < OF_THE_PROCESS);
+            int known = before != UNKNOWN && now[at] >= before && !(moved && at < FIRST_OF_PROCESS);
             self->counters[at] = known ? now[at] - before : UNKNOWN;
         }
         /* The readings lie just outside the run. */
@@ -194,11 +194,11 @@ static PyObject *RunCounters_counts(RunCounters *self, PyObject *Py_UNUSED(none)
 static PyObject *RunCounters_collections(RunCounters *self, PyObject *Py_UNUSED(none))
 {
     PyObject *found = PyList_New(0);
-    for (int at = 0; found != NULL && at < COLLECTIONS_KEPT; at++) {
-        Collection one = collections[at];
-        if (one.thread != self->thread || one.start < self->start_ns || one.end > self->end_ns)
+    for (int at = 0; found != NULL && at < MAX_COLLECTIONS; at++) {
+        Collection gc = collections[at];
+        if (gc.thread != self->thread || gc.start < self->start_ns || gc.end > self->end_ns)
             continue;
-        PyObject *times = Py_BuildValue("LL", (long long)one.start, (long long)one.end);
+        PyObject *times = Py_BuildValue("LL", (long long)gc.start, (long long)gc.end);
         if (times == NULL || PyList_Append(found, times) < 0)
             Py_CLEAR(found);
         Py_XDECREF(times);

@@ -1,12 +1,12 @@
-/* Fills ids and times in between bytes that Python prepared. */
+/* Encodes a run's jobs, by filling ids and times in between bytes that an exporter prepared. */
 #include "core.h"
 
 #include <string.h>
 
 /* Taking the GIL back from a busy thread costs up to 5 ms, so small batches keep it. */
-#define ENTRIES_WORTH_RELEASING_THE_GIL 4096
+#define MIN_ENTRIES_TO_RELEASE_GIL 4096
 /* More than either format adds to the prepared bytes of one entry. */
-#define MOST_ADDED_BYTES 160
+#define MAX_ADDED_BYTES 160
 
 typedef struct {
     const char *bytes;
@@ -14,13 +14,13 @@ typedef struct {
 } Text;
 
 typedef struct {
-    Text own, common, per_thread;
+    Text part, common, per_thread;
     uint64_t span_id, parent_id, start, end;
 } Span;
 
 typedef char *(*Writer)(char *out, const Span *span);
 
-/* As job_span_id in _model/ids.py. */
+/* Does what `job_span_id` in _model/ids.py does. */
 static inline uint64_t job_span_id(uint64_t run_span_id, int64_t index)
 {
     uint64_t id = run_span_id + (uint64_t)(index + 1) * 0x9E3779B97F4A7C15u;
@@ -77,7 +77,7 @@ static inline char *put_microseconds(char *out, uint64_t nanoseconds)
 
 static char *write_otlp(char *out, const Span *span)
 {
-    size_t size = span->common.size + 2 * 10 + 2 * 9 + span->own.size + span->per_thread.size;
+    size_t size = span->common.size + 2 * 10 + 2 * 9 + span->part.size + span->per_thread.size;
     *out++ = '\x12';
     for (; size > 0x7F; size >>= 7)
         *out++ = (char)(size | 0x80);
@@ -87,12 +87,12 @@ static char *write_otlp(char *out, const Span *span)
     out = put_big_endian(PUT_LITERAL(out, "\x22\x08"), span->parent_id);
     out = put_little_endian(PUT_LITERAL(out, "\x39"), span->start);
     out = put_little_endian(PUT_LITERAL(out, "\x41"), span->end);
-    return put(put(out, span->own), span->per_thread);
+    return put(put(out, span->part), span->per_thread);
 }
 
 static char *write_chrome(char *out, const Span *span)
 {
-    out = put(put(out, span->own), span->common);
+    out = put(put(out, span->part), span->common);
     out = put_hex(PUT_LITERAL(out, "\"span_id\":\""), span->span_id);
     out = put_hex(PUT_LITERAL(out, "\",\"parent_span_id\":\""), span->parent_id);
     out = put_microseconds(PUT_LITERAL(out, "\"},\"ts\":"), span->start);
@@ -110,8 +110,8 @@ static Py_ssize_t checked_size(PyObject *entries, Py_ssize_t first, PyObject *pr
         return -1;
     }
     for (Py_ssize_t at = 0; at < count; at++) {
-        PyObject *own = PyTuple_GET_ITEM(prepared, at);
-        if (own == Py_None)
+        PyObject *part = PyTuple_GET_ITEM(prepared, at);
+        if (part == Py_None)
             continue;
         uint32_t thread = entry_at(entries, first + at).thread;
         if (thread >= (size_t)PyTuple_GET_SIZE(per_thread)) {
@@ -119,12 +119,12 @@ static Py_ssize_t checked_size(PyObject *entries, Py_ssize_t first, PyObject *pr
             return -1;
         }
         PyObject *tail = PyTuple_GET_ITEM(per_thread, thread);
-        if (!PyBytes_Check(own) || !PyBytes_Check(tail)) {
+        if (!PyBytes_Check(part) || !PyBytes_Check(tail)) {
             PyErr_SetString(PyExc_TypeError, "prepared parts must be bytes");
             return -1;
         }
-        size += PyBytes_GET_SIZE(own) + PyBytes_GET_SIZE(tail) + PyBytes_GET_SIZE(common)
-                + MOST_ADDED_BYTES;
+        size += PyBytes_GET_SIZE(part) + PyBytes_GET_SIZE(tail) + PyBytes_GET_SIZE(common)
+                + MAX_ADDED_BYTES;
     }
     return size;
 }
@@ -145,14 +145,14 @@ static inline PyObject *encode(PyObject *args, Writer write)
 
     Py_ssize_t count = PyTuple_GET_SIZE(prepared);
     char *out = PyBytes_AS_STRING(encoded);
-    PyThreadState *released = count >= ENTRIES_WORTH_RELEASING_THE_GIL ? PyEval_SaveThread() : NULL;
+    PyThreadState *released = count >= MIN_ENTRIES_TO_RELEASE_GIL ? PyEval_SaveThread() : NULL;
     for (Py_ssize_t at = 0; at < count; at++) {
-        PyObject *own = PyTuple_GET_ITEM(prepared, at);
-        if (own == Py_None)
+        PyObject *part = PyTuple_GET_ITEM(prepared, at);
+        if (part == Py_None)
             continue;
         Entry entry = entry_at(entries, first + at);
         Span span = {
-            .own = text_of(own),
+            .part = text_of(part),
             .common = text_of(common),
             .per_thread = text_of(PyTuple_GET_ITEM(per_thread, entry.thread)),
             .span_id = job_span_id(run_span_id, first + at),

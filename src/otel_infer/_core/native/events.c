@@ -1,15 +1,15 @@
-/* Times custom events. */
+/* Times custom events, and adds them to the current run's recorder. */
 #include "recorder.h"
 
 #include <structmember.h>
 
-#define TIMINGS_SEARCHED 64
-#define MOST_JOB_TOTALS 16384
-#define DEEPEST 4096
+#define TOTALS_SEARCHED 64
+#define MAX_JOB_TOTALS 16384
+#define MAX_DEPTH 4096
 
 enum { START, OUTER, DEPTH, VALUE, FIELDS }; /* of an open timing, which is a list */
 
-/* Returns the timing's index, NOT_RECORDED or FAILED. */
+/* Charges an event's time to the innermost entry. Returns the timing's index, NOT_RECORDED or FAILED. */
 static Py_ssize_t tally(Recorder *self, PyObject *event, int64_t start, int64_t end, int32_t *owner)
 {
     Py_ssize_t thread = calling_thread(self);
@@ -20,9 +20,9 @@ static Py_ssize_t tally(Recorder *self, PyObject *event, int64_t start, int64_t 
         return NOT_RECORDED;
     int64_t duration = (int64_t)((uint64_t)end - (uint64_t)start);
     Py_ssize_t count = PyList_GET_SIZE(self->events);
-    if (count >= self->slice_capacity + MOST_JOB_TOTALS)
+    if (count >= self->slice_capacity + MAX_JOB_TOTALS)
         *owner = NO_PARENT;
-    Py_ssize_t first = Py_MAX(Py_MAX(self->slice_capacity, 0), count - TIMINGS_SEARCHED);
+    Py_ssize_t first = Py_MAX(Py_MAX(self->slice_capacity, 0), count - TOTALS_SEARCHED);
     for (Py_ssize_t at = count - 1; at >= first; at--) {
         Timing *total = &self->timings[at];
         if (total->owner == *owner && PyList_GET_ITEM(self->events, at) == event) {
@@ -33,7 +33,7 @@ static Py_ssize_t tally(Recorder *self, PyObject *event, int64_t start, int64_t 
     }
     if (count >= self->slice_capacity + self->capacity)
         return NOT_RECORDED;
-    Timing *timings = with_room(self->timings, count, &self->timings_room, sizeof(Timing));
+    Timing *timings = grow_if_full(self->timings, count, &self->timings_allocated, sizeof(Timing));
     if (timings == NULL)
         return NOT_RECORDED;
     self->timings = timings;
@@ -95,7 +95,7 @@ static int Stopwatch_init(Stopwatch *self, PyObject *args, PyObject *Py_UNUSED(k
     return 0;
 }
 
-/* A new reference to the innermost open timing, or to None. */
+/* Returns a new reference to the innermost open timing, or to None. */
 static PyObject *innermost_timing(Stopwatch *self)
 {
     PyObject *timing;
@@ -120,7 +120,7 @@ static PyObject *Stopwatch_enter(Stopwatch *self, PyObject *Py_UNUSED(none))
     if (outer == NULL)
         return NULL;
     long depth = outer == Py_None ? 0 : PyLong_AsLong(PyList_GET_ITEM(outer, DEPTH));
-    if (depth < 0 || depth >= DEEPEST) {
+    if (depth < 0 || depth >= MAX_DEPTH) {
         PyErr_Clear();
         Py_SETREF(outer, Py_NewRef(Py_None));
         depth = 0;
@@ -143,8 +143,8 @@ static PyObject *Stopwatch_enter(Stopwatch *self, PyObject *Py_UNUSED(none))
     return Py_NewRef(self);
 }
 
-/* 1 if the timing is dealt with, 0 if it is left to Python, -1 on an error. */
-static int stop_quickly(Stopwatch *self, PyObject *timing, int64_t end)
+/* Tallies a timing that has no value and no listeners. 1 if it did, 0 if Python must, -1 on an error. */
+static int stop_natively(Stopwatch *self, PyObject *timing, int64_t end)
 {
     PyObject *run;
     if (timing == Py_None || PyList_GET_ITEM(timing, VALUE) != Py_None || self->listeners == NULL
@@ -174,7 +174,7 @@ static PyObject *Stopwatch_exit(Stopwatch *self, PyObject *const *Py_UNUSED(args
     PyObject *timing = innermost_timing(self);
     if (timing == NULL)
         return NULL;
-    int done = stop_quickly(self, timing, end);
+    int done = stop_natively(self, timing, end);
     Py_DECREF(timing);
     if (done != 0)
         return done < 0 ? NULL : Py_NewRef(Py_None);

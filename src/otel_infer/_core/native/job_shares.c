@@ -5,10 +5,10 @@
  */
 #include "recorder.h"
 
-#define RUNS_REMEMBERED 8
-#define MOST_SLOTS 32768              /* in one table, which is at most half full */
-#define MOST_SLOTS_IN_ALL (1u << 20)  /* 16 MiB */
-#define SUSPECTS 8
+#define WINDOW_RUNS 8
+#define MAX_SLOTS 32768              /* in one table, which is at most half full */
+#define MAX_SLOTS_IN_ALL (1u << 20)  /* 16 MiB */
+#define MAX_SUSPECTS 8
 
 typedef struct {
     uint64_t key; /* 0 if it is free */
@@ -18,13 +18,13 @@ typedef struct {
 typedef struct {
     PyObject_HEAD
     Slot *slots;
-    uint32_t room, used, runs;
-    double outside;
+    uint32_t capacity, used, runs;
+    double outside; /* the share that is in no job */
 } JobShares;
 
 typedef struct {
     uint64_t key;
-    int64_t start, end, own, covered_until;
+    int64_t start, end, self_time, covered_until;
     int32_t index, parent;
 } Item;
 
@@ -95,19 +95,19 @@ static int by_start(const void *one, const void *other)
     return (a > b) - (a < b);
 }
 
-/* As self_times in _model/records.py. */
-static int find_own_times(Timeline run, int64_t start, int64_t end)
+/* Does what `self_times` in _model/records.py does. */
+static int find_self_times(Timeline run, int64_t start, int64_t end)
 {
     Item **order = PyMem_New(Item *, run.count);
     if (order == NULL)
         return PyErr_NoMemory(), -1;
     int sorted = 1;
-    run.items[NO_PARENT] = (Item){.start = start, .end = end, .own = end - start, .covered_until = start};
+    run.items[NO_PARENT] = (Item){.start = start, .end = end, .self_time = end - start, .covered_until = start};
     for (Py_ssize_t at = 0; at < run.count; at++) {
         Item *item = order[at] = &run.items[at];
         item->covered_until = item->start = Py_MIN(Py_MAX(item->start, start), end);
         item->end = Py_MIN(Py_MAX(item->end, item->start), end);
-        item->own = item->end - item->start;
+        item->self_time = item->end - item->start;
         sorted &= item[-1].start <= item->start;
     }
     if (!sorted)
@@ -117,7 +117,7 @@ static int find_own_times(Timeline run, int64_t start, int64_t end)
         int64_t from = Py_MAX(order[at]->start, parent->covered_until);
         int64_t to = Py_MIN(order[at]->end, parent->end);
         if (to > from) {
-            parent->own -= to - from;
+            parent->self_time -= to - from;
             parent->covered_until = to;
         }
     }
@@ -125,7 +125,7 @@ static int find_own_times(Timeline run, int64_t start, int64_t end)
     return 0;
 }
 
-/* It has no items if any job was dropped. Call `free_items` even if it fails. */
+/* Fills a timeline, which stays empty if any job was dropped. Call `free_items` even if it fails. */
 static int read_run(PyObject *source, int64_t start, int64_t end, Timeline *run)
 {
     int failed = -1;
@@ -139,70 +139,71 @@ static int read_run(PyObject *source, int64_t start, int64_t end, Timeline *run)
         PyErr_SetString(PyExc_TypeError, "expected a recorder or a buffer");
     if (end <= start)
         run->count = 0;
-    return failed ? -1 : find_own_times(*run, start, end);
+    return failed ? -1 : find_self_times(*run, start, end);
 }
 
-static Slot *slot_for(Slot *slots, uint32_t room, uint64_t key)
+static Slot *slot_for(Slot *slots, uint32_t capacity, uint64_t key)
 {
     uint32_t at = (uint32_t)(key * 0x9E3779B97F4A7C15u >> 40);
-    while (slots[at & (room - 1)].key && slots[at & (room - 1)].key != key)
+    while (slots[at & (capacity - 1)].key && slots[at & (capacity - 1)].key != key)
         at++;
-    return &slots[at & (room - 1)];
+    return &slots[at & (capacity - 1)];
 }
 
-static void forget(JobShares *self)
+static void clear(JobShares *self)
 {
     PyMem_Free(self->slots);
-    slots_in_all -= self->room;
+    slots_in_all -= self->capacity;
     self->slots = NULL;
-    self->room = self->used = self->runs = 0;
+    self->capacity = self->used = self->runs = 0;
 }
 
 static int grow(JobShares *self)
 {
-    uint32_t room = self->room ? 2 * self->room : 16;
-    if (room > MOST_SLOTS || slots_in_all + room - self->room > MOST_SLOTS_IN_ALL)
+    uint32_t capacity = self->capacity ? 2 * self->capacity : 16;
+    if (capacity > MAX_SLOTS || slots_in_all + capacity - self->capacity > MAX_SLOTS_IN_ALL)
         return 0;
-    Slot *slots = PyMem_Calloc(room, sizeof(Slot));
+    Slot *slots = PyMem_Calloc(capacity, sizeof(Slot));
     if (slots == NULL)
         return 0;
-    for (uint32_t at = 0; at < self->room; at++)
+    for (uint32_t at = 0; at < self->capacity; at++)
         if (self->slots[at].key)
-            *slot_for(slots, room, self->slots[at].key) = self->slots[at];
+            *slot_for(slots, capacity, self->slots[at].key) = self->slots[at];
     PyMem_Free(self->slots);
-    slots_in_all += room - self->room;
+    slots_in_all += capacity - self->capacity;
     self->slots = slots;
-    self->room = room;
+    self->capacity = capacity;
     return 1;
 }
 
-/* A table that is full starts again, so that names which never come back do not fill it for good. */
+/* Adds a run to the moving averages. A full table starts again, so that names which never come back do
+ * not fill it for good. */
 static void fold(JobShares *self, Timeline run, double duration)
 {
     for (Py_ssize_t at = 0; at < run.count; at++) {
-        if (2 * self->used >= self->room && !grow(self)) {
-            forget(self);
+        if (2 * self->used >= self->capacity && !grow(self)) {
+            clear(self);
             return;
         }
-        Slot *slot = slot_for(self->slots, self->room, run.items[at].key);
+        Slot *slot = slot_for(self->slots, self->capacity, run.items[at].key);
         self->used += !slot->key;
         slot->key = run.items[at].key;
-        slot->in_this_run += (float)((double)run.items[at].own / duration);
+        slot->in_this_run += (float)((double)run.items[at].self_time / duration);
     }
-    self->runs += self->runs < RUNS_REMEMBERED;
+    self->runs += self->runs < WINDOW_RUNS;
     float weight = 1.0f / (float)self->runs;
-    self->outside += ((double)run.items[NO_PARENT].own / duration - self->outside) * weight;
-    for (Slot *slot = self->slots; slot < self->slots + self->room; slot++) {
+    self->outside += ((double)run.items[NO_PARENT].self_time / duration - self->outside) * weight;
+    for (Slot *slot = self->slots; slot < self->slots + self->capacity; slot++) {
         slot->share += (slot->in_this_run - slot->share) * weight;
         slot->share = slot->share < 1e-12f ? 0 : slot->share; /* Denormal numbers are slow. */
         slot->in_this_run = 0;
     }
 }
 
-int learn_shares(PyObject *shares, PyObject *source, int64_t start, int64_t end, int is_drawn)
+int learn_shares(PyObject *shares, PyObject *source, int64_t start, int64_t end, int is_chosen)
 {
     JobShares *self = (JobShares *)shares;
-    if (!is_drawn && self->runs >= RUNS_REMEMBERED)
+    if (!is_chosen && self->runs >= WINDOW_RUNS)
         return 0;
     Timeline run = {NULL, 0};
     int failed = read_run(source, start, end, &run);
@@ -222,7 +223,7 @@ static PyObject *JobShares_fold(PyObject *self, PyObject *args)
 
 typedef struct {
     Item longest;
-    int64_t own;
+    int64_t self_time;
     double share, excess;
 } Total;
 
@@ -238,54 +239,54 @@ static int by_excess(const void *one, const void *other)
     return (a < b) - (a > b);
 }
 
-/* One for each job, furthest above its share of `typical` first. Returns how many. */
+/* Adds up each job's entries, and sorts by the excess over its share of `typical`. Returns how many. */
 static Py_ssize_t find_totals(JobShares *self, Timeline run, double typical, Total *totals)
 {
     Py_ssize_t count = 0;
     double absent = 0;
-    for (uint32_t at = 0; at < self->room; at++)
+    for (uint32_t at = 0; at < self->capacity; at++)
         absent += self->slots[at].share;
     qsort(run.items, (size_t)run.count, sizeof(Item), by_key);
     for (Item *item = run.items; item < run.items + run.count; item++) {
         if (item == run.items || item->key != item[-1].key) {
-            Slot *slot = slot_for(self->slots, self->room, item->key);
+            Slot *slot = slot_for(self->slots, self->capacity, item->key);
             totals[count++] = (Total){*item, 0, slot->key ? slot->share : -1, 0};
             absent -= slot->share;
         }
         Total *total = &totals[count - 1];
-        total->own += item->own;
-        if (item->own > total->longest.own)
+        total->self_time += item->self_time;
+        if (item->self_time > total->longest.self_time)
             total->longest = *item;
     }
     for (Total *total = totals; total < totals + count; total++) {
         if (total->share < 0) /* A new job may stand in for those that did not run. */
             total->share = Py_MAX(absent, 0);
-        total->excess = (double)total->own - total->share * typical;
+        total->excess = (double)total->self_time - total->share * typical;
     }
     qsort(totals, (size_t)count, sizeof(Total), by_excess);
     return count;
 }
 
-static PyObject *describe(JobShares *self, Timeline run, double typical)
+static PyObject *build_comparison(JobShares *self, Timeline run, double typical)
 {
     Total *totals = PyMem_New(Total, run.count);
     if (totals == NULL)
         return PyErr_NoMemory();
     double outside = self->outside;
     Py_ssize_t count = find_totals(self, run, typical, totals);
-    PyObject *suspects = PyList_New(Py_MIN(count, SUSPECTS));
+    PyObject *suspects = PyList_New(Py_MIN(count, MAX_SUSPECTS));
     for (Py_ssize_t at = 0; suspects != NULL && at < PyList_GET_SIZE(suspects); at++) {
         Item item = totals[at].longest;
-        PyObject *one = Py_BuildValue("LdiKLL", (long long)totals[at].own, totals[at].share, (int)item.index,
-                                      (unsigned long long)(item.key >> 1), (long long)item.start,
-                                      (long long)item.end);
-        if (one == NULL)
+        PyObject *suspect = Py_BuildValue("LdiKLL", (long long)totals[at].self_time, totals[at].share,
+                                          (int)item.index, (unsigned long long)(item.key >> 1),
+                                          (long long)item.start, (long long)item.end);
+        if (suspect == NULL)
             Py_CLEAR(suspects);
         else
-            PyList_SET_ITEM(suspects, at, one);
+            PyList_SET_ITEM(suspects, at, suspect);
     }
     PyMem_Free(totals);
-    return Py_BuildValue("(Ld)N", (long long)run.items[NO_PARENT].own, outside, suspects);
+    return Py_BuildValue("(Ld)N", (long long)run.items[NO_PARENT].self_time, outside, suspects);
 }
 
 static PyObject *JobShares_compare(JobShares *self, PyObject *args)
@@ -295,14 +296,14 @@ static PyObject *JobShares_compare(JobShares *self, PyObject *args)
     double typical;
     Timeline run = {NULL, 0};
     if (PyArg_ParseTuple(args, "OLLd", &source, &start, &end, &typical) && !read_run(source, start, end, &run))
-        result = run.count && self->runs ? describe(self, run, typical) : Py_NewRef(Py_None);
+        result = run.count && self->runs ? build_comparison(self, run, typical) : Py_NewRef(Py_None);
     free_items(run);
     return result;
 }
 
 static void JobShares_dealloc(JobShares *self)
 {
-    forget(self);
+    clear(self);
     Py_TYPE(self)->tp_free(self);
 }
 

@@ -1,3 +1,4 @@
+/* Defines the module `otel_infer._core._native`. */
 #include "core.h"
 
 static PyMethodDef functions[] = {
@@ -45,7 +46,7 @@ PyMODINIT_FUNC PyInit__native(void)
         return NULL;
     if (PyModule_AddType(module, &RecorderType) < 0 || PyModule_AddType(module, &StopwatchType) < 0
         || PyModule_AddType(module, &RunCountersType) < 0 || PyModule_AddType(module, &JobSharesType) < 0
-        || PyModule_AddType(module, &RunType) < 0 || PyModule_AddType(module, &TracedFunctionType) < 0
+        || PyModule_AddType(module, &RunBaseType) < 0 || PyModule_AddType(module, &TracedFunctionType) < 0
         || intern_run_names() < 0 || add_buffer(module) < 0
         || PyModule_AddStringConstant(module, "NAME", "C core") < 0)
         Py_CLEAR(module);

@@ -10,19 +10,19 @@ static Py_ssize_t misuse(Recorder *self, const char *kind, PyObject *job)
     return NOT_RECORDED;
 }
 
-/* 0 if the job can be recorded. */
-static inline Py_ssize_t check_usable(Recorder *self, PyObject *job)
+/* Returns 0 if the job can be recorded, and otherwise reports the misuse. */
+static inline Py_ssize_t check_recordable(Recorder *self, PyObject *job)
 {
     if (!PyObject_TypeCheck(job, self->job_type))
         return misuse(self, "type", job);
     return self->finished ? misuse(self, "late", job) : 0;
 }
 
-/* NULL if the entry does not fit. Lack of memory counts as a drop: it must not fail the run. */
+/* Adds an entry, or counts a drop and returns NULL. Lack of memory is a drop: it must not fail the run. */
 static inline Entry *append(Recorder *self, PyObject *job, int32_t parent, Py_ssize_t thread)
 {
     if (self->count < self->capacity) {
-        Entry *entries = with_room(self->entries, self->count, &self->entries_room, sizeof(Entry));
+        Entry *entries = grow_if_full(self->entries, self->count, &self->entries_allocated, sizeof(Entry));
         if (entries != NULL) {
             self->entries = entries;
             if (PyList_Append(self->jobs, job) == 0) {
@@ -41,11 +41,11 @@ static inline Entry *append(Recorder *self, PyObject *job, int32_t parent, Py_ss
 static inline Py_ssize_t open_entry(Recorder *self, PyObject *job, int scoped)
 {
     Py_ssize_t thread = calling_thread(self);
-    Py_ssize_t problem = thread < 0 ? FAILED : check_usable(self, job);
+    Py_ssize_t problem = thread < 0 ? FAILED : check_recordable(self, job);
     if (problem)
         return problem;
     Entry *entry = NULL;
-    OpenEntry *open = with_room(self->open, self->open_count, &self->open_room, sizeof(OpenEntry));
+    OpenEntry *open = grow_if_full(self->open, self->open_count, &self->open_allocated, sizeof(OpenEntry));
     if (open == NULL) {
         self->dropped++;
     } else {
@@ -63,11 +63,11 @@ static inline Py_ssize_t open_entry(Recorder *self, PyObject *job, int scoped)
     return self->count - 1;
 }
 
-/* Returns a position in self->open. */
+/* Finds the entry that `end(job)` closes, and returns its position in self->open. */
 static inline Py_ssize_t find_open(Recorder *self, PyObject *job)
 {
     Py_ssize_t thread = calling_thread(self);
-    Py_ssize_t problem = thread < 0 ? FAILED : check_usable(self, job);
+    Py_ssize_t problem = thread < 0 ? FAILED : check_recordable(self, job);
     if (problem)
         return problem;
     Py_ssize_t elsewhere = NOT_RECORDED;
@@ -105,7 +105,7 @@ static inline void close_at(Recorder *self, Py_ssize_t at)
     for (self->open_count--; at < self->open_count; at++) {
         OpenEntry later = self->open[at + 1];
         if (self->entries[later.index].parent == index)
-            self->tidy = 0;
+            self->is_nested = 0;
         if (is_stacked_within(self, later, index))
             later.kind = DETACHED;
         self->open[at] = later;
@@ -182,7 +182,7 @@ static inline Py_ssize_t add_entry(Recorder *self, PyObject *job, Entry timed)
     if (timed.parent >= 0) {
         Entry parent = self->entries[timed.parent];
         int64_t latest = parent.end == STILL_OPEN ? now_ns() : parent.end;
-        self->tidy &= parent.start <= timed.start && timed.end <= latest;
+        self->is_nested &= parent.start <= timed.start && timed.end <= latest;
     }
     self->earliest_start = Py_MIN(self->earliest_start, timed.start);
     self->latest_end = Py_MAX(self->latest_end, timed.end);
@@ -202,7 +202,7 @@ static PyObject *Recorder_add(Recorder *self, PyObject *args)
     if (PyErr_Occurred())
         return NULL;
     Py_ssize_t thread = calling_thread(self);
-    Py_ssize_t problem = thread < 0 ? FAILED : check_usable(self, job);
+    Py_ssize_t problem = thread < 0 ? FAILED : check_recordable(self, job);
     if (problem)
         return index_or_error(problem);
     if (start_overflow || end_overflow || start == STILL_OPEN || end < start)
@@ -281,7 +281,7 @@ static PyObject *Recorder_entry(Recorder *self, PyObject *argument)
                          (long long)entry.end, (int)entry.parent);
 }
 
-/* The indexes of the open entries: all, or those stacked within `outer`. */
+/* Lists the indexes of the open entries: all, or those stacked within `outer`. */
 static PyObject *list_open(Recorder *self, int all, Py_ssize_t outer)
 {
     PyObject *indexes = PyList_New(0);
@@ -316,7 +316,7 @@ static PyObject *Recorder_finish(Recorder *self, PyObject *args)
         return NULL;
     self->finished = 1;
     if (self->open_count > 0 || self->earliest_start < start_ns || self->latest_end > end_ns)
-        self->tidy = 0;
+        self->is_nested = 0;
     while (self->open_count > 0)
         self->entries[self->open[--self->open_count].index].end = end_ns;
     PyObject *threads = PySequence_Tuple(self->threads);
@@ -324,7 +324,7 @@ static PyObject *Recorder_finish(Recorder *self, PyObject *args)
         return NULL;
     const char *packed = self->entries == NULL ? "" : (const char *)self->entries;
     return Py_BuildValue("Oy#NnO", self->jobs, packed, self->count * (Py_ssize_t)sizeof(Entry),
-                         threads, self->dropped, self->tidy ? Py_True : Py_False);
+                         threads, self->dropped, self->is_nested ? Py_True : Py_False);
 }
 
 static PyObject *Recorder_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords))
@@ -345,7 +345,7 @@ static PyObject *Recorder_new(PyTypeObject *type, PyObject *args, PyObject *Py_U
     self->slice_capacity = slice_capacity;
     self->earliest_start = INT64_MAX;
     self->latest_end = INT64_MIN;
-    self->tidy = 1;
+    self->is_nested = 1;
     if ((self->jobs = PyList_New(0)) == NULL || (self->events = PyList_New(0)) == NULL
         || (self->threads = PyDict_New()) == NULL)
         Py_CLEAR(self);

@@ -13,6 +13,7 @@
 #define NOT_RECORDED (-1)
 #define FAILED (-2) /* with a Python exception set */
 
+/* How an open entry takes part in choosing parents, as in _core/fallback/recorder.py. */
 enum { STACKED, DETACHED, SCOPED };
 
 typedef struct {
@@ -35,14 +36,14 @@ typedef struct {
     PyObject *threads; /* dict: thread to index */
     Entry *entries;
     OpenEntry *open; /* oldest first */
-    Py_ssize_t count, entries_room, open_count, open_room, capacity, dropped, dropped_open;
+    Py_ssize_t count, entries_allocated, open_count, open_allocated, capacity, dropped, dropped_open;
     PyObject *events; /* list: the event of each timing */
     Timing *timings;
-    Py_ssize_t timings_room, slice_capacity;
+    Py_ssize_t timings_allocated, slice_capacity;
     int64_t earliest_start, latest_end;
     uint64_t last_thread_state; /* with last_thread, saves asking Python on every call */
     Py_ssize_t last_thread;
-    int any_scoped, tidy, finished;
+    int any_scoped, is_nested, finished;
 } Recorder;
 
 /* The clock of time.monotonic_ns(). */
@@ -62,14 +63,14 @@ static inline int64_t now_ns(void)
 }
 
 /* Returns the array with room for one more item, or NULL. */
-static inline void *with_room(void *items, Py_ssize_t used, Py_ssize_t *room, size_t item_size)
+static inline void *grow_if_full(void *items, Py_ssize_t used, Py_ssize_t *allocated, size_t item_size)
 {
-    if (used < *room)
+    if (used < *allocated)
         return items;
-    Py_ssize_t larger = *room ? *room * 2 : 64;
+    Py_ssize_t larger = *allocated ? *allocated * 2 : 64;
     void *moved = PyMem_Realloc(items, (size_t)larger * item_size);
     if (moved != NULL)
-        *room = larger;
+        *allocated = larger;
     return moved;
 }
 
@@ -84,6 +85,7 @@ static inline Py_ssize_t thread_index(Recorder *self, PyObject *thread)
     return index;
 }
 
+/* Returns the calling thread's index, or FAILED. */
 static inline Py_ssize_t calling_thread(Recorder *self)
 {
     uint64_t state = PyThreadState_Get()->id;
@@ -101,6 +103,7 @@ static inline Py_ssize_t calling_thread(Recorder *self)
     return index;
 }
 
+/* Returns the entry that would be the parent of a job that this thread or task began now. */
 static inline int32_t innermost(Recorder *self, Py_ssize_t thread)
 {
     int32_t scoped = NO_PARENT;

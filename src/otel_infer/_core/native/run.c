@@ -14,11 +14,10 @@
 
 /* The fields of `Plan`, in _run/plan.py. */
 enum {
-    GUARDS, ROUTE, BASELINE, SAMPLER, BUDGET, UNSAMPLED_BUDGET, WORKER, RING, SAMPLING,
-    EXPORTS_RUNS, EXPORTS_JOBS,
-    STORES_JOBS, NEEDS_EVERY_RUN, LOOKS_BACK, ALWAYS_RECORDS, PROCESS, CONTEXT, CONTEXT_TYPE, SPAN_KEY,
-    SUPPRESS_KEY, PARENT_TYPES, PARENT_FIELD, RUN_SPAN_TYPE, CURRENT_RUN, CURRENT_STAGE, GETRANDBITS,
-    CURRENT_THREAD, PLAN_FIELDS
+    GUARDS, ROUTE, BASELINE, SAMPLER, BUDGET, UNSAMPLED_BUDGET, WORKER, RING, SAMPLING, EXPORTS_RUNS,
+    EXPORTS_JOBS, STORES_JOBS, NEEDS_EVERY_RUN, HAS_TAIL_RULES, ALWAYS_RECORDS, PROCESS, CONTEXT,
+    CONTEXT_TYPE, SPAN_KEY, SUPPRESS_KEY, PARENT_TYPES, PARENT_FIELD, RUN_SPAN_TYPE, CURRENT_RUN,
+    CURRENT_STAGE, GETRANDBITS, CURRENT_THREAD, PLAN_FIELDS
 };
 enum { TRACE_ID, SPAN_ID, IS_REMOTE, TRACE_FLAGS, TRACE_STATE, IS_VALID, SPAN_CONTEXT_FIELDS };
 enum { RATIO, EMPTY_AT, INTERVAL, CAPACITY, SLOW_NS, BUDGET_FIELDS }; /* in _delivery/detail.py */
@@ -26,13 +25,14 @@ enum { TIMES, LEAST_NS, LARGEST, KNOTS };                             /* in _ver
 
 /* Each is `_name` in Python, and is None until it is set. */
 #define RUN_OBJECTS(X)                                                                             \
-    X(spec) X(shapes) X(source) X(plan) X(route) X(process) X(thread) X(outside) X(inside) X(parent) \
-    X(trace_id) X(span_id) X(span) X(counters) X(reading) X(buffer) X(outer_buffer) X(recorder)     \
-    X(context_token) X(run_token) X(describe_jobs)
+    X(spec) X(shapes) X(source) X(plan) X(route) X(process) X(thread) X(outer_context)             \
+    X(inner_context) X(parent) X(trace_id) X(span_id) X(span) X(counters) X(reading) X(buffer)     \
+    X(outer_buffer) X(recorder) X(context_token) X(run_token) X(describe_jobs)
+/* The attributes of Python objects that this file uses by name. */
 #define NAMES(X)                                                                                   \
-    X(_start) X(_end) X(_record_jobs) X(_mend_context) X(_warn_of_reentry) X(_run) X(plan) X(limits) \
-    X(unlearned) X(ended_ns) X(job_shares) X(reading) X(room) X(wake) X(append) X(has_buffer)       \
-    X(registered) X(late) X(shape)
+    X(_start) X(_end) X(_record_jobs) X(_repair_context) X(_warn_of_reentry) X(_run) X(plan)       \
+    X(limits) X(unlearned) X(ended_ns) X(job_shares) X(reading) X(room) X(wake) X(append)          \
+    X(has_buffer) X(registered) X(late) X(shape)
 
 #define DECLARE(name) PyObject *name;
 static struct {
@@ -62,22 +62,23 @@ int intern_run_names(void)
                : -1;
 }
 
-/* Takes the reference. Returns 0, and leaves the member alone, if there is none. */
-static int set(PyObject **member, PyObject *value)
+/* Stores a new reference in a member. If it is NULL, returns 0 and leaves the member alone. */
+static int set_member(PyObject **member, PyObject *value)
 {
     if (value != NULL)
         Py_XSETREF(*member, value);
     return value != NULL;
 }
 
+/* Drops a call's result, and returns whether it had one. */
 static int succeeded(PyObject *result)
 {
     Py_XDECREF(result);
     return result != NULL;
 }
 
-/* A member that cannot be read counts as false, or as 0. */
-static int flag_of(PyObject *owner, PyObject *name)
+/* These two read an attribute. One that cannot be read counts as false, or as 0. */
+static int read_flag(PyObject *owner, PyObject *name)
 {
     PyObject *value = PyObject_GetAttr(owner, name);
     if (!succeeded(value))
@@ -85,7 +86,7 @@ static int flag_of(PyObject *owner, PyObject *name)
     return value == Py_True;
 }
 
-static long long number_of(PyObject *owner, PyObject *name)
+static long long read_count(PyObject *owner, PyObject *name)
 {
     PyObject *value = PyObject_GetAttr(owner, name);
     long long number = value == NULL ? -1 : PyLong_AsLongLong(value);
@@ -94,8 +95,8 @@ static long long number_of(PyObject *owner, PyObject *name)
     return Py_MAX(number, 0);
 }
 
-/* A borrowed reference, which the thread's context keeps alive. */
-static PyObject *value_of(PyObject *variable)
+/* Returns a context variable's value or None, as a reference borrowed from the thread's context. */
+static PyObject *context_value(PyObject *variable)
 {
     PyObject *value = NULL;
     if (PyContextVar_Get(variable, NULL, &value) < 0)
@@ -104,7 +105,7 @@ static PyObject *value_of(PyObject *variable)
     return value == NULL ? Py_None : value;
 }
 
-static int all_hold(PyObject *guards)
+static int all_guards_hold(PyObject *guards)
 {
     for (Py_ssize_t at = 0; at < PyTuple_GET_SIZE(guards); at++) {
         PyObject *guard = PyTuple_GET_ITEM(guards, at);
@@ -125,35 +126,36 @@ static int all_hold(PyObject *guards)
 
 PyObject *guards_hold(PyObject *Py_UNUSED(module), PyObject *guards)
 {
-    return PyBool_FromLong(PyTuple_Check(guards) && all_hold(guards));
+    return PyBool_FromLong(PyTuple_Check(guards) && all_guards_hold(guards));
 }
 
-/* As `Fit.typical`, and then the limit for that. */
-static int is_under(PyObject *limits, double size, double duration)
+/* Finds the typical duration for a size, as `Fit.typical` does, and checks the limit for that. */
+static int is_under_limit(PyObject *limits, double size, double duration)
 {
     Py_ssize_t count = PyBytes_Check(limits) ? PyBytes_GET_SIZE(limits) / (Py_ssize_t)sizeof(double) : 0;
     if (count < KNOTS + 2)
         return 0;
-    const double *given = (const double *)(const void *)PyBytes_AS_STRING(limits);
-    const double *knot = given + KNOTS, *last = given + count - 2; /* each a size and a duration */
+    const double *fields = (const double *)(const void *)PyBytes_AS_STRING(limits);
+    const double *knot = fields + KNOTS, *last = fields + count - 2; /* each a size and a duration */
     while (knot < last && knot[0] < size)
         knot += 2;
     double typical = size > knot[0]           ? knot[1] * size / knot[0]
-                     : knot == given + KNOTS ? knot[1]
+                     : knot == fields + KNOTS ? knot[1]
                                              : knot[-1] + (size - knot[-2]) / (knot[0] - knot[-2]) * (knot[1] - knot[-1]);
-    return size <= given[LARGEST] && duration <= Py_MAX(typical * given[TIMES], typical + given[LEAST_NS]);
+    return size <= fields[LARGEST] && duration <= Py_MAX(typical * fields[TIMES], typical + fields[LEAST_NS]);
 }
 
 PyObject *is_within_limit(PyObject *Py_UNUSED(module), PyObject *args)
 {
     PyObject *limits;
     double size, duration;
-    return PyArg_ParseTuple(args, "Odd", &limits, &size, &duration) ? PyBool_FromLong(is_under(limits, size, duration))
-                                                                    : NULL;
+    if (!PyArg_ParseTuple(args, "Odd", &limits, &size, &duration))
+        return NULL;
+    return PyBool_FromLong(is_under_limit(limits, size, duration));
 }
 
-/* How many elements the inputs have, as `input_shapes` counts them. */
-static double size_of(PyObject *shapes)
+/* Counts the inputs' elements, as `input_shapes` does. */
+static double count_elements(PyObject *shapes)
 {
     double size = 0;
     for (Py_ssize_t at = 0; PyTuple_Check(shapes) && at < PyTuple_GET_SIZE(shapes); at++) {
@@ -167,7 +169,7 @@ static double size_of(PyObject *shapes)
     return Py_MAX(size, 1);
 }
 
-/* Reading the wall clock first keeps the span inside a parent that is timed by that clock. */
+/* The wall clock is read first, which keeps the span inside a parent that is timed by that clock. */
 static long long wall_offset(void)
 {
     struct timespec wall;
@@ -181,19 +183,20 @@ static int place_in_trace(Run *self, PyObject *plan, PyObject *context)
     PyObject *span = context == Py_None ? NULL : PyDict_GetItem(context, PLAN(SPAN_KEY));
     if (span != NULL
         && (PySequence_Contains(PLAN(PARENT_TYPES), (PyObject *)Py_TYPE(span)) != 1
-            || !set(&self->parent, PyObject_GetAttr(span, PLAN(PARENT_FIELD))) || !PyTuple_Check(self->parent)
+            || !set_member(&self->parent, PyObject_GetAttr(span, PLAN(PARENT_FIELD))) || !PyTuple_Check(self->parent)
             || PyTuple_GET_SIZE(self->parent) != SPAN_CONTEXT_FIELDS))
         return 0;
     long flags = RANDOM_TRACE_ID, rule = 0; /* of the five that a ParentBased sampler has */
     if (span != NULL && PyTuple_GET_ITEM(self->parent, IS_VALID) == Py_True) {
         flags = PyLong_AsLong(PyTuple_GET_ITEM(self->parent, TRACE_FLAGS));
         rule = (PyTuple_GET_ITEM(self->parent, IS_REMOTE) == Py_True ? 1 : 3) + !(flags & SAMPLED);
-        set(&self->trace_id, Py_NewRef(PyTuple_GET_ITEM(self->parent, TRACE_ID)));
+        set_member(&self->trace_id, Py_NewRef(PyTuple_GET_ITEM(self->parent, TRACE_ID)));
     } else {
         UNSET(self->parent);
-        set(&self->trace_id, PyObject_CallOneArg(PLAN(GETRANDBITS), names.bits_of_a_trace_id));
+        set_member(&self->trace_id, PyObject_CallOneArg(PLAN(GETRANDBITS), names.bits_of_a_trace_id));
     }
-    if (PyErr_Occurred() || !set(&self->span_id, PyObject_CallOneArg(PLAN(GETRANDBITS), names.bits_of_a_span_id)))
+    if (PyErr_Occurred()
+        || !set_member(&self->span_id, PyObject_CallOneArg(PLAN(GETRANDBITS), names.bits_of_a_span_id)))
         return 0;
     PyObject *highest = PyTuple_GET_ITEM(PLAN(SAMPLING), rule); /* id that is sampled, or None */
     int sampled = highest != Py_None
@@ -202,7 +205,7 @@ static int place_in_trace(Run *self, PyObject *plan, PyObject *context)
     return !PyErr_Occurred() && PyObject_IsTrue(self->span_id);
 }
 
-/* Points into the budget's array, which is never resized. */
+/* Returns a pointer into the budget's array, which is never resized. */
 static double *budget_of(PyObject *array)
 {
     static double nothing[BUDGET_FIELDS];
@@ -214,25 +217,32 @@ static double *budget_of(PyObject *array)
     return budget;
 }
 
-/* As `DetailPolicy.picks`. The span's id serves as the random number. */
-static int is_picked(Run *self, double *budget)
+/* Does what `_TokenBucket.take` does, to the same array. */
+static int take_token(double *budget)
 {
-    double chance = (double)(PyLong_AsUnsignedLongLongMask(self->span_id) >> 11) / 9007199254740992.0;
     double now = (double)now_ns() / 1e9;
-    if (chance >= budget[RATIO] || now < budget[EMPTY_AT] + budget[INTERVAL])
+    if (now < budget[EMPTY_AT] + budget[INTERVAL])
         return 0;
     budget[EMPTY_AT] = Py_MAX(budget[EMPTY_AT], now - budget[CAPACITY]) + budget[INTERVAL];
     return 1;
 }
 
-/* Makes the context in which the run's span is current, and the span. */
-static int make_context(Run *self, PyObject *plan, PyObject *outside)
+/* Does what `DetailPolicy.pick` does, with the top 53 bits of the span's id as the random number. */
+static int is_picked(Run *self, double *budget)
 {
-    return set(&self->span, PyBaseObject_Type.tp_new((PyTypeObject *)PLAN(RUN_SPAN_TYPE), names.no_arguments, NULL))
+    double chance = (double)(PyLong_AsUnsignedLongLongMask(self->span_id) >> 11) / 0x1p53;
+    return chance < budget[RATIO] && take_token(budget);
+}
+
+/* Makes the context in which the run's span is current, and the span. */
+static int make_context(Run *self, PyObject *plan, PyObject *outer_context)
+{
+    PyTypeObject *span_type = (PyTypeObject *)PLAN(RUN_SPAN_TYPE), *context_type = (PyTypeObject *)PLAN(CONTEXT_TYPE);
+    return set_member(&self->span, PyBaseObject_Type.tp_new(span_type, names.no_arguments, NULL))
            && PyObject_SetAttr(self->span, names._run, (PyObject *)self) == 0
-           && set(&self->inside, PyDict_Type.tp_new((PyTypeObject *)PLAN(CONTEXT_TYPE), names.no_arguments, NULL))
-           && (outside == Py_None || PyDict_Update(self->inside, outside) == 0)
-           && PyDict_SetItem(self->inside, PLAN(SPAN_KEY), self->span) == 0;
+           && set_member(&self->inner_context, PyDict_Type.tp_new(context_type, names.no_arguments, NULL))
+           && (outer_context == Py_None || PyDict_Update(self->inner_context, outer_context) == 0)
+           && PyDict_SetItem(self->inner_context, PLAN(SPAN_KEY), self->span) == 0;
 }
 
 static int open_buffer(Run *self)
@@ -241,26 +251,26 @@ static int open_buffer(Run *self)
     if (!IS_SET(self->source))
         return 1;
     otel_infer_buffer handle = 0;
-    if (self->takes_jobs && flag_of(self->source, names.has_buffer)) {
-        if (!set(&self->buffer, BufferType.tp_new(&BufferType, NULL, NULL)))
+    if (self->takes_jobs && read_flag(self->source, names.has_buffer)) {
+        if (!set_member(&self->buffer, BufferType.tp_new(&BufferType, NULL, NULL)))
             return 0;
-        handle = flag_of(self->source, names.registered) ? ((Buffer *)self->buffer)->handle : 0;
+        handle = read_flag(self->source, names.registered) ? ((Buffer *)self->buffer)->handle : 0;
     }
-    return !self->blocks || set(&self->outer_buffer, PyLong_FromUnsignedLongLong(buffer_make_current(handle)));
+    return !self->blocks || set_member(&self->outer_buffer, PyLong_FromUnsignedLongLong(buffer_make_current(handle)));
 #else
     (void)self;
     return 1;
 #endif
 }
 
-/* Undoes as much of `start_by_plan` as was done. 0 if the context is left for Python to mend. */
-static int leave(Run *self, PyObject *plan)
+/* Undoes as much of `start_by_plan` as was done. 0 if the context is left for Python to repair. */
+static int restore_context(Run *self, PyObject *plan)
 {
 #ifdef __linux__
     if (IS_SET(self->outer_buffer))
         buffer_make_current(PyLong_AsUnsignedLongLongMask(self->outer_buffer));
 #endif
-    int is_restored = value_of(PLAN(CONTEXT)) == self->inside;
+    int is_restored = context_value(PLAN(CONTEXT)) == self->inner_context;
     if (IS_SET(self->run_token) && PyContextVar_Reset(PLAN(CURRENT_RUN), self->run_token) < 0)
         PyErr_Clear();
     if (IS_SET(self->context_token) && PyContextVar_Reset(PLAN(CONTEXT), self->context_token) < 0)
@@ -271,50 +281,53 @@ static int leave(Run *self, PyObject *plan)
     return is_restored;
 }
 
+/* Starts a run as `Run._start` would. 0 if it is left for Python to start. */
 static int start_by_plan(Run *self, PyObject *plan)
 {
-    PyObject *outside = value_of(PLAN(CONTEXT));
-    int is_plain = outside == Py_None
-                   || (Py_IS_TYPE(outside, (PyTypeObject *)PLAN(CONTEXT_TYPE)) && !PyDict_GetItem(outside, PLAN(SUPPRESS_KEY)));
-    if (!is_plain || value_of(PLAN(CURRENT_RUN)) != Py_None || value_of(PLAN(CURRENT_STAGE)) != Py_None
-        || !all_hold(PLAN(GUARDS)))
+    PyObject *outer_context = context_value(PLAN(CONTEXT));
+    int is_plain = outer_context == Py_None
+                   || (Py_IS_TYPE(outer_context, (PyTypeObject *)PLAN(CONTEXT_TYPE))
+                       && !PyDict_GetItem(outer_context, PLAN(SUPPRESS_KEY)));
+    if (!is_plain || context_value(PLAN(CURRENT_RUN)) != Py_None || context_value(PLAN(CURRENT_STAGE)) != Py_None
+        || !all_guards_hold(PLAN(GUARDS)))
         return 0;
-    set(&self->outside, Py_NewRef(outside));
-    if (!place_in_trace(self, plan, outside) || !make_context(self, plan, outside)
-        || !set(&self->thread, PyObject_CallNoArgs(PLAN(CURRENT_THREAD)))
-        || !set(&self->reading, PyObject_GetAttr(PLAN(SAMPLER), names.reading)))
+    set_member(&self->outer_context, Py_NewRef(outer_context));
+    if (!place_in_trace(self, plan, outer_context) || !make_context(self, plan, outer_context)
+        || !set_member(&self->thread, PyObject_CallNoArgs(PLAN(CURRENT_THREAD)))
+        || !set_member(&self->reading, PyObject_GetAttr(PLAN(SAMPLER), names.reading)))
         return 0;
     if (PLAN(STORES_JOBS) == Py_True || (PLAN(EXPORTS_JOBS) == Py_True && self->trace_flags & SAMPLED)) {
         PyObject *budget = self->trace_flags & SAMPLED ? PLAN(BUDGET) : PLAN(UNSAMPLED_BUDGET);
         self->detailed = (char)is_picked(self, budget_of(budget));
-        self->tentative = !self->detailed && PLAN(LOOKS_BACK) == Py_True;
+        self->tentative = !self->detailed && PLAN(HAS_TAIL_RULES) == Py_True;
     }
     self->takes_jobs = self->detailed || self->tentative || PLAN(ALWAYS_RECORDS) == Py_True;
     self->wall_offset_ns = wall_offset();
-    if (!open_buffer(self) || !set(&self->context_token, PyContextVar_Set(PLAN(CONTEXT), self->inside))
-        || !set(&self->run_token, PyContextVar_Set(PLAN(CURRENT_RUN), (PyObject *)self))
-        || !set(&self->counters, RunCountersType.tp_new(&RunCountersType, NULL, NULL))) {
+    if (!open_buffer(self) || !set_member(&self->context_token, PyContextVar_Set(PLAN(CONTEXT), self->inner_context))
+        || !set_member(&self->run_token, PyContextVar_Set(PLAN(CURRENT_RUN), (PyObject *)self))
+        || !set_member(&self->counters, RunCountersType.tp_new(&RunCountersType, NULL, NULL))) {
         PyErr_Clear();
-        leave(self, plan);
+        restore_context(self, plan);
         UNSET(self->buffer);
         return 0;
     }
     self->start_ns = self->end_ns = ((RunCounters *)self->counters)->start_ns;
-    set(&self->plan, Py_NewRef(plan));
-    set(&self->route, Py_NewRef(PLAN(ROUTE)));
-    set(&self->process, Py_NewRef(PLAN(PROCESS)));
+    set_member(&self->plan, Py_NewRef(plan));
+    set_member(&self->route, Py_NewRef(PLAN(ROUTE)));
+    set_member(&self->process, Py_NewRef(PLAN(PROCESS)));
     self->is_open = 1;
     return 1;
 }
 
+/* Says whether a run that has ended can go into the ring with no Python executed. */
 static int is_ordinary(Run *self, PyObject *plan, double size)
 {
     double duration = (double)(self->end_ns - self->start_ns);
     PyObject *limits = PyObject_GetAttr(PLAN(BASELINE), names.limits);
-    int is_quick = limits != NULL && is_under(limits, size, duration)
+    int is_quick = limits != NULL && is_under_limit(limits, size, duration)
                    && duration <= budget_of(PLAN(BUDGET))[SLOW_NS];
     Py_XDECREF(limits);
-    if (!is_quick || self->is_notable || PyObject_Size(PLAN(RING)) >= number_of(PLAN(WORKER), names.room))
+    if (!is_quick || self->is_notable || PyObject_Size(PLAN(RING)) >= read_count(PLAN(WORKER), names.room))
         return 0;
     if (IS_SET(self->recorder)) {
         Recorder *recorder = (Recorder *)self->recorder;
@@ -323,15 +336,15 @@ static int is_ordinary(Run *self, PyObject *plan, double size)
     }
 #ifdef __linux__
     if (self->detailed && IS_SET(self->buffer))
-        return flag_of(self->source, names.late) && !buffers_are_scarce();
+        return read_flag(self->source, names.late) && !buffers_are_scarce();
 #endif
     return 1;
 }
 
-/* As `Baseline.note_ordinary`. The jobs of one run in four are enough for their shares. */
-static int teach_baseline(Run *self, PyObject *baseline, double size)
+/* Does what `Baseline.note_ordinary` does. The jobs of one run in four are enough for their shares. */
+static int update_baseline(Run *self, PyObject *baseline, double size)
 {
-    long long ended_ns = number_of(baseline, names.ended_ns);
+    long long ended_ns = read_count(baseline, names.ended_ns);
     PyObject *sample = Py_BuildValue("OOL", self->shapes, self->counters, Py_MAX(0, self->start_ns - ended_ns));
     PyObject *unlearned = PyObject_GetAttr(baseline, names.unlearned), *end = PyLong_FromLongLong(self->end_ns);
     int done = sample && unlearned && end && PyObject_SetAttr(baseline, names.ended_ns, end) == 0
@@ -346,22 +359,22 @@ static int teach_baseline(Run *self, PyObject *baseline, double size)
     (void)frexp(size, &octave);
     PyObject *tables = PyObject_GetAttr(baseline, names.job_shares), *key = PyLong_FromLong(octave);
     PyObject *shares = tables && key ? PyObject_GetItem(tables, key) : NULL;
-    int is_drawn = PyLong_AsUnsignedLongLongMask(self->span_id) % 4 == 0;
+    int is_chosen = PyLong_AsUnsignedLongLongMask(self->span_id) % 4 == 0;
     done = shares != NULL && Py_IS_TYPE(shares, &JobSharesType)
-           && learn_shares(shares, jobs, self->start_ns, self->end_ns, is_drawn) == 0;
+           && learn_shares(shares, jobs, self->start_ns, self->end_ns, is_chosen) == 0;
     Py_XDECREF(tables);
     Py_XDECREF(key);
     Py_XDECREF(shares);
     return done;
 }
 
-/* 0 if the run is left for Python to end. */
+/* Ends an ordinary run, and puts it in the ring. 0 if the run is left for Python to end. */
 static int end_if_ordinary(Run *self, PyObject *plan)
 {
-    double size = size_of(self->shapes);
+    double size = count_elements(self->shapes);
     if (!is_ordinary(self, plan, size))
         return 0;
-    if (!teach_baseline(self, PLAN(BASELINE), size))
+    if (!update_baseline(self, PLAN(BASELINE), size))
         PyErr_Clear();
     int is_wanted = self->detailed || PLAN(NEEDS_EVERY_RUN) == Py_True
                     || (PLAN(EXPORTS_RUNS) == Py_True && self->trace_flags & SAMPLED);
@@ -373,8 +386,8 @@ static int end_if_ordinary(Run *self, PyObject *plan)
     if (!self->detailed)
         UNSET(self->buffer);
     UNSET(self->span); /* It refers back to the run. */
-    UNSET(self->outside);
-    UNSET(self->inside);
+    UNSET(self->outer_context);
+    UNSET(self->inner_context);
     UNSET(self->describe_jobs);
     if (PyObject_Size(PLAN(RING)) == RUNS_THAT_WAKE_THE_WORKER)
         succeeded(PyObject_CallMethodNoArgs(PLAN(WORKER), names.wake));
@@ -409,7 +422,8 @@ static int end_run(Run *self, PyObject *error)
         stop_counters((RunCounters *)self->counters);
         self->end_ns = ((RunCounters *)self->counters)->end_ns;
     }
-    if (!leave(self, plan) && !succeeded(PyObject_CallMethodNoArgs((PyObject *)self, names._mend_context))) {
+    if (!restore_context(self, plan)
+        && !succeeded(PyObject_CallMethodNoArgs((PyObject *)self, names._repair_context))) {
         PyObject *interruption = caught();
         end_in_python(self, interruption);
         return raise_again(interruption) != NULL;
@@ -444,7 +458,7 @@ static PyObject *Run_exit(Run *self, PyObject *const *arguments, Py_ssize_t coun
     return end_run(self, count > 1 ? arguments[1] : Py_None) ? Py_NewRef(Py_None) : NULL;
 }
 
-/* NULL if nobody wants the jobs, or on an error. */
+/* Returns the recorder, which Python makes on first use. NULL if nobody wants jobs, or on an error. */
 static Recorder *recorder_of(Run *self)
 {
     if (!self->takes_jobs
@@ -472,9 +486,9 @@ static Run *new_run(PyTypeObject *type, PyObject *spec, PyObject *shapes, PyObje
         return NULL;
 #define START_UNSET(name) self->name = Py_NewRef(Py_None);
     RUN_OBJECTS(START_UNSET)
-    set(&self->spec, Py_NewRef(spec));
-    set(&self->shapes, Py_NewRef(shapes));
-    set(&self->source, Py_NewRef(source));
+    set_member(&self->spec, Py_NewRef(spec));
+    set_member(&self->shapes, Py_NewRef(shapes));
+    set_member(&self->source, Py_NewRef(source));
     self->blocks = 1;
     return self;
 }
@@ -534,9 +548,9 @@ static PyMemberDef run_members[] = {
     {NULL, 0, 0, 0, NULL},
 };
 
-PyTypeObject RunType = {
+PyTypeObject RunBaseType = {
     PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "otel_infer._core._native.Run",
+    .tp_name = "otel_infer._core._native.RunBase",
     .tp_basicsize = sizeof(Run),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC,
     .tp_new = Run_new,
@@ -558,7 +572,7 @@ typedef struct {
     int takes_buffer;
 } TracedFunction;
 
-static PyObject *feed_among(TracedFunction *self, PyObject *const *arguments, Py_ssize_t count, PyObject *keywords)
+static PyObject *find_feed(TracedFunction *self, PyObject *const *arguments, Py_ssize_t count, PyObject *keywords)
 {
     if (self->feed_position < 0 || self->feed_position < count)
         return self->feed_position < 0 ? NULL : arguments[self->feed_position];
@@ -568,7 +582,7 @@ static PyObject *feed_among(TracedFunction *self, PyObject *const *arguments, Py
     return NULL;
 }
 
-/* For a plain dict of the model's own names and NumPy's own arrays. Otherwise NULL, with no error. */
+/* Reads the shapes in a plain dict of the model's own names and plain arrays. Otherwise NULL, with no error. */
 static PyObject *shapes_of_feed(TracedFunction *self, PyObject *feed)
 {
     PyObject *shapes = feed != NULL && PyDict_CheckExact(feed) ? PyTuple_New(PyDict_GET_SIZE(feed)) : NULL;
@@ -610,10 +624,10 @@ static PyObject *TracedFunction_call(PyObject *callable, PyObject *const *argume
 {
     TracedFunction *self = (TracedFunction *)callable;
     Py_ssize_t count = PyVectorcall_NARGS(flagged_count);
-    Run *outer = (Run *)value_of(self->current_run);
-    if (PyObject_TypeCheck((PyObject *)outer, &RunType) && outer->is_open && outer->spec == self->spec)
+    Run *outer = (Run *)context_value(self->current_run);
+    if (PyObject_TypeCheck((PyObject *)outer, &RunBaseType) && outer->is_open && outer->spec == self->spec)
         return call_with_buffer(self, NULL, arguments, count, keywords); /* One method is calling another. */
-    PyObject *shapes = shapes_of_feed(self, feed_among(self, arguments, count, keywords));
+    PyObject *shapes = shapes_of_feed(self, find_feed(self, arguments, count, keywords));
     if (shapes == NULL && (shapes = PyObject_Vectorcall(self->find_shapes, arguments, (size_t)count, keywords)) == NULL)
         return NULL;
     Run *run = new_run((PyTypeObject *)self->run_type, self->spec, shapes, self->source);
@@ -636,19 +650,19 @@ static PyObject *TracedFunction_call(PyObject *callable, PyObject *const *argume
 
 static PyObject *TracedFunction_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords))
 {
-    TracedFunction given;
-    if (!PyArg_ParseTuple(args, "OpO!OOO!OnUO!", &given.function, &given.takes_buffer, &PyType_Type, &given.run_type,
-                          &given.spec, &given.source, &PyContextVar_Type, &given.current_run, &given.find_shapes,
-                          &given.feed_position, &given.feed_name, &PyFrozenSet_Type, &given.inputs))
+    TracedFunction parsed;
+    if (!PyArg_ParseTuple(args, "OpO!OOO!OnUO!", &parsed.function, &parsed.takes_buffer, &PyType_Type, &parsed.run_type,
+                          &parsed.spec, &parsed.source, &PyContextVar_Type, &parsed.current_run, &parsed.find_shapes,
+                          &parsed.feed_position, &parsed.feed_name, &PyFrozenSet_Type, &parsed.inputs))
         return NULL;
-    if (!PyType_IsSubtype((PyTypeObject *)given.run_type, &RunType))
+    if (!PyType_IsSubtype((PyTypeObject *)parsed.run_type, &RunBaseType))
         return PyErr_Format(PyExc_TypeError, "expected a subclass of Run");
     TracedFunction *self = (TracedFunction *)type->tp_alloc(type, 0);
     if (self != NULL) {
-#define COPY(name) self->name = Py_NewRef(given.name);
+#define COPY(name) self->name = Py_NewRef(parsed.name);
         FUNCTION_OBJECTS(COPY)
-        self->feed_position = given.feed_position;
-        self->takes_buffer = given.takes_buffer;
+        self->feed_position = parsed.feed_position;
+        self->takes_buffer = parsed.takes_buffer;
         self->call = TracedFunction_call;
     }
     return (PyObject *)self;
