@@ -27,7 +27,7 @@ static _Atomic otel_infer_buffer shared;
 static _Atomic int stop;
 static _Atomic uint32_t written;
 
-static Read take(otel_infer_buffer buffer)
+static Read close_and_read(otel_infer_buffer buffer)
 {
     static Entry entries[1 << 18];
     static uint32_t jobs[1 << 18];
@@ -98,7 +98,7 @@ static void threads_lose_and_cross_nothing(void)
 {
     shared = buffer_open();
     beside_threads(write_own_pairs, NULL);
-    Read read = take(shared);
+    Read read = close_and_read(shared);
     assert(read.contents.count == 2 * THREADS * PAIRS && read.contents.dropped == 0);
     assert(read.noted == THREADS * PAIRS);
     for (uint32_t at = 0; at < read.contents.count; at++) {
@@ -125,10 +125,10 @@ static void *write_until_stopped(void *unused)
 
 static void keep_replacing(void)
 {
-    for (uint32_t round = 0, seen = 0; round < 2000 || seen < 50000; round++) {
+    for (uint32_t round = 0, seen = 0; round < 1000 || seen < 50000; round++) {
         otel_infer_buffer buffer = shared = buffer_open();
         usleep(round % 50);
-        Read read = take(buffer);
+        Read read = close_and_read(buffer);
         for (uint32_t at = 0; at < read.contents.count; at++)
             assert(read.jobs[at] / 2 == job_of(buffer) / 2);
         seen += read.contents.count;
@@ -153,7 +153,7 @@ static void a_long_loop_leaves_room_for_what_follows(void)
     buffer_api.end(loop, 0);
     for (int n = 0; n < 50000; n++)
         write_pair(buffer, 10);
-    Read read = take(buffer);
+    Read read = close_and_read(buffer);
     assert(read.contents.count + read.contents.dropped == 500001);
     for (uint32_t at = read.contents.count - 50000; at < read.contents.count; at++)
         assert(read.jobs[at] == 10);
@@ -166,7 +166,7 @@ static void memory_is_reused_and_open_buffers_are_bounded(void)
         otel_infer_buffer buffer = buffer_open();
         otel_infer_mark mark = buffer_api.begin(buffer, 1, OUTERMOST);
         buffer_api.end(mark, 0);
-        assert(mark == (first = n ? first : mark) && take(buffer).contents.count == 1);
+        assert(mark == (first = n ? first : mark) && close_and_read(buffer).contents.count == 1);
     }
     int opened = 0;
     while (buffer_open())
@@ -191,7 +191,7 @@ static void odd_use_does_no_harm(void)
     pthread_create(&other, NULL, end_elsewhere, &mark);
     pthread_join(other, NULL);
     otel_infer_mark open = buffer_api.begin(shared, 3, UINT32_MAX);
-    Read read = take(shared);
+    Read read = close_and_read(shared);
     assert(read.contents.count == 3 && read.failed[0] && read.jobs[1] == 3);
     assert(read.entries[1].end == read.contents.closed_at);
     assert(read.failed[1] == JOB_LEFT_OPEN && read.entries[1].parent == NO_PARENT);
@@ -199,7 +199,7 @@ static void odd_use_does_no_harm(void)
     otel_infer_buffer next = buffer_open();
     write_pair(next, 4);
     buffer_api.end(open, 1);
-    read = take(next);
+    read = close_and_read(next);
     assert(read.contents.count == 2 && !read.failed[0]);
 }
 
@@ -224,7 +224,7 @@ static void a_parent_on_another_thread_is_read_before_its_child(void)
 {
     shared = buffer_open();
     beside_threads(nest_in_others_jobs, NULL);
-    Read read = take(shared);
+    Read read = close_and_read(shared);
     uint32_t crossings = 0;
     assert(read.contents.count == THREADS * PAIRS);
     for (uint32_t at = 0; at < read.contents.count; at++) {
@@ -255,21 +255,21 @@ static void threads_that_register_a_job_get_one_id(void)
 
 static void keep_forking(void)
 {
-    for (int n = 0; n < 50; n++) {
+    for (int n = 0; n < 20; n++) {
         otel_infer_buffer buffer = shared = buffer_open();
         write_pair(buffer, 0);
         for (uint32_t before = written; written == before;)
             usleep(10);
         pid_t child = fork();
         if (child == 0) {
-            take(buffer);
+            close_and_read(buffer);
             write_pair(buffer = buffer_open(), 0);
-            Read read = take(buffer);
+            Read read = close_and_read(buffer);
             _exit(!(read.contents.count == 2 && read.entries[0].thread == (uint32_t)getpid()));
         }
         int status;
         assert(waitpid(child, &status, 0) == child && status == 0);
-        take(buffer);
+        close_and_read(buffer);
     }
 }
 

@@ -13,7 +13,7 @@ import pytest
 import otel_infer as oi
 from otel_infer import adapters
 from support.needs import need
-from support.processes import ROOT, python, run
+from support.processes import ROOT, run, run_program
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the header's table is for Linux")
 DROPPED = 1
@@ -57,7 +57,8 @@ def test_until_it_is_connected_every_call_does_nothing(native, unconnected, mode
     for table in (0, ctypes.addressof(other_version), ctypes.addressof(shorter)):
         assert not unconnected.connect_to(table)
     with model.native_call() as call:
-        assert (unconnected.current(), unconnected.named("a")) == (0, 0)
+        assert unconnected.current() == 0
+        assert unconnected.named("a") == 0
         assert unconnected.begin(call.buffer, 1, 0) == DROPPED
         unconnected.fail(12345)
     assert captured.tree() == "infer m"
@@ -79,7 +80,8 @@ def test_the_current_buffer_is_the_threads_own_and_runs_nest(c, model):
         thread.start()
         thread.join()
         assert c.current() == outer.buffer != 0
-    assert (c.current(), elsewhere) == (0, [0])
+    assert c.current() == 0
+    assert elsewhere == [0]
 
 
 @pytest.mark.parametrize("inner", [{"why_no_jobs": "none"}, {"jobs": list}])
@@ -114,15 +116,7 @@ def test_an_id_that_was_never_registered_is_said_to_be(c, model, captured, caplo
 
 
 def test_registering_is_bounded_and_what_was_registered_stays(native, built):
-    code = """
-        import ctypes, sys
-        from otel_infer import adapters
-        c = ctypes.CDLL(sys.argv[1])
-        c.connect_to(ctypes.c_uint64(adapters.c_table()))
-        ids = [c.job(b"%d" % n, None, None, 0) for n in range(70000)]
-        print(len(set(ids) - {0}), ids[-1], c.job(b"7", None, None, 0) == ids[7])
-    """
-    assert python(code, built).stdout == "65536 0 True\n"
+    assert run_program("core/register_many_jobs.py", built).stdout == "65536 0 True\n"
 
 
 def test_a_job_can_fail_or_be_left_open_in_a_run_that_succeeds(c, model, captured, caplog):
@@ -210,3 +204,26 @@ def test_an_adapters_faults_do_not_reach_the_caller(c, model, captured, caplog, 
         captured.tree("infer.jobs.missing") == "infer m infer.jobs.missing=they could not be read"
     )
     assert "could not be read" in caplog.text
+
+
+def test_a_late_source_is_asked_once_for_the_same_jobs_and_any_other_each_time(c, model, captured):
+    class Counting(adapters.JobSource):
+        calls = 0
+
+        def name_of(self, id):
+            return f"job{id}"
+
+        def jobs(self, ids, notes):
+            self.calls += 1
+            return [oi.Job(f"job{id}") for id in ids]
+
+    class Late(Counting):
+        late = True
+
+    sources = Late(), Counting()
+    for source in sources:
+        for id in (1, 2, 1, 1):
+            with model.native_call(jobs=source) as call:
+                c.end(c.begin(call.buffer, id, 0))
+    assert captured.tree().split()[2::3] == ["job1", "job2", "job1", "job1"] * 2
+    assert [source.calls for source in sources] == [2, 4]

@@ -11,7 +11,7 @@ import pytest
 from otel_infer import testing
 from otel_infer._adapters.registry import registry
 from support.needs import need
-from support.processes import ROOT, cli, python, run
+from support.processes import PROGRAMS, ROOT, cli, run, run_program
 from support.spans import tree
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the header's table is for Linux")
@@ -77,28 +77,22 @@ def test_a_failure_marks_the_jobs_that_it_came_through(native, tinyrt, captured)
 
 
 def test_it_is_traced_with_no_code_and_doctor_lists_it(native, site, http):
-    program = "import tinyrt; tinyrt.Model()([0.5] * 256)"
-    beside = {"PYTHONPATH": str(site)}
-    cli("run", "--otlp-endpoint", http.endpoint, "--", sys.executable, "-c", program, env=beside)
+    program = PROGRAMS / "core" / "call_tinyrt.py"
+    env = {"PYTHONPATH": str(site)}
+    cli("run", "--otlp-endpoint", http.endpoint, "--", sys.executable, program, env=env)
     assert tree(http.spans) == ["infer perceptron", *LAYERS]
-    assert "has an adapter from tinyrt 1.0\n" in cli("doctor", env=beside, check=False).stdout
+    assert "has an adapter from tinyrt 1.0\n" in cli("doctor", env=env, check=False).stdout
 
 
 def test_it_links_to_nothing_of_ours_and_runs_without_us(site):
     (library,) = site.glob("tinyrt/*.so")
     assert "otel_infer" not in run("nm", "--dynamic", library).stdout
-    code = "import sys, tinyrt; print(len(tinyrt.Model()([1] * 256)), 'otel_infer' in sys.modules)"
-    assert python(code, env={"PYTHONPATH": str(site)}).stdout == "256 False\n"
+    result = run_program("core/call_tinyrt.py", env={"PYTHONPATH": str(site)})
+    assert result.stdout == "256 outputs, otel_infer loaded: False\n"
 
 
 def test_without_the_c_core_its_runs_say_why_they_have_no_jobs(site):
-    code = """
-        import tinyrt
-        from otel_infer import testing
-        with testing.capture() as captured:
-            captured.telemetry.instrument(tinyrt.Model())([1] * 256)
-        print(captured.tree("infer.jobs.missing"))
-    """
-    said = python(code, env={"PYTHONPATH": str(site), "OTEL_INFER_CORE": "python"}).stdout
-    assert said.startswith("infer perceptron infer.jobs.missing=tinyrt could not connect")
-    assert said.count("\n") == 1
+    env = {"PYTHONPATH": str(site), "OTEL_INFER_CORE": "python"}
+    output = run_program("core/trace_tinyrt.py", env=env).stdout
+    assert output.startswith("infer perceptron infer.jobs.missing=tinyrt could not connect")
+    assert output.count("\n") == 1

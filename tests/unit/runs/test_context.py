@@ -38,7 +38,7 @@ def test_a_stream_that_is_left_early_is_the_parent_of_nothing_later(captured, ne
     assert captured.tree().splitlines() == ["request", *each * 3]
 
 
-def test_nor_is_a_job_that_is_left_early_in_a_run_that_goes_on(captured):
+def test_a_job_that_is_left_early_is_the_parent_of_nothing_later(captured):
     async def steps(run):
         with run.job(JOB), run.job(INNER):
             yield
@@ -54,7 +54,7 @@ def test_nor_is_a_job_that_is_left_early_in_a_run_that_goes_on(captured):
     assert captured.tree() == "infer m\n  step\n    inner\n  later"
 
 
-def test_nor_are_generators_that_end_out_of_turn(captured):
+def test_generators_that_end_out_of_turn_are_the_parents_of_nothing_later(captured):
     def generate(model):
         with captured.telemetry.run(model):
             yield
@@ -76,7 +76,7 @@ def test_a_task_that_a_run_started_is_still_its_child_afterwards(captured):
 
 
 @pytest.mark.parametrize("has_provider", [True, False])
-def test_a_waiting_record_does_not_keep_the_requests_span(configure, app, http, has_provider):
+def test_a_waiting_record_does_not_keep_the_requests_span(http, app, configure, has_provider):
     http.open.clear()
     app.provider._active_span_processor._span_processors = ()
     telemetry = configure(**http.settings, tracer_provider=app.provider if has_provider else None)
@@ -87,5 +87,6 @@ def test_a_waiting_record_does_not_keep_the_requests_span(configure, app, http, 
     alive = weakref.ref(request)
     del request
     gc.collect()
-    assert (alive(), telemetry.stats()["otlp"].pending > 0) == (None, True)
+    assert alive() is None
+    assert telemetry.stats()["otlp"].pending > 0
     http.open.set()

@@ -1,3 +1,5 @@
+"""Exceptions, misuse and excess within a run are reported, and harm nothing."""
+
 import asyncio
 import contextlib
 import contextvars
@@ -74,7 +76,7 @@ def test_an_exception_that_cannot_be_printed_is_still_reported(traced):
     assert [span.failed for span in traced.spans()] == [True, True]
 
 
-def test_a_queued_record_does_not_keep_a_failed_runs_tensors_alive(configure, http):
+def test_a_queued_record_does_not_keep_a_failed_runs_tensors_alive(http, configure):
     class Tensor:
         pass
 
@@ -153,8 +155,8 @@ def test_a_generator_closed_from_another_context_ends_its_run_quietly(traced, ca
     assert caplog.messages == []
 
 
-def test_a_run_that_never_ends_is_bounded(configure, http, monkeypatch):
-    monkeypatch.setattr(recording, "MOST_JOBS_A_RUN", 10)
+def test_a_run_that_never_ends_is_bounded(http, configure, monkeypatch):
+    monkeypatch.setattr(recording, "MAX_JOBS_PER_RUN", 10)
     telemetry = configure(**http.settings)
     with telemetry.run("m") as run:
         run.begin(A)
@@ -198,7 +200,7 @@ def test_a_consumer_that_stops_a_generator_early_fails_nothing(traced):
         lambda span: span.set_status("error"),
     ],
 )
-def test_odd_calls_on_one_span_cost_no_other(configure, http, tmp_path, misuse):
+def test_odd_calls_on_one_span_cost_no_other(http, configure, tmp_path, misuse):
     telemetry = configure(**http.settings, chrome_trace=tmp_path / "t.json")
     with telemetry.run("m") as run, run.job(A) as span:
         misuse(run.span)
@@ -209,18 +211,19 @@ def test_odd_calls_on_one_span_cost_no_other(configure, http, tmp_path, misuse):
     assert len(http.spans) == 2
 
 
-def test_large_attributes_count_against_the_queue(configure, http):
+def test_large_attributes_count_against_the_queue(http, configure):
     http.open.clear()
     telemetry = configure(**http.settings)
     for _ in range(50):
         with telemetry.run("m") as run, run.job(A) as span:
             span.set_attribute("large", ["x" * 2**20])
     stats = telemetry.stats()["otlp"]
-    assert (stats.pending, stats.dropped) == (2 * 31, 2 * 19)
+    assert stats.pending == 2 * 31
+    assert stats.dropped == 2 * 19
 
 
 def test_an_endless_supply_of_new_jobs_is_bounded_everywhere(
-    configure, http, tmp_path, monkeypatch
+    http, configure, tmp_path, monkeypatch
 ):
     monkeypatch.setattr("otel_infer._exporters.exec_time._MOST_ENTRIES", 50)
     http.open.clear()
@@ -251,7 +254,8 @@ def test_a_stack_trace_has_its_exception_line_its_causes_and_its_frames(traced, 
 
     _, stack = failed_run(traced, load_weights)
     wanted = ["OSError: no disk", "direct cause", "in load_weights", "ValueError: no weights"]
-    assert ([part for part in wanted if part in stack], len(stack) <= 2048) == (wanted, True)
+    assert [part for part in wanted if part in stack] == wanted
+    assert len(stack) <= 2048
 
 
 @pytest.mark.parametrize(
@@ -262,4 +266,6 @@ def test_a_status_does_not_repeat_the_type(traced, message, status):
         raise ValueError(message)
 
     run, _ = failed_run(traced, fail)
-    assert (run.failed, run.message, run.attributes["error.type"]) == (True, status, "ValueError")
+    assert run.failed
+    assert run.message == status
+    assert run.attributes["error.type"] == "ValueError"

@@ -1,3 +1,5 @@
+"""The three executors, which run a graph of callables as one run."""
+
 import contextvars
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -5,11 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import otel_infer as oi
-from support.perfetto import load_slices, query
 from support.spans import named, tree
 
 each_executor = pytest.mark.parametrize(
-    "kind", [oi.LinearExecutor, oi.DataflowExecutor, oi.ParallelExecutor]
+    "executor_type", [oi.LinearExecutor, oi.DataflowExecutor, oi.ParallelExecutor]
 )
 
 
@@ -23,28 +24,13 @@ def pipeline(image=lambda x: x * 2, text=lambda x: x * 3):
 
 
 @each_executor
-def test_results_flow_along_dependencies_which_become_links(traced, kind):
-    with kind(traced.telemetry, "search", pipeline()) as executor:
+def test_results_flow_along_dependencies_which_become_links(traced, executor_type):
+    with executor_type(traced.telemetry, "search", pipeline()) as executor:
         assert executor.run(1) == {"preprocess": 2, "image": 4, "text": 6, "merge": (4, 6)}
     spans = traced.spans()
     assert sorted(tree(spans)) == ["  image", "  merge", "  preprocess", "  text", "infer search"]
     links = [link.span_id.hex() for link in named(spans, "merge").raw.links]
     assert links == [named(spans, name).span_id for name in ("image", "text")]
-
-
-@each_executor
-def test_dependencies_are_arrows_in_perfetto(configure, tmp_path, kind):
-    telemetry = configure(chrome_trace=tmp_path / "t.json")
-    with kind(telemetry, "search", pipeline()) as executor:
-        executor.run(1)
-        executor.run(2)
-    assert telemetry.flush()
-    assert len(load_slices(tmp_path / "t.json")) == 10
-    sql = """select a.name || ' > ' || b.name as arrow from flow
-             join slice a on a.id = slice_out join slice b on b.id = slice_in order by 1"""
-    (arrows,) = query(tmp_path / "t.json", [sql])
-    expected = ["image > merge", "preprocess > image", "preprocess > text", "text > merge"]
-    assert [row["arrow"] for row in arrows] == sorted(expected * 2)
 
 
 def test_linear_keeps_the_given_order_and_dataflow_takes_the_longest_chain_first(captured):
@@ -82,7 +68,7 @@ def test_parallel_overlaps_backends_each_on_one_worker_in_the_callers_context(ca
 
 
 @each_executor
-def test_one_executor_serves_concurrent_callers_and_notifies_observers(captured, kind):
+def test_one_executor_serves_concurrent_callers_and_notifies_observers(captured, executor_type):
     ended = []
 
     class Ends(oi.ExecutionObserver):
@@ -90,22 +76,26 @@ def test_one_executor_serves_concurrent_callers_and_notifies_observers(captured,
             ended.append(job.name)
 
     captured.telemetry.add_observer(Ends())
-    with kind(captured.telemetry, "search", pipeline()) as executor, ThreadPoolExecutor(4) as pool:
+    with (
+        executor_type(captured.telemetry, "search", pipeline()) as executor,
+        ThreadPoolExecutor(4) as pool,
+    ):
         results = [result["merge"] for result in pool.map(executor.run, range(20))]
     assert results == [(2 * n + 2, 3 * n + 3) for n in range(20)]
-    assert (len(ended), len(captured.spans)) == (80, 100)
+    assert len(ended) == 80
+    assert len(captured.spans) == 100
     assert "orphan" not in captured.tree()
 
 
 @each_executor
-def test_a_failing_job_stops_its_dependants_and_leaves_a_complete_trace(captured, kind):
+def test_a_failing_job_stops_its_dependants_and_leaves_a_complete_trace(captured, executor_type):
     error = KeyError("no such token")
 
     def image(x):
         if x == 1:
             raise error
 
-    with kind(captured.telemetry, "search", pipeline(image)) as executor:
+    with executor_type(captured.telemetry, "search", pipeline(image)) as executor:
         with pytest.raises(KeyError) as caught:
             executor.run(0)
         assert caught.value is error
@@ -119,12 +109,12 @@ def test_a_failing_job_stops_its_dependants_and_leaves_a_complete_trace(captured
 
 
 @each_executor
-def test_an_interrupt_stops_the_run(captured, kind):
+def test_an_interrupt_stops_the_run(captured, executor_type):
     def interrupt():
         raise KeyboardInterrupt
 
     jobs = [oi.CallableJob("a", interrupt), oi.CallableJob("b", int, "a")]
-    with kind(captured.telemetry, "m", jobs) as executor, pytest.raises(KeyboardInterrupt):
+    with executor_type(captured.telemetry, "m", jobs) as executor, pytest.raises(KeyboardInterrupt):
         executor.run()
     assert captured.tree() == "infer m !KeyboardInterrupt\n  a !KeyboardInterrupt"
 

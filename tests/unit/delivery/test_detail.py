@@ -1,3 +1,5 @@
+"""Which runs get job spans: those picked at random, and those kept as slow or failed."""
+
 import contextlib
 import random
 from types import SimpleNamespace
@@ -53,13 +55,7 @@ def test_a_failure_alone_is_not_kept_unless_asked(infer):
 def test_p99_is_each_models_own_and_follows_a_change(infer):
     with testing.capture(oi.Detail(keep_if_slow="p99")) as captured:
         telemetry = captured.telemetry
-        assert not any(
-            infer(
-                telemetry,
-                1 + n,
-            )
-            for n in range(100)
-        )
+        assert not any(infer(telemetry, 1 + n) for n in range(100))
         assert [infer(telemetry, seconds) for seconds in (90, 120)] == [False, True]
         assert not infer(telemetry, 500, model="new")
         for n in range(3900):
@@ -81,8 +77,8 @@ def test_slow_runs_leave_the_ordinary_run_of_each_second(monkeypatch):
     policy, picked = DetailPolicy(oi.Detail(1, 1, "auto", True)), 0
     for _ in range(10_000):
         now.seconds += 0.01
-        policy.keep("m", True)
-        picked += policy.picks("m", True)
+        policy.take_keep_token("m", True)
+        picked += policy.pick("m", True)
     assert picked in (109, 110)
 
 
@@ -109,7 +105,8 @@ def test_the_run_span_follows_the_sampler_whatever_detail_says(configure, make_a
     app = make_application(sampler=sampling.ALWAYS_OFF)
     telemetry = configure(tracer_provider=app.provider, detail=oi.Detail(1, None, 0, True))
     infer(telemetry, 1, KeyError())
-    assert (telemetry.flush(), app.spans) == (True, [])
+    assert telemetry.flush()
+    assert app.spans == []
 
 
 @pytest.mark.parametrize("slow", ["p95", -1, True])
@@ -143,8 +140,11 @@ def test_a_backend_changes_nothing_for_a_model_that_has_no_job_on_it(infer):
 def test_p99_keeps_few_of_a_steady_model_wherever_it_falls_in_a_bucket(typical_ns):
     policy, chance = DetailPolicy(oi.Detail(keep_if_slow="p99")), random.Random(0)
     durations = [typical_ns + chance.randrange(5000) for _ in range(2000)]
-    kept = [(policy.wants("m", one, False, False), policy.learn("m", one))[0] for one in durations]
-    assert sum(kept) <= 40
+    kept = 0
+    for duration_ns in durations:
+        kept += policy.should_keep("m", duration_ns, failed=False, has_verdict=False)
+        policy.learn("m", duration_ns)
+    assert kept <= 40
 
 
 def test_a_service_picks_ten_runs_and_still_keeps_the_slow_and_the_failed(
@@ -157,7 +157,7 @@ def test_a_service_picks_ten_runs_and_still_keeps_the_slow_and_the_failed(
     assert [infer(telemetry, 1) for _ in range(11)] == [True] * 9 + [False] * 2
 
 
-def test_auto_is_a_variable_too(configure, http, infer, monkeypatch):
+def test_auto_is_a_variable_too(http, configure, infer, monkeypatch):
     monkeypatch.setenv("OTEL_INFER_DETAIL_KEEP_IF_SLOW", "Auto")
     telemetry = configure(**http.settings)
     kept = [infer(telemetry, seconds) for seconds in (*[0.01] * 30, 0.012, 0.1)]
@@ -170,16 +170,16 @@ def test_the_budget_counts_spans_and_a_large_model_leaves_the_slow_runs_theirs(m
     policy, picked = DetailPolicy(detail.BUDGETED), 0
     for _ in range(4000):
         now.seconds += 0.1
-        if policy.picks("m", True):
+        if policy.pick("m", True):
             policy.charge("m", True, 10_000, kept=False)
             picked += 1
     assert picked in (20, 21)  # 500 spans a second
-    assert policy.keep("m", True)
+    assert policy.take_keep_token("m", True)
     policy.charge("m", True, 10_000, kept=True)
-    assert not policy.keep("m", True)
+    assert not policy.take_keep_token("m", True)
 
 
-def test_a_run_is_charged_for_its_jobs(configure, http):
+def test_a_run_is_charged_for_its_jobs(http, configure):
     telemetry = configure(**http.settings, detail=oi.Detail(per_second=1e-9))
     assert [inference.infer(telemetry, jobs=2500).detailed for _ in range(3)] == [True, True, False]
 
@@ -198,19 +198,25 @@ def test_by_default_a_large_model_has_few_spans_replayed_and_keeps_those_that_ma
     monkeypatch.setattr(detail, "time", SimpleNamespace(monotonic=lambda: 0))
     telemetry, jobs = configure(tracer_provider=app.provider), [oi.Job(str(n)) for n in range(200)]
     assert [serve() for _ in range(30)] == [True] + [False] * 29
-    assert (telemetry.flush(), len(app.spans)) == (True, 30 + 200)
+    assert telemetry.flush()
+    assert len(app.spans) == 30 + 200
     app.exporter.clear()
-    assert (serve(slow_job=199), telemetry.flush()) == (True, True)
+    assert serve(slow_job=199)
+    assert telemetry.flush()
     run, *kept = app.spans
-    assert (run.attributes["infer.slow.job"], run.attributes["infer.jobs.dropped"]) == ("199", 184)
-    assert (len(kept), kept[-1].name, telemetry.stats()["provider"].dropped) == (16, "199", 184)
+    assert run.attributes["infer.slow.job"] == "199"
+    assert run.attributes["infer.jobs.dropped"] == 184
+    assert len(kept) == 16
+    assert kept[-1].name == "199"
+    assert telemetry.stats()["provider"].dropped == 184
     assert caplog.text == ""
 
 
 def test_a_detail_that_is_given_gets_every_job_replayed(configure, app):
     telemetry = configure(tracer_provider=app.provider, detail=oi.Detail(keep_if_slow=0))
     inference.infer(telemetry, jobs=200)
-    assert (telemetry.flush(), len(app.spans)) == (True, 201)
+    assert telemetry.flush()
+    assert len(app.spans) == 201
 
 
 def test_runs_that_the_sampler_drops_spend_no_budget_of_those_that_it_keeps(configure, app):

@@ -1,3 +1,5 @@
+"""A run's jobs become its spans, however and wherever they are timed."""
+
 import asyncio
 import contextvars
 import copy
@@ -175,7 +177,9 @@ def test_recorded_jobs_keep_their_times_and_nest_by_handle(traced):
     spans = traced.spans()
     assert tree(spans) == ["infer m", "  a", "    b !OSError"]
     a, b = named(spans, "a"), named(spans, "b")
-    assert (a.end - a.start, b.start - a.start, b.end - b.start) == (900, 100, 250)
+    assert a.end - a.start == 900
+    assert b.start - a.start == 100
+    assert b.end - b.start == 250
 
 
 def test_a_job_on_the_wrong_clock_is_clipped_and_says_so(traced, caplog):
@@ -202,7 +206,8 @@ def test_the_current_span_is_the_run_then_the_job_and_takes_what_any_span_does(t
 
     exported = named(traced.spans(), "renamed")
     assert exported.span_id == f"{span_id:016x}"
-    assert (exported.attributes["tokens"], exported.attributes["infer.backend"]) == (7, "gpu")
+    assert exported.attributes["tokens"] == 7
+    assert exported.attributes["infer.backend"] == "gpu"
     assert "late" not in exported.attributes
     assert [event.name for event in exported.raw.events] == ["cache miss"]
     assert [link.span_id.hex() for link in exported.raw.links] == [exported.parent_id]
@@ -212,6 +217,21 @@ def test_names_that_utf8_cannot_hold_are_spelled_out(traced):
     with traced.run("m\udc80") as run, run.job(oi.Job("j\ud800", backend="b\udfff")):
         pass
     assert tree(traced.spans()) == ["infer m\\udc80", "  j\\ud800"]
+
+
+def test_a_spans_other_texts_that_utf8_cannot_hold_are_spelled_out(http, configure):
+    error = type("Bad", (Exception,), {"__qualname__": "Bad\udc80", "__module__": "builtins"})
+    telemetry = configure(**http.settings, error_messages=True)
+    with pytest.raises(error), telemetry.run("m") as run:
+        run.span.update_name("name\udc80")
+        run.span.add_event("event\udc80")
+        raise error("message\udc80")
+    assert telemetry.flush()
+    (span,) = http.spans
+    assert span.name == "name\\udc80"
+    assert span.raw.events[0].name == "event\\udc80"
+    assert span.attributes["error.type"] == "Bad\\udc80"
+    assert span.message == "Bad: message\\udc80"
 
 
 @pytest.mark.parametrize(
@@ -232,9 +252,7 @@ def test_a_bad_job_is_refused_when_it_is_made(make, message):
 def test_a_job_can_be_copied_and_pickled_with_the_runtime_that_holds_it():
     job = oi.Job("j", "npu", [oi.Operation("Add", np.int64(8))], {"k": 1})
     for twin in (copy.deepcopy(job), pickle.loads(pickle.dumps(job))):
-        assert (twin.name, twin.backend, twin.size, dict(twin.attributes)) == (
-            "j",
-            "npu",
-            8,
-            {"k": 1},
-        )
+        assert twin.name == "j"
+        assert twin.backend == "npu"
+        assert twin.size == 8
+        assert dict(twin.attributes) == {"k": 1}

@@ -1,4 +1,4 @@
-"""A worker rests between records, unless someone waits for them or more are piling up."""
+"""A channel's thread rests between records, unless someone waits for them or more pile up."""
 
 import queue
 import threading

@@ -1,4 +1,4 @@
-"""The device here is a real thread, whose work goes on after the launch has returned."""
+"""Jobs on an asynchronous backend. The device is a thread, which works on after each launch."""
 
 import json
 import time
@@ -46,7 +46,7 @@ def test_synchronising_charges_a_job_its_own_work_only(traced, device):
     assert named(spans, "argmax").attributes["infer.time.kind"] == "host"
 
 
-def test_runs_without_job_spans_are_never_synchronised(configure, http):
+def test_runs_without_job_spans_are_never_synchronised(http, configure):
     calls = []
     telemetry = configure(**http.settings, detail=oi.Detail(ratio=0))
     telemetry.add_observer(oi.ExecutionObserver())
@@ -57,24 +57,19 @@ def test_runs_without_job_spans_are_never_synchronised(configure, http):
 
 
 @pytest.mark.parametrize(("reading", "clipped"), [(7000, False), (10**12, True)])
-def test_a_timers_reading_is_the_jobs_time(configure, http, tmp_path, reading, clipped):
+def test_a_timers_reading_is_the_jobs_time(http, configure, tmp_path, reading, clipped):
     telemetry = configure(**http.settings, exec_time=tmp_path / "e.json")
     telemetry.add_backend(oi.Backend("npu", timer=timer_reading(reading)))
-    oi.ParallelExecutor(telemetry, "m", [oi.CallableJob("conv", time.sleep, backend="npu")]).run(
-        0.001
-    )
+    job = oi.CallableJob("conv", time.sleep, backend="npu")
+    with oi.ParallelExecutor(telemetry, "m", [job]) as executor:
+        executor.run(0.001)
     assert telemetry.flush()
     assert tree(http.spans) == ["infer m", "  conv"]
     conv = named(http.spans, "conv")
-    assert (conv.attributes["infer.time.kind"], conv.attributes["infer.time.device_ns"]) == (
-        "device",
-        reading,
-    )
-    assert (
-        conv.attributes.get("infer.time.clipped", False)
-        == clipped
-        == (conv.end - conv.start != reading)
-    )
+    assert conv.attributes["infer.time.kind"] == "device"
+    assert conv.attributes["infer.time.device_ns"] == reading
+    assert conv.attributes.get("infer.time.clipped", False) == clipped
+    assert (conv.end - conv.start != reading) == clipped
     assert oi.ExecTimeTable(tmp_path / "e.json").lookup("npu", "conv", False, 0) == reading // 1000
 
 
@@ -82,7 +77,7 @@ def test_a_timers_reading_is_the_jobs_time(configure, http, tmp_path, reading, c
     "how",
     [{}, {"synchronize": lambda: 1 / 0}, {"timer": lambda: 1 / 0}, {"timer": timer_reading(-1)}],
 )
-def test_without_a_working_clock_it_is_launch_time_and_no_exec_time(configure, http, tmp_path, how):
+def test_without_a_working_clock_it_is_launch_time_and_no_exec_time(http, configure, tmp_path, how):
     telemetry = configure(**http.settings, exec_time=tmp_path / "e.json")
     telemetry.add_backend(oi.Backend("npu", **how))
     with telemetry.run("m") as run, run.job(ON_NPU):

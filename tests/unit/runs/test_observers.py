@@ -1,10 +1,11 @@
+"""What an `ExecutionObserver` is told, and that it can harm nothing."""
+
 import time
 
 import pytest
 from opentelemetry import trace
 
 import otel_infer as oi
-from otel_infer._core import core
 from support.spans import named, tree
 
 A, B = oi.Job("a"), oi.Job("b")
@@ -119,6 +120,6 @@ def test_a_class_is_refused_in_place_of_an_observer(configure):
         configure().add_observer(Log)
 
 
-def test_without_observers_begin_and_end_are_the_cores_own(configure, http):
+def test_without_observers_begin_and_end_are_the_cores_own(http, configure, native):
     with configure(**http.settings).run("m") as run:
-        assert type(run.begin) is type(run.end) is type(len) or core.NAME != "C core"
+        assert type(run.begin) is type(run.end) is type(len)

@@ -69,11 +69,11 @@ class Driver:
 
     def finish(self):
         end = time.monotonic_ns()
-        jobs, packed, threads, dropped, tidy = self.recorder.finish(self.start, end)
-        if tidy:
+        jobs, packed, threads, dropped, is_nested = self.recorder.finish(self.start, end)
+        if is_nested:
             assert nest(packed, self.start, end) == (packed, [])
         shape = [(parent, threads[thread]) for _, _, parent, thread in ENTRY.iter_unpack(packed)]
-        return list(jobs), shape, dropped, tidy
+        return list(jobs), shape, dropped, is_nested
 
 
 jobs = st.sampled_from([*JOBS, *JOBS, None, "a", 3])
@@ -197,14 +197,17 @@ def test_many_threads_lose_and_cross_nothing(core):
     finally:
         sys.setswitchinterval(interval)
 
-    recorded, shape, dropped, tidy = driver.finish()
-    assert (len(recorded), dropped, tidy, driver.misuse) == (32000, 0, True, [])
+    recorded, shape, dropped, is_nested = driver.finish()
+    assert len(recorded) == 32000
+    assert dropped == 0
+    assert is_nested
+    assert driver.misuse == []
     for job, (parent, thread) in zip(recorded, shape, strict=True):
-        assert (
-            parent == -1
-            if job is outer
-            else (recorded[parent], shape[parent][1]) == (outer, thread)
-        )
+        if job is outer:
+            assert parent == -1
+        else:
+            assert recorded[parent] is outer
+            assert shape[parent][1] == thread
 
 
 def test_the_c_core_leaks_no_references(c_core):
@@ -233,11 +236,9 @@ def test_the_c_core_leaks_no_references(c_core):
             with contextlib.suppress(ValueError):
                 driver.recorder.extend((job, text), bytes(48), (thread,), 0)
             with event, event:
-                (
-                    driver.recorder.stacked_within(0),
-                    driver.recorder.open_entries(),
-                    driver.recorder.entry(0),
-                )
+                driver.recorder.stacked_within(0)
+                driver.recorder.open_entries()
+                driver.recorder.entry(0)
             driver.recorder.end(job)
             _, entries, *_ = driver.recorder.finish(0, time.monotonic_ns())
         current_run.reset(token)
@@ -248,7 +249,7 @@ def test_the_c_core_leaks_no_references(c_core):
 
     def counts():
         gc.collect()
-        return [sys.getrefcount(one) for one in (job, thread, text, event, current_thread())]
+        return [sys.getrefcount(held) for held in (job, thread, text, event, current_thread())]
 
     event = Event(open_timing, current_run)
     copy_context().run(exercise)

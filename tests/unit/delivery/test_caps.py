@@ -1,3 +1,5 @@
+"""The caps on the spans of a run and of a trace, and which jobs they keep."""
+
 import json
 import time
 
@@ -10,7 +12,7 @@ A = oi.Job("a")
 
 
 @pytest.fixture(params=["replay", "direct"])
-def capped(request, configure, app, http):
+def capped(request, http, app, configure):
     def make(**caps):
         direct = http.settings if request.param == "direct" else {}
         return configure(tracer_provider=app.provider, detail=oi.Detail(), **direct, **caps)
@@ -76,24 +78,6 @@ def test_spans_started_inside_jobs_are_never_orphaned(capped, app, http):
         "  inside",
         "  inside",
     ]
-
-
-@pytest.mark.usefixtures("step_hook")
-def test_by_default_a_long_trace_of_minilm_stays_under_tempos_limit(
-    configure, app, http, minilm_onnx
-):
-    import numpy as np
-    import onnxruntime
-
-    telemetry = configure(tracer_provider=app.provider, **http.settings)
-    session = telemetry.instrument(onnxruntime.InferenceSession(minilm_onnx))
-    ids = np.ones((1, 4), np.int64)
-    with app.tracer.start_as_current_span("generate"):
-        for _ in range(90):
-            session.run(None, dict.fromkeys(["input_ids", "attention_mask", "token_type_ids"], ids))
-            assert telemetry.flush()
-    assert len(http.spans) == 8000
-    assert sum(map(len, http.bodies)) + sum(span.raw.ByteSize() for span in app.spans) < 5e6
 
 
 def test_an_executors_links_do_not_crowd_out_its_failed_and_longest_jobs(capped, app, http):

@@ -1,3 +1,5 @@
+"""Custom events, their listeners and their statistics."""
+
 import asyncio
 import copy
 import inspect
@@ -12,7 +14,6 @@ import pytest
 
 import otel_infer as oi
 from otel_infer._run import recording
-from support.perfetto import load_slices
 from support.spans import named
 
 A, B = oi.Job("a"), oi.Job("b")
@@ -41,7 +42,8 @@ def test_a_name_gives_one_event_from_any_thread_and_keys_turn_back_into_names():
         events = list(pool.map(oi.register_event, [f"raced {n % 50}" for n in range(400)]))
     assert len(set(events)) == len({event.key for event in events}) == 50
     assert all(event.key < 0 and oi.event_name(event.key) == event.name for event in events)
-    assert (oi.register_event("nn_forward").key, oi.event_name(1)) == (1, "nn_forward")
+    assert oi.register_event("nn_forward").key == 1
+    assert oi.event_name(1) == "nn_forward"
     assert [oi.event_name(key) for key in (-70_000, 0)] == ["undef(-70000)", "undef(0)"]
     assert copy.deepcopy(tokenize) is pickle.loads(pickle.dumps(tokenize)) is tokenize
 
@@ -63,12 +65,14 @@ def test_totals_become_attributes_of_the_innermost_job_or_run_by_every_route(tra
     of_run, of_a, of_b = (totals(named(spans, name)) for name in ("infer m", "a", "b"))
     assert of_run.pop("duration_ns") >= 2e6
     assert 0 < of_a.pop("duration_ns") < named(spans, "a").end - named(spans, "a").start
-    assert (of_run, of_a, of_b["value"]) == ({"count": 1}, {"count": 2, "value": 7}, 0.5)
+    assert of_run == {"count": 1}
+    assert of_a == {"count": 2, "value": 7}
+    assert of_b["value"] == 0.5
     assert type(of_a["value"]) is int
     assert totals(named(spans, "b"), "decode") == {"count": 1, "value": 9}
 
 
-def test_a_run_without_job_spans_takes_its_jobs_events_even_from_a_bare_thread(configure, http):
+def test_a_run_without_job_spans_takes_its_jobs_events_even_from_a_bare_thread(http, configure):
     def work():
         with run.job(A), tokenize:
             pass
@@ -100,7 +104,8 @@ def test_it_is_reentrant():
         with tokenize:
             tokenize.add(2)
     (_, inner, two), (_, outer, one) = heard.events
-    assert (one, two) == (1, 2)
+    assert one == 1
+    assert two == 2
     assert outer >= inner + 2e6
 
 
@@ -125,7 +130,8 @@ def test_it_decorates_functions_and_coroutines_and_tasks_do_not_cross(captured):
     assert sorted(value for _, _, value in heard.events) == [0.01, 0.02, 0.03]
     assert all(duration >= value * 0.9e9 for _, duration, value in heard.events)
     assert totals(captured.span("infer m"), "decode")["count"] == 1
-    assert (inspect.iscoroutinefunction(wait), fail.__doc__) == (True, "Its docstring.")
+    assert inspect.iscoroutinefunction(wait)
+    assert fail.__doc__ == "Its docstring."
 
 
 def test_decorating_a_generator_is_refused():
@@ -150,7 +156,8 @@ def test_threads_lose_no_count(traced):
     spans = traced.spans()
     for n in range(4):
         span = named(spans, f"t{n}")
-        assert (totals(span)["count"], totals(span, "decode")["value"]) == (1000, 1000 * n)
+        assert totals(span)["count"] == 1000
+        assert totals(span, "decode")["value"] == 1000 * n
 
 
 def test_misuse_is_logged_and_never_raised(captured, caplog):
@@ -165,28 +172,8 @@ def test_misuse_is_logged_and_never_raised(captured, caplog):
     assert "not a finite number" in caplog.text
 
 
-def test_timed_events_are_slices_even_where_they_cross_jobs_and_each_other(configure, tmp_path):
-    telemetry = configure(chrome_trace=tmp_path / "t.json")
-    with telemetry.run("m") as run:
-        with run.job(A), tokenize:
-            tokenize.add(7)
-            decode.start()
-        with run.job(B):
-            decode.end()
-            decode.add(1)
-    assert telemetry.flush()
-    slices = {row["name"]: row for row in load_slices(tmp_path / "t.json")}
-    assert list(slices) == ["infer m", "a", "tokenize", "decode", "b"]
-    assert slices["tokenize"]["track"] == "MainThread events"
-    assert slices["decode"]["parent_span_id"] == slices["b"]["span_id"]
-    written = {
-        event["name"]: event["args"] for event in json.loads((tmp_path / "t.json").read_text())
-    }
-    assert written["tokenize"]["value"] == written["a"]["infer.event.tokenize.value"] == 7
-
-
 def test_totals_stay_true_past_the_limit_on_slices(configure, tmp_path, monkeypatch):
-    monkeypatch.setattr(recording, "_MOST_EVENT_SLICES", 5)
+    monkeypatch.setattr(recording, "_MAX_EVENT_SLICES", 5)
     telemetry = configure(chrome_trace=tmp_path / "t.json")
     with telemetry.run("m"):
         for _ in range(100):
@@ -194,11 +181,9 @@ def test_totals_stay_true_past_the_limit_on_slices(configure, tmp_path, monkeypa
                 tokenize.add(2)
     assert telemetry.flush()
     run, *slices = [e for e in json.loads((tmp_path / "t.json").read_text()) if e["ph"] == "X"]
-    assert (
-        run["args"]["infer.event.tokenize.count"],
-        run["args"]["infer.event.tokenize.value"],
-    ) == (100, 200)
-    assert [one["args"]["value"] for one in slices] == [2] * 5
+    assert run["args"]["infer.event.tokenize.count"] == 100
+    assert run["args"]["infer.event.tokenize.value"] == 200
+    assert [timing["args"]["value"] for timing in slices] == [2] * 5
 
 
 def test_listeners_subscribe_to_all_or_some_and_unsubscribe(captured):
@@ -276,12 +261,13 @@ def test_tasks_and_workers_add_to_the_timing_that_started_them(captured):
     with captured.telemetry.run("m"):
         asyncio.run(serve())
     span = captured.span("infer m")
-    assert [
-        (totals(span, n)["count"], totals(span, n)["value"]) for n in ("tokenize", "decode")
-    ] == [(1, 3), (2, 4)]
+    assert totals(span, "tokenize")["count"] == 1
+    assert totals(span, "tokenize")["value"] == 3
+    assert totals(span, "decode")["count"] == 2
+    assert totals(span, "decode")["value"] == 4
 
 
-def test_past_the_limit_on_job_totals_events_count_toward_the_run(configure, http):
+def test_past_the_limit_on_job_totals_events_count_toward_the_run(http, configure):
     telemetry = configure(**http.settings, max_spans_per_run=1)
     with telemetry.run("m") as run:
         for _ in range(16384 + 10):

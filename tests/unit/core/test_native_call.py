@@ -1,0 +1,310 @@
+"""An ordinary run is started and ended by the C core, and is just like one that Python handles."""
+
+import asyncio
+import contextlib
+import contextvars
+import gc
+import threading
+import time
+import weakref
+from array import array
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from opentelemetry import baggage, context, trace
+from opentelemetry.sdk.trace import sampling
+
+import otel_infer as oi
+from otel_infer._delivery import worker
+from otel_infer._run import run as run_module
+from otel_infer._util.interrupts import ENTERING_IS_EXPOSED
+from otel_infer._verdict import baseline
+from otel_infer._verdict.baseline import Fit
+from support.native_calls import our_calls_in, warm
+from support.providers import stock_provider
+from support.spans import tree, unchanging
+
+pytestmark = pytest.mark.usefixtures("native")
+
+JOB = oi.Job("a")
+
+
+@pytest.fixture(autouse=True)
+def _no_run_is_slow_by_accident(monkeypatch):
+    """Otherwise a busy machine would send some down the Python path."""
+    monkeypatch.setattr(baseline, "LEAST_EXCESS_NS", 10**12)
+
+
+def test_telemetry_run_only_finds_its_model_in_python(http, configure):
+    telemetry = configure(**http.settings)
+    warm(telemetry)
+
+    def serve():
+        with telemetry.run("m"):
+            pass
+
+    guarded = ["Run.__enter__"] * ENTERING_IS_EXPOSED
+    assert our_calls_in(serve) == ["Telemetry.run", "Telemetry._spec", *guarded]
+
+
+def annotate(run, tracer):
+    assert trace.get_current_span() is run.span
+    run.span.set_attribute("mine", 1)
+    run.span.add_event("seen")
+    run.span.update_name("renamed")
+
+
+def start_a_span(run, tracer):
+    assert baggage.get_baggage("tenant") == "a"
+    tracer.start_span("inside").end()
+
+
+def time_jobs(run, tracer):
+    with run.job(JOB) as span:
+        span.set_attribute("mine", 2)
+        run.begin(JOB)
+        run.end(JOB)
+        tracer.start_span("inside").end()
+
+
+def count_events(run, tracer):
+    oi.register_event("tokens").add(3)
+
+
+def leave_a_job_open(run, tracer):
+    run.begin(JOB)
+
+
+def fail(run, tracer):
+    run.begin(JOB)
+    raise KeyError("k")
+
+
+@pytest.mark.parametrize("ratio", [0, 1])
+@pytest.mark.parametrize(
+    "inside",
+    [lambda *_: None, annotate, start_a_span, time_jobs, count_events, leave_a_job_open, fail],
+)
+def test_its_spans_are_those_of_the_python_path(http, configure, inside, ratio, monkeypatch):
+    def serve(is_native):
+        with stock_provider(http) as provider:
+            telemetry = configure(tracer_provider=provider, detail=oi.Detail(ratio))
+            tracer = provider.get_tracer("app")
+            warm(telemetry)
+            http.bodies.clear()
+            token = context.attach(baggage.set_baggage("tenant", "a"))
+            with tracer.start_as_current_span("request") as request:
+                run = telemetry.run("m", attributes={"given": 1}, input_shapes=[(1,)])
+                with contextlib.suppress(KeyError), run:
+                    inside(run, tracer)
+                assert trace.get_current_span() is request
+            context.detach(token)
+            assert (run._plan is not None) == is_native
+        spans = sorted(http.spans, key=lambda span: span.start)
+        return tree(spans), [
+            (unchanging(s.attributes), s.raw.flags, [e.name for e in s.raw.events]) for s in spans
+        ]
+
+    natively = serve(True)
+    monkeypatch.setattr(run_module, "make_plan", lambda spec, route: None)
+    assert natively == serve(False)
+
+
+def test_a_timed_event_reaches_the_span(http, configure):
+    telemetry = configure(**http.settings, detail=oi.Detail(ratio=0))
+    warm(telemetry)
+    with telemetry.run("m") as run:
+        run.begin(JOB), run.end(JOB)
+        with oi.register_event("e"):
+            pass
+    assert telemetry.flush()
+    assert http.spans[-1].attributes["infer.event.e.count"] == 1
+
+
+def test_what_begins_to_listen_hears_the_very_next_run(http, configure):
+    class Counting(oi.ExecutionObserver):
+        runs = 0
+
+        def on_run_end(self, run, outcome):
+            self.runs += 1
+
+    telemetry, observer = configure(**http.settings), Counting()
+    warm(telemetry)
+    with oi.EventStatistics().subscribe("nn_forward") as statistics:
+        warm(telemetry)
+    warm(telemetry)
+    telemetry.add_observer(observer)
+    warm(telemetry)
+    telemetry.remove_observer(observer)
+    warm(telemetry)
+    assert statistics.result("nn_forward").count == 20
+    assert observer.runs == 20
+    assert len(http.spans) == 100
+
+
+def test_a_slow_run_gets_its_verdict_and_keeps_its_jobs(http, configure, monkeypatch):
+    def serve(seconds=0):
+        with telemetry.run("m") as run:
+            run.begin(JOB)
+            time.sleep(seconds)
+            run.end(JOB)
+        return run
+
+    monkeypatch.setattr(baseline, "LEAST_EXCESS_NS", 10**6)
+    telemetry = configure(**http.settings, detail=oi.Detail(keep_if_slow="auto"))
+    warm(telemetry, serve)
+    run = serve(0.5)
+    assert run._plan is not None
+    assert run.detailed
+    assert telemetry.flush()
+    assert http.spans[-2].attributes["infer.slow.excess_ns"] > 4e8
+
+
+@given(st.lists(st.tuples(st.integers(1, 999), st.integers(1, 10**7)), min_size=1), st.data())
+def test_its_limit_is_that_of_the_fit(native, knots, data):
+    sizes, durations = map(list, zip(*sorted(dict(knots).items()), strict=True))
+    limits = array("d", [2, 1000, 1500, *(n for knot in sorted(dict(knots).items()) for n in knot)])
+    size = data.draw(st.integers(1, 2000))
+    typical = Fit(sizes, durations).typical(size)
+    most = max(2 * typical, typical + 1000)
+    answers = [native.is_within_limit(limits.tobytes(), size, most + n) for n in (-1, 1)]
+    assert answers == [size <= 1500, False]
+
+
+HALF = sampling.TraceIdRatioBased(0.5)
+
+
+@pytest.mark.parametrize(
+    "sampler",
+    [
+        *(sampling.DEFAULT_ON, sampling.DEFAULT_OFF, sampling.ALWAYS_ON, sampling.ALWAYS_OFF, HALF),
+        sampling.ParentBasedTraceIdRatio(0.3),
+        sampling.ParentBased(HALF, sampling.ALWAYS_OFF, HALF, HALF, sampling.ALWAYS_ON),
+    ],
+    ids=lambda sampler: sampler.get_description()[:40],
+)
+def test_it_samples_as_the_providers_sampler_would(http, configure, sampler):
+    kept, state = set(), trace.TraceState([("vendor", "x")])
+    with stock_provider(http, sampler=sampler) as provider:
+        telemetry = configure(tracer_provider=provider, detail=oi.Detail(ratio=0))
+        warm(telemetry)
+        http.bodies.clear()
+        for number in range(1, 201):
+            ids = number * 0x9E3779B97F4A7C15, number
+            parent = trace.SpanContext(*ids, number % 4 > 1, trace.TraceFlags(number % 2), state)
+            span = trace.NonRecordingSpan(parent) if number % 5 else trace.INVALID_SPAN
+            with trace.use_span(span):
+                with telemetry.run("m") as run:
+                    own = run.span.get_span_context()
+                result = sampler.should_sample(None, own.trace_id, "infer m")
+            assert run._plan is not None
+            assert own.trace_flags.sampled == result.decision.is_sampled()
+            assert own.trace_state == (result.trace_state or trace.TraceState())
+            if own.trace_flags.sampled:
+                kept.add(f"{own.span_id:016x}")
+    assert {span.span_id for span in http.spans} == kept
+
+
+def test_it_keeps_to_the_budget_and_the_ratio(http, configure):
+    def detailed(detail, runs):
+        telemetry, count = configure(**http.settings, detail=detail), 0
+        for _ in range(runs):
+            with telemetry.run("m") as run:
+                count += run.detailed
+        return count
+
+    assert detailed(oi.Detail(ratio=0.1, per_second=1e-9), 2000) == 10
+    assert 300 < detailed(oi.Detail(ratio=0.25), 2000) < 700
+
+
+def test_it_takes_tokens_from_the_same_bucket_as_python(http, configure):
+    def is_detailed(in_python):
+        with telemetry.batch([]) if in_python else contextlib.nullcontext():
+            with telemetry.run("m") as run:
+                assert (run._plan is None) == in_python
+        return run.detailed
+
+    telemetry = configure(**http.settings, detail=oi.Detail(per_second=1e-9))
+    assert is_detailed(in_python=True)
+    assert [is_detailed(in_python=n % 2 == 1) for n in range(13)] == [True] * 9 + [False] * 4
+
+
+def test_a_stream_that_is_left_early_is_the_parent_of_nothing_later(http, configure):
+    async def stream():
+        with telemetry.run("m") as run:
+            yield run
+
+    async def consume():
+        async for run in stream():
+            assert run._plan is not None
+            break
+        await asyncio.sleep(0.01)
+        return trace.get_current_span()
+
+    telemetry = configure(**http.settings)
+    warm(telemetry)
+    assert not asyncio.run(consume()).get_span_context().is_valid
+    assert telemetry.flush()
+    assert len(http.spans) == 21
+
+
+def test_a_run_in_the_ring_keeps_nothing_of_the_requests_alive(http, configure):
+    variable = contextvars.ContextVar("v")
+
+    def serve():
+        variable.set(tensor := set())
+        with provider.get_tracer("app").start_as_current_span("request") as request:
+            with telemetry.run("m"):
+                pass
+        return weakref.ref(tensor), weakref.ref(request)
+
+    with stock_provider(http) as provider:
+        telemetry = configure(tracer_provider=provider)
+        warm(telemetry)
+        with telemetry._destinations.worker.held():
+            references = contextvars.Context().run(serve)
+            gc.collect()
+            assert len(telemetry._destinations.worker.ring) == 1
+            assert [reference() for reference in references] == [None, None]
+
+
+def test_threads_lose_nothing_when_the_ring_is_full_or_after_shutdown(http, monkeypatch):
+    monkeypatch.setattr(worker, "_MAX_RUNS", 8)
+    telemetry = oi.configure(**http.settings, detail=oi.Detail(ratio=0))
+
+    def serve(_):
+        for _ in range(500):
+            with telemetry.run("m"):
+                pass
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(serve, range(8)))
+    assert telemetry.shutdown(60)
+    serve(0)
+    assert telemetry.stats()["otlp"] == oi.Stats(exported=4000, dropped=500)
+    assert len({span.span_id for span in http.spans}) == 4000
+
+
+def test_a_run_that_is_open_at_shutdown_is_counted(http):
+    telemetry = oi.configure(**http.settings)
+    warm(telemetry)
+    with telemetry.run("m"):
+        telemetry.shutdown()
+    assert telemetry.stats()["otlp"] == oi.Stats(exported=20, dropped=1)
+
+
+def test_without_a_worker_runs_deliver_themselves(http, configure, monkeypatch):
+    start = threading.Thread.start
+
+    def refuse_ours(thread):
+        if thread.name == "otel-infer runs":
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", refuse_ours)
+    telemetry = configure(**http.settings)
+    for _ in range(3):
+        warm(telemetry)
+    assert len(http.spans) == 60
