@@ -36,7 +36,7 @@ class Delivery(Protocol):
         """Report that so many spans have reached the destination."""
 
     def pause(self, seconds: float, *, firm: bool) -> bool:
-        """Wait before a retry, and return whether to go on. A flush ends any but a `firm` wait."""
+        """Wait before a retry, and return whether to go on. A flush ends it, unless `firm`."""
 
 
 class Exporter(ABC):
