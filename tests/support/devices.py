@@ -2,10 +2,10 @@
 
 from otel_infer import Job, Operation
 from otel_infer._model.records import Annotations
-from otel_infer._tools.cli import convert
 from otel_infer._tools.importers.runs import service_resource
 from otel_infer._tools.importers.tree import RunTree, TreeNode, to_record
 from otel_infer._util.threads import Thread
+from support.verdicts import write_records
 
 
 def host(name, start, end, *children, kind=None):
@@ -28,13 +28,10 @@ def _node(base, job, start, end, children, thread):
     return TreeNode(job.name, *times, Thread(thread, str(thread)), Annotations(), job, nodes)
 
 
-def write(path, runs):
-    """OTLP JSON lines if the name ends in .jsonl, and otherwise a Chrome trace."""
+def write_device_runs(path, runs):
     records = []
     for number, (duration, jobs, attributes) in enumerate(runs):
         root = _node((1_800_000_000 + number) * 10**9, *host("infer m", 0, duration, *jobs))
         root.job, root.annotations = None, Annotations({"infer.model.name": "m", **attributes})
         records.append(to_record(RunTree(root, "m", service_resource("test"))))
-    writer = convert._WRITERS["otlp-json" if path.suffix == ".jsonl" else "chrome"]
-    writer(records, path, path.with_name("no source"))
-    return path
+    return write_records(path, records)

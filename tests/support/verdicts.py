@@ -16,6 +16,7 @@ from otel_infer._util.threads import Thread
 USUAL = {"matmul": 5000, "norm": 100, "head": 900}
 SHORT, LONG = "ids[1,16]", "ids[1,256]"
 _THREAD = Thread(1, "main")
+SLOW_TRACE = "0af7651916cd43dd8448eb211c80319c"
 
 
 @dataclass
@@ -89,8 +90,28 @@ def records(runs):
         now += 10**7
 
 
-def write(path, runs):
-    """OTLP JSON lines if the name ends in .jsonl, and otherwise a Chrome trace."""
+def write_records(path, records):
+    """Write OTLP JSON lines if the name ends in .jsonl, and otherwise a Chrome trace."""
     writer = convert._WRITERS["otlp-json" if path.suffix == ".jsonl" else "chrome"]
-    writer(list(records(runs)), path, path.with_name("no source"))
+    writer(list(records), path, path.with_name("no source"))
     return path
+
+
+def write_verdicts(path, runs):
+    return write_records(path, records(runs))
+
+
+def write_judged_runs(path):
+    """Write a first run, ordinary ones, a collection, and a slow job in the trace `SLOW_TRACE`."""
+    runs = [slow("first_run", {"matmul": 500_000}), *(ordinary() for _ in range(20))]
+    runs += [ordinary(LONG, 3), collection(), slow_head(trace=int(SLOW_TRACE, 16))]
+    return write_verdicts(path, runs)
+
+
+def respelt_collection(spell):
+    """Make a run whose numbers and flag have other types, as a backend may give them."""
+    run = collection()
+    run.attributes["infer.slow.own_work"] = "true"
+    for attributes in (run.attributes, run.marks["norm"]):
+        attributes |= {key: spell(n) for key, n in attributes.items() if key.endswith("_ns")}
+    return run

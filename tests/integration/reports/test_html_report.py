@@ -7,11 +7,12 @@ from contextlib import contextmanager
 import pytest
 from playwright.sync_api import sync_playwright
 
-from support import devices
+from otel_infer import analysis
+from support.devices import host, kernel, run_of, write_device_runs
 from support.needs import need
 from support.processes import cli
 from support.traces import write_runs
-from support.verdicts import LONG, collection, ordinary, slow, slow_head, trace_id, write
+from support.verdicts import LONG, collection, ordinary, slow, slow_head, trace_id, write_verdicts
 
 pytestmark = pytest.mark.once
 
@@ -26,6 +27,12 @@ QUIET = [
     "--disable-quic",
     "--disable-sync",
 ]
+
+
+def html_of(trace):
+    page = trace.with_suffix(".html")
+    page.write_text(analysis.render(analysis.analyze(trace), "html"), encoding="utf-8")
+    return page
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +75,8 @@ def opened(browser, report):
     page.on("console", lambda message: problems.append(message.text))
     page.goto(report.as_uri())
     yield page
-    assert (requests, problems) == ([report.as_uri()], [])
+    assert requests == [report.as_uri()]
+    assert problems == []
     page.close()
 
 
@@ -82,13 +90,10 @@ def page(browser, report):
 def judged_report(tmp_path_factory):
     folder = tmp_path_factory.mktemp("judged")
     hostile = slow_head()
-    hostile.attributes["infer.slow.explanation"] = hostile.attributes["infer.input.shapes"] = (
-        HOSTILE
-    )
+    hostile.attributes |= {"infer.slow.explanation": HOSTILE, "infer.input.shapes": HOSTILE}
     runs = [slow("first_run", scale=30), *[ordinary()] * 10, collection(), ordinary(LONG, 2)]
     runs += [hostile, ordinary(failed=True), *(slow(cause, scale=2) for cause in OTHER_CAUSES)]
-    cli("report", write(folder / "t.json", runs), "--format", "html", "-o", folder / "r.html")
-    return folder / "r.html"
+    return html_of(write_verdicts(folder / "t.json", runs))
 
 
 @pytest.fixture
@@ -101,8 +106,19 @@ def job_names(page):
     return page.locator(".data").first.locator("tbody tr:visible td:first-child").all_inner_texts()
 
 
+def picked_rows(page):
+    return [row.split("\t")[:-1] for row in page.locator(".picked tbody tr").all_inner_texts()]
+
+
+def luminance(colour):
+    channels = [int(number) / 255 for number in re.findall(r"\d+", colour)[:3]]
+    linear = [c / 12.92 if c < 0.04 else ((c + 0.055) / 1.055) ** 2.4 for c in channels]
+    return 0.2126 * linear[0] + 0.7152 * linear[1] + 0.0722 * linear[2]
+
+
 def test_it_shows_the_runs_and_names_stay_text(page):
-    assert (page.inner_text("h1"), page.locator("img").count()) == (HOSTILE, 0)
+    assert page.inner_text("h1") == HOSTILE
+    assert page.locator("img").count() == 0
     assert page.title().startswith(HOSTILE)
     bars = page.locator(".histogram .filled").all()
     assert [bar.get_attribute("title").split()[0] for bar in bars] == ["19", "1"]
@@ -120,10 +136,8 @@ def test_the_table_sorts_by_value_and_searches_by_keyboard(page):
     assert job_names(page) == ["head", HOSTILE, "/encoder/attention", "/encoder/dense"]
     page.get_by_label("Search").focus()
     page.keyboard.type("ENCODER")
-    assert (job_names(page), page.inner_text("output")) == (
-        ["/encoder/attention", "/encoder/dense"],
-        "2 of 4",
-    )
+    assert job_names(page) == ["/encoder/attention", "/encoder/dense"]
+    assert page.inner_text("output") == "2 of 4"
 
 
 def test_the_flame_graph_is_one_tab_stop_and_zooms_by_keyboard(page):
@@ -138,17 +152,14 @@ def test_the_flame_graph_is_one_tab_stop_and_zooms_by_keyboard(page):
     assert focused.get_attribute("type") == "search"
 
 
-def picked_rows(page):
-    return [row.split("\t")[:-1] for row in page.locator(".picked tbody tr").all_inner_texts()]
-
-
 def test_it_opens_with_the_verdicts_and_marks_each_cause_by_a_letter(judged):
     headings = ["Slow runs, by cause", "Latency by input shape", "Runs over time"]
     assert judged.locator("h2").all_inner_texts()[:3] == headings
     assert judged.locator(".verdicts li").first.inner_text().endswith(f"{trace_id(11)}: It was gc.")
     marks = judged.get_by_role("option").all()
     letters = {mark.get_attribute("aria-label").split(":")[0]: mark.inner_text() for mark in marks}
-    assert (len(marks), len(set(letters.values()))) == (25, 13 + 2)
+    assert len(marks) == 25
+    assert len(set(letters.values())) == 13 + 2
     assert f"{letters['gc']} gc (1)" in judged.locator(".legend li").all_inner_texts()
     first, usual, collected = (marks[place].bounding_box() for place in (0, 1, 11))
     assert first["x"] < usual["x"] < collected["x"]
@@ -159,7 +170,8 @@ def test_picking_a_run_sets_its_jobs_beside_the_baseline(judged):
     assert picked_rows(judged)[0] == ["norm", "30.1 ms", "30.0 ms gc", "100 µs", "0 ns", ""]
     judged.get_by_role("option", name="job: ").last.click()
     assert picked_rows(judged)[0] == ["head", "20.9 ms", "900 µs", "+20.0 ms", "100.0%"]
-    assert (HOSTILE in judged.inner_text(".picked"), judged.locator("img").count()) == (True, 0)
+    assert HOSTILE in judged.inner_text(".picked")
+    assert judged.locator("img").count() == 0
     dot = judged.get_by_role("option").nth(5).bounding_box()
     judged.mouse.click(dot["x"] + 3, dot["y"] - 10)
     assert trace_id(5) in judged.inner_text(".picked h3")
@@ -184,12 +196,6 @@ def test_the_runs_are_picked_by_keyboard(judged):
     assert judged.locator(".flame :focus").count() == 1
 
 
-def luminance(colour):
-    channels = [int(number) / 255 for number in re.findall(r"\d+", colour)[:3]]
-    linear = [c / 12.92 if c < 0.04 else ((c + 0.055) / 1.055) ** 2.4 for c in channels]
-    return 0.2126 * linear[0] + 0.7152 * linear[1] + 0.0722 * linear[2]
-
-
 @pytest.mark.parametrize("scheme", ["light", "dark"])
 def test_text_is_readable_in_light_and_dark(judged, scheme):
     judged.emulate_media(color_scheme=scheme)
@@ -207,11 +213,10 @@ def test_text_is_readable_in_light_and_dark(judged, scheme):
 
 
 def test_the_host_and_the_device_have_a_flame_graph_each(browser, tmp_path):
-    kernels = [devices.kernel("gemm", 100, 1000, stream=stream) for stream in (7, 8)]
-    run = devices.run_of(1000, devices.host("mm", 0, 100, *kernels), devices.host("add", 100, 200))
-    trace = devices.write(tmp_path / "t.json", [run] * 3)
-    cli("report", trace, "--format", "html", "-o", tmp_path / "r.html")
-    with opened(browser, tmp_path / "r.html") as page:
+    kernels = [kernel("gemm", 100, 1000, stream=stream) for stream in (7, 8)]
+    run = run_of(1000, host("mm", 0, 100, *kernels), host("add", 100, 200))
+    trace = write_device_runs(tmp_path / "t.json", [run] * 3)
+    with opened(browser, html_of(trace)) as page:
         frames = [
             flame.locator("button").all_inner_texts() for flame in page.locator(".flame").all()
         ]

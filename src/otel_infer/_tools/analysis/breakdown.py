@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from itertools import chain, zip_longest
 from statistics import quantiles
 from typing import Final
@@ -39,19 +39,7 @@ _MAX_FLAME_DEPTH: Final = 40
 
 def _totals_report(name: str, totals: LayerTotals) -> ModelReport:
     whole = sum(layer.mean_ns for layer in totals.layers)
-    layers = [
-        LayerRow(
-            layer.name,
-            1,
-            layer.mean_ns,
-            layer.mean_ns / whole,
-            layer.operation_type,
-            layer.implementation,
-            layer.total_ns,
-            layer.median_ns,
-        )
-        for layer in totals.layers
-    ]
+    layers = [LayerRow(count=1, share=r.mean_ns / whole, **asdict(r)) for r in totals.layers]
     by_type: dict[str, list[float]] = {}
     for layer in totals.layers:
         if layer.operation_type:
@@ -218,8 +206,8 @@ def _model_report(name: str, model: ModelSamples, models: int, charted: bool) ->
         ]
         return _ranked(unranked, model.device.busy_ns(lambda work: group_of(work.job)), whole)
 
-    def row(label: str, times: Sequence[int], of: int, failures: int = 0) -> Row | None:
-        return _row(_group_key(label), times, None, of, failures) if times else None
+    def row(label: str, times: Sequence[int], total: int, failures: int = 0) -> Row | None:
+        return _row(_group_key(label), times, None, total, failures) if times else None
 
     baselines = BaselineFinder(model.log)
     outliers = baselines.outliers()

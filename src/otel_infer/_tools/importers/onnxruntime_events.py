@@ -40,7 +40,7 @@ _NO_SHAPES: Final = msgspec.Raw(b"null")
 class _Args(msgspec.Struct, gc=False):
     op_name: str = ""
     provider: str = ""
-    # Left undecoded: they are needed only for a job not seen before.
+    # Not parsed yet, since they are needed only for a job not seen before.
     activation_size: str | int = 0
     parameter_size: str | int = 0
     output_size: str | int = 0
@@ -257,7 +257,7 @@ class ProfileReader:
 
 
 def _assign_by_time(nodes: list[NodeExecution], runs: list[ProfiledRun]) -> list[NodeExecution]:
-    """Give each node to the latest run that was under way at its start. Return the rest."""
+    """Give each node to the latest run begun before it, unless that had ended. Return the rest."""
     orphans: list[NodeExecution] = []
     last = len(nodes)
     for run in reversed(runs):

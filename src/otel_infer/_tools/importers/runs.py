@@ -162,7 +162,7 @@ def service_resource(name: str) -> Resource:
 
 
 def synthetic_run(nodes: Sequence[TreeNode], model: str, runtime: str | None = None) -> TreeNode:
-    """Make a run for jobs that their file gives none. It lasts from the first to the last."""
+    """Make a run around jobs whose file has none. It lasts from the first to the last."""
     root = TreeNode("", min(n.start for n in nodes), max(n.end for n in nodes), nodes[0].thread)
     root.children = list(nodes)
     return mark_as_run(root, model, runtime)

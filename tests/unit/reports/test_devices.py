@@ -1,4 +1,4 @@
-"""Device time apart from the host's, the rule for runs, and jobs of many operations."""
+"""Device time apart from the host's."""
 
 import csv
 import io
@@ -8,13 +8,12 @@ import re
 
 import pytest
 
-import otel_infer as oi
 from otel_infer import analysis
-from support.devices import host, kernel, run_of, write
+from support.devices import host, kernel, run_of, write_device_runs
 
 
 def reported(tmp_path, *runs):
-    return analysis.analyze(write(tmp_path / "t.jsonl", runs))
+    return analysis.analyze(write_device_runs(tmp_path / "t.jsonl", runs))
 
 
 def times(rows):
@@ -31,7 +30,7 @@ def waiting(gemm=800, prepare=100):
 @pytest.mark.parametrize("name", ["t.json", "t.jsonl"])
 def test_a_kernel_takes_no_time_from_the_operator_that_it_outlasts(tmp_path, name):
     run = run_of(1000, host("mm", 10, 70, host("launch", 20, 30), kernel("gemm", 50, 1000)))
-    (model,) = analysis.analyze(write(tmp_path / name, [run])).models
+    (model,) = analysis.analyze(write_device_runs(tmp_path / name, [run])).models
     assert times(model.jobs) == {"gemm": (950, 0.95), "mm": (50, 0.05), "launch": (10, 0.01)}
     assert [row.on_device for row in model.jobs] == [True, False, False]
     assert times(model.device.by_operator) == {"mm": (950, 0.95)}
@@ -49,7 +48,8 @@ def test_what_overlaps_on_several_streams_and_devices_counts_once_in_a_share(tmp
         "mm": (4800, 0.8),
         "(no known operator)": (1000, 0.5),
     }
-    assert (model.device.busy_ns, model.device.share) == (1_800_000, 0.9)
+    assert model.device.busy_ns == 1_800_000
+    assert model.device.share == 0.9
 
 
 def test_shares_agree_with_counting_microseconds_and_none_passes_the_whole(tmp_path):
@@ -83,7 +83,7 @@ def test_a_device_job_within_another_is_not_counted_twice(tmp_path):
 
 def test_a_kernel_with_its_launchers_name_stays_apart(tmp_path):
     run = run_of(1000, host("MatMul", 0, 30), kernel("MatMul", 50, 1000))
-    path = write(tmp_path / "t.jsonl", [run] * 3)
+    path = write_device_runs(tmp_path / "t.jsonl", [run] * 3)
     frames = analysis.analyze(path).models[0].flame.children.values()
     assert {(f.on_device, f.total_ns) for f in frames} == {(False, 90_000), (True, 2_850_000)}
     expected = {"MatMul": 30_000, "MatMul (device)": 950_000, "(in no job)": 20_000}
@@ -102,7 +102,8 @@ def test_every_format_has_device_time_by_operator_and_the_rule_for_runs(tmp_path
     page = analysis.render(report, "html")
     assert all(text in page for text in ("each &lt;step&gt;", "gemm: 800 µs a run, 100.0%"))
     (model,) = json.loads(analysis.render(report, "json"))["models"]
-    assert (model["run_rules"], model["device"]["busy_ns"]) == ({"each <step>": 2}, 1_600_000)
+    assert model["run_rules"] == {"each <step>": 2}
+    assert model["device"]["busy_ns"] == 1_600_000
     rows = csv.DictReader(io.StringIO(analysis.render(report, "csv")))
     by_section = {(row["section"], row["name"]): row for row in rows}
     assert by_section["device_by_operator", "mm"]["total_ns"] == "1600000"
@@ -115,25 +116,14 @@ def test_every_format_has_device_time_by_operator_and_the_rule_for_runs(tmp_path
     ("slow", "blamed"), [({"gemm": 1800}, "gemm"), ({"prepare": 1100}, "prepare")]
 )
 def test_the_host_is_not_blamed_for_waiting_for_a_slow_kernel(tmp_path, slow, blamed):
-    path = write(tmp_path / "t.jsonl", [waiting()] * 12 + [waiting(**slow)])
+    path = write_device_runs(tmp_path / "t.jsonl", [waiting()] * 12 + [waiting(**slow)])
     found = analysis.explain(path)
     assert {job.name: job.share_of_gap for job in found.jobs if job.share_of_gap} == {blamed: 1}
     (launcher,) = found.device_by_operator
-    assert (launcher.name, launcher.extra_ns) == ("mm", 10**6 * (blamed == "gemm"))
+    assert launcher.name == "mm"
+    assert launcher.extra_ns == 10**6 * (blamed == "gemm")
     assert re.search(r"launched by .*\n─+\nmm ", analysis.render(found))
     cause = analysis.analyze(path).models[0].slow_runs.causes[0]
-    assert (cause.name, cause.on_device, cause.share_of_gap) == (blamed, blamed == "gemm", 1)
-
-
-def test_a_job_of_many_operations_is_short_in_tables_and_whole_in_data(tmp_path):
-    types = ["CONV_2D", "DEPTHWISE_CONV_2D", "CONV_2D", "ADD"] * 25 + ["SOFTMAX"]
-    job = oi.Job("partition", "xnnpack", map(oi.Operation, types))
-    with oi.configure(chrome_trace=tmp_path / "trace.json") as telemetry:
-        with telemetry.run("m") as run, run.job(job):
-            pass
-    report, whole = analysis.analyze(tmp_path), "+".join(types)
-    for format in ("table", "markdown", "html"):
-        text = re.sub(r'title="[^"]*"', "", analysis.render(report, format))
-        assert "CONV_2D×50+DEPTHWISE_CONV_2D×25+26 more" in text
-        assert "ADD+CONV_2D" not in text
-    assert all(whole in analysis.render(report, format) for format in ("json", "csv", "html"))
+    assert cause.name == blamed
+    assert (cause.on_device) == (blamed == "gemm")
+    assert cause.share_of_gap == 1

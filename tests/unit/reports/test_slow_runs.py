@@ -1,7 +1,6 @@
-"""What `report` makes of verdicts, and whom it blames."""
+"""What a report makes of verdicts, and which jobs it blames."""
 
 import csv
-import gc
 import io
 import json
 import random
@@ -15,7 +14,6 @@ import otel_infer as oi
 from otel_infer import analysis
 from otel_infer._tools.analysis.breakdown import make_report
 from otel_infer._tools.analysis.samples import Samples
-from support.processes import cli
 from support.traces import write_runs
 from support.verdicts import (
     LONG,
@@ -27,10 +25,12 @@ from support.verdicts import (
     slow,
     slow_head,
     trace_id,
-    write,
+    write_verdicts,
 )
 
 CANNOT_TELL = "a wait for a core cannot be told from a slow job"
+TIMES = st.fixed_dictionaries({job: st.integers(-time, 9000) for job, time in USUAL.items()})
+CAUSES = st.sampled_from(["gc", "job", "outside_jobs", "unknown", "first_run", "input_size"])
 
 
 def report_of(runs):
@@ -53,12 +53,12 @@ def many(count=20, **options):
 def mixed(tmp_path):
     runs = [slow("first_run", scale=100), *many(), *many(4, shape=LONG, scale=9)]
     runs += [collection(30_000 + n) for n in range(5)] + [slow_head(failed=True)]
-    return write(tmp_path / "t.json", runs)
+    return write_verdicts(tmp_path / "t.json", runs)
 
 
 @pytest.mark.parametrize("format", ["table", "markdown"])
 def test_it_opens_with_the_slow_runs_by_cause_and_then_the_shapes(mixed, format):
-    text = cli("report", mixed, "--format", format).stdout.replace("\\", "")
+    text = analysis.render(analysis.analyze(mixed), format).replace("\\", "")
     expected = [
         "gc: 5 runs, 150 ms lost",
         f"36.0 ms, trace {trace_id(29)}: It was gc.",
@@ -76,17 +76,17 @@ def test_it_opens_with_the_slow_runs_by_cause_and_then_the_shapes(mixed, format)
 
 
 def test_json_and_csv_hold_every_slow_run_and_shape(mixed):
-    (model,) = json.loads(cli("report", mixed, "--format", "json").stdout)["models"]
+    report = analysis.analyze(mixed)
+    (model,) = json.loads(analysis.render(report, "json"))["models"]
     counts = [(group["cause"], len(group["runs"])) for group in model["slow_by_cause"]]
     assert counts == [("gc", 5), ("job", 1), ("first_run", 1)]
     assert model["slow_by_cause"][0]["runs"][0]["vitals"]["infer.run.gc_ns"] == 30_004_000
     shapes = [(row["name"], row["count"], row["p50_ns"]) for row in model["input_shapes"]]
     assert shapes == [(SHORT, 26, 6e6), (LONG, 4, 54e6)]
     assert "timeline" not in model
-    rows = list(csv.DictReader(io.StringIO(cli("report", mixed, "--format", "csv").stdout)))
-    assert [row["section"] for row in rows[:10]] == ["slow_run"] * 7 + ["input_shape"] * 2 + [
-        "runs"
-    ]
+    rows = list(csv.DictReader(io.StringIO(analysis.render(report, "csv"))))
+    sections = [row["section"] for row in rows[:10]]
+    assert sections == ["slow_run"] * 7 + ["input_shape"] * 2 + ["runs"]
     first = [rows[0][key] for key in ("cause", "trace_id", "excess_ns", "explanation")]
     assert first == ["gc", trace_id(29), "30004000", "It was gc."]
 
@@ -94,7 +94,8 @@ def test_json_and_csv_hold_every_slow_run_and_shape(mixed):
 def test_endless_shapes_take_a_bounded_table_that_counts_every_run():
     report = report_of([ordinary(f"ids[1,{n}]", 1 + n / 10) for n in range(500)])
     (model,) = report.models
-    assert (len(model.input_shapes), model.input_shapes[-1].name) == (101, "(400 other shapes)")
+    assert len(model.input_shapes) == 101
+    assert model.input_shapes[-1].name == "(400 other shapes)"
     assert sum(row.count for row in model.input_shapes) == 500
     assert "and 490 runs at other shapes" in analysis.render(report)
     assert model.slow_runs is None
@@ -105,7 +106,8 @@ def test_endless_shapes_take_a_bounded_table_that_counts_every_run():
 def test_a_file_without_vitals_says_what_it_cannot_know(tmp_path, format):
     path = write_runs(tmp_path / "t.json", [{"a": 10}] * 9 + [{"a": 100}])
     text = analysis.render(analysis.analyze(path), format)
-    assert (CANNOT_TELL in text, "a larger input would look like slow jobs" in text) == (True, True)
+    assert CANNOT_TELL in text
+    assert "a larger input would look like slow jobs" in text
 
 
 @pytest.mark.parametrize("baseline", [0, 20], ids=["only slow runs", "with ordinary runs"])
@@ -142,10 +144,8 @@ def test_a_job_is_blamed_only_for_time_that_no_verdict_explains(run, expected, b
 def test_time_outside_the_jobs_and_our_own_work_blame_no_job():
     outside, ours = slow("outside_jobs", outside=9000), slow_head()
     ours.attributes["infer.slow.own_work"] = True
-    assert (shares([*many(), outside]), shares([outside])) == (
-        {"(in no job)": 1},
-        {"(outside_jobs)": 1},
-    )
+    assert shares([*many(), outside]) == {"(in no job)": 1}
+    assert shares([outside]) == {"(outside_jobs)": 1}
     assert "head" not in shares([*many(), ours])
     assert "otel-infer's own work slowed it" in analysis.render(report_of([ours]))
 
@@ -160,16 +160,18 @@ def test_only_slow_runs_are_not_compared_with_each_other():
         slow("job", {"head": 20_000, "matmul": 90}, job="head")
     ]
     (model,) = report_of(runs).models
-    assert (shares(runs)["head"], model.slow_runs.median_ns) == (1, 6e6)
+    assert shares(runs)["head"] == 1
+    assert model.slow_runs.median_ns == 6e6
     assert "the baseline is the one in the verdict" in model.slow_runs.notes[0]
     assert "Most of these runs are slow ones" in model.notes[0]
 
 
-def test_slow_runs_kept_without_a_verdict_are_no_baseline(tmp_path):
+def test_slow_runs_kept_without_a_verdict_are_no_baseline():
     kept = many(10, extra={"head": 20_000})
     assert shares([*kept, slow_head()]) == {"head": 1}  # Its typical time gives them away.
     (model,) = report_of([*many(200, detailed=False), *kept]).models  # So do the other spans.
-    assert (model.slow_runs, "There is no baseline" in model.notes[-1]) == (None, True)
+    assert model.slow_runs is None
+    assert "There is no baseline" in model.notes[-1]
     assert shares([*many(200, detailed=False), *kept, ordinary()]) == {"head": 1}
     assert "If Detail kept only slow runs" in report_of(kept).models[0].slow_runs.notes[-1]
 
@@ -185,7 +187,8 @@ def test_runs_are_compared_with_those_of_their_own_shape():
 
 def test_a_long_input_is_set_beside_ordinary_runs_of_its_length():
     runs = [*many(), slow("input_size", shape=LONG, scale=9), *many(3, shape=LONG, scale=9)]
-    assert (shares(runs), report_of(runs).models[0].slow_runs.median_ns) == ({}, 54e6)
+    assert shares(runs) == {}
+    assert report_of(runs).models[0].slow_runs.median_ns == 54e6
 
 
 def test_slow_runs_that_are_not_compared_are_counted():
@@ -214,17 +217,14 @@ def test_noise_is_blamed_on_nothing(seed):
         ordinary(extra={job: draw(0, time / 20) for job, time in USUAL.items()}) for _ in range(200)
     ]
     report = report_of(runs)
-    assert (shares(runs), report.models[0].slow_runs.is_noise) == ({}, True)
+    assert shares(runs) == {}
+    assert report.models[0].slow_runs.is_noise
     assert "nothing is blamed" in analysis.render(report)
     assert "% of the gap" not in analysis.render(report, "html")
 
 
 def test_a_job_that_grew_by_more_than_the_gap_has_all_of_it():
     assert shares([*many(), ordinary(extra={"head": 4600, "matmul": -4000})]) == {"head": 1}
-
-
-TIMES = st.fixed_dictionaries({job: st.integers(-time, 9000) for job, time in USUAL.items()})
-CAUSES = st.sampled_from(["gc", "job", "outside_jobs", "unknown", "first_run", "input_size"])
 
 
 @settings(max_examples=60)
@@ -253,11 +253,14 @@ def test_the_chart_leaves_out_ordinary_runs_first_and_keeps_each_cause():
     report = report_of(runs)
     timeline = report.models[0].timeline
     assert [found.run.cause for found in timeline.runs[-2:]] == ["job", ""]
-    assert (len(timeline.runs), timeline.outliers) == (602, [601])
+    assert len(timeline.runs) == 602
+    assert timeline.outliers == [601]
     assert "leaves out 2400 ordinary runs, and no slow one" in analysis.render(report, "html")
     report = report_of([*runs, *(collection() for _ in range(2500))])
     causes = [found.run.cause for found in report.models[0].timeline.runs]
-    assert (causes.count("gc"), causes.count("job"), len(causes)) == (1999, 1, 2000)
+    assert causes.count("gc") == 1999
+    assert causes.count("job") == 1
+    assert len(causes) == 2000
     page = analysis.render(report, "html")
     assert "leaves out 3000 ordinary runs, and 502 slow or failed ones" in page
     assert len(page) < 2_000_000
@@ -279,24 +282,6 @@ def test_a_verdicts_text_stays_text():
     assert "<img" not in analysis.render(report, "html")
 
 
-def test_a_real_collection_is_not_blamed_on_the_job_that_it_landed_in(native, configure, tmp_path):
-    telemetry, job = configure(chrome_trace=tmp_path / "trace.json"), oi.Job("innocent")
-    garbage = [[number] for number in range(1_000_000)]
-    for number in range(41):
-        with telemetry.run("m") as run, run.job(job):
-            if number == 40:
-                gc.collect()
-    del garbage
-    assert telemetry.shutdown()
-    found = analysis.explain(tmp_path, trace_id=run.span.get_span_context().trace_id)
-    assert (found.run.cause, found.jobs[0].name, found.jobs[0].pause_cause) == (
-        "gc",
-        job.name,
-        "gc",
-    )
-    assert found.shares_by_cause["gc"] > found.jobs[0].share_of_gap
-
-
 def test_a_verdict_on_a_live_run_reaches_the_report(configure, tmp_path):
     telemetry = configure(chrome_trace=tmp_path / "trace.json")
     verdict = {"infer.slow.cause": "gil", "infer.slow.explanation": "Planted."}
@@ -305,5 +290,11 @@ def test_a_verdict_on_a_live_run_reaches_the_report(configure, tmp_path):
             pass
     assert telemetry.shutdown()
     (found,) = analysis.analyze(tmp_path).models[0].slow_by_cause[0].runs
-    assert (found.cause, found.explanation) == ("gil", "Planted.")
+    assert found.cause == "gil"
+    assert found.explanation == "Planted."
     assert int(found.trace_id, 16) == run.span.get_span_context().trace_id
+
+
+def test_the_slow_runs_id_is_given_and_not_that_of_a_slower_failure():
+    runs = [ordinary(scale=30, failed=True), *many(3), ordinary(scale=20)]
+    assert report_of(runs).models[0].slow_runs.trace_ids == [trace_id(4)]

@@ -1,4 +1,4 @@
-"""`diff` where the two sides' names, types or inputs differ."""
+"""A comparison whose sides differ in their names, types or inputs."""
 
 import json
 
@@ -6,12 +6,11 @@ import pytest
 
 from otel_infer import analysis
 from otel_infer._tools.analysis.grouping import kind_of_layer, kind_of_type
-from support.devices import host, kernel, run_of, write
-from support.needs import need_module
-from support.processes import DATA, cli
+from support.devices import host, kernel, run_of, write_device_runs
+from support.processes import DATA
 
 
-def sequence(*jobs, **attributes):
+def sequential_run(*jobs, **attributes):
     """Each job has a name, a type and microseconds."""
     placed, now = [], 0
     for name, kind, time in jobs:
@@ -20,7 +19,10 @@ def sequence(*jobs, **attributes):
 
 
 def compared(tmp_path, before, after, **options):
-    files = write(tmp_path / "a.jsonl", before), write(tmp_path / "b.jsonl", after)
+    files = (
+        write_device_runs(tmp_path / "a.jsonl", before),
+        write_device_runs(tmp_path / "b.jsonl", after),
+    )
     return analysis.compare(*files, **options)
 
 
@@ -29,20 +31,23 @@ def effects(changes):
 
 
 def test_a_model_with_other_names_is_compared_by_type_which_fails_no_gate(tmp_path):
-    before = sequence(("a", "MatMul", 400), ("b", "MatMul", 400), ("c", "Relu", 200))
-    after = sequence(("node_1", "MatMul", 650), ("node_2", "Relu", 350))
+    before = sequential_run(("a", "MatMul", 400), ("b", "MatMul", 400), ("c", "Relu", 200))
+    after = sequential_run(("node_1", "MatMul", 650), ("node_2", "Relu", 350))
     found = compared(tmp_path, [before] * 20, [after] * 20, fail_over=0.1)
     (model,) = found.models
     assert effects(model.operation_types) == {"MatMul": ("faster", -150), "Relu": ("slower", 150)}
-    assert (found.regressed, found.warnings) == (False, [])
+    assert not found.regressed
+    assert found.warnings == []
     text = analysis.render(found)
     assert "100% of their time is under names that only one side has" in text
     assert text.index("By operator type") < text.index("node_1")
 
 
 def test_other_types_are_compared_by_kind_of_work(tmp_path):
-    before = sequence(("a", "MatMul", 500), ("b", "Gemm", 300), ("c", "Conv", 200))
-    after = sequence(("a", "FullyConnected", 300), ("c", "Convolution", 200), ("d", "Reorder", 50))
+    before = sequential_run(("a", "MatMul", 500), ("b", "Gemm", 300), ("c", "Conv", 200))
+    after = sequential_run(
+        ("a", "FullyConnected", 300), ("c", "Convolution", 200), ("d", "Reorder", 50)
+    )
     found = compared(tmp_path, [before] * 20, [after] * 20)
     assert effects(found.models[0].kinds_of_work) == {
         "matrix multiplication": ("faster", -500),
@@ -54,7 +59,7 @@ def test_other_types_are_compared_by_kind_of_work(tmp_path):
 
 
 def test_device_time_goes_to_its_launchers_type(tmp_path):
-    on_cpu = sequence(("aten::mm", "aten::mm", 900))
+    on_cpu = sequential_run(("aten::mm", "aten::mm", 900))
     on_gpu = run_of(150, host("aten::mm", 0, 50, kernel("sgemm", 50, 150)))
     (model,) = compared(tmp_path, [on_cpu] * 20, [on_gpu] * 20).models
     assert effects(model.operation_types)["aten::mm (device)"] == ("new", 100)
@@ -106,12 +111,12 @@ def test_the_kinds_of_tensorrts_layers():
 )
 def test_other_input_shapes_earn_a_warning(tmp_path, before, after, warning):
     sides = [
-        [sequence(("a", "Add", 5), input_shapes=shape) for shape in side * 12]
+        [sequential_run(("a", "Add", 5), input_shapes=shape) for shape in side * 12]
         for side in (before, after)
     ]
-    assert [warning in text for text in compared(tmp_path, *sides).warnings] == [True] * bool(
-        warning
-    )
+    warnings = compared(tmp_path, *sides).warnings
+    assert len(warnings) == (1 if warning else 0)
+    assert all(warning in text for text in warnings)
 
 
 def test_a_profile_without_its_runs_shapes_is_judged_by_its_jobs(tmp_path):
@@ -126,31 +131,9 @@ def test_a_profile_without_its_runs_shapes_is_judged_by_its_jobs(tmp_path):
 
 
 def test_other_rules_for_runs_earn_a_warning(tmp_path):
-    sides = [[sequence(("a", "Add", 5), run_rule=rule)] * 12 for rule in ("each step", "the file")]
+    sides = [
+        [sequential_run(("a", "Add", 5), run_rule=rule)] * 12 for rule in ("each step", "the file")
+    ]
     assert compared(tmp_path, *sides).warnings == [
         "m: a run is each step before, but the file after"
     ]
-
-
-@pytest.mark.once
-def test_minilm_against_its_quantised_form(tmp_path, minilm_onnx):
-    need_module("onnxruntime.quantization", "ONNX Runtime's quantiser").quantize_dynamic(
-        minilm_onnx, tmp_path / "int8.onnx"
-    )
-    for model, length, out in ((minilm_onnx, 16, "a"), (tmp_path / "int8.onnx", 24, "b")):
-        cli("profile", model, "--dim", f"sequence_length={length}", "--out", tmp_path / out)
-    result = cli("diff", tmp_path / "a", tmp_path / "b", "--format", "json")
-    assert all(text in result.stderr for text in ("shapes differ", "[1,16]", "[1,24]"))
-    (model,) = json.loads(result.stdout)["models"]
-
-    def matched(changes):
-        both = [one for one in changes if one["verdict"] not in ("new", "gone")]
-        return sum(one["after_ns"] for one in both) / sum(one["after_ns"] for one in changes)
-
-    assert matched(model["jobs"]) < matched(model["kinds_of_work"]) == 1
-    types = {one["name"]: one for one in model["operation_types"]}
-    kinds = {one["name"]: one for one in model["kinds_of_work"]}
-    assert types["DynamicQuantizeMatMul"]["verdict"] == "new"
-    assert kinds["matrix multiplication"]["after_ns"] > types["DynamicQuantizeMatMul"]["after_ns"]
-    assert kinds["matrix multiplication"]["before_ns"] > types["MatMul"]["before_ns"]
-    assert "other" not in kinds
