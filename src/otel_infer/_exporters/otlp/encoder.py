@@ -282,16 +282,14 @@ def _state_header(state: TraceState | None) -> str:
 
 def _encode_span(span: Span, name: str, annotations: Annotations) -> bytes:
     """Encode a span's name, status, events, links and attributes, with what `span` holds."""
-    span.name = name
+    span.name = name  # The names of spans and events were made encodable where they entered.
     # The official encoder sends an empty status too.
     span.status.SetInParent()
     if annotations.status is not None and not annotations.status.is_unset:
         span.status.code = annotations.status.status_code.value  # type: ignore[assignment]
         span.status.message = encodable(str(annotations.status.description or ""))
     for event in annotations.events:
-        added = span.events.add(
-            name=encodable(event.name), time_unix_nano=event.time_unix_ns & _UINT64
-        )
+        added = span.events.add(name=event.name, time_unix_nano=event.time_unix_ns & _UINT64)
         _add_attributes(added.attributes, event.attributes)
     for link in annotations.links:
         linked = span.links.add(
