@@ -10,7 +10,7 @@ import yaml
 
 import otel_infer as oi
 from services.harness import CONFIGS, eventually
-from support.processes import ROOT, run
+from support.processes import PROGRAMS, ROOT, run
 from support.spans import tree
 
 COMPOSE = yaml.safe_load((CONFIGS / "compose.yaml").read_text())["services"]
@@ -52,12 +52,9 @@ def test_a_config_is_valid_and_passes_a_trace_on_loopback(name, make_collector, 
 
 
 @pytest.mark.parametrize("name", COLLECTORS)
-def test_a_config_takes_the_metrics_of_opentelemetry_instrument(name, make_collector, tmp_path):
+def test_a_config_takes_the_metrics_of_opentelemetry_instrument(name, make_collector):
     collector = make_collector(name, METRICS_INTERVAL="100ms").start()
-    program = tmp_path / "app.py"
-    program.write_text(
-        "import otel_infer as oi\nwith oi.configure().run('m') as run, run.job(oi.Job('a')): pass"
-    )
+    program = PROGRAMS / "services" / "one_run.py"
     env = {
         "OTEL_SERVICE_NAME": "embedder",
         "OTEL_EXPORTER_OTLP_ENDPOINT": collector.settings("grpc")["otlp_endpoint"],

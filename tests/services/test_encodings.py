@@ -29,6 +29,8 @@ def test_every_protocol_and_compression(make_collector, backend, configure, monk
         spans = [span for span in backend.spans if span.trace_id == trace_id]
         assert tree(spans) == ["infer m !OSError", "  a"]
         job = named(spans, "a")
-        assert (job.attributes["text"], job.attributes["big"]) == ("é" * 500, 2**62)
+        assert job.attributes["text"] == "é" * 500
+        assert job.attributes["big"] == 2**62
         ((span_id, state),) = [(link.span_id, link.trace_state) for link in job.raw.links]
-        assert (int.from_bytes(span_id), state) == (9, "vendor=x")
+        assert int.from_bytes(span_id) == 9
+        assert state == "vendor=x"

@@ -58,7 +58,9 @@ def test_a_slow_trace_is_kept_whole_and_a_fast_one_only_counted(
         raise OSError("bad")
     eventually(lambda: any(span.failed for span in backend.spans), "the failed trace")
     request, run, *kept, failed = tree(backend.spans)
-    assert (request, run, failed) == ("slow", "  infer minilm", "infer marker !OSError")
+    assert request == "slow"
+    assert run == "  infer minilm"
+    assert failed == "infer marker !OSError"
     assert len(kept) == nodes
 
     types = Counter(span.attributes.get("infer.operation.type") for span in backend.spans)

@@ -110,7 +110,8 @@ def test_a_run_beneath_a_request_that_the_sdk_exports(
         telemetry.instrument(minilm, name="minilm").run(None, minilm_inputs())
     sent = all_sent(telemetry, backend, by_others=2)
     request, run, *nodes = tree(sent)
-    assert (request, run) == ("POST /embed", "  infer minilm")
+    assert request == "POST /embed"
+    assert run == "  infer minilm"
     assert len(nodes) > 100
     assert_shown_as_sent(jaeger, sent)
 
@@ -132,7 +133,8 @@ def assert_same_spans(local, downloaded):
     both = (list(ProfileFile(path).records()) for path in (local, downloaded))
     for wanted, got in zip(*both, strict=True):
         assert got.span_context.span_id == wanted.span_context.span_id
-        assert (got.run.attributes, got.run.failed) == (wanted.run.attributes, wanted.run.failed)
+        assert got.run.attributes == wanted.run.attributes
+        assert got.run.failed == wanted.run.failed
         assert [(j.name, j.backend, j.operations, j.attributes) for j in got.jobs] == [
             (j.name, j.backend, j.operations, j.attributes) for j in wanted.jobs
         ]
@@ -182,7 +184,8 @@ def test_a_download_gives_the_answers_of_the_local_trace(jaeger, configure, mini
     downloaded = download(jaeger, tmp_path / "jaeger.json", "downloaded", count)
     assert_same_spans(local, downloaded)
     model = assert_same_answers(local, downloaded)
-    assert (model.runs.count, sum(model.failures.values())) == (5, 1)
+    assert model.runs.count == 5
+    assert sum(model.failures.values()) == 1
     assert len(model.jobs) > 100
 
 
@@ -207,8 +210,10 @@ def test_verdicts_and_nesting_survive_a_download(jaeger, configure, tmp_path):
     assert_same_answers(local, downloaded)
     wanted, got = (analysis.explain(path) for path in (local, downloaded))
     assert got.run.cause
-    assert (got.run.cause, got.run.explanation) == (wanted.run.cause, wanted.run.explanation)
-    assert (got.run.trace_id, got.jobs[0].name) == (wanted.run.trace_id, "fused")
+    assert got.run.cause == wanted.run.cause
+    assert got.run.explanation == wanted.run.explanation
+    assert got.run.trace_id == wanted.run.trace_id
+    assert got.jobs[0].name == "fused"
     assert {job.name: job.self_ns for job in got.jobs} == pytest.approx(
         {job.name: job.self_ns for job in wanted.jobs}, abs=4000
     )

@@ -112,7 +112,8 @@ def test_an_outage_beyond_the_queue_loses_only_what_it_counts(
         collector.start()
     assert not telemetry.flush(60)
     stats = load.stats
-    assert (stats.pending, stats.dropped % SPANS_PER_RUN) == (0, 0)
+    assert stats.pending == 0
+    assert stats.dropped % SPANS_PER_RUN == 0
     assert distinct(backend) == stats.exported == load.runs * SPANS_PER_RUN - stats.dropped
 
 

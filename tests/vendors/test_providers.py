@@ -36,7 +36,8 @@ def test_jobs_arrive_and_the_applications_spans_are_as_without_us(serve, vendor)
     for order in ("theirs first", "ours first"):
         served = serve(vendor, configure={}, order=order)
         assert tree(served.spans) == WHOLE
-        assert (served.flushed, served.log) == (True, alone.log)
+        assert served.flushed
+        assert served.log == alone.log
         assert of_the_application(served.spans) == of_the_application(alone.spans)
 
 
@@ -50,7 +51,8 @@ def test_jobs_arrive_and_the_applications_spans_are_as_without_us(serve, vendor)
 )
 def test_a_burst_of_jobs_arrives_whole_with_what_the_vendor_adds(serve, vendor, key):
     served = serve(vendor, configure={}, batch=True, jobs=3000)
-    assert (served.flushed, len(served.spans)) == (True, 3007)
+    assert served.flushed
+    assert len(served.spans) == 3007
     assert {span.attributes.get(key) for span in served.spans} == {"acme"}
 
 
@@ -61,7 +63,8 @@ def test_phoenix_masks_a_jobs_attributes(serve):
 
 def test_jobs_and_metrics_follow_logfire_when_it_is_configured_again(serve):
     served = serve("logfire", configure={}, order="theirs again")
-    assert (tree(served.spans), served.flushed) == (WHOLE, True)
+    assert tree(served.spans) == WHOLE
+    assert served.flushed
     assert {"infer.run.duration", "infer.operation.count", "infer.spans.exported"} <= {
         *served.metrics
     }

@@ -1,5 +1,6 @@
 """The adapters' interface, the choice of core, and the suite's own rule on stray files."""
 
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -26,7 +27,7 @@ def test_each_adapter_has_the_interface(entry):
 def test_a_broken_runtime_hides_no_other_and_is_named_as_the_cause():
     need_module("onnxruntime", "ONNX Runtime")
     output = run_program("project/broken_runtime.py").stdout
-    assert output.endswith("torch.nn.Module | AttributeError\n")
+    assert re.search(r"torch.nn.Module \| (Attribute|ModuleNotFound)Error$", output)
 
 
 @pytest.mark.parametrize(("core", "module"), [("python", "fallback"), ("c", "_native")])

@@ -59,15 +59,12 @@ def load(options: LoadOptions) -> LoadedModel:
 def _resolve_providers(requested: Sequence[str]) -> list[str]:
     """Return the providers' full names, such as `CUDAExecutionProvider` for `cuda`."""
     available = onnxruntime.get_available_providers()
-    by_word = {name.lower().removesuffix("executionprovider"): name for name in available}
-    try:
-        return [by_word[name.lower().removesuffix("executionprovider")] for name in requested] or [
-            _CPU
-        ]
-    except KeyError as missing:
-        raise ConfigurationError(
-            f"--provider {missing.args[0]}: this ONNX Runtime has only {', '.join(available)}"
-        ) from None
+    by_key = {name.lower().removesuffix("executionprovider"): name for name in available}
+    keys = [name.lower().removesuffix("executionprovider") for name in requested]
+    if unknown := [key for key in keys if key not in by_key]:
+        known = ", ".join(available)
+        raise ConfigurationError(f"--provider {unknown[0]}: this ONNX Runtime has only {known}")
+    return [by_key[key] for key in keys] or [_CPU]
 
 
 def open_session(options: LoadOptions, profile_folder: Path | None = None) -> Any:
@@ -94,8 +91,7 @@ def open_session(options: LoadOptions, profile_folder: Path | None = None) -> An
 
 def _input_specs(session: Any, path: Path) -> Iterator[Declared]:
     """Describe the inputs. A sequence is one array, whose first dimension is its length."""
-    unclear = [arg.name for arg in session.get_inputs() if not arg.shape]
-    in_file = _shapes_in_file(path, unclear) if unclear else {}
+    in_file = {} if all(arg.shape for arg in session.get_inputs()) else _shapes_in_file(path)
     for arg in session.get_inputs():
         match = _TENSOR_TYPE.fullmatch(arg.type)
         dtype = _NUMPY_TYPES.get(match[2], match[2]) if match else arg.type
@@ -105,8 +101,8 @@ def _input_specs(session: Any, path: Path) -> Iterator[Declared]:
         yield Declared(arg.name, dtype, shape, optional=arg.type.startswith("optional"))
 
 
-def _shapes_in_file(path: Path, inputs: list[str]) -> dict[str, list[int | str | None]]:
-    """Read these inputs' shapes from the ONNX file.
+def _shapes_in_file(path: Path) -> dict[str, list[int | str | None]]:
+    """Read the inputs' shapes from the ONNX file.
 
     A session gives the same empty shape for a scalar, for any rank, and for a sequence.
     """
@@ -117,7 +113,7 @@ def _shapes_in_file(path: Path, inputs: list[str]) -> dict[str, list[int | str |
     except Exception:  # It is in ONNX Runtime's own format, or the package is missing.
         return {}
     shapes = {}
-    for value in (value for value in graph.input if value.name in inputs):
+    for value in graph.input:
         type_proto = value.type
         while (inner := type_proto.WhichOneof("value")) in ("optional_type", "sequence_type"):
             type_proto = getattr(type_proto, inner).elem_type
@@ -136,12 +132,8 @@ def _bind(session: Any, arrays: Mapping[str, Any]) -> Callable[[], object]:
     # `run` cannot turn such an output into an array.
     if any("seq(" in types[name] or "string" in types[name] for name in feeds):
         raise ConfigurationError("ONNX Runtime cannot give bfloat16 for sequences or strings")
-    values = {
-        name: onnxruntime.OrtValue.ortvalue_from_numpy(feed)
-        if isinstance(feed, np.ndarray)
-        else feed
-        for name, feed in feeds.items()
-    }
+    wrap = onnxruntime.OrtValue.ortvalue_from_numpy
+    values = {name: wrap(v) if isinstance(v, np.ndarray) else v for name, v in feeds.items()}
     return lambda: session.run_with_ort_values(None, values)
 
 
@@ -174,16 +166,13 @@ def _timed_jobs(
     if not earliest <= (origin := origin_unix_ns - run.wall_offset_ns) <= latest:
         origin = earliest  # ONNX Runtime does far less before its clock starts than after.
         run.set_attribute(names.ESTIMATED_START, True)
-    indices = {tid: n for n, tid in enumerate(dict.fromkeys(node[2] for node in profiled.nodes))}
+    indices: dict[int, int] = {}  # of the threads, in the order of their first nodes
     entries = b"".join(
-        ENTRY.pack(origin + start, origin + end, parent, indices[thread_id])
-        for start, end, thread_id, _, parent in profiled.nodes
+        ENTRY.pack(origin + start, origin + end, parent, indices.setdefault(tid, len(indices)))
+        for start, end, tid, _, parent in profiled.nodes
     )
-    caller = current_thread()
-    threads = [
-        caller if tid == profiled.thread_id else onnxruntime_events.thread_named(tid)
-        for tid in indices
-    ]
+    caller = {profiled.thread_id: current_thread()}
+    threads = [caller.get(tid) or onnxruntime_events.thread_named(tid) for tid in indices]
     return TimedJobs([node[3] for node in profiled.nodes], entries, threads)
 
 

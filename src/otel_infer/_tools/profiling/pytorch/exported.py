@@ -16,6 +16,8 @@ from otel_infer._util.errors import ConfigurationError, ModelError
 
 
 class ExportedModel:
+    """A program whose file has been examined. `load` fills in `inputs`."""
+
     def __init__(self, path: Path, trusted: bool, custom_operators: Collection[str]) -> None:
         for module in ("torch._export.serde.serialize", "torch._inductor.cpp_builder"):
             with suppress(ImportError):  # These take seconds, which are no part of the load.

@@ -55,9 +55,8 @@ def _input_specs(model: Any, preprocessor: Mapping[str, Any]) -> list[Declared]:
     known: dict[str, Declared] = {}
     if "input_ids" in needed:
         text = _subconfig(config, "text_config", "encoder")
-        known["input_ids"] = ids = _token_input(
-            "input_ids", text, "sequence_length", _DEFAULT_TOKENS
-        )
+        ids = _token_input("input_ids", text, "sequence_length", _DEFAULT_TOKENS)
+        known["input_ids"] = ids
         known["attention_mask"] = ids._replace(name="attention_mask", generate=None)
     if "decoder_input_ids" in needed:
         name, text = "decoder_input_ids", _subconfig(config, "decoder")
@@ -117,20 +116,15 @@ def _float_dimensions(name: str, config: Any, preprocessor: Mapping[str, Any]) -
         return _image_dimensions(_subconfig(config, "vision_config", "encoder"), preprocessor)
     config = _subconfig(config, "encoder")
     bins = _int_setting(config, "num_mel_bins")
-    if (
-        name == "input_features"
-        and bins
-        and (positions := _int_setting(config, "max_source_positions"))
-    ):
+    positions = _int_setting(config, "max_source_positions")
+    if name == "input_features" and bins and positions:
         return [bins, 2 * positions]  # Whisper's encoder halves the frames.
     if name != "input_values":
         return []
     if bins and (frames := _int_setting(config, "max_length")):
         return [frames, bins]  # a spectrogram
-    one_second = (
-        "num_samples",
-        DimensionRange(preprocessor.get("sampling_rate", _DEFAULT_SAMPLING_RATE)),
-    )
+    rate = preprocessor.get("sampling_rate", _DEFAULT_SAMPLING_RATE)
+    one_second = ("num_samples", DimensionRange(rate))
     if channels := _int_setting(config, "audio_channels"):
         return [channels, one_second]
     return [one_second] if hasattr(config, "conv_kernel") else []
@@ -147,12 +141,8 @@ def _image_dimensions(config: Any, preprocessor: Mapping[str, Any]) -> list[Dime
     height, width = next(filter(None, map(_height_and_width, sizes)), (None, None))
     frames = _int_setting(config, "num_frames")
     channels = _int_setting(config, "num_channels") or timm_size[0]
-    image: list[Dimension] = [
-        channels,
-        ("height", DimensionRange(height)),
-        ("width", DimensionRange(width)),
-    ]
-    return [frames, *image] if frames else image
+    image = ("height", DimensionRange(height)), ("width", DimensionRange(width))
+    return [frames, channels, *image] if frames else [channels, *image]
 
 
 def _height_and_width(size: Any) -> tuple[int | None, int | None] | None:
@@ -165,6 +155,8 @@ def _height_and_width(size: Any) -> tuple[int | None, int | None] | None:
 
 
 class PretrainedModel:
+    """A model whose files have been fetched and examined. `load` fills in `inputs`."""
+
     def __init__(self, path: Path, trusted: bool) -> None:
         self.inputs: list[Declared] = []
         self.notes: list[str] = []
