@@ -86,12 +86,12 @@ def explain(
 
     An id is text, as the command takes it, or the number in a `SpanContext`.
     """
-    wanted = Wanted(
+    query = Wanted(
         f"{trace_id:032x}" if isinstance(trace_id, int) else trace_id,
         f"{span_id:016x}" if isinstance(span_id, int) else span_id,
     )
     samples = load_samples([Path(file) for file in files], warmup, model, run=run)
-    return make_explanation(samples, wanted)
+    return make_explanation(samples, query)
 
 
 def compare(
