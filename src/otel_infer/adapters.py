@@ -1,4 +1,4 @@
-"""For connecting a runtime of your own, so that `instrument` and `otel-infer run` know it."""
+"""The interface for adapting a runtime of your own to `instrument` and `otel-infer run`."""
 
 from otel_infer._adapters import (
     Adapter,

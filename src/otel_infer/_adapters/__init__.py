@@ -1,6 +1,7 @@
-"""All that our own adapters may use of the layers below. `otel_infer.adapters` is the public part.
+"""What an adapter is built from. `otel_infer.adapters` is the public part of it.
 
-An adapter connects one runtime: it makes the runs, and has the runtime write their jobs.
+An adapter connects one runtime: it makes the runs, and has the runtime write their jobs. The
+built-in ones may use the layers below only through the names that are imported here.
 """
 
 from otel_infer._adapters.calls import NativeCall, TracedModel, c_table

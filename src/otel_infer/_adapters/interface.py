@@ -1,4 +1,4 @@
-"""What an adapter is, and what it is given: the route, its options, and names for models."""
+"""The `Adapter` protocol, and what an adapter is given: a host, options, and names for models."""
 
 import itertools
 import os
@@ -12,45 +12,47 @@ from otel_infer._delivery.route import Route
 from otel_infer._util.log import warn
 from otel_infer._util.text import encodable
 
-_MOST_MODELS: Final = 1024
+_MAX_MODELS: Final = 1024
 
 
-def hub_id(path: str) -> str | None:
-    """The model's id, if the path leads into Hugging Face's cache."""
-    found = re.search(r"models--([^/\\]+)[/\\]snapshots", path)
-    return found[1].replace("--", "/") if found else None
+def _hub_id(path: str) -> str | None:
+    """Return the model's id on the hub, if the path leads into Hugging Face's cache."""
+    match = re.search(r"models--([^/\\]+)[/\\]snapshots", path)
+    return match[1].replace("--", "/") if match else None
 
 
 def model_id(name_or_path: str) -> str:
-    """What a model was loaded by: its id on the hub, or else the name of its folder."""
-    is_folder = PurePath(name_or_path).is_absolute() or name_or_path.startswith(".")
-    own = PurePath(os.path.abspath(name_or_path)).name if is_folder else name_or_path  # noqa: PTH100
-    return encodable(hub_id(name_or_path) or own.rstrip("/"))
+    """Return a Hugging Face model's id on the hub, or else the name of its folder."""
+    name = name_or_path
+    if PurePath(name).is_absolute() or name.startswith("."):
+        name = PurePath(os.path.abspath(name)).name  # noqa: PTH100
+    return _hub_id(name_or_path) or name.rstrip("/")
 
 
 class ModelNames:
-    """Gives different models different names. It needs no lock, as `setdefault` is one step."""
+    """Gives different models different names. It needs no lock, as `setdefault` is atomic."""
 
     def __init__(self) -> None:
-        self._owners: dict[str, Hashable] = {}
+        self._identities: dict[str, Hashable] = {}  # by name
 
-    def distinct(self, identity: Hashable, usual: str, *others: str | None) -> str:
-        """The first of the names that no other model has, or else the usual one with a number."""
-        numbered = (f"{usual} #{number}" for number in itertools.count(2))
-        for name in itertools.chain([usual], filter(None, others), numbered):
-            if len(self._owners) >= _MOST_MODELS and name not in self._owners:
+    def distinct(self, identity: Hashable, preferred: str, *fallbacks: str | None) -> str:
+        """Return the first name that no other model has, or else the preferred one, numbered."""
+        preferred = encodable(preferred)
+        numbered = (f"{preferred} #{number}" for number in itertools.count(2))
+        for name in itertools.chain([preferred], map(encodable, filter(None, fallbacks)), numbered):
+            if len(self._identities) >= _MAX_MODELS and name not in self._identities:
                 break
-            if self._owners.setdefault(name, identity) == identity:
+            if self._identities.setdefault(name, identity) == identity:
                 return name
-        warn("over %d models have been seen, so further ones share names", _MOST_MODELS)
-        return f"{usual} #more"
+        warn("over %d models have been seen, so further ones share names", _MAX_MODELS)
+        return f"{preferred} #more"
 
-    def of_file(self, path: str | os.PathLike[str], usual: str, device: str = "") -> str:
+    def of_file(self, path: str | os.PathLike[str], preferred: str, device: str = "") -> str:
         """Name a model by its file. Most are called `model`, so a second gets its folder too."""
         file = Path(path).absolute()
-        by_id = (model := hub_id(str(file))) and encodable(f"{model}/{usual}")
-        folders = (f"{'/'.join(file.parts[-1 - count : -1])}/{usual}" for count in (1, 2, 3))
-        return self.distinct((file.resolve(), device), usual, by_id, *map(encodable, folders))
+        folders = ["/".join(file.parent.parts[-depth:]) for depth in (1, 2, 3)]
+        fallbacks = [f"{prefix}/{preferred}" for prefix in (_hub_id(str(file)), *folders) if prefix]
+        return self.distinct((file.resolve(), device), preferred, *fallbacks)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -67,7 +69,7 @@ class Host:
 
 @dataclass(frozen=True, slots=True)
 class Options:
-    """The arguments of `Telemetry.instrument`. An adapter that lacks one raises TypeError."""
+    """The arguments of `Telemetry.instrument`. An adapter raises TypeError for one it lacks."""
 
     name: str | None = None
     depth: int | None = None
@@ -76,12 +78,13 @@ class Options:
     automatic: bool = False  # whether zero-code mode asks, which yields to the program
 
     def refuse_those_for_modules(self, what: str) -> None:
+        """Raise TypeError if an option is set that only PyTorch has."""
         if self.depth is not None or self.synchronize:
             raise TypeError(f"depth and synchronize are for PyTorch modules, not {what}")
 
 
 class Adapter(Protocol):
-    """A module with these functions. It is imported only once its runtime has been."""
+    """The functions of an adapter's module, which is imported only once its runtime has been."""
 
     def accepts(self, target: object) -> bool: ...
 
@@ -92,4 +95,4 @@ class Adapter(Protocol):
         """Undo `instrument`, if it was done."""
 
     def instrument_all(self, host: Host) -> Callable[[], None]:
-        """Instrument each model that the program makes or calls. Returns the undo."""
+        """Instrument each model that the program uses, and return a function that stops this."""

@@ -1,4 +1,4 @@
-"""The one list of adapters, which `instrument`, `otel-infer run` and `doctor` all read."""
+"""Lists the built-in adapters and other packages', for `instrument`, `run` and `doctor`."""
 
 import functools
 import importlib
@@ -17,7 +17,7 @@ _FUNCTIONS = ("accepts", "instrument", "uninstrument", "instrument_all")
 
 
 class Plugin:
-    """An adapter that stands in for the one which an entry point names."""
+    """Wraps another package's adapter, to load it on first use and log its errors as warnings."""
 
     def __init__(self, entry: EntryPoint) -> None:
         self._entry = entry
@@ -27,7 +27,7 @@ class Plugin:
 
     def accepts(self, target: object) -> bool:
         with self._guard("check an object"):
-            return self._is_loaded() and bool(self._adapter.accepts(target))
+            return self._try_load() and bool(self._adapter.accepts(target))
         return False
 
     def instrument(self, host: Host, target: Any, options: Options) -> None:
@@ -41,55 +41,58 @@ class Plugin:
 
     def instrument_all(self, host: Host) -> Callable[[], None]:
         with self._guard("instrument its runtime"):
-            if self._is_loaded():
+            if self._try_load():
                 undo: Callable[[], None] = self._adapter.instrument_all(host)
                 return self._guard("undo its work")(undo)
         return lambda: None
 
     def describe(self) -> str:
-        """For `doctor`."""
-        state = "" if self._is_loaded() else f", which is broken: {self._problem}"
+        """Return the adapter's package and state, as `doctor` prints them."""
+        state = "" if self._try_load() else f", which is broken: {self._problem}"
         package = self._entry.dist
         source = f"{package.name} {package.version}" if package else self._entry.value
         return f"has an adapter from {source}{state}"
 
-    def _is_loaded(self) -> bool:
+    def _try_load(self) -> bool:
+        """Import the adapter unless that has been tried, and say whether it is usable."""
         if self._adapter is None and self._problem is None:
             with self._guard("be loaded"):
                 adapter = self._entry.load()
-                if lacking := [name for name in _FUNCTIONS if not hasattr(adapter, name)]:
-                    raise TypeError(f"it lacks {', '.join(lacking)}")
+                if missing := [name for name in _FUNCTIONS if not hasattr(adapter, name)]:
+                    raise TypeError(f"it lacks {', '.join(missing)}")
                 self._adapter = adapter
         return self._adapter is not None
 
     @contextmanager
-    def _guard(self, doing: str) -> Iterator[None]:
+    def _guard(self, action: str) -> Iterator[None]:
         try:
             yield
         except (Exception, SystemExit) as error:
             pass_on_interruption()
             self._problem = one_line(error)
-            if doing not in self._warned:
-                self._warned.add(doing)
-                said = "the adapter %s could not %s: %s"
-                logger.warning(said, self._entry.value, doing, self._problem, exc_info=True)
+            if action not in self._warned:
+                self._warned.add(action)
+                message = "the adapter %s could not %s: %s"
+                logger.warning(message, self._entry.value, action, self._problem, exc_info=True)
 
 
 class Registration(NamedTuple):
+    """What is known of an adapter before it is imported."""
+
     runtime: str  # the package that a program imports
-    takes: str  # what it accepts, in words
+    targets: str  # what it accepts, in words
     module: str  # named, not imported, since importing it imports the runtime
     has_hook: bool = False  # whether that module has a `HOOK`
     hook_is_for_operators: bool = False  # and so is of no use without that setting
     # A module whose `prepare` must come before the runtime loads a model. It imports no runtime.
-    early: str | None = None
+    early_module: str | None = None
     plugin: Plugin | None = None
 
     def load(self) -> Adapter:
         return self.plugin or cast(Adapter, importlib.import_module(self.module))
 
 
-_OWN: Final = (
+_BUILT_IN: Final = (
     Registration(
         "transformers",
         "Hugging Face pipelines, SentenceTransformer, CrossEncoder, Optimum's ORTModel",
@@ -106,7 +109,7 @@ _OWN: Final = (
         "OpenVINO's CompiledModel and its requests",
         "otel_infer._runtimes.openvino.adapter",
         has_hook=True,
-        early="otel_infer._runtimes.openvino.early",
+        early_module="otel_infer._runtimes.openvino.early",
     ),
     Registration(
         "ai_edge_litert",
@@ -132,35 +135,40 @@ _OWN: Final = (
 
 @functools.cache
 def registry() -> tuple[Registration, ...]:
-    """The first that accepts a target gets it. An entry point is named after its runtime."""
+    """Return every adapter, in the order of asking. An entry point is named after its runtime."""
     try:
-        others = [
+        plugins = [
             Registration(entry.name, f"objects of {entry.name}", entry.value, plugin=Plugin(entry))
             for entry in entry_points(group="otel_infer.adapters")
         ]
     except Exception:
         warn("other packages' adapters cannot be listed", traceback=True)
-        return _OWN
-    return (*_OWN, *others)
+        return _BUILT_IN
+    return (*_BUILT_IN, *plugins)
 
 
 def prepare_runtimes(native_hooks: bool) -> None:
-    for module in filter(None, (entry.early for entry in _OWN)):
-        importlib.import_module(module).prepare(native_hooks)
+    """Do what some runtimes need done before they load any model."""
+    for entry in _BUILT_IN:
+        if entry.early_module is not None:
+            importlib.import_module(entry.early_module).prepare(native_hooks)
 
 
 def adapter_for(target: object) -> Adapter:
-    """Imports no runtime that the program has not. One that is broken does not hide another."""
-    broken: Exception | None = None
+    """Return the first adapter that accepts the target, or raise TypeError.
+
+    It imports no runtime that the program has not, and a broken runtime does not hide another.
+    """
+    failure: Exception | None = None
     for entry in registry():
         try:
             if sys.modules.get(entry.runtime) and (adapter := entry.load()).accepts(target):
                 return adapter
         except Exception as error:
             pass_on_interruption()
-            broken = error
-    *some, last = (entry.takes for entry in registry())
-    supported = f"{', '.join(some)} and {last}"
+            failure = error
+    *others, last = (entry.targets for entry in registry())
+    supported = f"{', '.join(others)} and {last}"
     raise TypeError(
         f"cannot instrument a {type(target).__qualname__}: supported are {supported}"
-    ) from broken
+    ) from failure

@@ -43,10 +43,10 @@ class TestTorch(testing.AdapterConformance):
 class TestTorchOperators(TestTorch):
     @pytest.fixture(autouse=True)
     def _operators(self, native, monkeypatch):
-        instrument = testing.Capture.__init__
+        init = testing.Capture.__init__
 
-        def with_operators(capture, *given):
-            instrument(capture, *given)
+        def with_operators(capture, *args):
+            init(capture, *args)
             object.__setattr__(capture.telemetry._host, "operators", True)
 
         monkeypatch.setattr(testing.Capture, "__init__", with_operators)

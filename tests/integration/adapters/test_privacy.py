@@ -46,9 +46,9 @@ def onnxruntime(telemetry, folder):
     options.logid = MARKER
     feeds = {"table": np.ones(2, "f"), "id": np.array([NUMBER])}
     for call in sessions.each_way.args[1]:
-        for given in (feeds, {**feeds, MARKER: np.ones(1)}):
+        for inputs in (feeds, {**feeds, MARKER: np.ones(1)}):
             with failing:
-                call(session, given, options)
+                call(session, inputs, options)
     with failing:
         session.run([MARKER], feeds)
 
@@ -65,29 +65,29 @@ def pytorch(telemetry, _):
             self.table(candidates)
             return self.table(candidates["id"])[NUMBER] if "id" in candidates else more
 
-    model, one = telemetry.instrument(Ranker()), torch.ones(1)
-    model({MARKER: one}, **{MARKER: one})
-    model(candidates={MARKER: one}, extra={MARKER: one})
+    model, tensor = telemetry.instrument(Ranker()), torch.ones(1)
+    model({MARKER: tensor}, **{MARKER: tensor})
+    model(candidates={MARKER: tensor}, extra={MARKER: tensor})
     with failing:
-        model({"id": one})
+        model({"id": tensor})
 
 
 def openvino(telemetry, _):
     model = telemetry.instrument(openvino_models.compiled(openvino_models.scattering()))
     x, at = openvino_models.ones(), need_module("numpy", "NumPy").array([NUMBER], "int32")
     request = model.create_infer_request()
-    for given in ({"x": x, "n": at}, {"x": x, MARKER: at}, [x, MARKER]):
+    for inputs in ({"x": x, "n": at}, {"x": x, MARKER: at}, [x, MARKER]):
         with failing:
-            model(given)
+            model(inputs)
         with failing:
-            request.start_async(given, MARKER)
+            request.start_async(inputs, MARKER)
             request.wait()
 
 
 def litert(telemetry, _):
     need_module("ai_edge_litert", "LiteRT")
-    np, ours = need_module("numpy", "NumPy"), need_module("otel_infer.litert", "LiteRT")
-    interpreter = telemetry.instrument(ours.Interpreter(model_content=litert_models.lookup()))
+    np, module = need_module("numpy", "NumPy"), need_module("otel_infer.litert", "LiteRT")
+    interpreter = telemetry.instrument(module.Interpreter(model_content=litert_models.lookup()))
     with failing:
         litert_models.outputs(interpreter, x=[[1, 2, 3, 4]], rows=[NUMBER, 0])
     with failing:
@@ -157,7 +157,7 @@ def test_an_input_is_named_only_as_the_model_declares(captured):
         def forward(self, features, **more):
             return self[0](features["input_ids"])
 
-    model, one = captured.telemetry.instrument(Outer(Inner())), torch.ones(1)
-    model(features={"input_ids": one, "alice": one}, bob=one)
+    model, tensor = captured.telemetry.instrument(Outer(Inner())), torch.ones(1)
+    model(features={"input_ids": tensor, "alice": tensor}, bob=tensor)
     shapes = captured.span("infer Outer").attributes["infer.input.shapes"]
     assert shapes == "input_ids[1], features[1], [1]"

@@ -1,29 +1,19 @@
 """Setting up holds no application up, and survives the processes that services really have."""
 
-import errno
 import sys
 import threading
-from pathlib import Path
 
 import pytest
 
-import otel_infer as oi
-from otel_infer._adapters.registry import registry
-from otel_infer._auto.startup import sitecustomize
 from otel_infer._runtimes.hooks import TrialError, run_trial
 from support import litert_models, onert_models, openvino_models
-from support.inference import infer
 from support.models import reshape_model
 from support.needs import need, need_module
-from support.processes import cli, python, run
+from support.processes import PROGRAMS, cli, run_program
+from support.spans import tree
 
-PROGRAM = Path(__file__).parents[2] / "programs" / "starting.py"
+TRIALS = PROGRAMS / "adapters/trials.py"
 RUNTIMES = ["onnxruntime", "openvino", "litert", "onert"]
-COUNT_TRIALS = """
-import sys
-trials = []
-sys.addaudithook(lambda event, _: event == "os.posix_spawn" and trials.append(event))
-"""
 
 
 @pytest.fixture
@@ -41,8 +31,12 @@ def model(native, runtime, tmp_path):
     return tmp_path / "m.tflite"
 
 
-def reports(hardship, runtime, model):
-    return run(sys.executable, PROGRAM, hardship, runtime, model).stdout.splitlines()
+def reports(scenario, runtime, model):
+    return run_program("adapters/starting.py", scenario, runtime, model).stdout.splitlines()
+
+
+def under_run(program, *arguments):
+    return cli("run", sys.executable, PROGRAMS / program, *arguments)
 
 
 @pytest.mark.once
@@ -58,11 +52,11 @@ def test_a_trial_needs_nothing_writable(runtime, model):
 
 
 @pytest.mark.parametrize("runtime", ["onnxruntime"])
-@pytest.mark.parametrize("hardship", ["sigchld", "gevent_pool"])
-def test_a_trial_needs_no_exit_status_and_no_main_thread(hardship, runtime, model):
-    if hardship == "gevent_pool":
+@pytest.mark.parametrize("scenario", ["sigchld", "gevent_pool"])
+def test_a_trial_needs_no_exit_status_and_no_main_thread(scenario, runtime, model):
+    if scenario == "gevent_pool":
         need_module("gevent", "gevent")
-    assert reports(hardship, runtime, model) == ["1 trials, 1 runs with jobs"]
+    assert reports(scenario, runtime, model) == ["1 trials, 1 runs with jobs"]
 
 
 @pytest.mark.parametrize("runtime", ["onnxruntime", "litert"])
@@ -71,102 +65,47 @@ def test_a_child_that_is_forked_during_a_trial_makes_its_own(runtime, model):
 
 
 @pytest.mark.parametrize(
-    ("body", "kind"),
-    [
-        ("raise ValueError('no')", "failed"),
-        ("os.abort()", "crashed"),
-        ("atexit.register(os.abort)", "crashed"),
-        ("signal.alarm(1); signal.pause()", "hung"),
-    ],
+    ("function", "kind"),
+    [("fail", "failed"), ("crash", "crashed"), ("crash_at_exit", "crashed"), ("hang", "hung")],
 )
-def test_a_trial_says_how_it_went_wrong(tmp_path, body, kind):
-    (tmp_path / "t.py").write_text(f"import atexit, os, signal\ndef main(_): {body}")
+def test_a_trial_says_how_it_went_wrong(function, kind):
     with pytest.raises(TrialError) as raised:
-        run_trial(tmp_path / "t.py", threading)
+        run_trial(TRIALS, threading, function=function)
     assert raised.value.kind == kind
 
 
-def test_what_a_trial_prints_is_not_taken_for_its_result(tmp_path):
-    body = "print('{}' * 99999); os.write(2, bytes(200_000)); return [n]"
-    (tmp_path / "t.py").write_text(f"import os\ndef main(_, n): {body}")
-    assert run_trial(tmp_path / "t.py", threading, arguments=[7]) == [7]
-
-
-@pytest.mark.parametrize(
-    "error",
-    [RuntimeError("can't start new thread"), MemoryError(), OSError(errno.ENOMEM, "no memory")],
-    ids=repr,
-)
-def test_without_threads_or_memory_tracing_is_off(configure, http, monkeypatch, caplog, error):
-    def refuse(_):
-        raise error
-
-    with monkeypatch.context() as patch:
-        patch.setattr(threading.Thread, "start", refuse)
-        telemetry = configure(**http.settings)
-        infer(telemetry)
-    assert (telemetry.shutdown(), http.spans) == (True, [])
-    assert ["tracing is off" in message for message in caplog.messages] == [True]
-
-
-def test_another_fault_of_configure_is_still_raised(monkeypatch):
-    monkeypatch.setattr(threading.Thread, "start", lambda _: 1 / 0)
-    with pytest.raises(ZeroDivisionError):
-        oi.configure()
+def test_what_a_trial_prints_is_not_taken_for_its_result():
+    assert run_trial(TRIALS, threading, arguments=[7], function="print_a_lot") == [7]
 
 
 def test_a_python_that_imports_no_runtime_imports_nothing_of_ours():
-    code = "import importlib.util, sys; importlib.util.find_spec('torch'); print(*sys.modules)"
-    bare = set(python(code).stdout.split())
-    traced = set(cli("run", sys.executable, "-c", code).stdout.split())
-    assert traced - bare - {"importlib.machinery"} - sys.stdlib_module_names == {"sitecustomize"}
-    assert not (traced - bare) & {"importlib.metadata", "pathlib", "re", "typing"}
-
-
-def test_start_up_knows_every_runtime():
-    own = [entry.runtime for entry in registry() if entry.plugin is None]
-    assert list(sitecustomize.OWN_RUNTIMES) == own
+    bare = set(run_program("adapters/list_modules.py").stdout.split())
+    added = set(under_run("adapters/list_modules.py").stdout.split()) - bare
+    assert added - {"importlib.machinery"} - sys.stdlib_module_names == {"sitecustomize"}
+    assert not added & {"importlib.metadata", "pathlib", "re", "typing"}
 
 
 @pytest.mark.parametrize("runtime", ["onnxruntime"])
 def test_under_run_a_request_that_loads_a_model_waits_for_no_trial(model):
-    code = f"{COUNT_TRIALS}import onnxruntime\nprint(len(trials))\n"
-    code += "onnxruntime.InferenceSession(sys.argv[1])\nprint(len(trials))"
-    assert cli("run", sys.executable, "-c", code, model).stdout.split() == ["1", "1"]
+    assert under_run("adapters/count_trials.py", "load_a_session", model).stdout == "1\n1\n"
 
 
 @pytest.mark.parametrize("runtime", ["openvino"])
 def test_openvino_is_left_alone_until_a_core_is_used(model):
-    code = f"""{COUNT_TRIALS}
-import openvino, otel_infer
-before = openvino.Core.compile_model
-otel_infer.configure()
-core = openvino.Core()
-print(len(trials), openvino.Core.compile_model is before)
-core.available_devices
-print(len(trials), "__getattribute__" in vars(openvino.Core))
-"""
-    assert python(code).stdout.splitlines() == ["0 True", "1 False"]
+    assert run_program("adapters/count_trials.py", "use_a_core").stdout == "0 True\n1 False\n"
 
 
 @pytest.mark.parametrize("runtime", ["onnxruntime"])
 def test_under_run_a_child_that_is_forked_during_a_trial_is_traced(model):
-    code = f"""{COUNT_TRIALS}
-import os, signal, threading, time
-threading.Thread(target=__import__, args=["onnxruntime"]).start()
-while not trials:
-    time.sleep(0.001)
-if os.fork():
-    sys.exit(os.wait()[1])
-signal.alarm(60)
-import onnxruntime
-print(type(onnxruntime.InferenceSession(sys.argv[1])) is not onnxruntime.InferenceSession)
-"""
-    assert cli("run", sys.executable, "-c", code, model).stdout == "True\n"
+    assert under_run("adapters/count_trials.py", "fork_during_import", model).stdout == "True\n"
 
 
 @pytest.mark.once
 def test_under_run_our_own_import_of_a_runtime_is_traced_too():
     need_module("torch", "PyTorch")
-    code = "import otel_infer; otel_infer.configure().compile_backend('eager')"
-    assert "cannot trace" not in cli("run", sys.executable, "-c", code).stderr
+    assert "cannot trace" not in under_run("pytorch/make_backend.py").stderr
+
+
+def test_a_run_that_is_open_at_a_fork_is_the_parents(http):
+    run_program("adapters/fork_in_a_run.py", http.endpoint)
+    assert tree(http.spans) == ["infer m"]

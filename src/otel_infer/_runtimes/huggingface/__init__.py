@@ -1,1 +1,1 @@
-"""Hugging Face objects: it instruments the models inside them, and times what lies around."""
+"""Hugging Face: instruments the models in an object, and makes stages around runs."""

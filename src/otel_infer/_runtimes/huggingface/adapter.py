@@ -9,12 +9,13 @@ from typing import Any, Final
 import wrapt
 
 from otel_infer._adapters import Host, Options
-from otel_infer._runtimes.huggingface import contents, methods, stages
-from otel_infer._runtimes.huggingface.methods import Call, Traced
+from otel_infer._runtimes.huggingface import introspection, patching, stages
+from otel_infer._runtimes.huggingface.introspection import is_module, is_optimum, is_pipeline
+from otel_infer._runtimes.huggingface.patching import Args, Call, Kwargs, TracedObject
 from otel_infer._util.log import warn
 
 # Where zero-code mode first meets an object: a module, a class in it, and a method.
-_ENTRANCES: Final = (
+_ENTRY_METHODS: Final = (
     ("transformers.generation.utils", "GenerationMixin", "generate"),
     ("transformers.models.whisper.generation_whisper", "WhisperGenerationMixin", "generate"),
     ("transformers.pipelines.base", "Pipeline", "__call__"),
@@ -23,133 +24,115 @@ _ENTRANCES: Final = (
 )
 
 
-def _runtime(name: str) -> Any:
-    """Importing an adapter imports its runtime, which the program may not use."""
-    return importlib.import_module(f"otel_infer._runtimes.{name}.adapter")
+@functools.cache
+def _adapter(runtime: str) -> Any:
+    """Import an adapter only when it is needed, since that imports its runtime."""
+    return importlib.import_module(f"otel_infer._runtimes.{runtime}.adapter")
 
 
 def accepts(target: object) -> bool:
-    holds_models = contents.is_pipeline(target) or contents.sentence_method(target) is not None
-    return holds_models or contents.is_optimum(target) or contents.generator_in(target) is not None
+    if is_pipeline(target) or introspection.sentence_method(target) or is_optimum(target):
+        return True
+    return introspection.generator_in(target) is not None
 
 
-def instrument(host: Host, target: Any, options: Options) -> None:
-    _instrument(host, target, options, None)
-
-
-def _instrument(host: Host, target: Any, options: Options, entrance: type | None) -> None:
-    """`entrance` is the class through whose method zero-code mode has met the target."""
-    model = target.model if contents.is_pipeline(target) else target
-    name = options.name or contents.id_of(model)
-    if not options.name:
-        name = host.names.distinct(contents.identity_of(model), name, contents.place_of(model))
+def instrument(host: Host, target: Any, options: Options, entry_class: type | None = None) -> None:
+    """Trace the target. `entry_class` owns the method in which zero-code mode has met it."""
+    model = target.model if is_pipeline(target) else target
+    name = options.name or introspection.default_name(model, host.names)
     named = replace(options, name=name)
-    if contents.is_pipeline(target):
+    if is_pipeline(target):
         _instrument_model(host, model, named, name)
-        traced = methods.trace(target, host, name, options.automatic)
-        _put(traced, target, "__call__", stages.whole_call("pipeline", False), entrance)
+        traced = TracedObject(target, host, name, options.automatic)
+        traced.wrap("__call__", stages.call_wrapper("pipeline"), entry_class)
         for method in ("preprocess", "postprocess"):
-            _put(traced, target, method, stages.step(method))
-    elif verb := contents.sentence_method(target):
-        _instrument_sentences(host, target, named, verb, entrance)
+            traced.wrap(method, stages.processing_wrapper(method))
+    elif verb := introspection.sentence_method(target):
+        _instrument_sentence_model(host, target, named, verb, entry_class)
     elif options.automatic:  # Its runtime's adapter finds the runs by itself.
-        stages.trace_generate(methods.trace(target, host, name, True), entrance)
+        stages.wrap_generate(TracedObject(target, host, name, automatic=True), entry_class)
     else:
         # A module's runs are named after its class, as they are for any other module.
-        _instrument_model(host, model, named if contents.is_optimum(model) else options, name)
+        _instrument_model(host, model, named if is_optimum(model) else options, name)
 
 
 def _instrument_model(host: Host, model: Any, options: Options, name: str) -> None:
-    generator = contents.generator_in(model)
-    if contents.is_optimum(model):
-        for part, session in contents.sessions_of(model).items():
-            own = replace(options, name=f"{name}/{part}" if part else name)
-            _runtime("onnxruntime").instrument(host, session, own)
-    elif contents.is_module(model):
+    generator = introspection.generator_in(model)
+    if is_optimum(model):
+        for part, session in introspection.sessions_of(model).items():
+            part_options = replace(options, name=f"{name}/{part}" if part else name)
+            _adapter("onnxruntime").instrument(host, session, part_options)
+    elif is_module(model):
         parts = {} if generator is None else {"": generator}
-        if generator is not None and (encoder := contents.encoder_of(generator)) is not None:
+        if generator is not None and (encoder := introspection.encoder_of(generator)) is not None:
             parts["/encoder"] = encoder
-        _runtime("torch").instrument(host, model, options, parts)
+        _adapter("torch").instrument(host, model, options, parts)
     else:
         raise TypeError(f"cannot instrument a pipeline of a {type(model).__qualname__}")
-    if generator is not None and not (options.automatic and methods.is_traced_by_hand(generator)):
-        traced = methods.trace(generator, host, name, options.automatic)
-        stages.trace_generate(traced, methods.owner_of(generator, "generate"))
+    if generator is not None and not (options.automatic and patching.is_traced_manually(generator)):
+        stages.wrap_generate(TracedObject(generator, host, name, options.automatic))
 
 
-def _instrument_sentences(
-    host: Host, model: Any, options: Options, verb: str, entrance: type | None
+def _instrument_sentence_model(
+    host: Host, model: Any, options: Options, verb: str, entry_class: type | None
 ) -> None:
     # Before version 6, a CrossEncoder calls the model inside it, and not itself.
     inner = model._modules.get("model")
-    _runtime("torch").instrument(host, model, options, {} if inner is None else {"": inner})
-    for held in contents.optimum_models_in(model):
+    _adapter("torch").instrument(host, model, options, {} if inner is None else {"": inner})
+    for onnx_model in introspection.optimum_models_in(model):
         name = f"{options.name}/onnx"
-        _instrument_model(host, held, Options(automatic=options.automatic), name)
-    traced = methods.trace(model, host, str(options.name), options.automatic)
-    _put(traced, model, verb, stages.whole_call(verb, True), entrance)
-    _put(traced, model, "forward", _as_a_run)
-    tokenizer, method = _tokenizing(model)
+        _instrument_model(host, onnx_model, Options(automatic=options.automatic), name)
+    traced = TracedObject(model, host, str(options.name), options.automatic)
+    traced.wrap(verb, stages.call_wrapper(verb, ends_in_postprocessing=True), entry_class)
+    traced.wrap("forward", _forward_as_run)
+    tokenizer, method = introspection.tokenizer_of(model)
     if tokenizer is not model:
-        traced = methods.trace(tokenizer, host, traced.name, options.automatic)
-    _put(traced, tokenizer, method, stages.step("preprocess", only_within_a_call=True))
+        traced = TracedObject(tokenizer, host, traced.name, options.automatic)
+    traced.wrap(method, stages.processing_wrapper("preprocess", only_within_a_call=True))
 
 
-def _tokenizing(model: Any) -> tuple[Any, str]:
-    """The object that tokenises for a sentence model, and its method."""
-    for method in ("preprocess", "tokenize"):
-        if hasattr(type(model), method):
-            return model, method
-    return model.tokenizer, "__call__"
-
-
-def _as_a_run(traced: Traced, method: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Version 5.1 calls `forward` directly, which is no call of the module."""
-    return _runtime("torch").call_as_run(
-        args[0], functools.partial(method, args[0]), args[1:], kwargs
-    )
-
-
-def _put(
-    traced: Traced, target: Any, name: str, around: methods.Around, owner: type | None = None
-) -> None:
-    methods.put_around(traced, owner or methods.owner_of(target, name), name, around)
+def _forward_as_run(traced: TracedObject, method: Call, args: Args, kwargs: Kwargs) -> Any:
+    """Make a run of `forward`, which version 5.1 calls directly and not through the module."""
+    forward = functools.partial(method, args[0])
+    return _adapter("torch").call_as_run(args[0], forward, args[1:], kwargs)
 
 
 def uninstrument(target: Any) -> None:
-    model = target.model if contents.is_pipeline(target) else target
-    held = [model]
-    if contents.is_module(model):
-        _runtime("torch").uninstrument(model)
-        held = contents.optimum_models_in(model) if contents.sentence_method(model) else []
-    for each in filter(contents.is_optimum, held):
-        for session in contents.sessions_of(each).values():
-            _runtime("onnxruntime").uninstrument(session)
-    tokenizer = _tokenizing(model)[0] if contents.sentence_method(model) else None
-    for each in (target, contents.generator_in(model), tokenizer):
-        methods.forget(each)
+    model = target.model if is_pipeline(target) else target
+    optimum_models = [model] if is_optimum(model) else []
+    if is_module(model):
+        _adapter("torch").uninstrument(model)
+    if introspection.sentence_method(model):
+        optimum_models = introspection.optimum_models_in(model)
+        patching.unregister(introspection.tokenizer_of(model)[0])
+    for optimum_model in optimum_models:
+        for session in introspection.sessions_of(optimum_model).values():
+            _adapter("onnxruntime").uninstrument(session)
+    patching.unregister(target)
+    patching.unregister(introspection.generator_in(model))
 
 
 def instrument_all(host: Host) -> Callable[[], None]:
-    """Instrument each object as it is first used. Returns the undo."""
+    """Instrument each object as it is first used, and return a function that undoes this."""
 
-    def adopt(target: Any, entrance: type) -> None:
-        _instrument(host, target, Options(automatic=True), entrance)
+    def auto_instrument(target: Any, entry_class: type) -> None:
+        instrument(host, target, Options(automatic=True), entry_class)
 
     def undo() -> None:
-        if methods.Automatic.adopt is adopt:
-            methods.Automatic.adopt = None
-            methods.forget_automatic()
+        if patching.auto_instrument is auto_instrument:
+            patching.auto_instrument = None
+            patching.unregister_automatic()
 
-    methods.Automatic.adopt = adopt
-    for module, kind, method in _ENTRANCES:
-        wrapt.register_post_import_hook(functools.partial(_watch, kind, method), module)
-    wrapt.register_post_import_hook(lambda _: stages.follow(), "transformers.generation.streamers")
+    patching.auto_instrument = auto_instrument
+    for module, class_name, method in _ENTRY_METHODS:
+        wrapt.register_post_import_hook(functools.partial(_patch_entry, class_name, method), module)
+    streamers = "transformers.generation.streamers"
+    wrapt.register_post_import_hook(lambda _: stages.patch_streamers(), streamers)
     return undo
 
 
-def _watch(kind: str, method: str, module: Any) -> None:
+def _patch_entry(class_name: str, method: str, module: Any) -> None:
     try:
-        methods.wrap(getattr(module, kind), method, adopts=True)
+        patching.patch_entry_method(getattr(module, class_name), method)
     except Exception:
-        warn("%s.%s cannot be traced", kind, method, traceback=True)
+        warn("%s.%s cannot be traced", class_name, method, traceback=True)

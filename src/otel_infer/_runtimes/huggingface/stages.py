@@ -1,72 +1,74 @@
-"""The spans around a model's runs: a generation, a pipeline's call, and their processing."""
+"""Wrappers that make the spans around runs: a generation, a pipeline's call, its processing."""
 
 import functools
 import math
 import time
 import weakref
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from contextvars import ContextVar
 from types import GeneratorType
 from typing import Any, Final
 
+import wrapt
 from opentelemetry import context as context_api
 from opentelemetry import trace
 from opentelemetry.context import Context
 
 from otel_infer._adapters import Generation, Stage
-from otel_infer._runtimes.huggingface import contents, methods
-from otel_infer._runtimes.huggingface.methods import Around, Call, Traced
+from otel_infer._runtimes.huggingface import introspection
+from otel_infer._runtimes.huggingface.patching import Args, Call, Kwargs, TracedObject, Wrapper
 from otel_infer._util.log import warn
 
-# By id, since a subclass's `__hash__` and `__eq__` may fail, or take one streamer for another.
-# The weak reference removes the entry when its streamer dies.
-_made_in: Final[dict[int, tuple[Context, object]]] = {}
 _PROVIDER: Final = "huggingface.transformers"
 
+# The context in which each streamer was made, and a weak reference that removes the entry.
+# By id, since a subclass's `__hash__` and `__eq__` may fail, or take one streamer for another.
+_streamer_contexts: Final[dict[int, tuple[Context, object]]] = {}
 # The id of the model that is generating, and its generation.
-_under_way: Final[ContextVar[tuple[int, Generation] | None]] = ContextVar(
+_current_generation: Final[ContextVar[tuple[int, Generation] | None]] = ContextVar(
     "otel_infer.generation", default=None
 )
 _within_a_call: Final[ContextVar[bool]] = ContextVar("otel_infer.huggingface", default=False)
 
 
 @functools.cache
-def follow() -> None:
+def patch_streamers() -> None:
+    """Have streamers save their context, since the thread that feeds one inherits no trace."""
     from transformers.generation.streamers import TextStreamer
 
-    make = TextStreamer.__init__
-
-    @functools.wraps(make)
-    def make_and_note(streamer: Any, *args: Any, **kwargs: Any) -> None:
-        make(streamer, *args, **kwargs)
-        watch = weakref.ref(streamer, functools.partial(_made_in.pop, id(streamer)))
-        _made_in[id(streamer)] = context_api.get_current(), watch
-
-    TextStreamer.__init__ = make_and_note
+    wrapt.wrap_function_wrapper(TextStreamer, "__init__", _init_and_save_context)
 
 
-def context_of(keywords: dict[str, Any]) -> Context | None:
-    """That of the streamer among a call's arguments, unless the call is in a trace of its own."""
-    passed_on = keywords.get("generate_kwargs")
-    streamer = keywords.get(
-        "streamer", passed_on.get("streamer") if type(passed_on) is dict else None
-    )
+def _init_and_save_context(init: Call, streamer: Any, args: Args, kwargs: Kwargs) -> None:
+    init(*args, **kwargs)
+    finalizer = weakref.ref(streamer, functools.partial(_streamer_contexts.pop, id(streamer)))
+    _streamer_contexts[id(streamer)] = context_api.get_current(), finalizer
+
+
+def _streamer_context(kwargs: Kwargs) -> Context | None:
+    """Return the saved context of a call's streamer, or None if the call is already in a trace."""
+    nested = kwargs.get("generate_kwargs")
+    streamer = kwargs.get("streamer", nested.get("streamer") if type(nested) is dict else None)
     # Only once, since a streamer that is used again may serve another request.
-    noted, _ = _made_in.pop(id(streamer), (None, None))
-    return None if trace.get_current_span().get_span_context().is_valid else noted
+    saved, _ = _streamer_contexts.pop(id(streamer), (None, None))
+    return None if trace.get_current_span().get_span_context().is_valid else saved
 
 
-def trace_generate(traced: Traced, outermost: type | None) -> None:
-    """A model such as Whisper has its own `generate`, which calls the usual one for each part."""
+def wrap_generate(traced: TracedObject, entry_class: type | None = None) -> None:
+    """Wrap a model's `generate` as a generation, and `GenerationMixin`'s to count its tokens.
+
+    They differ for a model such as Whisper, whose own method calls the mixin's for each part.
+    """
     from transformers.generation.utils import GenerationMixin
 
-    follow()
-    methods.put_around(traced, outermost, "generate", _generate)
-    methods.put_around(traced, GenerationMixin, "generate", _generate_and_decode)
+    patch_streamers()
+    traced.wrap("generate", _generate, entry_class)
+    traced.wrap("generate", _generate_and_decode, GenerationMixin)
 
 
-def _generate(traced: Traced, method: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    before = _under_way.get()
+def _generate(traced: TracedObject, method: Call, args: Args, kwargs: Kwargs) -> Any:
+    """Make the call within a new generation, unless its model is already generating."""
+    before = _current_generation.get()
     if before is not None and before[0] == id(args[0]):
         return method(*args, **kwargs)
     try:
@@ -77,16 +79,16 @@ def _generate(traced: Traced, method: Call, args: tuple[Any, ...], kwargs: dict[
     if generation is None:
         return method(*args, **kwargs)
     try:
-        _under_way.set((id(args[0]), generation))
+        _current_generation.set((id(args[0]), generation))
         with generation:
             return method(*args, **kwargs)
     finally:
-        _under_way.set(before)
+        _current_generation.set(before)
 
 
-def _new_generation(traced: Traced, model: Any, kwargs: dict[str, Any]) -> Generation | None:
-    if contents.is_optimum(model):
-        decoders = contents.sessions_of(model)
+def _new_generation(traced: TracedObject, model: Any, kwargs: Kwargs) -> Generation | None:
+    if introspection.is_optimum(model):
+        decoders = introspection.sessions_of(model)
         encoder = decoders.pop("encoder", None)
     else:
         from otel_infer._runtimes.torch.calls import is_within_a_call
@@ -94,57 +96,58 @@ def _new_generation(traced: Traced, model: Any, kwargs: dict[str, Any]) -> Gener
         # Within a module's call the steps are that run's jobs.
         if is_within_a_call():
             return None
-        decoders, encoder = {"": model}, contents.encoder_of(model)
-    context = context_of(kwargs)
-    encoders, ids = [] if encoder is None else [id(encoder)], list(map(id, decoders.values()))
-    return Generation(traced.name, _PROVIDER, traced.host.route, context, encoders, ids)
+        decoders, encoder = {"": model}, introspection.encoder_of(model)
+    context = _streamer_context(kwargs)
+    encoder_ids = [] if encoder is None else [id(encoder)]
+    decoder_ids = list(map(id, decoders.values()))
+    return Generation(traced.name, _PROVIDER, traced.host.route, context, encoder_ids, decoder_ids)
 
 
-def _generate_and_decode(
-    traced: Traced, method: Call, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
+def _generate_and_decode(traced: TracedObject, method: Call, args: Args, kwargs: Kwargs) -> Any:
     return _generate(traced, functools.partial(_decode, method), args, kwargs)
 
 
 def _decode(method: Call, /, *args: Any, **kwargs: Any) -> Any:
-    under_way = _under_way.get()
-    if under_way is None or under_way[0] != id(args[0]) or under_way[1].is_decoding:
+    """Make the call as a decoding phase of the current generation, and count its tokens."""
+    current = _current_generation.get()
+    if current is None or current[0] != id(args[0]) or current[1].is_decoding:
         return method(*args, **kwargs)
-    generation, echoed = under_way[1], None
+    generation, echoed = current[1], None
     try:
         try:
             generation.begin_decoding(1)
-            echoed = _read_prompt(generation, args, kwargs)
+            echoed = _count_prompt(generation, args, kwargs)
         except Exception:
             warn("the tokens of a generation could not be counted", traceback=True)
         output = method(*args, **kwargs)
     finally:
         generation.end_decoding()
-    if echoed is not None and args[0].config.is_encoder_decoder:
+    if echoed is None:
+        return output
+    if args[0].config.is_encoder_decoder:
         # It puts a start token before a prompt that lacks one, which shows in the prefill's shape.
-        fed = generation.prefill_shapes
-        echoed += (fed.get("decoder_input_ids") or fed.get("input_ids") or (0,))[-1] == echoed + 1
+        shapes = generation.prefill_shapes
+        if (shapes.get("decoder_input_ids") or shapes.get("input_ids") or (0,))[-1] == echoed + 1:
+            echoed += 1
     shape = _shape_of(getattr(output, "sequences", output))
-    if echoed is not None and len(shape) == 2 and shape[1] >= echoed:
+    if len(shape) == 2 and shape[1] >= echoed:
         generation.count_output(shape[0], shape[1] - echoed)
     return output
 
 
-def _read_prompt(generation: Generation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
-    """Returns how many tokens of each output are not generated, but echo what was given."""
-    model, *given = args
-    first = given[0] if given else kwargs.get("inputs")
+def _count_prompt(generation: Generation, args: Args, kwargs: Kwargs) -> int:
+    """Count the input tokens, and return how many tokens of each output only echo the prompt."""
+    model = args[0]
+    inputs = args[1] if len(args) > 1 else kwargs.get("inputs")
     takes_tokens = model.main_input_name == "input_ids"
-    tokens = _shape_of(first if takes_tokens and first is not None else kwargs.get("input_ids"))
+    tokens = _shape_of(inputs if takes_tokens and inputs is not None else kwargs.get("input_ids"))
     if len(prompt := tokens or _shape_of(kwargs.get("inputs_embeds"))) >= 2:
         generation.count_input(prompt[0], prompt[1])
     if model.config.is_encoder_decoder:
         return (_shape_of(kwargs.get("decoder_input_ids")) or (1,))[-1]
-    config = (given[1] if len(given) > 1 else kwargs.get("generation_config")) or (
-        model.generation_config
-    )
-    chunk = kwargs.get("prefill_chunk_size", getattr(config, "prefill_chunk_size", None))
-    if chunk and tokens:
+    config = args[2] if len(args) > 2 else kwargs.get("generation_config")
+    default_chunk = getattr(config or model.generation_config, "prefill_chunk_size", None)
+    if (chunk := kwargs.get("prefill_chunk_size", default_chunk)) and tokens:
         generation.begin_decoding(math.ceil(tokens[-1] / chunk))
     return tokens[-1] if tokens else int(not prompt)  # With no prompt, it starts from one token.
 
@@ -154,27 +157,29 @@ def _shape_of(value: Any) -> tuple[int, ...]:
     return tuple(shape) if isinstance(shape, tuple) else ()
 
 
-def whole_call(verb: str, ends_by_postprocessing: bool) -> Around:
-    """With `ends_by_postprocessing`, that is what the time after the last run is taken for."""
+def call_wrapper(verb: str, ends_in_postprocessing: bool = False) -> Wrapper:
+    """Return a wrapper that makes a stage of a call, and perhaps one of what follows its runs."""
 
-    def around(traced: Traced, method: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        stage = Stage(f"{verb} {traced.name}", traced.host.route, context_of(kwargs))
+    def wrapper(traced: TracedObject, method: Call, args: Args, kwargs: Kwargs) -> Any:
+        stage = Stage(f"{verb} {traced.name}", traced.host.route, _streamer_context(kwargs))
         before = _within_a_call.get()
         try:
             _within_a_call.set(True)
             with stage:
                 output = method(*args, **kwargs)
-                if ends_by_postprocessing and stage.last_run_end_ns:
+                if ends_in_postprocessing and stage.last_run_end_ns:
                     _record(traced, "postprocess", stage.last_run_end_ns)
                 return output
         finally:
             _within_a_call.set(before)
 
-    return around
+    return wrapper
 
 
-def step(verb: str, only_within_a_call: bool = False) -> Around:
-    def around(traced: Traced, method: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def processing_wrapper(verb: str, only_within_a_call: bool = False) -> Wrapper:
+    """Return a wrapper that times a method that has no runs in it, such as `preprocess`."""
+
+    def wrapper(traced: TracedObject, method: Call, args: Args, kwargs: Kwargs) -> Any:
         if only_within_a_call and not _within_a_call.get():
             return method(*args, **kwargs)
         start_ns = time.monotonic_ns()
@@ -184,14 +189,14 @@ def step(verb: str, only_within_a_call: bool = False) -> Around:
             _record(traced, verb, start_ns, error)
             raise
         if type(output) is GeneratorType:  # A pipeline that cuts its input into chunks
-            return _timing_each(traced, verb, output)
+            return _time_each_chunk(traced, verb, output)
         _record(traced, verb, start_ns)
         return output
 
-    return around
+    return wrapper
 
 
-def _timing_each(traced: Traced, verb: str, chunks: Generator[Any, None, None]) -> Iterator[Any]:
+def _time_each_chunk(traced: TracedObject, verb: str, chunks: Iterator[Any]) -> Iterator[Any]:
     while True:
         start_ns = time.monotonic_ns()
         try:
@@ -205,6 +210,8 @@ def _timing_each(traced: Traced, verb: str, chunks: Generator[Any, None, None]) 
         yield chunk
 
 
-def _record(traced: Traced, verb: str, start_ns: int, error: BaseException | None = None) -> None:
+def _record(
+    traced: TracedObject, verb: str, start_ns: int, error: BaseException | None = None
+) -> None:
     end_ns = time.monotonic_ns()
     Stage(f"{verb} {traced.name}", traced.host.route).record(start_ns, end_ns, error)

@@ -1,1 +1,1 @@
-"""PyTorch: a job for each module call, or for each compiled subgraph."""
+"""PyTorch: makes a job of each submodule's call, each compiled subgraph, or each operator."""

@@ -1,4 +1,4 @@
-"""Points the interceptors of a module and its submodules at a model, and away again."""
+"""Instruments a module, by attaching a model to its interceptor and those of its submodules."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -9,10 +9,10 @@ import torch
 
 from otel_infer._adapters import Host, Options
 from otel_infer._adapters.interface import model_id
-from otel_infer._runtimes.torch import calls, slot
-from otel_infer._runtimes.torch.calls import Automatic, Interceptor, Model
-from otel_infer._runtimes.torch.compat import CAN_INTERCEPT, SLOT, plain_tensors
-from otel_infer._runtimes.torch.operators.tap import HOOK
+from otel_infer._runtimes.torch import calls, compat, slot
+from otel_infer._runtimes.torch.calls import InstrumentedModel, Interceptor
+from otel_infer._runtimes.torch.compat import CAN_INTERCEPT, SLOT
+from otel_infer._runtimes.torch.operators.hook import HOOK
 from otel_infer._util import forks
 from otel_infer._util.interrupts import new_lock
 from otel_infer._util.log import warn
@@ -35,47 +35,45 @@ def instrument(
 ) -> None:
     """Make each call of a module a run, and each call of a submodule within it a job.
 
-    `parts` are submodules that its methods also call by themselves, by the ends of their names.
+    `parts` are submodules that its methods also call directly, by the suffix of their runs' name.
     """
     if options.operators and options.synchronize:
         raise TypeError("synchronize cannot wait for each operator: pass it or operators, not both")
-    if not _is_supported():
+    if not _check_support():
         return
     by_default = host.operators and not options.synchronize
-    wanted = by_default if options.operators is None else options.operators
-    hook = HOOK.status_or_warn(host.native_hooks).module if wanted else None
+    operators = by_default if options.operators is None else options.operators
+    hook = HOOK.status_or_warn(host.native_hooks).module if operators else None
     name = options.name or _distinct_name(host, module)
 
-    def attach(each: Any, ending: str) -> Model:
-        model = Model(host, name + ending, each, options.synchronize, options.automatic, hook)
-        _attach(each, model, options.depth)
+    def attach(root: Any, name: str) -> InstrumentedModel:
+        model = InstrumentedModel(host, name, root, options, hook)
+        _attach(root, model, options.depth)
         return model
 
     with _lock:
-        if not (options.automatic and _is_instrumented_by_hand(module)):
-            whole = attach(module, "")
-            whole.parts = [
-                attach(part, ending)
-                for ending, part in parts.items()
-                if part is not module and not _is_instrumented_by_hand(part)
+        if not (options.automatic and _is_instrumented_manually(module)):
+            model = attach(module, name)
+            model.parts = [
+                attach(part, name + suffix)
+                for suffix, part in parts.items()
+                if part is not module and not _is_instrumented_manually(part)
             ]
 
 
-def _is_supported() -> bool:
+def _check_support() -> bool:
     if not CAN_INTERCEPT:
         warn("PyTorch %s calls its modules in a new way, so they are not traced", torch.__version__)
     return CAN_INTERCEPT
 
 
-def _is_instrumented_by_hand(module: Any) -> bool:
+def _is_instrumented_manually(module: Any) -> bool:
     model = slot.interceptor_of(module).model
     return model is not None and not model.automatic
 
 
-def call_as_run(
-    module: Any, call: calls.Call, args: calls.Arguments, kwargs: calls.Keywords
-) -> Any:
-    """For a call that goes round `Module.__call__`."""
+def call_as_run(module: Any, call: calls.Call, args: calls.Args, kwargs: calls.Kwargs) -> Any:
+    """Make a run of a call that bypasses `Module.__call__`, such as a direct one of `forward`."""
     interceptor = slot.interceptors.get(id(module))
     if interceptor is None or interceptor.model is None or calls.is_within_a_call():
         return call(*args, **kwargs)
@@ -83,7 +81,7 @@ def call_as_run(
 
 
 def uninstrument(module: Any) -> None:
-    """A submodule that another instrumented module holds stays a job of that one."""
+    """Stop tracing a module. A submodule that another model holds stays a job of that one."""
     with _lock:
         interceptor = slot.interceptors.get(id(module))
         if interceptor is not None and interceptor.model is not None:
@@ -91,25 +89,25 @@ def uninstrument(module: Any) -> None:
 
 
 def instrument_all(host: Host) -> Callable[[], None]:
-    """Instrument each outermost module when it is first called for inference. Returns the undo."""
-    if not _is_supported():
+    """Instrument each outermost module at its first inference, and return a function to undo it."""
+    if not _check_support():
         return lambda: None
     # Now, since its trial takes seconds that no request should wait for.
     hook = HOOK.status_or_warn(host.native_hooks).module if host.operators else None
 
-    def adopt(module: Any) -> Model:
+    def auto_instrument(module: Any) -> InstrumentedModel:
         with _lock:
             # Another thread's first call may have come just before.
             if (model := slot.interceptor_of(module).model) is None:
                 name = _distinct_name(host, module)
-                model = Model(host, name, module, False, True, hook)
+                model = InstrumentedModel(host, name, module, Options(automatic=True), hook)
                 _attach(module, model, None)
             return model
 
     def undo() -> None:
         with _lock:
-            if Automatic.adopt is adopt:
-                Automatic.adopt = None
+            if calls.auto_instrument is auto_instrument:
+                calls.auto_instrument = None
             for interceptor in slot.interceptors.copy().values():
                 model = interceptor.model
                 if model is not None and model.automatic and model.host is host:
@@ -117,21 +115,21 @@ def instrument_all(host: Host) -> Callable[[], None]:
                 _update_idle(interceptor)
 
     with _lock:
-        Automatic.adopt = adopt
+        calls.auto_instrument = auto_instrument
         # A global hook would make `torch.compile` warn, and replacing `__call__` would change
         # how it traces.
-        slot.intercept_strangers()
+        slot.intercept_all()
         for interceptor in slot.interceptors.copy().values():
             _update_idle(interceptor)
     return undo
 
 
-def _attach(module: Any, model: Model, depth: int | None) -> None:
-    places = list(_walk(module, depth))
+def _attach(module: Any, model: InstrumentedModel, depth: int | None) -> None:
+    submodules = list(_walk(module, depth))
     with _lock:
-        for path, each in places:
-            interceptor = slot.interceptor_of(each)
-            model.add_site(interceptor, path or model.name, _type_of(each))
+        for path, sub in submodules:
+            interceptor = slot.interceptor_of(sub)
+            model.add_site(interceptor, path or model.name, _type_of(sub))
             interceptor.users.add(model)
             _update_idle(interceptor)
         root = slot.interceptor_of(module)
@@ -139,13 +137,13 @@ def _attach(module: Any, model: Model, depth: int | None) -> None:
         previous, root.model = root.model, model
         if previous is not None:
             _detach(previous)
-    for _, each in places:
-        if slot.is_hidden_from(each):
-            kind = type(each).__name__
-            warn("calls of %s are not traced: the class defines %s", kind, SLOT, topic=kind)
+    for _, sub in submodules:
+        if slot.is_overridden_by(sub):
+            name = type(sub).__name__
+            warn("calls of %s are not traced: the class defines %s", name, SLOT, topic=name)
 
 
-def _detach(model: Model) -> None:
+def _detach(model: InstrumentedModel) -> None:
     for part in model.parts:
         _detach(part)
     for interceptor in model.sites:
@@ -156,16 +154,16 @@ def _detach(model: Model) -> None:
 
 
 def _update_idle(interceptor: Interceptor) -> None:
-    interceptor.idle = not interceptor.users and Automatic.adopt is None
+    interceptor.idle = not interceptor.users and calls.auto_instrument is None
 
 
 def _walk(root: Any, depth: int | None) -> Iterator[tuple[str, Any]]:
-    """Each module once, by its shortest path. A container that is never called is no level."""
+    """Yield each module once, with its shortest path. A mere container counts as no level."""
     seen = {id(root)}
-    waiting = deque([("", root, 0)])
-    while waiting:
-        path, module, level = waiting.popleft()
-        if path and _is_container(module):
+    queue = deque([("", root, 0)])
+    while queue:
+        path, module, level = queue.popleft()
+        if path and type(module) in (torch.nn.ModuleList, torch.nn.ModuleDict):
             level -= 1
         else:
             yield path, module
@@ -174,18 +172,14 @@ def _walk(root: Any, depth: int | None) -> Iterator[tuple[str, Any]]:
         for name, child in module.named_children():
             if id(child) not in seen:
                 seen.add(id(child))
-                waiting.append((f"{path}.{name}" if path else name, child, level + 1))
-
-
-def _is_container(module: Any) -> bool:
-    return type(module) in (torch.nn.ModuleList, torch.nn.ModuleDict)
+                queue.append((f"{path}.{name}" if path else name, child, level + 1))
 
 
 def _distinct_name(host: Host, module: Any) -> str:
-    """Models are told apart by what they were loaded from, and by their layers."""
-    source = str(getattr(calls.own_state(module).get("config"), "_name_or_path", ""))
-    layers = [(path, type(each).__qualname__) for path, each in _walk(module, None)]
-    with plain_tensors():
+    """Name a module after its class, and tell it from others by its source, layers and weights."""
+    source = str(getattr(compat.instance_dict(module).get("config"), "_name_or_path", ""))
+    layers = [(path, type(sub).__qualname__) for path, sub in _walk(module, None)]
+    with compat.disable_torch_function():
         weights = [
             (str(weight.dtype), tuple(weight.shape))
             for weight in module.parameters()
@@ -196,7 +190,7 @@ def _distinct_name(host: Host, module: Any) -> str:
 
 
 def _type_of(module: Any) -> str:
-    """The class's name, seen through `torch.compile` and TorchScript."""
+    """Return the name of a module's class, seen through `torch.compile` and TorchScript."""
     inner = dict(module._modules.items()).get("_orig_mod", module)
     scripted = isinstance(inner, torch.jit.ScriptModule)
     return (scripted and getattr(inner, "original_name", "")) or type(inner).__name__

@@ -1,4 +1,4 @@
-"""Every private name of PyTorch's that we rely on. Each has a way to go on without it.
+"""The private names of PyTorch that the adapter uses, each with a fallback for its absence.
 
 Dynamo meets our code in two ways. It may inline it into a frame that it is compiling, and then
 `is_inlining()` is true. Or it may be offered each frame that starts while a compiled callable is
@@ -20,13 +20,13 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 SLOT: Final = "_compiled_call_impl"  # where `module.compile()` stores what it makes
 # The code of `Module.__call__`, which prefers what is in that slot to `_call_impl`.
 MODULE_CALL: Final = torch.nn.Module.__call__.__code__
-CAN_INTERCEPT: Final = {SLOT, "_call_impl"} <= set(MODULE_CALL.co_names) and {
-    "_parameters",
-    "_modules",
-} <= vars(torch.nn.Module()).keys()
+_HAS_SLOT: Final = {SLOT, "_call_impl"} <= set(MODULE_CALL.co_names)
+CAN_INTERCEPT: Final = _HAS_SLOT and {"_parameters", "_modules"} <= vars(torch.nn.Module()).keys()
+# A module's own `__dict__`. A wrapper can answer `module.__dict__` with that of what it wraps.
+instance_dict: Final[Callable[[Any], dict[str, Any]]] = vars(torch.nn.Module)["__dict__"].__get__
 
-# Within it, a tensor's subclass or a mode does not see our questions.
-plain_tensors: Final[Callable[[], AbstractContextManager[object]]] = getattr(
+# Within it, neither a tensor's subclass nor a mode sees that we read its attributes.
+disable_torch_function: Final[Callable[[], AbstractContextManager[object]]] = getattr(
     torch._C, "DisableTorchFunction", nullcontext
 )
 may_have_mode: Final[Callable[[], bool]] = getattr(
@@ -36,42 +36,45 @@ operator_names: Final[Callable[[], list[str]]] = getattr(
     torch._C, "_dispatch_get_all_op_names", list
 )
 
-_frames: Final[Any] = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
+_eval_frame: Final[Any] = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
 
 is_inlining: Final[Callable[[], bool]] = torch.compiler.is_dynamo_compiling
 # Sets this thread's frame callback, and returns the one before. None means eager execution.
 swap_callback: Final[Callable[[object], object]] = getattr(
-    _frames, "set_eval_frame", lambda _: None
+    _eval_frame, "set_eval_frame", lambda _: None
 )
 
 
 def never_compiled(function: Function) -> Function:
-    """Unlike `torch.compiler.disable`, this breaks no graph and leaves callees to be compiled."""
+    """Have Dynamo skip a function's own frame.
+
+    Unlike `torch.compiler.disable`, this breaks no graph and leaves callees to be compiled.
+    """
     with suppress(AttributeError, TypeError):
-        if hasattr(_frames, "skip_code"):  # as in PyTorch 2.5
-            _frames.skip_code(function.__code__)
+        if hasattr(_eval_frame, "skip_code"):  # as in PyTorch 2.5
+            _eval_frame.skip_code(function.__code__)
         else:
-            action = _frames._FrameAction
-            strategy = _frames._FrameExecStrategy(action.SKIP, action.DEFAULT)
-            _frames.set_code_exec_strategy(function.__code__, strategy)
+            action = _eval_frame._FrameAction
+            strategy = _eval_frame._FrameExecStrategy(action.SKIP, action.DEFAULT)
+            _eval_frame.set_code_exec_strategy(function.__code__, strategy)
     return function
 
 
 @never_compiled
 def _callback_by_swapping() -> object:
-    found: list[object] = []
+    previous: list[object] = []
     try:
         # One step in C, so that no signal's exception can lose what the swap returns.
-        found.extend(map(swap_callback, (None,)))
-        return found[0]
+        previous.extend(map(swap_callback, (None,)))
+        return previous[0]
     finally:
-        if found and found[0] is not None:
-            swap_callback(found[0])
+        if previous and previous[0] is not None:
+            swap_callback(previous[0])
 
 
 # Older releases cannot read the callback without setting it.
 current_callback: Final[Callable[[], object]] = getattr(
-    _frames, "get_eval_frame_callback", _callback_by_swapping
+    _eval_frame, "get_eval_frame_callback", _callback_by_swapping
 )
 
 
@@ -79,13 +82,15 @@ _fx: Final = getattr(torch.fx, "_symbolic_trace", None)
 _is_fx_tracing: Final[Callable[[], bool]] = getattr(
     _fx, "_get_is_fx_tracing", lambda: getattr(_fx, "_is_fx_tracing_flag", False)
 )
-_backward_pass: Final[Callable[[], int]] = getattr(torch._C, "_current_graph_task_id", lambda: -1)
+_backward_pass_id: Final[Callable[[], int]] = getattr(
+    torch._C, "_current_graph_task_id", lambda: -1
+)
 
 
 def is_inference() -> bool:
     """Return False for a call that only builds a graph, or that a backward pass makes again."""
     is_capturing = torch.compiler.is_compiling() or torch.jit.is_tracing() or _is_fx_tracing()
-    return not is_capturing and _backward_pass() == -1
+    return not is_capturing and _backward_pass_id() == -1
 
 
 def is_control_flow(error: BaseException) -> bool:
@@ -103,13 +108,14 @@ def may_use_accelerator() -> bool:
 
 
 def compile_ns(start_ns: int, end_ns: int) -> int:
-    """How long Dynamo, on any thread, spent on compilations between these monotonic times."""
+    """Return how long Dynamo, on any thread, spent compiling between two monotonic times."""
     read = getattr(sys.modules.get("torch._dynamo.utils"), "get_compilation_metrics", list)
-    offset, spans = time.time_ns() - time.monotonic_ns(), []
-    for one in read():
-        began = (getattr(one, "start_time", None) or 0) * 1e9 - offset
-        spans.append((began, began + (getattr(one, "entire_frame_compile_time_s", 0) or 0) * 1e9))
-    return round(sum(max(0, min(end, end_ns) - max(began, start_ns)) for began, end in spans))
+    wall_offset, total = time.time_ns() - time.monotonic_ns(), 0.0
+    for metrics in read():
+        began = (getattr(metrics, "start_time", None) or 0) * 1e9 - wall_offset
+        ended = began + (getattr(metrics, "entire_frame_compile_time_s", 0) or 0) * 1e9
+        total += max(0, min(ended, end_ns) - max(began, start_ns))
+    return round(total)
 
 
 def backend_finder() -> Any:
@@ -120,7 +126,7 @@ def backend_finder() -> Any:
 
 
 def inductor_with(mode: object, options: object) -> Callable[..., Any] | None:
-    """Return the wrapper that `torch.compile` itself uses, which alone understands these."""
+    """Return `torch.compile`'s own wrapper of Inductor, which alone understands these settings."""
     wrapper = getattr(torch, "_TorchCompileInductorWrapper", None)
     return wrapper and wrapper(mode, options, None)
 

@@ -1,4 +1,4 @@
-"""Where a call runs, and what its time means there."""
+"""Finds the device that a call runs on, waits for it, and says what a job's time means there."""
 
 from collections.abc import Iterable
 from typing import Any, Final
@@ -12,16 +12,15 @@ from otel_infer._util.log import warn
 CPU: Final = torch.device("cpu")
 
 
-def tensor_among(values: Iterable[Any]) -> Any:
-    """The first, or None."""
+def first_tensor(values: Iterable[Any]) -> Any:
     for value in values:
         if isinstance(value, torch.Tensor):
             return value
     return None
 
 
-def device_among(values: Iterable[Any], default: Any) -> Any:
-    """The device of the first tensor."""
+def first_device(values: Iterable[Any], default: Any) -> Any:
+    """Return the first tensor's device. For the CPU it is `CPU`, so that `is` can compare it."""
     for value in values:
         if isinstance(value, torch.Tensor):
             return CPU if value.is_cpu else value.device
@@ -33,7 +32,7 @@ def is_asynchronous(device: Any) -> bool:
 
 
 def wait_for(device: Any) -> bool:
-    """Wait for the work queued on a device. False if that cannot be done."""
+    """Wait for the work queued on a device. Return False if that cannot be done."""
     try:
         interface = getattr(torch, device.type)
         if device.type == "cuda" and interface.is_current_stream_capturing():

@@ -1,4 +1,4 @@
-"""The shapes of a call's tensors, and the sizes that modules' jobs get from those."""
+"""Reads the shapes of a call's tensors, and works out the sizes of modules' jobs from them."""
 
 import inspect
 import math
@@ -6,38 +6,39 @@ import weakref
 from collections import UserDict
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from contextlib import suppress
-from itertools import chain, islice, repeat
+from itertools import islice, repeat
 from typing import Any, Final
 
 import torch
 
 from otel_infer._model.jobs import Job, with_shapes
 from otel_infer._model.shapes import NamedShapes
-from otel_infer._runtimes.torch.compat import plain_tensors
+from otel_infer._runtimes.torch.compat import disable_torch_function
 from otel_infer._util.caches import ShapeCache
 from otel_infer._util.interrupts import pass_on_interruption
+from otel_infer._util.log import warn
 
-_MOST_ITEMS: Final = 256  # of one list or dict
+_MAX_ITEMS: Final = 256  # of one list or dict
 _SEQUENCES: Final = (list, tuple)
-_MOST_LEVELS: Final = 4
-_PLAIN_LENGTHS: Final = frozenset([int])
+_MAX_LEVELS: Final = 4  # of containers within containers
+_STATIC_LENGTH_TYPES: Final = frozenset([int])
 
 Tensors = tuple[tuple[Any, tuple[int, ...]], ...]  # the type and the shape of each
 # A call's inputs, outputs and own weights, as Python or as native/usual_call.c gives them.
 Note = tuple[Tensors | None, ...] | bytes | None
-# The job and note of some calls, by their place among all the modules' calls of their run.
+# The job and note of some calls, by their index among all the modules' calls of their run.
 Notes = dict[int, tuple[Job, Note]]
 
-_TYPES: Final = {id(one): one for one in vars(torch).values() if type(one) is torch.dtype}
+_DTYPES: Final = {id(dtype): dtype for dtype in vars(torch).values() if type(dtype) is torch.dtype}
 
 
 def tensors_in(value: Any) -> Tensors | None:
-    """Those in it, and in its lists, tuples and dicts. None if a shape cannot be told."""
+    """Describe the tensors in a value, its lists and its dicts, or return None if that fails."""
     found: list[tuple[Any, tuple[int, ...]]] = []
     try:
-        with plain_tensors():
-            _collect(value, _MOST_LEVELS, found)
-        hash(tensors := tuple(found))  # A symbolic length refuses.
+        with disable_torch_function():
+            _collect(value, _MAX_LEVELS, found)
+        hash(tensors := tuple(found))  # This raises for a symbolic length.
     except Exception:
         pass_on_interruption()
         return None
@@ -45,20 +46,20 @@ def tensors_in(value: Any) -> Tensors | None:
 
 
 def _collect(value: Any, levels: int, found: list[tuple[Any, tuple[int, ...]]]) -> None:
-    kind = type(value)
-    if issubclass(kind, torch.Tensor):
+    cls = type(value)
+    if issubclass(cls, torch.Tensor):
         found.append((value.dtype, tuple(value.shape)))
-    elif levels and issubclass(kind, _SEQUENCES):
-        base: Any = tuple if issubclass(kind, tuple) else list
-        for item in islice(base.__iter__(value), _MOST_ITEMS):
+    elif levels and issubclass(cls, _SEQUENCES):
+        base: Any = tuple if issubclass(cls, tuple) else list
+        for item in islice(base.__iter__(value), _MAX_ITEMS):
             _collect(item, levels - 1, found)
     elif levels:
-        for _, item in islice(_items_of(value) or (), _MOST_ITEMS):
+        for _, item in islice(_items_of(value) or (), _MAX_ITEMS):
             _collect(item, levels - 1, found)
 
 
 def _items_of(value: Any) -> Iterable[tuple[Any, Any]] | None:
-    """By the base class's own method, so that none of the program's code runs."""
+    """Return a dict's items without running a subclass's code, or None if it is no dict."""
     if UserDict in type(value).__mro__:  # as a tokenizer's output is
         value = object.__getattribute__(value, "__dict__").get("data")
     return dict.items(value) if issubclass(type(value), dict) else None
@@ -67,12 +68,13 @@ def _items_of(value: Any) -> Iterable[tuple[Any, Any]] | None:
 def declared_names(module: Any) -> set[str]:
     """Return the names of the parameters of `forward`, in the module and in those within it."""
     found: set[str] = set()
-    for each in {type(one): one for one in reversed(list(module.modules()))}.values():
+    first_of_each_class = {type(sub): sub for sub in reversed(list(module.modules()))}
+    for sub in first_of_each_class.values():
         with suppress(AttributeError, TypeError, ValueError, RuntimeError):
-            if schema := getattr(each.forward, "schema", None):  # TorchScript
+            if schema := getattr(sub.forward, "schema", None):  # TorchScript
                 found.update(argument.name for argument in schema.arguments)
             else:
-                found.update(inspect.signature(each.forward).parameters)
+                found.update(inspect.signature(sub.forward).parameters)
     return found
 
 
@@ -88,21 +90,23 @@ def shapes_of(
         if type(value) is torch.Tensor:
             found.append((name, value))
         elif type(value) in _SEQUENCES:
-            found += [(name, item) for item in value[:_MOST_ITEMS]]
+            found += [(name, item) for item in value[:_MAX_ITEMS]]
         elif (items := _items_of(value)) is not None:
-            pairs = islice(items, _MOST_ITEMS)
-            found += [(k if type(k) is str and k in declared else name, v) for k, v in pairs]
+            pairs = islice(items, _MAX_ITEMS)
+            found += [
+                (key if type(key) is str and key in declared else name, v) for key, v in pairs
+            ]
         else:
             found.append((name, value))
     shapes = []
     try:
-        # A subclass or a mode must not see a question that the program never asked.
-        with plain_tensors():
+        # A subclass or a mode must not see a read that the program never made.
+        with disable_torch_function():
             for name, value in found:
                 if issubclass(type(value), torch.Tensor) and type(value) is not torch.nn.Parameter:
                     shapes.append((name if name in declared else "", shape := tuple(value.shape)))
                     # Reading a symbolic length would fix it in the graph that is being traced.
-                    if not _PLAIN_LENGTHS.issuperset(map(type, shape)):
+                    if not _STATIC_LENGTH_TYPES.issuperset(map(type, shape)):
                         return None
     except Exception:
         pass_on_interruption()
@@ -110,82 +114,92 @@ def shapes_of(
     return tuple(shapes)
 
 
-class Sizes:
-    """Those of one model. `modules` has a weak reference to the module of each plain job."""
+class JobSizer:
+    """Gives the jobs of one model's modules their shapes and sizes, from each run's notes."""
 
     def __init__(self, root: Any) -> None:
-        self.modules: dict[Job, Callable[[], Any]] = {}
+        self.modules: dict[Job, Callable[[], Any]] = {}  # a weak reference to each job's module
         self._all_modules = [weakref.ref(module) for module in root.modules()]
-        self._jobs = ShapeCache[tuple[Job, Note], Job]()
-        self._weights: dict[Job, int | None] = {}
-        self._own_weights: list[int] = []  # by which a change of any module's weights shows
-        self._latest: tuple[Any, Sequence[Job]] = None, ()
+        self._sized_jobs = ShapeCache[tuple[Job, Note], Job]()
+        self._weight_bytes: dict[Job, int | None] = {}
+        self._tensor_bytes: list[int] = []  # of every weight, to show when one is replaced
+        self._latest: tuple[Any, Sequence[Job]] = None, ()  # the arguments and result of `describe`
 
     def describe(self, notes: Notes, jobs: Sequence[Job]) -> Sequence[Job]:
-        """Return the jobs, with sizes for the calls that have notes."""
+        """Return the jobs, with sizes for the calls that have notes. It never raises."""
         if not notes:
             return jobs
-        given, sized = self._latest
-        if given != (notes, jobs):
-            if not all(map(self._jobs.__contains__, notes.values())):
-                self._forget_if_weights_changed()
-            found = list(jobs)
-            places = (index for index, job in enumerate(jobs) if job in self.modules)
-            for place, index in enumerate(places):
-                if (noted := notes.get(place)) and noted[0] is jobs[index]:
-                    found[index] = self._sized(*noted)
-            self._latest = (notes, jobs), (sized := tuple(found))
-        return sized
+        try:
+            arguments, result = self._latest
+            if arguments != (notes, jobs):
+                result = self._with_sizes(notes, jobs)
+                self._latest = (notes, jobs), result
+        except Exception:
+            warn("the sizes of a run's modules could not be worked out", traceback=True)
+            return jobs
+        return result
 
-    def _forget_if_weights_changed(self) -> None:
-        modules = [module for held in self._all_modules if (module := held()) is not None]
-        with plain_tensors():
-            own = [
+    def _with_sizes(self, notes: Notes, jobs: Sequence[Job]) -> Sequence[Job]:
+        if not all(map(self._sized_jobs.__contains__, notes.values())):
+            self._clear_if_weights_changed()
+        result = list(jobs)
+        module_calls = (index for index, job in enumerate(jobs) if job in self.modules)
+        for call_index, index in enumerate(module_calls):
+            if (job_and_note := notes.get(call_index)) and job_and_note[0] is jobs[index]:
+                result[index] = self._sized_job(*job_and_note)
+        return tuple(result)
+
+    def _clear_if_weights_changed(self) -> None:
+        modules = [module for ref in self._all_modules if (module := ref()) is not None]
+        with disable_torch_function():
+            tensor_bytes = [
                 tensor.numel() * tensor.element_size()
                 for module in modules
                 for tensor in (*module._parameters.values(), *module._buffers.values())
                 if tensor is not None
             ]
-        if own != self._own_weights:
-            self._own_weights, self._weights, self._latest = own, {}, (None, ())
-            self._jobs.clear()
+        if tensor_bytes != self._tensor_bytes:
+            self._tensor_bytes, self._weight_bytes, self._latest = tensor_bytes, {}, (None, ())
+            self._sized_jobs.clear()
 
-    def _sized(self, job: Job, note: Any) -> Job:
-        if known := self._jobs.get(key := (job, note)):
-            return known
-        if job not in (weights := self._weights):
-            weights[job] = _bytes_of_weights(self.modules[job]())
+    def _sized_job(self, job: Job, note: Any) -> Job:
+        if cached := self._sized_jobs.get(key := (job, note)):
+            return cached
+        if job not in (weight_bytes := self._weight_bytes):
+            weight_bytes[job] = _bytes_of_weights(self.modules[job]())
         inputs, outputs = _decode(note) if isinstance(note, bytes) else note[:2]
-        if inputs is None or outputs is None or (size := weights[job]) is None:
-            return self._jobs.put(key, job)
+        if inputs is None or outputs is None or (size := weight_bytes[job]) is None:
+            return self._sized_jobs.put(key, job)
         size += sum(dtype.itemsize * math.prod(shape) for dtype, shape in inputs + outputs)
-        return self._jobs.put(key, with_shapes(job, size, _text(inputs), _text(outputs)))
+        return self._sized_jobs.put(key, with_shapes(job, size, _format(inputs), _format(outputs)))
 
 
 def _decode(note: bytes) -> tuple[Tensors, Tensors]:
-    """Each tensor is its type's address, its rank and its lengths. A 0 ends each side."""
+    """Unpack the inputs and outputs of a note that C made. A 0 ends each of the two.
+
+    Each tensor is the address of its dtype, its rank, and then its lengths.
+    """
     words = iter(memoryview(note).cast("q"))
-    inputs, outputs = (
-        tuple((_TYPES[kind], tuple(islice(words, next(words)))) for kind in iter(words.__next__, 0))
-        for _ in range(2)
-    )
-    return inputs, outputs
+    sides: tuple[list[Any], list[Any]] = [], []
+    for side in sides:
+        while address := next(words):
+            side.append((_DTYPES[address], tuple(islice(words, next(words)))))
+    return tuple(sides[0]), tuple(sides[1])
 
 
 def _bytes_of_weights(module: Any) -> int | None:
-    """Return None where quantising has packed them, or hidden them in a subclass of Tensor."""
-    if module is None or any("_packed_params" in vars(each) for each in module.modules()):
+    """Return the size of a module's weights, or None if quantising has packed or hidden them."""
+    if module is None or any("_packed_params" in vars(sub) for sub in module.modules()):
         return None
-    tensors = list(chain(module.parameters(), module.buffers()))
-    if any(type(each) not in (torch.Tensor, torch.nn.Parameter) for each in tensors):
+    tensors = [*module.parameters(), *module.buffers()]
+    if any(type(tensor) not in (torch.Tensor, torch.nn.Parameter) for tensor in tensors):
         return None
-    with plain_tensors():
+    with disable_torch_function():
         return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
 
 
-def _text(tensors: Tensors) -> str:
-    texts = (
+def _format(tensors: Tensors) -> str:
+    return ", ".join(
         f"{str(dtype).removeprefix('torch.')}[{','.join(map(str, shape))}]"
         for dtype, shape in tensors
     )
-    return ", ".join(texts)

@@ -1,4 +1,4 @@
-"""Stands in `Module._compiled_call_impl`, which `Module.__call__` prefers when it is set.
+"""Intercepts calls through `_compiled_call_impl`, the slot that `Module.__call__` prefers.
 
 Hooks would switch off fused paths, and whatever is kept in a module goes along with its copies. So
 the slot becomes a property of the class. It finds a module's interceptor by identity, and binds it
@@ -22,16 +22,17 @@ from typing import Any, Final
 import torch
 
 from otel_infer._adapters import native
-from otel_infer._runtimes.torch.calls import Interceptor, outermost, own_state
-from otel_infer._runtimes.torch.compat import MODULE_CALL, SLOT, is_inlining, never_compiled
+from otel_infer._runtimes.torch import compat
+from otel_infer._runtimes.torch.calls import Interceptor, outermost
+from otel_infer._runtimes.torch.compat import MODULE_CALL, SLOT, instance_dict, is_inlining
 
-_STRANGERS: Final = 0  # No object has this id.
+_DEFAULT_KEY: Final = 0  # of the interceptor for modules that have none. No object has this id.
 
 interceptors: Final[dict[int, Interceptor]] = {}  # by the id of the module
 
 
 def interceptor_of(module: Any) -> Interceptor:
-    """Made at first use. The caller holds the adapter's lock."""
+    """Return a module's interceptor, making it if need be. The caller holds the adapter's lock."""
     _install()
     key = id(module)
     if key not in interceptors:
@@ -41,14 +42,14 @@ def interceptor_of(module: Any) -> Interceptor:
     return interceptors[key]
 
 
-def intercept_strangers() -> None:
-    """For zero-code mode: one interceptor for all the modules that have none of their own."""
-    interceptors.setdefault(_STRANGERS, Interceptor(lambda: None))
+def intercept_all() -> None:
+    """Add one interceptor for all the modules that have none of their own, for zero-code mode."""
+    interceptors.setdefault(_DEFAULT_KEY, Interceptor(lambda: None))
     _install()
 
 
-def is_hidden_from(module: Any) -> bool:
-    """Whether its class defines the slot for itself."""
+def is_overridden_by(module: Any) -> bool:
+    """Say whether a module's class defines the slot itself, which hides our property."""
     return inspect.getattr_static(type(module), SLOT) is not _property
 
 
@@ -59,52 +60,48 @@ def _install() -> None:
 
 # Or TorchScript would compile it, as a property of the module.
 @torch.jit.unused  # type: ignore[untyped-decorator]
-@never_compiled
+@compat.never_compiled
 def _read(module: Any) -> Any:
-    """The specification of native/bypass.c, and all that Dynamo sees of us."""
+    """Return what is in a module's slot: for `Module.__call__`, perhaps its bound interceptor.
+
+    native/bypass.c answers the common cases in the same way. This is all that Dynamo sees of us.
+    """
     if is_inlining():
         return None  # Within a graph, a module that was compiled by itself is inlined too.
-    stored = own_state(module).get(SLOT)
-    interceptor = interceptors.get(id(module)) or interceptors.get(_STRANGERS)
+    stored = instance_dict(module).get(SLOT)
+    interceptor = interceptors.get(id(module)) or interceptors.get(_DEFAULT_KEY)
     if interceptor is None:
         return stored
     outer = outermost.get()
-    if outer is not None and outer.quiet and (interceptor.bypassable or outer.too_deep):
+    if outer is not None and outer.skips_jobs and (interceptor.bypassable or outer.too_deep):
         return stored
-    reader: Any = sys._getframe().f_back
-    if reader is None or reader.f_code is not MODULE_CALL:
-        while reader is not None and reader.f_code.co_name == "__getattribute__":
-            reader = reader.f_back
-        if reader is None or reader.f_code is not MODULE_CALL:
+    caller: Any = sys._getframe().f_back
+    if caller is None or caller.f_code is not MODULE_CALL:
+        while caller is not None and caller.f_code.co_name == "__getattribute__":
+            caller = caller.f_back
+        if caller is None or caller.f_code is not MODULE_CALL:
             return stored
-        if reader.f_locals["self"] is not module:
-            return stored  # A wrapper is being called, and has passed the question on.
+        if caller.f_locals["self"] is not module:
+            return stored  # A wrapper is being called, and has delegated the lookup.
     if interceptor.idle:
         return module._call_impl if stored is None else stored
     return MethodType(interceptor, module)
 
 
-@never_compiled
+@compat.never_compiled
 def _write(module: Any, value: Any) -> None:
-    own_state(module)[SLOT] = value
+    instance_dict(module)[SLOT] = value
 
 
-@never_compiled
+@compat.never_compiled
 def _delete(module: Any) -> None:
-    if SLOT not in own_state(module):
+    if SLOT not in instance_dict(module):
         raise AttributeError(SLOT)
-    del own_state(module)[SLOT]
+    del instance_dict(module)[SLOT]
 
 
-def _make_property() -> property:
-    if native is not None:
-        with suppress(ImportError):
-            in_c = importlib.import_module("otel_infer._runtimes.torch._bypass").Slot
-            made: property = in_c(
-                _read, _write, _delete, SLOT, interceptors, outermost, MODULE_CALL
-            )
-            return made
-    return property(_read, _write, _delete)
-
-
-_property: Final = _make_property()
+_property = property(_read, _write, _delete)
+if native is not None:
+    with suppress(ImportError):
+        _bypass = importlib.import_module("otel_infer._runtimes.torch._bypass")
+        _property = _bypass.Slot(_read, _write, _delete, SLOT, interceptors, outermost, MODULE_CALL)

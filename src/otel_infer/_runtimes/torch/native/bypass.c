@@ -4,15 +4,15 @@
 #include "usual_call.h"
 
 typedef struct {
-    PyObject *name, *interceptors, *scope, *module_call;
+    PyObject *name, *interceptors, *outermost, *module_call;
 } State;
 
-static PyObject *strangers, *call_impl_name;
+static PyObject *default_key, *call_impl_name;
 static Field bypassable_field = {.name = "bypassable"}, idle_field = {.name = "idle"};
-static Field quiet_field = {.name = "quiet"}, usual_field = {.name = "usual"};
+static Field skips_jobs_field = {.name = "skips_jobs"}, fast_path_field = {.name = "fast_path"};
 static Field too_deep_field = {.name = "too_deep"};
 
-/* It follows the fields of `property`, whose struct is private. */
+/* Returns our fields, which follow those of `property`, whose struct is private. */
 static State *state_of(PyObject *self)
 {
     return (State *)((char *)self + PyProperty_Type.tp_basicsize);
@@ -20,9 +20,9 @@ static State *state_of(PyObject *self)
 
 static int Slot_init(PyObject *self, PyObject *args, PyObject *Py_UNUSED(keywords))
 {
-    PyObject *read, *write, *delete, *name, *interceptors, *scope, *module_call;
+    PyObject *read, *write, *delete, *name, *interceptors, *outermost, *module_call;
     if (!PyArg_ParseTuple(args, "OOOUO!O!O!", &read, &write, &delete, &name, &PyDict_Type,
-                          &interceptors, &PyContextVar_Type, &scope, &PyCode_Type, &module_call))
+                          &interceptors, &PyContextVar_Type, &outermost, &PyCode_Type, &module_call))
         return -1;
     State *state = state_of(self);
     if (state->name != NULL) {
@@ -35,25 +35,25 @@ static int Slot_init(PyObject *self, PyObject *args, PyObject *Py_UNUSED(keyword
     Py_XDECREF(for_base);
     if (failed)
         return -1;
-    *state = (State){Py_NewRef(name), Py_NewRef(interceptors), Py_NewRef(scope),
+    *state = (State){Py_NewRef(name), Py_NewRef(interceptors), Py_NewRef(outermost),
                      Py_NewRef(module_call)};
     return 0;
 }
 
-/* 1, 0, or -1 on an error, as are the next two. */
-static int flag(PyObject *owner, Field *field)
+/* Says whether a member is True. It and `is_bypassed` return -1 on an error. */
+static int read_flag(PyObject *owner, Field *field)
 {
     PyObject *value = field_of(owner, field);
-    int answer = value == NULL ? -1 : value == Py_True;
+    int result = value == NULL ? -1 : value == Py_True;
     Py_XDECREF(value);
-    return answer;
+    return result;
 }
 
 static int is_bypassed(PyObject *outer, PyObject *interceptor)
 {
-    int quiet = outer == Py_None ? 0 : flag(outer, &quiet_field);
-    int bypassed = quiet == 1 ? flag(interceptor, &bypassable_field) : quiet;
-    return quiet == 1 && bypassed == 0 ? flag(outer, &too_deep_field) : bypassed;
+    int skips_jobs = outer == Py_None ? 0 : read_flag(outer, &skips_jobs_field);
+    int bypassed = skips_jobs == 1 ? read_flag(interceptor, &bypassable_field) : skips_jobs;
+    return skips_jobs == 1 && bypassed == 0 ? read_flag(outer, &too_deep_field) : bypassed;
 }
 
 static int is_read_by_module_call(State *state)
@@ -62,12 +62,12 @@ static int is_read_by_module_call(State *state)
     if (reader == NULL)
         return 0;
     PyObject *code = (PyObject *)PyFrame_GetCode(reader);
-    int answer = code == state->module_call;
+    int result = code == state->module_call;
     Py_DECREF(code);
-    return answer;
+    return result;
 }
 
-/* A new reference to the value, or to None. NULL on an error. */
+/* Returns a new reference to the value or to None, or NULL on an error. */
 static PyObject *lookup(PyObject *dict, PyObject *key)
 {
     PyObject *value = PyDict_GetItemWithError(dict, key);
@@ -85,27 +85,28 @@ static PyObject *stored_in(State *state, PyObject *module)
 static PyObject *interceptor_of(State *state, PyObject *module)
 {
     PyObject *id = PyLong_FromVoidPtr(module);
-    PyObject *own = id == NULL ? NULL : lookup(state->interceptors, id);
+    PyObject *interceptor = id == NULL ? NULL : lookup(state->interceptors, id);
     Py_XDECREF(id);
-    if (own != Py_None)
-        return own;
-    Py_DECREF(own);
-    return lookup(state->interceptors, strangers);
+    if (interceptor != Py_None)
+        return interceptor;
+    Py_DECREF(interceptor);
+    return lookup(state->interceptors, default_key);
 }
 
-static PyObject *intercepted(State *state, PyObject *module, PyObject *interceptor, PyObject *outer)
+static PyObject *bind_interceptor(State *state, PyObject *module, PyObject *interceptor, PyObject *outer)
 {
-    PyObject *usual = outer == Py_None ? Py_NewRef(outer) : field_of(outer, &usual_field);
-    PyObject *stored = usual == NULL ? NULL : stored_in(state, module);
-    PyObject *call = stored == NULL     ? NULL
-                     : usual == Py_None ? PyMethod_New(interceptor, module)
-                                        : usual_call(usual, interceptor, module, stored);
-    Py_XDECREF(usual);
+    PyObject *fast_path = outer == Py_None ? Py_NewRef(outer) : field_of(outer, &fast_path_field);
+    PyObject *stored = fast_path == NULL ? NULL : stored_in(state, module);
+    PyObject *call = stored == NULL         ? NULL
+                     : fast_path == Py_None ? PyMethod_New(interceptor, module)
+                                            : new_fast_call(fast_path, interceptor, module, stored);
+    Py_XDECREF(fast_path);
     Py_XDECREF(stored);
     return call;
 }
 
-static PyObject *answer_with(PyObject *self, PyObject *module, PyObject *interceptor, PyObject *outer)
+/* Returns what is in the slot, and leaves any reader but `Module.__call__` to the Python getter. */
+static PyObject *read_slot(PyObject *self, PyObject *module, PyObject *interceptor, PyObject *outer)
 {
     State *state = state_of(self);
     int bypassed = interceptor == Py_None ? 1 : is_bypassed(outer, interceptor);
@@ -113,9 +114,9 @@ static PyObject *answer_with(PyObject *self, PyObject *module, PyObject *interce
         return bypassed < 0 ? NULL : stored_in(state, module);
     if (!is_read_by_module_call(state))
         return PyProperty_Type.tp_descr_get(self, module, NULL);
-    int idle = flag(interceptor, &idle_field);
+    int idle = read_flag(interceptor, &idle_field);
     if (idle != 1)
-        return idle < 0 ? NULL : intercepted(state, module, interceptor, outer);
+        return idle < 0 ? NULL : bind_interceptor(state, module, interceptor, outer);
     PyObject *stored = stored_in(state, module);
     if (stored != Py_None)
         return stored;
@@ -128,20 +129,20 @@ static PyObject *Slot_get(PyObject *self, PyObject *module, PyObject *type)
     if (module == NULL || module == Py_None || state_of(self)->name == NULL)
         return PyProperty_Type.tp_descr_get(self, module, type);
     PyObject *outer;
-    if (PyContextVar_Get(state_of(self)->scope, Py_None, &outer) < 0)
+    if (PyContextVar_Get(state_of(self)->outermost, Py_None, &outer) < 0)
         return NULL;
     PyObject *interceptor = interceptor_of(state_of(self), module);
-    PyObject *answer = interceptor == NULL ? NULL : answer_with(self, module, interceptor, outer);
+    PyObject *result = interceptor == NULL ? NULL : read_slot(self, module, interceptor, outer);
     Py_DECREF(outer);
     Py_XDECREF(interceptor);
-    return answer;
+    return result;
 }
 
 /* There is no tp_clear: the state never changes, so a cycle can be broken at another object. */
 static int Slot_traverse(PyObject *self, visitproc visit, void *arg)
 {
     Py_VISIT(state_of(self)->interceptors);
-    Py_VISIT(state_of(self)->scope);
+    Py_VISIT(state_of(self)->outermost);
     return PyProperty_Type.tp_traverse(self, visit, arg);
 }
 
@@ -151,7 +152,7 @@ static void Slot_dealloc(PyObject *self)
     PyProperty_Type.tp_dealloc(self);
     Py_XDECREF(state.name);
     Py_XDECREF(state.interceptors);
-    Py_XDECREF(state.scope);
+    Py_XDECREF(state.outermost);
     Py_XDECREF(state.module_call);
 }
 
@@ -171,7 +172,7 @@ PyMODINIT_FUNC PyInit__bypass(void)
 {
     SlotType.tp_base = &PyProperty_Type;
     SlotType.tp_basicsize = PyProperty_Type.tp_basicsize + (Py_ssize_t)sizeof(State);
-    if (!prepare_usual_calls() || !(strangers = PyLong_FromLong(0)) ||
+    if (!init_fast_path() || !(default_key = PyLong_FromLong(0)) ||
         !(call_impl_name = PyUnicode_InternFromString("_call_impl")))
         return NULL;
     PyObject *module = PyModule_Create(&definition);

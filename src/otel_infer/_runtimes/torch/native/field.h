@@ -1,5 +1,5 @@
 /* Reads a member of one of our own classes. A lookup by name touches a dozen cold cache lines, so
- * the place of a member that is in `__slots__` is remembered. */
+ * the offset of a member that is in `__slots__` is cached. */
 #pragma once
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
@@ -23,7 +23,7 @@ static PyObject *find_field(PyObject *owner, Field *field)
     return PyObject_GetAttrString(owner, field->name);
 }
 
-/* As PyObject_GetAttr. */
+/* Returns a new reference to the member, as PyObject_GetAttr does. */
 static inline PyObject *field_of(PyObject *owner, Field *field)
 {
     PyObject *value = Py_IS_TYPE(owner, field->type) ? *(PyObject **)((char *)owner + field->offset) : NULL;

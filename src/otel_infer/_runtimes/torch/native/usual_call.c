@@ -1,5 +1,6 @@
-/* Times an eager submodule on the CPU as `Interceptor.__call__` in calls.py would, and leaves any
- * other call to that. After each operator the caches are cold, and Python takes 6 us over it. */
+/* The fast path for the usual call, which is that of an eager submodule on the CPU. It times the
+ * call as `Interceptor.__call__` in calls.py would, and leaves any other call to that. After each
+ * operator the caches are cold, and Python takes 6 us over it. */
 #include "usual_call.h"
 #include "exceptions.h"
 
@@ -7,73 +8,78 @@
 #include <stdint.h>
 #include <time.h>
 
+/* The items of the `state` tuple, which `_prepare_jobs` in calls.py makes for each run. */
 enum {
-    JOBS, USUAL_NS, BEGIN, END, FAIL, NOTES, COUNTER, IS_PICKED, CHECKS_DEVICES, CURRENT_CALLBACK, HAS_MODE,
-    TENSOR, PARAMETER, USER_DICT, FIELDS
+    JOBS, TYPICAL_NS, BEGIN, END, FAIL, NOTES, CALL_INDEXES, IS_PICKED, CHECKS_DEVICES, CURRENT_CALLBACK,
+    HAS_MODE, TENSOR, PARAMETER, USER_DICT, STATE_SIZE
 };
-enum { MOST_WORDS = 1024, MOST_ITEMS = 256, MOST_LEVELS = 4 }; /* The last two are as in shapes.py. */
-#define MOST_NOTES (1 << 18) /* as many jobs as a run can hold */
+enum { MAX_WORDS = 1024, MAX_ITEMS = 256, MAX_LEVELS = 4 }; /* The last two are as in shapes.py. */
+#define MAX_NOTES (1 << 18) /* as many jobs as a run can hold */
 #define LONG_CALL_NS 1e6 /* A run is slow only by at least this much. */
 
 /* The types and shapes of a call's tensors, as shapes.py decodes them. */
 typedef struct {
     int64_t *words;
     Py_ssize_t count;
-    int is_late; /* Inputs that are read after the call. It may have changed a list or a dict. */
+    int is_late; /* True for inputs that are read after a call, which may have changed a list or a dict. */
 } Note;
 
-/* It lives only for one call, so it is in no cycle that needs collecting. */
+/* The callable for one call of a module. It lives no longer, so it is in no cycle to collect. */
 typedef struct {
     PyObject_HEAD
     vectorcallfunc call;
-    PyObject *usual, *interceptor, *module, *stored;
-} UsualCall;
+    PyObject *state, *interceptor, *module, *stored;
+} FastCall;
 
 static PyObject *parameters_name, *is_cpu_name, *call_impl_name, *dtype_name, *shape_name;
 
-/* Takes the reference. 1, 0, or -1 on an error, as are the next two. */
-static int is(PyObject *value, PyObject *expected)
+/* Says whether `value` is `expected`, and releases it. It and the next two return -1 on an error. */
+static int is_same(PyObject *value, PyObject *expected)
 {
-    int answer = value == NULL ? -1 : value == expected;
+    int result = value == NULL ? -1 : value == expected;
     Py_XDECREF(value);
-    return answer;
+    return result;
 }
 
-/* Only a plain tensor is asked, outside any mode, since nothing of the program's then runs. */
-static int is_plainly_on_cpu(PyObject *usual, PyObject *tensor)
+/* Says whether this is a plain tensor on the CPU. It asks no subclass, and nothing under a mode,
+ * since the program's own code would then run. */
+static int is_plainly_on_cpu(PyObject *state, PyObject *tensor)
 {
-    PyObject *kind = (PyObject *)Py_TYPE(tensor);
-    if (kind != PyTuple_GET_ITEM(usual, TENSOR) && kind != PyTuple_GET_ITEM(usual, PARAMETER))
+    PyObject *type = (PyObject *)Py_TYPE(tensor);
+    if (type != PyTuple_GET_ITEM(state, TENSOR) && type != PyTuple_GET_ITEM(state, PARAMETER))
         return 0;
     Py_INCREF(tensor);
-    int answer = is(PyObject_CallNoArgs(PyTuple_GET_ITEM(usual, HAS_MODE)), Py_False);
-    if (answer == 1)
-        answer = is(PyObject_GetAttr(tensor, is_cpu_name), Py_True);
+    int result = is_same(PyObject_CallNoArgs(PyTuple_GET_ITEM(state, HAS_MODE)), Py_False);
+    if (result == 1)
+        result = is_same(PyObject_GetAttr(tensor, is_cpu_name), Py_True);
     Py_DECREF(tensor);
-    return answer;
+    return result;
 }
 
-/* By its first weight, or if it has no place for one, its first argument. Anything but None may
- * be a proxy for a tensor, so only None is passed over. */
-static int runs_on_cpu(PyObject *usual, PyObject *module, PyObject *const *args, Py_ssize_t count)
+/* Says whether a module's first weight, or if it declares none its first argument, is on the CPU.
+ * Anything but None may be a proxy for a tensor, so only None is passed over. */
+static int runs_on_cpu(PyObject *state, PyObject *module, PyObject *const *args, Py_ssize_t count)
 {
-    PyObject *state = PyObject_GenericGetDict(module, NULL), *value;
-    PyObject *weights = state == NULL ? NULL : PyDict_GetItemWithError(state, parameters_name);
-    Py_XDECREF(state);
+    PyObject *dict = PyObject_GenericGetDict(module, NULL), *value;
+    PyObject *weights = dict == NULL ? NULL : PyDict_GetItemWithError(dict, parameters_name);
+    Py_XDECREF(dict);
     if (weights == NULL || !PyDict_CheckExact(weights))
         return PyErr_Occurred() ? -1 : 0;
     for (Py_ssize_t at = 0; PyDict_Next(weights, &at, NULL, &value);)
         if (value != Py_None)
-            return is_plainly_on_cpu(usual, value);
+            return is_plainly_on_cpu(state, value);
     for (Py_ssize_t at = 0; at < count && PyDict_GET_SIZE(weights) == 0; at++)
         if (args[at] != Py_None)
-            return is_plainly_on_cpu(usual, args[at]);
+            return is_plainly_on_cpu(state, args[at]);
     return 1;
 }
 
 static int add_word(Note *note, int64_t word)
 {
-    return note->count < MOST_WORDS && (note->words[note->count++] = word, 1);
+    if (note->count == MAX_WORDS)
+        return 0;
+    note->words[note->count++] = word;
+    return 1;
 }
 
 static int add_tensor(Note *note, PyObject *tensor)
@@ -91,29 +97,29 @@ static int add_tensor(Note *note, PyObject *tensor)
     return ok;
 }
 
-/* As `tensors_in`, but it gives up at a subclass of Tensor, whose own code would answer. */
-static int add_value(Note *note, PyObject *usual, PyObject *value, int levels)
+/* Adds the tensors that `tensors_in` would find, but fails at a subclass, whose own code would run. */
+static int add_value(Note *note, PyObject *state, PyObject *value, int levels)
 {
-    PyObject *kind = (PyObject *)Py_TYPE(value), *item;
-    int ok = 1, is_user_dict = PyObject_TypeCheck(value, (PyTypeObject *)PyTuple_GET_ITEM(usual, USER_DICT));
+    PyObject *type = (PyObject *)Py_TYPE(value), *item;
+    int ok = 1, is_user_dict = PyObject_TypeCheck(value, (PyTypeObject *)PyTuple_GET_ITEM(state, USER_DICT));
     Py_INCREF(value); /* An allocation can run code that changes the container which holds it. */
-    if (kind == PyTuple_GET_ITEM(usual, TENSOR) || kind == PyTuple_GET_ITEM(usual, PARAMETER)) {
+    if (type == PyTuple_GET_ITEM(state, TENSOR) || type == PyTuple_GET_ITEM(state, PARAMETER)) {
         ok = add_tensor(note, value);
-    } else if (PyObject_TypeCheck(value, (PyTypeObject *)PyTuple_GET_ITEM(usual, TENSOR))) {
+    } else if (PyObject_TypeCheck(value, (PyTypeObject *)PyTuple_GET_ITEM(state, TENSOR))) {
         ok = 0;
     } else if (note->is_late && (PyList_Check(value) || PyDict_Check(value) || is_user_dict)) {
         ok = 0;
     } else if (levels && (PyTuple_Check(value) || PyList_Check(value))) {
-        for (Py_ssize_t at = 0; ok && at < Py_MIN(PySequence_Fast_GET_SIZE(value), MOST_ITEMS); at++)
-            ok = add_value(note, usual, PySequence_Fast_GET_ITEM(value, at), levels - 1);
+        for (Py_ssize_t at = 0; ok && at < Py_MIN(PySequence_Fast_GET_SIZE(value), MAX_ITEMS); at++)
+            ok = add_value(note, state, PySequence_Fast_GET_ITEM(value, at), levels - 1);
     } else if (levels && PyDict_Check(value)) {
-        for (Py_ssize_t at = 0, seen = 0; ok && seen++ < MOST_ITEMS && PyDict_Next(value, &at, NULL, &item);)
-            ok = add_value(note, usual, item, levels - 1);
+        for (Py_ssize_t at = 0, seen = 0; ok && seen++ < MAX_ITEMS && PyDict_Next(value, &at, NULL, &item);)
+            ok = add_value(note, state, item, levels - 1);
     } else if (levels && is_user_dict) {
-        PyObject *state = PyObject_GenericGetDict(value, NULL);
-        item = state == NULL ? NULL : PyDict_GetItemString(state, "data");
-        ok = item != NULL && PyDict_Check(item) && add_value(note, usual, item, levels);
-        Py_XDECREF(state);
+        PyObject *dict = PyObject_GenericGetDict(value, NULL);
+        item = dict == NULL ? NULL : PyDict_GetItemString(dict, "data");
+        ok = item != NULL && PyDict_Check(item) && add_value(note, state, item, levels);
+        Py_XDECREF(dict);
     }
     Py_DECREF(value);
     return ok;
@@ -121,30 +127,30 @@ static int add_value(Note *note, PyObject *usual, PyObject *value, int levels)
 
 /* Returns the bytes of one side of a call, or NULL with no error set. It is not inlined, so that a
  * deep recursion of modules does not hold its array on the stack. */
-static Py_NO_INLINE PyObject *note_of(PyObject *usual, PyObject *const *values, Py_ssize_t count, int levels,
+static Py_NO_INLINE PyObject *note_of(PyObject *state, PyObject *const *values, Py_ssize_t count, int levels,
                                       int is_late)
 {
-    int64_t words[MOST_WORDS];
+    int64_t words[MAX_WORDS];
     Note note = {words, 0, is_late};
-    int ok = is(PyObject_CallNoArgs(PyTuple_GET_ITEM(usual, HAS_MODE)), Py_False) == 1;
+    int ok = is_same(PyObject_CallNoArgs(PyTuple_GET_ITEM(state, HAS_MODE)), Py_False) == 1;
     for (Py_ssize_t at = 0; ok && at < count; at++)
-        ok = add_value(&note, usual, values[at], levels);
+        ok = add_value(&note, state, values[at], levels);
     ok = ok && !PyErr_Occurred() && add_word(&note, 0);
     PyObject *bytes = ok ? PyBytes_FromStringAndSize((char *)words, note.count * 8) : NULL;
     PyErr_Clear(); /* A nested tensor has no shape. */
     return bytes;
 }
 
-/* The first weight stands for all, so that a call gets a new note once they are replaced. */
-static PyObject *note_of_weight(PyObject *usual, PyObject *module)
+/* Returns the bytes of a module's first weight, so that a call's note changes if they are replaced. */
+static PyObject *note_of_weight(PyObject *state, PyObject *module)
 {
-    PyObject *state = PyObject_GenericGetDict(module, NULL), *first = Py_None;
-    PyObject *weights = state == NULL ? NULL : PyDict_GetItem(state, parameters_name);
+    PyObject *dict = PyObject_GenericGetDict(module, NULL), *first = Py_None;
+    PyObject *weights = dict == NULL ? NULL : PyDict_GetItem(dict, parameters_name);
     Py_ssize_t at = 0;
     PyErr_Clear();
     int has_one = weights != NULL && PyDict_Check(weights) && PyDict_Next(weights, &at, NULL, &first);
-    PyObject *note = has_one ? note_of(usual, &first, 1, 0, 0) : PyBytes_FromStringAndSize("", 0);
-    Py_XDECREF(state);
+    PyObject *note = has_one ? note_of(state, &first, 1, 0, 0) : PyBytes_FromStringAndSize("", 0);
+    Py_XDECREF(dict);
     return note;
 }
 
@@ -155,76 +161,76 @@ static int64_t now_ns(void)
     return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
 }
 
-/* Says whether a call is long, and longer than its module's usual one. That estimate falls at once
- * and rises slowly, so that slow calls do not become the usual. */
-static int is_slow(PyObject *usual, PyObject *job, double duration_ns)
+/* Says whether a call is long, and longer than its module's typical one. That estimate falls at once
+ * and rises slowly, so that slow calls do not become typical. */
+static int is_slow(PyObject *state, PyObject *job, double duration_ns)
 {
     if (duration_ns < LONG_CALL_NS)
         return 0;
-    PyObject *known = PyDict_GetItem(PyTuple_GET_ITEM(usual, USUAL_NS), job);
-    double usual_ns = known != NULL && PyFloat_CheckExact(known) ? PyFloat_AS_DOUBLE(known) : LONG_CALL_NS / 2;
-    PyObject *next = PyFloat_FromDouble(Py_MIN(duration_ns, usual_ns * 1.1));
-    if (next == NULL || PyDict_SetItem(PyTuple_GET_ITEM(usual, USUAL_NS), job, next) < 0)
+    PyObject *cached = PyDict_GetItem(PyTuple_GET_ITEM(state, TYPICAL_NS), job);
+    double typical_ns = cached != NULL && PyFloat_CheckExact(cached) ? PyFloat_AS_DOUBLE(cached) : LONG_CALL_NS / 2;
+    PyObject *next = PyFloat_FromDouble(Py_MIN(duration_ns, typical_ns * 1.1));
+    if (next == NULL || PyDict_SetItem(PyTuple_GET_ITEM(state, TYPICAL_NS), job, next) < 0)
         PyErr_Clear();
     Py_XDECREF(next);
-    return duration_ns > usual_ns * 1.25;
+    return duration_ns > typical_ns * 1.25;
 }
 
-static int tell(PyObject *usual, int field, PyObject *job)
+static int notify(PyObject *state, int field, PyObject *job)
 {
-    return is(PyObject_CallOneArg(PyTuple_GET_ITEM(usual, field), job), Py_None) >= 0;
+    return is_same(PyObject_CallOneArg(PyTuple_GET_ITEM(state, field), job), Py_None) >= 0;
 }
 
 /* Marks the job with the exception that is set, which stays so, or is the context of a later one. */
-static void fail(PyObject *usual, PyObject *job)
+static void fail(PyObject *state, PyObject *job)
 {
     PyObject *error = caught();
-    Py_XDECREF(PyObject_CallFunctionObjArgs(PyTuple_GET_ITEM(usual, FAIL), job, error, NULL));
+    Py_XDECREF(PyObject_CallFunctionObjArgs(PyTuple_GET_ITEM(state, FAIL), job, error, NULL));
     raise_again(error);
 }
 
-/* A picked run notes the shapes of every call. Any other may yet be kept for being slow, and notes
- * those of its slow calls, as they return. */
-static PyObject *call_as_job(PyObject *usual, PyObject *job, PyObject *module, PyObject *call, PyObject *const *args,
+/* Makes the call as a job. A picked run notes the shapes of every call. Any other may yet be kept
+ * for being slow, and notes those of its slow calls, as they return. */
+static PyObject *call_as_job(PyObject *state, PyObject *job, PyObject *module, PyObject *call, PyObject *const *args,
                              size_t count, PyObject *keywords)
 {
-    PyObject *notes = PyTuple_GET_ITEM(usual, NOTES), *output = NULL;
-    Py_ssize_t given = PyVectorcall_NARGS(count) + (keywords == NULL ? 0 : PyTuple_GET_SIZE(keywords));
-    int is_picked = PyTuple_GET_ITEM(usual, IS_PICKED) == Py_True;
-    PyObject *note = is_picked ? note_of(usual, args, given, MOST_LEVELS - 2, 0) : NULL;
-    PyObject *place = PyIter_Next(PyTuple_GET_ITEM(usual, COUNTER));
+    PyObject *notes = PyTuple_GET_ITEM(state, NOTES), *output = NULL;
+    Py_ssize_t total = PyVectorcall_NARGS(count) + (keywords == NULL ? 0 : PyTuple_GET_SIZE(keywords));
+    int is_picked = PyTuple_GET_ITEM(state, IS_PICKED) == Py_True;
+    PyObject *note = is_picked ? note_of(state, args, total, MAX_LEVELS - 2, 0) : NULL;
+    PyObject *index = PyIter_Next(PyTuple_GET_ITEM(state, CALL_INDEXES));
     PyErr_Clear();
     int64_t start_ns = now_ns();
-    if (tell(usual, BEGIN, job))
+    if (notify(state, BEGIN, job))
         output = PyObject_Vectorcall(call, args, count, keywords);
     if (output == NULL)
-        fail(usual, job);
-    else if (!tell(usual, END, job))
+        fail(state, job);
+    else if (!notify(state, END, job))
         Py_CLEAR(output);
-    if (output != NULL && !is_picked && is_slow(usual, job, (double)(now_ns() - start_ns)))
-        note = note_of(usual, args, given, MOST_LEVELS - 2, 1);
-    if (output != NULL && note != NULL && place != NULL && PyDict_GET_SIZE(notes) < MOST_NOTES) {
-        PyBytes_ConcatAndDel(&note, note_of(usual, &output, 1, MOST_LEVELS, 0));
+    if (output != NULL && !is_picked && is_slow(state, job, (double)(now_ns() - start_ns)))
+        note = note_of(state, args, total, MAX_LEVELS - 2, 1);
+    if (output != NULL && note != NULL && index != NULL && PyDict_GET_SIZE(notes) < MAX_NOTES) {
+        PyBytes_ConcatAndDel(&note, note_of(state, &output, 1, MAX_LEVELS, 0));
         if (note != NULL)
-            PyBytes_ConcatAndDel(&note, note_of_weight(usual, module));
+            PyBytes_ConcatAndDel(&note, note_of_weight(state, module));
         PyObject *pair = note == NULL ? NULL : PyTuple_Pack(2, job, note);
-        if (pair == NULL || PyDict_SetItem(notes, place, pair) < 0)
+        if (pair == NULL || PyDict_SetItem(notes, index, pair) < 0)
             PyErr_Clear();
         Py_XDECREF(pair);
     }
-    Py_XDECREF(place);
+    Py_XDECREF(index);
     Py_XDECREF(note);
     return output;
 }
 
-static PyObject *timed(PyObject *bound, PyObject *const *args, size_t count, PyObject *keywords)
+static PyObject *FastCall_call(PyObject *bound, PyObject *const *args, size_t count, PyObject *keywords)
 {
-    UsualCall *self = (UsualCall *)bound;
-    PyObject *usual = self->usual, *module = self->module, *interceptor = self->interceptor, *stored = self->stored;
-    int is_usual = is(PyObject_CallNoArgs(PyTuple_GET_ITEM(usual, CURRENT_CALLBACK)), Py_None);
-    if (is_usual == 1 && PyTuple_GET_ITEM(usual, CHECKS_DEVICES) == Py_True)
-        is_usual = runs_on_cpu(usual, module, args, PyVectorcall_NARGS(count));
-    PyObject *job = is_usual == 1 ? PyDict_GetItemWithError(PyTuple_GET_ITEM(usual, JOBS), interceptor) : NULL;
+    FastCall *self = (FastCall *)bound;
+    PyObject *state = self->state, *module = self->module, *interceptor = self->interceptor, *stored = self->stored;
+    int is_fast = is_same(PyObject_CallNoArgs(PyTuple_GET_ITEM(state, CURRENT_CALLBACK)), Py_None);
+    if (is_fast == 1 && PyTuple_GET_ITEM(state, CHECKS_DEVICES) == Py_True)
+        is_fast = runs_on_cpu(state, module, args, PyVectorcall_NARGS(count));
+    PyObject *job = is_fast == 1 ? PyDict_GetItemWithError(PyTuple_GET_ITEM(state, JOBS), interceptor) : NULL;
     if (PyErr_Occurred())
         return NULL;
     Py_XINCREF(job);
@@ -233,47 +239,47 @@ static PyObject *timed(PyObject *bound, PyObject *const *args, size_t count, PyO
                                          : Py_NewRef(stored);
     PyObject *output = call == NULL  ? NULL
                        : job == NULL ? PyObject_Vectorcall(call, args, count, keywords)
-                                     : call_as_job(usual, job, module, call, args, count, keywords);
+                                     : call_as_job(state, job, module, call, args, count, keywords);
     Py_XDECREF(call);
     Py_XDECREF(job);
     return output;
 }
 
-static void UsualCall_dealloc(UsualCall *self)
+static void FastCall_dealloc(FastCall *self)
 {
-    Py_DECREF(self->usual);
+    Py_DECREF(self->state);
     Py_DECREF(self->interceptor);
     Py_DECREF(self->module);
     Py_DECREF(self->stored);
     PyObject_Free(self);
 }
 
-static PyTypeObject UsualCallType = {
+static PyTypeObject FastCallType = {
     PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "otel_infer._runtimes.torch._bypass.UsualCall",
-    .tp_basicsize = sizeof(UsualCall),
+    .tp_name = "otel_infer._runtimes.torch._bypass.FastCall",
+    .tp_basicsize = sizeof(FastCall),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_VECTORCALL,
-    .tp_vectorcall_offset = offsetof(UsualCall, call),
+    .tp_vectorcall_offset = offsetof(FastCall, call),
     .tp_call = PyVectorcall_Call,
-    .tp_dealloc = (destructor)UsualCall_dealloc,
+    .tp_dealloc = (destructor)FastCall_dealloc,
 };
 
-PyObject *usual_call(PyObject *usual, PyObject *interceptor, PyObject *module, PyObject *stored)
+PyObject *new_fast_call(PyObject *state, PyObject *interceptor, PyObject *module, PyObject *stored)
 {
-    if (!PyTuple_Check(usual) || PyTuple_GET_SIZE(usual) != FIELDS || !PyDict_Check(PyTuple_GET_ITEM(usual, JOBS))
-        || !PyDict_Check(PyTuple_GET_ITEM(usual, USUAL_NS)) || !PyDict_Check(PyTuple_GET_ITEM(usual, NOTES))
-        || !PyIter_Check(PyTuple_GET_ITEM(usual, COUNTER)))
-        return PyErr_Format(PyExc_TypeError, "expected the fields of a usual call");
-    UsualCall *self = PyObject_New(UsualCall, &UsualCallType);
+    if (!PyTuple_Check(state) || PyTuple_GET_SIZE(state) != STATE_SIZE || !PyDict_Check(PyTuple_GET_ITEM(state, JOBS))
+        || !PyDict_Check(PyTuple_GET_ITEM(state, TYPICAL_NS)) || !PyDict_Check(PyTuple_GET_ITEM(state, NOTES))
+        || !PyIter_Check(PyTuple_GET_ITEM(state, CALL_INDEXES)))
+        return PyErr_Format(PyExc_TypeError, "expected the state of the fast path");
+    FastCall *self = PyObject_New(FastCall, &FastCallType);
     if (self != NULL)
-        *self = (UsualCall){self->ob_base, timed, Py_NewRef(usual), Py_NewRef(interceptor), Py_NewRef(module),
+        *self = (FastCall){self->ob_base, FastCall_call, Py_NewRef(state), Py_NewRef(interceptor), Py_NewRef(module),
                             Py_NewRef(stored)};
     return (PyObject *)self;
 }
 
-int prepare_usual_calls(void)
+int init_fast_path(void)
 {
-    return PyType_Ready(&UsualCallType) == 0
+    return PyType_Ready(&FastCallType) == 0
            && (parameters_name = PyUnicode_InternFromString("_parameters"))
            && (dtype_name = PyUnicode_InternFromString("dtype"))
            && (shape_name = PyUnicode_InternFromString("shape"))

@@ -1,1 +1,1 @@
-"""Records the operators of PyTorch, through its RecordFunction callbacks."""
+"""Records PyTorch's operators as jobs, through its RecordFunction callbacks."""

@@ -1,4 +1,4 @@
-"""Proves the hook against PyTorch's profiler. trial_host.py runs this in a process of its own."""
+"""Checks the hook against PyTorch's profiler. trial_host.py runs this in a separate process."""
 
 from contextlib import suppress
 from typing import Any
@@ -18,10 +18,10 @@ def main(torch: Any, core: Any, hook: Any) -> None:
         expected = work()
     outermost = [event.name for event in profile.function_events if event.cpu_parent is None]
     buffer = core.Buffer()
-    tap = hook.Tap(buffer.handle(), {}, [])
-    tap.open()
+    writer = hook.Writer(buffer.handle(), {}, [])
+    writer.open()
     output = work()
-    tap.close()
+    writer.close()
     work()  # This must leave no trace.
     ids, _, _, _, failed, _ = buffer.read(0, 0)
     seen = [hook.operator_name(id) for id in memoryview(ids).cast("I")]

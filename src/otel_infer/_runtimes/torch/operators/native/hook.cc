@@ -1,7 +1,7 @@
 // Writes a run's modules, and the outermost operators within them, to one buffer.
 //
 // It is built without PyTorch's headers, so `Callback` and `Context` mirror private types.
-// trial.py proves them before this is loaded into a program.
+// trial.py checks them before this is loaded into a program.
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <dlfcn.h>
@@ -35,29 +35,29 @@ uint64_t (*add_callback)(Callback);
 void (*remove_callback)(uint64_t);
 const char *(*name_of)(const void *function);
 
-// An operator's id is its slot here, with the top bit set. A module's id is its place in a list.
-constexpr uint32_t kOperator = 1u << 31, kNames = 8192, kMostProbes = 64;
-std::atomic<const char *> names[kNames];
+// An operator's id is its slot in `names`, with the top bit set. A module's id is its place in a list.
+constexpr uint32_t kOperator = 1u << 31, kMaxNames = 8192, kMaxProbes = 64;
+std::atomic<const char *> names[kMaxNames];
 
-// With no lock, since operators run without the GIL. Names that find no slot share `kNames`.
+// Interns a name with no lock, since operators run without the GIL. Names with no slot share `kMaxNames`.
 uint32_t id_of_operator(const char *name) {
     uint32_t hash = 2166136261u;
     for (const char *at = name; *at; at++) hash = (hash ^ static_cast<unsigned char>(*at)) * 16777619u;
-    for (uint32_t probe = 0; probe < kMostProbes; probe++) {
-        uint32_t slot = (hash + probe) % kNames;
-        const char *known = names[slot].load(std::memory_order_acquire);
-        if (known == nullptr) {
+    for (uint32_t probe = 0; probe < kMaxProbes; probe++) {
+        uint32_t slot = (hash + probe) % kMaxNames;
+        const char *existing = names[slot].load(std::memory_order_acquire);
+        if (existing == nullptr) {
             char *copy = strdup(name);
             if (copy == nullptr) break;
-            if (names[slot].compare_exchange_strong(known, copy)) return kOperator | slot;
+            if (names[slot].compare_exchange_strong(existing, copy)) return kOperator | slot;
             free(copy);
         }
-        if (strcmp(known, name) == 0) return kOperator | slot;
+        if (strcmp(existing, name) == 0) return kOperator | slot;
     }
-    return kOperator | kNames;
+    return kOperator | kMaxNames;
 }
 
-// Plain values, which cannot dangle: writing to the buffer of a run that has ended does nothing.
+// Where a thread's operators go. It cannot dangle: writing to the buffer of a run that has ended does nothing.
 struct Target {
     otel_infer_buffer buffer;
     otel_infer_mark parent;
@@ -67,11 +67,11 @@ struct ThreadState {
     Target target;
     const void *function;  // the outermost operator, while it runs
     otel_infer_mark mark;
-    int exceptions, taps;
+    int exceptions, open_writers;
     uint64_t callback;
 };
 
-thread_local ThreadState here;
+thread_local ThreadState this_thread;
 
 // A region, such as "Torch-Compiled Region", has no namespace. We look through those.
 bool is_operator(const char *name) {
@@ -80,7 +80,7 @@ bool is_operator(const char *name) {
 }
 
 Context on_start(const void *function) {
-    ThreadState &state = here;
+    ThreadState &state = this_thread;
     if (state.function == nullptr && state.target.buffer != 0) {
         if (const char *name = name_of(function); name != nullptr && is_operator(name)) {
             state.function = function;
@@ -92,7 +92,7 @@ Context on_start(const void *function) {
 }
 
 void on_end(const void *function, void *) {
-    ThreadState &state = here;
+    ThreadState &state = this_thread;
     if (function == state.function) {
         state.function = nullptr;
         (std::uncaught_exceptions() > state.exceptions ? otel_infer_fail : otel_infer_end)(state.mark);
@@ -105,8 +105,8 @@ struct OpenModule {
     pthread_t thread;
 };
 
-// One run. The GIL is its lock.
-struct Tap {
+// Writes one run's jobs. The GIL is its lock.
+struct Writer {
     PyObject_HEAD
     PyObject *ids, *jobs;
     otel_infer_buffer buffer;
@@ -116,18 +116,19 @@ struct Tap {
     std::vector<OpenModule> open;
 };
 
-otel_infer_mark innermost(Tap *self, pthread_t thread) {
+otel_infer_mark innermost(Writer *self, pthread_t thread) {
     for (auto at = self->open.rbegin(); at != self->open.rend(); ++at)
         if (at->thread == thread) return at->mark;
     return OTEL_INFER_OUTERMOST;
 }
 
-void aim(Tap *self, pthread_t thread) {
-    if (thread == self->thread) here.target = {self->buffer, innermost(self, thread)};
+// Makes the innermost open module the parent of the run's next operators.
+void update_target(Writer *self, pthread_t thread) {
+    if (thread == self->thread) this_thread.target = {self->buffer, innermost(self, thread)};
 }
 
-long id_of_module(Tap *self, PyObject *job) {
-    if (PyObject *known = PyDict_GetItemWithError(self->ids, job)) return PyLong_AsLong(known);
+long id_of_module(Writer *self, PyObject *job) {
+    if (PyObject *existing = PyDict_GetItemWithError(self->ids, job)) return PyLong_AsLong(existing);
     if (PyErr_Occurred() || PyList_Append(self->jobs, job) < 0) return -1;
     long id = PyList_GET_SIZE(self->jobs) - 1;
     PyObject *number = PyLong_FromLong(id);
@@ -136,22 +137,23 @@ long id_of_module(Tap *self, PyObject *job) {
     return failed ? -1 : id;
 }
 
-PyObject *Tap_open(Tap *self, PyObject *) {
+PyObject *Writer_open(Writer *self, PyObject *) {
     if (!self->is_open) {
         try {
-            if (here.taps == 0) here.callback = add_callback({on_start, on_end, 1.0, {true}, false, false, false});
+            if (this_thread.open_writers == 0)
+                this_thread.callback = add_callback({on_start, on_end, 1.0, {true}, false, false, false});
         } catch (const std::exception &error) {
             return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
         }
-        here.taps++;
+        this_thread.open_writers++;
         self->is_open = true;
-        self->before = here.target;
-        aim(self, self->thread = pthread_self());
+        self->before = this_thread.target;
+        update_target(self, self->thread = pthread_self());
     }
     Py_RETURN_NONE;
 }
 
-PyObject *Tap_begin(Tap *self, PyObject *job) {
+PyObject *Writer_begin(Writer *self, PyObject *job) {
     long id = id_of_module(self, job);
     if (id < 0) return nullptr;
     if (!self->is_open) Py_RETURN_NONE;
@@ -162,12 +164,12 @@ PyObject *Tap_begin(Tap *self, PyObject *job) {
     } catch (const std::bad_alloc &) {
         otel_infer_end(mark);
     }
-    aim(self, thread);
+    update_target(self, thread);
     Py_RETURN_NONE;
 }
 
-// Also ends what this thread began within it, as a signal's exception may have skipped that.
-PyObject *end_module(Tap *self, PyObject *job, int failed) {
+// Ends a module, and what this thread began within it, whose end a signal's exception may have skipped.
+PyObject *end_module(Writer *self, PyObject *job, int failed) {
     pthread_t thread = pthread_self();
     auto &open = self->open;
     size_t found = open.size();
@@ -179,33 +181,33 @@ PyObject *end_module(Tap *self, PyObject *job, int failed) {
             open.erase(open.begin() + static_cast<std::ptrdiff_t>(at));
         }
     }
-    aim(self, thread);
+    update_target(self, thread);
     Py_RETURN_TRUE;
 }
 
-PyObject *Tap_end(Tap *self, PyObject *job) { return end_module(self, job, 0); }
+PyObject *Writer_end(Writer *self, PyObject *job) { return end_module(self, job, 0); }
 
-PyObject *Tap_fail(Tap *self, PyObject *job) { return end_module(self, job, 1); }
+PyObject *Writer_fail(Writer *self, PyObject *job) { return end_module(self, job, 1); }
 
-PyObject *Tap_close(Tap *self, PyObject *) {
+PyObject *Writer_close(Writer *self, PyObject *) {
     for (; !self->open.empty(); self->open.pop_back()) otel_infer_end(self->open.back().mark);
     if (self->is_open && self->thread == pthread_self()) {
-        here.target = self->before;
-        if (--here.taps == 0) {
-            here.target = {};
-            remove_callback(here.callback);
+        this_thread.target = self->before;
+        if (--this_thread.open_writers == 0) {
+            this_thread.target = {};
+            remove_callback(this_thread.callback);
         }
     }
     self->is_open = false;
     Py_RETURN_NONE;
 }
 
-PyObject *Tap_new(PyTypeObject *type, PyObject *args, PyObject *) {
+PyObject *Writer_new(PyTypeObject *type, PyObject *args, PyObject *) {
     PyObject *ids, *jobs;
     unsigned long long buffer;
     if (!PyArg_ParseTuple(args, "KO!O!", &buffer, &PyDict_Type, &ids, &PyList_Type, &jobs)) return nullptr;
     if (name_of == nullptr) return PyErr_Format(PyExc_RuntimeError, "the hook is not installed");
-    auto *self = reinterpret_cast<Tap *>(type->tp_alloc(type, 0));
+    auto *self = reinterpret_cast<Writer *>(type->tp_alloc(type, 0));
     if (self == nullptr) return nullptr;
     new (&self->open) std::vector<OpenModule>();
     self->ids = Py_NewRef(ids);
@@ -214,9 +216,9 @@ PyObject *Tap_new(PyTypeObject *type, PyObject *args, PyObject *) {
     return reinterpret_cast<PyObject *>(self);
 }
 
-void Tap_dealloc(Tap *self) {
+void Writer_dealloc(Writer *self) {
     PyTypeObject *type = Py_TYPE(self);
-    Py_DECREF(Tap_close(self, nullptr));
+    Py_DECREF(Writer_close(self, nullptr));
     self->open.~vector();
     Py_DECREF(self->ids);
     Py_DECREF(self->jobs);
@@ -225,7 +227,7 @@ void Tap_dealloc(Tap *self) {
 }
 
 template <typename Function>
-bool find(void *library, const char *symbol, Function &found) {
+bool find_symbol(void *library, const char *symbol, Function &found) {
     found = library == nullptr ? nullptr : reinterpret_cast<Function>(dlsym(library, symbol));
     return found != nullptr;
 }
@@ -236,9 +238,9 @@ PyObject *py_install(PyObject *, PyObject *address) {
     if (!otel_infer_connect(reinterpret_cast<uintptr_t>(table)))
         return PyErr_Format(PyExc_RuntimeError, "the C core is of another version");
     void *torch = dlopen("libtorch_cpu.so", RTLD_NOW | RTLD_NOLOAD);
-    if (!find(torch, "_ZN2at22addThreadLocalCallbackENS_22RecordFunctionCallbackE", add_callback) ||
-        !find(torch, "_ZN2at14removeCallbackEm", remove_callback) ||
-        !find(torch, "_ZNK2at14RecordFunction4nameEv", name_of))
+    if (!find_symbol(torch, "_ZN2at22addThreadLocalCallbackENS_22RecordFunctionCallbackE", add_callback) ||
+        !find_symbol(torch, "_ZN2at14removeCallbackEm", remove_callback) ||
+        !find_symbol(torch, "_ZNK2at14RecordFunction4nameEv", name_of))
         return PyErr_Format(PyExc_RuntimeError, "its library lacks the RecordFunction callbacks");
     Py_RETURN_NONE;
 }
@@ -246,29 +248,29 @@ PyObject *py_install(PyObject *, PyObject *address) {
 PyObject *py_operator_name(PyObject *, PyObject *id) {
     unsigned long slot = PyLong_AsUnsignedLong(id) & ~kOperator;
     if (PyErr_Occurred()) return nullptr;
-    const char *name = slot < kNames ? names[slot].load() : nullptr;
+    const char *name = slot < kMaxNames ? names[slot].load() : nullptr;
     name = name == nullptr ? "(another operator)" : name;
     return PyUnicode_DecodeUTF8(name, static_cast<Py_ssize_t>(strlen(name)), "replace");
 }
 
-PyMethodDef tap_methods[] = {
-    {"open", reinterpret_cast<PyCFunction>(Tap_open), METH_NOARGS, "Record this thread's operators."},
-    {"begin", reinterpret_cast<PyCFunction>(Tap_begin), METH_O, nullptr},
-    {"end", reinterpret_cast<PyCFunction>(Tap_end), METH_O, nullptr},
-    {"fail", reinterpret_cast<PyCFunction>(Tap_fail), METH_O, "End a job as failed. False if it was not open."},
-    {"close", reinterpret_cast<PyCFunction>(Tap_close), METH_NOARGS, "On the thread that opened it."},
+PyMethodDef writer_methods[] = {
+    {"open", reinterpret_cast<PyCFunction>(Writer_open), METH_NOARGS, "Record this thread's operators."},
+    {"begin", reinterpret_cast<PyCFunction>(Writer_begin), METH_O, nullptr},
+    {"end", reinterpret_cast<PyCFunction>(Writer_end), METH_O, nullptr},
+    {"fail", reinterpret_cast<PyCFunction>(Writer_fail), METH_O, "End a job as failed. False if it was not open."},
+    {"close", reinterpret_cast<PyCFunction>(Writer_close), METH_NOARGS, "Stop recording, on the thread that opened it."},
     {nullptr, nullptr, 0, nullptr},
 };
 
-PyType_Slot tap_slots[] = {
-    {Py_tp_new, reinterpret_cast<void *>(Tap_new)},
-    {Py_tp_dealloc, reinterpret_cast<void *>(Tap_dealloc)},
-    {Py_tp_methods, tap_methods},
+PyType_Slot writer_slots[] = {
+    {Py_tp_new, reinterpret_cast<void *>(Writer_new)},
+    {Py_tp_dealloc, reinterpret_cast<void *>(Writer_dealloc)},
+    {Py_tp_methods, writer_methods},
     {0, nullptr},
 };
 
-PyType_Spec tap_spec = {"otel_infer._runtimes.torch.operators._operator_hook.Tap", sizeof(Tap), 0,
-                        Py_TPFLAGS_DEFAULT, tap_slots};
+PyType_Spec writer_spec = {"otel_infer._runtimes.torch.operators._operator_hook.Writer", sizeof(Writer), 0,
+                        Py_TPFLAGS_DEFAULT, writer_slots};
 
 PyMethodDef functions[] = {
     {"install", py_install, METH_O, nullptr},
@@ -282,8 +284,8 @@ PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_operator_hook", nullptr, -1, 
 
 PyMODINIT_FUNC PyInit__operator_hook(void) {
     PyObject *module = PyModule_Create(&definition);
-    PyObject *type = module == nullptr ? nullptr : PyType_FromSpec(&tap_spec);
-    if (type == nullptr || PyModule_AddObjectRef(module, "Tap", type) < 0) Py_CLEAR(module);
+    PyObject *type = module == nullptr ? nullptr : PyType_FromSpec(&writer_spec);
+    if (type == nullptr || PyModule_AddObjectRef(module, "Writer", type) < 0) Py_CLEAR(module);
     Py_XDECREF(type);
     return module;
 }

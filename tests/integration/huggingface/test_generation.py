@@ -2,9 +2,10 @@
 
 import copy
 import gc
+import inspect
 import itertools
+import pickle
 import threading
-import time
 import tracemalloc
 import types
 import weakref
@@ -15,7 +16,9 @@ from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
 import otel_infer as oi
 from otel_infer import testing
+from otel_infer._adapters import calls
 from otel_infer._model.shapes import InputShapes, input_shapes
+from otel_infer._runtimes.huggingface import adapter
 from support.generations import check_generation, steps_of, tiny_gpt2
 from support.needs import need_module
 from support.pretrained import GPT2, T5, WHISPER, downloaded, pretrained
@@ -102,10 +105,10 @@ def test_t5_needs_no_second_instrument_for_its_encoder(captured):
     assert captured.spans == []
 
 
-@pytest.mark.parametrize("given", [[644, 4598], [0, 644]], ids=["no start token", "start token"])
-def test_a_decoders_own_prompt_is_no_output(captured, given):
+@pytest.mark.parametrize("prompt", [[644, 4598], [0, 644]], ids=["no start token", "start token"])
+def test_a_decoders_own_prompt_is_no_output(captured, prompt):
     t5 = captured.telemetry.instrument(pretrained("AutoModelForSeq2SeqLM", T5), depth=0)
-    t5.generate(ids(), decoder_input_ids=torch.tensor([given]), **GREEDY)
+    t5.generate(ids(), decoder_input_ids=torch.tensor([prompt]), **GREEDY)
     check_generation(captured, T5, ["encode", *DECODING], 4, 5)
 
 
@@ -154,7 +157,7 @@ def test_a_streamer_is_known_by_its_identity_alone(captured, tiny):
         def __eq__(self, other):
             return self.key == other.key
 
-        put = end = lambda *given: None
+        put = end = lambda *_: None
 
     model, streamers = captured.telemetry.instrument(tiny, name="m"), {}
     for name in ("first", "second"):
@@ -175,10 +178,12 @@ def test_a_streamer_that_cannot_be_hashed(captured, tiny):
 def test_concurrent_generations_keep_their_own_steps(captured, tiny):
     captured.telemetry.instrument(tiny, name="m", depth=0)
     threads = [threading.Thread(target=generate, args=(tiny,)) for _ in range(6)]
-    for step in (threading.Thread.start, threading.Thread.join):
-        list(map(step, threads))
-    one = ["generate m", *(f"  infer m infer.step.index={index}" for index in range(5))]
-    assert captured.tree("infer.step.index").splitlines() == one * 6
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    generation = ["generate m", *(f"  infer m infer.step.index={index}" for index in range(5))]
+    assert captured.tree("infer.step.index").splitlines() == generation * 6
 
 
 def test_a_failure_marks_the_step_and_the_generation(captured, tiny):
@@ -194,11 +199,29 @@ def test_a_copy_is_not_traced_and_a_model_is_not_kept_alive(captured):
     generate(copy.deepcopy(model))
     assert captured.spans == []
     generate(model)
-    freed = []
-    watch = weakref.finalize(model, freed.append, True)
+    reference = weakref.ref(model)
     del model
     gc.collect()
-    assert (freed, watch.alive) == ([True], False)
+    assert reference() is None
+
+
+def test_a_model_that_holds_a_patched_method_can_be_copied_and_pickled(captured, tiny):
+    expected, signature = generate(tiny), inspect.signature(tiny.generate)
+    captured.telemetry.instrument(tiny)
+    tiny.stored_generate = tiny.generate  # as a library does before it replaces a method
+    for twin in (copy.deepcopy(tiny), pickle.loads(pickle.dumps(tiny))):
+        assert torch.equal(generate(twin), expected)
+        assert inspect.signature(twin.stored_generate) == signature
+
+
+def test_zero_code_mode_can_begin_after_a_model_was_instrumented_by_hand(captured, tiny):
+    captured.telemetry.instrument(tiny_gpt2(), name="by hand")
+    undo = adapter.instrument_all(captured.telemetry._host)
+    try:
+        generate(tiny)
+    finally:
+        undo()
+    assert captured.tree() == "generate GPT2LMHeadModel"
 
 
 def test_on_every_route(traced, tiny):
@@ -224,7 +247,9 @@ def test_the_token_metrics_agree_with_the_span(configure, app, tiny):
     }.items():
         metric = metrics[f"gen_ai.server.{name}"]
         (point,) = metric.data.data_points
-        assert (metric.unit, point.count, point.sum) == ("s", 1, pytest.approx(expected / 1e9))
+        assert metric.unit == "s"
+        assert point.count == 1
+        assert point.sum == pytest.approx(expected / 1e9)
         assert point.attributes == {
             "gen_ai.operation.name": "text_completion",
             "gen_ai.provider.name": "huggingface.transformers",
@@ -269,40 +294,48 @@ def test_a_decode_after_a_long_prompt_is_slow_for_its_input(captured, tiny, cloc
     assert steps_of(captured.spans)[2].attributes["infer.slow.cause"] == "input_size"
 
 
-def slow_at(model, seconds_by_step):
+def time_steps(model, clock, seconds_by_step):
+    """Have these steps take so long on the fake clock, and any other 10 ms."""
+    clock.advance(3600)  # Jobs keep real time, which must not overtake the runs' on a busy machine.
     steps = itertools.count()
-    model.lm_head.register_forward_hook(lambda *_: time.sleep(seconds_by_step.get(next(steps), 0)))
+    model.register_forward_hook(lambda *_: clock.advance(seconds_by_step.get(next(steps), 0.01)))
+
+
+def roots_of(spans):
+    """Return the spans that have no parent. `tree` would also compare real times with fake ones."""
+    ids = {span.span_id for span in spans}
+    return [span.name for span in spans if span.parent_id not in ids]
 
 
 @pytest.mark.once
-def test_2000_steps_fit_tempos_limit_and_a_late_slow_step_keeps_its_jobs(configure, http):
+def test_2000_steps_fit_tempos_limit_and_a_late_slow_step_keeps_its_jobs(configure, http, clock):
     model = tiny_gpt2(layers=6)
-    slow_at(model, {1990: 2, **dict.fromkeys(range(100, 1900, 20), 0.02)})
+    time_steps(model, clock, {1990: 2, **dict.fromkeys(range(100, 1900, 20), 0.03)})
     telemetry = configure(**http.settings, detail=oi.Detail())
     generate(telemetry.instrument(model, name="m"), min_new_tokens=2000, max_new_tokens=2000)
     telemetry.flush(60)
     spans = http.spans
     assert sum(map(len, http.bodies)) < 5_000_000
-    assert tree(spans)[0] == "generate m"
+    assert roots_of(spans) == ["generate m"]
     steps, parents = steps_of(spans), {span.parent_id for span in spans}
     assert all(steps[index].span_id in parents for index in (0, 1, 1990))
     assert sum("infer.jobs.dropped" in step.attributes for step in steps.values()) > 1000
     whole = named(spans, "generate m").attributes
     assert whole["infer.slow.explanation"].startswith("Step 1990 (decode)")
-    assert (
-        whole["infer.generation.steps"]
-        == 2000
-        == len(steps) + whole.get("infer.children.dropped", 0)
-    )
+    assert whole["infer.generation.steps"] == 2000
+    assert len(steps) + whole.get("infer.children.dropped", 0) == 2000
 
 
-def test_past_the_cap_routine_steps_are_counted_and_a_slow_one_still_has_a_span(configure, http):
-    slow_at(model := tiny_gpt2(), {290: 2})
+def test_past_the_cap_routine_steps_are_counted_and_a_slow_one_still_has_a_span(
+    configure, http, clock
+):
+    time_steps(model := tiny_gpt2(), clock, {290: 2})
     telemetry = configure(**http.settings, max_spans_per_trace=200)
     generate(telemetry.instrument(model, name="m"), min_new_tokens=300, max_new_tokens=300)
     telemetry.flush(60)
     steps, whole = steps_of(http.spans), named(http.spans, "generate m").attributes
-    assert len(tree(http.spans)) <= 201
+    assert roots_of(http.spans) == ["generate m"]
+    assert len(http.spans) <= 201
     assert {0, 1, 2, 290} <= set(steps)
     assert whole["infer.children.dropped"] == 300 - len(steps) > 100
 
@@ -311,8 +344,7 @@ def test_steps_that_each_are_a_little_slower_leave_room_for_the_slowest(
     configure, http, tiny, clock
 ):
     seconds = {step: 0.1 + step / 10**4 for step in range(30, 280, 5)} | {290: 2}
-    steps = itertools.count()
-    tiny.register_forward_hook(lambda *_: clock.advance(seconds.get(next(steps), 0.01)))
+    time_steps(tiny, clock, seconds)
     telemetry = configure(**http.settings, max_spans_per_trace=1000)
     generate(telemetry.instrument(tiny, name="m"), min_new_tokens=300, max_new_tokens=300)
     telemetry.flush(60)
@@ -330,8 +362,8 @@ def test_a_generation_holds_nothing_for_each_step(tiny):
         if (step := next(steps)) in (1200, 1999):  # The bounded caches are full by then.
             captured.clear()
             captured.telemetry._route.judge.maintain()  # Or it depends on the worker's phase.
-            input_shapes.cache_clear()
-            InputShapes.lengths.cache_clear()
+            for cache in (input_shapes, InputShapes.lengths, calls._cached_shapes):
+                cache.cache_clear()  # What these hold depends on the tests that ran before.
             gc.collect()
             ours = tracemalloc.Filter(True, f"{oi.__path__[0]}/*")
             traces = tracemalloc.take_snapshot().filter_traces([ours]).traces
@@ -340,7 +372,6 @@ def test_a_generation_holds_nothing_for_each_step(tiny):
     with testing.capture(oi.Detail(ratio=0)) as captured:
         tiny.register_forward_pre_hook(note)
         captured.telemetry.instrument(tiny)
-        input_shapes.cache_clear()
         tracemalloc.start()
         try:
             generate(tiny, min_new_tokens=2000, max_new_tokens=2000)

@@ -1,3 +1,5 @@
+"""`otel_infer.testing` captures spans, and shows them as a tree."""
+
 import pytest
 
 import otel_infer as oi

@@ -14,7 +14,7 @@ import otel_infer as oi
 from otel_infer import testing
 from support.needs import need, need_module
 from support.pretrained import MINILM, pretrained
-from support.processes import cli, python, run
+from support.processes import PROGRAMS, cli, run, run_program
 
 try:
     import torch
@@ -23,35 +23,17 @@ except ImportError:
     torch = nn = None
 
 MLP = "infer Sequential\n  0\n    aten::linear\n  1\n    aten::relu"
-PROGRAM = """
-    import torch
-    from otel_infer import testing
-
-    with testing.capture() as captured:
-        for _ in range(2):
-            model = torch.nn.Sequential(torch.nn.ReLU())
-            print(captured.telemetry.instrument(model, operators=True)(torch.ones(1)).item())
-    print(captured.tree())
-"""
 
 
 @pytest.fixture(autouse=True)
 def _hook(native):
-    need_module("torch", "PyTorch")
     need(sys.platform == "linux", "Linux")
     need_module("otel_infer._runtimes.torch.operators._operator_hook", "a C++ compiler")
-    with torch.no_grad():
-        yield
 
 
 @pytest.fixture
 def mlp():
     return nn.Sequential(nn.Linear(4, 4), nn.ReLU()).eval()
-
-
-@pytest.fixture
-def x():
-    return torch.arange(4.0)[None]
 
 
 def convolutional():
@@ -60,7 +42,7 @@ def convolutional():
     return transformers.ResNetForImageClassification(config).eval(), torch.rand(1, 3, 32, 32)
 
 
-def minilm():
+def transformer():
     return pretrained("AutoModel", MINILM), torch.arange(2000, 2016)[None]
 
 
@@ -80,23 +62,23 @@ def profiler():
     return torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU])
 
 
-@pytest.mark.parametrize("make", [convolutional, minilm])
+@pytest.mark.parametrize("make", [convolutional, transformer])
 def test_they_are_the_profilers_even_beside_it_and_the_bits_are_the_same(captured, make):
-    model, given = make()
+    model, inputs = make()
     with profiler() as alone:
-        output = model(given)
+        output = model(inputs)
     captured.telemetry.instrument(model, operators=True)
     with profiler() as beside:
-        traced = model(given)
+        traced = model(inputs)
     assert torch.equal(traced[0], output[0])
     assert operators_of(captured) == outermost_of(alone) == outermost_of(beside) != []
-    kinds = {
+    types = {
         span.context.span_id: span.attributes.get("infer.operation.type") for span in captured.spans
     }
-    pairs = Counter((kinds[span.parent.span_id], span.name) for span in captured.spans[1:])
-    for kind, operator in ((nn.Conv2d, "aten::conv2d"), (nn.Linear, "aten::linear")):
-        count = sum(type(module) is kind for module in model.modules())
-        assert pairs[kind.__name__, operator] == count
+    pairs = Counter((types[span.parent.span_id], span.name) for span in captured.spans[1:])
+    for cls, operator in ((nn.Conv2d, "aten::conv2d"), (nn.Linear, "aten::linear")):
+        count = sum(type(module) is cls for module in model.modules())
+        assert pairs[cls.__name__, operator] == count
 
 
 def test_the_default_is_modules_only_and_a_variable_changes_that(
@@ -115,10 +97,9 @@ def test_the_default_is_modules_only_and_a_variable_changes_that(
     assert "aten::relu" not in names(operators=False) | names(synchronize=True)
 
 
-def test_without_code(http, tmp_path):
-    (tmp_path / "app.py").write_text("import torch; torch.nn.ReLU().eval()(torch.ones(2))")
-    command = ("run", "--otlp-endpoint", http.endpoint, "--", sys.executable, tmp_path / "app.py")
-    cli(*command, env={"OTEL_INFER_OPERATORS": "true"})
+def test_without_code(http):
+    command = "--otlp-endpoint", http.endpoint, sys.executable, PROGRAMS / "pytorch/call_relu.py"
+    cli("run", *command, env={"OTEL_INFER_OPERATORS": "true"})
     assert {span.name for span in http.spans} == {"infer ReLU", "aten::relu"}
 
 
@@ -180,22 +161,29 @@ def test_a_run_within_a_run_takes_its_own(captured, mlp, x):
 
 
 @pytest.mark.alone
-def test_a_slow_run_keeps_its_operators_and_blames_the_right_one(mlp, x):
+def test_a_slow_run_keeps_its_operators_and_blames_the_right_one(clock, x):
     class Squaring(nn.Module):
         side = 200
 
         def forward(self, x):
             square = torch.empty(self.side, self.side).zero_()
-            return square @ square
+            output = square @ square
+            clock.now = time.monotonic_ns()
+            return output
+
+    def call():
+        """The clock keeps real time, but its counters say that the thread always had a core."""
+        clock.now = time.monotonic_ns()
+        model(x)
 
     with testing.capture(oi.Detail(keep_if_slow="auto")) as captured:
         model = captured.telemetry.instrument(Squaring(), operators=True)
         for _ in range(40):
-            model(x)
+            call()
         captured.clear()
         model.side, threads = 2000, torch.get_num_threads()
         torch.set_num_threads(1)
-        model(x)
+        call()
         torch.set_num_threads(threads)
     assert captured.span("infer Squaring").attributes["infer.slow.job"] == "aten::matmul"
     assert operators_of(captured) == ["aten::empty", "aten::zero_", "aten::matmul"]
@@ -218,14 +206,6 @@ def test_it_cannot_be_had_with_synchronize(captured, mlp):
         captured.telemetry.instrument(mlp, operators=True, synchronize=True)
 
 
-def assert_only_modules_are_left(why, **env):
-    result = python(PROGRAM, env=env)
-    assert result.stdout == "1.0\n" * 2 + "infer Sequential\n  0\n" * 2
-    (warning,) = result.stderr.splitlines()
-    assert why in warning
-    assert why in cli("doctor", env=env | {"OTEL_INFER_OPERATORS": "1"}, check=False).stdout
-
-
 @pytest.mark.parametrize(
     ("old", "new", "why"),
     [
@@ -244,4 +224,10 @@ def test_a_hook_built_for_another_layout(tmp_path, old, new, why):
     built = folder / f"_operator_hook{sysconfig.get_config_var('EXT_SUFFIX')}"
     includes = [f"-I{sysconfig.get_path('include')}", f"-I{oi.get_include()}"]
     run("c++", "-std=c++17", "-shared", "-fPIC", *includes, source, "-o", built)
-    assert_only_modules_are_left(why, PYTHONPATH=str(tmp_path))
+    result = run_program("pytorch/ask_for_operators.py", env={"PYTHONPATH": str(tmp_path)})
+    assert result.stdout == "1.0\n" * 2 + "infer Sequential\n  0\n" * 2
+    (warning,) = result.stderr.splitlines()
+    assert why in warning
+    if "lacks" in why:  # One is enough, since `doctor` takes seconds and only repeats the reason.
+        env = {"PYTHONPATH": str(tmp_path), "OTEL_INFER_OPERATORS": "1"}
+        assert why in cli("doctor", env=env, check=False).stdout

@@ -12,9 +12,8 @@ import pytest
 
 import otel_infer as oi
 from otel_infer import testing
-from otel_infer._adapters import open_run
-from support.needs import need_module
-from support.processes import python
+from otel_infer.adapters import open_run
+from support.processes import run_program
 
 try:
     import torch
@@ -24,13 +23,6 @@ except ImportError:
     torch, nn, Module = None, None, object
 
 SLOT = "_compiled_call_impl"
-
-
-@pytest.fixture(autouse=True)
-def _torch():
-    need_module("torch", "PyTorch")
-    with torch.no_grad():
-        yield
 
 
 class Shift(Module):
@@ -64,7 +56,7 @@ class KeepsAllState(Shift):
         vars(self).update(state)
 
 
-class PassesQuestionsOn(Shift):
+class DelegatesItsSlot(Shift):
     scale = 7
 
     def __getattribute__(self, name):
@@ -72,7 +64,7 @@ class PassesQuestionsOn(Shift):
         return super().__getattribute__(name) if child is None else getattr(child, name)
 
 
-CLASSES = (Shift, Steeper, KeepsAllState, PassesQuestionsOn)
+CLASSES = (Shift, Steeper, KeepsAllState, DelegatesItsSlot)
 
 
 def blank(rng):
@@ -80,22 +72,22 @@ def blank(rng):
 
 
 def from_its_dict(module, other, rng):
-    made = blank(rng)
-    vars(made).update(vars(module))
-    return made
+    result = blank(rng)
+    vars(result).update(vars(module))
+    return result
 
 
 def sharing_its_dict(module, other, rng):
-    made = blank(rng)
-    made.__dict__ = vars(module)
-    return made
+    result = blank(rng)
+    result.__dict__ = vars(module)
+    return result
 
 
 def attribute_by_attribute(module, other, rng):
-    made = blank(rng)
+    result = blank(rng)
     for name in [*vars(module), SLOT]:
-        vars(made)[name] = getattr(module, name)
-    return made
+        vars(result)[name] = getattr(module, name)
+    return result
 
 
 def reclassed(module, other, rng):
@@ -163,9 +155,9 @@ def outcome(function, *arguments):
         return type(error)
 
 
-def story(seed, instrument, uninstrument):
-    """After each random change, what every module answers and what it holds."""
-    rng, told = random.Random(seed), []
+def random_history(seed, instrument, uninstrument):
+    """Make random changes, and return what every module answers and holds after each."""
+    rng, history = random.Random(seed), []
     modules = [Shift(1)]
     modules += [KeepsAllState(2, modules[0]), Steeper(3, Shift(4))]
     for step in range(12):
@@ -175,35 +167,35 @@ def story(seed, instrument, uninstrument):
         if rng.random() < 0.5 or change in (given_anothers_dict, given_another_child):
             other = Steeper(step, None)  # so that no module comes to call itself
             instrument(other)
-        made = outcome(change, module, other, rng)
-        if isinstance(made, Module):
-            made.by = 10 + step
-            modules.append(made)
+        result = outcome(change, module, other, rng)
+        if isinstance(result, Module):
+            result.by = 10 + step
+            modules.append(result)
         else:
-            told.append(made)
+            history.append(result)
         if rng.random() < 0.2 and len(modules) > 2:
             modules.pop(rng.randrange(len(modules)))  # Its id is free for the next copy.
-        told += [(outcome(each, 1), sorted(vars(each))) for each in modules]
-    return told
+        history += [(outcome(each, 1), sorted(vars(each))) for each in modules]
+    return history
 
 
 @pytest.mark.parametrize("mode", ["detailed", "without detail", "zero-code"])
-def test_copied_wrapped_and_restored_modules_answer_as_they_do_without_us(mode, monkeypatch):
-    from otel_infer._runtimes.torch.adapter import instrument_all
-
+def test_copied_wrapped_and_restored_modules_answer_as_they_do_without_us(
+    instrument_all, mode, monkeypatch
+):
     seeds = range(60)
     with monkeypatch.context() as patch:
         patch.setattr(Module, SLOT, None)  # as PyTorch has it, whatever other tests did
-        expected = [story(seed, id, id) for seed in seeds]
+        expected = [random_history(seed, id, id) for seed in seeds]
     detail = oi.Detail(ratio=int(mode != "without detail"))
-    with testing.capture(detail) as captured, ExitStack() as stack:
+    with testing.capture(detail) as captured:
         telemetry = captured.telemetry
         instrument = telemetry.instrument
         if mode == "zero-code":
-            stack.callback(instrument_all(telemetry._host))
+            instrument_all(captured)
             instrument = id
         for seed in seeds:
-            assert story(seed, instrument, telemetry.uninstrument) == expected[seed], seed
+            assert random_history(seed, instrument, telemetry.uninstrument) == expected[seed], seed
     assert len(captured.spans) > len(seeds)
 
 
@@ -212,24 +204,28 @@ def test_a_copy_of_an_lstm_or_a_graph_module_runs_itself(captured):
     twin.batch_first = True
     assert twin(torch.ones(2, 1, 4))[1][0].shape == (1, 2, 4)
     graph = captured.telemetry.instrument(torch.fx.symbolic_trace(Shift(1)))
-    assert (copy.copy(graph)(1), copy.deepcopy(graph)(1), captured.spans) == (3, 3, [])
+    assert copy.copy(graph)(1) == 3
+    assert copy.deepcopy(graph)(1) == 3
+    assert captured.spans == []
 
 
 def test_a_new_module_at_a_dropped_ones_address_is_not_instrumented(captured):
     dropped = {id(each) for each in [captured.telemetry.instrument(Shift(1)) for _ in range(50)]}
-    heirs = [each for each in [Shift(1) for _ in range(500)] if id(each) in dropped]
-    assert ({each(1) for each in heirs}, captured.spans) == ({3}, [])
+    successors = [each for each in [Shift(1) for _ in range(500)] if id(each) in dropped]
+    assert {each(1) for each in successors} == {3}
+    assert captured.spans == []
 
 
 def test_compiling_a_wrapper_that_shows_anothers_dict_leaves_that_one_alone(captured):
     inner = captured.telemetry.instrument(Shift(1))
     wrapper = object.__new__(type("Wrapper", (Steeper,), {"__dict__": vars(inner)}))
     object.__setattr__(wrapper, SLOT, lambda x: "the wrapper's")
-    assert (inner(1), wrapper(1)) == (3, "the wrapper's")
+    assert inner(1) == 3
+    assert wrapper(1) == "the wrapper's"
 
 
-def at_point(number, action, hook, events, files, function):
-    """Call `function`, with `action` at that one of its events. False if there were fewer."""
+def interrupt_at(number, action, hook, events, files, function):
+    """Call `function`, with `action` at that one of its events. Return False if it had fewer."""
     count = itertools.count()
 
     def watch(frame, event, _):
@@ -246,20 +242,20 @@ def at_point(number, action, hook, events, files, function):
 
 
 @pytest.mark.parametrize("automatic", [False, True])
-def test_uninstrumenting_at_any_point_of_a_call_does_not_fail_it(captured, automatic):
+def test_uninstrumenting_at_any_point_of_a_call_does_not_fail_it(
+    captured, instrument_all, automatic
+):
     """As another thread can, even between the two times that `Module.__call__` reads the slot."""
-    from otel_infer._runtimes.torch.adapter import instrument_all
-
     telemetry, answers = captured.telemetry, []
     for number in itertools.count():
         model = Shift(1, Shift(1))
         with ExitStack() as undo:
             if automatic:
-                undo.callback(instrument_all(telemetry._host))
+                undo.callback(instrument_all(captured))
             else:
                 undo.callback(telemetry.uninstrument, telemetry.instrument(model))
             call = lambda model=model: answers.append(model(1))  # noqa: E731
-            if not at_point(number, undo.close, sys.settrace, ["line"], "module.py", call):
+            if not interrupt_at(number, undo.close, sys.settrace, ["line"], "module.py", call):
                 break
     assert len(answers) > 4
     assert set(answers) == {7}
@@ -283,14 +279,16 @@ def test_an_exception_wherever_a_signal_can_land_leaves_nothing_set(captured, un
     for number in itertools.count():
         before = compat.swap_callback(callback)
         try:
-            landed = at_point(
+            landed = interrupt_at(
                 number, time_out, sys.setprofile, ["call", "c_return"], files, lambda: model(1)
             )
         except Timeout:
             landed = None
         finally:
             left = compat.swap_callback(before)
-        assert (left, calls.outermost.get(), open_run()) == (callback, None, None), number
+        assert left == callback, number
+        assert calls.outermost.get() is None, number
+        assert open_run() is None, number
         assert not landed
         if landed is False:
             break
@@ -326,7 +324,7 @@ def test_activation_checkpointing_is_no_failure_and_no_second_run(captured, reen
     assert captured.tree().splitlines() == ["infer Sequential", "  0", "  1"]
 
 
-def test_nor_is_it_a_failure_where_a_model_differentiates_itself(captured):
+def test_checkpointing_is_no_failure_where_a_model_differentiates_itself(captured):
     from torch.utils.checkpoint import checkpoint
 
     class Forces(nn.Sequential):
@@ -344,21 +342,11 @@ def test_tracing_with_fx_makes_no_run(captured):
             return x + 1
 
     graph = torch.fx.symbolic_trace(nn.Sequential(captured.telemetry.instrument(Inner())))
-    assert (graph(torch.zeros(1)).item(), captured.spans) == (1, [])
+    assert graph(torch.zeros(1)).item() == 1
+    assert captured.spans == []
 
 
 @pytest.mark.once
 def test_modules_are_traced_without_pytorchs_private_functions():
-    code = """
-        import torch
-        from otel_infer import testing
-
-        names = "DisableTorchFunction _is_torch_function_mode_enabled"
-        for name in [*names.split(), "_current_graph_task_id", "_get_accelerator", "_dynamo"]:
-            delattr(torch._C, name)
-        del torch.fx._symbolic_trace
-        with testing.capture() as captured:
-            captured.telemetry.instrument(torch.nn.Sequential(torch.nn.ReLU()))(torch.ones(2))
-        print(captured.tree("infer.output.shapes"))
-    """
-    assert python(code).stdout == "infer Sequential\n  0 infer.output.shapes=float32[2]\n"
+    output = run_program("pytorch/without_private_names.py").stdout
+    assert output == "infer Sequential\n  0 infer.output.shapes=float32[2]\n"

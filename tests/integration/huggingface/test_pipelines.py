@@ -10,7 +10,7 @@ import pytest
 from support.generations import check_generation, tiny_gpt2
 from support.needs import need_module
 from support.pretrained import GPT2, MINILM, downloaded
-from support.processes import cli
+from support.processes import PROGRAMS, cli
 from support.spans import tree
 
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -114,24 +114,21 @@ def test_a_model_from_a_folder_is_named_after_the_folder(captured, tmp_path):
     assert captured.span("generate my-model").attributes["gen_ai.usage.output_tokens"] == 1
 
 
-def test_without_code(http, sentences, tmp_path):
-    for folder in "ab":
-        tiny_gpt2().save_pretrained(tmp_path / folder / "model")
-    (tmp_path / "app.py").write_text(f"""
-import torch, transformers
-from sentence_transformers import CrossEncoder, SentenceTransformer
+def test_a_folders_name_may_hold_a_lone_surrogate(configure, http):
+    need_module("transformers", "transformers")
+    model, telemetry = tiny_gpt2(), configure(**http.settings)
+    model.config._name_or_path = "/models/m\udc80"
+    telemetry.instrument(model, depth=0).generate(max_new_tokens=1)
+    assert telemetry.flush()
+    assert tree(http.spans)[0] == "generate m\\udc80"
 
-SentenceTransformer({MINILM!r}).encode("fox")
-CrossEncoder({RERANKER!r}).predict([("fox", "dog")])
-transformers.pipeline("text-generation", {GPT2!r})("The", max_new_tokens=1)
-ids = torch.tensor([[1, 2]])
-transformers.AutoModelForCausalLM.from_pretrained({GPT2!r}).generate(ids, max_new_tokens=1)
-for folder in ({str(tmp_path / "a" / "model")!r}, {str(tmp_path / "b" / "model")!r}):
-    transformers.AutoModelForCausalLM.from_pretrained(folder).generate(ids, max_new_tokens=1)
-for width in (2, 3, 2):
-    torch.nn.Linear(width, 2).eval()(torch.ones(width))
-""")
-    cli("run", "--otlp-endpoint", http.endpoint, "--", sys.executable, tmp_path / "app.py")
+
+def test_without_code(http, sentences, tmp_path):
+    folders = [tmp_path / parent / "model" for parent in "ab"]
+    for folder in folders:
+        tiny_gpt2().save_pretrained(folder)
+    program = PROGRAMS / "huggingface/use_each_kind.py", MINILM, RERANKER, GPT2, *folders
+    cli("run", "--otlp-endpoint", http.endpoint, "--", sys.executable, *program)
     ours = [span for span in http.spans if "infer.operation.type" not in span.attributes]
     ours = [span for span in ours if span.name != "infer Identity"]  # 5.1 calls it by itself.
 

@@ -11,7 +11,6 @@ import pytest
 import otel_infer as oi
 from otel_infer import testing
 from otel_infer._util import caches
-from support.needs import need_module
 
 try:
     import torch
@@ -22,29 +21,25 @@ except ImportError:
 WEIGHTS = 4 * (4 * 8 + 8)
 
 
-@pytest.fixture(autouse=True)
-def _torch():
-    need_module("torch", "PyTorch")
-    with torch.no_grad():
-        yield
-
-
 @pytest.fixture
 def mlp():
     return nn.Sequential(nn.Linear(4, 8), nn.ReLU()).eval()
 
 
 def described(captured, name):
+    """Return the shapes and size of each job of this name, or None where they are unknown."""
     keys = ("infer.input.shapes", "infer.output.shapes", "infer.operation.size")
     found = [span.attributes for span in captured.spans if span.name == name]
     return [
-        None if own.get("infer.operation.size_unknown") else tuple(own[key] for key in keys)
-        for own in found
+        None
+        if attributes.get("infer.operation.size_unknown")
+        else tuple(attributes[key] for key in keys)
+        for attributes in found
     ]
 
 
-def linear(rows, kind="float32", scale=1):
-    return f"{kind}[{rows},4]", f"{kind}[{rows},8]", scale * (WEIGHTS + 4 * 12 * rows)
+def linear(rows, dtype="float32", scale=1):
+    return f"{dtype}[{rows},4]", f"{dtype}[{rows},8]", scale * (WEIGHTS + 4 * 12 * rows)
 
 
 def test_each_run_has_its_own(captured, mlp):
@@ -64,7 +59,7 @@ def test_a_shape_that_depends_on_values_is_that_of_its_own_run(captured):
     model, counts = captured.telemetry.instrument(nn.Sequential(Positive())), [2] * 9 + [1, 0, 2]
     for count in counts:
         model((torch.arange(2) < count).float())
-    assert [each[1] for each in described(captured, "0")] == [f"float32[{n}]" for n in counts]
+    assert [job[1] for job in described(captured, "0")] == [f"float32[{n}]" for n in counts]
 
 
 class Sleepy(nn.Module if nn else object):
@@ -86,8 +81,8 @@ def test_a_kept_run_has_the_shapes_of_its_slow_module_and_borrows_none(native, m
 @pytest.mark.parametrize("under_a_mode", [False, True])
 def test_tensors_are_found_in_lists_and_dicts(captured, under_a_mode):
     class Echo(nn.Module):
-        def forward(self, *given, **named):
-            return {"all": [given[0], UserDict(named)]}
+        def forward(self, *args, **kwargs):
+            return {"all": [args[0], UserDict(kwargs)]}
 
     class Outer(nn.Sequential):
         def forward(self, x):
@@ -100,12 +95,12 @@ def test_tensors_are_found_in_lists_and_dicts(captured, under_a_mode):
     assert described(captured, "0") == [(both, both, 60)]
 
 
-def test_what_is_remembered_is_bounded_over_all_models(captured, monkeypatch):
+def test_the_cache_of_sized_jobs_is_bounded_over_all_models(captured, monkeypatch):
     monkeypatch.setattr(caches, "_MOST_ENTRIES", 50)
     models = [captured.telemetry.instrument(nn.Sequential(nn.ReLU())) for _ in range(10)]
     for rows, model in itertools.product(range(1, 21), models):
         model(torch.ones(rows))
-    assert [one[0] for one in described(captured, "0")[::10]] == [
+    assert [job[0] for job in described(captured, "0")[::10]] == [
         f"float32[{rows}]" for rows in range(1, 21)
     ]
     assert 0 < sum(map(len, caches.ShapeCache._all.values())) <= 51
@@ -135,7 +130,8 @@ def test_a_shape_can_depend_on_an_integer_argument(captured, mlp):
 def test_packed_weights_leave_the_size_unknown(captured, mlp):
     model = torch.ao.quantization.quantize_dynamic(mlp, {nn.Linear})
     captured.telemetry.instrument(model)(torch.ones(1, 4))
-    assert (described(captured, "0"), described(captured, "1")[0][2]) == ([None], 64)
+    assert described(captured, "0") == [None]
+    assert described(captured, "1")[0][2] == 64
 
 
 def test_the_one_slow_call_of_a_shared_module_has_its_shapes(native):
@@ -164,4 +160,4 @@ def test_a_size_follows_weights_that_are_replaced(captured):
     for rows in (10, 1000):
         model[0].weight.data = torch.ones(rows, 1)
         model(torch.zeros(1, dtype=torch.int32))
-    assert [each[2] for each in described(captured, "0")] == [48, 4008]
+    assert [job[2] for job in described(captured, "0")] == [48, 4008]

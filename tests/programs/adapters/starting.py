@@ -1,4 +1,4 @@
-"""Instruments a model in a hostile process. Its arguments are a hardship, a runtime and a file."""
+"""Instruments a model in an awkward process. Its arguments are a scenario, a runtime and a file."""
 
 import importlib
 import os
@@ -8,8 +8,8 @@ import signal
 import sys
 import threading
 
-hardship, runtime, path = sys.argv[1:]
-if hardship.startswith("gevent"):
+scenario, runtime, path = sys.argv[1:]
+if scenario.startswith("gevent"):
     importlib.import_module("gevent.monkey").patch_all()
 np, testing = map(importlib.import_module, ("numpy", "otel_infer.testing"))
 trials, in_trial = [], queue.SimpleQueue()
@@ -82,5 +82,5 @@ def unwritable():
 sys.addaudithook(note_trial)
 with testing.capture() as captured:
     telemetry = captured.telemetry
-    globals()[hardship]()
+    globals()[scenario]()
     report()

@@ -28,23 +28,31 @@ def read(module):
     return "python"
 
 
+@pytest.fixture(autouse=True)
+def _quick_collections():
+    """Other tests leave millions of objects, which each `gc.collect` would go through."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
 @pytest.fixture
-def kind():
+def slot_class():
     return need_module("otel_infer._runtimes.torch._bypass", "a C compiler").Slot
 
 
 @pytest.fixture
-def rig(kind):
-    interceptors, scope = {}, ContextVar("scope")
-    arguments = (read, None, None, "slot", interceptors, scope, module_call.__code__)
-    module = type("Module", (), {"slot": kind(*arguments), "_call_impl": "own"})()
+def rig(slot_class):
+    interceptors, outermost = {}, ContextVar("outermost")
+    arguments = (read, None, None, "slot", interceptors, outermost, module_call.__code__)
+    module = type("Module", (), {"slot": slot_class(*arguments), "_call_impl": "own"})()
     interceptor = interceptors[id(module)] = Interceptor()
     return SimpleNamespace(**locals())
 
 
 @pytest.mark.parametrize("stored", [None, "compiled"])
 @pytest.mark.parametrize(
-    ("quiet", "bypassable", "idle", "answer"),
+    ("skips_jobs", "bypassable", "idle", "answer"),
     [
         (True, True, False, None),
         (True, False, False, "bound"),
@@ -53,74 +61,78 @@ def rig(kind):
         (None, True, True, "own"),
     ],
 )
-def test_what_a_call_is_given(rig, stored, quiet, bypassable, idle, answer):
+def test_what_a_call_is_given(rig, stored, skips_jobs, bypassable, idle, answer):
     vars(rig.module)["slot"] = stored
     rig.interceptor.bypassable, rig.interceptor.idle = bypassable, idle
-    rig.scope.set(
-        None if quiet is None else SimpleNamespace(quiet=quiet, usual=None, too_deep=False)
+    rig.outermost.set(
+        None
+        if skips_jobs is None
+        else SimpleNamespace(skips_jobs=skips_jobs, fast_path=None, too_deep=False)
     )
     bound = MethodType(rig.interceptor, rig.module)
     assert module_call(rig.module) == (bound if answer == "bound" else stored or answer)
 
 
-def test_a_stranger_is_intercepted_only_if_all_are(rig):
-    stranger = type(rig.module)()
-    assert module_call(stranger) is None
+def test_a_module_with_no_interceptor_is_intercepted_only_if_all_are(rig):
+    other = type(rig.module)()
+    assert module_call(other) is None
     rig.interceptors[0] = Interceptor()
-    assert module_call(stranger) == MethodType(rig.interceptors[0], stranger)
+    assert module_call(other) == MethodType(rig.interceptors[0], other)
     assert module_call(rig.module) == MethodType(rig.interceptor, rig.module)
 
 
 def test_other_readers_and_compilers_get_the_python_getter(rig):
     slot = type(rig.module).slot
-    assert (rig.module.slot, isinstance(slot, property), slot.fget) == ("python", True, read)
+    assert rig.module.slot == "python"
+    assert isinstance(slot, property)
+    assert slot.fget == read
 
 
-def test_misuse_is_refused(kind, rig):
+def test_misuse_is_refused(slot_class, rig):
     with pytest.raises(AttributeError, match="no getter"):
-        kind.__new__(kind).__get__(rig.module)
+        slot_class.__new__(slot_class).__get__(rig.module)
     with pytest.raises(TypeError, match="already initialised"):
         type(rig.module).slot.__init__(*rig.arguments)
     with pytest.raises(AttributeError, match="__dict__"):
         type(rig.module).slot.__get__(1)
-    rig.scope.set(1)
-    with pytest.raises(AttributeError, match="quiet"):
+    rig.outermost.set(1)
+    with pytest.raises(AttributeError, match="skips_jobs"):
         module_call(rig.module)
 
 
-def test_no_reference_leaks(kind, rig):
-    outer, stored = SimpleNamespace(usual=None), object()
-    rig.scope.set(outer)
+def test_no_reference_leaks(slot_class, rig):
+    outer, stored = SimpleNamespace(fast_path=None), object()
+    rig.outermost.set(outer)
     vars(rig.module)["slot"] = stored
 
     def counts():
         gc.collect()
         held = (rig.module, vars(rig.module), rig.interceptor, outer, stored, *rig.arguments[4:])
-        return [sys.getrefcount(one) for one in held]
+        return [sys.getrefcount(item) for item in held]
 
     before = counts()
     for number in range(100):
-        outer.quiet, rig.interceptor.idle = number % 2 == 0, number % 3 == 0
+        outer.skips_jobs, rig.interceptor.idle = number % 2 == 0, number % 3 == 0
         module_call(rig.module)
-        kind(*rig.arguments).__get__(rig.module)
+        slot_class(*rig.arguments).__get__(rig.module)
     assert counts() == before
 
 
 def test_members_in_slots_are_read_afresh_and_may_be_missing(rig):
     class Outer:
-        __slots__ = ("quiet", "usual")
+        __slots__ = ("fast_path", "skips_jobs")
 
     class Other:
-        __slots__ = ("another", "quiet", "usual")
+        __slots__ = ("another", "fast_path", "skips_jobs")
 
     bound = MethodType(rig.interceptor, rig.module)
     for outer in (Outer(), Other(), Outer()):
-        rig.scope.set(outer)
-        outer.usual = None
-        for outer.quiet in (True, False, True):
-            assert module_call(rig.module) == (None if outer.quiet else bound)
-        del outer.quiet
-        with pytest.raises(AttributeError, match="quiet"):
+        rig.outermost.set(outer)
+        outer.fast_path = None
+        for outer.skips_jobs in (True, False, True):
+            assert module_call(rig.module) == (None if outer.skips_jobs else bound)
+        del outer.skips_jobs
+        with pytest.raises(AttributeError, match="skips_jobs"):
             module_call(rig.module)
 
 
@@ -131,12 +143,12 @@ class Tensor:
 
 @pytest.mark.parametrize("fault", [None, "begin", "call", "end", "fail", "mode", "callback"])
 @pytest.mark.parametrize("is_picked", [False, True])
-def test_a_usual_call_is_timed_and_leaks_nothing_whatever_fails(rig, fault, is_picked):
-    told, notes, job, output, x = [], {}, object(), object(), Tensor(True)
+def test_the_fast_path_times_a_call_and_leaks_nothing_whatever_fails(rig, fault, is_picked):
+    steps_taken, notes, job, output, x = [], {}, object(), object(), Tensor(True)
 
     def step(name, result=None):
         def act(*_, **__):
-            told.append(name)
+            steps_taken.append(name)
             if name == fault or (name, fault) == ("call", "fail"):
                 raise LookupError(name)
             return result
@@ -146,11 +158,11 @@ def test_a_usual_call_is_timed_and_leaks_nothing_whatever_fails(rig, fault, is_p
     jobs = {rig.interceptor: job}
     steps = (step("begin"), step("end"), step("fail"), notes, itertools.count(), is_picked, True)
     of_torch = (step("callback"), step("mode", False), Tensor, Tensor, UserDict)
-    rig.scope.set(SimpleNamespace(quiet=False, usual=(jobs, {}, *steps, *of_torch)))
+    rig.outermost.set(SimpleNamespace(skips_jobs=False, fast_path=(jobs, {}, *steps, *of_torch)))
     vars(rig.module).update(_parameters={}, _call_impl=step("call", output))
 
     def call():
-        told.clear()
+        steps_taken.clear()
         try:
             return module_call(rig.module)(x, keyword=x)
         except LookupError as error:
@@ -159,10 +171,10 @@ def test_a_usual_call_is_timed_and_leaks_nothing_whatever_fails(rig, fault, is_p
     def counts():
         notes.clear()
         gc.collect()
-        return [sys.getrefcount(one) for one in (job, output, x, rig.module, rig.interceptor)]
+        return [sys.getrefcount(item) for item in (job, output, x, rig.module, rig.interceptor)]
 
     assert call() == (fault or output)
-    assert [name for name in told[2:] if name != "mode"] == {
+    assert [name for name in steps_taken[2:] if name != "mode"] == {
         "begin": ["begin", "fail"],
         "call": ["begin", "call", "fail"],
         "fail": ["begin", "call", "fail"],
@@ -175,9 +187,11 @@ def test_a_usual_call_is_timed_and_leaks_nothing_whatever_fails(rig, fault, is_p
     assert counts() == before
 
 
-def test_a_slot_in_a_cycle_is_collected(kind):
+def test_a_slot_in_a_cycle_is_collected(slot_class):
     holder = Interceptor()
-    holder.slot = kind(read, None, None, "slot", {0: holder}, ContextVar("scope"), read.__code__)
+    holder.slot = slot_class(
+        read, None, None, "slot", {0: holder}, ContextVar("outermost"), read.__code__
+    )
     watch = weakref.ref(holder)
     del holder
     gc.collect()

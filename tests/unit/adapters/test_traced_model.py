@@ -1,4 +1,4 @@
-"""An adapter's runs share one spec, and are otherwise like any others."""
+"""The runs of a `TracedModel` are like those of `telemetry.run`."""
 
 import contextlib
 import contextvars
@@ -14,7 +14,6 @@ from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 import otel_infer as oi
 from otel_infer import adapters
 from otel_infer._exporters.otlp.exporter import OtlpExporter
-from support.processes import python
 from support.spans import tree, unchanging
 
 NEVER = oi.Detail(ratio=0)
@@ -93,7 +92,8 @@ def test_listeners_metrics_and_the_summary_hear_every_run(configure, http, tmp_p
             with adapters_run(telemetry):
                 pass
             assert telemetry.flush()
-    assert (statistics.result("nn_forward").count, len(http.spans)) == (3, 3)
+    assert statistics.result("nn_forward").count == 3
+    assert len(http.spans) == 3
     assert "|1|ok" in summary.read_text()
     assert "infer.run.duration" in reader.get_metrics_data().to_json()
 
@@ -103,7 +103,8 @@ def test_the_sampler_is_still_asked(configure, http, monkeypatch):
     telemetry = configure(**http.settings, detail=NEVER)
     with adapters_run(telemetry):
         pass
-    assert (telemetry.flush(), http.spans) == (True, [])
+    assert telemetry.flush()
+    assert http.spans == []
 
 
 def test_the_budget_is_asked_once_for_a_run(configure, http):
@@ -122,7 +123,8 @@ def test_every_span_is_counted_when_the_queue_fills_and_after_shutdown(http, mon
         with adapters_run(telemetry):
             pass
     full = telemetry.stats()["otlp"]
-    assert (500 < full.pending < 3000, full.pending + full.dropped) == (True, 3000)
+    assert 500 < full.pending < 3000
+    assert full.pending + full.dropped == 3000
     telemetry.shutdown(0)
     with adapters_run(telemetry):
         pass
@@ -144,16 +146,9 @@ def test_a_queued_run_keeps_nothing_of_the_callers_alive(configure, http):
     assert tensor() is None
 
 
-def test_one_that_is_open_at_a_fork_is_the_parents(http):
-    code = """
-        import os, sys
-        import otel_infer as oi
-        from otel_infer.adapters import TracedModel
-
-        telemetry = oi.configure(otlp_endpoint=sys.argv[1], detail=oi.Detail(ratio=0))
-        with TracedModel(telemetry._host, "m", "r").run():
-            if os.fork():
-                os.wait()
-    """
-    python(code, http.endpoint)
-    assert tree(http.spans) == ["infer m"]
+def test_each_run_says_why_it_has_no_jobs_however_many_reasons_there_are(captured):
+    reasons = [f"reason {number}" for number in range(100)] * 2
+    for reason in reasons:
+        with model_of(captured.telemetry).native_call(why_no_jobs=reason):
+            pass
+    assert [span.attributes["infer.jobs.missing"] for span in captured.spans] == reasons

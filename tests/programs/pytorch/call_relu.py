@@ -1,0 +1,5 @@
+"""Calls one module, and knows nothing of otel-infer."""
+
+import torch
+
+torch.nn.ReLU().eval()(torch.ones(2))
