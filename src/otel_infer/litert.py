@@ -4,7 +4,7 @@ from typing import Any
 
 from ai_edge_litert import interpreter as _litert
 
-from otel_infer._runtimes.litert import construction as _construction
+from otel_infer._runtimes.litert.construction import environment_allows_hooks, init_with_probe
 
 __all__ = ["Interpreter"]
 
@@ -16,6 +16,5 @@ class Interpreter(_litert.Interpreter):  # type: ignore[misc]
     """
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
-        init = super(Interpreter, type(self)).__init__
-        wanted = _construction.hooks_are_wanted()
-        _construction.initialize(init, (self, *arguments), keywords, wanted)
+        native_hooks = environment_allows_hooks()
+        init_with_probe(super().__init__, self, arguments, keywords, native_hooks)

@@ -4,7 +4,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-// Returns false if the system forbids it.
+// Stores the value at the address `word`. Returns false if the system forbids it.
 inline bool patch_word(const dl_phdr_info &library, uintptr_t word, void *value) {
     uintptr_t size = sysconf(_SC_PAGESIZE), page = word / size * size;
     bool is_protected = false;

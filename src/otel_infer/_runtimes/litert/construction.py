@@ -1,23 +1,25 @@
-"""Gives an Interpreter our delegate as it is made. Later, that would reset its tensors."""
+"""The delegate that times nodes, and how an Interpreter is given one as it is created.
 
-from collections.abc import Callable
+Adding a delegate later would reset the interpreter's tensors. The delegate's class is `Probe`.
+"""
+
 from pathlib import Path
 from typing import Any, Final
 
 import ai_edge_litert
 
 from otel_infer._adapters import c_table, native
-from otel_infer._runtimes.hooks import NativeHook, run_trial
+from otel_infer._runtimes.hooks import Args, Kwargs, Method, NativeHook, run_trial
 from otel_infer._util import environment
 from otel_infer._util.log import warn
 
-PATH: Final = "_otel_infer_path"  # An Interpreter forgets the file that it came from.
-_DELEGATES: Final = "experimental_delegates"
-_PLACE: Final = 3  # of that argument, after self, model_path and model_content
 TRIAL: Final = Path(__file__).with_name("trial.py")
+PATH_ATTRIBUTE: Final = "_otel_infer_path"  # An Interpreter forgets the file that it came from.
+_DELEGATES_KEYWORD: Final = "experimental_delegates"
+_DELEGATES_POSITION: Final = 2  # after model_path and model_content
 
 
-def _install_hook(module: Any) -> None:
+def _install(module: Any) -> None:
     run_trial(TRIAL, ai_edge_litert, [native, module])
     if not module.connect(c_table()):
         raise RuntimeError("the hook was built for another version of otel-infer")
@@ -28,47 +30,55 @@ HOOK: Final = NativeHook(
     "delegate that times nodes",
     ai_edge_litert.__version__,
     f"{__package__}._delegate",
-    _install_hook,
+    _install,
 )
 
 
-def hooks_are_wanted() -> bool:
-    """An interpreter can be made before any `Telemetry`, which is what reports a wrong value."""
+def environment_allows_hooks() -> bool:
+    """Say whether the environment allows native hooks, without checking its values.
+
+    An interpreter can be created before any `Telemetry`, which is what reports a wrong value.
+    """
     is_disabled = environment.read("OTEL_SDK_DISABLED").lower() == "true"
     hooks = environment.read("OTEL_INFER_NATIVE_HOOKS") or "true"
     return not is_disabled and hooks.lower() in ("true", "1")
 
 
-def initialize(
-    init: Callable[..., None],
-    given: tuple[Any, ...],
-    keywords: dict[str, Any],
-    native_hooks: bool,
+def init_with_probe(
+    init: Method, interpreter: Any, args: Args, kwargs: Kwargs, native_hooks: bool
 ) -> None:
-    """`given` begins with the interpreter."""
+    """Call an interpreter's bound `__init__`, with a probe among its delegates if we have one."""
     try:
-        setattr(given[0], PATH, given[1] if len(given) > 1 else keywords.get("model_path"))
+        setattr(interpreter, PATH_ATTRIBUTE, args[0] if args else kwargs.get("model_path"))
         if (module := HOOK.status(native_hooks).module) is not None:
-            kind = module.Probe
-            is_positional = len(given) > _PLACE
-            delegates = list((given[_PLACE] if is_positional else keywords.get(_DELEGATES)) or ())
-            if not any(isinstance(one, kind) for one in delegates):
-                # First, since LiteRT plans a graph's memory again for one that follows another.
-                delegates.insert(0, kind())
-            if is_positional:
-                given = (*given[:_PLACE], delegates, *given[_PLACE + 1 :])
-            else:
-                keywords = {**keywords, _DELEGATES: delegates}
+            args, kwargs = _add_probe(module.Probe, args, kwargs)
     except Exception:
         warn("a LiteRT interpreter could not be given the delegate", traceback=True)
-    init(*given, **keywords)
+    init(*args, **kwargs)
 
 
-def probe_of(interpreter: Any, kind: type) -> Any:
-    """None if it was made without one."""
+def initialize(init: Method, args: Args, kwargs: Kwargs, native_hooks: bool) -> None:
+    """Call `init_with_probe` for an unbound `__init__`. `args` begins with the interpreter."""
+    init_with_probe(init.__get__(args[0]), args[0], args[1:], kwargs, native_hooks)
+
+
+def _add_probe(probe_class: type, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    """Return the arguments of `__init__`, with a copy of their delegates that has a probe."""
+    position = _DELEGATES_POSITION
+    is_positional = len(args) > position
+    delegates = list((args[position] if is_positional else kwargs.get(_DELEGATES_KEYWORD)) or ())
+    if not any(isinstance(delegate, probe_class) for delegate in delegates):
+        # First, since LiteRT plans a graph's memory again for a delegate that follows another.
+        delegates.insert(0, probe_class())
+    if is_positional:
+        return (*args[:position], delegates, *args[position + 1 :]), kwargs
+    return args, {**kwargs, _DELEGATES_KEYWORD: delegates}
+
+
+def find_probe(interpreter: Any, probe_class: Any) -> Any:
+    """Return an interpreter's probe, ready to record, or None if it was created without one."""
     for delegate in getattr(interpreter, "_delegates", None) or ():
-        if isinstance(delegate, kind):
-            probe: Any = delegate
-            probe.belong_to(interpreter._interpreter)
-            return probe
+        if isinstance(delegate, probe_class):
+            delegate.set_owner(interpreter._interpreter)
+            return delegate
     return None

@@ -1,4 +1,7 @@
-"""Turns what the delegate says of its nodes into jobs, with their sizes."""
+"""Turns what the delegate recorded into jobs, and works out their sizes.
+
+A job is one node, or a partition: a node that another delegate has put in place of several.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, Final, NamedTuple
@@ -9,15 +12,14 @@ from otel_infer._model import attributes as names
 from otel_infer._model.jobs import Job, Operation
 from otel_infer._util.caches import ShapeCache
 
-_TYPES: Final = {code: name for name, code in vars(BuiltinOperator).items() if name.isupper()}
-_FREE: Final = -1
-SUBGRAPH: Final = "infer.litert.subgraph"
-NODES: Final = "infer.litert.nodes"
-
+_SUBGRAPH: Final = "infer.litert.subgraph"
+_NODES: Final = "infer.litert.nodes"
+_OP_TYPES: Final = {code: name for name, code in vars(BuiltinOperator).items() if name.isupper()}
 _BACKENDS: Final = {"TfLiteXNNPackDelegate": "xnnpack"}
+_FREE: Final = -1  # the length of a dimension that the file leaves free
 
 
-class Tensor(NamedTuple):
+class _LiteTensor(NamedTuple):
     number: int
     name: str
     size: int
@@ -25,123 +27,137 @@ class Tensor(NamedTuple):
     signature: list[int]  # its shape in the file, if any length is free
     quantized: bool
     is_constant: bool
-    is_as_in_file: bool  # whether it still has the shape that it was loaded with
+    has_file_shape: bool  # whether it still has the shape that it was loaded with
 
 
-class Node(NamedTuple):
+class _LiteNode(NamedTuple):
     number: int
     type: str  # or a partition's delegate
-    inputs: list[Tensor]
-    outputs: list[Tensor]
+    inputs: list[_LiteTensor]
+    outputs: list[_LiteTensor]
 
     @property
-    def tensors(self) -> list[Tensor]:
+    def tensors(self) -> list[_LiteTensor]:
         return self.inputs + self.outputs
 
 
-class Described(NamedTuple):
+class _JobDescription(NamedTuple):
+    """What the probe's `describe` says of one job."""
+
     subgraph: int
-    node: Node
-    parts: list[Node]  # the nodes that a partition has replaced
+    node: _LiteNode
+    parts: list[_LiteNode]  # the nodes that a partition has replaced
     is_steady: bool  # whether its tensors had these shapes each time that it ran
     is_propagated: bool  # whether LiteRT updates the shapes within the partition
 
 
-def described(probe: Any, id: int) -> Described:
-    subgraph, node, parts, *flags = probe.describe(id)
-    return Described(subgraph, _node(*node), [_node(*part) for part in parts], *flags)
-
-
-def _node(number: int, code: int, custom_name: str, *sides: list[Any]) -> Node:
-    inputs, outputs = ([Tensor(*one) for one in side if one is not None] for side in sides)
-    return Node(number, custom_name or _TYPES.get(code, f"BUILTIN_{code}"), inputs, outputs)
-
-
-def operation_sizes(job: Described) -> list[int] | None:
-    """Of the partition's nodes, or else of the node. None unless all are certain."""
-    if not job.is_steady:
-        return None
-    if job.is_propagated:
-        return [sum(one.size for one in node.tensors) for node in job.parts or [job.node]]
-
-    # XNNPACK keeps the shapes within a partition to itself, and LiteRT's stay as the file has them.
-    edge = {one.number: one for one in job.node.tensors}
-    within = {
-        one.number: one
-        for node in job.parts
-        for one in node.tensors
-        if one.number not in edge and not one.is_constant
-    }
-    batch = _batch(edge.values(), within.values()) if within else 1
-    if batch is None:
-        return None
-
-    def size(tensors: Sequence[Tensor]) -> int:
-        return sum(
-            one.size * (batch if one.number in within and _FREE in one.signature else 1)
-            for one in tensors
-        )
-
-    # These can make a free length that is not the batch's.
-    for node in job.parts:
-        data = {"RESHAPE": node.inputs[:1], "CONCATENATION": node.inputs}.get(node.type)
-        if data is not None and size(data) != size(node.outputs):
-            return None
-    return [size(node.tensors) for node in job.parts]
-
-
-def _batch(edge: Iterable[Tensor], within: Iterable[Tensor]) -> int | None:
-    """The length of the free dimension, if the file leaves only the first one free."""
-    lengths = set()
-    for one in edge:
-        if _FREE not in one.signature:
-            if not one.is_as_in_file:
-                return None
-        elif one.signature == [_FREE, *one.shape[1:]]:
-            lengths.add(one.shape[0])
-        else:
-            return None
-    for one in within:
-        if not one.is_as_in_file:
-            return None
-        is_batched = one.shape[:1] == [1] and one.signature == [_FREE, *one.shape[1:]]
-        if _FREE in one.signature and not (is_batched and len(lengths) == 1):
-            return None
-    return min(lengths, default=1) if len(lengths) < 2 else None
-
-
 class DelegateJobs:
-    """It reads the tensors as they are now, so call it as the run ends, on the run's thread."""
+    """The jobs of one interpreter. Call it with a run's ids.
+
+    It reads the tensors as they are now, so call it as the run ends, on the run's thread.
+    """
 
     def __init__(self, probe: Any) -> None:
         self._probe = probe
-        self._known = ShapeCache[int, Job]()
-        self._name_owners: dict[str, int] = {}
+        self._cache = ShapeCache[int, Job]()
+        self._ids_by_name: dict[str, int] = {}
 
     def __call__(self, ids: Sequence[int]) -> list[Job]:
-        known, distinct = self._known, dict.fromkeys(ids)  # A loop repeats its ids.
-        found = {}
+        cache, distinct = self._cache, dict.fromkeys(ids)  # A loop repeats its ids.
+        jobs = {}
         for id, key in zip(distinct, self._probe.keys(distinct), strict=True):
-            if (job := known.get(key)) is None:
-                job = self._make(id, described(self._probe, id))
-                known.put(key, job, weight=len(job.operations))
-            found[id] = job
-        return [found[id] for id in ids]
+            if (job := cache.get(key)) is None:
+                job = self._make_job(id)
+                cache.put(key, job, weight=len(job.operations))
+            jobs[id] = job
+        return [jobs[id] for id in ids]
 
-    def _make(self, id: int, job: Described) -> Job:
-        node, nodes, sizes = job.node, job.parts or [job.node], operation_sizes(job)
+    def _make_job(self, id: int) -> Job:
+        job = _describe(self._probe, id)
+        nodes, sizes = job.parts or [job.node], _operation_sizes(job)
         operations = [
-            Operation(one.type, size, any(tensor.quantized for tensor in one.tensors))
-            for one, size in zip(nodes, sizes or [0] * len(nodes), strict=True)
+            Operation(node.type, size, any(tensor.quantized for tensor in node.tensors))
+            for node, size in zip(nodes, sizes or [0] * len(nodes), strict=True)
         ]
-        attributes = {SUBGRAPH: job.subgraph, NODES: [one.number for one in nodes]}
+        attributes = {_SUBGRAPH: job.subgraph, _NODES: [node.number for node in nodes]}
         if sizes is None:
             attributes[names.SIZE_UNKNOWN] = True
-        backend = _BACKENDS.get(node.type, node.type) if job.parts else "cpu"
+        backend = _BACKENDS.get(job.node.type, job.node.type) if job.parts else "cpu"
 
         # A node has no name of its own, so LiteRT's profiler too names it after its output.
-        output = next((one.name for one in node.outputs if one.name), "")
+        output = next((tensor.name for tensor in job.node.outputs if tensor.name), "")
         name = f"{backend} to {output}" if output and job.parts else output
-        if not name or self._name_owners.setdefault(name, id) != id:
-            name = f"{name or (backend if job.parts else node.type)} #{job.subgraph}.{node.number}"
+        if not name or self._ids_by_name.setdefault(name, id) != id:
+            stem = name or (backend if job.parts else job.node.type)
+            name = f"{stem} #{job.subgraph}.{job.node.number}"
         return Job(name, backend, operations, attributes)
+
+
+def _describe(probe: Any, id: int) -> _JobDescription:
+    subgraph, node, parts, *flags = probe.describe(id)
+    return _JobDescription(subgraph, _node(*node), [_node(*part) for part in parts], *flags)
+
+
+def _node(number: int, code: int, custom_name: str, inputs: Any, outputs: Any) -> _LiteNode:
+    return _LiteNode(
+        number,
+        custom_name or _OP_TYPES.get(code, f"BUILTIN_{code}"),
+        [_LiteTensor(*fields) for fields in inputs if fields is not None],
+        [_LiteTensor(*fields) for fields in outputs if fields is not None],
+    )
+
+
+def _operation_sizes(job: _JobDescription) -> list[int] | None:
+    """Return the size of each of a job's nodes, or None unless all are certain."""
+    if not job.is_steady:
+        return None
+    if job.is_propagated:
+        return [sum(tensor.size for tensor in node.tensors) for node in job.parts or [job.node]]
+
+    # XNNPACK keeps the shapes within a partition to itself, and LiteRT's stay as the file has them.
+    boundary = {tensor.number: tensor for tensor in job.node.tensors}
+    interior = {
+        tensor.number: tensor
+        for node in job.parts
+        for tensor in node.tensors
+        if tensor.number not in boundary and not tensor.is_constant
+    }
+    batch = _batch_size(boundary.values(), interior.values()) if interior else 1
+    if batch is None:
+        return None
+
+    def total_size(tensors: Sequence[_LiteTensor]) -> int:
+        return sum(
+            tensor.size * (batch if tensor.number in interior and _FREE in tensor.signature else 1)
+            for tensor in tensors
+        )
+
+    # These two can make a free length that is not the batch's. Their sizes then do not add up.
+    for node in job.parts:
+        if node.type in ("RESHAPE", "CONCATENATION"):
+            data = node.inputs[:1] if node.type == "RESHAPE" else node.inputs
+            if total_size(data) != total_size(node.outputs):
+                return None
+    return [total_size(node.tensors) for node in job.parts]
+
+
+def _batch_size(boundary: Iterable[_LiteTensor], interior: Iterable[_LiteTensor]) -> int | None:
+    """Return the length of a partition's first dimension, or None unless only that one varies."""
+    lengths = set()
+    for tensor in boundary:
+        if _FREE not in tensor.signature:
+            if not tensor.has_file_shape:
+                return None
+        elif tensor.signature == [_FREE, *tensor.shape[1:]]:
+            lengths.add(tensor.shape[0])
+        else:
+            return None
+    for tensor in interior:
+        if not tensor.has_file_shape:
+            return None
+        is_batched = tensor.shape[:1] == [1] and tensor.signature == [_FREE, *tensor.shape[1:]]
+        if _FREE in tensor.signature and not (is_batched and len(lengths) == 1):
+            return None
+    if len(lengths) > 1:
+        return None
+    return lengths.pop() if lengths else 1

@@ -1,4 +1,4 @@
-"""Proves the delegate. trial_host.py runs this in a process of its own."""
+"""Checks the delegate on a known model. trial_host.py runs this in a process of its own."""
 
 import base64
 import zlib
@@ -19,6 +19,8 @@ MODEL: Final = zlib.decompress(
     )
 )
 
+_ListedNode = tuple[str, list[Any], list[Any]]  # its type, its inputs and its outputs
+
 
 def _feed(interpreter: Any, length: int, row: int) -> None:
     import numpy as np
@@ -30,70 +32,84 @@ def _feed(interpreter: Any, length: int, row: int) -> None:
     interpreter.set_tensor(rows, np.array([row], np.int32))
 
 
-def _account(interpreter: Any) -> list[tuple[str, list[Any], list[Any]]]:
-    """LiteRT's own list of the main graph's nodes, partitions included, with their tensors."""
+def _listed_nodes(interpreter: Any) -> list[_ListedNode]:
+    """Return LiteRT's own list of the main graph's nodes, partitions included."""
     tensors = {
-        one["index"]: (
-            one["name"],
-            int(one["shape"].prod()) * one["dtype"]().itemsize,
-            one["shape"].tolist(),
-            -1 in one["shape_signature"],
-            bool(one["quantization"][0]),
+        details["index"]: (
+            details["name"],
+            int(details["shape"].prod()) * details["dtype"]().itemsize,
+            details["shape"].tolist(),
+            -1 in details["shape_signature"],
+            bool(details["quantization"][0]),
         )
-        for one in interpreter.get_tensor_details()
+        for details in interpreter.get_tensor_details()
     }
     return [
         (
             node["op_name"],
-            [tensors[i] for i in node["inputs"]],
-            [tensors[i] for i in node["outputs"]],
+            [tensors[index] for index in node["inputs"]],
+            [tensors[index] for index in node["outputs"]],
         )
         for node in interpreter._get_ops_details()
     ]
 
 
-def _as_in_account(node: Any) -> tuple[int, tuple[str, list[Any], list[Any]]]:
+def _as_listed(node: Any) -> tuple[int, _ListedNode]:
+    """Return the index of a node that the probe describes, and the node as LiteRT would list it."""
     from ai_edge_litert.schema_py_generated import BuiltinOperator
 
-    index, code, _, *sides = node
-    (kind,) = (name for name, value in vars(BuiltinOperator).items() if value == code)
-    inputs, outputs = ([(*one[1:4], -1 in one[4], one[5]) for one in side] for side in sides)
-    return index, (kind, inputs, outputs)
+    def listed(tensors: Any) -> list[Any]:
+        return [
+            (name, size, shape, -1 in signature, quantized)
+            for _, name, size, shape, signature, quantized, *_ in tensors
+        ]
+
+    index, code, _, inputs, outputs = node
+    (op_type,) = (name for name, value in vars(BuiltinOperator).items() if value == code)
+    return index, (op_type, listed(inputs), listed(outputs))
 
 
-def _compare(core: Any, probe: Any, timed: Any, plain: Any, length: int) -> None:
+def _check_nodes(core: Any, probe: Any, timed: Any, plain: Any, length: int) -> None:
+    """Raise unless the probe changes nothing, and records the nodes that LiteRT lists."""
     for interpreter in (timed, plain):
         _feed(interpreter, length, length - 1)
     buffer = core.Buffer()
     probe.record(buffer.handle(), timed.invoke)
     plain.invoke()
-    y, account = plain.get_output_details()[0]["index"], _account(plain)
-    if _account(timed) != account or (timed.get_tensor(y) != plain.get_tensor(y)).any():
+    y, expected = plain.get_output_details()[0]["index"], _listed_nodes(plain)
+    if _listed_nodes(timed) != expected or (timed.get_tensor(y) != plain.get_tensor(y)).any():
         raise RuntimeError("the delegate changes what LiteRT does")
 
     ids, _, _, _, outcomes, _ = buffer.read(0, 0)
-    jobs = [probe.describe(id) for id in memoryview(ids).cast("I")]
-    outer = [(node, parts) for subgraph, node, parts, *_ in jobs if subgraph == 0]
-    listed = [_as_in_account(one) for node, parts in outer for one in (node, *parts)]
-    weights = [
-        one[1] for node, parts in outer for part in parts or [node] for one in part[3] if one[6]
-    ]
-    if not (
-        sorted(listed) == list(enumerate(account))
-        and [node[4][0][1] for subgraph, node, *_ in jobs if subgraph] == ["inner"]
-        and weights == ["w", "flag"]
-        and not any(outcomes)
+    main_nodes: list[tuple[int, _ListedNode]] = []
+    weights, nested_outputs = [], []
+    for id in memoryview(ids).cast("I"):
+        subgraph, node, parts, *_ = probe.describe(id)
+        if subgraph:
+            *_, outputs = node
+            nested_outputs += [name for _, name, *_ in outputs]
+            continue
+        main_nodes += map(_as_listed, (node, *parts))
+        for *_, inputs, _ in parts or [node]:
+            weights += [name for _, name, *_, is_constant, _ in inputs if is_constant]
+    if (
+        sorted(main_nodes) != list(enumerate(expected))
+        or nested_outputs != ["inner"]
+        or weights != ["w", "flag"]
+        or any(outcomes)
     ):
         raise RuntimeError("the delegate and LiteRT's own list do not show the same nodes")
 
 
-def _fail(core: Any, probe: Any, timed: Any) -> None:
+def _check_failure(core: Any, probe: Any, timed: Any) -> None:
+    """Raise unless a wrong row is recorded as a failure of the GATHER and of the IF around it."""
     _feed(timed, 1, 7)
     buffer = core.Buffer()
     try:
         probe.record(buffer.handle(), timed.invoke)
     except RuntimeError:
-        if buffer.read(0, 0)[4].endswith(b"\0\1\1"):
+        _, _, _, _, outcomes, _ = buffer.read(0, 0)
+        if outcomes.endswith(b"\0\1\1"):
             return
     raise RuntimeError("the delegate does not see a node fail")
 
@@ -104,11 +120,11 @@ def main(_: Any, core: Any, hook: Any) -> None:
     hook.connect(core.API)
     probe = hook.Probe()
     timed = Interpreter(model_content=MODEL, experimental_delegates=[probe])
-    probe.belong_to(timed._interpreter)
+    probe.set_owner(timed._interpreter)
     plain = Interpreter(model_content=MODEL)
     for length in (1, 3):
-        _compare(core, probe, timed, plain, length)
-    _fail(core, probe, timed)
+        _check_nodes(core, probe, timed, plain, length)
+    _check_failure(core, probe, timed)
 
 
 def load_file(_: Any, path: str, resolver: str, signature: str | None) -> None:
@@ -119,9 +135,9 @@ def load_file(_: Any, path: str, resolver: str, signature: str | None) -> None:
     if content[4:8] != b"TFL3":
         raise ValueError("it is not a .tflite file")
     # LiteRT checks the structure only of a model that it is given in memory.
-    kind = OpResolverType[resolver]
-    interpreter = Interpreter(model_content=content, experimental_op_resolver_type=kind)
+    resolver_type = OpResolverType[resolver]
+    interpreter = Interpreter(model_content=content, experimental_op_resolver_type=resolver_type)
     interpreter.allocate_tensors()
     if signature in interpreter.get_signature_list():
-        graphs = interpreter._interpreter
-        graphs.AllocateTensors(graphs.GetSubgraphIndexFromSignature(signature))
+        wrapper = interpreter._interpreter
+        wrapper.AllocateTensors(wrapper.GetSubgraphIndexFromSignature(signature))

@@ -1,1 +1,1 @@
-"""onert."""
+"""onert: an observer of ours, in front of the runtime's own, times every job."""

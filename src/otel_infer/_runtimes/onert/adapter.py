@@ -1,231 +1,27 @@
-"""Instruments an `onert.infer.session`."""
+"""Instruments an `onert.infer.session`.
+
+A session holds a native session of pybind11's, which is called its binding here.
+"""
 
 import functools
-import importlib.metadata
-import os
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Final
 
 import onert
 from onert.native.libnnfw_api_pybind import nnfw_session
 
-from otel_infer._adapters import (
-    Host,
-    NativeCall,
-    Options,
-    TracedModel,
-    c_table,
-    native,
-    subclassing,
-)
-from otel_infer._model import attributes as names
-from otel_infer._model.jobs import Job, Operation
-from otel_infer._runtimes.hooks import HookStatus, NativeHook, run_trial
+from otel_infer._adapters import Host, NativeCall, Options, TracedModel, subclassing
+from otel_infer._runtimes.hooks import Args, HookStatus, Kwargs, Method, instrument_new_objects
+from otel_infer._runtimes.onert.hook import HOOK, init_and_record_path, model_path
+from otel_infer._runtimes.onert.jobs import ObserverJobs
 
-_UNSIZED: Final = {names.SIZE_UNKNOWN: True}
 _RUNTIME: Final = "onert"
-_NOT_ONERTS: Final = "its native session has been replaced by another kind of object"
-_UNDER_WAY: Final = "another run of its session was under way"
+_FOREIGN_BINDING: Final = "its native session has been replaced by another kind of object"
+_SESSION_BUSY: Final = "another run of its session was under way"
 _Session: Final = onert.infer.session
-# On a session, so that it outlasts the instrumenting: the run that `wait` is to end.
-_AWAITED: Final = "_otel_infer_awaited"
-_Method = Callable[..., Any]
-
-# What native sessions were loaded from, so that zero-code mode can name them without the hook.
-_paths: Final = weakref.WeakKeyDictionary[Any, str]()
-
-
-_TRIAL: Final = Path(__file__).with_name("trial.py")
-
-
-class SessionJobs:
-    """The jobs of one native session. They have the names that an imported trace gives them."""
-
-    def __init__(self, hook: Any, binding: Any) -> None:
-        self.binding = weakref.ref(binding)
-        self.graphs = hook.new_graphs()
-        self._hook = hook
-        self._made: tuple[dict[int, Job], ...] = ({}, {})  # as compiled, and with resized inputs
-
-    def __call__(self, ids: Sequence[int]) -> list[Job]:
-        resized, incomplete = self._hook.latest_run(self.graphs)
-        if incomplete:
-            raise RuntimeError("the hook could not observe all of the run")
-        made = self._made[resized]
-        return [made.get(id) or made.setdefault(id, self._job(id, resized)) for id in ids]
-
-    def ended_ns(self) -> int:
-        """When the latest asynchronous run ended, or 0."""
-        return int(self._hook.ended_ns(self.graphs))
-
-    def _job(self, id: int, resized: bool) -> Job:
-        return _described(*self._hook.describe(self.graphs, id), resized)
-
-
-# So that a model that is loaded again has the same jobs, and takes no new room in the exporters.
-@functools.lru_cache(maxsize=16384)
-def _described(number: int, node: tuple[Any, ...] | None, resized: bool) -> Job:
-    subgraph = f"${number} subg"
-    if node is None:
-        return Job(subgraph, "onert", [Operation("Subgraph")], _UNSIZED)
-    index, kind, backend, size, quantized, inputs, outputs = node
-    name = f"{subgraph} @{index} {kind}" if number else f"@{index} {kind}"
-    if resized or size < 0:
-        return Job(name, backend, [Operation(kind, 0, quantized)], _UNSIZED)
-    shapes = {names.INPUT_SHAPES: inputs, names.OUTPUT_SHAPES: outputs}
-    return Job(name, backend, [Operation(kind, size, quantized)], shapes)
-
-
-def _install_hook(module: Any) -> None:
-    run_trial(_TRIAL, onert, [native, module])
-    module.install(c_table())
-
-
-def _version() -> str:
-    try:
-        return importlib.metadata.version("onert")
-    except importlib.metadata.PackageNotFoundError:
-        return "(of an unknown version)"
-
-
-HOOK: Final = NativeHook(
-    "onert", "observer hook", _version(), f"{__package__}._observer_hook", _install_hook
-)
-
-
-class _Tracing:
-    """It holds neither the session nor the native one within it, which pybind11 binds."""
-
-    def __init__(self, model: TracedModel, status: HookStatus) -> None:
-        self._model = model
-        self._hook, self._problem = status.module, HOOK.why_no_jobs(status)
-        self._jobs: SessionJobs | None = None
-
-    def blocking(self, method: _Method, shapes_of: _Method) -> _Method:
-        @functools.wraps(method)
-        def traced(*given: Any, **keywords: Any) -> Any:
-            call, jobs, binding = self._new_call(given, keywords, shapes_of)
-            with call:
-                if jobs is None:
-                    return _without_hook(method, given, keywords)
-                return self._hook.call(jobs.graphs, binding, call.buffer, method, given, keywords)
-
-        return traced
-
-    def starting(self, method: _Method) -> _Method:
-        @functools.wraps(method)
-        def traced(*given: Any, **keywords: Any) -> Any:
-            call, jobs, binding = self._new_call(given, keywords, _bound_shapes)
-            try:
-                call.begin()
-                if jobs is None:
-                    result = _without_hook(method, given, keywords)
-                else:
-                    hook = self._hook
-                    result = hook.call(jobs.graphs, binding, call.buffer, method, given, keywords)
-                vars(given[0])[_AWAITED] = call, jobs
-            except BaseException as error:
-                call.end(error)
-                raise
-            return result
-
-        return traced
-
-    def _new_call(
-        self, given: tuple[Any, ...], keywords: dict[str, Any], shapes_of: _Method
-    ) -> tuple[NativeCall, SessionJobs | None, Any]:
-        own, jobs = vars(given[0]), self._jobs
-        new_call = functools.partial(self._model.native_call, lambda: shapes_of(*given, **keywords))
-        if _AWAITED in own and not _is_under_way(own):  # The program may use the native `wait`.
-            _end(own.pop(_AWAITED, None))
-        if self._hook is None or type(binding := own.get("session")) is not nnfw_session:
-            jobs = binding = None
-            call = new_call(why_no_jobs=self._problem or _NOT_ONERTS)
-        elif _AWAITED in own:  # onert will refuse this call, and the hook must keep to that run.
-            jobs, call = None, new_call(why_no_jobs=_UNDER_WAY)
-        else:
-            if jobs is None or jobs.binding() is not binding:
-                jobs = self._jobs = SessionJobs(self._hook, binding)
-            call = new_call(jobs=jobs)
-        return call, jobs, binding
-
-
-def _given_shapes(_: Any, inputs_array: Any, **__: Any) -> list[Any]:
-    return [one.shape for one in inputs_array]
-
-
-def _bound_shapes(session: Any) -> list[Any]:
-    return [info.dims[: info.rank] for info in _Session.get_inputs_tensorinfo(session)]
-
-
-def _is_under_way(own: dict[str, Any]) -> bool:
-    """Whether the hook has yet to see the end of the run that a session awaits."""
-    _, jobs = own.get(_AWAITED, (None, None))
-    return jobs is not None and jobs.binding() is own.get("session") and not jobs.ended_ns()
-
-
-def _without_hook(method: _Method, given: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    result = method(*given, **keywords)
-    _end(vars(given[0]).pop(_AWAITED, None))  # It is over, or onert would have refused this call.
-    return result
-
-
-def _end(awaited: tuple[NativeCall, SessionJobs | None] | None) -> None:
-    if awaited is not None:
-        call, jobs = awaited
-        call.end(at_ns=jobs.ended_ns() if jobs else 0)
-
-
-def _delegated(name: str) -> _Method:
-    """onert's class has only `infer`, and hands the other names on to the native session."""
-
-    def method(session: Any, *given: Any, **keywords: Any) -> Any:
-        return session.__getattr__(name)(*given, **keywords)
-
-    method.__name__ = method.__qualname__ = name
-    return method
-
-
-def _wait(session: Any, *given: Any, **keywords: Any) -> Any:
-    awaited = vars(session).pop(_AWAITED, None)
-    try:
-        result = session.__getattr__("wait")(*given, **keywords)
-        _end(awaited)
-    except BaseException as error:
-        if awaited is not None:
-            awaited[0].end(error)
-        raise
-    return result
-
-
-def _give_members(session: Any, members: dict[str, _Method], options: Options) -> None:
-    original = subclassing.original_class(session)
-    # They would hide a mixin's methods of the same names, which onert's class does not.
-    mixins = super(_Session, original)
-    members = {
-        name: one for name, one in members.items() if name == "infer" or not hasattr(mixins, name)
-    }
-    session.__class__ = subclassing.traced_beneath(original, _Session, members, options)
-
-
-def _source(session: Any, status: HookStatus) -> Path | None:
-    """Its file, or its package's folder. Only the native session remembers that."""
-    if type(binding := vars(session).get("session")) is not nnfw_session:
-        return None
-    given = _paths.get(binding) if status.module is None else status.module.model_path(binding)
-    if not given:
-        return None
-    path = Path(given).absolute()
-    return path.parent if (path.parent / "metadata" / "MANIFEST").is_file() else path
-
-
-def _name(host: Host, source: Path | None) -> str:
-    if source is None:
-        return _RUNTIME
-    usual = (source.name if source.is_dir() else source.stem) or _RUNTIME
-    return host.names.of_file(source, usual)
+# The call that `wait` is to end, and its jobs. It is on the session, to outlast the instrumenting.
+_PENDING: Final = "_otel_infer_pending"
 
 
 def accepts(target: object) -> bool:
@@ -237,39 +33,162 @@ def instrument(host: Host, session: Any, options: Options) -> None:
     if subclassing.is_instrumented_manually(session, options):
         return
     status = HOOK.status_or_warn(host.native_hooks)
-    name = options.name or _name(host, _source(session, status))
-    tracing = _Tracing(TracedModel(host, name, _RUNTIME), status)
-    members = {
-        "infer": tracing.blocking(_Session.infer, _given_shapes),
-        "run": tracing.blocking(_delegated("run"), _bound_shapes),
-        "run_async": tracing.starting(_delegated("run_async")),
+    name = options.name or _default_name(host, model_path(session, status))
+    tracer = _OnertSessionTracer(TracedModel(host, name, _RUNTIME), status)
+    methods = {
+        "infer": tracer.wrap_blocking(_Session.infer, _argument_shapes),
+        "run": tracer.wrap_blocking(_delegating_method("run"), _bound_shapes),
+        "run_async": tracer.wrap_async(_delegating_method("run_async")),
         "wait": _wait,
     }
-    _give_members(session, members, options)
+    _add_methods(session, methods, options)
 
 
 def uninstrument(session: Any) -> None:
-    def wait(session: Any, *given: Any, **keywords: Any) -> Any:
+    def wait(session: Any, *args: Any, **kwargs: Any) -> Any:
         subclassing.restore_class(session)
-        return _wait(session, *given, **keywords)
+        return _wait(session, *args, **kwargs)
 
     subclassing.restore_class(session)
-    if _AWAITED in vars(session):  # It has yet to end a run.
-        _give_members(session, {"wait": wait}, Options(automatic=True))
+    if _PENDING in vars(session):  # It has yet to end a run.
+        _add_methods(session, {"wait": wait}, Options(automatic=True))
 
 
 def instrument_all(host: Host) -> Callable[[], None]:
-    HOOK.status(host.native_hooks)  # Now, or a request that loads a model would wait for it.
-    kind = onert.infer.session
-    make = kind.__init__
-
-    @functools.wraps(make)
-    def make_and_note_path(session: Any, path: str, *given: Any, **keywords: Any) -> None:
-        make(session, path, *given, **keywords)
-        _paths[session.session] = os.fsdecode(path)
-
-    kind.__init__ = make_and_note_path
-    subclassing.after_each_init(
-        kind, lambda session: instrument(host, session, Options(automatic=True)), "an onert session"
+    return instrument_new_objects(
+        host, HOOK, onert.infer.session, instrument, "an onert session", init_and_record_path
     )
-    return lambda: setattr(kind, "__init__", make)
+
+
+def _default_name(host: Host, path: Path | None) -> str:
+    if path is None:
+        return _RUNTIME
+    name = path.name if path.is_dir() else path.stem
+    return host.names.of_file(path, name or _RUNTIME)
+
+
+def _add_methods(session: Any, methods: dict[str, Method], options: Options) -> None:
+    """Give a session a subclass with these methods, except for those that a mixin has.
+
+    onert's class has only `infer`, so ours would hide a mixin's method that it does not.
+    """
+    original = subclassing.original_class(session)
+    mixins = super(_Session, original)
+    members = {
+        name: method
+        for name, method in methods.items()
+        if name == "infer" or not hasattr(mixins, name)
+    }
+    session.__class__ = subclassing.traced_beneath(original, _Session, members, options)
+
+
+class _OnertSessionTracer:
+    """Makes the traced methods of one session. It keeps neither that nor its binding alive."""
+
+    def __init__(self, model: TracedModel, status: HookStatus) -> None:
+        self._model = model
+        self._hook, self._why_no_jobs = status.module, HOOK.why_no_jobs(status)
+        self._jobs: ObserverJobs | None = None
+
+    def wrap_blocking(self, method: Method, read_shapes: Method) -> Method:
+        """Return the traced form of a method that returns once the model has run."""
+
+        @functools.wraps(method)
+        def traced(*args: Any, **kwargs: Any) -> Any:
+            call, jobs, binding = self._new_call(args, kwargs, read_shapes)
+            with call:
+                if jobs is None:
+                    return _call_without_hook(method, args, kwargs)
+                return self._hook.call(jobs.graphs, binding, call.buffer, method, args, kwargs)
+
+        return traced
+
+    def wrap_async(self, method: Method) -> Method:
+        """Return the traced form of `run_async`, whose run is ended by `wait`."""
+
+        @functools.wraps(method)
+        def traced(*args: Any, **kwargs: Any) -> Any:
+            call, jobs, binding = self._new_call(args, kwargs, _bound_shapes)
+            try:
+                call.begin()
+                if jobs is None:
+                    result = _call_without_hook(method, args, kwargs)
+                else:
+                    hook = self._hook
+                    result = hook.call(jobs.graphs, binding, call.buffer, method, args, kwargs)
+                vars(args[0])[_PENDING] = call, jobs
+            except BaseException as error:
+                call.end(error)
+                raise
+            return result
+
+        return traced
+
+    def _new_call(
+        self, args: Args, kwargs: Kwargs, read_shapes: Method
+    ) -> tuple[NativeCall, ObserverJobs | None, Any]:
+        """Return a new call, its jobs if the hook is to record it, and the session's binding."""
+        members, jobs = args[0].__dict__, self._jobs
+        new_call = functools.partial(self._model.native_call, lambda: read_shapes(*args, **kwargs))
+        if _PENDING in members and not _is_running(members):
+            _end_call(members.pop(_PENDING, None))  # The program has used the native `wait`.
+        if self._hook is None or type(binding := members.get("session")) is not nnfw_session:
+            return new_call(why_no_jobs=self._why_no_jobs or _FOREIGN_BINDING), None, None
+        if _PENDING in members:  # onert will refuse this call, and the hook must keep to that run.
+            return new_call(why_no_jobs=_SESSION_BUSY), None, binding
+        if jobs is None or jobs.binding() is not binding:
+            jobs = self._jobs = ObserverJobs(self._hook, binding)
+        return new_call(jobs=jobs), jobs, binding
+
+
+def _argument_shapes(_: Any, inputs_array: Any, **__: Any) -> list[Any]:
+    return [array.shape for array in inputs_array]
+
+
+def _bound_shapes(session: Any) -> list[Any]:
+    return [info.dims[: info.rank] for info in _Session.get_inputs_tensorinfo(session)]
+
+
+def _is_running(session_members: dict[str, Any]) -> bool:
+    """Say whether the hook has yet to see the end of a session's pending call."""
+    _, jobs = session_members.get(_PENDING, (None, None))
+    if jobs is None or jobs.binding() is not session_members.get("session"):
+        return False
+    return not jobs.ended_ns()
+
+
+def _call_without_hook(method: Method, args: Args, kwargs: Kwargs) -> Any:
+    result = method(*args, **kwargs)
+    # Any pending call is over, or onert would have refused this one.
+    _end_call(args[0].__dict__.pop(_PENDING, None))
+    return result
+
+
+def _end_call(pending: tuple[NativeCall, ObserverJobs | None] | None) -> None:
+    if pending is not None:
+        call, jobs = pending
+        call.end(at_ns=jobs.ended_ns() if jobs else 0)
+
+
+def _delegating_method(name: str) -> Method:
+    """Make a method for a name that onert's class lacks, and hands on to the binding."""
+
+    def method(session: Any, *args: Any, **kwargs: Any) -> Any:
+        return session.__getattr__(name)(*args, **kwargs)
+
+    method.__name__ = method.__qualname__ = name
+    return method
+
+
+def _wait(session: Any, *args: Any, **kwargs: Any) -> Any:
+    """Call onert's `wait`, and end the pending call."""
+    pending = vars(session).pop(_PENDING, None)
+    try:
+        result = session.__getattr__("wait")(*args, **kwargs)
+        _end_call(pending)
+    except BaseException as error:
+        if pending is not None:
+            call, _ = pending
+            call.end(error)
+        raise
+    return result

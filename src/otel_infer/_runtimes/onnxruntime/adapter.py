@@ -1,137 +1,159 @@
-"""Instruments an InferenceSession."""
+"""Instruments an InferenceSession, and reads its inputs' shapes for each way to run it."""
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Final
 
+import numpy as np
 import onnxruntime
 
-from otel_infer._adapters import (
-    Host,
-    NativeCall,
-    Options,
-    TracedModel,
-    native,
-    open_run,
-    subclassing,
-)
-from otel_infer._runtimes.hooks import NativeHook, run_trial
-from otel_infer._runtimes.onnxruntime import layout, shapes
-from otel_infer._runtimes.onnxruntime.nodes import RUNTIME, Nodes
+from otel_infer._adapters import Host, NativeCall, Options, TracedModel, open_run, subclassing
+from otel_infer._model.shapes import Shape
+from otel_infer._runtimes.hooks import Kwargs, Method, instrument_new_objects
+from otel_infer._runtimes.onnxruntime import layout
+from otel_infer._runtimes.onnxruntime.hook import HOOK as HOOK
+from otel_infer._runtimes.onnxruntime.nodes import RUNTIME, StepJobs
 from otel_infer._util import forks
 from otel_infer._util.log import warn
 
-# For each method that runs the model: how to tell its inputs' shapes, and from which arguments.
-_METHODS: Final[dict[str, tuple[Callable[..., shapes.Shapes], tuple[str, ...]]]] = {
-    "run": (shapes.of_feed, ("input_feed",)),
-    "run_async": (shapes.of_feed, ("input_feed",)),
-    "run_with_iobinding": (shapes.of_binding, ("iobinding",)),
-    "run_with_ort_values": (shapes.of_feed, ("input_dict_ort_values",)),
-    "run_with_ortvaluevector": (shapes.of_vector, ("feed_names", "feeds")),
-}
+_InputShapes = dict[str, Shape] | None  # None if any of them cannot be told
+
+_ORT_VALUES: Final = (onnxruntime.OrtValue, onnxruntime.capi.onnxruntime_pybind11_state.OrtValue)
 _SHARED_OPTIONS: Final = "its nodes cannot be told from another run's, which shares its RunOptions"
-_ODD_OPTIONS: Final = "its RunOptions is of a subclass"
-_Method = Callable[..., Any]
+_SUBCLASSED_OPTIONS: Final = "its RunOptions is of a subclass"
 
-# The asynchronous calls under way, with their options. Only those tell their nodes apart.
-_under_way: Final[dict[NativeCall, object]] = {}
-
-forks.register(after_in_child=_under_way.clear)
+# The asynchronous calls under way, each with its RunOptions. Only those tell their nodes apart.
+_pending_calls: Final[dict[NativeCall, object]] = {}
+forks.register(after_in_child=_pending_calls.clear)
 
 
-_TRIAL: Final = Path(__file__).with_name("trial.py")
+def accepts(target: object) -> bool:
+    return isinstance(target, onnxruntime.InferenceSession)
 
 
-def _install_hook(module: Any) -> layout.Offsets:
-    quiet = {"ORT_DISABLE_TELEMETRY": "1"}
-    offsets = layout.Offsets(*run_trial(_TRIAL, onnxruntime, [layout, native, module], (), quiet))
-    layout.install(module, native.API, onnxruntime, offsets)
-    return offsets
+def instrument(host: Host, session: Any, options: Options) -> None:
+    options.refuse_those_for_modules("ONNX Runtime sessions")
+    if subclassing.is_instrumented_manually(session, options):
+        return
+    tracer = _InferenceSessionTracer(host, session, options.name or _default_name(host, session))
+    original = subclassing.original_class(session)
+
+    def io_binding(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return _track_shapes(original.io_binding(self, *args, **kwargs))
+
+    def end_profiling(self: Any, *args: Any, **kwargs: Any) -> Any:
+        tracer.is_profiling = False
+        return original.end_profiling(self, *args, **kwargs)
+
+    members: dict[str, Method] = {"io_binding": io_binding, "end_profiling": end_profiling}
+    for name in _RUN_METHODS.keys() - {"run_async"}:
+        members[name] = tracer.wrap_blocking(name, getattr(original, name))
+    try:
+        members["run_async"] = tracer.wrap_async(original.run_async)
+    except ValueError:
+        warn("%s.run_async is not traced: it takes no callback or run_options", original.__name__)
+    session.__class__ = subclassing.traced_class(original, members, options)
 
 
-HOOK: Final = NativeHook(
-    "ONNX Runtime", "step hook", onnxruntime.__version__, f"{__package__}._step_hook", _install_hook
-)
+uninstrument = subclassing.restore_class
 
 
-class _Argument:
+def instrument_all(host: Host) -> Callable[[], None]:
+    return instrument_new_objects(
+        host, HOOK, onnxruntime.InferenceSession, instrument, "an ONNX Runtime session"
+    )
+
+
+def _default_name(host: Host, session: Any) -> str:
+    source, provider = layout.source_of(session), session.get_providers()[0]
+    if isinstance(source, str):
+        return host.names.of_file(source, Path(source).stem or "onnx", provider)
+    graph_name = session.get_modelmeta().graph_name or "onnx"
+    return host.names.distinct((hash(source), provider), graph_name)
+
+
+class _Parameter:
     """Reads and replaces one argument of a method's call, however it was passed."""
 
-    def __init__(self, method: _Method, name: str) -> None:
-        self._name, self._position = name, list(inspect.signature(method).parameters).index(name)
+    def __init__(self, method: Method, name: str) -> None:
+        self._name = name
+        self._position = list(inspect.signature(method).parameters).index(name)
 
-    def get(self, given: Any, keywords: dict[str, Any]) -> Any:
-        return given[self._position] if len(given) > self._position else keywords.get(self._name)
+    def get(self, args: Any, kwargs: Kwargs) -> Any:
+        return args[self._position] if len(args) > self._position else kwargs.get(self._name)
 
-    def replace(self, given: list[Any], keywords: dict[str, Any], value: Any) -> None:
-        if len(given) > self._position:
-            given[self._position] = value
+    def replace(self, args: list[Any], kwargs: Kwargs, value: Any) -> None:
+        if len(args) > self._position:
+            args[self._position] = value
         else:
-            keywords[self._name] = value
+            kwargs[self._name] = value
 
 
-class _Tracing:
-    """Makes the traced methods of one session, which it does not hold."""
+class _InferenceSessionTracer:
+    """Makes the traced methods of one session. It does not keep the session alive."""
 
     def __init__(self, host: Host, session: Any, name: str) -> None:
         self._model = TracedModel(host, name, RUNTIME)
         status = HOOK.status_or_warn(host.native_hooks)
         self._hook, self._offsets = status.module, status.layout
-        self._jobs: Any = self._hook and Nodes(self._hook)
+        self._jobs: Any = self._hook and StepJobs(self._hook)
         self._why_no_jobs = HOOK.why_no_jobs(status)
-        declared = (*session.get_inputs(), *session.get_overridable_initializers())
-        self._inputs = frozenset(one.name for one in declared)
+        inputs = (*session.get_inputs(), *session.get_overridable_initializers())
+        self._input_names = frozenset(declared.name for declared in inputs)
         self.is_profiling = bool(session.get_session_options().enable_profiling)
 
-    def blocking(self, name: str, method: _Method) -> _Method:
-        find_shapes, call = self._shapes_finder(name, method), self._marking_if_profiled(method)
-        if self._hook is not None:
-            call = functools.partial(self._hook.record, self._jobs.session, call)
-        return self._model.wrap(
-            method if self._hook else call,
-            find_shapes,
-            call=call if self._hook else None,
-            feed="input_feed" if name == "run" and find_shapes else None,
-            input_names=self._inputs,
-            jobs=self._jobs,
-            why_no_jobs=self._why_no_jobs,
+    def wrap_blocking(self, name: str, method: Method) -> Method:
+        """Return the traced form of a method that returns once the model has run."""
+        read_shapes = self._shape_reader(name, method)
+        call = self._mark_profiled_runs(method) if self.is_profiling else method
+        wrap = functools.partial(
+            self._model.wrap,
+            input_shapes=read_shapes,
+            feed="input_feed" if name == "run" and read_shapes else None,
+            input_names=self._input_names,
         )
+        if self._hook is None:
+            return wrap(call, why_no_jobs=self._why_no_jobs)
+        record = functools.partial(self._hook.record, self._jobs.session, call)
+        return wrap(method, call=record, jobs=self._jobs)
 
-    def asynchronous(self, method: _Method) -> _Method:
-        options, callback = _Argument(method, "run_options"), _Argument(method, "callback")
-        find_shapes = self._shapes_finder("run_async", method)
+    def wrap_async(self, method: Method) -> Method:
+        """Return the traced form of `run_async`, whose run ends in its callback."""
+        options_parameter = _Parameter(method, "run_options")
+        callback_parameter = _Parameter(method, "callback")
+        read_shapes = self._shape_reader("run_async", method)
 
         @functools.wraps(method)
-        def traced(*arguments: Any, **keywords: Any) -> Any:
-            if not callable(theirs := callback.get(arguments, keywords)):
-                return method(*arguments, **keywords)
-            given, claims = list(arguments), list[object]()
-            own = options.get(given, keywords) or onnxruntime.RunOptions()
-            is_plain = type(own) is onnxruntime.RunOptions  # The layout is proven only for that.
+        def traced(*original_args: Any, **kwargs: Any) -> Any:
+            if not callable(callback := callback_parameter.get(original_args, kwargs)):
+                return method(*original_args, **kwargs)
+            args, claims = list(original_args), list[object]()
+            options = options_parameter.get(args, kwargs) or onnxruntime.RunOptions()
+            is_plain = type(options) is onnxruntime.RunOptions  # The trial proves only its layout.
             call = self._model.native_call(
-                find_shapes and functools.partial(find_shapes, *given, **keywords),
+                read_shapes and functools.partial(read_shapes, *args, **kwargs),
                 jobs=self._jobs,
-                why_no_jobs=self._why_no_jobs or (None if is_plain else _ODD_OPTIONS),
-                target=given[0],
+                why_no_jobs=self._why_no_jobs or (None if is_plain else _SUBCLASSED_OPTIONS),
+                target=args[0],
             )
 
             def end(error: BaseException | None) -> None:
                 claims.clear()
-                _under_way.pop(call, None)
+                _pending_calls.pop(call, None)
                 call.end(error)
 
-            def done(outputs: Any, user_data: Any, message: str, kept_alive: object = own) -> Any:
-                end(RuntimeError(message) if message else None)
-                return theirs(outputs, user_data, message)
+            def done(outputs: Any, user_data: Any, error: str, kept_alive: object = options) -> Any:
+                end(RuntimeError(error) if error else None)
+                return callback(outputs, user_data, error)
 
             try:
-                options.replace(given, keywords, own)
-                callback.replace(given, keywords, done)
+                options_parameter.replace(args, kwargs, options)
+                callback_parameter.replace(args, kwargs, done)
                 call.begin()
-                claims.append(self._claim(call, given[0], own))
-                return method(*given, **keywords)
+                claims.append(self._claim(call, args[0], options))
+                return method(*args, **kwargs)
             except BaseException as error:
                 end(error)
                 raise
@@ -142,8 +164,8 @@ class _Tracing:
         """Have the hook record an asynchronous call, until the result is freed."""
         if self.is_profiling:
             call.run.mark_profiled()
-        _under_way[call] = options
-        sharing = [other for other, its in _under_way.copy().items() if its is options]
+        _pending_calls[call] = options
+        sharing = [other for other, used in _pending_calls.copy().items() if used is options]
         if len(sharing) > 1 and call.buffer:
             warn("a run of %r has no job spans: %s", self._model.name, _SHARED_OPTIONS)
             for other in sharing:
@@ -156,67 +178,102 @@ class _Tracing:
             call.discard_jobs(claim)
         return claim
 
-    def _shapes_finder(self, name: str, method: _Method) -> Callable[..., shapes.Shapes] | None:
-        read, names = _METHODS[name]
-        is_usual = method is getattr(onnxruntime.InferenceSession, name)
-        if not (is_usual and inspect.signature(method).parameters.keys() >= set(names)):
+    def _shape_reader(self, name: str, method: Method) -> Callable[..., _InputShapes] | None:
+        """Return a function from the method's arguments to the inputs' shapes, if there is one."""
+        read, parameter_names = _RUN_METHODS[name]
+        is_stock = method is getattr(onnxruntime.InferenceSession, name)
+        if not (is_stock and inspect.signature(method).parameters.keys() >= set(parameter_names)):
             return None  # A subclass's method, or a patch, may feed the model anything.
-        arguments, inputs = [_Argument(method, one) for one in names], self._inputs
-        return lambda *given, **named: read(inputs, *[one.get(given, named) for one in arguments])
+        parameters = [_Parameter(method, parameter) for parameter in parameter_names]
+        input_names = self._input_names
 
-    def _marking_if_profiled(self, method: _Method) -> _Method:
+        def read_shapes(*args: Any, **kwargs: Any) -> _InputShapes:
+            return read(input_names, *[parameter.get(args, kwargs) for parameter in parameters])
+
+        return read_shapes
+
+    def _mark_profiled_runs(self, method: Method) -> Method:
+        """Wrap a method so that its runs say that the session's own profiler slows them."""
+
         @functools.wraps(method)
-        def marking(*given: Any, **keywords: Any) -> Any:
+        def mark_and_call(*args: Any, **kwargs: Any) -> Any:
             if self.is_profiling and (run := open_run()) is not None:
                 run.mark_profiled()
-            return method(*given, **keywords)
+            return method(*args, **kwargs)
 
-        return marking if self.is_profiling else method
-
-
-def _name(host: Host, session: Any) -> str:
-    source, provider = layout.source_of(session), session.get_providers()[0]
-    if isinstance(source, str):
-        return host.names.of_file(source, (Path(source).stem or "onnx"), provider)
-    usual = session.get_modelmeta().graph_name or "onnx"
-    return host.names.distinct((hash(source), provider), usual)
+        return mark_and_call
 
 
-def accepts(target: object) -> bool:
-    return isinstance(target, onnxruntime.InferenceSession)
+class _ShapeTrackingBinding(onnxruntime.IOBinding):  # type: ignore[misc]
+    """An IOBinding that remembers its inputs' shapes, which ONNX Runtime's cannot be asked for."""
+
+    def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
+        super().bind_cpu_input(name, arr_on_cpu)
+        self._otel_infer_shapes[name] = _shape_of(arr_on_cpu)
+
+    def bind_ortvalue_input(self, name: str, ortvalue: Any) -> None:
+        super().bind_ortvalue_input(name, ortvalue)
+        self._otel_infer_shapes[name] = _shape_of(ortvalue)
+
+    def bind_input(
+        self,
+        name: str,
+        device_type: str,
+        device_id: int,
+        element_type: Any,
+        shape: Any,
+        buffer_ptr: int,
+    ) -> None:
+        super().bind_input(name, device_type, device_id, element_type, shape, buffer_ptr)
+        self._otel_infer_shapes[name] = tuple(map(int, shape))
+
+    def clear_binding_inputs(self) -> None:
+        super().clear_binding_inputs()
+        self._otel_infer_shapes.clear()
 
 
-def instrument(host: Host, session: Any, options: Options) -> None:
-    options.refuse_those_for_modules("ONNX Runtime sessions")
-    if subclassing.is_instrumented_manually(session, options):
-        return
-    tracing = _Tracing(host, session, options.name or _name(host, session))
-    original = subclassing.original_class(session)
-
-    def io_binding(self: Any, *given: Any, **keywords: Any) -> Any:
-        return shapes.noting_shapes(original.io_binding(self, *given, **keywords))
-
-    def end_profiling(self: Any, *given: Any, **keywords: Any) -> Any:
-        tracing.is_profiling = False
-        return original.end_profiling(self, *given, **keywords)
-
-    members: dict[str, _Method] = {"io_binding": io_binding, "end_profiling": end_profiling}
-    for name in _METHODS.keys() - {"run_async"}:
-        members[name] = tracing.blocking(name, getattr(original, name))
-    try:
-        members["run_async"] = tracing.asynchronous(original.run_async)
-    except ValueError:
-        warn("%s.run_async is not traced: it takes no callback or run_options", original.__name__)
-    session.__class__ = subclassing.traced_class(original, members, options)
+def _track_shapes(binding: Any) -> Any:
+    """Have a new IOBinding remember the shapes of its inputs, and return it."""
+    if type(binding) is onnxruntime.IOBinding:
+        binding._otel_infer_shapes = {}  # A copy shares them, as it does the native binding.
+        binding.__class__ = _ShapeTrackingBinding
+    return binding
 
 
-uninstrument = subclassing.restore_class
+def _shape_of(value: Any) -> Shape | None:
+    if isinstance(value, np.ndarray):
+        return tuple(value.shape)
+    return tuple(value.shape()) if isinstance(value, _ORT_VALUES) and value.is_tensor() else None
 
 
-def instrument_all(host: Host) -> Callable[[], None]:
-    HOOK.status(host.native_hooks)  # Now, or a request that loads a model would wait for it.
-    return subclassing.after_each_init(
-        onnxruntime.InferenceSession,
-        lambda session: instrument(host, session, Options(automatic=True)),
-        "an ONNX Runtime session",
-    )
+def _exportable(input_names: frozenset[str], pairs: Iterable[tuple[str, Any]]) -> _InputShapes:
+    """Return the shapes by name, if each is known and is that of an input that the model declares.
+
+    Any other name is the caller's text, and is never exported.
+    """
+    shapes = dict(pairs)
+    return shapes if None not in shapes.values() and input_names >= shapes.keys() else None
+
+
+def _feed_shapes(input_names: frozenset[str], feed: Any) -> _InputShapes:
+    return _exportable(input_names, zip(feed, map(_shape_of, feed.values()), strict=True))
+
+
+def _vector_shapes(input_names: frozenset[str], feed_names: Any, feeds: Any) -> _InputShapes:
+    return _exportable(input_names, zip(feed_names, map(_shape_of, feeds), strict=True))
+
+
+def _binding_shapes(input_names: frozenset[str], binding: Any) -> _InputShapes:
+    if type(binding) is not _ShapeTrackingBinding:
+        return None
+    return _exportable(input_names, binding._otel_infer_shapes.items())
+
+
+# For each method that runs the model: what reads its inputs' shapes, and from which parameters.
+_RUN_METHODS: Final[dict[str, tuple[Callable[..., _InputShapes], tuple[str, ...]]]] = {
+    "run": (_feed_shapes, ("input_feed",)),
+    "run_async": (_feed_shapes, ("input_feed",)),
+    "run_with_iobinding": (_binding_shapes, ("iobinding",)),
+    "run_with_ort_values": (_feed_shapes, ("input_dict_ort_values",)),
+    "run_with_ortvaluevector": (_vector_shapes, ("feed_names", "feeds")),
+}

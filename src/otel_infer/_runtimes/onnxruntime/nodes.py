@@ -1,4 +1,4 @@
-"""Turns what the step hook recorded into jobs."""
+"""Turns what the step hook recorded into jobs. It imports no ONNX Runtime, for the importers."""
 
 import re
 from collections.abc import Sequence
@@ -12,18 +12,22 @@ from otel_infer._util.threads import rest_if_due
 
 RUNTIME: Final = "onnxruntime"
 # Their kernels return once the work is queued on the device.
-_ASYNCHRONOUS: Final = frozenset(
+_ASYNC_PROVIDERS: Final = frozenset(
     f"{name}ExecutionProvider"
     for name in ("CUDA", "Tensorrt", "NvTensorRTRTX", "ROCM", "MIGraphX", "Dml", "WebGpu", "CANN")
 )
-_QUANTIZED: Final = re.compile(r"^Q[A-Z]|Integer|[Qq]uantize|NBits")
+_QUANTIZED_TYPE: Final = re.compile(r"^Q[A-Z]|Integer|[Qq]uantize|NBits")
 
 
-def node_job(name: str, kind: str, provider: str, size: int, attributes: dict[str, object]) -> Job:
-    if provider in _ASYNCHRONOUS:
+def node_job(
+    name: str, op_type: str, provider: str, size: int, attributes: dict[str, object]
+) -> Job:
+    """Make the job for one node, leaving out any attribute that is empty."""
+    if provider in _ASYNC_PROVIDERS:
         attributes[names.TIME_KIND] = names.LAUNCH_TIME
-    operation = Operation(kind, size, bool(_QUANTIZED.search(kind)))
-    return Job(name, provider, [operation], {k: value for k, value in attributes.items() if value})
+    operation = Operation(op_type, size, bool(_QUANTIZED_TYPE.search(op_type)))
+    attributes = {key: value for key, value in attributes.items() if value}
+    return Job(name, provider, [operation], attributes)
 
 
 def _discard_jobs(why: str) -> None:
@@ -31,8 +35,8 @@ def _discard_jobs(why: str) -> None:
         run.discard_jobs(why)
 
 
-class Nodes(JobSource):
-    """Those of one session. Each entry's note has its node's id, and that execution's shapes."""
+class StepJobs(JobSource):
+    """The jobs of one session. An entry's note has its node's id, and that execution's shapes."""
 
     late = True
 
@@ -50,17 +54,18 @@ class Nodes(JobSource):
 
     def _job(self, id: int, note: bytes | None) -> Job:
         if note is None:
-            return self._unsized.get(id) or self._new_unsized(id)
+            return self._unsized.get(id) or self._new_unsized_job(id)
         if (job := self._by_note.get(note)) is None:
             rest_if_due()
-            shapes = self._hook.read_note(note)[1:]
-            job = self._by_note.put(note, with_shapes(self._job(id, None), *shapes))
+            _, *size_and_shapes = self._hook.read_note(note)
+            job = self._by_note.put(note, with_shapes(self._job(id, None), *size_and_shapes))
         return job
 
-    def _new_unsized(self, id: int) -> Job:
-        """One without a name gets that which the profiler would give it."""
+    def _new_unsized_job(self, id: int) -> Job:
+        """Make a node's job. A node without a name gets the one that the profiler would give it."""
         *texts, index = self._hook.node(self.session, id)
-        name, kind, provider = (text.decode(errors="replace") for text in texts)
-        described = name or f"{kind}_{index}", kind or "unknown", provider or "unknown"
-        job = node_job(*described, 0, {names.SIZE_UNKNOWN: True})
+        name, op_type, provider = (text.decode(errors="replace") for text in texts)
+        name = name or f"{op_type}_{index}"
+        attributes: dict[str, object] = {names.SIZE_UNKNOWN: True}
+        job = node_job(name, op_type or "unknown", provider or "unknown", 0, attributes)
         return self._unsized.setdefault(id, job)

@@ -1,4 +1,4 @@
-"""Finds the private layout, and proves the hook on a model whose nodes are known.
+"""Finds the private layout, and checks the step hook on a model whose nodes are known.
 
 trial_host.py runs this in a process of its own.
 """
@@ -20,14 +20,15 @@ _CPU: Final = "CPUExecutionProvider"
 _X: Final = "float[2,3]"
 
 
-def _expected(branch: str, size: int) -> list[tuple[object, ...]]:
+def _expected_nodes(branch: str, size: int) -> list[tuple[object, ...]]:
     """Return each node's name, type, provider, bytes, inputs, outputs, parent and failure."""
-    last = (56, f"{_X}, int64[1]", "float[6]") if size == 6 else (32, f"{_X}, int64[1]", "")
+    fails = size != 6
+    last_bytes, last_output = (32, "") if fails else (56, "float[6]")
     return [
         ("first", "Add", _CPU, 72, f"{_X}, {_X}", _X, -1, False),
         ("", "If", _CPU, 25, "bool[]", _X, -1, False),
         ("inner", branch, _CPU, 48, _X, _X, 1, False),
-        ("last", "Reshape", _CPU, *last, -1, size != 6),
+        ("last", "Reshape", _CPU, last_bytes, f"{_X}, int64[1]", last_output, -1, fails),
     ]
 
 
@@ -38,39 +39,38 @@ def _feeds(branch: str, size: int) -> dict[str, Any]:
     return {"x": np.ones((2, 3), np.float32), "c": np.array(branch == "Neg"), "s": shape}
 
 
-def _open(onnxruntime: Any, mode: str) -> Any:
-    settings = onnxruntime.SessionOptions()
-    settings.intra_op_num_threads = settings.inter_op_num_threads = 2
-    settings.execution_mode = getattr(onnxruntime.ExecutionMode, mode)
-    settings.log_severity_level = 4
-    return onnxruntime.InferenceSession(_MODEL, settings, [_CPU])
+def _open_session(onnxruntime: Any, mode: str) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = options.inter_op_num_threads = 2
+    options.execution_mode = getattr(onnxruntime.ExecutionMode, mode)
+    options.log_severity_level = 4
+    return onnxruntime.InferenceSession(_MODEL, options, [_CPU])
 
 
-def _recorded(hook: Any, nodes: object, buffer: Any) -> list[tuple[object, ...]]:
+def _recorded_nodes(hook: Any, nodes: object, buffer: Any) -> list[tuple[object, ...]]:
     _, notes, entries, _, outcomes, _ = buffer.read(0, 0)
-    found = []
-    for note, parent, failed in zip(
-        notes, memoryview(entries).cast("i")[4::6], outcomes, strict=True
-    ):
+    recorded = []
+    parents = memoryview(entries).cast("i")[4::6]  # the fifth of each entry's six numbers
+    for note, parent, failed in zip(notes, parents, outcomes, strict=True):
         id, *shapes = hook.read_note(note or b"")
         texts = map(bytes.decode, hook.node(nodes, id)[:3])
-        found.append((*texts, *shapes, parent, bool(failed)))
-    return found
+        recorded.append((*texts, *shapes, parent, bool(failed)))
+    return recorded
 
 
 def main(onnxruntime: Any, layout: Any, core: Any, hook: Any) -> list[int]:
-    stranger, options = _open(onnxruntime, "ORT_SEQUENTIAL"), onnxruntime.RunOptions()
-    offsets = layout.find_offsets(stranger, onnxruntime.RunOptions(), b"first")
+    untraced, options = _open_session(onnxruntime, "ORT_SEQUENTIAL"), onnxruntime.RunOptions()
+    offsets = layout.find_offsets(untraced, onnxruntime.RunOptions(), b"first")
     layout.install(hook, core.API, onnxruntime, offsets)
-    answers = queue.SimpleQueue[object]()
+    callbacks = queue.SimpleQueue[object]()
 
     def run(session: Any, feeds: dict[str, Any]) -> None:
-        stranger.run(None, _feeds("Neg", 6), options)  # It must leave no trace.
+        untraced.run(None, _feeds("Neg", 6), options)  # It must leave no trace.
         with suppress(Exception):
             session.run(None, feeds)
 
     for mode in ("ORT_SEQUENTIAL", "ORT_PARALLEL"):
-        session, nodes = _open(onnxruntime, mode), hook.new_session(print)
+        session, nodes = _open_session(onnxruntime, mode), hook.new_session(print)
         for case, blocks in ((("Neg", 6), True), (("Abs", 5), True), (("Abs", 6), False)):
             buffer, feeds = core.Buffer(), _feeds(*case)
             if blocks:
@@ -78,9 +78,9 @@ def main(onnxruntime: Any, layout: Any, core: Any, hook: Any) -> list[int]:
             else:
                 terminate = layout.address_of(options) + offsets.terminate
                 claim = hook.claim(nodes, session, buffer.handle(), terminate)
-                session.run_async(None, feeds, lambda *_: answers.put(None), None, options)
-                answers.get(timeout=30)
+                session.run_async(None, feeds, lambda *_: callbacks.put(None), None, options)
+                callbacks.get(timeout=30)
                 del claim
-            if _recorded(hook, nodes, buffer) != _expected(*case):
+            if _recorded_nodes(hook, nodes, buffer) != _expected_nodes(*case):
                 raise RuntimeError("the hook does not see the nodes that a known model has")
     return list(offsets)

@@ -1,1 +1,1 @@
-"""OpenVINO."""
+"""OpenVINO: its CPU plugin reports each node to ITT, and we stand in as the collector."""

@@ -1,4 +1,4 @@
-"""Instruments a CompiledModel with all its requests and queues, or one InferRequest."""
+"""Instruments a CompiledModel with all its requests and queues, or one request or queue."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -7,25 +7,25 @@ from typing import Any
 import openvino
 
 from otel_infer._adapters import Host, Options, subclassing
-from otel_infer._runtimes.openvino import origins, requests
-from otel_infer._runtimes.openvino.calls import Tracer
-from otel_infer._runtimes.openvino.origins import HOOK
+from otel_infer._runtimes.openvino import requests
+from otel_infer._runtimes.openvino.origins import HOOK as HOOK  # for `doctor`
+from otel_infer._runtimes.openvino.origins import begin_noting, compile_listeners, origin_of
 from otel_infer._util.log import warn
 
 
 def accepts(target: object) -> bool:
-    kinds = (openvino.CompiledModel, openvino.InferRequest, openvino.AsyncInferQueue)
-    return isinstance(target, kinds)
+    classes = (openvino.CompiledModel, openvino.InferRequest, openvino.AsyncInferQueue)
+    return isinstance(target, classes)
 
 
 def instrument(host: Host, target: Any, options: Options) -> None:
     options.refuse_those_for_modules("OpenVINO models")
     if subclassing.is_instrumented_manually(target, options):
         return
-    origins.begin_noting(host.native_hooks)
-    model, origin = _model_of(target), origins.origin_of(target)
-    name = options.name or _default_name(host, model, origin.path)
-    tracer = Tracer(host, name, model, origin, HOOK.status(host.native_hooks))
+    begin_noting(host.native_hooks)
+    model, state = _model_of(target), origin_of(target)
+    name = options.name or _default_name(host, model, state.path)
+    tracer = requests.CompiledModelTracer(host, name, model, state.texts)
     if why := tracer.why_no_jobs:
         warn("runs of %r will have no job spans: %s", name, why, topic=why)
     if target is not model:
@@ -33,8 +33,8 @@ def instrument(host: Host, target: Any, options: Options) -> None:
         return
     # Every way to run a model goes through a request, so its own class only marks it.
     model.__class__ = subclassing.traced_class(subclassing.original_class(model), {}, options)
-    origin.on_child = lambda child: requests.trace(child, tracer, options)
-    origin.on_variant = lambda variant: instrument(host, variant, Options(name))
+    state.on_child = lambda child: requests.trace(child, tracer, options)
+    state.on_variant = lambda variant: instrument(host, variant, Options(name))
     for child in _children_of(model):
         requests.trace(child, tracer, options)
 
@@ -43,8 +43,8 @@ def uninstrument(target: Any) -> None:
     if not isinstance(target, openvino.CompiledModel):
         requests.stop_tracing(target)
         return
-    origin = origins.origin_of(target)
-    origin.on_child = origin.on_variant = None
+    state = origin_of(target)
+    state.on_child = state.on_variant = None
     for child in _children_of(target):
         requests.stop_tracing(child)
     subclassing.restore_class(target)
@@ -54,9 +54,17 @@ def instrument_all(host: Host) -> Callable[[], None]:
     def instrument_new(model: Any) -> None:
         instrument(host, model, Options(automatic=True))
 
-    origins.begin_noting(host.native_hooks)
-    origins.on_model.append(instrument_new)
-    return lambda: origins.on_model.remove(instrument_new)
+    begin_noting(host.native_hooks)
+    compile_listeners.append(instrument_new)
+    return lambda: compile_listeners.remove(instrument_new)
+
+
+def _default_name(host: Host, model: Any, file: str | None) -> str:
+    device = str(model.get_property("EXECUTION_DEVICES"))
+    if file is not None:
+        return host.names.of_file(file, Path(file).stem, device)
+    name = model.get_property("NETWORK_NAME") or "openvino"
+    return host.names.distinct((name, device, repr(model)), name)  # The repr lists its ports.
 
 
 def _model_of(target: Any) -> Any:
@@ -68,14 +76,9 @@ def _model_of(target: Any) -> Any:
 
 
 def _children_of(model: Any) -> list[Any]:
-    """The request that serves `model(...)` may have been made before any was noted."""
-    own = getattr(model, "_infer_request", None)
-    return origins.origin_of(model).living_children() + ([] if own is None else [own])
-
-
-def _default_name(host: Host, model: Any, file: str | None) -> str:
-    usual = Path(file).stem if file else model.get_property("NETWORK_NAME") or "openvino"
-    device = str(model.get_property("EXECUTION_DEVICES"))
-    if file is None:
-        return host.names.distinct((usual, device, repr(model)), usual)  # which lists its ports
-    return host.names.of_file(file, usual, device)
+    """Return a model's requests and queues."""
+    children = origin_of(model).living_children()
+    # The request that serves `model(...)` may be older than our patches.
+    if (request := getattr(model, "_infer_request", None)) is not None:
+        children.append(request)
+    return children

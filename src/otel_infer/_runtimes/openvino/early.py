@@ -4,7 +4,6 @@ That is the last moment: OpenVINO looks for a collector only as it loads its CPU
 """
 
 import functools
-import importlib
 import importlib.util
 import sys
 from contextlib import suppress
@@ -15,19 +14,25 @@ from otel_infer._util.log import warn
 
 @functools.cache
 def prepare(native_hooks: bool) -> None:
+    """Arrange for `Core` to be intercepted, now or whenever OpenVINO is imported."""
     try:
         if sys.modules.get("openvino") or importlib.util.find_spec("openvino"):
             import wrapt
 
-            wrapt.register_post_import_hook(functools.partial(_watch, native_hooks), "openvino")
+            intercept = functools.partial(_intercept_first_use, native_hooks)
+            wrapt.register_post_import_hook(intercept, "openvino")
     except Exception:
         warn("OpenVINO could not be prepared for tracing", traceback=True)
 
 
-def _watch(native_hooks: bool, openvino: Any) -> None:
-    def begin_at_first_use(core: object, name: str) -> Any:
+def _intercept_first_use(native_hooks: bool, openvino: Any) -> None:
+    """Give `Core` a `__getattribute__` that attaches the collector, and then removes itself."""
+
+    def attach_and_get(core: object, name: str) -> Any:
         try:
-            importlib.import_module(f"{__package__}.origins").begin_noting(native_hooks)
+            from otel_infer._runtimes.openvino.origins import begin_noting
+
+            begin_noting(native_hooks)
         except Exception:
             warn("OpenVINO could not be prepared for tracing", traceback=True)
         with suppress(AttributeError):  # Another thread may have come first.
@@ -36,4 +41,4 @@ def _watch(native_hooks: bool, openvino: Any) -> None:
 
     with suppress(AttributeError):
         if native_hooks or "__getattribute__" not in vars(openvino.Core):
-            openvino.Core.__getattribute__ = begin_at_first_use
+            openvino.Core.__getattribute__ = attach_and_get

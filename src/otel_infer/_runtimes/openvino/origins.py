@@ -1,10 +1,11 @@
-"""Attaches the collector, and notes what it can learn only while OpenVINO makes something.
+"""The ITT collector, and the patches that learn what can be seen only as OpenVINO creates things.
 
 That is a model's file, the names of its nodes, and the handle by which ITT knows a request. Nothing
 is traced here.
 """
 
 import functools
+import inspect
 import os
 import weakref
 from collections.abc import Callable, Sequence
@@ -13,226 +14,224 @@ from pathlib import Path
 from typing import Any, Final
 
 import openvino
+import wrapt
 
 from otel_infer._adapters import c_table, native
-from otel_infer._runtimes.hooks import NativeHook, run_trial
+from otel_infer._runtimes.hooks import Args, Kwargs, Method, NativeHook, mapped_files, run_trial
 from otel_infer._util.log import warn
 
-_TRIAL: Final = Path(__file__).with_name("trial.py")
+TRIAL: Final = Path(__file__).with_name("trial.py")
 _PLUGIN: Final = "libopenvino_intel_cpu_plugin.so"
-_THEIR_VARIABLES: Final = ("INTEL_LIBITTNOTIFY64", "OPENVINO_TRACE_DEPTH")
+_ITT_VARIABLES: Final = ("INTEL_LIBITTNOTIFY64", "OPENVINO_TRACE_DEPTH")
 _TOO_LATE: Final = (
     "its CPU plugin was loaded before otel-infer's collector; call otel_infer.configure() before"
     " the first use of an openvino.Core"
 )
-_ORIGIN: Final = "_otel_infer_origin"
+# The attributes that we set on OpenVINO's objects.
+_MODEL_STATE: Final = "_otel_infer_model_state"
 _SLOTS: Final = "_otel_infer_slots"
 _PATH: Final = "_otel_infer_path"
-_Method = Callable[..., Any]
+
+compile_listeners: Final[list[Callable[[Any], None]]] = []  # Each is given every compiled model.
+_collector: Any = None
+_originals: Final[dict[tuple[type, str], Any]] = {}
 
 
-def _install_hook(module: Any) -> None:
-    for variable in _THEIR_VARIABLES:
+def _install(module: Any) -> None:
+    for variable in _ITT_VARIABLES:
         if variable in os.environ:
             raise RuntimeError(f"{variable} is set, so ITT is left to its owner")
-    quiet = {"OPENVINO_TELEMETRY_OPTOUT": "1"}
-    run_trial(_TRIAL, openvino, [native, module], [_unloaded_plugin()], quiet)
+    variables = {"OPENVINO_TELEMETRY_OPTOUT": "1"}
+    run_trial(TRIAL, openvino, [native, module], [_find_unloaded_plugin()], variables)
     # Another thread may have loaded the plugin meanwhile.
-    module.attach(os.fsencode(_unloaded_plugin()), c_table())
+    module.attach(os.fsencode(_find_unloaded_plugin()), c_table())
 
 
-def _unloaded_plugin() -> str:
-    """It lies beside the main library, or in a folder there that is named after the version."""
-    maps = os.fsdecode(Path("/proc/self/maps").read_bytes())
-    loaded = {Path(line.split(maxsplit=5)[-1]) for line in maps.splitlines() if "openvino" in line}
+def _find_unloaded_plugin() -> str:
+    """Return the path of the CPU plugin, or raise if it is already loaded.
+
+    It lies beside the main library, or in a folder there that is named after the version.
+    """
+    loaded = {Path(path) for path in mapped_files().values() if "openvino" in path}
     if any(file.name == _PLUGIN for file in loaded):
         raise RuntimeError(_TOO_LATE)
     for library in loaded:
         if library.name.startswith("libopenvino.so"):
             for pattern in (_PLUGIN, f"openvino-*/{_PLUGIN}"):
-                if found := next(library.parent.glob(pattern), None):
-                    return str(found)
+                if plugin := next(library.parent.glob(pattern), None):
+                    return str(plugin)
     raise RuntimeError("its CPU plugin was not found")
 
 
 _VERSION: Final = openvino.__version__.partition("-")[0]
 HOOK: Final = NativeHook(
-    "OpenVINO", "ITT collector", _VERSION, f"{__package__}._collector", _install_hook
+    "OpenVINO", "ITT collector", _VERSION, f"{__package__}._collector", _install
 )
 
 
 @dataclass(eq=False)
-class Origin:
-    """Of one compiled model, and shared by all the objects that stand for it.
+class CompiledModelState:
+    """What we know of one compiled model. All the objects that stand for the model share it.
 
-    It keeps neither the model nor its requests alive.
+    Its children are its requests and queues. It keeps neither them nor the model alive.
     """
 
     path: str | None = None
     texts: Sequence[bytes] = ()  # among which are the names of the nodes in the bodies of loops
-    # Its requests and queues, by their ids.
     children: weakref.WeakValueDictionary[int, Any] = field(
         default_factory=weakref.WeakValueDictionary
     )
-    on_child: Callable[[Any], None] | None = None
+    on_child: Callable[[Any], None] | None = None  # traces a new child
     on_variant: Callable[[Any], None] | None = None  # traces another compilation as this model
 
     def living_children(self) -> list[Any]:
-        return [child for held in self.children.valuerefs() if (child := held()) is not None]
+        return [child for ref in self.children.valuerefs() if (child := ref()) is not None]
 
 
 @dataclass(eq=False, slots=True)
-class Slot:
-    """Of one native request, and shared by all the objects that stand for it."""
+class RequestSlot:
+    """The state of one native request. All the objects that stand for the request share it."""
 
-    handle: int = 0  # It is 0 unless the request has one CPU request of its own.
-    pending: set[Any] = field(default_factory=set)  # each asynchronous `Call` yet to be ended
+    handle: int = 0  # ITT's. It is 0 unless the request has one CPU request of its own.
+    pending: set[Any] = field(default_factory=set)  # each asynchronous call yet to be ended
     owes_callback: bool = False  # whether a call was ended before its callback came
 
 
-on_model: list[Callable[[Any], None]] = []  # Each is given every model that is compiled.
-_collector: Any = None
-_unwrapped: Final[dict[tuple[type, str], _Method]] = {}
+def origin_of(target: Any) -> CompiledModelState:
+    """Return the state of a model, or of a child's model. One that has none gets an empty one."""
+    state: CompiledModelState | None = vars(target).get(_MODEL_STATE)
+    return state or vars(target).setdefault(_MODEL_STATE, CompiledModelState())
 
 
-def origin_of(model: Any) -> Origin:
-    found: Origin = vars(model).get(_ORIGIN) or vars(model).setdefault(_ORIGIN, Origin())
-    return found
-
-
-def slots_of(child: Any, handles: Sequence[int] = ()) -> list[Slot]:
-    """That of a request, or those of a queue's requests."""
+def slots_of(child: Any, handles: Sequence[int] = ()) -> list[RequestSlot]:
+    """Return the slot of a request, or those of a queue's. New ones get these handles."""
     if _SLOTS not in vars(child):
         is_queue = isinstance(child, openvino.AsyncInferQueue)
         count = openvino.AsyncInferQueue.__len__(child) if is_queue else 1
         # With any other count, a device is sharing CPU requests out, or splitting the model up.
         handles = handles if len(handles) == count else [0] * count
-        vars(child).setdefault(_SLOTS, list(map(Slot, handles)))
-    found: list[Slot] = vars(child)[_SLOTS]
-    return found
+        vars(child).setdefault(_SLOTS, list(map(RequestSlot, handles)))
+    slots: list[RequestSlot] = vars(child)[_SLOTS]
+    return slots
 
 
 def begin_noting(native_hooks: bool) -> None:
+    """Attach the collector if that can be done, and patch OpenVINO's classes for good."""
     global _collector
     _collector = HOOK.status(native_hooks).module or _collector
-    _wrap_makers()
+    _patch_classes()
 
 
 @functools.cache
-def _wrap_makers() -> None:
-    for kind, name, wrapper in (
-        (openvino.Core, "read_model", _read),
-        (openvino.Core, "compile_model", _compile),
-        (openvino.Core, "import_model", _compile),
-        (openvino.CompiledModel, "create_infer_request", _create_request),
-        (openvino.CompiledModel, "__init__", _copy_model),
-        (openvino.InferRequest, "__init__", _copy_request),
-        (openvino.InferRequest, "get_compiled_model", _get_model),
-        (openvino.AsyncInferQueue, "__init__", _make_queue),
+def _patch_classes() -> None:
+    def original(cls: type, name: str) -> Any:
+        # Threads may get here together, and must not wrap each other's wrappers.
+        return _originals.setdefault((cls, name), inspect.getattr_static(cls, name))
+
+    for cls, name, wrapper in (
+        (openvino.Core, "read_model", _read_model),
+        (openvino.Core, "compile_model", _compile_model),
+        (openvino.Core, "import_model", _compile_model),
+        (openvino.CompiledModel, "__init__", _init_model),
+        (openvino.InferRequest, "get_compiled_model", _get_compiled_model),
+        (openvino.AsyncInferQueue, "__init__", _init_queue),
     ):
-        method = _unwrapped.setdefault((kind, name), getattr(kind, name))  # Threads may race.
-        setattr(kind, name, functools.wraps(method)(wrapper(method)))
+        setattr(cls, name, wrapt.FunctionWrapper(original(cls, name), wrapper))
+    # `infer_new_request` calls these at each inference, and a plain function costs less.
+    for cls, name, decorator in (
+        (openvino.CompiledModel, "create_infer_request", _wrap_create_request),
+        (openvino.InferRequest, "__init__", _wrap_init_request),
+    ):
+        method = original(cls, name)
+        setattr(cls, name, functools.wraps(method)(decorator(method)))
 
 
-def _model_among(given: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    return given[0] if given else keywords.get("model")
+def _read_model(read: Method, _: Any, args: Args, kwargs: Kwargs) -> Any:
+    model = read(*args, **kwargs)
+    try:
+        setattr(model, _PATH, _path_of(_first_argument(args, kwargs, "model")))
+    except Exception:
+        warn("the file of an OpenVINO model could not be noted", traceback=True)
+    return model
+
+
+def _compile_model(compile: Method, _: Any, args: Args, kwargs: Kwargs) -> Any:
+    create = functools.partial(compile, *args, **kwargs)
+    model, texts = _collector.capture_texts(create) if _collector else (create(), ())
+    try:
+        path = _path_of(_first_argument(args, kwargs, "model"))
+        vars(model)[_MODEL_STATE] = CompiledModelState(path, tuple(set(texts)))
+        for listener in compile_listeners.copy():
+            listener(model)
+    except Exception:
+        warn("an OpenVINO model could not be instrumented", traceback=True)
+    return model
+
+
+def _init_model(init: Method, model: Any, args: Args, kwargs: Kwargs) -> None:
+    """Have a copy share its source's state. A subclass's object can be created only as a copy."""
+    init(*args, **kwargs)
+    if isinstance(other := _first_argument(args, kwargs, "other"), openvino.CompiledModel):
+        setattr(model, _MODEL_STATE, origin_of(other))
+
+
+def _get_compiled_model(get: Method, request: Any, args: Args, kwargs: Kwargs) -> Any:
+    model = get(*args, **kwargs)  # a new object each time
+    setattr(model, _MODEL_STATE, origin_of(request))
+    return model
+
+
+def _init_queue(init: Method, queue: Any, args: Args, kwargs: Kwargs) -> None:
+    _, handles = _create_with_handles(functools.partial(init, *args, **kwargs))
+    if isinstance(model := _first_argument(args, kwargs, "model"), openvino.CompiledModel):
+        _register_child(model, queue, handles)
+
+
+def _wrap_create_request(create: Method) -> Method:
+    def create_infer_request(model: Any) -> Any:
+        request, handles = _create_with_handles(functools.partial(create, model))
+        _register_child(model, request, handles)
+        return request
+
+    return create_infer_request
+
+
+def _wrap_init_request(init: Method) -> Method:
+    def init_request(request: Any, other: Any) -> None:
+        init(request, other)
+        if isinstance(other, openvino.InferRequest):
+            setattr(request, _SLOTS, slots_of(other))
+            _register_child(other, request, ())
+
+    return init_request
+
+
+def _first_argument(args: Args, kwargs: Kwargs, name: str) -> Any:
+    return args[0] if args else kwargs.get(name)
 
 
 def _path_of(source: Any) -> str | None:
+    """Return the file that is behind the `model` argument of a `Core`'s method, if any is."""
     if isinstance(source, openvino.Model):
-        noted: str | None = vars(source).get(_PATH)
-        return noted
+        path: str | None = vars(source).get(_PATH)
+        return path
     # A string may also be the model itself, as XML.
     is_file = isinstance(source, (str, os.PathLike)) and os.path.isfile(source)  # noqa: PTH113
     return os.path.abspath(source) if is_file else None  # noqa: PTH100
 
 
-def _read(method: _Method) -> _Method:
-    def read(core: Any, *given: Any, **keywords: Any) -> Any:
-        model = method(core, *given, **keywords)
-        try:
-            setattr(model, _PATH, _path_of(_model_among(given, keywords)))
-        except Exception:
-            warn("the file of an OpenVINO model could not be noted", traceback=True)
-        return model
-
-    return read
+def _create_with_handles(create: Callable[[], Any]) -> Any:
+    """Call it, and return its result with the handles of the requests that it created."""
+    return _collector.capture_requests(create) if _collector else (create(), ())
 
 
-def _compile(method: _Method) -> _Method:
-    def compile_and_note(core: Any, *given: Any, **keywords: Any) -> Any:
-        make = functools.partial(method, core, *given, **keywords)
-        model, texts = _collector.with_texts(make) if _collector else (make(), ())
-        try:
-            path = _path_of(_model_among(given, keywords))
-            vars(model)[_ORIGIN] = Origin(path, tuple(set(texts)))
-            for listener in on_model.copy():
-                listener(model)
-        except Exception:
-            warn("an OpenVINO model could not be instrumented", traceback=True)
-        return model
-
-    return compile_and_note
-
-
-def _create_request(method: _Method) -> _Method:
-    def create(model: Any) -> Any:
-        request, handles = _with_handles(functools.partial(method, model))
-        _note_child(model, request, handles)
-        return request
-
-    return create
-
-
-def _copy_model(method: _Method) -> _Method:
-    """A subclass's object can be made only as a copy, which stands for the same native one."""
-
-    def copy(model: Any, other: Any, *given: Any, **keywords: Any) -> None:
-        method(model, other, *given, **keywords)
-        if isinstance(other, openvino.CompiledModel):
-            setattr(model, _ORIGIN, origin_of(other))
-
-    return copy
-
-
-def _copy_request(method: _Method) -> _Method:
-    def copy(request: Any, other: Any) -> None:
-        method(request, other)
-        if isinstance(other, openvino.InferRequest):
-            setattr(request, _SLOTS, slots_of(other))
-            _note_child(other, request, ())
-
-    return copy
-
-
-def _get_model(method: _Method) -> _Method:
-    def get(request: Any) -> Any:
-        model = method(request)  # a new object each time
-        setattr(model, _ORIGIN, origin_of(request))
-        return model
-
-    return get
-
-
-def _make_queue(method: _Method) -> _Method:
-    def make(queue: Any, *given: Any, **keywords: Any) -> None:
-        _, handles = _with_handles(functools.partial(method, queue, *given, **keywords))
-        if isinstance(model := _model_among(given, keywords), openvino.CompiledModel):
-            _note_child(model, queue, handles)
-
-    return make
-
-
-def _with_handles(make: Callable[[], Any]) -> Any:
-    return _collector.with_requests(make) if _collector else (make(), ())
-
-
-def _note_child(source: Any, child: Any, handles: Sequence[int]) -> None:
+def _register_child(source: Any, child: Any, handles: Sequence[int]) -> None:
+    """Add a new request or queue to the model of its source, and trace it if that is traced."""
     try:
         slots_of(child, handles)
-        origin = vars(child)[_ORIGIN] = origin_of(source)
-        origin.children[id(child)] = child
-        if (on_child := origin.on_child) is not None:
+        state = vars(child)[_MODEL_STATE] = origin_of(source)
+        state.children[id(child)] = child
+        if (on_child := state.on_child) is not None:
             on_child(child)
     except Exception:
         warn("an OpenVINO request could not be instrumented", traceback=True)

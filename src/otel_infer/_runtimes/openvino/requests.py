@@ -11,45 +11,148 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import Any, Final, NamedTuple
 
 import openvino
 
-from otel_infer._adapters import Options, subclassing
-from otel_infer._runtimes.openvino.calls import Call, Tracer
-from otel_infer._runtimes.openvino.origins import Slot, origin_of, slots_of
+from otel_infer._adapters import Host, Options, TracedModel, subclassing
+from otel_infer._runtimes.hooks import Method
+from otel_infer._runtimes.openvino.calls import InputShapeReader
+from otel_infer._runtimes.openvino.jobs import CollectorJobs
+from otel_infer._runtimes.openvino.origins import HOOK, RequestSlot, origin_of, slots_of
 from otel_infer._util.interrupts import pass_on_interruption
+from otel_infer._util.log import warn
 
-# Without the cost of its Python wrapper.
-_native_request: Final = openvino.AsyncInferQueue.__base__.__getitem__
-_STATE: Final = "_otel_infer_state"
 _Request: Final = openvino.InferRequest
 _Queue: Final = openvino.AsyncInferQueue
-_Method = Callable[..., Any]
+# Returns a queue's request by its index, without the cost of the Python wrapper.
+_native_request: Final = _Queue.__base__.__getitem__
+_TRACING: Final = "_otel_infer_tracing"  # the attribute that holds a `_ChildTracing`
+
+_BUSY: Final = "Infer Request is busy"  # OpenVINO's words
+_NO_HANDLE: Final = "its request has no CPU request of its own, so no node can be tied to it"
+_NOT_SEEN: Final = "its request's own CPU request did not run it, so no node can be tied to it"
+_NOT_BEGUN: Final = "it failed before any of its nodes was seen"
+_CONTESTED: Final = "its request was used by two calls at once"
+_NO_ROOM: Final = "too many runs were being recorded at once"
 
 
-def _started(slot: Slot) -> list[Call]:
-    """Ask before the wait or the start that is to show them over."""
+class CompiledModelTracer:
+    """What the requests of one instrumented model share. It does not keep the model alive."""
+
+    def __init__(self, host: Host, name: str, model: Any, texts: Iterable[bytes]) -> None:
+        status = HOOK.status(host.native_hooks)
+        self.traced = TracedModel(host, name, "openvino")
+        self.inputs = InputShapeReader(model)
+        self.collector = status.module
+        self.why_no_jobs = HOOK.why_no_jobs(status)
+        self.jobs: CollectorJobs | None = None
+        if self.collector is not None:
+            try:
+                self.why_no_jobs = _why_not_on_cpu(model)
+                if not self.why_no_jobs:
+                    self.jobs = CollectorJobs(self.collector, model, texts)
+            except Exception:
+                warn("the nodes of %r could not be read", name, traceback=True)
+                self.why_no_jobs = "OpenVINO's runtime model could not be read"
+
+
+def _why_not_on_cpu(model: Any) -> str:
+    devices = model.get_property("EXECUTION_DEVICES")
+    devices = devices if isinstance(devices, str) else ", ".join(devices)
+    return "" if devices == "CPU" else f"it runs on {devices}, and only the CPU reports its nodes"
+
+
+class _RequestCall:
+    """One inference of one request, as a run.
+
+    First `prepare` it. Then enter or begin `native`, and `claim`. Before that ends, `release`.
+    """
+
+    is_contested = False  # whether it may have run on another request than the one it claimed
+    is_started = False  # whether OpenVINO has accepted it
+    _has_been_ended = False
+    _claim: Any = None
+    _ended_ns = 0  # when its inference ended, if that is known
+
+    def prepare(self, tracer: CompiledModelTracer, handle: int, request: Any, inputs: Any) -> None:
+        """Make the run, once it is known which request is to serve it."""
+        self._collector, self._handle = tracer.collector, handle
+        shapes = functools.partial(tracer.inputs.shapes, inputs, request)
+        if tracer.jobs is None or not handle:
+            self._handle, why = 0, tracer.why_no_jobs or _NO_HANDLE
+            self.native = tracer.traced.native_call(shapes, why_no_jobs=why)
+        else:
+            self.native = tracer.traced.native_call(shapes, jobs=tracer.jobs)
+
+    def claim(self) -> None:
+        """Claim the request's next inference, even with no buffer, lest another call take it."""
+        if self._handle:
+            self._claim = self._collector.claim(self._handle, self.native.buffer)
+            if self._claim is None:
+                self.native.discard_jobs(_NO_ROOM)
+
+    @property
+    def has_ended(self) -> bool | None:
+        """Whether its inference has ended, or None if the collector cannot tell."""
+        if (claim := self._claim) is None:
+            return None
+        inferences, ended_ns = self._collector.outcome(claim)
+        return bool(ended_ns) if inferences == 1 else None
+
+    def release(self, error: BaseException | None) -> None:
+        """Give up the claim, and discard the jobs unless they are surely this call's."""
+        if (claim := self._claim) is None:
+            return
+        inferences, ended_ns = self._collector.outcome(claim)
+        is_shared = self.is_contested or (isinstance(error, RuntimeError) and _BUSY in str(error))
+        if inferences == 1 and ended_ns and not is_shared:
+            self._ended_ns = ended_ns
+        elif inferences or is_shared:
+            self.native.discard_jobs(_CONTESTED)
+        else:  # Another call's inference could still write to the buffer.
+            self.native.discard_jobs(_NOT_SEEN if error is None else _NOT_BEGUN)
+        self._claim = None  # Last, so that another thread that ends the call cannot skip the check.
+
+    def end(self, error: BaseException | None, is_late: bool) -> None:
+        """End the run of an asynchronous call. Only the first time counts."""
+        try:
+            self.release(error)
+            if is_late and not self._ended_ns and not self._has_been_ended:
+                self.native.run.mark_end_unknown()
+            self._has_been_ended = True
+            self.native.end(error, self._ended_ns)
+        except Exception:
+            warn("a run of %r could not be ended", self.native.run.model, traceback=True)
+
+
+def _started_calls(slot: RequestSlot) -> list[_RequestCall]:
+    """Return the pending calls that OpenVINO has accepted.
+
+    Ask before the wait or the start that is to show that they are over.
+    """
     return [call for call in slot.pending.copy() if call.is_started]
 
 
 def _end_calls(
-    slot: Slot, calls: Iterable[Call], error: BaseException | None = None, is_late: bool = False
+    slot: RequestSlot,
+    calls: Iterable[_RequestCall],
+    error: BaseException | None = None,
+    is_late: bool = False,
 ) -> None:
-    """`is_late` says that they were found to be over, and not seen to end."""
+    """End these calls. `is_late` says that they were found to be over, and not seen to end."""
     for call in calls:
         call.end(error, is_late)
         slot.pending.discard(call)
 
 
 def _start_call(
-    slot: Slot, call: Call, owner: Any, index: int | None, method: Callable[[], Any]
+    slot: RequestSlot, call: _RequestCall, owner: Any, index: int | None, method: Callable[[], Any]
 ) -> Any:
     """Begin a call of a request, or of the request at `index` in a queue."""
-    earlier = _started(slot)
+    earlier = _started_calls(slot)
     try:
-        call.native.begin(partial(_poll, slot, call, weakref.ref(owner), index))
+        call.native.begin(functools.partial(_poll, slot, call, weakref.ref(owner), index))
         call.claim()
         slot.pending.add(call)
         result = method()
@@ -61,16 +164,19 @@ def _start_call(
     return result
 
 
-def _poll(slot: Slot, call: Call, owner: Callable[[], Any], index: int | None) -> None:
+def _poll(
+    slot: RequestSlot, call: _RequestCall, owner: Callable[[], Any], index: int | None
+) -> None:
     """End a call whose program has no callback that we know of, and has not waited for it."""
-    if (alive := owner()) is not None:
-        _end_if_over(slot, alive if index is None else _native_request(alive, index))
+    if (target := owner()) is not None:
+        _end_if_over(slot, target if index is None else _native_request(target, index))
     elif call.has_ended is not False:  # A request waits for its inference as it is freed.
         _end_calls(slot, [call], is_late=True)
 
 
-def _end_if_over(slot: Slot, request: Any) -> None:
-    if not (slot.pending and (calls := _started(slot))):
+def _end_if_over(slot: RequestSlot, request: Any) -> None:
+    """End a request's pending calls if their inferences are over, without blocking."""
+    if not (slot.pending and (calls := _started_calls(slot))):
         return
     try:
         if openvino.InferRequest.wait_for(request, 0):
@@ -82,67 +188,70 @@ def _end_if_over(slot: Slot, request: Any) -> None:
         _end_calls(slot, calls, error, is_late=True)
 
 
-def _end_at_callback(slot: Slot) -> None:
-    """A request can be started again before its callback runs, so that may be an earlier call's."""
+def _end_at_callback(slot: RequestSlot) -> None:
+    """End the call that a callback is for.
+
+    A request can be started again before its callback runs, so that may be an earlier call's.
+    """
     is_late, slot.owes_callback = slot.owes_callback, False
     calls = slot.pending.copy()
     is_certain = len(calls) == 1 and not is_late
-    _end_calls(
-        slot, [call for call in calls if call.has_ended or (is_certain and call.has_ended is None)]
-    )
+    over = [call for call in calls if call.has_ended or (is_certain and call.has_ended is None)]
+    _end_calls(slot, over)
 
 
-def _end_before_callback(slot: Slot, calls: list[Call]) -> None:
+def _end_before_callback(slot: RequestSlot, calls: list[_RequestCall]) -> None:
+    """End these calls, and remember that a callback for them may yet come."""
     if not slot.pending.isdisjoint(calls):
         slot.owes_callback = True
         _end_calls(slot, calls)
 
 
-class _State:
-    """Of a request, or of a queue and its requests. It holds none of them."""
+class _ChildTracing:
+    """How a request, or a queue with its requests, is traced. It keeps none of them alive."""
 
-    def __init__(self, tracer: Tracer | None = None) -> None:
-        self.tracer = tracer
-        self.starting: set[Call] = set()  # the calls that are within a queue's `start_async`
-        self.takes_tickets = False
+    def __init__(self, tracer: CompiledModelTracer | None = None) -> None:
+        self.tracer = tracer  # None once it is uninstrumented
+        self.starting: set[_RequestCall] = set()  # those within a queue's `start_async`
+        self.tags_userdata = False
 
 
-class _Ticket(NamedTuple):
+class _TaggedUserdata(NamedTuple):
     """Goes in place of a queue's userdata, since its callback is not told which request it is."""
 
-    slot: Slot
-    call: Call
+    slot: RequestSlot
+    call: _RequestCall
     userdata: Any
 
 
 class _TracedRequest:
-    """Only its methods are used, as members of a subclass of OpenVINO's class."""
+    """Holds the methods for a traced subclass of InferRequest. It is never instantiated."""
 
-    def infer(self: Any, inputs: Any = None, *given: Any, **keywords: Any) -> Any:
+    def infer(self: Any, inputs: Any = None, *args: Any, **kwargs: Any) -> Any:
         (slot,) = self._otel_infer_slots
         _end_if_over(slot, self)
-        if (tracer := self._otel_infer_state.tracer) is None:
-            return _Request.infer(self, inputs, *given, **keywords)
-        call = Call()
-        call.aim(tracer, slot.handle, self, inputs)
+        if (tracer := self._otel_infer_tracing.tracer) is None:
+            return _Request.infer(self, inputs, *args, **kwargs)
+        call = _RequestCall()
+        call.prepare(tracer, slot.handle, self, inputs)
         with call.native:
             try:
                 call.claim()
-                result = _Request.infer(self, inputs, *given, **keywords)
+                result = _Request.infer(self, inputs, *args, **kwargs)
                 call.release(None)
             except BaseException as error:
                 call.release(error)
                 raise
         return result
 
-    def start_async(self: Any, inputs: Any = None, *given: Any, **keywords: Any) -> Any:
+    def start_async(self: Any, inputs: Any = None, *args: Any, **kwargs: Any) -> Any:
         (slot,) = self._otel_infer_slots
         _end_if_over(slot, self)
-        if (tracer := self._otel_infer_state.tracer) is None:
-            return _Request.start_async(self, inputs, *given, **keywords)
-        call = Call()
-        call.aim(tracer, slot.handle, self, inputs)
-        start = functools.partial(_Request.start_async, self, inputs, *given, **keywords)
+        if (tracer := self._otel_infer_tracing.tracer) is None:
+            return _Request.start_async(self, inputs, *args, **kwargs)
+        call = _RequestCall()
+        call.prepare(tracer, slot.handle, self, inputs)
+        start = functools.partial(_Request.start_async, self, inputs, *args, **kwargs)
         return _start_call(slot, call, self, None, start)
 
     def set_callback(self: Any, callback: Any, userdata: Any) -> Any:
@@ -152,19 +261,21 @@ class _TracedRequest:
             _end_at_callback(slot)
             return callback(userdata)
 
-        ours = end_and_call if callable(callback) else callback
-        return _Request.set_callback(self, ours, userdata)
+        wrapped = end_and_call if callable(callback) else callback
+        return _Request.set_callback(self, wrapped, userdata)
 
 
-def _ending_a_run(wait: _Method) -> _Method:
+def _wrap_wait(wait: Method) -> Method:
+    """Wrap `wait` or `wait_for`, so that it ends the calls that it has waited for."""
+
     @functools.wraps(wait)
-    def wait_and_end(self: Any, *given: Any, **keywords: Any) -> Any:
+    def wait_and_end(self: Any, *args: Any, **kwargs: Any) -> Any:
         (slot,) = self._otel_infer_slots
         if not slot.handle:
             _end_if_over(slot, self)  # Without the collector, only a wait that blocks sees the end.
-        calls = _started(slot)  # A callback may start the next one meanwhile.
+        calls = _started_calls(slot)  # A callback may start the next one meanwhile.
         try:
-            result = wait(self, *given, **keywords)
+            result = wait(self, *args, **kwargs)
         except RuntimeError as error:
             pass_on_interruption()
             _end_calls(slot, calls, error)
@@ -177,21 +288,21 @@ def _ending_a_run(wait: _Method) -> _Method:
 
 
 class _TracedQueue:
-    """As `_TracedRequest`."""
+    """Holds the methods for a traced subclass of AsyncInferQueue. It is never instantiated."""
 
     def start_async(
-        self: Any, inputs: Any = None, userdata: Any = None, *given: Any, **keywords: Any
+        self: Any, inputs: Any = None, userdata: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
-        state, start = self._otel_infer_state, _Queue.start_async
-        if (tracer := state.tracer) is None:
-            return start(self, inputs, userdata, *given, **keywords)
-        call = Call()
+        tracing, start = self._otel_infer_tracing, _Queue.start_async
+        if (tracer := tracing.tracer) is None:
+            return start(self, inputs, userdata, *args, **kwargs)
+        call = _RequestCall()
         try:
-            state.starting.add(call)
+            tracing.starting.add(call)
             # The idle request is the one that is started next, unless another thread starts first.
-            if len(state.starting) > 1:
-                for one in state.starting.copy():
-                    one.is_contested = True
+            if len(tracing.starting) > 1:
+                for starting in tracing.starting.copy():
+                    starting.is_contested = True
             try:
                 index = _Queue.get_idle_request_id(self)
             except Exception:
@@ -199,22 +310,22 @@ class _TracedQueue:
                 raise
             slot, request = self._otel_infer_slots[index], _native_request(self, index)
             _end_if_over(slot, request)
-            call.aim(tracer, slot.handle, request, inputs)
-            userdata = _Ticket(slot, call, userdata) if state.takes_tickets else userdata
-            start = functools.partial(start, self, inputs, userdata, *given, **keywords)
+            call.prepare(tracer, slot.handle, request, inputs)
+            userdata = _TaggedUserdata(slot, call, userdata) if tracing.tags_userdata else userdata
+            start = functools.partial(start, self, inputs, userdata, *args, **kwargs)
             return _start_call(slot, call, self, index, start)
         finally:
-            state.starting.discard(call)
+            tracing.starting.discard(call)
 
     def set_callback(self: Any, callback: Any) -> Any:
         def end_and_call(request: Any, userdata: Any) -> Any:
-            if type(userdata) is _Ticket:
+            if type(userdata) is _TaggedUserdata:
                 slot, call, userdata = userdata
                 _end_calls(slot, [call])
             return callback(request, userdata)
 
         result = _Queue.set_callback(self, end_and_call if callable(callback) else callback)
-        self._otel_infer_state.takes_tickets = True
+        self._otel_infer_tracing.tags_userdata = True
         return result
 
     def wait_all(self: Any) -> Any:
@@ -224,22 +335,24 @@ class _TracedQueue:
             _end_finished_calls(self)
 
     def __getitem__(self: Any, i: int) -> Any:
-        return _as_member(self, i, _Queue.__getitem__(self, i))
+        return _trace_queue_request(self, i, _Queue.__getitem__(self, i))
 
     def __iter__(self: Any) -> Any:
-        return (_as_member(self, *found) for found in enumerate(_Queue.__iter__(self)))
+        requests = enumerate(_Queue.__iter__(self))
+        return (_trace_queue_request(self, index, request) for index, request in requests)
 
 
 def _userdata(queue: Any) -> list[Any]:
-    held = _Queue.userdata.__get__(queue)
-    return [one.userdata if type(one) is _Ticket else one for one in held]
+    """Return a queue's userdata as the program gave it, without our tags."""
+    items = _Queue.userdata.__get__(queue)
+    return [item.userdata if type(item) is _TaggedUserdata else item for item in items]
 
 
-def _as_member(queue: Any, index: int, request: Any) -> Any:
-    """OpenVINO makes a new object each time that a queue is asked for a request."""
-    request._otel_infer_origin = queue._otel_infer_origin
+def _trace_queue_request(queue: Any, index: int, request: Any) -> Any:
+    """Trace a request as part of its queue, which gives a new object each time it is asked."""
+    request._otel_infer_model_state = queue._otel_infer_model_state
     request._otel_infer_slots = [queue._otel_infer_slots[index]]
-    request._otel_infer_state = queue._otel_infer_state
+    request._otel_infer_tracing = queue._otel_infer_tracing
     request.__class__ = _traced_class(_Request, True)
     return request
 
@@ -250,44 +363,49 @@ def _end_finished_calls(queue: Any) -> None:
             _end_if_over(slot, _native_request(queue, index))
 
 
-def _members(base: Any, traced: type) -> dict[str, Any]:
-    methods = filter(inspect.isfunction, vars(traced).values())
-    return {one.__name__: functools.wraps(getattr(base, one.__name__))(one) for one in methods}
+def _methods_of(base: Any, traced: type) -> dict[str, Any]:
+    """Return the methods of `traced`, with the signatures and docstrings that `base` gives them."""
+    return {
+        name: functools.wraps(getattr(base, name))(method)
+        for name, method in vars(traced).items()
+        if inspect.isfunction(method)
+    }
 
 
-_OF_A_QUEUE: Final = _members(_Queue, _TracedQueue) | {"userdata": property(_userdata)}
-_OF_A_REQUEST: Final = _members(_Request, _TracedRequest) | {
-    name: _ending_a_run(getattr(_Request, name)) for name in ("wait", "wait_for")
+_QUEUE_MEMBERS: Final = _methods_of(_Queue, _TracedQueue) | {"userdata": property(_userdata)}
+_REQUEST_MEMBERS: Final = _methods_of(_Request, _TracedRequest) | {
+    name: _wrap_wait(getattr(_Request, name)) for name in ("wait", "wait_for")
 }
 
 
 @functools.lru_cache(maxsize=64)
 def _traced_class(original: Any, automatic: bool) -> type:
-    """One for all requests, since `infer_new_request` makes a request for each call."""
+    """Return the traced subclass. All share one, as `infer_new_request` makes many requests."""
     is_queue = issubclass(original, _Queue)
-    base, members = (_Queue, _OF_A_QUEUE) if is_queue else (_Request, _OF_A_REQUEST)
+    base, members = (_Queue, _QUEUE_MEMBERS) if is_queue else (_Request, _REQUEST_MEMBERS)
     return subclassing.traced_beneath(original, base, members, Options(automatic=automatic))
 
 
-def _set_tracer(child: Any, tracer: Tracer | None) -> None:
+def _set_tracer(child: Any, tracer: CompiledModelTracer | None) -> None:
     if isinstance(child, _Queue):
-        vars(child).setdefault(_STATE, _State()).tracer = tracer
-    else:  # The one that it has may be its queue's.
-        vars(child)[_STATE] = _State(tracer)
+        vars(child).setdefault(_TRACING, _ChildTracing()).tracer = tracer
+    else:  # It may share the one that it has with its queue.
+        vars(child)[_TRACING] = _ChildTracing(tracer)
 
 
-def trace(child: Any, tracer: Tracer, options: Options) -> None:
-    """Of a request or a queue."""
+def trace(child: Any, tracer: CompiledModelTracer, options: Options) -> None:
+    """Trace a request or a queue."""
     if not subclassing.is_instrumented_manually(child, options):
-        slots_of(child)  # One that was made before any was noted has yet to get these.
+        slots_of(child)  # One that is older than our patches has yet to get these.
         origin_of(child)
         _set_tracer(child, tracer)
         child.__class__ = _traced_class(subclassing.original_class(child), options.automatic)
 
 
 def stop_tracing(child: Any) -> None:
-    if _STATE in vars(child):
-        _set_tracer(child, None)
-        # Otherwise it has yet to end a run, or to hide its tickets.
-        if not (vars(child)[_STATE].takes_tickets or any(one.pending for one in slots_of(child))):
-            subclassing.restore_class(child)
+    """Stop tracing a request or a queue. It keeps our class to end a run, or to hide our tags."""
+    if _TRACING not in vars(child):
+        return
+    _set_tracer(child, None)
+    if not (vars(child)[_TRACING].tags_userdata or any(slot.pending for slot in slots_of(child))):
+        subclassing.restore_class(child)

@@ -1,4 +1,4 @@
-"""Proves the collector. trial_host.py runs this in a process of its own."""
+"""Checks the collector against OpenVINO's profiler. trial_host.py runs this in its own process."""
 
 import os
 from typing import Any, Final
@@ -6,24 +6,25 @@ from typing import Any, Final
 NOT_IMPORTED: Final = ("openvino.tools.ovc",)  # It is slow to import.
 
 
-def _compiled(openvino: Any, hint: str) -> Any:
-    make = openvino.opset13
-    given = make.parameter([2, 8], openvino.Type.f32)
-    last = make.softmax(make.cum_sum(given, 1, name="first"), 1, name="last")
+def _compile_model(openvino: Any, hint: str) -> Any:
+    opset = openvino.opset13
+    x = opset.parameter([2, 8], openvino.Type.f32)
+    last = opset.softmax(opset.cum_sum(x, 1, name="first"), 1, name="last")
     settings = {"PERF_COUNT": True, "PERFORMANCE_HINT": hint, "INFERENCE_NUM_THREADS": 2}
     settings["INFERENCE_PRECISION_HINT"] = "f32"  # so that no conversions are added
-    return openvino.Core().compile_model(openvino.Model([last], [given]), "CPU", settings)
+    return openvino.Core().compile_model(openvino.Model([last], [x]), "CPU", settings)
 
 
-def _prove(compiled: Any, core: Any, collector: Any) -> None:
-    other = compiled.create_infer_request()
-    request, handles = collector.with_requests(compiled.create_infer_request)
+def _check_nodes(compiled: Any, core: Any, collector: Any) -> None:
+    """Raise unless the collector records the nodes that the profiler does, of one request only."""
+    untraced = compiled.create_infer_request()
+    request, handles = collector.capture_requests(compiled.create_infer_request)
     if len(handles) != 1:
         raise RuntimeError("it does not name its requests to ITT; 2026.4 and later do")
     for start in (request.infer, request.start_async):
         buffer = core.Buffer()
         claim = collector.claim(handles[0], buffer.handle())
-        other.infer()  # It must leave no trace.
+        untraced.infer()  # It must leave no trace.
         start()
         request.wait()
         inferences, ended_ns = collector.outcome(claim)
@@ -45,4 +46,4 @@ def _prove(compiled: Any, core: Any, collector: Any) -> None:
 def main(openvino: Any, core: Any, collector: Any, plugin: str) -> None:
     collector.attach(os.fsencode(plugin), core.API)
     for hint in ("LATENCY", "THROUGHPUT"):
-        _prove(_compiled(openvino, hint), core, collector)
+        _check_nodes(_compile_model(openvino, hint), core, collector)

@@ -50,14 +50,14 @@ bool graphs_are_alive(ProbeObject *self)
     return alive;
 }
 
-PyObject *pointer(ProbeObject *self, PyObject *)
+PyObject *delegate_pointer(ProbeObject *self, PyObject *)
 {
     if (std::exchange(self->was_applied, true)) // Two interpreters' graphs cannot be told apart.
         self->probe->is_reliable = false;
     return PyLong_FromVoidPtr(&self->probe->delegate);
 }
 
-PyObject *belong_to(ProbeObject *self, PyObject *owner)
+PyObject *set_owner(ProbeObject *self, PyObject *owner)
 {
     Py_XSETREF(self->owner, PyWeakref_NewRef(owner, nullptr));
     return self->owner ? Py_NewRef(Py_None) : nullptr;
@@ -68,31 +68,32 @@ PyObject *missed_nodes(ProbeObject *self, PyObject *)
     return PyBool_FromLong(self->missed_nodes);
 }
 
-PyObject *record(ProbeObject *self, PyObject *const *given, Py_ssize_t count, PyObject *keywords)
+PyObject *record(ProbeObject *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords)
 {
     if (count < 2)
         return PyErr_Format(PyExc_TypeError, "record takes a buffer, a function and its arguments");
-    otel_infer_buffer buffer = PyLong_AsUnsignedLongLong(given[0]);
+    otel_infer_buffer buffer = PyLong_AsUnsignedLongLong(args[0]);
     if (PyErr_Occurred())
         return nullptr;
     // At each run, because LiteRT tells nobody when a delegate has added nodes.
     self->missed_nodes = buffer && !(graphs_are_alive(self) && wrap_kernels(*self->probe));
-    Recording own{self->probe, self->missed_nodes ? 0 : buffer, OTEL_INFER_OUTERMOST};
-    Recording outer = std::exchange(recording, own);
+    Recording inner{self->probe, self->missed_nodes ? 0 : buffer, OTEL_INFER_OUTERMOST};
+    Recording outer = std::exchange(recording, inner);
     PyObject *outer_object = std::exchange(recording_object, Py_NewRef(self));
-    PyObject *result = PyObject_Vectorcall(given[1], given + 2, size_t(count - 2), keywords);
+    PyObject *result = PyObject_Vectorcall(args[1], args + 2, size_t(count - 2), keywords);
     recording = outer;
     Py_XDECREF(std::exchange(recording_object, outer_object));
     return result;
 }
 
-struct Found {
+// One node of a graph, as LiteRT has it now.
+struct NodeRef {
     Graph *graph;
     int index;
     Node *node;
     Registration *registration;
 
-    bool at(int node_index)
+    bool load(int node_index)
     {
         index = node_index;
         if (graph->get_node(graph->context, index, &node, &registration) == OK)
@@ -101,115 +102,116 @@ struct Found {
         return false;
     }
 
-    // SHAPES_VARIED unless its tensors are now as they were each time that it ran.
+    // Returns a hash of its shapes, or SHAPES_VARIED unless they were the same each time that it ran.
     uint64_t shapes() const
     {
         uint64_t now = hash_of_shapes(graph->context, *node);
-        Sighting seen = graph->sightings[size_t(index)];
+        SeenShapes seen = graph->seen_shapes[size_t(index)];
         return !seen.run || seen.shapes == now ? now : SHAPES_VARIED;
     }
 };
 
-bool find(ProbeObject *self, PyObject *job, Found &found)
+// Finds the node that a job's id names, or sets an error.
+bool find(ProbeObject *self, PyObject *job, NodeRef &ref)
 {
     unsigned long id = PyLong_AsUnsignedLong(job);
     if (PyErr_Occurred())
         return false;
     auto &graphs = self->probe->graphs;
-    auto graph = std::partition_point(graphs.begin(), graphs.end(), [id](const Graph &one) {
-        return one.first_id + one.sightings.size() <= id;
+    auto graph = std::partition_point(graphs.begin(), graphs.end(), [id](const Graph &candidate) {
+        return candidate.first_id + candidate.seen_shapes.size() <= id;
     });
     if (graph == graphs.end() || id < graph->first_id || !graphs_are_alive(self)) {
         PyErr_Format(PyExc_LookupError, "there is no job %lu", id);
         return false;
     }
-    found.graph = &*graph;
-    return found.at(int(id - graph->first_id));
+    ref.graph = &*graph;
+    return ref.load(int(id - graph->first_id));
 }
 
-// A list of what `make` returns for each item.
-template <class Item, class Make> PyObject *list_of(const Item *begin, const Item *end, Make make)
+// A list of what `convert` returns for each item.
+template <class Item, class Convert> PyObject *list_of(const Item *begin, const Item *end, Convert convert)
 {
     PyObject *list = PyList_New(end - begin);
     for (Py_ssize_t at = 0; list && at < end - begin; at++) {
-        if (PyObject *made = make(begin[at]))
-            PyList_SET_ITEM(list, at, made);
+        if (PyObject *item = convert(begin[at]))
+            PyList_SET_ITEM(list, at, item);
         else
             Py_CLEAR(list);
     }
     return list;
 }
 
-PyObject *keys(ProbeObject *self, PyObject *given)
+PyObject *keys(ProbeObject *self, PyObject *iterable)
 {
-    PyObject *ids = PySequence_Tuple(given);
+    PyObject *ids = PySequence_Tuple(iterable);
     if (!ids)
         return nullptr;
     PyObject **items = PySequence_Fast_ITEMS(ids);
     PyObject *result = list_of(items, items + PyTuple_GET_SIZE(ids), [self](PyObject *id) -> PyObject * {
-        Found found;
-        if (!find(self, id, found))
+        NodeRef ref;
+        if (!find(self, id, ref))
             return nullptr;
-        uint64_t key = mixed(mixed(1, found.graph->first_id + uint64_t(found.index)), found.shapes());
-        if (found.node->delegate) // Its index can go to another partition after a resize.
-            for (int replaced : *found.node->partition->replaced_nodes)
-                key = mixed(key, uint64_t(replaced));
+        uint64_t key = hash_combine(hash_combine(1, ref.graph->first_id + uint64_t(ref.index)), ref.shapes());
+        if (ref.node->delegate) // Its index can go to another partition after a resize.
+            for (int replaced : *ref.node->partition->replaced_nodes)
+                key = hash_combine(key, uint64_t(replaced));
         return PyLong_FromUnsignedLongLong(key);
     });
     Py_DECREF(ids);
     return result;
 }
 
-PyObject *text(const char *bytes)
+PyObject *decode(const char *bytes)
 {
     return PyUnicode_DecodeUTF8(bytes ? bytes : "", bytes ? Py_ssize_t(strlen(bytes)) : 0, "replace");
 }
 
-PyObject *numbers(const Ints *given)
+PyObject *int_list(const Ints *ints)
 {
-    return given ? list_of(given->begin(), given->end(), PyLong_FromLong) : PyList_New(0);
+    return ints ? list_of(ints->begin(), ints->end(), PyLong_FromLong) : PyList_New(0);
 }
 
-PyObject *tensors(const Graph &graph, const Ints *indexes)
+PyObject *describe_tensors(const Graph &graph, const Ints *indexes)
 {
     return list_of(indexes->begin(), indexes->end(), [&graph](int index) {
         const Tensor *tensor = tensor_at(graph.context, index);
         if (!tensor)
             return Py_NewRef(Py_None);
-        bool as_in_file = size_t(index) < graph.shapes_in_file.size()
-                          && graph.shapes_in_file[size_t(index)] == hash_of_shape(*tensor);
-        return Py_BuildValue("iNKNNNNN", index, text(tensor->name), (unsigned long long)tensor->bytes,
-                             numbers(tensor->shape), numbers(tensor->shape_signature),
+        bool has_file_shape = size_t(index) < graph.shapes_in_file.size()
+                              && graph.shapes_in_file[size_t(index)] == hash_of_shape(*tensor);
+        return Py_BuildValue("iNKNNNNN", index, decode(tensor->name), (unsigned long long)tensor->bytes,
+                             int_list(tensor->shape), int_list(tensor->shape_signature),
                              PyBool_FromLong(tensor->quantization.type),
                              PyBool_FromLong(tensor->allocation_type == IN_MODEL_FILE),
-                             PyBool_FromLong(as_in_file));
+                             PyBool_FromLong(has_file_shape));
     });
 }
 
-PyObject *node_of(const Found &found)
+PyObject *describe_node(const NodeRef &ref)
 {
-    return Py_BuildValue("iiNNN", found.index, found.registration->builtin_code,
-                         text(found.registration->custom_name), tensors(*found.graph, found.node->inputs),
-                         tensors(*found.graph, found.node->outputs));
+    return Py_BuildValue("iiNNN", ref.index, ref.registration->builtin_code,
+                         decode(ref.registration->custom_name), describe_tensors(*ref.graph, ref.node->inputs),
+                         describe_tensors(*ref.graph, ref.node->outputs));
 }
 
 PyObject *describe(ProbeObject *self, PyObject *id)
 {
-    Found found;
-    if (!find(self, id, found))
+    NodeRef ref;
+    if (!find(self, id, ref))
         return nullptr;
     static const Ints none{0};
-    const Delegate *delegate = found.node->delegate;
-    const Ints *replaced = delegate ? found.node->partition->replaced_nodes : &none;
+    const Delegate *delegate = ref.node->delegate;
+    const Ints *replaced = delegate ? ref.node->partition->replaced_nodes : &none;
     int64_t flags = delegate ? delegate->flags : 0;
-    PyObject *parts = list_of(replaced->begin(), replaced->end(), [part = found](int index) mutable {
-        return part.at(index) ? node_of(part) : nullptr;
+    PyObject *parts = list_of(replaced->begin(), replaced->end(), [part = ref](int index) mutable {
+        return part.load(index) ? describe_node(part) : nullptr;
     });
     if (!parts)
         return nullptr;
     bool propagated = !(flags & ALLOWS_DYNAMIC_TENSORS) || flags & NEEDS_PROPAGATED_SHAPES;
-    return Py_BuildValue("nNNNN", Py_ssize_t(found.graph - self->probe->graphs.data()), node_of(found), parts,
-                         PyBool_FromLong(found.shapes() != SHAPES_VARIED), PyBool_FromLong(propagated));
+    return Py_BuildValue("nNNNN", Py_ssize_t(ref.graph - self->probe->graphs.data()), describe_node(ref), parts,
+                         PyBool_FromLong(ref.shapes() != SHAPES_VARIED), PyBool_FromLong(propagated));
 }
 
 PyObject *connect(PyObject *, PyObject *address)
@@ -224,13 +226,13 @@ template <class Function> PyCFunction method(Function function)
 }
 
 PyMethodDef probe_methods[] = {
-    {"_get_native_delegate_pointer", method(pointer), METH_NOARGS, "What an Interpreter asks of a delegate."},
-    {"belong_to", method(belong_to), METH_O, "The graphs are read only while this object lives."},
+    {"_get_native_delegate_pointer", method(delegate_pointer), METH_NOARGS, "What an Interpreter asks of a delegate."},
+    {"set_owner", method(set_owner), METH_O, "Name the graphs' owner. They are read only while that lives."},
     {"record", method(record), METH_FASTCALL | METH_KEYWORDS,
      "record(buffer, function, *arguments): call it, and write the nodes that it runs to the buffer."},
     {"missed_nodes", method(missed_nodes), METH_NOARGS, "Whether the latest `record` could not time them all."},
     {"keys", method(keys), METH_O, "For each job's id, a number that changes when its description does."},
-    {"describe", method(describe), METH_O, "The fields of `Described` in nodes.py, for a job's id."},
+    {"describe", method(describe), METH_O, "The fields of `_JobDescription` in jobs.py, for a job's id."},
     {},
 };
 

@@ -18,10 +18,10 @@ const Tensor *tensor_at(const Context *context, int index)
 
 uint64_t hash_of_shape(const Tensor &tensor)
 {
-    uint64_t hash = mixed(1, tensor.bytes);
+    uint64_t hash = hash_combine(1, tensor.bytes);
     if (tensor.shape && tensor.allocation_type != IN_MODEL_FILE)
         for (int length : *tensor.shape)
-            hash = mixed(hash, uint64_t(length));
+            hash = hash_combine(hash, uint64_t(length));
     return hash;
 }
 
@@ -31,13 +31,13 @@ uint64_t hash_of_shapes(const Context *context, const Node &node)
     for (const Ints *indexes : {node.inputs, node.outputs})
         for (int index : *indexes)
             if (const Tensor *tensor = tensor_at(context, index))
-                hash = mixed(hash, hash_of_shape(*tensor));
+                hash = hash_combine(hash, hash_of_shape(*tensor));
     return hash == SHAPES_VARIED ? 1 : hash;
 }
 
 namespace {
 
-// A guard, so that an exception from the kernel fails the job.
+// Times a job while it lives, so that an exception from the kernel fails the job.
 struct OpenJob {
     otel_infer_mark outer, mark;
     Status status = !OK;
@@ -55,17 +55,17 @@ struct OpenJob {
     }
 };
 
-__attribute__((noinline)) Status timed(Context *context, Node *node, Kernel kernel)
+__attribute__((noinline)) Status timed_invoke(Context *context, Node *node, Kernel kernel)
 {
     const Recording run = recording;
     if (!run.buffer)
         return kernel(context, node);
-    auto place = run.probe->places.find(context);
-    if (place == run.probe->places.end()) // Another interpreter is running within this one's run.
+    auto position = run.probe->graph_indexes.find(context);
+    if (position == run.probe->graph_indexes.end()) // Another interpreter is running within this one's run.
         return kernel(context, node);
-    Graph &graph = run.probe->graphs[place->second];
+    Graph &graph = run.probe->graphs[position->second];
     size_t index = (uintptr_t(node) - graph.first_node) / graph.node_stride;
-    if (index >= graph.sightings.size())
+    if (index >= graph.seen_shapes.size())
         return kernel(context, node);
 
     Status status;
@@ -73,7 +73,7 @@ __attribute__((noinline)) Status timed(Context *context, Node *node, Kernel kern
         OpenJob job(graph.first_id + uint32_t(index));
         status = job.status = kernel(context, node);
     }
-    Sighting &seen = graph.sightings[index];
+    SeenShapes &seen = graph.seen_shapes[index];
     if (run.parent == OTEL_INFER_OUTERMOST) {
         seen = {};
     } else {
@@ -85,13 +85,13 @@ __attribute__((noinline)) Status timed(Context *context, Node *node, Kernel kern
 
 // Each kernel has a wrapper of its own for good, so a wrapped node depends on nothing that can be
 // freed. LiteRT has about 300 kernels, however many models are loaded.
-constexpr size_t MOST_KERNELS = 512;
-Kernel kernels[MOST_KERNELS];
+constexpr size_t MAX_KERNELS = 512;
+Kernel kernels[MAX_KERNELS];
 size_t kernel_count;
 
 template <size_t N> Status wrapper(Context *context, Node *node)
 {
-    return timed(context, node, kernels[N]);
+    return timed_invoke(context, node, kernels[N]);
 }
 
 template <size_t... N> constexpr std::array<Kernel, sizeof...(N)> wrappers_for(std::index_sequence<N...>)
@@ -99,7 +99,7 @@ template <size_t... N> constexpr std::array<Kernel, sizeof...(N)> wrappers_for(s
     return {wrapper<N>...};
 }
 
-constexpr auto wrappers = wrappers_for(std::make_index_sequence<MOST_KERNELS>());
+constexpr auto wrappers = wrappers_for(std::make_index_sequence<MAX_KERNELS>());
 
 bool is_wrapper(Kernel kernel)
 {
@@ -115,12 +115,12 @@ bool wrap(Registration &registration)
         return false;
     if (is_wrapper(kernel))
         return true;
-    size_t place = size_t(std::find(kernels, kernels + kernel_count, kernel) - kernels);
-    if (place == MOST_KERNELS)
+    size_t position = size_t(std::find(kernels, kernels + kernel_count, kernel) - kernels);
+    if (position == MAX_KERNELS)
         return false;
-    if (place == kernel_count)
+    if (position == kernel_count)
         kernels[kernel_count++] = kernel;
-    __atomic_store_n(&registration.invoke, wrappers[place], __ATOMIC_RELEASE);
+    __atomic_store_n(&registration.invoke, wrappers[position], __ATOMIC_RELEASE);
     return true;
 }
 
@@ -137,7 +137,7 @@ bool wrap_graph(Graph &graph)
         return false;
     graph.first_node = uintptr_t(first); // The nodes move as a delegate adds its own.
     for (int index : *plan) {
-        if (size_t(index) >= graph.sightings.size()
+        if (size_t(index) >= graph.seen_shapes.size()
             || graph.get_node(graph.context, index, &node, &registration) != OK || !wrap(*registration))
             return false;
         if (index)
@@ -146,7 +146,7 @@ bool wrap_graph(Graph &graph)
     return true;
 }
 
-void note_graph(Probe &probe, Context *context)
+void add_graph(Probe &probe, Context *context)
 {
     const Ints *plan;
     if (context->get_plan(context, &plan) != OK) {
@@ -154,23 +154,23 @@ void note_graph(Probe &probe, Context *context)
         return;
     }
     const Graph *last = probe.graphs.empty() ? nullptr : &probe.graphs.back();
-    uint32_t first_id = last ? last->first_id + uint32_t(last->sightings.size()) : 1;
+    uint32_t first_id = last ? last->first_id + uint32_t(last->seen_shapes.size()) : 1;
     Graph graph{context, context->get_plan, context->get_node, first_id, {}, {}};
     for (size_t index = 0; index < context->tensor_count; index++)
         graph.shapes_in_file.push_back(hash_of_shape(context->tensors[index]));
-    graph.sightings.resize(2 * size_t(plan->size)); // Each partition replaces at least one node.
+    graph.seen_shapes.resize(2 * size_t(plan->size)); // Each partition replaces at least one node.
     probe.graphs.push_back(std::move(graph));
-    probe.places[context] = probe.graphs.size() - 1;
+    probe.graph_indexes[context] = probe.graphs.size() - 1;
 }
 
-// It never fails, since LiteRT would then drop every other delegate too.
+// LiteRT calls it for each subgraph. It never fails, since LiteRT would then drop every other delegate too.
 Status prepare(Context *context, Delegate *delegate)
 {
     Probe &probe = *static_cast<Probe *>(delegate->owner);
     try {
         // A resize can make LiteRT apply its delegates again.
-        if (probe.is_reliable && !probe.places.count(context))
-            note_graph(probe, context);
+        if (probe.is_reliable && !probe.graph_indexes.count(context))
+            add_graph(probe, context);
     } catch (const std::bad_alloc &) {
         probe.is_reliable = false;
     }

@@ -8,7 +8,7 @@
 #include "tflite.h"
 
 // What a node's tensors were like when it ran within another, which it may do many times a run.
-struct Sighting {
+struct SeenShapes {
     otel_infer_buffer run = 0; // 0 if it was outermost, so that its tensors are still as they were
     uint64_t shapes = 0;
 };
@@ -22,7 +22,7 @@ struct Graph {
     litert::GetNode get_node;
     uint32_t first_id; // A job's id is this plus its node's index.
     std::vector<uint64_t> shapes_in_file; // of each tensor
-    std::vector<Sighting> sightings;      // of each node; never resized, since runs write to it
+    std::vector<SeenShapes> seen_shapes;  // of each node; never resized, since runs write to it
     uintptr_t first_node = 0, node_stride = 1;
 };
 
@@ -30,7 +30,7 @@ struct Probe {
     Probe();
     litert::Delegate delegate{};
     std::vector<Graph> graphs;
-    std::unordered_map<const litert::Context *, size_t> places;
+    std::unordered_map<const litert::Context *, size_t> graph_indexes;
     bool is_reliable = true;
 };
 
@@ -43,15 +43,15 @@ struct Recording {
 
 extern thread_local Recording recording;
 
-// Returns whether every node that can run is timed. It needs the GIL.
+// Wraps any kernel that is new, and returns whether every node that can run is timed. It needs the GIL.
 bool wrap_kernels(Probe &probe);
 
-// Null for an optional tensor that is left out.
+// Returns null for an optional tensor that is left out.
 const litert::Tensor *tensor_at(const litert::Context *context, int index);
 uint64_t hash_of_shape(const litert::Tensor &tensor);
 uint64_t hash_of_shapes(const litert::Context *context, const litert::Node &node);
 
-inline uint64_t mixed(uint64_t hash, uint64_t value)
+inline uint64_t hash_combine(uint64_t hash, uint64_t value)
 {
     hash = (hash ^ value) * 0x9e3779b97f4a7c15u;
     return hash ^ hash >> 29;

@@ -78,7 +78,7 @@ struct Registration {
 using GetPlan = Status (*)(Context *, const Ints **);
 using GetNode = Status (*)(Context *, int, Node **, Registration **);
 
-// One for each subgraph.
+// Each subgraph has one.
 struct Context {
     size_t tensor_count;
     GetPlan get_plan;

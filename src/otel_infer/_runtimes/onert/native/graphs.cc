@@ -18,7 +18,7 @@ const Objects *(*operands_of)(const void *graph);
 const Indexes *(*inputs_of)(const void *graph);
 size_t (*bytes_of)(const OperandInfo *);
 
-template <typename Function> void find(Function *&function, const char *symbol) {
+template <typename Function> void resolve(Function *&function, const char *symbol) {
     function = reinterpret_cast<Function *>(find_symbol(symbol));
 }
 
@@ -46,29 +46,29 @@ void read_node(Node &node, const void *graph, const void *operation) {
 }
 
 std::unique_ptr<Graph> read_graph(const void *executor) {
-    auto made = std::make_unique<Graph>();
-    const void *graph = graph_of(made->executor = executor);
-    for (uint32_t index : *inputs_of(graph)) made->inputs.push_back(operand(graph, index).shape);
+    auto copy = std::make_unique<Graph>();
+    const void *graph = graph_of(copy->executor = executor);
+    for (uint32_t index : *inputs_of(graph)) copy->inputs.push_back(operand(graph, index).shape);
     size_t count = 0;
     for (const auto &entry : *operations_of(graph)) count = std::max(count, entry.first + size_t{1});
-    made->nodes = std::vector<Node>(count);
-    for (const auto &[index, operation] : *operations_of(graph)) read_node(made->nodes[index], graph, operation);
-    return made;
+    copy->nodes = std::vector<Node>(count);
+    for (const auto &[index, operation] : *operations_of(graph)) read_node(copy->nodes[index], graph, operation);
+    return copy;
 }
 
 }  // namespace
 
-void find_graph_readers() {
-    find(graph_of, "_ZNK5onert4exec12ExecutorBase5graphEv");
-    find(current_input, "_ZNK5onert4exec12ExecutorBase9inputInfoEj");
-    find(operations_of, "_ZNK5onert2ir5Graph10operationsEv");
-    find(operands_of, "_ZNK5onert2ir5Graph8operandsEv");
-    find(inputs_of, "_ZNK5onert2ir5Graph9getInputsEv");
-    find(bytes_of, "_ZNK5onert2ir11OperandInfo10total_sizeEv");
+void resolve_graph_symbols() {
+    resolve(graph_of, "_ZNK5onert4exec12ExecutorBase5graphEv");
+    resolve(current_input, "_ZNK5onert4exec12ExecutorBase9inputInfoEj");
+    resolve(operations_of, "_ZNK5onert2ir5Graph10operationsEv");
+    resolve(operands_of, "_ZNK5onert2ir5Graph8operandsEv");
+    resolve(inputs_of, "_ZNK5onert2ir5Graph9getInputsEv");
+    resolve(bytes_of, "_ZNK5onert2ir11OperandInfo10total_sizeEv");
 }
 
-void Node::note_backend(const void *onerts) noexcept try {
-    auto config = call_virtual<std::shared_ptr<void>>(onerts, layout::kConfig);
+void Node::read_backend(const void *onert_backend) noexcept try {
+    auto config = call_virtual<std::shared_ptr<void>>(onert_backend, layout::kConfig);
     backend = call_virtual<std::string>(config.get(), layout::kId);
     has_backend.store(true, std::memory_order_release);
 } catch (const std::exception &) {
@@ -81,7 +81,7 @@ bool Graph::is_resized() const {
     return false;
 }
 
-Graphs::~Graphs() {
+GraphList::~GraphList() {
     for (Graph *graph = newest(), *older; graph != nullptr; graph = older) {
         older = graph->older;
         delete graph;
@@ -89,7 +89,7 @@ Graphs::~Graphs() {
 }
 
 // onert locks an executor while it runs, so no two threads add the same graph.
-Graph *Graphs::of(const void *executor) noexcept try {
+Graph *GraphList::of(const void *executor) noexcept try {
     for (Graph *graph = newest(); graph != nullptr; graph = graph->older)
         if (graph->executor == executor) return graph;
     Graph *graph = read_graph(executor).release();

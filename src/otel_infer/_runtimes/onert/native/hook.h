@@ -11,7 +11,7 @@
 
 // library.cc
 
-// The address of a symbol in onert's libraries. Throws std::runtime_error.
+// Returns the address of a symbol in onert's libraries. Throws std::runtime_error.
 void *find_symbol(const char *symbol);
 // Sends onert's own calls of a function, direct and virtual, to another. Throws likewise.
 void redirect(const char *symbol, void *replacement);
@@ -28,7 +28,7 @@ struct Node {
     std::string backend;  // which onert tells only as the job first begins
     std::atomic<bool> has_backend{false};
 
-    void note_backend(const void *onerts) noexcept;
+    void read_backend(const void *onert_backend) noexcept;
 };
 
 // What one of onert's executors runs. Its id is `first_id`, and its nodes' ids follow.
@@ -44,11 +44,11 @@ struct Graph {
 };
 
 // The graphs of one session. They are only ever added, so reading them takes no lock.
-class Graphs {
+class GraphList {
   public:
-    ~Graphs();
+    ~GraphList();
     Graph *newest() const { return newest_.load(std::memory_order_acquire); }
-    // Null if it cannot be read.
+    // Returns an executor's graph, which it copies the first time, or null if that cannot be read.
     Graph *of(const void *executor) noexcept;
 
     // Of the latest run: an input's shape was not the compiled one; a graph went unobserved.
@@ -60,17 +60,17 @@ class Graphs {
     std::atomic<uint32_t> ids_{0};
 };
 
-void find_graph_readers();
+void resolve_graph_symbols();
 
 // observer.cc
 
 // Asks for the jobs of one nnfw_session, which is only compared and never read.
 struct Claim {
     const void *session = nullptr;
-    std::shared_ptr<Graphs> graphs;
+    std::shared_ptr<GraphList> graphs;
     otel_infer_buffer buffer = 0;
 };
 
-// Exchanges it with the calling thread's.
+// Exchanges a claim with the calling thread's.
 void swap_claim(Claim &claim);
 void install();

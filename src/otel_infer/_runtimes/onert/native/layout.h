@@ -25,7 +25,7 @@ struct OperandInfo {
 
 constexpr int32_t kQuantizedUint8 = 3, kDynamicAllocation = 1;
 
-// Places in tables of virtual functions.
+// Slots in tables of virtual functions.
 enum OperationSlot { kName = 3, kInputs = 7, kOutputs = 9 };
 enum BackendSlot { kConfig = 2 };
 enum ConfigSlot { kId = 2 };

@@ -1,5 +1,7 @@
-// onert's libraries export every symbol, and call even their own through relocated words. So
-// changing those words reaches sessions that already exist, whatever the order of the imports.
+// Finds and redirects functions in onert's libraries.
+//
+// They export every symbol, and call even their own through relocated words. So changing those
+// words reaches sessions that already exist, whatever the order of the imports.
 #include <dlfcn.h>
 
 #include <cstring>
@@ -35,22 +37,22 @@ std::vector<Library> libraries() {
     std::vector<dl_phdr_info> loaded;
     loaded.reserve(8);  // Nothing may throw while the loader holds its lock.
     dl_iterate_phdr(
-        [](dl_phdr_info *one, size_t, void *state) {
+        [](dl_phdr_info *info, size_t, void *state) {
             auto &found = *static_cast<std::vector<dl_phdr_info> *>(state);
-            const char *slash = std::strrchr(one->dlpi_name, '/');
-            bool is_onerts = slash && (!std::strcmp(slash + 1, kApi) || !std::strcmp(slash + 1, kCore));
-            if (is_onerts && found.size() < found.capacity()) found.push_back(*one);
+            const char *slash = std::strrchr(info->dlpi_name, '/');
+            bool is_onert_library = slash && (!std::strcmp(slash + 1, kApi) || !std::strcmp(slash + 1, kCore));
+            if (is_onert_library && found.size() < found.capacity()) found.push_back(*info);
             return 0;
         },
         &loaded);
     if (loaded.size() != 2) throw std::runtime_error("there is not exactly one copy of its libraries in the process");
 
     std::vector<Library> found;
-    for (const dl_phdr_info &one : loaded) {
-        Library library{one, one.dlpi_addr, one.dlpi_name};
-        for (int number = 0; number < one.dlpi_phnum; number++) {
-            const auto &segment = one.dlpi_phdr[number];
-            uintptr_t start = one.dlpi_addr + segment.p_vaddr;
+    for (const dl_phdr_info &info : loaded) {
+        Library library{info, info.dlpi_addr, info.dlpi_name};
+        for (int number = 0; number < info.dlpi_phnum; number++) {
+            const auto &segment = info.dlpi_phdr[number];
+            uintptr_t start = info.dlpi_addr + segment.p_vaddr;
             if (segment.p_type == PT_DYNAMIC) library.dynamic = reinterpret_cast<const Elf64_Dyn *>(start);
         }
         found.push_back(library);
@@ -58,15 +60,15 @@ std::vector<Library> libraries() {
     return found;
 }
 
-int redirect_in(const Library &library, Elf64_Sxword table, Elf64_Sxword bytes, const char *symbol, void *to) {
+int redirect_in(const Library &library, Elf64_Sxword table, Elf64_Sxword bytes, const char *symbol, void *replacement) {
     const auto *symbols = library.table<Elf64_Sym>(DT_SYMTAB);
     const auto *names = library.table<char>(DT_STRTAB);
     const auto *relocations = library.table<Elf64_Rela>(table);
     int changed = 0;
     for (size_t at = 0, count = library.number(bytes) / sizeof *relocations; at < count; at++) {
-        const Elf64_Rela &one = relocations[at];
-        if (one.r_addend != 0 || std::strcmp(names + symbols[ELF64_R_SYM(one.r_info)].st_name, symbol)) continue;
-        if (!patch_word(library.loaded, library.base + one.r_offset, to))
+        const Elf64_Rela &entry = relocations[at];
+        if (entry.r_addend != 0 || std::strcmp(names + symbols[ELF64_R_SYM(entry.r_info)].st_name, symbol)) continue;
+        if (!patch_word(library.loaded, library.base + entry.r_offset, replacement))
             throw std::runtime_error("the system does not let its library be changed");
         changed++;
     }

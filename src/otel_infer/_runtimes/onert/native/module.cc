@@ -9,14 +9,14 @@ namespace {
 
 constexpr char kGraphs[] = "otel_infer.onert.graphs";
 
-std::shared_ptr<Graphs> *graphs_in(PyObject *capsule) {
-    return static_cast<std::shared_ptr<Graphs> *>(PyCapsule_GetPointer(capsule, kGraphs));
+std::shared_ptr<GraphList> *graphs_in(PyObject *capsule) {
+    return static_cast<std::shared_ptr<GraphList> *>(PyCapsule_GetPointer(capsule, kGraphs));
 }
 
 // pybind11's object starts with the address of the binding's own, and that with the nnfw_session.
 const char *session_in(PyObject *binding) {
-    auto *own = *reinterpret_cast<const char *const **>(binding + 1);
-    return own == nullptr ? nullptr : *own;
+    auto *wrapper = *reinterpret_cast<const char *const **>(binding + 1);
+    return wrapper == nullptr ? nullptr : *wrapper;
 }
 
 PyObject *py_install(PyObject *, PyObject *table) {
@@ -27,7 +27,7 @@ PyObject *py_install(PyObject *, PyObject *table) {
 }
 
 PyObject *py_new_graphs(PyObject *, PyObject *) {
-    auto *graphs = new std::shared_ptr<Graphs>(std::make_shared<Graphs>());
+    auto *graphs = new std::shared_ptr<GraphList>(std::make_shared<GraphList>());
     PyObject *capsule = PyCapsule_New(graphs, kGraphs, [](PyObject *freed) { delete graphs_in(freed); });
     if (capsule == nullptr) delete graphs;
     return capsule;
@@ -41,10 +41,10 @@ PyObject *py_model_path(PyObject *, PyObject *binding) {
 }
 
 PyObject *py_call(PyObject *, PyObject *args) {
-    PyObject *capsule, *binding, *function, *given, *keywords;
+    PyObject *capsule, *binding, *function, *call_args, *call_kwargs;
     unsigned long long buffer;
-    if (!PyArg_ParseTuple(args, "OOKOO!O!", &capsule, &binding, &buffer, &function, &PyTuple_Type, &given,
-                          &PyDict_Type, &keywords))
+    if (!PyArg_ParseTuple(args, "OOKOO!O!", &capsule, &binding, &buffer, &function, &PyTuple_Type, &call_args,
+                          &PyDict_Type, &call_kwargs))
         return nullptr;
     auto *graphs = graphs_in(capsule);
     if (graphs == nullptr) return nullptr;
@@ -52,7 +52,7 @@ PyObject *py_call(PyObject *, PyObject *args) {
     (*graphs)->ended_ns = 0;
     Claim claim{session_in(binding), *graphs, buffer};
     swap_claim(claim);
-    PyObject *result = PyObject_Call(function, given, keywords);
+    PyObject *result = PyObject_Call(function, call_args, call_kwargs);
     swap_claim(claim);
     return result;
 }

@@ -12,7 +12,7 @@ Claim claims[kDepth * kBuckets];
 std::atomic<uint32_t> depth_in_use[kBuckets];
 uint64_t last_serial;
 // Never destroyed, since a step may be under way as the process exits.
-std::shared_ptr<Graphs> *kept_graphs[kDepth * kBuckets];
+std::shared_ptr<Graphs> *graph_owners[kDepth * kBuckets];
 
 size_t bucket_of(const void *key) {
     return (reinterpret_cast<uintptr_t>(key) * UINT64_C(0x9E3779B97F4A7C15) >> 32) % kBuckets;
@@ -32,13 +32,13 @@ struct Stack {
     }
 };
 
-bool is_of(const Claim &claim, const void *state, const bool *terminate, uintptr_t context) {
+bool matches(const Claim &claim, const void *state, const bool *terminate, uintptr_t context) {
     if (claim.state != state || claim.terminate != terminate) return false;
     return terminate != nullptr || claim.thread == (uintptr_t)pthread_self() ||
            (claim.stack_low <= context && context < claim.stack_high);
 }
 
-// The latest that fits. Null for `terminate` looks among the blocking calls.
+// Returns the latest claim that matches. Null for `terminate` looks among the blocking calls.
 Claim *use_latest(const void *state, const bool *terminate, uintptr_t context) {
     size_t bucket = bucket_of(terminate ? terminate : state);
     for (;;) {
@@ -47,7 +47,7 @@ Claim *use_latest(const void *state, const bool *terminate, uintptr_t context) {
         for (uint32_t depth = depth_in_use[bucket]; depth-- > 0;) {
             Claim &claim = claims[depth * kBuckets + bucket];
             uint64_t serial = claim.serial;
-            if (serial > best_serial && is_of(claim, state, terminate, context)) best = &claim, best_serial = serial;
+            if (serial > best_serial && matches(claim, state, terminate, context)) best = &claim, best_serial = serial;
         }
         if (best == nullptr) return nullptr;
         best->users++;
@@ -62,13 +62,13 @@ Claim *claim(const void *state, const bool *terminate, otel_infer_buffer buffer,
     static thread_local const Stack stack;
     size_t bucket = bucket_of(terminate ? terminate : state);
     for (uint32_t depth = 0; depth < kDepth; depth++) {
-        size_t place = depth * kBuckets + bucket;
-        Claim &claim = claims[place];
+        size_t index = depth * kBuckets + bucket;
+        Claim &claim = claims[index];
         if (claim.serial != 0 || claim.users != 0) continue;
-        if (!kept_graphs[place]) kept_graphs[place] = new std::shared_ptr<Graphs>;
+        if (!graph_owners[index]) graph_owners[index] = new std::shared_ptr<Graphs>;
         claim.buffer = buffer;
         claim.graphs = graphs.get();
-        *kept_graphs[place] = std::move(graphs);
+        *graph_owners[index] = std::move(graphs);
         claim.terminate = terminate;
         claim.state = state;
         claim.thread = (uintptr_t)pthread_self();
@@ -82,10 +82,10 @@ Claim *claim(const void *state, const bool *terminate, otel_infer_buffer buffer,
 }
 
 void release(Claim *claim) {
-    size_t place = claim - claims, bucket = place % kBuckets;
+    size_t index = claim - claims, bucket = index % kBuckets;
     claim->serial = 0;
     // Another run that shares the RunOptions may be using it. The next claim then lets go of these.
-    if (claim->users == 0) kept_graphs[place]->reset();
+    if (claim->users == 0) graph_owners[index]->reset();
     uint32_t depth = depth_in_use[bucket];
     while (depth > 0 && claims[(depth - 1) * kBuckets + bucket].serial == 0) depth--;
     depth_in_use[bucket] = depth;

@@ -13,11 +13,11 @@ std::unique_ptr<Graph> read_graph(const void *state, const ort::Offsets &offsets
     for (size_t index = 0; index < kernels.size(); index++) {
         if (kernels.first[index] == nullptr) continue;  // The optimiser removed it.
         const ort::Node *node = kernels.first[index]->info->node;
-        auto &own = ort::member<ort::Definitions>(node, offsets.definitions);
+        auto &definitions = ort::member<ort::Definitions>(node, offsets.definitions);
         graph->nodes[index] = {copy_of(node->name), copy_of(node->type),
                                copy_of(ort::member<ort::String>(node, offsets.provider))};
-        graph->arities[index] = {uint32_t(own.inputs.size()), uint32_t(own.implicit_inputs.size()),
-                                 uint32_t(own.outputs.size())};
+        graph->arities[index] = {uint32_t(definitions.inputs.size()), uint32_t(definitions.implicit_inputs.size()),
+                                 uint32_t(definitions.outputs.size())};
     }
     return graph;
 }
@@ -32,14 +32,14 @@ Graphs::~Graphs() {
 }
 
 const Graph *Graphs::find(const void *state, const ort::Offsets &offsets) noexcept try {
-    std::unique_ptr<Graph> made;
+    std::unique_ptr<Graph> added;
     for (const Graph *first = newest();;) {
         for (const Graph *graph = first, *retired = retired_; graph && graph != retired; graph = graph->older)
             if (graph->state == state) return graph;
-        if (!made) made = read_graph(state, offsets);
-        made->older = first;
-        made->first_id = first ? first->first_id + static_cast<uint32_t>(first->nodes.size()) : 0;
-        if (newest_.compare_exchange_strong(first, made.get())) return made.release();
+        if (!added) added = read_graph(state, offsets);
+        added->older = first;
+        added->first_id = first ? first->first_id + static_cast<uint32_t>(first->nodes.size()) : 0;
+        if (newest_.compare_exchange_strong(first, added.get())) return added.release();
     }
 } catch (const std::exception &) {
     return nullptr;

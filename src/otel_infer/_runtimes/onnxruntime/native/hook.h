@@ -17,7 +17,7 @@ struct Node {
     std::string name, type, provider;
 };
 
-// Apart from the names, since each step reads it.
+// How many tensors a node has. It is kept apart from the names, since each step reads it.
 struct Arity {
     uint32_t inputs, implicit_inputs, outputs;
 };
@@ -31,7 +31,7 @@ struct Graph {
     const Graph *older;
 };
 
-// Those of one session, each copied when it first runs, so that no name outlives its owner.
+// The graphs of one session, each copied when it first runs, so that no name outlives its owner.
 class Graphs {
 public:
     ~Graphs();
@@ -46,6 +46,7 @@ private:
 
 // claims.cc: which run a step belongs to.
 
+// Asks for the nodes of one run, and says how to recognise its steps.
 struct Claim {
     std::atomic<uint64_t> serial;  // 0 while free
     std::atomic<const void *> state;  // of its session's main graph
@@ -59,10 +60,10 @@ struct Claim {
     Graphs *graphs;
 };
 
-// The caller keeps calls of these two apart. `claim` returns null if there is no room.
+// The caller must not call these two concurrently. `claim` returns null if there is no room.
 Claim *claim(const void *state, const bool *terminate, otel_infer_buffer, std::shared_ptr<Graphs>);
 void release(Claim *);
-// From any thread. Take one off the result's `users` when done with it.
+// Finds a step's claim, from any thread. Take one off the result's `users` when done with it.
 Claim *use_claim(const void *state, const bool *terminate, const void *context);
 
 // shapes.cc: the note that each entry gets, of the tensors that its node took and gave.
@@ -75,7 +76,7 @@ public:
     void attach(otel_infer_buffer, otel_infer_mark) const;
 
 private:
-    void put(uint64_t number);
+    void write_varint(uint64_t number);
     size_t size_ = 0;
     unsigned char bytes_[OTEL_INFER_LONGEST_NOTE];
 };
@@ -88,8 +89,8 @@ struct Shapes {
 
 Shapes read_note(const unsigned char *note, size_t size);
 
-// step.cc: spares the calling thread's steps the search, until it is given null.
-void make_own(Claim *);
+// step.cc: gives the calling thread's steps their claim with no search, until it is given null.
+void set_thread_claim(Claim *);
 
 // vtable.cc and step.cc: putting the hook in place. Each returns why it cannot, or null.
 

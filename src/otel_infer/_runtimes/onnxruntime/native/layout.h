@@ -6,7 +6,7 @@
 
 namespace ort {
 
-// Those that differ between versions. layout.py finds them.
+// The offsets that differ between versions. layout.py finds them.
 struct Offsets {
     size_t session;      // of the InferenceSession, in the object that Python binds
     size_t state;        // of the main graph's SessionState, in that
@@ -20,7 +20,7 @@ template <class Member> const Member &member(const void *owner, size_t offset) {
 }
 
 template <class Item> struct Vector {
-    const Item *first, *last, *room;
+    const Item *first, *last, *capacity_end;
     size_t size() const { return last - first; }
 };
 
@@ -29,16 +29,18 @@ template <class Item> struct InlinedVector {
     size_t tagged;
     union {
         const Item *heap;
-        char here[48];
+        char inline_storage[48];
     };
     size_t size() const { return tagged >> 1; }
-    const Item &operator[](size_t at) const { return (tagged & 1 ? heap : reinterpret_cast<const Item *>(here))[at]; }
+    const Item &operator[](size_t at) const {
+        return (tagged & 1 ? heap : reinterpret_cast<const Item *>(inline_storage))[at];
+    }
 };
 
 struct String {
     const char *text;
     size_t size;
-    char here[16];
+    char inline_storage[16];
 };
 
 struct Node {
@@ -111,6 +113,6 @@ struct Status {
     ~Status() {}
 };
 
-using Execute = Status (*)(Step *, Context *, size_t stream, void *scope, const bool *terminate, bool *go_on);
+using Execute = Status (*)(Step *, Context *, size_t stream, void *scope, const bool *terminate, bool *continue_flag);
 
 }  // namespace ort

@@ -15,7 +15,7 @@ PyObject *bound_name;      // of the member that holds it
 // One instrumented session. `set_providers`, or a provider that fails, gives it a new native one.
 struct Session {
     std::shared_ptr<Graphs> graphs;
-    PyObject *on_lost;       // is told why a run's nodes are not recorded
+    PyObject *on_lost;           // is told why a run's nodes are not recorded
     PyObject *native = nullptr;  // a weak reference
 };
 
@@ -27,7 +27,7 @@ bool refers_to(PyObject *weak, PyObject *native) {
     return found != nullptr && found == native;
 }
 
-// Borrowed. Null, with no error, if it is of another kind.
+// Returns a borrowed reference to the native session, or null with no error if it is of another type.
 PyObject *native_of(PyObject *owner) {
     PyObject *native = PyObject_GetAttr(owner, bound_name);
     if (native == nullptr) return PyErr_Clear(), nullptr;
@@ -42,7 +42,7 @@ bool report_loss(Session &session, const char *why) {
     return result != nullptr;
 }
 
-// Null if the run's nodes cannot be recorded. Then `why` says why, or else an error is set.
+// Claims a run's nodes. If it returns null, `why` says why, or else an error is set.
 Claim *claim_for(Session &session, PyObject *owner, otel_infer_buffer buffer, const bool *terminate, const char *&why) {
     PyObject *native = native_of(owner);
     const void *bound = native ? ort::member<const void *>(native, sizeof(PyObject)) : nullptr;
@@ -54,9 +54,9 @@ Claim *claim_for(Session &session, PyObject *owner, otel_infer_buffer buffer, co
         if (session.native == nullptr) return nullptr;
         session.graphs->retire();
     }
-    Claim *made = claim(state, terminate, buffer, session.graphs);
-    if (made == nullptr) why = "too many runs were being recorded at once";
-    return made;
+    Claim *claimed = claim(state, terminate, buffer, session.graphs);
+    if (claimed == nullptr) why = "too many runs were being recorded at once";
+    return claimed;
 }
 
 PyObject *py_record(PyObject *, PyObject *const *arguments, Py_ssize_t count, PyObject *keywords) try {
@@ -65,17 +65,17 @@ PyObject *py_record(PyObject *, PyObject *const *arguments, Py_ssize_t count, Py
     otel_infer_buffer buffer = session ? PyLong_AsUnsignedLongLong(arguments[2]) : 0;
     const char *why = nullptr;
     bool is_wanted = buffer && count > 3 && !PyErr_Occurred();
-    Claim *made = is_wanted ? claim_for(*session, arguments[3], buffer, nullptr, why) : nullptr;
+    Claim *claimed = is_wanted ? claim_for(*session, arguments[3], buffer, nullptr, why) : nullptr;
     if (PyErr_Occurred() || (why != nullptr && !report_loss(*session, why))) return nullptr;
-    PyObject *before = made ? Py_NewRef(session->native) : nullptr;
-    if (made != nullptr) make_own(made);
+    PyObject *native_before = claimed ? Py_NewRef(session->native) : nullptr;
+    if (claimed != nullptr) set_thread_claim(claimed);
     PyObject *result = PyObject_Vectorcall(arguments[1], arguments + 3, count - 3, keywords);
     // Not back to an outer one, since greenlets can end their calls in any order.
-    if (made != nullptr) make_own(nullptr), release(made);
-    if (made != nullptr && result != nullptr && !refers_to(before, native_of(arguments[3])) &&
+    if (claimed != nullptr) set_thread_claim(nullptr), release(claimed);
+    if (claimed != nullptr && result != nullptr && !refers_to(native_before, native_of(arguments[3])) &&
         !report_loss(*session, "its session was made again while it ran"))
         Py_CLEAR(result);
-    Py_XDECREF(before);
+    Py_XDECREF(native_before);
     return result;
 } catch (const std::bad_alloc &) {
     return PyErr_NoMemory();
@@ -86,12 +86,12 @@ PyObject *py_claim(PyObject *, PyObject *args) {
     unsigned long long buffer, terminate;
     if (!PyArg_ParseTuple(args, "OOKK", &capsule, &owner, &buffer, &terminate) || !session_in(capsule)) return nullptr;
     const char *why = nullptr;
-    Claim *made = claim_for(*session_in(capsule), owner, buffer, reinterpret_cast<const bool *>(terminate), why);
-    if (made == nullptr) return why == nullptr ? nullptr : PyUnicode_FromString(why);
-    capsule = PyCapsule_New(made, kClaim, [](PyObject *freed) {
+    Claim *claimed = claim_for(*session_in(capsule), owner, buffer, reinterpret_cast<const bool *>(terminate), why);
+    if (claimed == nullptr) return why == nullptr ? nullptr : PyUnicode_FromString(why);
+    capsule = PyCapsule_New(claimed, kClaim, [](PyObject *freed) {
         release(static_cast<Claim *>(PyCapsule_GetPointer(freed, kClaim)));
     });
-    if (capsule == nullptr) release(made);
+    if (capsule == nullptr) release(claimed);
     return capsule;
 }
 

@@ -8,13 +8,13 @@
 
 namespace {
 
-struct Element {
+struct ElementType {
     const char *name;  // as in ONNX Runtime's profile
     uint64_t bits;
 };
 
 // By ONNX's numbers.
-constexpr Element kElements[] = {
+constexpr ElementType kElementTypes[] = {
     {"unknown", 0},      {"float", 32},         {"uint8", 8},       {"int8", 8},           {"uint16", 16},
     {"int16", 16},       {"int32", 32},         {"int64", 64},      {"string", 256},       {"bool", 8},
     {"float16", 16},     {"double", 64},        {"uint32", 32},     {"uint64", 64},        {"complex64", 64},
@@ -23,7 +23,7 @@ constexpr Element kElements[] = {
     {"UInt2x4", 2},      {"Int2x4", 2},
 };
 
-uint64_t take(const unsigned char *&at, const unsigned char *end) {
+uint64_t read_varint(const unsigned char *&at, const unsigned char *end) {
     uint64_t number = 0;
     for (int shift = 0; at < end && shift < 64; shift += 7) {
         number |= uint64_t(*at & 127) << shift;
@@ -35,7 +35,7 @@ uint64_t take(const unsigned char *&at, const unsigned char *end) {
 }  // namespace
 
 // A note that outgrows its room goes on being counted, and is then not attached.
-void ShapeNote::put(uint64_t number) {
+void ShapeNote::write_varint(uint64_t number) {
     size_t size = size_;  // Writing a byte would make the compiler read the member again.
     do {
         if (size < sizeof bytes_) bytes_[size] = (number & 127) | (number > 127) << 7;
@@ -44,15 +44,15 @@ void ShapeNote::put(uint64_t number) {
     size_ = size;
 }
 
-void ShapeNote::begin(uint32_t id) { put(id); }
+void ShapeNote::begin(uint32_t id) { write_varint(id); }
 
-void ShapeNote::end_inputs() { put(0); }
+void ShapeNote::end_inputs() { write_varint(0); }
 
 void ShapeNote::add_tensors(const ort::Context &context, size_t node_index, size_t first, size_t count) {
     const ort::NodeIndex &index = *context.index;
-    size_t place = node_index - index.first_node;
-    if (place >= index.offsets.size() || index.offsets[place] < 0) return;
-    first += index.offsets[place];
+    size_t position = node_index - index.first_node;
+    if (position >= index.offsets.size() || index.offsets[position] < 0) return;
+    first += index.offsets[position];
     for (size_t at = first; at < first + count && at < index.slots.size(); at++) {
         if (size_t(index.slots[at]) >= context.values.size()) continue;  // an optional one that is absent
         const ort::Value &value = context.values[index.slots[at]];
@@ -60,9 +60,9 @@ void ShapeNote::add_tensors(const ort::Context &context, size_t node_index, size
         if (value.tensor == nullptr || value.type == nullptr || value.type->kind != ort::DataType::kTensor ||
             value.tensor->element_type == nullptr)
             continue;
-        put(value.tensor->element_type->element);
-        put(value.tensor->rank);
-        for (size_t axis = 0; axis < value.tensor->rank; axis++) put(value.tensor->dimensions[axis]);
+        write_varint(value.tensor->element_type->element);
+        write_varint(value.tensor->rank);
+        for (size_t axis = 0; axis < value.tensor->rank; axis++) write_varint(value.tensor->dimensions[axis]);
     }
 }
 
@@ -73,14 +73,14 @@ void ShapeNote::attach(otel_infer_buffer buffer, otel_infer_mark mark) const {
 Shapes read_note(const unsigned char *at, size_t size) {
     const unsigned char *end = at + size;
     Shapes shapes;
-    shapes.id = take(at, end);
+    shapes.id = read_varint(at, end);
     for (std::string &text : shapes.texts) {
-        while (uint64_t type = take(at, end)) {
-            Element element = kElements[type < std::size(kElements) ? type : 0];
+        while (uint64_t type = read_varint(at, end)) {
+            ElementType element = kElementTypes[type < std::size(kElementTypes) ? type : 0];
             text.append(text.empty() ? "" : ", ").append(element.name).append("[");
             uint64_t elements = 1;
-            for (uint64_t axis = 0, rank = take(at, end); axis < rank && at < end; axis++) {
-                uint64_t length = take(at, end);
+            for (uint64_t axis = 0, rank = read_varint(at, end); axis < rank && at < end; axis++) {
+                uint64_t length = read_varint(at, end);
                 text.append(axis ? "," : "").append(std::to_string(length));
                 elements *= length;
             }

@@ -7,31 +7,33 @@ std::atomic<void *> original;
 ort::Offsets offsets;
 
 // What a thread's steps share. It is one variable, since each look-up costs a call.
-struct Here {
-    class Timing *innermost;
-    Claim *own_claim;  // of the blocking call that this thread is in
-    const Graph *own_graph;
+struct ThreadState {
+    class NodeTimer *innermost;
+    Claim *claim;  // of the blocking call that this thread is in
+    const Graph *graph;
 };
 
-thread_local Here here_;
+thread_local ThreadState thread_state;
 
-// One node under way. The nodes of its body, if it has one, run inside it on the same thread.
-class Timing {
+// Times one node while it lives. The nodes of its body, if it has one, run inside it on the same thread.
+class NodeTimer {
 public:
     bool failed = true;  // unless it returns, since an exception may pass through
 
-    Timing(const ort::Step &step, const ort::Context &context, const bool *terminate)
-        : here(here_), outer_(here.innermost), context_(context), node_(step.node_index), terminate_(terminate) {
+    NodeTimer(const ort::Step &step, const ort::Context &context, const bool *terminate)
+        : thread_(thread_state), outer_(thread_.innermost), context_(context), node_(step.node_index),
+          terminate_(terminate) {
         nested_ = outer_ != nullptr && outer_->terminate_ == terminate;
-        bool is_own = outer_ == nullptr && here.own_claim != nullptr && here.own_claim->state == context.state;
-        claim_ = nested_ ? outer_->claim_ : is_own ? here.own_claim : find_claim();
+        // A direct step is of the main graph, and runs on the thread that made the call.
+        bool is_direct = outer_ == nullptr && thread_.claim != nullptr && thread_.claim->state == context.state;
+        claim_ = nested_ ? outer_->claim_ : is_direct ? thread_.claim : find_claim();
         if (claim_ == nullptr) return;
-        is_counted_ = !nested_ && !is_own;
-        here.innermost = this;
-        const Graph *graph = nested_ ? outer_->body_ : is_own ? here.own_graph : nullptr;
+        is_counted_ = !nested_ && !is_direct;
+        thread_.innermost = this;
+        const Graph *graph = nested_ ? outer_->body_ : is_direct ? thread_.graph : nullptr;
         if (graph == nullptr || graph->state != context.state) graph = claim_->graphs->find(context.state, offsets);
         if (nested_) outer_->body_ = graph;
-        if (is_own) here.own_graph = graph;
+        if (is_direct) thread_.graph = graph;
         if (graph == nullptr || node_ >= graph->nodes.size()) return;
         uint32_t id = graph->first_id + static_cast<uint32_t>(node_);
         mark_ = otel_infer_begin(claim_->buffer, id, nested_ ? outer_->mark_ : OTEL_INFER_OUTERMOST);
@@ -42,28 +44,28 @@ public:
         note_.end_inputs();
     }
 
-    ~Timing() {
+    ~NodeTimer() {
         if (claim_ == nullptr) return;
         if (mark_ != OTEL_INFER_DROPPED) {
             if (!failed) note_.add_tensors(context_, node_, arity_.inputs + arity_.implicit_inputs, arity_.outputs);
             note_.attach(claim_->buffer, mark_);
             (failed ? otel_infer_fail : otel_infer_end)(mark_);
         }
-        here.innermost = outer_;
+        thread_.innermost = outer_;
         if (is_counted_) claim_->users--;
     }
 
 private:
-    // None if a node of that claim's run has called its session again.
+    // Searches for this step's claim. A node that calls its own session again gets none.
     Claim *find_claim() const {
         Claim *claim = use_claim(context_.state, terminate_, &context_);
-        for (const Timing *outer = outer_; claim != nullptr && outer != nullptr; outer = outer->outer_)
+        for (const NodeTimer *outer = outer_; claim != nullptr && outer != nullptr; outer = outer->outer_)
             if (outer->claim_ == claim) return claim->users--, nullptr;
         return claim;
     }
 
-    Here &here;
-    Timing *outer_;
+    ThreadState &thread_;
+    NodeTimer *outer_;
     const ort::Context &context_;
     size_t node_;
     const bool *terminate_;
@@ -75,25 +77,25 @@ private:
     ShapeNote note_;
 };
 
-ort::Status timed(ort::Step *step, ort::Context *context, size_t stream, void *scope, const bool *terminate,
-                  bool *go_on) {
+ort::Status timed_execute(ort::Step *step, ort::Context *context, size_t stream, void *scope, const bool *terminate,
+                          bool *continue_flag) {
     auto execute = reinterpret_cast<ort::Execute>(original.load());
-    Timing timing(*step, *context, terminate);
-    ort::Status status = execute(step, context, stream, scope, terminate, go_on);
-    timing.failed = !*go_on;
+    NodeTimer timer(*step, *context, terminate);
+    ort::Status status = execute(step, context, stream, scope, terminate, continue_flag);
+    timer.failed = !*continue_flag;
     return status;
 }
 
 }  // namespace
 
-void make_own(Claim *claim) {
-    here_.own_claim = claim;
-    here_.own_graph = nullptr;
+void set_thread_claim(Claim *claim) {
+    thread_state.claim = claim;
+    thread_state.graph = nullptr;
 }
 
-const char *install(uintptr_t table, ort::Offsets given) {
+const char *install(uintptr_t table, ort::Offsets found_offsets) {
     if (!otel_infer_connect(table)) return "the hook and the C core are of different versions";
     if (original.load() != nullptr) return nullptr;
-    offsets = given;
-    return replace_execute(reinterpret_cast<void *>(timed), original);
+    offsets = found_offsets;
+    return replace_execute(reinterpret_cast<void *>(timed_execute), original);
 }

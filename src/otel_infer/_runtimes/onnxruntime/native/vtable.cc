@@ -47,9 +47,9 @@ int search_library(dl_phdr_info *library, size_t, void *state) {
     }
     if (name == nullptr) return 0;
     // Type information has its name in its second word.
-    for (uintptr_t *naming : words_holding(*library, reinterpret_cast<uintptr_t>(name)))
-        for (uintptr_t *typed : words_holding(*library, reinterpret_cast<uintptr_t>(naming - 1)))
-            if (typed[-1] == 0) search.slots.push_back(typed + kWordsFromTypeToExecute);
+    for (uintptr_t *name_word : words_holding(*library, reinterpret_cast<uintptr_t>(name)))
+        for (uintptr_t *type_word : words_holding(*library, reinterpret_cast<uintptr_t>(name_word - 1)))
+            if (type_word[-1] == 0) search.slots.push_back(type_word + kWordsFromTypeToExecute);
     return 0;
 }
 

@@ -26,24 +26,25 @@ using Handle = uintptr_t;
 using Texts = std::vector<std::string>;
 
 Handle make_handle(const char *text) noexcept;
-// Even. A job's id is the keys of its name and its type combined by XOR, plus 1 if it is nested.
+// Returns an even hash. A job's id is the keys of its name and its type combined by XOR,
+// plus 1 if it is nested.
 uint32_t key_of(std::string_view text);
 inline uint32_t key_of(Handle handle) { return static_cast<uint32_t>(handle >> 32); }
 Texts node_types();
 
 // Collects the handles of the requests that the calling thread makes while it lives.
-struct RequestsMade {
-    RequestsMade();
-    ~RequestsMade();
+struct RequestCapture {
+    RequestCapture();
+    ~RequestCapture();
     std::vector<Handle> handles;
-    RequestsMade *outer;
+    RequestCapture *outer;
 };
 
 // Collects the texts of all threads while it lives, since a model is compiled on several.
-struct TextsMade {
-    TextsMade();
-    ~TextsMade();
-    Texts so_far() const;
+struct TextCapture {
+    TextCapture();
+    ~TextCapture();
+    Texts texts() const;
     size_t first;
 };
 
@@ -62,7 +63,7 @@ struct Claim {
 };
 
 // An inference's hold on a claim, which may be released and used again before the inference ends.
-struct Taken {
+struct Lease {
     Claim *claim;
     int64_t generation;
     otel_infer_buffer buffer;
@@ -70,5 +71,5 @@ struct Taken {
 
 Claim *claim(Handle request, otel_infer_buffer buffer);  // null if there is no room
 void release(Claim *claim);
-Taken take(Handle request);
-void finish(Taken taken);
+Lease lease_claim(Handle request);  // as an inference begins; empty unless it is the claim's first
+void end_lease(Lease lease);

@@ -41,43 +41,43 @@ struct Id {
 Domain inferences{{1}, {}}, types{}, names{}, others{};
 thread_local bool is_attaching, was_attached;
 
-constexpr unsigned kMostInferences = 4, kMostNodes = 16;
+constexpr unsigned kMaxInferenceDepth = 4, kMaxNodeDepth = 16;
 
 struct Node {
     otel_infer_mark mark;
-    int exceptions;  // More at its end mean that one is passing through it.
+    int exceptions;  // uncaught, as it began. More at its end mean that one is passing through it.
 };
 
 struct Inference {
-    Taken taken;
+    Lease lease;
     Handle type;  // of the node whose name comes next
     unsigned depth;
-    Node open[kMostNodes];
+    Node open[kMaxNodeDepth];
 };
 
 // A custom operation can run another model, so inferences nest.
 thread_local struct {
     unsigned depth;
-    Inference open[kMostInferences];
-} here;
+    Inference open[kMaxInferenceDepth];
+} thread_state;
 
 Inference *recorded_inference() {
-    unsigned at = here.depth - 1;
-    return at < kMostInferences && here.open[at].taken.buffer != 0 ? &here.open[at] : nullptr;
+    unsigned at = thread_state.depth - 1;
+    return at < kMaxInferenceDepth && thread_state.open[at].lease.buffer != 0 ? &thread_state.open[at] : nullptr;
 }
 
 void begin_node(Inference &inference, Handle name) {
     unsigned depth = inference.depth++;
-    if (depth >= kMostNodes) return;
+    if (depth >= kMaxNodeDepth) return;
     otel_infer_mark parent = depth == 0 ? OTEL_INFER_OUTERMOST : inference.open[depth - 1].mark;
     uint32_t id = (key_of(name) ^ key_of(inference.type)) | (depth != 0);
     Node &node = inference.open[depth];
     node.exceptions = std::uncaught_exceptions();
-    node.mark = otel_infer_begin(inference.taken.buffer, id, parent);
+    node.mark = otel_infer_begin(inference.lease.buffer, id, parent);
 }
 
 void end_node(Inference &inference) {
-    if (inference.depth == 0 || --inference.depth >= kMostNodes) return;
+    if (inference.depth == 0 || --inference.depth >= kMaxNodeDepth) return;
     Node node = inference.open[inference.depth];
     if (std::uncaught_exceptions() > node.exceptions) otel_infer_fail(node.mark);
     else otel_infer_end(node.mark);
@@ -85,9 +85,9 @@ void end_node(Inference &inference) {
 
 void task_begin(const Domain *domain, Id, Id, Handle handle) {
     if (domain == &inferences) {
-        if (unsigned at = here.depth++; at < kMostInferences) {
-            here.open[at].depth = 0;
-            here.open[at].taken = take(handle);
+        if (unsigned at = thread_state.depth++; at < kMaxInferenceDepth) {
+            thread_state.open[at].depth = 0;
+            thread_state.open[at].lease = lease_claim(handle);
         }
     } else if (Inference *inference = recorded_inference()) {
         if (domain == &types) inference->type = handle;
@@ -98,11 +98,11 @@ void task_begin(const Domain *domain, Id, Id, Handle handle) {
 void task_end(const Domain *domain) {
     if (domain == &names) {
         if (Inference *inference = recorded_inference()) end_node(*inference);
-    } else if (domain == &inferences && here.depth != 0 && --here.depth < kMostInferences) {
-        Inference &inference = here.open[here.depth];
+    } else if (domain == &inferences && thread_state.depth != 0 && --thread_state.depth < kMaxInferenceDepth) {
+        Inference &inference = thread_state.open[thread_state.depth];
         // The ends of nodes go unreported if the claim was released in mid-run.
         while (inference.depth != 0) end_node(inference);
-        finish(inference.taken);
+        end_lease(inference.lease);
     }
 }
 
@@ -113,7 +113,7 @@ Domain *domain_create(const char *name) {
     return text == "ov::op::cpu::details" ? &names : &others;
 }
 
-void *ours(std::string_view name) {
+void *implementation_of(std::string_view name) {
     if (name == "__itt_domain_create") return reinterpret_cast<void *>(domain_create);
     if (name == "__itt_string_handle_create") return reinterpret_cast<void *>(make_handle);
     if (name == "__itt_task_begin") return reinterpret_cast<void *>(task_begin);
@@ -128,8 +128,8 @@ extern "C" __attribute__((visibility("default"))) void __itt_api_init(Client *cl
     bool is_plugin = is_attaching && client->major == 3 && dladdr(client, &library) != 0 &&
                      std::strstr(library.dli_fname, "openvino_intel_cpu_plugin") != nullptr;
     for (Function *function = client->functions; function->name != nullptr; function++) {
-        void *own = is_plugin ? ours(function->name) : nullptr;
-        *function->pointer = own != nullptr ? own : function->without_collector;
+        void *implementation = is_plugin ? implementation_of(function->name) : nullptr;
+        *function->pointer = implementation != nullptr ? implementation : function->without_collector;
     }
     was_attached |= is_plugin;
 }

@@ -31,20 +31,20 @@ PyObject *py_attach(PyObject *, PyObject *args) {
     Py_RETURN_NONE;
 }
 
-PyObject *py_with_requests(PyObject *, PyObject *function) {
-    RequestsMade made;
+PyObject *py_capture_requests(PyObject *, PyObject *function) {
+    RequestCapture capture;
     PyObject *result = PyObject_CallNoArgs(function);
     if (result == nullptr) return nullptr;
-    return Py_BuildValue("NN", result, list_of(made.handles, PyLong_FromUnsignedLongLong));
+    return Py_BuildValue("NN", result, list_of(capture.handles, PyLong_FromUnsignedLongLong));
 }
 
-PyObject *py_with_texts(PyObject *, PyObject *function) {
-    TextsMade made;
+PyObject *py_capture_texts(PyObject *, PyObject *function) {
+    TextCapture capture;
     PyObject *result = PyObject_CallNoArgs(function);
     if (result == nullptr) return nullptr;
     Texts texts;
     try {
-        texts = made.so_far();
+        texts = capture.texts();
     } catch (const std::bad_alloc &) {  // The model matters more than its nodes' names.
     }
     return Py_BuildValue("NN", result, list_of(texts, bytes_of));
@@ -69,24 +69,26 @@ PyObject *py_claim(PyObject *, PyObject *args) {
     unsigned long long request, buffer;
     if (!PyArg_ParseTuple(args, "KK", &request, &buffer)) return nullptr;
     if (request == 0) return PyErr_Format(PyExc_ValueError, "0 is no request's handle");
-    Claim *made = claim(request, buffer);
-    if (made == nullptr) Py_RETURN_NONE;
-    PyObject *capsule = PyCapsule_New(made, kClaim, [](PyObject *freed) { release(claim_in(freed)); });
-    if (capsule == nullptr) release(made);
+    Claim *claimed = claim(request, buffer);
+    if (claimed == nullptr) Py_RETURN_NONE;
+    PyObject *capsule = PyCapsule_New(claimed, kClaim, [](PyObject *freed) { release(claim_in(freed)); });
+    if (capsule == nullptr) release(claimed);
     return capsule;
 }
 
 PyObject *py_outcome(PyObject *, PyObject *capsule) {
-    Claim *made = claim_in(capsule);
-    if (made == nullptr) return nullptr;
-    long long ended = made->ended;
-    return Py_BuildValue("IL", made->is_contested ? 2 : made->inferences(), ended > 0 ? ended : 0);
+    Claim *claimed = claim_in(capsule);
+    if (claimed == nullptr) return nullptr;
+    long long ended = claimed->ended;
+    return Py_BuildValue("IL", claimed->is_contested ? 2 : claimed->inferences(), ended > 0 ? ended : 0);
 }
 
 PyMethodDef functions[] = {
     {"attach", py_attach, METH_VARARGS, "attach(plugin, table): load the CPU plugin as our client, for good."},
-    {"with_requests", py_with_requests, METH_O, "Call it. Returns its result, and the handles of the requests it made."},
-    {"with_texts", py_with_texts, METH_O, "Call it. Returns its result, and the texts that got handles meanwhile."},
+    {"capture_requests", py_capture_requests, METH_O,
+     "capture_requests(function): call it, and return its result and the handles of the requests that it made."},
+    {"capture_texts", py_capture_texts, METH_O,
+     "capture_texts(function): call it, and return its result and the texts that got handles meanwhile."},
     {"key", py_key, METH_VARARGS, "key(text): what a name or a type adds to a job's id."},
     {"types", py_types, METH_NOARGS, "The text of each type of node so far."},
     {"claim", py_claim, METH_VARARGS,

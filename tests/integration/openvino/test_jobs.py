@@ -1,9 +1,7 @@
-"""OpenVINO's nodes as jobs."""
+"""OpenVINO's nodes as jobs, checked against its own profiler."""
 
-import gc
 import io
 import json
-import weakref
 
 import pytest
 
@@ -11,52 +9,13 @@ import otel_infer as oi
 from otel_infer import testing
 from support import openvino_models as models
 from support.needs import need_download
-from support.openvino_models import compiled, dense, jobs_of, ones, runs_of, turns
+from support.openvino_models import compiled, dense, jobs_of, ones, turns
 
-
-@pytest.fixture(autouse=True)
-def ov(native):
-    return models.need_collector()
+pytestmark = pytest.mark.usefixtures("ov")
 
 
 def names(captured):
     return [span.name for span in jobs_of(captured.spans)]
-
-
-class TestCalls(testing.AdapterConformance):
-    threads_share_a_model = False
-
-    def make_model(self):
-        return compiled(dense())
-
-    def call(self, model):
-        return model(ones())[0]
-
-    def call_wrongly(self, model):
-        return model(ones(3, 3))
-
-
-class TestNewRequestsOnWorkers(TestCalls):
-    threads_share_a_model = True
-
-    def make_model(self):
-        return compiled(dense(), "CPU", models.STREAMS)
-
-    def call(self, model):
-        return model.infer_new_request(ones())[0]
-
-
-class TestAnAsynchronousRequest(TestCalls):
-    def make_model(self):
-        return compiled(dense(), "AUTO", {}).create_infer_request()
-
-    def call(self, model):
-        model.start_async(ones())
-        model.wait()
-        return model.results[0]
-
-    def call_wrongly(self, model):
-        model.start_async(ones(3, 3))
 
 
 def test_a_node_has_its_name_type_size_and_fused_layers(captured):
@@ -119,7 +78,8 @@ def test_the_nodes_of_a_body_lie_within_their_loop(captured):
     captured.telemetry.instrument(compiled(models.looping()))(turns(2))
     assert captured.tree().split("\n") == ["infer m", "  loop", "    turn", "    turn", "  sum"]
     turn = jobs_of(captured.spans)[1].attributes
-    assert (turn["infer.operation.type"], turn["infer.operation.size_unknown"]) == ("Softmax", True)
+    assert turn["infer.operation.type"] == "Softmax"
+    assert turn["infer.operation.size_unknown"]
 
 
 def test_the_node_that_fails_is_marked(captured):
@@ -168,64 +128,6 @@ def test_a_model_that_runs_within_a_node_is_not_taken_for_its_own(ov, captured):
     assert captured.tree() == "infer m\n  calling\n  sum"
 
 
-def test_inputs_have_one_name_however_they_are_given(ov, captured):
-    model = captured.telemetry.instrument(compiled(dense((-1, 8))))
-    request, x = model.create_infer_request(), ones(3, 8)
-    for given in (x, [x], (x,), {0: x}, {"x": x}, {model.input(): x}, ov.Tensor(x), None):
-        request.infer(inputs=given)
-    assert [run.attributes["infer.input.shapes"] for run in runs_of(captured.spans)] == [
-        "x[3,8]"
-    ] * 8
-    assert all(job.attributes["infer.operation.size_unknown"] for job in jobs_of(captured.spans))
-
-
-def test_wrong_inputs_of_a_dynamic_model_raise_from_openvino(captured):
-    model = captured.telemetry.instrument(compiled(dense((-1, 8))))
-    with pytest.raises(RuntimeError, match="no such input"):
-        model({"no such input": ones()})
-    assert "infer.input.shapes" not in captured.span("infer m").attributes
-
-
-def test_a_static_model_that_refuses_an_input_has_that_inputs_shape(ov, captured):
-    request = captured.telemetry.instrument(compiled(dense())).create_infer_request()
-    request.infer()
-    for wrong in (ones(5, 3), {"x": ones(5, 3)}, [ones(5, 3)], ov.Tensor(ones(5, 3))):
-        with pytest.raises(RuntimeError):
-            request.infer(wrong, share_inputs=True)
-    shapes = [run.attributes["infer.input.shapes"] for run in runs_of(captured.spans)]
-    assert shapes == ["x[2,8]"] + ["x[5,3]"] * 4
-
-
-def test_plain_values_have_their_shapes(ov, captured):
-    x = ov.opset13.parameter([-1, -1], ov.Type.f64, name="x")
-    model = captured.telemetry.instrument(compiled(ov.Model([ov.opset13.relu(x)], [x], "m")))
-    assert model([[1.0, 2.0]] * 3)[0].shape == (3, 2)
-    assert captured.span("infer m").attributes["infer.input.shapes"] == "x[3,2]"
-
-
-def test_requests_that_were_made_earlier_are_traced_and_let_go_with_their_model(ov, captured):
-    model = compiled(dense())
-    request = model.create_infer_request()
-    model(ones())
-    captured.telemetry.instrument(model)
-    request.infer(ones())
-    model(ones())
-    assert names(captured) == ["dense", "softmax"] * 2
-    captured.clear()
-    captured.telemetry.uninstrument(model)
-    request.infer(ones())
-    model.infer_new_request(ones())
-    assert (captured.spans, type(request)) == ([], ov.InferRequest)
-
-
-def test_a_model_is_named_after_its_file(ov, captured, tmp_path):
-    core, path = ov.Core(), tmp_path / "ranker.xml"
-    ov.save_model(dense(), path, compress_to_fp16=False)
-    for source in (path, str(path), core.read_model(path)):
-        captured.telemetry.instrument(core.compile_model(source, "CPU", models.F32))(ones())
-    assert [run.name for run in runs_of(captured.spans)] == ["infer ranker"] * 3
-
-
 def test_an_imported_model_has_its_nodes(ov, captured):
     exported = io.BytesIO()
     compiled(models.looping()).export_model(exported)
@@ -243,36 +145,21 @@ def test_exec_time_has_each_node_whose_size_is_known(configure, tmp_path):
     assert [size for size, _ in table["Softmax"]["0"]] == [64]  # and not that in the loop's body
 
 
-@pytest.mark.alone
-def test_a_slow_run_is_kept_with_its_nodes_and_its_cause():
+def test_a_slow_run_is_kept_with_its_nodes_and_its_cause(clock):
+    class TimedInput:
+        """Converting it takes a millisecond for each row."""
+
+        def __init__(self, rows):
+            self.shape = rows, 8
+
+        def __array__(self, *args, **kwargs):
+            clock.advance(0.001 * self.shape[0])
+            return ones(*self.shape)
+
     with testing.capture(oi.Detail(keep_if_slow="auto")) as captured:
         model = captured.telemetry.instrument(compiled(dense((-1, 8))))
-        usual, large = ones(), ones(1_000_000, 8)
-        for _ in range(100):
-            model(usual)
-        captured.clear()
-        model(large)
-    assert captured.span("infer m").attributes["infer.slow.cause"] in ("input_size", "page_faults")
-    assert names(captured) == ["dense", "softmax"]
-
-
-def test_models_and_requests_are_freed_without_the_garbage_collector(ov, captured):
-    gc.disable()
-    try:
-        for number in range(30):
-            model = captured.telemetry.instrument(compiled(dense(prefix=f"{number} ")))
-            request, queue = model.create_infer_request(), ov.AsyncInferQueue(model, 1)
-            request.set_callback(lambda userdata: None, None)
-            queue.set_callback(lambda request, userdata: None)
-            model(ones())
-            request.start_async(ones())
-            request.wait()
-            queue.start_async(ones())
-            queue.wait_all()
-            held = [weakref.ref(one) for one in (model, request, queue)]
-            del model, request, queue
-            assert [one() for one in held] == [None] * 3
-            assert names(captured) == [f"{number} dense", f"{number} softmax"] * 3
+        for rows in [2] * 100 + [64]:
             captured.clear()
-    finally:
-        gc.enable()
+            model({"x": TimedInput(rows)})
+    assert captured.span("infer m").attributes["infer.slow.cause"] == "input_size"
+    assert names(captured) == ["dense", "softmax"]

@@ -12,9 +12,9 @@ from onnx import TensorProto, helper
 
 import otel_infer as oi
 from otel_infer import testing
-from otel_infer._runtimes.onnxruntime import nodes
+from otel_infer._runtimes.onnxruntime.nodes import StepJobs
 from otel_infer._util import caches
-from support.models import reshape_model, save_model
+from support.models import save_model
 from support.processes import DATA, cli
 from support.sessions import each_way, feeds, open_session, plainly, tokens
 
@@ -23,17 +23,12 @@ pytestmark = pytest.mark.usefixtures("step_hook")
 INPUTS, OUTPUTS, SIZE = "infer.input.shapes", "infer.output.shapes", "infer.operation.size"
 
 
-@pytest.fixture
-def path(tmp_path):
-    return reshape_model(tmp_path / "tiny.onnx")
-
-
 def shapes_of(captured, name="ok", key=INPUTS):
     return [span.attributes.get(key) for span in captured.spans if span.name == name]
 
 
 @each_way
-def test_each_run_has_its_own_and_needs_no_temporary_folder(path, call, monkeypatch):
+def test_each_run_has_its_own_shapes_and_needs_no_temporary_folder(path, call, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(path.with_name("missing")))
     with testing.capture(oi.Detail(keep_if_slow=0)) as captured:
         session = captured.telemetry.instrument(open_session(path))
@@ -69,32 +64,20 @@ def assert_as_profiled(captured, path, inputs, folder):
     assert seen
 
 
-def test_minilms_are_those_of_the_runtimes_own_profile(captured, minilm_onnx, tmp_path):
+def test_minilms_shapes_are_those_of_the_runtimes_own_profile(captured, minilm_onnx, tmp_path):
     assert_as_profiled(captured, minilm_onnx, tokens(21), tmp_path)
 
 
-def test_so_are_those_in_a_loop_and_an_if(captured, tmp_path):
+def test_shapes_in_a_loop_and_an_if_are_as_profiled(captured, tmp_path):
     path = DATA / "onnxruntime" / "loop_if.onnx"
     kinds = {"tensor(float)": np.float32, "tensor(int64)": np.int64, "tensor(bool)": bool}
     inputs = {i.name: np.full(i.shape, 2, kinds[i.type]) for i in open_session(path).get_inputs()}
     assert_as_profiled(captured, path, inputs, tmp_path)
 
 
-def test_so_are_all_element_types_and_ranks_beside_sequences(captured, tmp_path):
-    kinds = [
-        "UINT8",
-        "INT8",
-        "UINT16",
-        "INT16",
-        "INT32",
-        "INT64",
-        "STRING",
-        "BOOL",
-        "FLOAT16",
-        "DOUBLE",
-        "UINT32",
-        "UINT64",
-    ]
+def test_all_element_types_and_ranks_beside_sequences_are_as_profiled(captured, tmp_path):
+    kinds = [f"{sign}INT{bits}" for bits in (8, 16, 32, 64) for sign in ("U", "")]
+    kinds += ["STRING", "BOOL", "FLOAT16", "DOUBLE"]
     graph = [helper.make_node("Cast", ["x"], [k], to=getattr(TensorProto, k)) for k in kinds]
     graph += [
         helper.make_node("SplitToSequence", ["x"], ["parts"]),
@@ -115,7 +98,7 @@ def test_shapes_that_follow_the_inputs_values(captured, tmp_path):
     assert shapes_of(captured) == ["int64[1,3]", "int64[1,1]", "int64[1,0]"]
 
 
-def test_each_turn_of_a_loop_has_its_own(captured, tmp_path):
+def test_each_turn_of_a_loop_has_its_own_shapes(captured, tmp_path):
     value = helper.make_tensor_value_info
     go = value("go", TensorProto.BOOL, [])
     body = helper.make_graph(
@@ -162,10 +145,12 @@ def test_a_node_with_too_many_inputs_for_a_note_has_no_size(captured, tmp_path):
     path = save_model(tmp_path / "m.onnx", graph, {"x": ("FLOAT", [1])}, {"y": ("FLOAT", None)})
     plainly(captured.telemetry.instrument(open_session(path)), {"x": np.ones(1, np.float32)})
     job = captured.span("ok").attributes
-    assert (job["infer.operation.size_unknown"], SIZE in job, INPUTS in job) == (True, False, False)
+    assert job["infer.operation.size_unknown"]
+    assert SIZE not in job
+    assert INPUTS not in job
 
 
-def test_with_several_providers_each_node_has_its_own(captured, path):
+def test_with_several_providers_each_node_has_its_own_backend(captured, path):
     providers = ort.get_available_providers()
     plainly(captured.telemetry.instrument(open_session(path, providers=providers)), feeds())
     assert shapes_of(captured, key="infer.backend") == ["CPUExecutionProvider"]
@@ -173,13 +158,13 @@ def test_with_several_providers_each_node_has_its_own(captured, path):
 
 def test_endless_shapes_keep_few_jobs(captured, path, monkeypatch):
     monkeypatch.setattr(caches, "_MOST_ENTRIES", 10)
-    made = []
-    monkeypatch.setattr(nodes.Nodes, "late", property(lambda self: made.append(self) or True))
+    sources = []
+    monkeypatch.setattr(StepJobs, "late", property(lambda self: sources.append(self) or True))
     session = captured.telemetry.instrument(open_session(path))
     for size in range(1, 101):
         plainly(session, feeds(size))
     assert shapes_of(captured) == [f"float[{size}]" for size in range(1, 101)]
-    assert len(made[0]._by_note) <= 12
+    assert len(sources[0]._by_note) <= 12
 
 
 def test_exec_time_is_the_same_live_and_from_its_trace(configure, path, tmp_path):
@@ -195,4 +180,5 @@ def test_exec_time_is_the_same_live_and_from_its_trace(configure, path, tmp_path
         kind: [size for size, _ in times["0"]]
         for kind, times in live["CPUExecutionProvider"].items()
     }
-    assert (sizes, read) == ({"Relu": [32, 72], "Reshape": [40, 80]}, live)
+    assert sizes == {"Relu": [32, 72], "Reshape": [40, 80]}
+    assert read == live

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import inspect
 import time
 import weakref
 from collections import Counter
@@ -32,8 +33,8 @@ DETAILED = "infer tiny\n  ok\n  boom"
 
 
 @pytest.fixture
-def bare(tmp_path):
-    return open_session(reshape_model(tmp_path / "tiny.onnx"))
+def bare(path):
+    return open_session(path)
 
 
 @pytest.fixture
@@ -58,7 +59,8 @@ def test_each_way_to_run_gives_jobs_under_the_callers_span(captured, session, ca
         "infer.time.kind": "host",
     }
     run = captured.span("infer tiny").attributes
-    assert (run["infer.input.shapes"], "infer.time.profiled" in run) == ("x[4], shape[1]", False)
+    assert run["infer.input.shapes"] == "x[4], shape[1]"
+    assert "infer.time.profiled" not in run
 
 
 @each_way
@@ -104,7 +106,8 @@ def test_the_callers_options_are_respected_and_left_unchanged(captured, session)
     options.terminate = False
     captured.clear()
     plainly(session, feeds(5), options)
-    assert (captured.tree(), options.logid) == (DETAILED, "mine")
+    assert captured.tree() == DETAILED
+    assert options.logid == "mine"
 
 
 @pytest.mark.parametrize("share_options", [0, 1])
@@ -242,3 +245,20 @@ def test_what_one_run_says_stays_out_of_the_next(configure, http, bare):
         (False, True),
         (True, False),
     ]
+
+
+def test_instrumenting_all_keeps_the_signature_and_copies_and_can_be_undone(captured, path):
+    from otel_infer._runtimes.onnxruntime import adapter
+
+    init, signature = ort.InferenceSession.__init__, inspect.signature(ort.InferenceSession)
+    undo = adapter.instrument_all(captured.telemetry._host)
+    try:
+        assert inspect.signature(ort.InferenceSession) == signature
+        session = open_session(path)
+        assert type(copy.copy(session)) is ort.InferenceSession
+    finally:
+        undo()
+    assert ort.InferenceSession.__init__ is init
+    plainly(session, feeds())
+    plainly(open_session(path), feeds())
+    assert captured.tree() == DETAILED

@@ -5,18 +5,17 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from operator import methodcaller
 
 import pytest
 
 from support import openvino_models as models
 from support.openvino_models import STREAMS, compiled, jobs_of, looping, ones, runs_of, turns
 
+pytestmark = pytest.mark.usefixtures("ov")
+
 MISSING = "infer.jobs.missing"
-
-
-@pytest.fixture(autouse=True)
-def ov(native):
-    return models.need_collector()
+ONE_TURN = "infer m\n  loop\n    turn\n  sum"
 
 
 @pytest.fixture
@@ -34,15 +33,16 @@ def request_span(captured, count):
 
 
 def wanted_and_found(captured):
-    """For each request that has a run with jobs: the turns that it asked for, and those it has."""
+    """Return how many turns each request asked for, and how many it has, if its run has jobs."""
     spans = captured.spans
-    found = Counter(span.context.trace_id for span in spans if span.name == "turn")
-    good = {r.context.trace_id for r in runs_of(spans) if MISSING not in r.attributes}
-    good &= {job.context.trace_id for job in jobs_of(spans)}
-    requests = [span for span in spans if span.name == "request" and span.context.trace_id in good]
-    return [one.attributes["turns"] for one in requests], [
-        found[one.context.trace_id] for one in requests
+    turns_by_trace = Counter(span.context.trace_id for span in spans if span.name == "turn")
+    traces = {run.context.trace_id for run in runs_of(spans) if MISSING not in run.attributes}
+    traces &= {job.context.trace_id for job in jobs_of(spans)}
+    requests = [
+        span for span in spans if span.name == "request" and span.context.trace_id in traces
     ]
+    wanted = [request.attributes["turns"] for request in requests]
+    return wanted, [turns_by_trace[request.context.trace_id] for request in requests]
 
 
 def by_infer(ov, model):
@@ -116,8 +116,8 @@ def test_a_device_that_shares_requests_out_gives_the_right_nodes_or_says_why_not
     runs, jobs = runs_of(captured.spans), jobs_of(captured.spans)
     assert len(runs) == 2
     for run in runs:
-        own = [job.name for job in jobs if job.parent.span_id == run.context.span_id]
-        assert own == ([] if MISSING in run.attributes else ["dense", "softmax"])
+        names = [job.name for job in jobs if job.parent.span_id == run.context.span_id]
+        assert names == ([] if MISSING in run.attributes else ["dense", "softmax"])
     assert not device.startswith("BATCH") or "tied" in runs[0].attributes[MISSING]
 
 
@@ -158,7 +158,7 @@ class Meanwhile:
     def __init__(self, act):
         self.acts = [act]
 
-    def __array__(self, *given, **keywords):
+    def __array__(self, *args, **kwargs):
         while self.acts:
             self.acts.pop()()
         return ones()
@@ -168,7 +168,7 @@ def test_an_input_is_converted_no_more_often_than_without_us(captured):
     model, conversions = compiled(looping()), []
 
     class Lazy:
-        def __array__(self, *given, **keywords):
+        def __array__(self, *args, **kwargs):
             conversions.append(1)
             return ones()
 
@@ -178,7 +178,7 @@ def test_an_input_is_converted_no_more_often_than_without_us(captured):
     assert len(conversions) == 2 * untraced
 
 
-@pytest.mark.parametrize("wait", [lambda one: one.wait(), lambda one: one.wait_for(0)])
+@pytest.mark.parametrize("wait", [methodcaller("wait"), methodcaller("wait_for", 0)])
 def test_a_wait_ends_no_call_that_has_yet_to_start(captured, wait):
     request = captured.telemetry.instrument(compiled(looping())).create_infer_request()
     request.infer(turns(1))
@@ -207,7 +207,8 @@ def test_a_call_that_is_overtaken_stays_open_and_neither_gets_nodes(captured, ha
 
     request.start_async({**turns(1), "x": Meanwhile(overtake)})
     request.wait()
-    assert (len(ended), jobs_of(captured.spans)) == (1, [])
+    assert len(ended) == 1
+    assert jobs_of(captured.spans) == []
     reasons = [run.attributes[MISSING] for run in runs_of(captured.spans)]
     assert reasons == ["its request was used by two calls at once"] * 2
 
@@ -216,11 +217,8 @@ def test_a_late_callback_does_not_end_the_next_call(ov, captured, monkeypatch):
     from otel_infer._runtimes.openvino import requests
 
     request = captured.telemetry.instrument(compiled(looping())).create_infer_request()
-    arrived, may_go, end_at_callback = (
-        threading.Event(),
-        threading.Event(),
-        requests._end_at_callback,
-    )
+    arrived, may_go = threading.Event(), threading.Event()
+    end_at_callback = requests._end_at_callback
 
     def late(slot):
         arrived.set()
@@ -265,7 +263,9 @@ def test_a_start_that_is_refused_as_busy_takes_nothing_from_the_run_under_way(ca
     opened.set()
     request.wait()
     first, refused = runs_of(captured.spans)
-    assert (first.status.is_ok, refused.status.is_ok, jobs_of(captured.spans)) == (True, False, [])
+    assert first.status.is_ok
+    assert not refused.status.is_ok
+    assert jobs_of(captured.spans) == []
     assert "two calls at once" in first.attributes[MISSING]
 
 
@@ -310,7 +310,8 @@ def test_a_run_ends_with_its_inference_however_late_it_is_waited_for(ov, capture
 def test_a_wait_that_times_out_ends_nothing(captured, held):
     request, opened = held
     request.start_async(turns(1))
-    assert (request.wait_for(0), captured.spans) == (False, [])
+    assert request.wait_for(0) is False
+    assert captured.spans == []
     opened.set()
     request.wait()
     assert captured.span("sum").status.is_ok
@@ -338,17 +339,17 @@ def test_a_failure_in_a_queue_marks_its_run(ov, captured, then):
 
 def test_a_callback_gets_its_userdata_and_may_start_its_request_again(ov, captured):
     request = captured.telemetry.instrument(compiled(looping())).create_infer_request()
-    heard = []
+    heard, restarted = [], threading.Event()
 
     def again(userdata):
         heard.append(userdata)
         if len(heard) == 1:
             request.start_async(turns(2), "second")
+            restarted.set()
 
     request.set_callback(again, None)
     request.start_async(turns(1), "first")
-    while not heard:
-        time.sleep(0.001)
+    assert restarted.wait(60)
     request.wait()
     request.wait()
     assert heard[0] == "first"
@@ -374,10 +375,8 @@ def test_a_queue_can_be_instrumented_after_its_callback_is_set(ov, captured):
     queue.set_callback(lambda request, userdata: heard.append(userdata))
     captured.telemetry.instrument(queue).start_async(turns(1), "given")
     queue.wait_all()
-    assert (heard, captured.tree()) == (["given"], "infer m\n  loop\n    turn\n  sum")
-
-
-ONE_TURN = "infer m\n  loop\n    turn\n  sum"
+    assert heard == ["given"]
+    assert captured.tree() == ONE_TURN
 
 
 @pytest.mark.parametrize("instrumented", ["model", "queue"])
@@ -396,7 +395,8 @@ def test_a_queues_subclass_keeps_its_own_arguments(ov, captured, instrumented):
     queue.set_callback(heard)
     queue.start_async(1, tag=1)
     queue.wait_all()
-    assert (heard, queue.userdata, captured.tree()) == ([{"id": 2}], heard, ONE_TURN)
+    assert heard == queue.userdata == [{"id": 2}]
+    assert captured.tree() == ONE_TURN
 
 
 @pytest.mark.parametrize("is_first", [True, False])

@@ -1,5 +1,6 @@
 """What only the step hook gives: every node of any run, at its true time."""
 
+import importlib.util
 import json
 import tempfile
 import threading
@@ -16,8 +17,8 @@ from onnx import TensorProto, helper
 import otel_infer as oi
 from otel_infer import testing
 from support.models import reshape_model, save_model
-from support.needs import need_module
-from support.processes import DATA, python
+from support.needs import need
+from support.processes import DATA, run_program
 from support.sessions import each_way, feeds, open_session, plainly, tokens, with_vectors
 from support.spans import from_sdk, tree
 
@@ -25,11 +26,6 @@ pytestmark = pytest.mark.usefixtures("step_hook")
 
 DETAILED = ["infer tiny", "  ok", "  boom"]
 each_mode = pytest.mark.parametrize("mode", ort.ExecutionMode.__members__.values(), ids=str)
-
-
-@pytest.fixture
-def path(tmp_path):
-    return reshape_model(tmp_path / "tiny.onnx")
 
 
 @pytest.fixture
@@ -71,15 +67,13 @@ def test_the_slow_request_itself_has_all_its_nodes(configure, app, minilm_onnx):
     assert telemetry.flush()
     spans = [s for s in app.spans if s.trace_id == f"{request.context.trace_id:032x}"]
     lines = tree(spans)
-    assert (lines[:2], len(lines)) == (
-        ["300 tokens", "  infer model"],
-        2 + len(profile_of(minilm_onnx, tokens(16))),
-    )
+    assert lines[:2] == ["300 tokens", "  infer model"]
+    assert len(lines) == 2 + len(profile_of(minilm_onnx, tokens(16)))
     doubts = {f"infer.time.{word}" for word in ("estimated_start", "clipped", "profiled")}
     assert not any(doubts & span.attributes.keys() for span in spans)
     shapes = [span.attributes.get("infer.output.shapes", "") for span in spans]
     assert "float[1,300,384]" in shapes
-    assert not any("[1,16," in one for one in shapes)
+    assert not any("[1,16," in text for text in shapes)
 
 
 def profile_of(path, inputs, **settings):
@@ -107,8 +101,8 @@ def test_it_sees_the_nodes_of_the_runtimes_own_profile_in_its_order(request, mod
     if model == "minilm":
         path, inputs = request.getfixturevalue("minilm_onnx"), tokens(16)
     session = open_session(path, execution_mode=mode)
-    kinds = {"tensor(float)": np.float32, "tensor(int64)": np.int64, "tensor(bool)": bool}
-    inputs = inputs or {i.name: np.full(i.shape, 2, kinds[i.type]) for i in session.get_inputs()}
+    dtypes = {"tensor(float)": np.float32, "tensor(int64)": np.int64, "tensor(bool)": bool}
+    inputs = inputs or {i.name: np.full(i.shape, 2, dtypes[i.type]) for i in session.get_inputs()}
     expected = plainly(session, inputs).tobytes()
     with testing.capture(oi.Detail(keep_if_slow=0)) as captured:
         assert plainly(captured.telemetry.instrument(session), inputs).tobytes() == expected
@@ -193,13 +187,13 @@ def test_a_long_loop_leaves_the_main_graph_whole(configure, http, looping):
 @pytest.mark.parametrize("share_options", [0, 1])
 def test_concurrent_callers_each_get_their_own_nodes(captured, looping, mode, share_options):
     session = captured.telemetry.instrument(open_session(looping, execution_mode=mode))
-    stranger = open_session(looping, execution_mode=mode)
+    untraced = open_session(looping, execution_mode=mode)
     options = [ort.RunOptions()] * share_options
 
     def serve(turns):
         with captured.tracer.start_as_current_span(str(turns)):
             plainly(session, loop_feeds(turns), *options)
-            plainly(stranger, loop_feeds(50, branch=False), *options)
+            plainly(untraced, loop_feeds(50, branch=False), *options)
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(serve, range(1, 101)))
@@ -216,8 +210,8 @@ def test_concurrent_callers_each_get_their_own_nodes(captured, looping, mode, sh
 def run_all_at_once(session, inputs, options):
     """The first callback holds the pool's one worker, so that the others overlap."""
     answers, queued = SimpleQueue(), threading.Event()
-    for one in inputs:
-        session.run_async(None, one, lambda *_: answers.put(queued.wait(30)), None, *options)
+    for feed in inputs:
+        session.run_async(None, feed, lambda *_: answers.put(queued.wait(30)), None, *options)
     queued.set()
     assert all(answers.get(timeout=30) for _ in inputs)
 
@@ -235,40 +229,43 @@ def test_asynchronous_runs_that_share_options_get_no_nodes_rather_than_anothers(
     session, options = captured.telemetry.instrument(open_session(looping)), [ort.RunOptions()]
     run_all_at_once(session, [loop_feeds(n) for n in range(1, 6)], options)
     first, *others = captured.tree().split("infer looping")[1:]
-    assert (first.count("step") in (0, 1), "".join(others).strip()) == (True, "")
+    assert first.count("step") in (0, 1)
+    assert "".join(others).strip() == ""
     assert "cannot be told from another" in caplog.text
     assert "shares its RunOptions" in captured.spans[-1].attributes["infer.jobs.missing"]
 
 
-def test_a_stranger_that_shares_an_asynchronous_runs_options_is_not_recorded(captured, path):
+def test_an_untraced_session_that_shares_an_asynchronous_runs_options_is_not_recorded(
+    captured, path
+):
     session, options = captured.telemetry.instrument(open_session(path)), ort.RunOptions()
     go_on, done = threading.Event(), SimpleQueue()
     ort.InferenceSession.run_async(session, None, feeds(), lambda *_: go_on.wait(30), None)
     session.run_async(None, feeds(), lambda *_: done.put(None), None, options)
-    plainly(open_session(reshape_model(path.with_name("other.onnx"), "stranger")), feeds(), options)
+    plainly(open_session(reshape_model(path.with_name("other.onnx"), "untraced")), feeds(), options)
     go_on.set()
     done.get(timeout=30)
     assert captured.tree().splitlines() == DETAILED
 
 
 def test_a_session_run_within_a_run_is_not_recorded(captured, path):
-    stranger = open_session(reshape_model(path.with_name("other.onnx"), "stranger"))
+    untraced = open_session(reshape_model(path.with_name("other.onnx"), "untraced"))
 
     class Chained(ort.InferenceSession):
         def run(self, output_names, input_feed, run_options=None):
-            plainly(stranger, input_feed)
+            plainly(untraced, input_feed)
             return super().run(output_names, input_feed, run_options)
 
     plainly(captured.telemetry.instrument(Chained(str(path))), feeds())
     assert captured.tree().splitlines() == DETAILED
 
 
-def test_nor_is_one_that_is_given_the_runs_own_options(captured, path):
-    stranger = open_session(reshape_model(path.with_name("other.onnx"), "stranger"))
+def test_a_session_that_is_given_the_outer_runs_options_is_not_recorded(captured, path):
+    untraced = open_session(reshape_model(path.with_name("other.onnx"), "untraced"))
 
     class Chained(ort.InferenceSession):
         def run(self, output_names, input_feed, run_options=None):
-            plainly(stranger, input_feed, run_options)
+            plainly(untraced, input_feed, run_options)
             return super().run(output_names, input_feed, run_options)
 
     plainly(captured.telemetry.instrument(Chained(str(path))), feeds())
@@ -282,12 +279,12 @@ def test_a_backend_of_another_runtime_does_not_stop_the_recording(path):
     assert captured.tree().splitlines() == DETAILED
 
 
-def test_nor_is_one_within_a_run_whose_options_are_copied(captured, path):
-    stranger = open_session(reshape_model(path.with_name("other.onnx"), "stranger"))
+def test_a_session_run_within_a_run_whose_options_are_copied_is_not_recorded(captured, path):
+    untraced = open_session(reshape_model(path.with_name("other.onnx"), "untraced"))
 
     class Chained(ort.InferenceSession):
         def run_with_ortvaluevector(self, run_options, *others):
-            plainly(stranger, feeds())
+            plainly(untraced, feeds())
             super().run_with_ortvaluevector(run_options, *others)
 
     with_vectors(captured.telemetry.instrument(Chained(str(path))), feeds())
@@ -334,42 +331,17 @@ def test_observers_hear_every_node_of_every_run(path):
 
 
 def test_a_child_forked_among_runs_records_its_own(path, http):
-    code = """
-        import os, sys, threading
-        import numpy as np, onnxruntime as ort, otel_infer as oi
-
-        options = ort.SessionOptions()
-        options.intra_op_num_threads = 1
-        telemetry = oi.configure(otlp_endpoint=sys.argv[2], detail=oi.Detail(keep_if_failed=True))
-        session = telemetry.instrument(ort.InferenceSession(sys.argv[1], options))
-        feeds = lambda n: {"x": np.ones(4, "f"), "shape": np.array([n])}
-        for _ in range(3):
-            session.run(None, feeds(4))
-        forked = threading.Event()
-
-        def serve():
-            while not forked.wait(0.0005):
-                session.run(None, feeds(4))
-
-        threading.Thread(target=serve).start()
-        for _ in range(5):
-            if (child := os.fork()) == 0:
-                try:
-                    session.run(None, feeds(3))
-                finally:
-                    os._exit(0 if telemetry.shutdown() else 1)
-            print(child, os.waitpid(child, 0)[1])
-        forked.set()
-    """
-    ended = [line.split() for line in python(code, path, http.endpoint).stdout.splitlines()]
+    printed = run_program("onnxruntime/fork_among_runs.py", path, http.endpoint).stdout
+    ended = [line.split() for line in printed.splitlines()]
     failed = [span for span in http.spans if span.name == "boom"]
     assert [[str(span.attributes["thread.id"]), "0"] for span in failed] == ended
-    assert (len(failed), all(span.failed for span in failed)) == (5, True)
+    assert len(failed) == 5
+    assert all(span.failed for span in failed)
 
 
 @each_mode
 def test_a_session_that_a_node_calls_keeps_its_nodes_to_itself(tmp_path, path, mode):
-    need_module("onnxruntime_extensions", "onnxruntime-extensions")
+    need(importlib.util.find_spec("onnxruntime_extensions"), "onnxruntime-extensions")
     nodes = [helper.make_node("Calling", ["x"], ["y"], "calling", domain="ai.onnx.contrib")]
     value = [[helper.make_tensor_value_info(name, TensorProto.FLOAT, [4])] for name in "xy"]
     opsets = [helper.make_opsetid("ai.onnx.contrib", 1), helper.make_opsetid("", 17)]
@@ -377,30 +349,9 @@ def test_a_session_that_a_node_calls_keeps_its_nodes_to_itself(tmp_path, path, m
         helper.make_graph(nodes, "g", *value), opset_imports=opsets, ir_version=8
     )
     (outer := tmp_path / "outer.onnx").write_bytes(model.SerializeToString())
-    code = """
-        import sys, numpy as np, onnxruntime as ort, onnxruntime_extensions as extensions
-        from otel_infer import testing
-        plain, traced = (ort.InferenceSession(sys.argv[2]) for _ in range(2))
-
-        @extensions.onnx_op(op_type="Calling")
-        def calling(x):
-            for session in (plain, traced, plain):
-                session.run(None, {"x": x, "shape": np.array([4])})
-            return x
-
-        options = ort.SessionOptions()
-        options.execution_mode = getattr(ort.ExecutionMode, sys.argv[3])
-        options.register_custom_ops_library(extensions.get_library_path())
-        outer = ort.InferenceSession(sys.argv[1], options)
-        with testing.capture() as captured:
-            for session in (outer, traced):
-                captured.telemetry.instrument(session)
-            for _ in range(3):
-                captured.clear()
-                outer.run(None, {"x": np.ones(4, np.float32)})
-        print(captured.tree())
-    """
-    said = python(code, outer, path, mode.name).stdout.splitlines()
+    lines = run_program(
+        "onnxruntime/call_from_a_node.py", outer, path, mode.name
+    ).stdout.splitlines()
     # Under ORT_PARALLEL the node may run on a worker, where the inner run starts a trace.
-    assert said[:2] == ["infer outer", "  calling"]
-    assert said[2:] in (DETAILED, [f"  {line}" for line in DETAILED])
+    assert lines[:2] == ["infer outer", "  calling"]
+    assert lines[2:] in (DETAILED, [f"  {line}" for line in DETAILED])

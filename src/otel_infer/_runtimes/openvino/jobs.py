@@ -1,0 +1,135 @@
+"""Turns what the collector recorded into jobs, with what the runtime model says of each node."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, Final, NamedTuple
+
+from otel_infer._adapters import JobSource
+from otel_infer._model import attributes as names
+from otel_infer._model.jobs import Job, Operation
+
+_PRIMITIVE: Final = "infer.openvino.primitive"
+_LAYERS: Final = "infer.openvino.layers"
+
+_UNSIZED: Final = {names.SIZE_UNKNOWN: True}
+_UNNAMED: Final = "(unnamed)"
+_NESTED: Final = 1  # the bit of an id that marks a node in a body, as in collector.h
+_TYPE_SUFFIX: Final = b"::execute"
+_QUANTIZED_TYPES: Final = frozenset(("i8", "u8", "i4", "u4", "nf4", "u2", "u1"))
+# Booleans and images are bytes too, so bytes mean quantization only for these.
+_OPS_WITH_WEIGHTS: Final = frozenset(("Convolution", "Deconvolution", "FullyConnected", "MatMul"))
+
+
+class _RuntimeNode(NamedTuple):
+    """A node of the graph that OpenVINO really executes."""
+
+    name: str
+    type: str
+    size: int | None
+    quantized: bool
+    primitive: str
+    layers: str
+
+    def job(self) -> Job:
+        attributes: dict[str, Any] = {_PRIMITIVE: self.primitive}
+        if self.layers not in ("", self.name):
+            attributes[_LAYERS] = self.layers
+        if self.size is None:
+            attributes |= _UNSIZED
+        operation = Operation(self.type, self.size or 0, self.quantized)
+        return Job(self.name or _UNNAMED, "cpu", [operation], attributes)
+
+
+def _bytes_of(port: Any) -> int | None:
+    """Return the size of a port's tensor, or None if that is not fixed."""
+    shape, element_type = port.get_partial_shape(), port.get_element_type()
+    if shape.is_dynamic:
+        return None
+    if not (count := math.prod(shape.to_shape())):
+        return 0  # an input that is left out, which has no type
+    if not element_type.is_static() or element_type.get_type_name() == "string":
+        return None
+    return (count * int(element_type.bitwidth) + 7) // 8
+
+
+def _read_node(node: Any) -> _RuntimeNode | None:
+    """Describe a node, unless it is a constant."""
+    info = node.get_rt_info()
+    if (op_type := info["layerType"].astype(str)) == "Const":
+        return None
+    inputs = node.inputs()
+    sizes = [_bytes_of(port) for port in (*inputs, *node.outputs())]
+    size = None if None in sizes else sum(filter(None, sizes))
+    quantized = op_type == "FakeQuantize" or (
+        op_type in _OPS_WITH_WEIGHTS
+        and any(port.get_element_type().get_type_name() in _QUANTIZED_TYPES for port in inputs)
+    )
+    primitive, layers = info["primitiveType"].astype(str), info["originalLayersNames"].astype(str)
+    return _RuntimeNode(node.get_friendly_name(), op_type, size, quantized, primitive, layers)
+
+
+class CollectorJobs(dict[int, Job], JobSource):
+    """The jobs of one compiled model, by their ids. Each is made when it is first asked for.
+
+    An id is the key of a node's name and that of its type, combined by XOR.
+    """
+
+    late = True
+
+    def __init__(self, collector: Any, model: Any, texts: Iterable[bytes]) -> None:
+        self._collector = collector
+        self._texts = texts
+        self._texts_by_key: dict[int, set[bytes]] | None = None
+        self._outermost: dict[int, set[_RuntimeNode]] = {}
+        for node in filter(None, map(_read_node, model.get_runtime_model().get_ops())):
+            self._outermost.setdefault(collector.key(node.name.encode()), set()).add(node)
+
+    def jobs(self, ids: Sequence[int], notes: object) -> tuple[Job, ...]:
+        return tuple(map(self.__getitem__, ids))
+
+    def __missing__(self, id: int) -> Job:
+        # For each type that the node might have, the key that its name would then have.
+        keys = {
+            (id & ~_NESTED) ^ self._collector.key(text): _decoded(text.removesuffix(_TYPE_SUFFIX))
+            for text in self._collector.types()
+        }
+        job = self._nested_job(keys) if id & _NESTED else self._outermost_job(keys)
+        return self.setdefault(id, job or Job(_UNNAMED, attributes=_UNSIZED))
+
+    def _outermost_job(self, keys: dict[int, str]) -> Job | None:
+        matches = [
+            (node, op_type)
+            for key, op_type in keys.items()
+            for node in self._outermost.get(key, ())
+        ]
+        # OpenVINO makes names unique, but two may still have one key.
+        nodes = [node for node, op_type in matches if len(matches) == 1 or node.type == op_type]
+        if len(nodes) == 1:
+            return nodes[0].job()
+        return _unsized_job({(node.name, node.type) for node in nodes})
+
+    def _nested_job(self, keys: dict[int, str]) -> Job | None:
+        """Name a node in a Loop or an If by the collector's texts. The runtime model omits it."""
+        if (texts_by_key := self._texts_by_key) is None:
+            texts_by_key = {}
+            for text in self._texts:
+                texts_by_key.setdefault(self._collector.key(text), set()).add(text)
+            self._texts_by_key = texts_by_key
+        candidates = {
+            (_decoded(name), op_type)
+            for key, op_type in keys.items()
+            for name in texts_by_key.get(key, ())
+        }
+        return _unsized_job(candidates)
+
+
+def _unsized_job(candidates: set[tuple[str, str]]) -> Job | None:
+    """Make a job from the only candidate name and type, or return None if there is doubt."""
+    if len(candidates) != 1:
+        return None
+    ((name, op_type),) = candidates
+    return Job(name or _UNNAMED, "cpu", [Operation(op_type)], _UNSIZED)
+
+
+def _decoded(text: bytes) -> str:
+    return text.decode(errors="replace")
