@@ -121,7 +121,7 @@ def serve(measurement: Measurement, path: Path) -> None:
             "A busy Python thread": lambda: service.request(
                 background=lambda: sum(range(4_000_000))
             ),
-            "Thousands of boxes to keep": lambda: service.request(boxes=BOXES // 2),
+            "Thousands of boxes to keep": lambda: service.request(boxes=BOXES),
         }
         ordinary = max(measurement.runs, _MIN_BASELINE_RUNS)
         click.echo(f"Serving {measurement.name}: {ordinary} ordinary requests before each slow one")
