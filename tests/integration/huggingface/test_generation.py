@@ -355,15 +355,19 @@ def test_steps_that_each_are_a_little_slower_leave_room_for_the_slowest(
 
 
 @pytest.mark.once
-def test_a_generation_holds_nothing_for_each_step(tiny):
+def test_a_generation_holds_nothing_for_each_step(tiny, clock):
+    time_steps(tiny, clock, {})  # Or what the baseline holds depends on which steps were slow.
     held, steps = {}, itertools.count()
 
+    def clear_caches():
+        for cache in (input_shapes, InputShapes.lengths, calls._cached_shapes):
+            cache.cache_clear()
+
     def note(*_):
-        if (step := next(steps)) in (1200, 1999):  # The bounded caches are full by then.
+        if (step := next(steps)) in (600, 1999):  # The bounded caches are full by then.
             captured.clear()
             captured.telemetry._route.judge.maintain()  # Or it depends on the worker's phase.
-            for cache in (input_shapes, InputShapes.lengths, calls._cached_shapes):
-                cache.cache_clear()  # What these hold depends on the tests that ran before.
+            clear_caches()
             gc.collect()
             ours = tracemalloc.Filter(True, f"{oi.__path__[0]}/*")
             traces = tracemalloc.take_snapshot().filter_traces([ours]).traces
@@ -372,12 +376,13 @@ def test_a_generation_holds_nothing_for_each_step(tiny):
     with testing.capture(oi.Detail(ratio=0)) as captured:
         tiny.register_forward_pre_hook(note)
         captured.telemetry.instrument(tiny)
+        clear_caches()  # Or steps would reuse the objects of earlier tests, which are not counted.
         tracemalloc.start()
         try:
             generate(tiny, min_new_tokens=2000, max_new_tokens=2000)
         finally:
             tracemalloc.stop()
-    assert held[1999] - held[1200] < 800
+    assert held[1999] - held[600] < 1400  # One object for each step would be too many.
 
 
 def test_a_generation_in_a_batch_stands_for_its_steps(captured, tiny):
