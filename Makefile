@@ -14,7 +14,11 @@ WHEEL_CC := $(TOOLCHAIN)/bin/$(MACHINE)-conda-linux-gnu-
 # Not Python's own flags, which may name a folder of this machine. An old glibc has these apart.
 WHEEL_LINK := -shared -s -Wl,--no-as-needed -ldl -lpthread -Wl,--as-needed
 PIP_INSTALL := -m pip install --quiet --no-compile
-CORE_TESTS := native_call.py stock_providers.py onnxruntime_shapes.py termination.py torch_sizes.py recorder.py bypass.py buffer.py onnxruntime_hook.py onnxruntime_live.py otlp_encoding.py jobs_become_spans.py failures_harm_nothing.py events.py observers.py span_caps.py baselines.py signals.py torch_operators.py header.py litert.py onert.py openvino.py openvino_requests.py
+CORE_TESTS := $(addprefix tests/unit/,core runs delivery verdicts pytorch \
+    exporters/test_otlp_encoding.py setup/test_stock_providers.py) \
+  $(addprefix tests/integration/,onnxruntime openvino litert onert delivery runs/test_signals.py \
+    core/test_buffer.py core/test_header.py core/test_native_call.py setup/test_termination.py \
+    pytorch/test_sizes.py pytorch/test_operators.py)
 SANITIZE := -g -O1 -Wall -Wextra -Werror -fsanitize=address,undefined -fno-sanitize-recover=all
 # Unoptimised, since compiling these takes far longer than their tests do.
 GO_BUILD = GOGC=400 go build -C $1 -gcflags='all=-N -l -dwarf=false' -ldflags='-s -w' -o '$(abspath $@)'
@@ -57,7 +61,7 @@ test-sanitized: $(VENV)/.test
 	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
 	  LD_LIBRARY_PATH=$(wildcard $(abspath $(VENV))/lib/*/site-packages/onert/native/nnfw/backend) \
 	  CI=true TBB_ENABLE_SANITIZERS=1 ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc PYTHONPATH=$(abspath $(SANITIZED)) \
-	  $(BIN)/pytest --capture=sys $(addprefix tests/test_,$(CORE_TESTS)) -k 'not another_layout and not TestCommands' $(ARGS)
+	  $(BIN)/pytest --capture=sys $(CORE_TESTS) -k 'not another_layout and not test_trial and not test_commands' $(ARGS)
 
 test-oldest:
 	$(OLDEST) $(MAKE) test
@@ -65,10 +69,10 @@ test-oldest:
 # From conda-forge, whose build for the CPU is a fraction of the size of the CUDA one. Optimum is
 # tested here, since it needs an older transformers.
 test-oldest-torch: $(OLD_TORCH)/.package
-	CONDA_PREFIX=$(OLD_TORCH) $(OLD_TORCH)/bin/pytest tests/test_torch*.py tests/test_huggingface*.py tests/optimum $(ARGS)
+	CONDA_PREFIX=$(OLD_TORCH) $(OLD_TORCH)/bin/pytest tests/integration/pytorch tests/integration/huggingface tests/optimum $(ARGS)
 
 test-free-threaded: $(FREE_THREADED)/.package
-	CI=true $(FREE_THREADED)/bin/pytest --noconftest tests/test_free_threading.py $(ARGS)
+	CI=true $(FREE_THREADED)/bin/pytest --noconftest tests/integration/core/test_free_threading.py $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -172,7 +172,7 @@ class Traced:
 
 
 @pytest.fixture(params=["private", "replay", "direct"])
-def traced(request, configure, http, app):
+def traced(request, http, configure, app):
     """Telemetry on each of the three routes, with exceptions' messages."""
     arguments = {
         "private": http.settings,

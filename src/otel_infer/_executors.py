@@ -16,7 +16,7 @@ from otel_infer._run.run import Run
 from otel_infer._setup.telemetry import Telemetry
 from otel_infer._util import forks
 from otel_infer._util.errors import ConfigurationError
-from otel_infer._util.interrupts import new_lock, pass_on_interruption
+from otel_infer._util.interrupts import new_lock, reraise_signal_exception
 
 if TYPE_CHECKING:
     from concurrent.futures import Future, ThreadPoolExecutor
@@ -114,7 +114,7 @@ class _Execution:
                             span.add_link(self._spans[need])
                 self.results[name] = job.function(*arguments)
         except Exception as error:
-            pass_on_interruption()
+            reraise_signal_exception()
             self.errors[name] = error
         return name in self.results
 

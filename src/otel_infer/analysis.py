@@ -10,8 +10,8 @@ from otel_infer._tools.analysis.comparison import (
     ModelComparison,
     make_comparison,
 )
+from otel_infer._tools.analysis.explanation import RunQuery, make_explanation
 from otel_infer._tools.analysis.loading import load_samples
-from otel_infer._tools.analysis.picking import Wanted, make_explanation
 from otel_infer._tools.analysis.results import (
     Cause,
     CauseGroup,
@@ -86,7 +86,7 @@ def explain(
 
     An id is text, as the command takes it, or the number in a `SpanContext`.
     """
-    query = Wanted(
+    query = RunQuery(
         f"{trace_id:032x}" if isinstance(trace_id, int) else trace_id,
         f"{span_id:016x}" if isinstance(span_id, int) else span_id,
     )

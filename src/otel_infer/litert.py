@@ -4,7 +4,7 @@ from typing import Any
 
 from ai_edge_litert import interpreter as _litert
 
-from otel_infer._runtimes.litert.construction import environment_allows_hooks, init_with_probe
+from otel_infer._runtimes.litert.hook import environment_allows_hooks, init_with_probe
 
 __all__ = ["Interpreter"]
 

@@ -25,12 +25,8 @@ def run(*command, env=None, check=True, **options):
 
 
 def python(code, *arguments, **options):
+    """Run a string. It is for the pinned tests of `tests/released`; others use `run_program`."""
     return run(sys.executable, "-c", textwrap.dedent(code), *arguments, **options)
-
-
-def start_python(code, *arguments):
-    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
-    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
 
 def run_program(name, *arguments, **options):

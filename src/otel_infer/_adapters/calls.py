@@ -20,7 +20,7 @@ from otel_infer._model.shapes import NamedShapes, checked_shapes
 from otel_infer._run.context import current_run
 from otel_infer._run.job_sources import JobSource, NoJobs, NumberedJobs
 from otel_infer._run.run import Run
-from otel_infer._util.interrupts import pass_on_interruption
+from otel_infer._util.interrupts import reraise_signal_exception
 from otel_infer._util.log import warn
 
 Shapes = Mapping[str, Iterable[int]] | Iterable[Iterable[int] | tuple[str, Iterable[int]]]
@@ -90,13 +90,13 @@ def _find_shapes(find: FindShapes | None, /, *args: Any, **kwargs: Any) -> Named
                 pass  # It holds a list, and so cannot be a key.
         return None if shapes is None else checked_shapes(shapes)
     except Exception:
-        pass_on_interruption()
+        reraise_signal_exception()
         return None  # The inputs are wrong, and the runtime will say so.
 
 
 def _spec_without_jobs(spec: RunSpec, why: str) -> RunSpec:
-    described = Annotations({**spec.described.attributes, names.JOBS_MISSING: why})
-    return replace(spec, described=described, plan=None)
+    described = Annotations({**spec.initial_annotations.attributes, names.JOBS_MISSING: why})
+    return replace(spec, initial_annotations=described, plan=None)
 
 
 class TracedModel:
@@ -140,7 +140,7 @@ class TracedModel:
     ) -> Run:
         """Return a run for one call, whose jobs are timed from Python or written to its buffer."""
         run = Run(self._spec, _find_shapes(input_shapes), jobs)
-        run._target = id(target)
+        run._target_id = id(target)
         return run
 
     def native_call(
@@ -158,7 +158,7 @@ class TracedModel:
         """
         spec, source = self._spec_and_source(jobs, why_no_jobs)
         run = Run(spec, _find_shapes(input_shapes), source)
-        run._target = id(target)
+        run._target_id = id(target)
         return NativeCall(run)
 
     def wrap(
@@ -242,7 +242,7 @@ class NativeCall:
         Until it ends, `poll` is called five times a second and at each flush, on any thread. It
         can call `end` for work that is over, which the program may never wait for.
         """
-        self.run._blocks = False
+        self.run._is_blocking = False
         self._ended = threading.Lock()  # taken by the first call of `end`, and never released
         self._context = contextvars.copy_context()
         self._context.run(self.run.__enter__)

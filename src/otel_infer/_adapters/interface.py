@@ -77,7 +77,7 @@ class Options:
     operators: bool | None = None
     automatic: bool = False  # whether zero-code mode asks, which yields to the program
 
-    def refuse_those_for_modules(self, what: str) -> None:
+    def reject_torch_options(self, what: str) -> None:
         """Raise TypeError if an option is set that only PyTorch has."""
         if self.depth is not None or self.synchronize:
             raise TypeError(f"depth and synchronize are for PyTorch modules, not {what}")

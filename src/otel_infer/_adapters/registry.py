@@ -9,7 +9,7 @@ from importlib.metadata import EntryPoint, entry_points
 from typing import Any, Final, NamedTuple, cast
 
 from otel_infer._adapters.interface import Adapter, Host, Options
-from otel_infer._util.interrupts import pass_on_interruption
+from otel_infer._util.interrupts import reraise_signal_exception
 from otel_infer._util.log import logger, warn
 from otel_infer._util.text import one_line
 
@@ -31,7 +31,7 @@ class Plugin:
         return False
 
     def instrument(self, host: Host, target: Any, options: Options) -> None:
-        options.refuse_those_for_modules(f"objects of {self._entry.name}")
+        options.reject_torch_options(f"objects of {self._entry.name}")
         with self._guard("instrument an object"):
             self._adapter.instrument(host, target, options)
 
@@ -68,7 +68,7 @@ class Plugin:
         try:
             yield
         except (Exception, SystemExit) as error:
-            pass_on_interruption()
+            reraise_signal_exception()
             self._problem = one_line(error)
             if action not in self._warned:
                 self._warned.add(action)
@@ -165,7 +165,7 @@ def adapter_for(target: object) -> Adapter:
             if sys.modules.get(entry.runtime) and (adapter := entry.load()).accepts(target):
                 return adapter
         except Exception as error:
-            pass_on_interruption()
+            reraise_signal_exception()
             failure = error
     *others, last = (entry.targets for entry in registry())
     supported = f"{', '.join(others)} and {last}"

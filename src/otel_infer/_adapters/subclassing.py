@@ -44,7 +44,9 @@ def traced_class(original: Any, members: Mapping[str, Any], options: Options) ->
     return subclass
 
 
-def traced_beneath(original: Any, base: Any, members: Mapping[str, Any], options: Options) -> type:
+def traced_class_at_base(
+    original: Any, base: Any, members: Mapping[str, Any], options: Options
+) -> type:
     """Make a `traced_class` whose members come just before `base`, the runtime's class, in the MRO.
 
     So the methods of a program's subclass keep their arguments, and reach ours through `super()`.

@@ -25,7 +25,7 @@ from otel_infer._util import forks, process
 from otel_infer._util.environment import Sources
 from otel_infer._util.errors import OtelInferError
 from otel_infer._util.files import begin_command
-from otel_infer._util.interrupts import new_lock, pass_on_interruption
+from otel_infer._util.interrupts import new_lock, reraise_signal_exception
 from otel_infer._util.log import logger
 
 # A program may warm its model up before it sets its provider.
@@ -106,7 +106,7 @@ class AutoTracer:
                 # Without the lock, since this waits for the hook's trial.
                 self._cleanups.append(entry.load().instrument_all(host))
             except Exception as error:
-                pass_on_interruption()
+                reraise_signal_exception()
                 is_ours = isinstance(error, OtelInferError)
                 logger.warning(
                     "otel-infer cannot trace %s: %s", runtime, error, exc_info=not is_ours
@@ -134,7 +134,7 @@ class AutoTracer:
         self._cleanups.append(telemetry.shutdown)
         if any(_destination_warnings(settings)):
             worker = telemetry._destinations.worker
-            worker.chores.append(_DestinationCheck(worker, settings).warn_if_due)
+            worker.round_callbacks.append(_DestinationCheck(worker, settings).warn_if_due)
         return telemetry._host
 
 

@@ -40,8 +40,8 @@ class RunBase:
     _tentative: bool  # whether its jobs are recorded in case it is slow, or fails
     _is_open: bool
     _is_notable: bool  # whether Python must end it, however long it takes
-    _blocks: bool  # whether its thread waits for it
-    _target: int  # the id of what is run, by which a generation knows its steps
+    _is_blocking: bool  # whether its thread waits for it
+    _target_id: int  # the id of what is run, by which a generation knows its steps
     _spec: RunSpec
     _shapes: NamedShapes | None
     _source: Any

@@ -35,8 +35,8 @@ class Delivery(Protocol):
     def delivered(self, spans: int) -> None:
         """Report that so many spans have reached the destination."""
 
-    def pause(self, seconds: float, *, firm: bool) -> bool:
-        """Wait before a retry, and return whether to go on. A flush ends it, unless `firm`."""
+    def pause(self, seconds: float, *, mandatory: bool) -> bool:
+        """Wait before a retry, and return whether to go on. A flush ends it, unless `mandatory`."""
 
 
 class Exporter(ABC):
@@ -74,11 +74,11 @@ class _JobMemoryEstimator:
     """
 
     def __init__(self) -> None:
-        self._charged_until = Job._made
+        self._charged_until = Job._instance_count
 
     def estimate(self, record: Record) -> int:
         jobs = record.jobs
-        new = min(Job._made - self._charged_until, len(jobs))
+        new = min(Job._instance_count - self._charged_until, len(jobs))
         if new <= 0:
             return 0
         self._charged_until += new
@@ -225,8 +225,8 @@ class Channel:
                 self._pending -= spans
                 self._exported += spans
 
-    def pause(self, seconds: float, *, firm: bool) -> bool:
-        shortest = seconds if firm else min(seconds, _MIN_PAUSE_SECONDS)
+    def pause(self, seconds: float, *, mandatory: bool) -> bool:
+        shortest = seconds if mandatory else min(seconds, _MIN_PAUSE_SECONDS)
         self._wakeups.wait_for(lambda: self._closed, shortest)
         self._wakeups.wait_for(lambda: self._closed or self._flushes, seconds - shortest)
         return not self._closed

@@ -17,7 +17,7 @@ from otel_infer._util.errors import ConfigurationError
 from otel_infer._util.histogram import Histogram
 from otel_infer._util.interrupts import new_lock
 
-SPANS_A_RUN: Final = 500  # A run with more counts as several in the budget.
+SPANS_PER_RUN: Final = 500  # A run with more counts as several in the budget.
 _BURST: Final = 10
 _FORCED_PICKS: Final = 3
 _MAX_MODELS: Final = 1024
@@ -120,7 +120,7 @@ class ModelBudget:
 class DetailPolicy:
     """Applies a `Detail` to runs, as they begin and as they end."""
 
-    def __init__(self, detail: Detail, spans_per_run: int = SPANS_A_RUN) -> None:
+    def __init__(self, detail: Detail, spans_per_run: int = SPANS_PER_RUN) -> None:
         self._detail, self._spans_per_run = detail, spans_per_run
         # Whether a run can be kept for how it ended.
         self.has_tail_rules = detail.keep_if_slow is not None or bool(detail.keep_if_failed)

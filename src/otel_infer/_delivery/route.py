@@ -99,12 +99,12 @@ class Route:
     jobs_can_be_parents: bool = True
     limits: Limits = field(default_factory=Limits)
     policy: DetailPolicy = field(default_factory=lambda: DetailPolicy(EVERY_RUN))
-    most_kept_jobs: int = sys.maxsize  # the job spans of a run that is kept, and not picked
+    max_kept_jobs: int = sys.maxsize  # the job spans of a run that is kept, and not picked
     # These take sampled runs: the first their spans, if we make them, and the second their jobs.
     run_channels: Sequence[Channel] = ()
     job_channels: Sequence[Channel] = ()
-    local: list[Channel] = field(default_factory=list)  # take detailed runs, sampled or not
-    every: list[Channel] = field(default_factory=list)  # take all runs
+    local_channels: list[Channel] = field(default_factory=list)  # detailed runs, sampled or not
+    every_run_channels: list[Channel] = field(default_factory=list)
     worker: Worker | None = None
     misuse: MisuseCounter = field(default_factory=MisuseCounter)
     judge: Judge | None = None
@@ -120,12 +120,12 @@ class Route:
 
     @property
     def needs_every_run(self) -> bool:
-        return bool(self.every or self.meters or self.policy.learns_durations)
+        return bool(self.every_run_channels or self.meters or self.policy.learns_durations)
 
     def wants_jobs(self, spec: RunSpec, sampled: bool) -> bool | None:
         """Decide whether a run is detailed. None means record its jobs, and decide at its end."""
         # A run whose jobs nobody would get must not use up the budget.
-        if not (self.local or (sampled and self.job_channels)):
+        if not (self.local_channels or (sampled and self.job_channels)):
             return False
         if spec.is_load or self.policy.pick(spec.model, sampled):
             return True
@@ -148,7 +148,7 @@ class Route:
 
     def wants_record(self, detailed: bool, sampled: bool) -> bool:
         """Say whether `submit` would give a run's record to any channel."""
-        if self.every or (detailed and self.local):
+        if self.every_run_channels or (detailed and self.local_channels):
             return True
         return sampled and bool(self.run_channels or (detailed and self.job_channels))
 
@@ -162,7 +162,7 @@ class Route:
                 channel.put(record._replace(jobs=(), dropped_jobs=0, capped_jobs=0))
             for channel in self.job_channels if record.detailed else ():
                 channel.put(record._replace(owns_run_span=False))
-        for channel in self.local if record.detailed else ():
+        for channel in self.local_channels if record.detailed else ():
             channel.put(record)
-        for channel in self.every:
+        for channel in self.every_run_channels:
             channel.put(record)

@@ -56,10 +56,10 @@ class Worker:
 
     def __init__(self) -> None:
         # Inference leaves the caches cold, so a round's cost depends little on how much it does.
-        self.ticks_a_round = 5
-        self.chores: list[Callable[[], None]] = []  # called in each round
-        self.checks: list[Callable[[], None]] = []  # called at each tick
-        self._is_closed = self._is_held = False
+        self.ticks_per_round = 5
+        self.round_callbacks: list[Callable[[], None]] = []
+        self.tick_callbacks: list[Callable[[], None]] = []
+        self._is_closed = self._is_paused = False
         self._after_fork()
         forks.call_in_child(self._after_fork)
 
@@ -86,14 +86,16 @@ class Worker:
             with self._lock:
                 if self._thread is None and (thread := process.start_worker("runs", self._work)):
                     self.room, self._thread = _MAX_RUNS, thread
-                    _call_each([*self.checks, *self.chores])  # This run may end before a tick.
+                    _call_each(
+                        [*self.tick_callbacks, *self.round_callbacks]
+                    )  # This run may end before a tick.
 
     def put(self, ended: Deliverable, jobs: int = 0) -> None:
         """Add a run that holds so many jobs to the ring, or deliver it now if there is no room."""
         self._jobs_waiting += jobs
         is_heavy = self._jobs_waiting > _MAX_JOBS or _are_buffers_scarce()
         has_room = len(self.ring) < self.room and not (jobs and is_heavy and self.ring)
-        if has_room or self._is_held:
+        if has_room or self._is_paused:
             self.ring.append(ended)
             if len(self.ring) == 2 * _BACKLOG_RUNS:
                 self.wake()
@@ -103,7 +105,7 @@ class Worker:
     def wait(self, deadline: float) -> bool:
         """Wait until the runs that have ended so far are with their channels."""
         _call_each([*self.polls.copy().values()])
-        if self._is_held or self._is_closed or self._thread in (None, threading.current_thread()):
+        if self._is_paused or self._is_closed or self._thread in (None, threading.current_thread()):
             return True
         barrier = _Barrier()
         self.ring.append(barrier)
@@ -111,21 +113,24 @@ class Worker:
         return barrier.changed.wait_for(lambda: barrier.is_reached, deadline - time.monotonic())
 
     @contextmanager
-    def held(self) -> Iterator[None]:
+    def paused(self) -> Iterator[None]:
         """Deliver nothing until the block ends, so that no export competes with a measurement."""
         self.start()
         self.wait(time.monotonic() + threading.TIMEOUT_MAX / 2)
-        room, self.room, self._is_held = self.room, sys.maxsize, True
+        room, self.room, self._is_paused = self.room, sys.maxsize, True
         try:
             yield
         finally:
             self._deliver_all()
-            self.room, self._is_held = room, False
+            self.room, self._is_paused = room, False
 
     def close(self) -> None:
         """Stop. Call it once the channels are closed, which then count the rest as dropped."""
         self._is_closed, self.room = True, 0
-        self.chores, self.checks = [], []  # The thread must not keep their owners alive.
+        self.round_callbacks, self.tick_callbacks = (
+            [],
+            [],
+        )  # The thread must not keep their owners alive.
         self.wake()
         self._deliver_all()
 
@@ -138,11 +143,11 @@ class Worker:
         while not self._is_closed:
             self._is_hurried = self._sleep(_TICK_SECONDS)
             threads.begin_work(self._rest)
-            _call_each([*self.checks, *self.polls.copy().values()])
+            _call_each([*self.tick_callbacks, *self.polls.copy().values()])
             ticks += 1
-            if (self._is_hurried or ticks >= self.ticks_a_round) and not self._is_held:
+            if (self._is_hurried or ticks >= self.ticks_per_round) and not self._is_paused:
                 ticks = 0
-                _call_each(self.chores)
+                _call_each(self.round_callbacks)
                 self._deliver_all()
             threads.end_work()
 

@@ -18,7 +18,7 @@ from otel_infer._model.records import Record
 from otel_infer._util import forks
 from otel_infer._util.errors import ExecTimeError
 from otel_infer._util.files import check_replaceable, locked, replacing
-from otel_infer._util.interrupts import new_lock, pass_on_interruption
+from otel_infer._util.interrupts import new_lock, reraise_signal_exception
 from otel_infer._util.log import warn
 from otel_infer._util.text import one_line
 
@@ -31,7 +31,7 @@ Key = tuple[str, str, bool]  # backend, operation, quantized
 # onert's reader decodes no escapes, and loses an entry whose name holds one.
 _NEEDS_ESCAPE: Final = re.compile(r'["\\\x00-\x1f\ud800-\udfff]')
 _EMPTY: Final = ("", "{")  # onert writes an empty table as a lone brace
-_MOST_ENTRIES: Final = 20_000  # that runs may add
+_MAX_ENTRIES: Final = 20_000  # that runs may add
 
 
 def _store(times: Times, size: int, time_us: int) -> None:
@@ -159,7 +159,7 @@ def _reporting_write_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        pass_on_interruption()
+        reraise_signal_exception()
         raise ExecTimeError(f"cannot write {path}: {one_line(error)}") from None
 
 
@@ -280,7 +280,7 @@ class ExecTimeTable:
 
     def _has_room_for(self, key: Key) -> bool:
         is_known = key in self._changed or key in self._stored
-        return is_known or len(self._stored) + self._added < _MOST_ENTRIES
+        return is_known or len(self._stored) + self._added < _MAX_ENTRIES
 
     def _after_fork(self) -> None:
         """Forget the updates, since the parent writes those."""

@@ -147,7 +147,7 @@ class Instruments:
         cause: str | None,
         exemplar: trace.SpanContext,
     ) -> None:
-        runtime = spec.described.attributes.get(names.RUNTIME_NAME)
+        runtime = spec.initial_annotations.attributes.get(names.RUNTIME_NAME)
         attributes = self._runs.of(spec.model, runtime, step, error_type)
         context = trace.set_span_in_context(trace.NonRecordingSpan(exemplar), Context())
         self._duration.record(duration_ns / 1e9, attributes, context)

@@ -19,7 +19,7 @@ from otel_infer._model.job_cache import JobCache
 from otel_infer._model.jobs import span_attributes
 from otel_infer._model.records import NO_PARENT, Annotations, Record
 from otel_infer._util import otel_compat, threads
-from otel_infer._util.interrupts import pass_on_interruption
+from otel_infer._util.interrupts import reraise_signal_exception
 from otel_infer._util.log import warn
 from otel_infer._util.otel_compat import batch_queue, nested_processors, processors_in
 from otel_infer._version import __version__
@@ -110,7 +110,7 @@ def _copy_wrapper(wrapper: object) -> Any:
     try:
         copied = copy.copy(wrapper)
     except Exception:
-        pass_on_interruption()
+        reraise_signal_exception()
         copied = wrapper
     # A proxy may pass the copying on to what it wraps.
     if copied is wrapper or type(copied) is not type(wrapper):
@@ -161,7 +161,7 @@ class Pacer:
                 if force_flush := getattr(processor, "force_flush", None):
                     force_flush(30_000)
         for queue, limit, flush in self._queues:
-            while len(queue) >= limit and delivery.pause(_POLL_SECONDS, firm=True):
+            while len(queue) >= limit and delivery.pause(_POLL_SECONDS, mandatory=True):
                 if flush is not None:
                     flush()
 

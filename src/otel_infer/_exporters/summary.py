@@ -78,7 +78,7 @@ class _SummaryTable:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._after_fork()
-        self._needs_pid_in_name = files.is_a_siblings(path)
+        self._needs_pid_in_name = files.is_written_by_sibling(path)
         forks.call_in_child(self._after_fork)
 
     def _after_fork(self) -> None:
@@ -120,7 +120,7 @@ class _SummaryTable:
         try:
             with files.locked(self.path, timeout):
                 self._is_taken |= files.written_at(self.path) not in (0, self._written_at)
-                path = files.of_this_process(self.path) if self._is_taken else self.path
+                path = files.with_pid(self.path) if self._is_taken else self.path
                 with files.replacing(path) as file:
                     file.write(content)
                 self._written_at = files.written_at(self.path)

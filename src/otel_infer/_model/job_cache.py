@@ -43,7 +43,7 @@ class JobCache(dict[Job, T]):
         return prepared
 
 
-def annotated(
+def encode_annotated(
     prepared: tuple[bytes, ...],
     record: Record,
     encode: Callable[[str, dict[str, Any], Annotations], bytes],

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 from opentelemetry.attributes import BoundedAttributes
 
 from otel_infer._model import attributes as names
-from otel_infer._util.text import encodable, within_attribute_limit
+from otel_infer._util.text import encodable, truncate_attribute
 
 _JOB_BYTES, _OPERATION_BYTES, _VALUE_BYTES = 250, 80, 64  # rough, in memory
 _MAX_SIZE = 2**63 - 1  # OTLP's integers
@@ -75,7 +75,7 @@ class Job:
     operations: tuple[Operation, ...]
     attributes: Mapping[str, Any]
     _size_in_memory: int = field(repr=False)
-    _made: ClassVar[int] = 0  # how many jobs this process has made
+    _instance_count: ClassVar[int] = 0  # how many jobs this process has made
 
     def __init__(
         self,
@@ -96,7 +96,7 @@ class Job:
         texts = (name, *(operation.type for operation in self.operations), *cleaned.values())
         size = _JOB_BYTES + _OPERATION_BYTES * len(self.operations) + size_of_values(texts)
         object.__setattr__(self, "_size_in_memory", size)
-        Job._made += 1
+        Job._instance_count += 1
 
     def __reduce__(self) -> tuple[type["Job"], tuple[object, ...]]:
         return Job, (self.name, self.backend, self.operations, dict(self.attributes))
@@ -133,7 +133,7 @@ def with_shapes(job: Job, size: int, inputs: str, outputs: str) -> Job:
     attributes = {key: value for key, value in job.attributes.items() if key != names.SIZE_UNKNOWN}
     for key, text in ((names.INPUT_SHAPES, inputs), (names.OUTPUT_SHAPES, outputs)):
         if text:
-            attributes[key] = within_attribute_limit(text)
+            attributes[key] = truncate_attribute(text)
     assign = object.__setattr__
     assign(operation, "type", unsized.type)
     assign(operation, "size", min(size, _MAX_SIZE))
@@ -143,7 +143,7 @@ def with_shapes(job: Job, size: int, inputs: str, outputs: str) -> Job:
     assign(sized, "operations", (operation,))
     assign(sized, "attributes", MappingProxyType(attributes))
     assign(sized, "_size_in_memory", job._size_in_memory + _VALUE_BYTES + len(inputs + outputs))
-    Job._made += 1
+    Job._instance_count += 1
     return sized
 
 
@@ -153,7 +153,7 @@ def span_attributes(job: Job, overrides: Mapping[str, Any] | None = None) -> dic
         names.TIME_KIND: names.HOST_TIME,
         **job.attributes,
         names.BACKEND: job.backend,
-        names.OPERATION_TYPE: within_attribute_limit(job.operation_type),
+        names.OPERATION_TYPE: truncate_attribute(job.operation_type),
         names.OPERATION_SIZE: job.size,
     }
     if job.quantized:

@@ -35,7 +35,7 @@ class Limits:
             else:
                 annotations.dropped_attributes += 1
 
-    def applied(
+    def apply(
         self, annotations: Annotations, attributes: dict[str, Any], reserved: int = 0
     ) -> Annotations:
         """Return `annotations` with as many of `attributes` as fit beside `reserved` others."""

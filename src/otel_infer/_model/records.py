@@ -123,7 +123,7 @@ class Record(NamedTuple):
     capped_jobs: int = 0
     referred_to: Collection[int] = ()
     is_pruned: bool = False  # if so, the cap was our own choice, and is no cause for a warning
-    alike: Sequence[GroupedRun] = ()  # only an OTLP exporter is given any
+    grouped: Sequence[GroupedRun] = ()  # only an OTLP exporter is given any
     has_own_ids: bool = True  # False if an importer made them up
 
     def unpacked(self) -> Iterator[Entry]:
@@ -136,15 +136,15 @@ class Record(NamedTuple):
         return len(self.jobs) - self.capped_jobs
 
     @property
-    def jobs_of_alike(self) -> int:
-        return sum([len(run[-1][0]) for run in self.alike if run[-1]])
+    def grouped_job_count(self) -> int:
+        return sum([len(run[-1][0]) for run in self.grouped if run[-1]])
 
     @property
     def size_in_memory(self) -> int:
         """An estimate in bytes, by which queues are bounded."""
-        size = _RECORD_BYTES * (1 + len(self.alike)) + _size_of(self.run)
+        size = _RECORD_BYTES * (1 + len(self.grouped)) + _size_of(self.run)
         if self.detailed:
-            size += _ENTRY_BYTES * (len(self.jobs) + self.jobs_of_alike)
+            size += _ENTRY_BYTES * (len(self.jobs) + self.grouped_job_count)
             size += _SLICE_BYTES * len(self.events)
             size += sum(map(_size_of, self.annotations.values()))
         return size
@@ -186,7 +186,7 @@ class RunSpec:
     """What all the runs of one model have in common."""
 
     model: str
-    described: Annotations  # what each run's span starts with
+    initial_annotations: Annotations  # what each run's span starts with
     find_route: Callable[[], Any]
     is_load: bool = False
     memory: bool = False

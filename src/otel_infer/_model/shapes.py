@@ -7,7 +7,7 @@ from functools import lru_cache
 from itertools import starmap
 from typing import Any, NamedTuple, cast
 
-from otel_infer._util.text import within_attribute_limit
+from otel_infer._util.text import truncate_attribute
 
 Shape = tuple[int, ...]
 NamedShapes = tuple[tuple[str, Shape], ...]  # A positional input's name is empty.
@@ -23,7 +23,7 @@ class InputShapes(NamedTuple):
         """Describe the largest input, preferring those that differ from the inputs of `unlike`."""
         changed = [pair for pair in self.named if unlike is None or pair not in unlike.named]
         largest = max(changed or self.named, key=lambda pair: math.prod(pair[1]))
-        return within_attribute_limit(_text(*largest))[:100]
+        return truncate_attribute(_text(*largest))[:100]
 
     @lru_cache(maxsize=1024)  # noqa: B019
     def lengths(self) -> dict[tuple[int, str, int], int]:
@@ -45,7 +45,7 @@ def input_shapes(named: NamedShapes) -> InputShapes | None:
     if not named:
         return None
     size = min(max(1, sum(math.prod(shape) for _, shape in named)), 2**63)
-    return InputShapes(within_attribute_limit(", ".join(starmap(_text, named))), size, named)
+    return InputShapes(truncate_attribute(", ".join(starmap(_text, named))), size, named)
 
 
 def checked_shapes(shapes: Mapping[str, Iterable[int]] | Iterable[Any]) -> NamedShapes:

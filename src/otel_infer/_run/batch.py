@@ -65,7 +65,7 @@ class Batch(Stage):
         self._outer = None
         requests = {ticket: ticket._request() for ticket in tickets}
         self._size_attribute = {names.BATCH_SIZE: len(requests)}
-        self._described.attributes.update(self._size_attribute)
+        self._initial_annotations.attributes.update(self._size_attribute)
         self._pending_requests = [pair for pair in requests.items() if pair[1].is_valid]
         by_id = {(span.trace_id, span.span_id): span for _, span in self._pending_requests}
         self._links = list(by_id.values())
@@ -112,7 +112,7 @@ class _RequestSpan(Stage):
         self._outer, self._enclosing_run = None, batch
         self._link = (run and run.context) or batch._span_context
         self.detailed = batch.detailed
-        attributes = self._described.attributes
+        attributes = self._initial_annotations.attributes
         attributes.update(batch._size_attribute)
         attributes[names.QUEUE_NS] = batch.start_ns - start_ns
         attributes.update(run.verdict if run else {})

@@ -7,8 +7,8 @@ from opentelemetry.trace import Status, StatusCode
 
 from otel_infer._model import attributes as names
 from otel_infer._model.records import Annotations
-from otel_infer._util.interrupts import pass_on_interruption
-from otel_infer._util.text import ATTRIBUTE_BYTES, encodable, within_attribute_limit, within_bytes
+from otel_infer._util.interrupts import reraise_signal_exception
+from otel_infer._util.text import ATTRIBUTE_BYTES, encodable, truncate_attribute, truncate_middle
 
 _PART_BYTES = 512
 _MAX_CAUSES = 8
@@ -28,9 +28,9 @@ def error_type(error: BaseException) -> str:
 
 def error_message(error: BaseException) -> str:
     try:
-        return within_attribute_limit(str(error))
+        return truncate_attribute(str(error))
     except Exception:
-        pass_on_interruption()
+        reraise_signal_exception()
         return "<the exception's __str__ raised>"
 
 
@@ -54,8 +54,8 @@ def exception_attributes(error: BaseException, with_message: bool) -> dict[str, 
         attributes["exception.message"] = error_message(error)
     parts = traceback.format_exception(error) if with_message else _format_frames(error)
     # Each message is one part, and a long one must not crowd out the frames.
-    stack = "".join(within_bytes(part, _PART_BYTES) for part in parts)
-    return attributes | {"exception.stacktrace": within_bytes(stack, ATTRIBUTE_BYTES)}
+    stack = "".join(truncate_middle(part, _PART_BYTES) for part in parts)
+    return attributes | {"exception.stacktrace": truncate_middle(stack, ATTRIBUTE_BYTES)}
 
 
 def _format_frames(error: BaseException) -> Iterator[str]:

@@ -37,7 +37,7 @@ class Generation(Stage):
             names.GEN_AI_PROVIDER: provider,
             names.GEN_AI_MODEL: model,
         }
-        self._described.attributes.update(self._metric_attributes)
+        self._initial_annotations.attributes.update(self._metric_attributes)
         self._own_role = RunRole(is_routine=False)
         self._prefills_left: int | None = None
         self._steps = self._slow_steps = self._first_token_ns = 0

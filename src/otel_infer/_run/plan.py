@@ -82,7 +82,7 @@ def make_plan(spec: RunSpec, route: Route) -> Plan | None:
         sampling=bounds,
         exports_runs=bool(route.run_channels),
         exports_jobs=bool(route.job_channels),
-        stores_jobs=bool(route.local),
+        stores_jobs=bool(route.local_channels),
         needs_every_run=route.needs_every_run,
         has_tail_rules=route.policy.has_tail_rules,
         always_records=spec.jobs_are_cheap,

@@ -33,14 +33,13 @@ from otel_infer._run.job_sources import JobSource, TimedJobs
 from otel_infer._run.plan import make_plan
 from otel_infer._run.recording import JobOwner, JobScope, Recording, mark_unfinished, nest
 from otel_infer._run.stage import ChildOutcome, RunRole, Stage, enclosing_stage
-from otel_infer._util.interrupts import ENTERING_IS_EXPOSED, pass_on_interruption
+from otel_infer._util.interrupts import ENTERING_IS_EXPOSED, reraise_signal_exception
 from otel_infer._util.log import warn
 from otel_infer._util.otel_compat import move_start
 from otel_infer._util.process import resident_bytes
 from otel_infer._util.threads import rest_if_due
 from otel_infer._verdict.causes import Verdict
-from otel_infer._verdict.evidence_builder import RecordedJobs
-from otel_infer._verdict.judge import KEEPS_JOB_BASELINES, EndedRun
+from otel_infer._verdict.judge import KEEPS_JOB_BASELINES, EndedRun, RecordedJobs
 
 _UNTRACED: Final = "a run of %r could not be traced"
 _SAMPLED: Final = 1  # W3C's flag
@@ -116,7 +115,7 @@ class Run(core.RunBase, JobOwner):
             start_ns, end_ns = int(start_ns), int(end_ns)
             parent = None if parent is None else operator.index(parent)
         except (TypeError, ValueError, OverflowError):
-            pass_on_interruption()
+            reraise_signal_exception()
             self._route.misuse.report("times", job)
             return None
         recording = self._record_jobs()
@@ -189,7 +188,7 @@ class Run(core.RunBase, JobOwner):
 
     def _start_within(self, stage: Stage, now_ns: int) -> None:
         """Start the span of a run in a stage, or withhold it if the trace is too full."""
-        role, parent = stage.assign_role(self._target), self._parent
+        role, parent = stage.assign_role(self._target_id), self._parent
         self._in_stage = stage, role
         self._set_attributes(role.attributes)
         share = caps.ROUTINE_SPANS if role.is_routine else 1.0
@@ -235,7 +234,7 @@ class Run(core.RunBase, JobOwner):
             except MemoryError as error:
                 warn("the jobs of a run of %r cannot be recorded: %s", self.model, error)
                 self.discard_jobs("too many runs were being recorded at once")
-        if self._blocks:
+        if self._is_blocking:
             # Any other buffer's ids would be mistaken for registered ones, and the other way round.
             self._outer_buffer = _make_current(self.buffer if source.registered else 0)
 
@@ -324,7 +323,7 @@ class Run(core.RunBase, JobOwner):
 
     def _fail(self, error: BaseException) -> None:
         self._mark_failed(error)
-        self._error_type = self._own_annotations().attributes[names.ERROR_TYPE]
+        self._error_type = self._mutable_annotations().attributes[names.ERROR_TYPE]
 
     def _find_verdict(self, failed: bool) -> None:
         """Show the run to the judge, and set the attributes of any verdict."""
@@ -431,7 +430,7 @@ class Run(core.RunBase, JobOwner):
 
     def _read_source(self, source: JobSource) -> TimedJobs:
         run = self.start_ns, self.end_ns, self._thread
-        runtime = self._described.attributes.get(names.RUNTIME_NAME, "thread")
+        runtime = self._initial_annotations.attributes.get(names.RUNTIME_NAME, "thread")
         try:
             return source.read(self._buffer, run, runtime, self._error_type is not None)
         except Exception:
@@ -446,7 +445,7 @@ class Run(core.RunBase, JobOwner):
             if error is not None:
                 mark_failed(annotations, error, self._route.error_messages)
             elif self._error_type is not None:
-                annotations.status = self._own_annotations().status
+                annotations.status = self._mutable_annotations().status
                 annotations.attributes[names.ERROR_TYPE] = self._error_type
         timed.failures = {}
 
@@ -474,7 +473,7 @@ class Run(core.RunBase, JobOwner):
         if self.detailed:
             quota, (count, dropped) = self._get_quota(), self._count_jobs()
             if self._tentative:
-                quota.limit = route.most_kept_jobs
+                quota.limit = route.max_kept_jobs
             route.grant_spans(self._span_context, quota, count)
             spans = min(count, quota.limit)
             route.policy.charge(self.model, self._may_be_exported, spans, kept=self._tentative)
@@ -492,10 +491,14 @@ class Run(core.RunBase, JobOwner):
         """Group the runs of one model that the C core ended, and that nobody has changed."""
         route = self._route
         is_plain = self._plan is not None and self._modified is None and not self._is_judged
-        if not (is_plain and self._trace_flags & _SAMPLED) or route.every:
+        if not (is_plain and self._trace_flags & _SAMPLED) or route.every_run_channels:
             return None
         # A group's one record cannot be split among channels, or have its jobs renamed.
-        is_split = route.run_channels is not route.job_channels or route.local or route.rename_jobs
+        is_split = (
+            route.run_channels is not route.job_channels
+            or route.local_channels
+            or route.rename_jobs
+        )
         return None if self.detailed and is_split else (id(self._plan), self.detailed)
 
     def _deliver(self, *others: "Run") -> None:
@@ -508,9 +511,11 @@ class Run(core.RunBase, JobOwner):
             self._finalize_attributes()
             fields = {} if self._timed_jobs is None else self._job_fields(self._timed_jobs)
             # The others would share this run's attributes.
-            lacks_jobs = names.JOBS_MISSING in self._own_annotations().attributes and self.detailed
+            lacks_jobs = (
+                names.JOBS_MISSING in self._mutable_annotations().attributes and self.detailed
+            )
             grouped = [None if lacks_jobs else run._as_grouped() for run in others]
-            fields["alike"], self._timed_jobs = list(filter(None, grouped)), None
+            fields["grouped"], self._timed_jobs = list(filter(None, grouped)), None
             route.submit(self._as_record(spec.model, spec.is_load, **fields), self._sampled)
             for run, as_grouped in zip(others, grouped, strict=True):
                 if as_grouped is None:
@@ -594,8 +599,8 @@ class Run(core.RunBase, JobOwner):
         return ("load " if self._spec.is_load else "infer ") + self._spec.model
 
     @property
-    def _described(self) -> Annotations:  # type: ignore[override]
-        return self._spec.described
+    def _initial_annotations(self) -> Annotations:  # type: ignore[override]
+        return self._spec.initial_annotations
 
     @property
     def _observers(self) -> tuple[object, ...]:

@@ -47,7 +47,7 @@ class SpanOwner(Deliverable):
     _span_id: int
     _trace_flags: int
     _name: str
-    _described: Annotations  # what its span starts with, which other runs may share
+    _initial_annotations: Annotations  # what its span starts with, which other runs may share
     # These are set only when they are needed.
     _modified: Annotations | None = None  # a copy of its own
     _cached_span_context: SpanContext | None = None
@@ -104,7 +104,7 @@ class SpanOwner(Deliverable):
 
     def _start_providers_span(self, start_unix_ns: int) -> SpanContext:
         parent = self._parent or trace.INVALID_SPAN_CONTEXT
-        attributes = dict((self._modified or self._described).attributes)
+        attributes = dict((self._modified or self._initial_annotations).attributes)
         try:
             self._span = cast(trace.Tracer, self._route.tracer).start_span(
                 self._name, self._outer_context, attributes=attributes, start_time=start_unix_ns
@@ -136,8 +136,8 @@ class SpanOwner(Deliverable):
         self._is_open, self._outer_context = False, None
 
     def _as_record(self, model: str, is_load: bool = False, **job_fields: Any) -> Record:
-        route, annotations = self._route, self._modified or self._described
-        if route.tracer is not None and (route.local or route.every):
+        route, annotations = self._route, self._modified or self._initial_annotations
+        if route.tracer is not None and (route.local_channels or route.every_run_channels):
             # Only these channels want more than the jobs.
             annotations = annotations_of_span(self._span) or annotations
         return Record(
@@ -160,7 +160,7 @@ class SpanOwner(Deliverable):
 
     def _mark_failed(self, error: BaseException) -> None:
         with_message, span = self._route.error_messages, self.span
-        status = self._own_annotations().status = failures.error_status(error, with_message)
+        status = self._mutable_annotations().status = failures.error_status(error, with_message)
         span.set_status(status)
         self.set_attribute(names.ERROR_TYPE, failures.error_type(error))
         if span.is_recording():
@@ -174,14 +174,14 @@ class SpanOwner(Deliverable):
     def _set_attributes(self, attributes: dict[str, Any]) -> None:
         """Set attributes of ours. They are kept even if it is not sampled, for the files."""
         if attributes:
-            self._own_annotations().attributes.update(attributes)
+            self._mutable_annotations().attributes.update(attributes)
             if self._is_open and self._route.tracer is not None:
                 self.span.set_attributes(attributes)
 
-    def _own_annotations(self) -> Annotations:
+    def _mutable_annotations(self) -> Annotations:
         """Return annotations that this span may change, copying shared ones first."""
         if self._modified is None:
-            copy = Annotations(dict(self._described.attributes))
+            copy = Annotations(dict(self._initial_annotations.attributes))
             vars(self).setdefault("_modified", copy)  # Two threads may get here at once.
         return self._modified  # type: ignore[return-value]
 
@@ -275,7 +275,7 @@ class RunSpan(LightweightSpan):
     """The span of a run, or of a stage, unless the application's provider has to see it."""
 
     def _writable_annotations(self) -> Annotations:
-        return self._run._own_annotations()
+        return self._run._mutable_annotations()
 
     def get_span_context(self) -> SpanContext:
         return self._run._span_context

@@ -77,7 +77,7 @@ class Stage(SpanOwner):
         self, name: str, find_route: Callable[[], Route], context: Context | None = None
     ) -> None:
         self._name, self._find_route, self._parent_context = name, find_route, context
-        self._described = self._modified = Annotations()
+        self._initial_annotations = self._modified = Annotations()
         self._span = None
         self._is_open = self._has_ended = self.detailed = False
         self.start_ns = self.last_run_end_ns = self._run_count = self._dropped_children = 0

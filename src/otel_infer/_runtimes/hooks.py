@@ -27,7 +27,7 @@ import wrapt
 
 from otel_infer._adapters import Host, Options, native
 from otel_infer._util import forks
-from otel_infer._util.interrupts import new_lock, pass_on_interruption
+from otel_infer._util.interrupts import new_lock, reraise_signal_exception
 from otel_infer._util.log import logger, warn
 from otel_infer._util.text import one_line
 
@@ -73,10 +73,10 @@ class NativeHook:
         version: str,
         module_name: str,
         install: Callable[[Any], Any],
-        without_it: str = "runs have no job spans",
+        consequence: str = "runs have no job spans",
     ) -> None:
         self._runtime_name, self._hook_name, self._version = runtime_name, hook_name, version
-        self._module_name, self._install, self._consequence = module_name, install, without_it
+        self._module_name, self._install, self._consequence = module_name, install, consequence
         self._statuses: dict[bool, HookStatus] = {}
         self._logged_problems: set[str] = set()
         self._reset_lock()
@@ -124,7 +124,7 @@ class NativeHook:
         except ImportError as error:
             return HookStatus(None, f"the hook needs a C++ compiler at installation: {error}")
         except (RuntimeError, OSError, MemoryError) as error:
-            pass_on_interruption()
+            reraise_signal_exception()
             return HookStatus(None, one_line(error))
 
 
@@ -197,7 +197,7 @@ def run_trial(
     try:
         reply = json.loads(_run_and_read(command, {**os.environ, **(variables or {})}))
     except (OSError, ValueError) as error:
-        pass_on_interruption()
+        reraise_signal_exception()
         cause = one_line(error) if isinstance(error, OSError) else "it gave no answer"
         raise TrialError("not run", f"a trial process could not be run: {cause}") from None
     if "result" not in reply:

@@ -38,8 +38,8 @@ class Destinations:
         self.channels: tuple[Channel, ...] = ()
         self.otlp: Channel | None = None
         self._provider_channels: dict[object, Channel] = {}
-        self.local: list[Channel] = []
-        self.every: list[Channel] = []
+        self.local_channels: list[Channel] = []
+        self.every_run_channels: list[Channel] = []
         self.worker = Worker()
         self.closed = False
         self._lossless, self._max_request_bytes = settings.lossless, settings.max_request_bytes
@@ -66,7 +66,7 @@ class Destinations:
             from otel_infer._exporters.summary import SummaryExporter
 
             summary = self._tables["summary rows"] = SummaryExporter(settings.summary)
-            self.every.append(self.add("summary", summary))
+            self.every_run_channels.append(self.add("summary", summary))
         # Last, because opening it replaces a file, and the others may yet refuse.
         if settings.chrome_trace:
             from otel_infer._exporters.chrome.exporter import ChromeExporter
@@ -74,7 +74,7 @@ class Destinations:
             limits = settings.chrome_trace_max_bytes, settings.chrome_trace_max_files
             self._chrome = ChromeExporter(settings.chrome_trace, *limits)
             self.add_local("chrome_trace", self._chrome)
-            self.worker.ticks_a_round = 1  # Somebody may be watching the file.
+            self.worker.ticks_per_round = 1  # Somebody may be watching the file.
 
     @property
     def written(self) -> list[Path]:
@@ -93,7 +93,7 @@ class Destinations:
         return channel
 
     def add_local(self, name: str, exporter: Exporter) -> None:
-        self.local.append(self.add(name, exporter))
+        self.local_channels.append(self.add(name, exporter))
 
     def provider_channel(self, key: object, make: Callable[[], Exporter]) -> Channel:
         """Return the channel that stands in for a provider's exporter, or for None, replays."""
@@ -109,7 +109,7 @@ class Destinations:
 
         def make(target: OtlpSettings, delay: float) -> Exporter:
             if delay < _ROUND_SECONDS:
-                self.worker.ticks_a_round = 1
+                self.worker.ticks_per_round = 1
             max_bytes = min(target.max_request_bytes, self._max_request_bytes)
             linger = min(max(0.0, delay - _ROUND_SECONDS), _MAX_LINGER_SECONDS)
             return OtlpExporter(replace(target, max_request_bytes=max_bytes), limits, linger)
@@ -148,7 +148,7 @@ class Destinations:
         results = [self.worker.wait(deadline)]
         flushes = {channel: channel.start_flush() for channel in self.channels}
         # Files first, or a dead collector would use up the time that they need.
-        for channel in (*self.local, *self.every):
+        for channel in (*self.local_channels, *self.every_run_channels):
             if channel in flushes:
                 results.append(channel.finish_flush(flushes.pop(channel), deadline))
         for contents, table in self._tables.items():
@@ -162,7 +162,9 @@ class Destinations:
 
     def wait_for_files(self) -> None:
         """Wait for the files' queues without limit, for a command that must not drop anything."""
-        self._wait_for((*self.local, *self.every), time.monotonic() + MAX_WAIT_SECONDS)
+        self._wait_for(
+            (*self.local_channels, *self.every_run_channels), time.monotonic() + MAX_WAIT_SECONDS
+        )
 
     def close(self, deadline: float) -> bool:
         self.closed = True

@@ -89,7 +89,7 @@ _SAMPLED = TraceFlags.SAMPLED
 _FLAGS = tuple(map(TraceFlags, range(4)))
 
 
-class OwnIds(IdGenerator):
+class OwnIdGenerator(IdGenerator):
     """Makes ids without drawing on the application's global `random`."""
 
     def generate_span_id(self) -> int:

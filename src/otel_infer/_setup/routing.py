@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Final, TypeVar
 from opentelemetry import trace
 
 from otel_infer._delivery.channel import Channel
-from otel_infer._delivery.detail import BUDGETED, SPANS_A_RUN, DetailPolicy
+from otel_infer._delivery.detail import BUDGETED, SPANS_PER_RUN, DetailPolicy
 from otel_infer._delivery.route import Route
 from otel_infer._model import attributes as names
 from otel_infer._model.job_cache import JobCache
@@ -17,7 +17,7 @@ from otel_infer._setup.destinations import Destinations
 from otel_infer._setup.settings import Settings
 from otel_infer._util import environment as env
 from otel_infer._util import otel_compat
-from otel_infer._util.interrupts import pass_on_interruption
+from otel_infer._util.interrupts import reraise_signal_exception
 from otel_infer._util.log import logger, warn
 from otel_infer._version import __version__
 
@@ -35,7 +35,7 @@ def _load_global(find: Callable[[], Provider], variable: str) -> Provider | None
     try:
         return find()
     except Exception:
-        pass_on_interruption()
+        reraise_signal_exception()
         warn("%s is ignored: %r cannot be loaded", variable, env.read(variable), topic=variable)
         return None
 
@@ -57,7 +57,7 @@ def _replay_channels(provider: Any, destinations: Destinations) -> Sequence[Chan
     try:
         return [destinations.provider_channel(None, lambda: ReplayExporter(provider))]
     except TypeError as error:
-        pass_on_interruption()
+        reraise_signal_exception()
         # With ids of its making, the application's spans within a job would lose their parent.
         logger.warning(
             "%s.%s gets a span for each run but none for jobs, as %s. To send jobs directly, set"
@@ -100,13 +100,13 @@ def route_through(
 
     # Jobs go to an endpoint of ours, else where a stock provider sends, else through its tracer.
     detail, is_default_replay = settings.default_detail, False
-    if tracer is None or (settings.otlp and settings.otlp.named_for_us):
+    if tracer is None or (settings.otlp and settings.otlp.is_own_endpoint):
         job_channels = () if is_no_op else direct
     else:
         job_channels = () if is_no_op else run_channels or _replay_channels(provider, destinations)
         detail = BUDGETED if job_channels else detail
         is_default_replay = bool(job_channels) and not run_channels and settings.detail is None
-    spans_per_run = _REPLAYED_SPANS_PER_RUN if is_default_replay else SPANS_A_RUN
+    spans_per_run = _REPLAYED_SPANS_PER_RUN if is_default_replay else SPANS_PER_RUN
     return replace(
         before,
         error_messages=settings.error_messages,
@@ -119,7 +119,7 @@ def route_through(
         jobs_can_be_parents=bool(sampler or sdk_tracer) or is_no_op,
         limits=limits,
         policy=DetailPolicy(settings.detail or detail, spans_per_run),
-        most_kept_jobs=_REPLAYED_SPANS_PER_RUN if is_default_replay else sys.maxsize,
+        max_kept_jobs=_REPLAYED_SPANS_PER_RUN if is_default_replay else sys.maxsize,
         run_channels=run_channels,
         job_channels=job_channels,
     )

@@ -26,8 +26,7 @@ from otel_infer._model.records import Annotations, RunSpec
 from otel_infer._model.shapes import checked_shapes
 from otel_infer._run.backends import Backend
 from otel_infer._run.batch import Batch, Ticket, new_ticket
-from otel_infer._run.observer import ExecutionObserver
-from otel_infer._run.run import Run
+from otel_infer._run.run import ExecutionObserver, Run
 from otel_infer._setup import termination
 from otel_infer._setup.destinations import MAX_WAIT_SECONDS, Destinations
 from otel_infer._setup.routing import global_meters, global_provider, route_through
@@ -116,9 +115,9 @@ def _resource_and_limits(settings: Settings, provider: object) -> tuple[Any, Lim
 
 
 def _with_attributes(run: Run, attributes: Mapping[str, Any]) -> Run:
-    annotations = run._own_annotations()
+    annotations = run._mutable_annotations()
     NO_LIMITS.add_attributes(annotations, attributes)
-    annotations.attributes.update(run._described.attributes)
+    annotations.attributes.update(run._initial_annotations.attributes)
     return run
 
 
@@ -171,9 +170,12 @@ class Telemetry:
         if not settings.disabled:
             process.note_event_loop()
             judge = Judge()
-            destinations.worker.chores.append(judge.maintain)
-            destinations.worker.checks.append(self._watch_for_sigterm)
-            channels: dict[str, Any] = {"local": destinations.local, "every": destinations.every}
+            destinations.worker.round_callbacks.append(judge.maintain)
+            destinations.worker.tick_callbacks.append(self._watch_for_sigterm)
+            channels: dict[str, Any] = {
+                "local_channels": destinations.local_channels,
+                "every_run_channels": destinations.every_run_channels,
+            }
             self._change_route(judge=judge, worker=destinations.worker, **channels)
             self._reroute()
             prepare_runtimes(settings.native_hooks)
@@ -364,7 +366,7 @@ class Telemetry:
         """Register them again, so that ours run before those of any provider that we feed."""
         if not self._destinations.closed:
             process.call_first_at_exit(self._at_exit)
-            process.call_first_if_exit_is_skipped(self._flush_before_death)
+            process.add_fallback_exit_handler(self._flush_before_death)
 
     def _close(self, deadline: float) -> bool:
         process.cancel_at_exit(self._at_exit, self._flush_before_death)

@@ -56,7 +56,7 @@ class CommandTelemetry(Telemetry):
     def exports_paused(self) -> Iterator[None]:
         """Export only after the block, so as not to disturb a measurement within it."""
         try:
-            with self._destinations.worker.held():
+            with self._destinations.worker.paused():
                 yield
         finally:
             self._destinations.wait_for_files()

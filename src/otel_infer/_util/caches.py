@@ -6,7 +6,7 @@ from typing import Any, Final, TypeVar
 Key = TypeVar("Key")
 Value = TypeVar("Value")
 
-_MOST_ENTRIES: Final = 32768  # about 20 MB of jobs
+_MAX_ENTRIES: Final = 32768  # about 20 MB of jobs
 
 
 class ShapeCache(dict[Key, Value]):
@@ -23,7 +23,7 @@ class ShapeCache(dict[Key, Value]):
         self._all[id(self)] = self
 
     def put(self, key: Key, value: Value, weight: int = 1) -> Value:
-        if ShapeCache._entries > _MOST_ENTRIES:
+        if ShapeCache._entries > _MAX_ENTRIES:
             ShapeCache._entries = 0
             for held in self._all.valuerefs():
                 (held() or {}).clear()

@@ -88,7 +88,7 @@ def begin_command(*, afresh: bool) -> None:
         os.environ[_STARTED_VARIABLE] = str(time.time_ns())
 
 
-def is_a_siblings(path: Path) -> bool:
+def is_written_by_sibling(path: Path) -> bool:
     """Say whether another process of this command had written `path` when this one first asked."""
     started = os.environ.get(_STARTED_VARIABLE, "")
     return started.isdecimal() and _was_written(path.resolve(), int(started), os.getpid())
@@ -99,7 +99,7 @@ def _was_written(path: Path, since: int, asking_pid: int) -> bool:
     return written_at(path) > since
 
 
-def of_this_process(path: Path) -> Path:
+def with_pid(path: Path) -> Path:
     return with_mark(path, f"pid{os.getpid()}")
 
 

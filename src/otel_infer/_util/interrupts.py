@@ -29,7 +29,7 @@ def _was_given_its_caller(frame: FrameType, caller: FrameType) -> bool:
     return False
 
 
-def pass_on_interruption() -> None:
+def reraise_signal_exception() -> None:
     """Raise the exception that is being handled, if a signal handler raised it.
 
     Call it first in an `except` block that would swallow the exception.

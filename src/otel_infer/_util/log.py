@@ -3,7 +3,7 @@
 import logging
 import time
 
-from otel_infer._util.interrupts import pass_on_interruption
+from otel_infer._util.interrupts import reraise_signal_exception
 
 logger = logging.getLogger("otel_infer")
 
@@ -19,7 +19,7 @@ def warn(message: str, *args: object, topic: str = "", traceback: bool = False) 
     of ours, and is raised again.
     """
     if traceback:
-        pass_on_interruption()
+        reraise_signal_exception()
     key = (message, topic)
     now = time.monotonic()
     if key in _last_logged and now - _last_logged[key] < _QUIET_SECONDS:

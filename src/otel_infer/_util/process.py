@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from typing import Any, Final
 
 from otel_infer._util import forks
-from otel_infer._util.interrupts import pass_on_interruption
+from otel_infer._util.interrupts import reraise_signal_exception
 
 WORKER_PREFIX: Final = "otel-infer "  # of our threads' names
 # Python and the dynamic loader have only words for these. The last is its compiler's.
@@ -27,7 +27,7 @@ _EXHAUSTION_MESSAGES: Final = (
 _finalizer: tuple[int, Any] | None = None  # with the pid that it is for
 _follows_multiprocessing = False
 _main_hub: Any = None
-_stand_ins: dict[Callable[[], None], None] = {}
+_fallback_handlers: dict[Callable[[], None], None] = {}
 _exit_handlers: dict[Callable[[], None], None] = {}
 _worker_greenlets: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
@@ -44,18 +44,18 @@ def cancel_at_exit(*handlers: Callable[[], None]) -> None:
     for handler in handlers:
         atexit.unregister(handler)
         _exit_handlers.pop(handler, None)
-        _stand_ins.pop(handler, None)
+        _fallback_handlers.pop(handler, None)
 
 
-def call_first_if_exit_is_skipped(handler: Callable[[], None]) -> None:
+def add_fallback_exit_handler(handler: Callable[[], None]) -> None:
     """Register a stand-in for somebody else's exit handler, for `run_exit_handlers` alone."""
-    _stand_ins[handler] = None
+    _fallback_handlers[handler] = None
 
 
 def run_exit_handlers() -> None:
     """Run our exit handlers, in a process that is about to end without running `atexit`."""
     with ExitStack() as handlers:  # As with `atexit`, one that raises does not stop the rest.
-        for handler in reversed([*_stand_ins, *_exit_handlers]):
+        for handler in reversed([*_fallback_handlers, *_exit_handlers]):
             handlers.callback(handler)
 
 
@@ -104,7 +104,7 @@ def start_worker(name: str, work: Callable[[], None]) -> threading.Thread | None
         else:
             worker.start()
     except RuntimeError:
-        pass_on_interruption()
+        reraise_signal_exception()
         return None
     return worker
 
@@ -171,5 +171,5 @@ def resident_bytes() -> int:
     try:
         return psutil.Process().memory_info().rss
     except (psutil.Error, OSError):
-        pass_on_interruption()
+        reraise_signal_exception()
         return 0

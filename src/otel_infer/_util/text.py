@@ -28,7 +28,7 @@ def markdown_cell(text: str) -> str:
     return _MARKDOWN.sub(r"\\\g<0>", printable(text))
 
 
-def within_attribute_limit(text: str) -> str:
+def truncate_attribute(text: str) -> str:
     """Make text encodable, and cut off its end if it is too long for an attribute."""
     encoded = encodable(text).encode()
     if len(encoded) > ATTRIBUTE_BYTES:
@@ -36,7 +36,7 @@ def within_attribute_limit(text: str) -> str:
     return encoded.decode(errors="ignore")
 
 
-def within_bytes(text: str, most: int) -> str:
+def truncate_middle(text: str, most: int) -> str:
     """Make text encodable, and cut out its middle if it has more bytes than `most`.
 
     A stack trace begins with its first cause and ends at the fault, so both ends are kept.

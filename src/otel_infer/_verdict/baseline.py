@@ -24,7 +24,7 @@ _LATEST_RUNS: Final = 41  # A shift that lasts for over half of these is the new
 _RUNS_PER_KNOT: Final = 7
 _MAX_KNOT_WIDTH: Final = 1.5  # its largest size over its smallest
 MIN_LIMIT: Final = 1.75
-LEAST_EXCESS_NS: Final = 1_000_000  # of a slow run
+MIN_EXCESS_NS: Final = 1_000_000  # of a slow run
 _MAX_SHAPES: Final = 512
 LARGE_INPUT_RATIO: Final = 1.5  # times the largest usual inputs
 _RARE_RUNS: Final = 4  # of a window. With more, a large input is usual.
@@ -214,7 +214,7 @@ class Baseline:
         """Tell the C core up to which size, and under which duration, a run is surely ordinary."""
         if (fit := self.plain.fit) is not None and self.usual_sizes:
             knots = chain.from_iterable(zip(fit.sizes, fit.durations, strict=True))
-            fields = MIN_LIMIT, LEAST_EXCESS_NS, self._largest_usual_size(), *knots
+            fields = MIN_LIMIT, MIN_EXCESS_NS, self._largest_usual_size(), *knots
             self.limits = array("d", fields).tobytes()
 
     def _largest_usual_size(self) -> float:

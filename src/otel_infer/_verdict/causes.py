@@ -11,7 +11,7 @@ from typing import Any, Final, NamedTuple
 
 from otel_infer._model import attributes as names
 from otel_infer._util.process import WORKER_PREFIX
-from otel_infer._util.text import duration, within_attribute_limit
+from otel_infer._util.text import duration, truncate_attribute
 from otel_infer._verdict.evidence import Evidence, JobTime, cpu_of_others
 
 UNKNOWN: Final = "unknown"
@@ -317,7 +317,7 @@ def explain(run: Evidence) -> Verdict:
         names.SLOW_CAUSE: named.cause,
         names.SLOW_TYPICAL_NS: typical_ns,
         names.SLOW_EXCESS_NS: run.duration_ns - typical_ns,
-        names.SLOW_EXPLANATION: within_attribute_limit(f"{times}: {'; '.join(clauses)}."),
+        names.SLOW_EXPLANATION: truncate_attribute(f"{times}: {'; '.join(clauses)}."),
     }
     if named.job is not None:
         attributes[names.SLOW_JOB] = named.job

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Final, NamedTuple
 
 from otel_infer._core import native
-from otel_infer._util.interrupts import pass_on_interruption
+from otel_infer._util.interrupts import reraise_signal_exception
 from otel_infer._util.threads import cpu_used_before
 
 OWN_CGROUPS = Path("/proc/self/cgroup")
@@ -61,7 +61,7 @@ def _cpu_of_threads() -> dict[int, tuple[str, int]]:
                 # Linux's id for its clock. pthread_getcpuclockid can crash on a dead thread.
                 found[number] = thread.name, time.clock_gettime_ns(~number << 3 | 6)
             except OSError:
-                pass_on_interruption()
+                reraise_signal_exception()
     return found
 
 

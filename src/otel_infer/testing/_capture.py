@@ -10,7 +10,12 @@ from opentelemetry.sdk.resources import Resource
 
 from otel_infer._delivery.detail import EVERY_RUN, Detail
 from otel_infer._model import attributes as names
-from otel_infer._setup.providers import READ_AT_IMPORT, OwnIds, standard_limits, without_unusable
+from otel_infer._setup.providers import (
+    READ_AT_IMPORT,
+    OwnIdGenerator,
+    standard_limits,
+    without_unusable,
+)
 from otel_infer._setup.settings import Settings
 from otel_infer._setup.telemetry import Telemetry
 from otel_infer._util import otel_compat
@@ -31,7 +36,7 @@ class Capture:
             sampling.DEFAULT_ON,
             Resource({}),
             shutdown_on_exit=False,
-            id_generator=OwnIds(),
+            id_generator=OwnIdGenerator(),
             span_limits=standard_limits(),
         )
         otel_compat.enable(provider)  # Test suites often set OTEL_SDK_DISABLED for their own code.

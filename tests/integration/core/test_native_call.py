@@ -22,7 +22,7 @@ def test_an_onnx_runtime_run_executes_none_of_our_python(
     from support.sessions import feeds, open_session
 
     # Otherwise a busy machine would send some runs down the Python path.
-    monkeypatch.setattr(baseline, "LEAST_EXCESS_NS", 10**12)
+    monkeypatch.setattr(baseline, "MIN_EXCESS_NS", 10**12)
     reader = InMemoryMetricReader()
     with stock_provider(http) as provider:
         settings = {"tracer_provider": provider} if has_provider else http.settings

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from otel_infer._tools.profiling.loading import Declared, LoadOptions
+from otel_infer._tools.profiling.loading import InputSpec, LoadOptions
 from otel_infer._util.errors import ConfigurationError, ModelError
 from support import litert_models as models
 from support.litert_interpreters import LOOKUP_JOBS, other_than_info
@@ -88,7 +88,7 @@ def test_a_model_file_is_loaded_for_profiling(hook, captured, options, jobs):
     import numpy as np
 
     loaded = load(**options)
-    x, rows = Declared("x", "float32", [None, 4], [1, 4]), Declared("rows", "int32", [2], [2])
+    x, rows = InputSpec("x", "float32", [None, 4], [1, 4]), InputSpec("rows", "int32", [2], [2])
     assert loaded.inputs == [x, rows]
     captured.telemetry.instrument(loaded.target)
     loaded.bind({"x": np.ones((3, 4), np.float32), "rows": np.array([0, 2], np.int32)})()
@@ -119,6 +119,6 @@ def test_a_damaged_file_is_refused(damage):
 
 def test_a_file_that_crashes_litert_is_refused(monkeypatch):
     Path("crash.py").write_text("import os; os.abort()")
-    monkeypatch.setattr("otel_infer._runtimes.litert.construction.TRIAL", Path("crash.py"))
+    monkeypatch.setattr("otel_infer._runtimes.litert.hook.TRIAL", Path("crash.py"))
     with pytest.raises(ModelError, match="it crashed LiteRT"):
         load()

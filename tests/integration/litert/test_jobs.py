@@ -183,14 +183,14 @@ def test_jobs_are_made_once_for_each_shape_up_to_a_limit(traced, monkeypatch, np
     interpreter = traced(models.lookup())
 
     def new_jobs_for(*lengths):
-        before = oi.Job._made
+        before = oi.Job._instance_count
         for length in lengths:
             outputs(interpreter, x=np.ones((length, 4)), rows=[0, 0])
-        return oi.Job._made - before
+        return oi.Job._instance_count - before
 
     assert new_jobs_for(1) == 3
     assert new_jobs_for(2) == 2  # The last job's shapes do not depend on the length.
     assert new_jobs_for(1, 2, 1) == 0
-    monkeypatch.setattr(caches, "_MOST_ENTRIES", 0)
+    monkeypatch.setattr(caches, "_MAX_ENTRIES", 0)
     new_jobs_for(3)
     assert new_jobs_for(1) == 3

@@ -58,7 +58,7 @@ def test_the_pure_python_core_gives_run_spans(model_file):
     ],
 )
 def test_after_a_trial_that_fails_no_interpreter_gets_the_delegate(hook, model_file, fault, reason):
-    from otel_infer._runtimes.litert.construction import TRIAL
+    from otel_infer._runtimes.litert.hook import TRIAL
 
     Path("trial.py").write_text(f"{TRIAL.read_text()}\nimport os; {fault}")
     result = run_program("litert/serve.py", "with_trial", "trial.py")

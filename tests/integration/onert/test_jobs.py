@@ -156,7 +156,7 @@ def test_a_model_that_is_loaded_again_has_the_same_jobs(hook, make, captured):
     counts = []
     for _ in range(2):
         captured.telemetry.instrument(make()).infer(rows())
-        counts.append(oi.Job._made)
+        counts.append(oi.Job._instance_count)
     assert counts[0] == counts[1]
 
 

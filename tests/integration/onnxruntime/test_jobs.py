@@ -12,7 +12,7 @@ from onnx import TensorProto, helper
 
 import otel_infer as oi
 from otel_infer import testing
-from otel_infer._runtimes.onnxruntime.nodes import StepJobs
+from otel_infer._runtimes.onnxruntime.jobs import StepJobs
 from otel_infer._util import caches
 from support.models import save_model
 from support.processes import DATA, cli
@@ -157,7 +157,7 @@ def test_with_several_providers_each_node_has_its_own_backend(captured, path):
 
 
 def test_endless_shapes_keep_few_jobs(captured, path, monkeypatch):
-    monkeypatch.setattr(caches, "_MOST_ENTRIES", 10)
+    monkeypatch.setattr(caches, "_MAX_ENTRIES", 10)
     sources = []
     monkeypatch.setattr(StepJobs, "late", property(lambda self: sources.append(self) or True))
     session = captured.telemetry.instrument(open_session(path))

@@ -96,7 +96,7 @@ def test_tensors_are_found_in_lists_and_dicts(captured, under_a_mode):
 
 
 def test_the_cache_of_sized_jobs_is_bounded_over_all_models(captured, monkeypatch):
-    monkeypatch.setattr(caches, "_MOST_ENTRIES", 50)
+    monkeypatch.setattr(caches, "_MAX_ENTRIES", 50)
     models = [captured.telemetry.instrument(nn.Sequential(nn.ReLU())) for _ in range(10)]
     for rows, model in itertools.product(range(1, 21), models):
         model(torch.ones(rows))

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from otel_infer import testing
-from otel_infer._runtimes.litert import construction
+from otel_infer._runtimes.litert import hook
 from otel_infer.litert import Interpreter
 
 
@@ -24,11 +24,11 @@ def twice():
 
 
 def with_trial(script):
-    construction.TRIAL = Path(script)
+    hook.TRIAL = Path(script)
     interpreter = Interpreter("model.tflite")
     serve(interpreter)
     print(interpreter._delegates)
-    print(construction.HOOK.describe(True))
+    print(hook.HOOK.describe(True))
 
 
 def fork():

@@ -64,9 +64,9 @@ def check_variables_kept():
 
 
 def replace_trial():
-    from otel_infer._runtimes.openvino import origins
+    from otel_infer._runtimes.openvino import hook
 
-    origins.TRIAL = Path("trial.py").absolute()
+    hook.TRIAL = Path("trial.py").absolute()
 
 
 def fork():

@@ -117,7 +117,7 @@ def test_the_budget_is_asked_once_for_a_run(configure, http):
 
 def test_every_span_is_counted_when_the_queue_fills_and_after_shutdown(http, monkeypatch):
     monkeypatch.setattr(OtlpExporter, "queue_bytes", 2**20)
-    monkeypatch.setattr(OtlpExporter, "export", lambda _, __, to: to.pause(60, firm=True))
+    monkeypatch.setattr(OtlpExporter, "export", lambda _, __, to: to.pause(60, mandatory=True))
     telemetry = oi.configure(**http.settings, detail=NEVER)
     for _ in range(3000):
         with adapters_run(telemetry):

@@ -5,11 +5,11 @@ import pytest
 
 import otel_infer as oi
 from otel_infer._tools.profiling.inputs import make_inputs
-from otel_infer._tools.profiling.loading import Declared
+from otel_infer._tools.profiling.loading import InputSpec
 
 
 def shapes_for(declared, dims=None, shapes=None, files=None):
-    inputs = [Declared(name, "float32", shape) for name, shape in declared.items()]
+    inputs = [InputSpec(name, "float32", shape) for name, shape in declared.items()]
     feeds = make_inputs(inputs, dims or {}, shapes or {}, files or {}).feeds
     return {name: list(array.shape) for name, array in feeds.items()}
 

@@ -34,7 +34,7 @@ JOB = oi.Job("a")
 @pytest.fixture(autouse=True)
 def _no_run_is_slow_by_accident(monkeypatch):
     """Otherwise a busy machine would send some down the Python path."""
-    monkeypatch.setattr(baseline, "LEAST_EXCESS_NS", 10**12)
+    monkeypatch.setattr(baseline, "MIN_EXCESS_NS", 10**12)
 
 
 def test_telemetry_run_only_finds_its_model_in_python(http, configure):
@@ -152,7 +152,7 @@ def test_a_slow_run_gets_its_verdict_and_keeps_its_jobs(http, configure, monkeyp
             run.end(JOB)
         return run
 
-    monkeypatch.setattr(baseline, "LEAST_EXCESS_NS", 10**6)
+    monkeypatch.setattr(baseline, "MIN_EXCESS_NS", 10**6)
     telemetry = configure(**http.settings, detail=oi.Detail(keep_if_slow="auto"))
     warm(telemetry, serve)
     run = serve(0.5)
@@ -263,7 +263,7 @@ def test_a_run_in_the_ring_keeps_nothing_of_the_requests_alive(http, configure):
     with stock_provider(http) as provider:
         telemetry = configure(tracer_provider=provider)
         warm(telemetry)
-        with telemetry._destinations.worker.held():
+        with telemetry._destinations.worker.paused():
             references = contextvars.Context().run(serve)
             gc.collect()
             assert len(telemetry._destinations.worker.ring) == 1

@@ -264,7 +264,7 @@ def test_a_profiled_time_stands_only_until_there_is_a_true_one(configure, tmp_pa
 def test_an_operation_takes_one_place_in_the_table_however_it_is_updated(
     configure, path, monkeypatch
 ):
-    monkeypatch.setattr("otel_infer._exporters.exec_time._MOST_ENTRIES", 3)
+    monkeypatch.setattr("otel_infer._exporters.exec_time._MAX_ENTRIES", 3)
     telemetry = configure(exec_time=path)
     for operations in ("ab", "abcd"):
         with telemetry.run("m") as run:

@@ -53,6 +53,8 @@ def answered(request, http, configure):
         (JSON, b'["ok"]'),
         (TEXT, b"OK\n"),
         (TEXT, b"{}\n"),
+        (TEXT, b'{"status": "ok"}\n'),
+        (None, ExportTraceServiceResponse(partial_success={}).SerializeToString()),
         ("text/html; charset=utf-8", b"OK"),
         (PROTOBUF, b"OK\n"),
     ],

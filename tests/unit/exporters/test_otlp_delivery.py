@@ -148,7 +148,7 @@ def throttle_grpc(call):
 def test_the_delay_that_a_receiver_asks_for_is_kept(request, configure, monkeypatch, form):
     pauses = []
     monkeypatch.setattr(
-        Channel, "pause", lambda _, seconds, firm: not pauses.append((seconds, firm))
+        Channel, "pause", lambda _, seconds, mandatory: not pauses.append((seconds, mandatory))
     )
     receiver = request.getfixturevalue("grpc_receiver" if form == "grpc" else "http")
 
@@ -166,7 +166,9 @@ def test_the_delay_that_a_receiver_asks_for_is_kept(request, configure, monkeypa
 @pytest.mark.parametrize("after", ["", "soon", "-5", "1.5", "Mon, 01 Jan 99999999999 00:00:00 GMT"])
 def test_a_delay_that_cannot_be_read_leaves_our_own_backoff(configure, http, monkeypatch, after):
     firmness = []
-    monkeypatch.setattr(Channel, "pause", lambda _, seconds, firm: not firmness.append(firm))
+    monkeypatch.setattr(
+        Channel, "pause", lambda _, seconds, mandatory: not firmness.append(mandatory)
+    )
     http.script.append(lambda request: request.reply(429, headers={"Retry-After": after}))
     telemetry = configure(**http.settings)
     infer(telemetry)
@@ -185,7 +187,7 @@ def test_a_flush_does_not_cut_short_a_delay_that_was_asked_for(configure, grpc_r
 
 def test_pauses_grow_and_are_jittered(configure, http, monkeypatch):
     pauses = []
-    monkeypatch.setattr(Channel, "pause", lambda _, seconds, firm: not pauses.append(seconds))
+    monkeypatch.setattr(Channel, "pause", lambda _, seconds, mandatory: not pauses.append(seconds))
     for _ in range(12):
         refuse(http, 503, None)
     telemetry = configure(**http.settings)

@@ -225,7 +225,7 @@ def test_large_attributes_count_against_the_queue(http, configure):
 def test_an_endless_supply_of_new_jobs_is_bounded_everywhere(
     http, configure, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("otel_infer._exporters.exec_time._MOST_ENTRIES", 50)
+    monkeypatch.setattr("otel_infer._exporters.exec_time._MAX_ENTRIES", 50)
     http.open.clear()
     telemetry = configure(**http.settings, exec_time=tmp_path / "e.json")
     for number in range(600):

@@ -34,7 +34,7 @@ def serve(configure, clock):
             if profiled:
                 one.mark_profiled()
         telemetry._route.judge.maintain()  # Its time passes far faster than the worker's.
-        found = one._own_annotations().attributes
+        found = one._mutable_annotations().attributes
         return {k.removeprefix("infer.slow."): v for k, v in found.items() if ".slow." in k}
 
     run.telemetry = telemetry
@@ -66,7 +66,7 @@ def test_a_collection_before_the_jobs_does_not_excuse_a_slow_job(serve, clock, n
             start = clock.now
             clock.advance(seconds)
             run.record(job, start, clock.now)
-    found = run._own_annotations().attributes
+    found = run._mutable_annotations().attributes
     assert found["infer.slow.job"] == "c"
     assert "garbage collector held it up for 300 ms" in found["infer.slow.explanation"]
 

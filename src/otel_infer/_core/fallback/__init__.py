@@ -136,9 +136,9 @@ def retry_if_interrupted(method: Callable[..., Any], /) -> Callable[..., Any]:
 class RunBase:
     _plan = _route = _outer_context = _parent = _span = _counters = None
     _buffer = _outer_buffer = _recorder = describe_jobs = None
-    start_ns = end_ns = wall_offset_ns = _target = _trace_flags = _entered = 0
+    start_ns = end_ns = wall_offset_ns = _target_id = _trace_flags = _entered = 0
     detailed = takes_jobs = _tentative = _is_open = False
-    _blocks = True
+    _is_blocking = True
 
     def __init__(self, spec: object, shapes: object = None, source: object = None, /) -> None:
         self._spec, self._shapes, self._source = spec, shapes, source
@@ -196,6 +196,6 @@ class TracedFunction:
         if (outer := current_run.get()) is not None and outer._is_open and outer._spec is spec:
             return function(*arguments, **keywords)
         run = run_type(spec, find_shapes(*arguments, **keywords), source)
-        run._target = id(arguments[0]) if arguments else 0
+        run._target_id = id(arguments[0]) if arguments else 0
         with run:
             return function(*arguments, **keywords)

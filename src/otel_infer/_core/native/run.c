@@ -21,7 +21,7 @@ enum {
 };
 enum { TRACE_ID, SPAN_ID, IS_REMOTE, TRACE_FLAGS, TRACE_STATE, IS_VALID, SPAN_CONTEXT_FIELDS };
 enum { RATIO, EMPTY_AT, INTERVAL, CAPACITY, SLOW_NS, BUDGET_FIELDS }; /* in _delivery/detail.py */
-enum { TIMES, LEAST_NS, LARGEST, KNOTS };                             /* in _verdict/baseline.py */
+enum { TIMES, MIN_NS, LARGEST, KNOTS };                             /* in _verdict/baseline.py */
 
 /* Each is `_name` in Python, and is None until it is set. */
 #define RUN_OBJECTS(X)                                                                             \
@@ -44,9 +44,9 @@ typedef struct {
     PyObject_HEAD
     RUN_OBJECTS(DECLARE)
     long long start_ns, end_ns, wall_offset_ns;
-    unsigned long long target;
+    unsigned long long target_id;
     int entered, trace_flags;
-    char detailed, tentative, takes_jobs, is_open, is_notable, blocks;
+    char detailed, tentative, takes_jobs, is_open, is_notable, is_blocking;
 } Run;
 
 #define PLAN(field) PyTuple_GET_ITEM(plan, field)
@@ -142,7 +142,7 @@ static int is_under_limit(PyObject *limits, double size, double duration)
     double typical = size > knot[0]           ? knot[1] * size / knot[0]
                      : knot == fields + KNOTS ? knot[1]
                                              : knot[-1] + (size - knot[-2]) / (knot[0] - knot[-2]) * (knot[1] - knot[-1]);
-    return size <= fields[LARGEST] && duration <= Py_MAX(typical * fields[TIMES], typical + fields[LEAST_NS]);
+    return size <= fields[LARGEST] && duration <= Py_MAX(typical * fields[TIMES], typical + fields[MIN_NS]);
 }
 
 PyObject *is_within_limit(PyObject *Py_UNUSED(module), PyObject *args)
@@ -256,7 +256,7 @@ static int open_buffer(Run *self)
             return 0;
         handle = read_flag(self->source, names.registered) ? ((Buffer *)self->buffer)->handle : 0;
     }
-    return !self->blocks || set_member(&self->outer_buffer, PyLong_FromUnsignedLongLong(buffer_make_current(handle)));
+    return !self->is_blocking || set_member(&self->outer_buffer, PyLong_FromUnsignedLongLong(buffer_make_current(handle)));
 #else
     (void)self;
     return 1;
@@ -489,7 +489,7 @@ static Run *new_run(PyTypeObject *type, PyObject *spec, PyObject *shapes, PyObje
     set_member(&self->spec, Py_NewRef(spec));
     set_member(&self->shapes, Py_NewRef(shapes));
     set_member(&self->source, Py_NewRef(source));
-    self->blocks = 1;
+    self->is_blocking = 1;
     return self;
 }
 
@@ -540,11 +540,11 @@ static PyMemberDef run_members[] = {
     MEMBER("detailed", T_BOOL, detailed)
     MEMBER("takes_jobs", T_BOOL, takes_jobs)
     MEMBER("_tentative", T_BOOL, tentative)
-    MEMBER("_target", T_ULONGLONG, target)
+    MEMBER("_target_id", T_ULONGLONG, target_id)
     MEMBER("_trace_flags", T_INT, trace_flags)
     MEMBER("_is_open", T_BOOL, is_open)
     MEMBER("_is_notable", T_BOOL, is_notable)
-    MEMBER("_blocks", T_BOOL, blocks)
+    MEMBER("_is_blocking", T_BOOL, is_blocking)
     {NULL, 0, 0, 0, NULL},
 };
 
@@ -634,7 +634,7 @@ static PyObject *TracedFunction_call(PyObject *callable, PyObject *const *argume
     Py_DECREF(shapes);
     if (run == NULL)
         return NULL;
-    run->target = count ? (uintptr_t)arguments[0] : 0;
+    run->target_id = count ? (uintptr_t)arguments[0] : 0;
     PyObject *result = NULL;
     if (start_run(run)) {
         result = call_with_buffer(self, run->buffer, arguments, count, keywords);

@@ -12,7 +12,7 @@ from otel_infer._exporters.chrome import events, lanes
 from otel_infer._exporters.chrome.writer import TraceWriter
 from otel_infer._model import attributes as names
 from otel_infer._model.ids import job_index, job_span_id
-from otel_infer._model.job_cache import JobCache, annotated
+from otel_infer._model.job_cache import JobCache, encode_annotated
 from otel_infer._model.jobs import span_attributes
 from otel_infer._model.records import ENTRY, NO_PARENT, Annotations, EventSlice, Record
 from otel_infer._util.log import warn
@@ -124,7 +124,7 @@ class ChromeExporter(Exporter):
         self._writer.write(head + rest + tracks[0])
         delivery.delivered(1)
 
-        heads = annotated(self._job_heads.of(record.jobs), record, _job_head)
+        heads = encode_annotated(self._job_heads.of(record.jobs), record, _job_head)
         run_id, common = context.span_id, b'"trace_id":"%032x",' % context.trace_id
         for first in range(0, len(heads), _JOBS_PER_WRITE):
             parts = heads[first : first + _JOBS_PER_WRITE]

@@ -178,7 +178,7 @@ class TraceWriter:
         self.written: deque[Path] = deque()
         self._path = path
         self._max_bytes, self._max_files = CHROME_TRACE_MAX_BYTES, CHROME_TRACE_MAX_FILES
-        self._needs_pid_in_name = files.is_a_siblings(path)
+        self._needs_pid_in_name = files.is_written_by_sibling(path)
         self._first_path: Path | None = None  # of the series, once there is one
         self._number = 0
         self._pid = os.getpid()
@@ -235,7 +235,7 @@ class TraceWriter:
     def _candidate_paths(self) -> Iterator[Path]:
         if not self._needs_pid_in_name:
             yield self._path
-        yield files.of_this_process(self._path)
+        yield files.with_pid(self._path)
         for attempt in itertools.count(2):
             yield files.with_mark(self._path, f"pid{self._pid}-{attempt}")
 

@@ -23,7 +23,7 @@ from otel_infer._core.fallback.encode import varint
 from otel_infer._delivery.caps import kept_entries
 from otel_infer._exporters.otlp.settings import MAX_REQUEST_BYTES
 from otel_infer._model import attributes as names
-from otel_infer._model.job_cache import JobCache, annotated
+from otel_infer._model.job_cache import JobCache, encode_annotated
 from otel_infer._model.jobs import span_attributes
 from otel_infer._model.limits import Limits
 from otel_infer._model.records import Annotations, Record
@@ -89,7 +89,7 @@ class OtlpEncoder:
     def _limited_job_fields(
         self, name: str, attributes: dict[str, Any], annotations: Annotations
     ) -> bytes:
-        limited = self._limits.applied(annotations, attributes, _ADDED_TO_EACH_JOB)
+        limited = self._limits.apply(annotations, attributes, _ADDED_TO_EACH_JOB)
         return _encode_span(Span(), name, limited)
 
     def requests(self, records: Iterable[Record]) -> Iterator[Encoded]:
@@ -129,7 +129,7 @@ class OtlpEncoder:
     def _alike_pieces(self, record: Record, room: int) -> Iterator[Encoded]:
         shared = [item for item in record.run.attributes.items() if item[0] not in _PER_RUN_KEYS]
         described = record.name, tuple(shared)
-        for run in record.alike:
+        for run in record.grouped:
             trace_id, span_id, flags, parent, start, end, offset, cpu_ns, shapes, jobs = run
             state = parent.trace_state if parent else None
             times = start + offset, end + offset
@@ -156,7 +156,7 @@ class OtlpEncoder:
         attributes = {**dict(attributes), names.CPU_NS: 0}
         if measured := shapes and input_shapes(shapes):
             attributes[names.INPUT_SHAPES] = measured.text
-        annotations = self._limits.applied(Annotations(attributes), attributes)
+        annotations = self._limits.apply(Annotations(attributes), attributes)
         has_cpu = annotations.attributes.pop(names.CPU_NS, None) is not None
         return _run_fields(name, annotations), has_cpu
 
@@ -166,18 +166,20 @@ class OtlpEncoder:
             context, offset = record.span_context, record.wall_offset_ns
             ids = context.trace_id, context.span_id, context.trace_flags, record.parent
             times = record.start_ns + offset, record.end_ns + offset
-            limited = self._limits.applied(record.run, record.run.attributes)
+            limited = self._limits.apply(record.run, record.run.attributes)
             span = _ids_and_times(*ids, *times, context.trace_state)
             span += _run_fields(record.name, limited)
             yield Encoded(_field_header(b"\x12", len(span)) + span, 1)
         if record.job_spans:
             yield from self._job_pieces_of(record, room)
-        if record.alike:
+        if record.grouped:
             yield from self._alike_pieces(record, room)
 
     def _job_pieces_of(self, record: Record, room: int) -> Iterator[Encoded]:
         prepared: tuple[bytes | None, ...]
-        prepared = annotated(self._job_cache.of(record.jobs), record, self._limited_job_fields)
+        prepared = encode_annotated(
+            self._job_cache.of(record.jobs), record, self._limited_job_fields
+        )
         if (kept := kept_entries(record)) is not None:
             prepared = tuple(part if i in kept else None for i, part in enumerate(prepared))
         run, offset = record.span_context, record.wall_offset_ns

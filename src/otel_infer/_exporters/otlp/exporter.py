@@ -75,7 +75,9 @@ class OtlpExporter(Exporter):
         self._connection = Connection(settings)
 
     def span_count(self, record: Record) -> int:
-        return record.job_spans + record.owns_run_span + len(record.alike) + record.jobs_of_alike
+        return (
+            record.job_spans + record.owns_run_span + len(record.grouped) + record.grouped_job_count
+        )
 
     def capped_count(self, record: Record) -> int:
         return record.capped_jobs
@@ -111,7 +113,7 @@ class OtlpExporter(Exporter):
             seconds = backoff * ids.generator.uniform(0.5, 1.0)
             if retry_after := answer.retry_after_seconds:
                 seconds = min(max(retry_after, _FIRST_BACKOFF_SECONDS), _MAX_RETRY_AFTER_SECONDS)
-            if not delivery.pause(seconds, firm=bool(retry_after)):
+            if not delivery.pause(seconds, mandatory=bool(retry_after)):
                 return
             backoff = min(2 * backoff, _MAX_BACKOFF_SECONDS)
         rejected = min(answer.rejected_spans, request.spans)

@@ -12,10 +12,10 @@ from urllib.parse import SplitResult, unquote, urlsplit
 from otel_infer._util import environment as env
 from otel_infer._util.text import one_line, printable
 
-OURS: Final = "OTEL_INFER_OTLP_"
+OWN_PREFIX: Final = "OTEL_INFER_OTLP_"
 _TRACES_PREFIX: Final = "OTEL_EXPORTER_OTLP_TRACES_"
-GENERAL: Final = "OTEL_EXPORTER_OTLP_"
-_SIGNAL_PREFIXES: Final = (_TRACES_PREFIX, f"{GENERAL}METRICS_", f"{GENERAL}LOGS_")
+GENERAL_PREFIX: Final = "OTEL_EXPORTER_OTLP_"
+_SIGNAL_PREFIXES: Final = (_TRACES_PREFIX, f"{GENERAL_PREFIX}METRICS_", f"{GENERAL_PREFIX}LOGS_")
 _HOST_LABEL: Final = re.compile(r"\w[\w-]{0,62}|[0-9a-f]*:[0-9a-f:]*(%\w+)?")
 _HEADER_NAME: Final = re.compile(r"[!#$%&'*+.^_`|~0-9a-z-]+")
 _HEADER_VALUE: Final = re.compile(r"[\x20-\x7e]*")
@@ -30,8 +30,8 @@ MIN_REQUEST_BYTES: Final = 4096
 _MAX_SETTABLE_BYTES: Final = 2**30
 _MIN_SECRET_LENGTH: Final = 4
 _TRACES_PATH: Final = "/v1/traces"
-_STANDARD_PREFIXES: Final = (_TRACES_PREFIX, GENERAL)
-_ALL_PREFIXES: Final = (OURS, *_STANDARD_PREFIXES)
+_STANDARD_PREFIXES: Final = (_TRACES_PREFIX, GENERAL_PREFIX)
+_ALL_PREFIXES: Final = (OWN_PREFIX, *_STANDARD_PREFIXES)
 # The SDK's names for its OTLP exporters, and the protocol that each implies.
 _EXPORTERS: Final = {"otlp": HTTP, "otlp_proto_http": HTTP, "otlp_proto_grpc": GRPC}
 
@@ -77,15 +77,15 @@ def _may_send_to(prefix: str, suffix: str, url: SplitResult, insecure: bool) -> 
 
     They belong to the endpoints that are set beside them. If there are none, they are for us.
     """
-    if prefix == OURS:
-        endpoint = env.read(f"{OURS}ENDPOINT")
+    if prefix == OWN_PREFIX:
+        endpoint = env.read(f"{OWN_PREFIX}ENDPOINT")
         return not endpoint or _same_origin(endpoint, url, insecure)
-    general = env.read(f"{GENERAL}ENDPOINT")
+    general = env.read(f"{GENERAL_PREFIX}ENDPOINT")
     endpoints = {signal: env.read(f"{signal}ENDPOINT") or general for signal in _SIGNAL_PREFIXES}
     if not any(endpoints.values()):
         return True
     users = [prefix]
-    if prefix == GENERAL:  # It serves each signal that has no such variable of its own.
+    if prefix == GENERAL_PREFIX:  # It serves each signal that has no such variable of its own.
         users = [signal for signal in _SIGNAL_PREFIXES if not env.read(signal + suffix)]
     return any(_same_origin(endpoints[signal], url, insecure) for signal in users)
 
@@ -166,7 +166,7 @@ class OtlpSettings:
     url: SplitResult = field(repr=False)
     protocol: str
     # Only an endpoint named for otel-infer may bypass the application's span processors.
-    named_for_us: bool
+    is_own_endpoint: bool
     headers: Mapping[str, str] = field(repr=False)
     timeout: Timeout
     compression: str
@@ -223,7 +223,7 @@ def _parse_size(value: object) -> int:
 
 
 def read_max_request_bytes(arguments: Mapping[str, Any], sources: env.Sources) -> int:
-    name, variable = "otlp_max_request_bytes", f"{OURS}MAX_REQUEST_BYTES"
+    name, variable = "otlp_max_request_bytes", f"{OWN_PREFIX}MAX_REQUEST_BYTES"
     value = arguments.get(name)
     return sources.pick(name, value, variable, parse=_parse_size, default=MAX_REQUEST_BYTES)
 
@@ -256,13 +256,13 @@ def read_otlp_settings(
 
     endpoint: str | None = pick("endpoint", env.text, None, *_ALL_PREFIXES)
     source = sources.chosen["otlp_endpoint"].source
-    named_for_us, implied = source in ("argument", f"{OURS}ENDPOINT"), _implied_protocol()
-    if endpoint is None or ((has_provider or implied is None) and not named_for_us):
+    is_own_endpoint, implied = source in ("argument", f"{OWN_PREFIX}ENDPOINT"), _implied_protocol()
+    if endpoint is None or ((has_provider or implied is None) and not is_own_endpoint):
         if arguments.get("otlp_protocol") is not None:
             pick("protocol", env.one_of(*PROTOCOLS), HTTP)
         return None
 
-    default_protocol = HTTP if named_for_us else implied or HTTP
+    default_protocol = HTTP if is_own_endpoint else implied or HTTP
     protocol = pick("protocol", env.one_of(*PROTOCOLS), default_protocol, *_ALL_PREFIXES)
     insecure = pick("insecure", env.boolean, False, *_STANDARD_PREFIXES)
     try:
@@ -298,7 +298,7 @@ def read_otlp_settings(
     return OtlpSettings(
         url=url,
         protocol=protocol,
-        named_for_us=named_for_us,
+        is_own_endpoint=is_own_endpoint,
         headers=headers,
         timeout=timeout,
         compression=pick("compression", parse_compression, "none", *_STANDARD_PREFIXES),

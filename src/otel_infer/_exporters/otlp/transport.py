@@ -21,7 +21,8 @@ USER_AGENT: Final = f"otel-infer/{__version__}"
 _TOO_LARGE: Final = re.compile(
     "HTTP 413|(HTTP 400|gRPC RESOURCE_EXHAUSTED).*(too large|larger than)"
 )
-_ACKNOWLEDGEMENT: Final = re.compile(rb"[A-Za-z][\w .!]{0,63}|\{\}|")  # "OK", {} or nothing
+# A success under any Content-Type: a word such as "OK", an object that rejects no span, or nothing.
+_ACKNOWLEDGEMENT: Final = re.compile(rb"[A-Za-z][\w .!]{0,63}|\{(?!.*rejected).*\}|\0?", re.S)
 
 
 @dataclass(frozen=True, slots=True)

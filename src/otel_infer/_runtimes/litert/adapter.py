@@ -12,14 +12,14 @@ from ai_edge_litert.interpreter import Interpreter, SignatureRunner
 
 from otel_infer._adapters import Host, Options, TracedModel, subclassing
 from otel_infer._runtimes.hooks import Method, instrument_new_objects, mapped_files
-from otel_infer._runtimes.litert.construction import (
+from otel_infer._runtimes.litert.hook import (
     HOOK,
     PATH_ATTRIBUTE,
     find_probe,
     init_with_probe,
 )
 from otel_infer._runtimes.litert.jobs import DelegateJobs
-from otel_infer._util.interrupts import pass_on_interruption
+from otel_infer._util.interrupts import reraise_signal_exception
 from otel_infer._util.log import warn
 
 _RUNTIME: Final = "litert"
@@ -40,7 +40,7 @@ def accepts(target: object) -> bool:
 
 
 def instrument(host: Host, target: Any, options: Options) -> None:
-    options.refuse_those_for_modules("LiteRT interpreters")
+    options.reject_torch_options("LiteRT interpreters")
     if subclassing.is_instrumented_manually(target, options):
         return
     if isinstance(target, Interpreter):
@@ -78,7 +78,7 @@ def named_inputs(interpreter: Any) -> dict[str, int]:
         try:
             name = wrapper.TensorName(index, 0)
         except ValueError:  # It is not UTF-8.
-            pass_on_interruption()
+            reraise_signal_exception()
             name = ""
         if not name or name in inputs:
             name = f"tensor{index}"
@@ -110,7 +110,7 @@ def _find_mapped_file(interpreter: Any) -> str | None:
     try:
         files = {at: path for at, path in mapped_files().items() if path.endswith(".tflite")}
     except OSError:
-        pass_on_interruption()
+        reraise_signal_exception()
         return None
     if not files:
         return None
@@ -118,7 +118,7 @@ def _find_mapped_file(interpreter: Any) -> str | None:
         try:
             address = interpreter.tensor(index)().ctypes.data
         except ValueError:  # It has no memory yet.
-            pass_on_interruption()
+            reraise_signal_exception()
             continue
         for addresses, path in files.items():
             if address in addresses:
@@ -201,7 +201,7 @@ class _InterpreterTracer:
             return runner
 
         members = {"invoke": invoke, "get_signature_runner": get_signature_runner}
-        interpreter.__class__ = subclassing.traced_beneath(
+        interpreter.__class__ = subclassing.traced_class_at_base(
             original, Interpreter, members, self._options
         )
         for runner in list(vars(interpreter).setdefault(_RUNNERS, weakref.WeakSet())):
@@ -246,7 +246,7 @@ class _InterpreterTracer:
                         call.discard_jobs(_MISSED_NODES)
 
         members = {"__call__": call_runner}
-        return subclassing.traced_beneath(original, SignatureRunner, members, self._options)
+        return subclassing.traced_class_at_base(original, SignatureRunner, members, self._options)
 
 
 def _tensor_shapes(interpreter: Any, inputs: Iterable[tuple[str, int]]) -> dict[str, list[int]]:

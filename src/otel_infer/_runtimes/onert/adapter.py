@@ -29,7 +29,7 @@ def accepts(target: object) -> bool:
 
 
 def instrument(host: Host, session: Any, options: Options) -> None:
-    options.refuse_those_for_modules("onert sessions")
+    options.reject_torch_options("onert sessions")
     if subclassing.is_instrumented_manually(session, options):
         return
     status = HOOK.status_or_warn(host.native_hooks)
@@ -79,7 +79,7 @@ def _add_methods(session: Any, methods: dict[str, Method], options: Options) -> 
         for name, method in methods.items()
         if name == "infer" or not hasattr(mixins, name)
     }
-    session.__class__ = subclassing.traced_beneath(original, _Session, members, options)
+    session.__class__ = subclassing.traced_class_at_base(original, _Session, members, options)
 
 
 class _OnertSessionTracer:

@@ -14,7 +14,7 @@ from otel_infer._model.shapes import Shape
 from otel_infer._runtimes.hooks import Kwargs, Method, instrument_new_objects
 from otel_infer._runtimes.onnxruntime import layout
 from otel_infer._runtimes.onnxruntime.hook import HOOK as HOOK
-from otel_infer._runtimes.onnxruntime.nodes import RUNTIME, StepJobs
+from otel_infer._runtimes.onnxruntime.jobs import RUNTIME, StepJobs
 from otel_infer._util import forks
 from otel_infer._util.log import warn
 
@@ -34,7 +34,7 @@ def accepts(target: object) -> bool:
 
 
 def instrument(host: Host, session: Any, options: Options) -> None:
-    options.refuse_those_for_modules("ONNX Runtime sessions")
+    options.reject_torch_options("ONNX Runtime sessions")
     if subclassing.is_instrumented_manually(session, options):
         return
     tracer = _InferenceSessionTracer(host, session, options.name or _default_name(host, session))

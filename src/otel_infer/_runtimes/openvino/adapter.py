@@ -8,8 +8,8 @@ import openvino
 
 from otel_infer._adapters import Host, Options, subclassing
 from otel_infer._runtimes.openvino import requests
-from otel_infer._runtimes.openvino.origins import HOOK as HOOK  # for `doctor`
-from otel_infer._runtimes.openvino.origins import begin_noting, compile_listeners, origin_of
+from otel_infer._runtimes.openvino.hook import HOOK as HOOK  # for `doctor`
+from otel_infer._runtimes.openvino.hook import attach_and_patch, compile_listeners, model_state_of
 from otel_infer._util.log import warn
 
 
@@ -19,11 +19,11 @@ def accepts(target: object) -> bool:
 
 
 def instrument(host: Host, target: Any, options: Options) -> None:
-    options.refuse_those_for_modules("OpenVINO models")
+    options.reject_torch_options("OpenVINO models")
     if subclassing.is_instrumented_manually(target, options):
         return
-    begin_noting(host.native_hooks)
-    model, state = _model_of(target), origin_of(target)
+    attach_and_patch(host.native_hooks)
+    model, state = _model_of(target), model_state_of(target)
     name = options.name or _default_name(host, model, state.path)
     tracer = requests.CompiledModelTracer(host, name, model, state.texts)
     if why := tracer.why_no_jobs:
@@ -43,7 +43,7 @@ def uninstrument(target: Any) -> None:
     if not isinstance(target, openvino.CompiledModel):
         requests.stop_tracing(target)
         return
-    state = origin_of(target)
+    state = model_state_of(target)
     state.on_child = state.on_variant = None
     for child in _children_of(target):
         requests.stop_tracing(child)
@@ -54,7 +54,7 @@ def instrument_all(host: Host) -> Callable[[], None]:
     def instrument_new(model: Any) -> None:
         instrument(host, model, Options(automatic=True))
 
-    begin_noting(host.native_hooks)
+    attach_and_patch(host.native_hooks)
     compile_listeners.append(instrument_new)
     return lambda: compile_listeners.remove(instrument_new)
 
@@ -77,7 +77,7 @@ def _model_of(target: Any) -> Any:
 
 def _children_of(model: Any) -> list[Any]:
     """Return a model's requests and queues."""
-    children = origin_of(model).living_children()
+    children = model_state_of(model).living_children()
     # The request that serves `model(...)` may be older than our patches.
     if (request := getattr(model, "_infer_request", None)) is not None:
         children.append(request)

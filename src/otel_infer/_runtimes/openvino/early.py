@@ -30,9 +30,9 @@ def _intercept_first_use(native_hooks: bool, openvino: Any) -> None:
 
     def attach_and_get(core: object, name: str) -> Any:
         try:
-            from otel_infer._runtimes.openvino.origins import begin_noting
+            from otel_infer._runtimes.openvino.hook import attach_and_patch
 
-            begin_noting(native_hooks)
+            attach_and_patch(native_hooks)
         except Exception:
             warn("OpenVINO could not be prepared for tracing", traceback=True)
         with suppress(AttributeError):  # Another thread may have come first.

@@ -10,17 +10,17 @@ call's. So a call is ended only on evidence from after OpenVINO accepted it.
 import functools
 import inspect
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Final, NamedTuple
 
+import numpy as np
 import openvino
 
 from otel_infer._adapters import Host, Options, TracedModel, subclassing
 from otel_infer._runtimes.hooks import Method
-from otel_infer._runtimes.openvino.calls import InputShapeReader
+from otel_infer._runtimes.openvino.hook import HOOK, RequestSlot, model_state_of, slots_of
 from otel_infer._runtimes.openvino.jobs import CollectorJobs
-from otel_infer._runtimes.openvino.origins import HOOK, RequestSlot, origin_of, slots_of
-from otel_infer._util.interrupts import pass_on_interruption
+from otel_infer._util.interrupts import reraise_signal_exception
 from otel_infer._util.log import warn
 
 _Request: Final = openvino.InferRequest
@@ -35,6 +35,58 @@ _NOT_SEEN: Final = "its request's own CPU request did not run it, so no node can
 _NOT_BEGUN: Final = "it failed before any of its nodes was seen"
 _CONTESTED: Final = "its request was used by two calls at once"
 _NO_ROOM: Final = "too many runs were being recorded at once"
+
+
+class InputShapeReader:
+    """Reads a call's input shapes. A call may pick an input by a name, an index or a port."""
+
+    def __init__(self, model: Any) -> None:
+        ports = model.inputs
+        self._names = [input_name(port) for port in ports]
+        self._name_set = set(self._names)
+        self._by_key: dict[object, str] = dict(enumerate(self._names))
+        for port, name in zip(ports, self._names, strict=True):
+            self._by_key |= dict.fromkeys(port.get_names(), name)
+
+    def shapes(self, inputs: Any, request: Any) -> dict[str, Any]:
+        """Return each input's shape. One that the call leaves out keeps the request's tensor."""
+        if type(inputs) is np.ndarray and len(self._names) == 1:
+            return {self._names[0]: inputs.shape}
+        if type(inputs) is dict and inputs.keys() == self._name_set:
+            return {name: _shape_of(inputs[name]) for name in self._names}
+        passed: dict[str, Any] = {}
+        for key, value in self._pairs(inputs):
+            name = self._by_key[key] if isinstance(key, (str, int)) else input_name(key)
+            passed[name] = _shape_of(value)
+        return {
+            name: passed[name] if name in passed else request.get_input_tensor(index).shape
+            for index, name in enumerate(self._names)
+        }
+
+    def _pairs(self, inputs: Any) -> Any:
+        """Return the key and the value of each input, in whatever form they were passed."""
+        if inputs is None:
+            return ()
+        if isinstance(inputs, Mapping):
+            return inputs.items()
+        if not isinstance(inputs, (list, tuple)):
+            return ((0, inputs),)
+        # For a model with one input, OpenVINO takes a list of plain values as that input.
+        if isinstance(inputs, list) and len(self._names) == 1 and not hasattr(inputs[0], "shape"):
+            return ((0, inputs),)
+        return enumerate(inputs)
+
+
+def _shape_of(value: Any) -> tuple[int, ...]:
+    """Return a value's shape without converting it, which may be costly or work only once."""
+    if not isinstance(value, (list, tuple)):
+        return () if isinstance(value, (int, float, str, bytes)) else tuple(value.shape)
+    return (len(value), *_shape_of(value[0])) if value else (0,)
+
+
+def input_name(port: Any) -> str:
+    """Return the name of a port's tensor, or else that of its node."""
+    return str(port.get_any_name() if port.get_names() else port.get_node().get_friendly_name())
 
 
 class CompiledModelTracer:
@@ -184,7 +236,7 @@ def _end_if_over(slot: RequestSlot, request: Any) -> None:
         else:  # Until the callback returns, only the collector knows that the inference is over.
             _end_before_callback(slot, [call for call in calls if call.has_ended])
     except Exception as error:
-        pass_on_interruption()
+        reraise_signal_exception()
         _end_calls(slot, calls, error, is_late=True)
 
 
@@ -277,7 +329,7 @@ def _wrap_wait(wait: Method) -> Method:
         try:
             result = wait(self, *args, **kwargs)
         except RuntimeError as error:
-            pass_on_interruption()
+            reraise_signal_exception()
             _end_calls(slot, calls, error)
             raise
         if result is not False:
@@ -383,7 +435,7 @@ def _traced_class(original: Any, automatic: bool) -> type:
     """Return the traced subclass. All share one, as `infer_new_request` makes many requests."""
     is_queue = issubclass(original, _Queue)
     base, members = (_Queue, _QUEUE_MEMBERS) if is_queue else (_Request, _REQUEST_MEMBERS)
-    return subclassing.traced_beneath(original, base, members, Options(automatic=automatic))
+    return subclassing.traced_class_at_base(original, base, members, Options(automatic=automatic))
 
 
 def _set_tracer(child: Any, tracer: CompiledModelTracer | None) -> None:
@@ -397,7 +449,7 @@ def trace(child: Any, tracer: CompiledModelTracer, options: Options) -> None:
     """Trace a request or a queue."""
     if not subclassing.is_instrumented_manually(child, options):
         slots_of(child)  # One that is older than our patches has yet to get these.
-        origin_of(child)
+        model_state_of(child)
         _set_tracer(child, tracer)
         child.__class__ = _traced_class(subclassing.original_class(child), options.automatic)
 

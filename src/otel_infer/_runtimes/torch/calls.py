@@ -88,7 +88,7 @@ class InstrumentedModel:
         )
         self.sites: dict[Interceptor, CallSite] = {}
         self.cpu_jobs: dict[Interceptor, Job] = {}  # each site's, with one cache miss less
-        self.typical_ns: dict[Job, float] = {}  # of long calls, as native/usual_call.c estimates it
+        self.typical_ns: dict[Job, float] = {}  # of long calls, as native/fast_path.c estimates it
         self.parts: list[InstrumentedModel] = []  # submodules that are also called directly
         self.sizer = JobSizer(module)
         self.job_table = None if hook is None else JobTable(hook)
@@ -138,9 +138,7 @@ class OutermostCall:
         # A task that the call started keeps its context after it has ended.
         self.ended = self.synchronizes = self.too_deep = False
         self.skips_jobs = True  # while it lasts, if it takes no jobs
-        self.fast_path: tuple[Any, ...] | None = (
-            None  # while native/usual_call.c may time its calls
-        )
+        self.fast_path: tuple[Any, ...] | None = None  # while native/fast_path.c may time its calls
 
 
 outermost: Final[ContextVar[OutermostCall | None]] = ContextVar("otel_infer.torch", default=None)
@@ -266,7 +264,7 @@ def _prepare_jobs(outer: OutermostCall, model: InstrumentedModel) -> None:
             outer.sink = run
         if outer.device is CPU:
             sink, is_picked = outer.sink, run.detailed
-            # In the order of the enum in native/usual_call.c.
+            # In the order of the enum in native/fast_path.c.
             timing = model.cpu_jobs, model.typical_ns, sink.begin, sink.end, partial(_fail, sink)
             noting = notes, outer.call_indexes, is_picked
             checks_devices = is_picked or may_use_accelerator()

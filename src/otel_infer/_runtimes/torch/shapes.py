@@ -15,7 +15,7 @@ from otel_infer._model.jobs import Job, with_shapes
 from otel_infer._model.shapes import NamedShapes
 from otel_infer._runtimes.torch.compat import disable_torch_function
 from otel_infer._util.caches import ShapeCache
-from otel_infer._util.interrupts import pass_on_interruption
+from otel_infer._util.interrupts import reraise_signal_exception
 from otel_infer._util.log import warn
 
 _MAX_ITEMS: Final = 256  # of one list or dict
@@ -24,7 +24,7 @@ _MAX_LEVELS: Final = 4  # of containers within containers
 _STATIC_LENGTH_TYPES: Final = frozenset([int])
 
 Tensors = tuple[tuple[Any, tuple[int, ...]], ...]  # the type and the shape of each
-# A call's inputs, outputs and own weights, as Python or as native/usual_call.c gives them.
+# A call's inputs, outputs and own weights, as Python or as native/fast_path.c gives them.
 Note = tuple[Tensors | None, ...] | bytes | None
 # The job and note of some calls, by their index among all the modules' calls of their run.
 Notes = dict[int, tuple[Job, Note]]
@@ -40,7 +40,7 @@ def tensors_in(value: Any) -> Tensors | None:
             _collect(value, _MAX_LEVELS, found)
         hash(tensors := tuple(found))  # This raises for a symbolic length.
     except Exception:
-        pass_on_interruption()
+        reraise_signal_exception()
         return None
     return tensors
 
@@ -109,7 +109,7 @@ def shapes_of(
                     if not _STATIC_LENGTH_TYPES.issuperset(map(type, shape)):
                         return None
     except Exception:
-        pass_on_interruption()
+        reraise_signal_exception()
         return None  # as of a nested tensor
     return tuple(shapes)
 

@@ -11,7 +11,7 @@ from otel_infer._model.records import NO_PARENT
 from otel_infer._tools.analysis import slow_runs
 from otel_infer._tools.analysis.baseline import BaselineFinder
 from otel_infer._tools.analysis.device import ON_DEVICE, DeviceJobKey, JobKey
-from otel_infer._tools.analysis.picking import explain_run
+from otel_infer._tools.analysis.explanation import explain_run
 from otel_infer._tools.analysis.results import (
     DeviceTime,
     EventRow,

@@ -31,7 +31,7 @@ class _CountingDelivery:
     def delivered(self, spans: int) -> None:
         self.spans += spans
 
-    def pause(self, seconds: float, *, firm: bool) -> bool:
+    def pause(self, seconds: float, *, mandatory: bool) -> bool:
         return False
 
 

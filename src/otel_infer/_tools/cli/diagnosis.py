@@ -8,11 +8,11 @@ from typing import Final
 from otel_infer._exporters.otlp.encoder import OtlpEncoder
 from otel_infer._exporters.otlp.exporter import Connection
 from otel_infer._exporters.otlp.settings import (
-    GENERAL,
+    GENERAL_PREFIX,
     GRPC,
     HTTP,
     HTTP_JSON,
-    OURS,
+    OWN_PREFIX,
     OtlpSettings,
     Timeout,
 )
@@ -95,7 +95,7 @@ def _probe(settings: OtlpSettings, protocol: str, scheme: str) -> bool:
 
 
 def _likely_cause(settings: OtlpSettings, refusal: Refused) -> str:
-    prefix = OURS if settings.named_for_us else GENERAL
+    prefix = OWN_PREFIX if settings.is_own_endpoint else GENERAL_PREFIX
     if re.search(_DENIED, refusal.reason):
         return f"authentication: check the credentials in {prefix}HEADERS"
     if "HTTP 415" in refusal.reason:

@@ -96,7 +96,7 @@ def doctor(**arguments: str | None) -> None:
         from otel_infer._tools.cli.diagnosis import send_test_trace  # It imports protobuf.
 
         arrived, rows = send_test_trace(settings, settings.otlp)
-        if not settings.otlp.named_for_us:
+        if not settings.otlp.is_own_endpoint:
             rows.append(("note", "an application with a tracer provider uses that one's exporter"))
     else:
         off = "OTEL_SDK_DISABLED turns everything off"

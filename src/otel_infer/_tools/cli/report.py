@@ -122,8 +122,8 @@ def diff(
 @common.run_option
 def explain(format: str, output: Path | None, top: int, **options: Any) -> None:
     """Show why one run was slow, and its jobs against the baseline."""
-    from otel_infer._tools.analysis.picking import Wanted, make_explanation
+    from otel_infer._tools.analysis.explanation import RunQuery, make_explanation
 
-    selection = Wanted(options.pop("trace_id"), options.pop("span_id"))
+    selection = RunQuery(options.pop("trace_id"), options.pop("span_id"))
     samples = _load(output=output, **options)
     _show(make_explanation(samples, selection), format, top, output)

@@ -14,7 +14,7 @@ import msgspec
 from otel_infer._model import attributes as names
 from otel_infer._model.jobs import Job
 from otel_infer._model.records import NO_PARENT
-from otel_infer._runtimes.onnxruntime.nodes import node_job
+from otel_infer._runtimes.onnxruntime.jobs import node_job
 from otel_infer._util.threads import Thread
 
 NODE_SUFFIX: Final = "_kernel_time"
@@ -65,8 +65,6 @@ class ProfileEvent(msgspec.Struct, gc=False):
     tid: int = 0
     args: _Args | None = None
 
-
-Event = ProfileEvent
 
 # One execution of a job: start, end, thread id, job and parent. Times are nanoseconds on the
 # profile's clock. A plain tuple, because there is one for each operator of each run.

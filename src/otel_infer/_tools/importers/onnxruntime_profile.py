@@ -14,7 +14,7 @@ from opentelemetry.trace import Status, StatusCode
 from otel_infer._model import attributes as names
 from otel_infer._model.jobs import Job
 from otel_infer._model.records import ENTRY, NO_PARENT, Annotations, Record
-from otel_infer._runtimes.onnxruntime.nodes import RUNTIME
+from otel_infer._runtimes.onnxruntime.jobs import RUNTIME
 from otel_infer._tools.importers.chrome import warn_of_unused
 from otel_infer._tools.importers.onnxruntime_events import (
     END,

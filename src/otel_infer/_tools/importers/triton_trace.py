@@ -10,7 +10,7 @@ from otel_infer._model.jobs import Operation
 from otel_infer._tools.importers.runs import mark_as_run, service_resource
 from otel_infer._tools.importers.tree import JobInterner, RunTree, TreeNode, nest_by_time
 from otel_infer._tools.importers.values import parse_int, parse_uint
-from otel_infer._util.text import within_attribute_limit
+from otel_infer._util.text import truncate_attribute
 from otel_infer._util.threads import Thread
 
 _THREAD: Final = Thread(0, "requests")
@@ -122,7 +122,7 @@ class TritonReader:
         node = TreeNode(request.model, min(times), max(times), _THREAD)
         node.attributes.update(request.attributes)
         if request.inputs:
-            node.attributes[names.INPUT_SHAPES] = within_attribute_limit(", ".join(request.inputs))
+            node.attributes[names.INPUT_SHAPES] = truncate_attribute(", ".join(request.inputs))
         node.job = self._jobs.get(request.model, _BACKEND, Operation("request"))
         phases = self._phases(request, f"{request.model}/" if is_step else "", bool(steps))
         node.children = _nest(phases, steps)

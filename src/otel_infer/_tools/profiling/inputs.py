@@ -12,7 +12,7 @@ from typing import Any, Final
 import numpy as np
 from numpy.typing import NDArray
 
-from otel_infer._tools.profiling.loading import Declared
+from otel_infer._tools.profiling.loading import InputSpec
 from otel_infer._util.errors import ConfigurationError
 from otel_infer._util.text import one_line
 
@@ -37,7 +37,7 @@ _INTEGER_NAMES: Final = re.compile(r"(ids|mask|lengths?|indices|labels)$")
 class _Dimensions:
     """The sizes of a model's named dimensions, some of which are formulas such as `past + 1`."""
 
-    def __init__(self, specs: Iterable[Declared], dims: Mapping[str, int]) -> None:
+    def __init__(self, specs: Iterable[InputSpec], dims: Mapping[str, int]) -> None:
         texts = [dim for spec in specs for dim in spec.shape or () if isinstance(dim, str)]
         self._formulas = {text: tree for text in texts if (tree := _parse_formula(text, texts))}
         parts = (name for tree in self._formulas.values() for name in _names_in(tree))
@@ -102,7 +102,7 @@ class Inputs:
 
 
 def make_inputs(
-    specs: Sequence[Declared],
+    specs: Sequence[InputSpec],
     dims: Mapping[str, int],
     shapes: Mapping[str, Sequence[int]],
     files: Mapping[str, Path],
@@ -162,7 +162,7 @@ def _describe_assumptions(
     return assumptions
 
 
-def _default_sizes(specs: Iterable[Declared], known: Mapping[str, int]) -> dict[str, int]:
+def _default_sizes(specs: Iterable[InputSpec], known: Mapping[str, int]) -> dict[str, int]:
     """Check the known sizes against the model's ranges, and return its defaults for the rest."""
     ranges = {name: allowed for spec in specs for name, allowed in spec.ranges.items()}
     for name, allowed in ranges.items():
@@ -176,7 +176,7 @@ def _default_sizes(specs: Iterable[Declared], known: Mapping[str, int]) -> dict[
     return {name: size for name, size in defaults.items() if size is not None}
 
 
-def _check_shape(spec: Declared, shape: Sequence[int], dims: Mapping[str, int], what: str) -> None:
+def _check_shape(spec: InputSpec, shape: Sequence[int], dims: Mapping[str, int], what: str) -> None:
     if spec.shape is None:
         return
     wanted = [dims.get(dim, dim) if isinstance(dim, str) else dim for dim in spec.shape]
@@ -185,7 +185,7 @@ def _check_shape(spec: Declared, shape: Sequence[int], dims: Mapping[str, int], 
         raise ConfigurationError(f"{what} {list(shape)}; the model takes {wanted}")
 
 
-def _infer_sizes(specs: Iterable[Declared], fixed: Mapping[str, Sequence[int]]) -> dict[str, int]:
+def _infer_sizes(specs: Iterable[InputSpec], fixed: Mapping[str, Sequence[int]]) -> dict[str, int]:
     """Return the sizes that the fixed shapes give to named dimensions, where they agree.
 
     Some exporters give every free dimension the same name, which then tells nothing.
@@ -198,7 +198,7 @@ def _infer_sizes(specs: Iterable[Declared], fixed: Mapping[str, Sequence[int]]) 
     return {dim: sizes.pop() for dim, sizes in seen.items() if len(sizes) == 1}
 
 
-def _shape_of(spec: Declared, dimensions: _Dimensions) -> list[int]:
+def _shape_of(spec: InputSpec, dimensions: _Dimensions) -> list[int]:
     dims = spec.shape or ()
     default = spec.default_shape or [1] * len(dims)
     return [
@@ -207,7 +207,7 @@ def _shape_of(spec: Declared, dimensions: _Dimensions) -> list[int]:
     ]
 
 
-def _dtype(spec: Declared) -> np.dtype[Any]:
+def _dtype(spec: InputSpec) -> np.dtype[Any]:
     if not spec.type:
         return np.dtype("int64" if _INTEGER_NAMES.search(spec.name) else "float32")
     if spec.type not in _DTYPES:
@@ -215,7 +215,9 @@ def _dtype(spec: Declared) -> np.dtype[Any]:
     return np.dtype(_DTYPES[spec.type])
 
 
-def _generate(spec: Declared, shape: Sequence[int], generator: np.random.Generator) -> NDArray[Any]:
+def _generate(
+    spec: InputSpec, shape: Sequence[int], generator: np.random.Generator
+) -> NDArray[Any]:
     dtype = _dtype(spec)
     try:
         if spec.generate is not None:
@@ -230,7 +232,7 @@ def _generate(spec: Declared, shape: Sequence[int], generator: np.random.Generat
         raise ConfigurationError(f"input {spec.name} of {list(shape)} is too large") from None
 
 
-def _load(spec: Declared, path: Path) -> NDArray[Any]:
+def _load(spec: InputSpec, path: Path) -> NDArray[Any]:
     prefix = f"--input {spec.name}"
     try:
         with path.open("rb") as file:

@@ -10,9 +10,9 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from otel_infer._runtimes.hooks import TrialError, run_trial
-from otel_infer._runtimes.litert import construction
+from otel_infer._runtimes.litert import hook
 from otel_infer._runtimes.litert.adapter import named_inputs
-from otel_infer._tools.profiling.loading import Declared, LoadedModel, LoadOptions, model_errors
+from otel_infer._tools.profiling.loading import InputSpec, LoadedModel, LoadOptions, model_errors
 from otel_infer._util.errors import ConfigurationError, ModelError
 
 _ERRORS: Final = (ValueError, RuntimeError)
@@ -25,7 +25,7 @@ _RESOLVERS: Final = {
 def check(options: LoadOptions) -> None:
     """Run the trial processes beforehand, so that they do not count as loading."""
     _trial_problem(options.path.absolute(), _resolver(options.providers), options.signature)
-    construction.HOOK.status(options.native_hooks)
+    hook.HOOK.status(options.native_hooks)
 
 
 def load(options: LoadOptions) -> LoadedModel:
@@ -36,8 +36,8 @@ def load(options: LoadOptions) -> LoadedModel:
     interpreter = Interpreter.__new__(Interpreter)
     settings = {"num_threads": options.threads, "experimental_op_resolver_type": resolver}
     with model_errors(f"cannot load {path}", _ERRORS):
-        construction.initialize(
-            Interpreter.__init__, (interpreter, str(path)), settings, options.native_hooks
+        hook.init_with_probe(
+            interpreter.__init__, interpreter, (str(path),), settings, options.native_hooks
         )
         keys = list(interpreter.get_signature_list())
         if options.signature is not None or len(keys) > 1:
@@ -93,7 +93,7 @@ def _trial_problem(path: Path, resolver: Any, signature: str | None) -> str:
     """
     arguments = [str(path), resolver.name, signature]
     try:
-        run_trial(construction.TRIAL, ai_edge_litert, arguments=arguments, function="load_file")
+        run_trial(hook.TRIAL, ai_edge_litert, arguments=arguments, function="load_file")
     except TrialError as error:
         if error.kind == "crashed":
             return "it crashed LiteRT, so it is probably damaged"
@@ -101,7 +101,7 @@ def _trial_problem(path: Path, resolver: Any, signature: str | None) -> str:
     return ""
 
 
-def _input_spec(name: str, details: Mapping[str, Any]) -> Declared:
+def _input_spec(name: str, details: Mapping[str, Any]) -> InputSpec:
     dtype, default = np.dtype(details["dtype"]), details["shape"].tolist()
     shape = [None if length < 0 else length for length in details["shape_signature"].tolist()]
-    return Declared(name, "str" if dtype.kind in "SUO" else dtype.name, shape, default)
+    return InputSpec(name, "str" if dtype.kind in "SUO" else dtype.name, shape, default)

@@ -37,7 +37,7 @@ class DimensionRange(NamedTuple):
         return f"{self.minimum} " + ("or more" if self.maximum is None else f"to {self.maximum}")
 
 
-class Declared(NamedTuple):
+class InputSpec(NamedTuple):
     """What a model says about one of its inputs."""
 
     name: str
@@ -128,7 +128,7 @@ class LoadedModel(NamedTuple):
     """A model that is ready to be given inputs and measured."""
 
     target: Any  # for `Telemetry.instrument`
-    inputs: Iterable[Declared]  # read once, after the load has been timed
+    inputs: Iterable[InputSpec]  # read once, after the load has been timed
     # Takes an array for each input, and returns what runs the model once on those.
     bind: Callable[[Mapping[str, Any]], Callable[[], object]]
     notes: Sequence[str] = ()  # sentences about what a run is, for the user

@@ -14,7 +14,7 @@ from flatbuffers.table import Table
 from onert.native.libnnfw_api_pybind import prepare_config
 
 from otel_infer._runtimes.hooks import TrialError, run_trial
-from otel_infer._tools.profiling.loading import Declared, LoadedModel, LoadOptions, model_errors
+from otel_infer._tools.profiling.loading import InputSpec, LoadedModel, LoadOptions, model_errors
 from otel_infer._util.errors import ConfigurationError, ModelError
 from otel_infer._util.text import one_line
 
@@ -77,7 +77,7 @@ class _InputBinder:
         self._session = session
         self._is_prepared = False
         self.inputs = [
-            Declared(f"input{index}", info.dtype, [dim if dim >= 0 else None for dim in info.dims])
+            InputSpec(f"input{index}", info.dtype, [dim if dim >= 0 else None for dim in info.dims])
             for index, info in enumerate(session.get_inputs_tensorinfo())
         ]
 

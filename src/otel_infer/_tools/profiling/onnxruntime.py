@@ -15,10 +15,10 @@ from otel_infer._adapters import JobSource, RunTimes, TimedJobs, TracedModel, er
 from otel_infer._model import attributes as names
 from otel_infer._model.records import ENTRY
 from otel_infer._runtimes.onnxruntime.adapter import HOOK
-from otel_infer._runtimes.onnxruntime.nodes import RUNTIME
+from otel_infer._runtimes.onnxruntime.jobs import RUNTIME
 from otel_infer._tools.importers import onnxruntime_events
 from otel_infer._tools.profiling.loading import (
-    Declared,
+    InputSpec,
     LoadedModel,
     LoadOptions,
     ProfileTask,
@@ -89,7 +89,7 @@ def open_session(options: LoadOptions, profile_folder: Path | None = None) -> An
     return session
 
 
-def _input_specs(session: Any, path: Path) -> Iterator[Declared]:
+def _input_specs(session: Any, path: Path) -> Iterator[InputSpec]:
     """Describe the inputs. A sequence is one array, whose first dimension is its length."""
     in_file = {} if all(arg.shape for arg in session.get_inputs()) else _shapes_in_file(path)
     for arg in session.get_inputs():
@@ -98,7 +98,7 @@ def _input_specs(session: Any, path: Path) -> Iterator[Declared]:
         shape = arg.shape or in_file.get(arg.name)
         if match and match[1]:
             shape = None if shape is None else [None, *shape]
-        yield Declared(arg.name, dtype, shape, optional=arg.type.startswith("optional"))
+        yield InputSpec(arg.name, dtype, shape, optional=arg.type.startswith("optional"))
 
 
 def _shapes_in_file(path: Path) -> dict[str, list[int | str | None]]:
@@ -208,7 +208,7 @@ class _SessionProfile:
                     jobs.timed.failures = dict.fromkeys(profile.failed_nodes(error_message(error)))
         return max(1, len(events) // max(1, len(profiled)))
 
-    def _take_events(self) -> list[onnxruntime_events.Event]:
+    def _take_events(self) -> list[onnxruntime_events.ProfileEvent]:
         path = Path(self._session.end_profiling())
         try:
             events = onnxruntime_events.decode(path.read_bytes())

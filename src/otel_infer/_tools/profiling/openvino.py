@@ -8,9 +8,9 @@ from typing import Any, Final
 
 import openvino
 
-from otel_infer._runtimes.openvino import origins
-from otel_infer._runtimes.openvino.calls import input_name
-from otel_infer._tools.profiling.loading import Declared, LoadedModel, LoadOptions
+from otel_infer._runtimes.openvino import hook
+from otel_infer._runtimes.openvino.requests import input_name
+from otel_infer._tools.profiling.loading import InputSpec, LoadedModel, LoadOptions
 from otel_infer._util.errors import ConfigurationError, ModelError
 from otel_infer._util.log import logger
 from otel_infer._util.text import one_line
@@ -31,7 +31,7 @@ def _dimension_names(path: Path) -> dict[str, list[str]]:
 
 
 def check(options: LoadOptions) -> None:
-    origins.begin_noting(options.native_hooks)
+    hook.attach_and_patch(options.native_hooks)
     if options.path.suffix.lower() == ".onnx":
         importlib.import_module("onnx")  # so that its absence is reported as that of an extra
     if len(options.providers) > 1:
@@ -49,7 +49,7 @@ def check(options: LoadOptions) -> None:
 
 
 def load(options: LoadOptions) -> LoadedModel:
-    origins.begin_noting(options.native_hooks)
+    hook.attach_and_patch(options.native_hooks)
     core = openvino.Core()
     settings = {} if options.threads is None else {"INFERENCE_NUM_THREADS": options.threads}
     try:
@@ -76,7 +76,7 @@ def load(options: LoadOptions) -> LoadedModel:
                 _error_message(error),
             )
             return model
-        if instrument := origins.origin_of(model).on_variant:
+        if instrument := hook.model_state_of(model).on_variant:
             instrument(variant)
         return variant
 
@@ -86,7 +86,7 @@ def load(options: LoadOptions) -> LoadedModel:
         compiled = compile_for(shapes) if is_dynamic else model
         return functools.partial(compiled, dict(enumerate(values)))
 
-    def inputs() -> Iterator[Declared]:
+    def inputs() -> Iterator[InputSpec]:
         is_named = is_dynamic and options.path.suffix.lower() == ".onnx"
         names = _dimension_names(options.path) if is_named else {}
         yield from (_input_spec(port, names, options) for port in model.inputs)
@@ -104,7 +104,7 @@ def _error_message(error: Exception) -> str:
     return one_line(RuntimeError(" ".join(lines).strip() or str(error)))
 
 
-def _input_spec(port: Any, names: Mapping[str, Sequence[str]], options: LoadOptions) -> Declared:
+def _input_spec(port: Any, names: Mapping[str, Sequence[str]], options: LoadOptions) -> InputSpec:
     name, dtype, shape = input_name(port), port.get_element_type(), port.get_partial_shape()
     lengths = None
     if shape.rank.is_static:
@@ -115,11 +115,11 @@ def _input_spec(port: Any, names: Mapping[str, Sequence[str]], options: LoadOpti
             for axis, length in enumerate(shape)
         ]
     if dtype == openvino.Type.string:
-        return Declared(name, "str", lengths)
+        return InputSpec(name, "str", lengths)
     # NumPy has no such types, and OpenVINO gives the type that it would pack them into.
     if dtype.is_dynamic() or openvino.Type(dtype.to_dtype()) != dtype:
         raise ModelError(
             f"cannot profile {options.path}: its input {name!r} is of type {dtype.get_type_name()},"
             " which NumPy lacks"
         )
-    return Declared(name, dtype.to_dtype().name, lengths)
+    return InputSpec(name, dtype.to_dtype().name, lengths)

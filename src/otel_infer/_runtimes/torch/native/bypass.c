@@ -1,7 +1,7 @@
 /* A property that gives the usual answers of `_read` in slot.py without entering Python.
  * It is a subclass of `property`, whose Python getter is all that Dynamo can see through. */
 #include "field.h"
-#include "usual_call.h"
+#include "fast_path.h"
 
 typedef struct {
     PyObject *name, *interceptors, *outermost, *module_call;

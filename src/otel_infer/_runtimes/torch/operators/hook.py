@@ -27,7 +27,7 @@ HOOK: Final = NativeHook(
     torch.__version__,
     f"{__package__}._operator_hook",
     _install_hook,
-    without_it="only modules become jobs",
+    consequence="only modules become jobs",
 )
 
 

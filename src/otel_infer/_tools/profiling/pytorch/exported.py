@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from otel_infer._tools.profiling.loading import Declared, DimensionRange
+from otel_infer._tools.profiling.loading import DimensionRange, InputSpec
 from otel_infer._tools.profiling.pytorch.sanitizer import sanitized_copy
 from otel_infer._util.errors import ConfigurationError, ModelError
 
@@ -23,7 +23,7 @@ class ExportedModel:
             with suppress(ImportError):  # These take seconds, which are no part of the load.
                 importlib.import_module(module)
 
-        self.inputs: list[Declared] = []
+        self.inputs: list[InputSpec] = []
         self.notes: list[str] = []
         self._file: Any = path
         names = _archive_names(path)
@@ -92,7 +92,7 @@ def _archive_names(path: Path) -> list[str]:
         return archive.namelist()
 
 
-def _input_spec(name: str, value: Any, constraints: Mapping[Any, Any]) -> Declared:
+def _input_spec(name: str, value: Any, constraints: Mapping[Any, Any]) -> InputSpec:
     shape: list[int | str] = []
     ranges = {}
     for size in value.shape:
@@ -102,7 +102,7 @@ def _input_spec(name: str, value: Any, constraints: Mapping[Any, Any]) -> Declar
         shape.append(str(size.node.expr))
         for symbol in size.node.expr.free_symbols:
             ranges[str(symbol)] = _dimension_range(symbol, size.node, constraints)
-    return Declared(name, str(value.dtype).removeprefix("torch."), shape, ranges=ranges)
+    return InputSpec(name, str(value.dtype).removeprefix("torch."), shape, ranges=ranges)
 
 
 def _dimension_range(symbol: Any, size: Any, constraints: Mapping[Any, Any]) -> DimensionRange:

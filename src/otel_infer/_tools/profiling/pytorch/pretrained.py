@@ -9,7 +9,7 @@ from typing import Any, Final
 
 import torch
 
-from otel_infer._tools.profiling.loading import Declared, DimensionRange, UntrustedCodeError
+from otel_infer._tools.profiling.loading import DimensionRange, InputSpec, UntrustedCodeError
 from otel_infer._util.errors import ConfigurationError, ModelError, OtelInferError
 from otel_infer._util.text import one_line
 
@@ -34,7 +34,7 @@ _MIN_TORCH_FOR_PICKLES: Final = "2.6"  # Before this, a file could get round `we
 Fetch = Callable[[str], Path | None]  # finds one of the model's files by its name
 
 
-def _input_specs(model: Any, preprocessor: Mapping[str, Any]) -> list[Declared]:
+def _input_specs(model: Any, preprocessor: Mapping[str, Any]) -> list[InputSpec]:
     """Describe the arguments of `forward`. One that is not understood is fed as the user says."""
     config, float_type = model.config, str(model.dtype).removeprefix("torch.")
     parameters = {
@@ -52,7 +52,7 @@ def _input_specs(model: Any, preprocessor: Mapping[str, Any]) -> list[Declared]:
     if not needed & parameters.keys():
         needed |= set(list(parameters)[:1])
 
-    known: dict[str, Declared] = {}
+    known: dict[str, InputSpec] = {}
     if "input_ids" in needed:
         text = _subconfig(config, "text_config", "encoder")
         ids = _token_input("input_ids", text, "sequence_length", _DEFAULT_TOKENS)
@@ -65,7 +65,7 @@ def _input_specs(model: Any, preprocessor: Mapping[str, Any]) -> list[Declared]:
         if dimensions := _float_dimensions(name, config, preprocessor):
             known[name] = _batched_input(name, float_type, dimensions)
     return [
-        known.get(name) or Declared(name, "", None, optional=name not in needed)
+        known.get(name) or InputSpec(name, "", None, optional=name not in needed)
         for name in parameters
         if name in needed or not name.startswith(_NON_TENSOR_PREFIXES)
     ]
@@ -87,13 +87,13 @@ def _int_setting(config: Any, *names: str) -> int | None:
     return next((value for value in values if type(value) is int and value >= 0), None)
 
 
-def _batched_input(name: str, dtype: str, dimensions: Sequence[Dimension]) -> Declared:
+def _batched_input(name: str, dtype: str, dimensions: Sequence[Dimension]) -> InputSpec:
     shape = [dim if isinstance(dim, int) else dim[0] for dim in (_BATCH, *dimensions)]
     ranges = dict(dim for dim in (_BATCH, *dimensions) if not isinstance(dim, int))
-    return Declared(name, dtype, shape, ranges=ranges)
+    return InputSpec(name, dtype, shape, ranges=ranges)
 
 
-def _token_input(name: str, config: Any, length: str, default: int) -> Declared:
+def _token_input(name: str, config: Any, length: str, default: int) -> InputSpec:
     maximum = _int_setting(config, "max_position_embeddings", "max_target_positions") or None
     # Some models keep two of their positions for padding.
     default = default if maximum is None else max(1, min(default, maximum - 2))
@@ -158,7 +158,7 @@ class PretrainedModel:
     """A model whose files have been fetched and examined. `load` fills in `inputs`."""
 
     def __init__(self, path: Path, trusted: bool) -> None:
-        self.inputs: list[Declared] = []
+        self.inputs: list[InputSpec] = []
         self.notes: list[str] = []
         self._trusted = trusted
         transformers = _import_transformers(path)

@@ -97,7 +97,7 @@ class RequestSlot:
     owes_callback: bool = False  # whether a call was ended before its callback came
 
 
-def origin_of(target: Any) -> CompiledModelState:
+def model_state_of(target: Any) -> CompiledModelState:
     """Return the state of a model, or of a child's model. One that has none gets an empty one."""
     state: CompiledModelState | None = vars(target).get(_MODEL_STATE)
     return state or vars(target).setdefault(_MODEL_STATE, CompiledModelState())
@@ -115,7 +115,7 @@ def slots_of(child: Any, handles: Sequence[int] = ()) -> list[RequestSlot]:
     return slots
 
 
-def begin_noting(native_hooks: bool) -> None:
+def attach_and_patch(native_hooks: bool) -> None:
     """Attach the collector if that can be done, and patch OpenVINO's classes for good."""
     global _collector
     _collector = HOOK.status(native_hooks).module or _collector
@@ -172,12 +172,12 @@ def _init_model(init: Method, model: Any, args: Args, kwargs: Kwargs) -> None:
     """Have a copy share its source's state. A subclass's object can be created only as a copy."""
     init(*args, **kwargs)
     if isinstance(other := _first_argument(args, kwargs, "other"), openvino.CompiledModel):
-        setattr(model, _MODEL_STATE, origin_of(other))
+        setattr(model, _MODEL_STATE, model_state_of(other))
 
 
 def _get_compiled_model(get: Method, request: Any, args: Args, kwargs: Kwargs) -> Any:
     model = get(*args, **kwargs)  # a new object each time
-    setattr(model, _MODEL_STATE, origin_of(request))
+    setattr(model, _MODEL_STATE, model_state_of(request))
     return model
 
 
@@ -229,7 +229,7 @@ def _register_child(source: Any, child: Any, handles: Sequence[int]) -> None:
     """Add a new request or queue to the model of its source, and trace it if that is traced."""
     try:
         slots_of(child, handles)
-        state = vars(child)[_MODEL_STATE] = origin_of(source)
+        state = vars(child)[_MODEL_STATE] = model_state_of(source)
         state.children[id(child)] = child
         if (on_child := state.on_child) is not None:
             on_child(child)

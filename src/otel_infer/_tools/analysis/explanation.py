@@ -142,7 +142,7 @@ class _IdPrefix:
         return matches[0]
 
 
-class Wanted:
+class RunQuery:
     """Which run to explain. Make it before reading files, so that a bad id is refused at once."""
 
     def __init__(self, trace_id: str | None, span_id: str | None) -> None:
@@ -179,7 +179,7 @@ def _pick_slowest(runs: Sequence[_LoggedRun], where: str) -> tuple[_LoggedRun, s
     return slowest, rule + (f", the slowest in trace {trace_id}." if trace_id else ".")
 
 
-def make_explanation(samples: Samples, query: Wanted) -> Explanation:
+def make_explanation(samples: Samples, query: RunQuery) -> Explanation:
     logs = [model.log for model in samples.models.values()]
     runs = [_LoggedRun(log, number) for log in logs for number in range(len(log))]
     if samples.totals:

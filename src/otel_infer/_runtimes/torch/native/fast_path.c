@@ -1,7 +1,7 @@
 /* The fast path for the usual call, which is that of an eager submodule on the CPU. It times the
  * call as `Interceptor.__call__` in calls.py would, and leaves any other call to that. After each
  * operator the caches are cold, and Python takes 6 us over it. */
-#include "usual_call.h"
+#include "fast_path.h"
 #include "exceptions.h"
 
 #include <stddef.h>

@@ -57,11 +57,6 @@ def init_with_probe(
     init(*args, **kwargs)
 
 
-def initialize(init: Method, args: Args, kwargs: Kwargs, native_hooks: bool) -> None:
-    """Call `init_with_probe` for an unbound `__init__`. `args` begins with the interpreter."""
-    init_with_probe(init.__get__(args[0]), args[0], args[1:], kwargs, native_hooks)
-
-
 def _add_probe(probe_class: type, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
     """Return the arguments of `__init__`, with a copy of their delegates that has a probe."""
     position = _DELEGATES_POSITION
