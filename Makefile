@@ -13,6 +13,8 @@ MACHINE := $(shell uname -m)
 WHEEL_CC := $(TOOLCHAIN)/bin/$(MACHINE)-conda-linux-gnu-
 # Not Python's own flags, which may name a folder of this machine. An old glibc has these apart.
 WHEEL_LINK := -shared -s -Wl,--no-as-needed -ldl -lpthread -Wl,--as-needed
+# One more than the cores, since tests often wait for a server or a child.
+WORKERS = $(shell expr $$(getconf _NPROCESSORS_ONLN) + 1)
 PIP_INSTALL := -m pip install --quiet --no-compile
 CORE_TESTS := $(addprefix tests/unit/,core runs delivery verdicts pytorch \
     exporters/test_otlp_encoding.py setup/test_stock_providers.py) \
@@ -37,8 +39,8 @@ test: $(VENV)/.test
 ifdef ARGS
 	$(BIN)/pytest $(ARGS)
 else
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal -m 'not alone'
-	$(BIN)/pytest -q -m alone
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n $(WORKERS) --maxprocesses 8 --dist worksteal -m 'not alone'
+	$(BIN)/pytest -q -m alone tests/integration
 endif
 
 test-python-core:

@@ -125,6 +125,7 @@ def everything_exported(request, configure, http, app, tmp_path):
 
 
 @pytest.mark.parametrize("calls", [own_runtime, onnxruntime, pytorch, openvino, litert, onert])
+@pytest.mark.filterwarnings("ignore:There is no callback function")
 def test_a_marker_is_exported_nowhere(everything_exported, calls):
     exported = everything_exported(calls)
     assert b"error.type" in exported

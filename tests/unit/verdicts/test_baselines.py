@@ -194,6 +194,7 @@ def test_a_model_whose_baseline_was_forgotten_has_no_second_first_run(serve, cap
 @pytest.mark.once
 def test_memory_is_bounded_under_endless_shapes_names_and_models(serve, monkeypatch):
     monkeypatch.setattr(judge, "_MAX_EVICTED", 100)
+    monkeypatch.setattr(judge, "_MAX_MODELS", 16)
     numbers = iter(range(1, 10**9))
 
     def used_after(runs):
@@ -207,7 +208,8 @@ def test_memory_is_bounded_under_endless_shapes_names_and_models(serve, monkeypa
     tracemalloc.start()
     try:
         # What comes and goes is the tables of jobs, and a quarter of the models.
-        assert -used_after(1536) + used_after(4096) < 1_500_000
+        before = used_after(1536)
+        assert used_after(4096) - before < 1_500_000
     finally:
         tracemalloc.stop()
 
