@@ -18,7 +18,7 @@ from otel_infer._adapters.registry import registry
 from otel_infer._delivery.detail import BUDGETED
 from otel_infer._delivery.worker import Worker
 from otel_infer._setup.routing import global_meters, global_provider
-from otel_infer._setup.settings import Settings, read_settings, sdk_disabled
+from otel_infer._setup.settings import FILE_SETTINGS, Settings, read_settings, sdk_disabled
 from otel_infer._setup.telemetry import start_telemetry
 from otel_infer._util import environment as env
 from otel_infer._util import forks, process
@@ -37,9 +37,7 @@ def _destination_warnings(settings: Settings) -> Iterator[str]:
     # The API's stand-in and its no-op provider have nothing to shut down.
     if hasattr(global_meters(), "shutdown"):
         return
-    has_destination = (
-        settings.otlp or settings.chrome_trace or settings.exec_time or settings.summary
-    )
+    has_destination = settings.otlp or any(getattr(settings, name) for name in FILE_SETTINGS)
     if not has_destination and isinstance(global_provider(), trace.NoOpTracerProvider | None):
         yield (
             "otel-infer has nowhere to send this program's runs, as it has set no tracer"

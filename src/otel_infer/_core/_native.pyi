@@ -37,7 +37,7 @@ class RunBase:
     detailed: bool
     takes_jobs: bool  # whether anything wants its jobs recorded
     describe_jobs: Callable[[Sequence[Job]], Sequence[Job]] | None
-    _tentative: bool  # whether its jobs are recorded in case it is slow, or fails
+    _detail_undecided: bool  # whether its jobs are recorded in case it is slow, or fails
     _is_open: bool
     _is_notable: bool  # whether Python must end it, however long it takes
     _is_blocking: bool  # whether its thread waits for it

@@ -74,7 +74,7 @@ class Worker:
         self._wake_calls: queue.SimpleQueue[None] = queue.SimpleQueue()
         self.wake = partial(self._wake_calls.put, None)
         self._thread: threading.Thread | None = None
-        self._has_thread = self._is_hurried = False
+        self._has_thread = self._skips_rests = False
 
     @property
     def has_started(self) -> bool:
@@ -141,19 +141,19 @@ class Worker:
             self._has_thread, self._thread = True, threading.current_thread()
         ticks = 0
         while not self._is_closed:
-            self._is_hurried = self._sleep(_TICK_SECONDS)
+            self._skips_rests = self._sleep(_TICK_SECONDS)
             threads.begin_work(self._rest)
             _call_each([*self.tick_callbacks, *self.polls.copy().values()])
             ticks += 1
-            if (self._is_hurried or ticks >= self.ticks_per_round) and not self._is_paused:
+            if (self._skips_rests or ticks >= self.ticks_per_round) and not self._is_paused:
                 ticks = 0
                 _call_each(self.round_callbacks)
                 self._deliver_all()
             threads.end_work()
 
     def _rest(self, seconds: float) -> None:
-        if not self._is_hurried and len(self.ring) + len(self._groups) < _BACKLOG_RUNS:
-            self._is_hurried = self._sleep(seconds)
+        if not self._skips_rests and len(self.ring) + len(self._groups) < _BACKLOG_RUNS:
+            self._skips_rests = self._sleep(seconds)
 
     def _sleep(self, seconds: float) -> bool:
         """Sleep, and return whether `wake` cut that short."""
@@ -183,7 +183,7 @@ class Worker:
             while self._groups:
                 threads.rest_if_due()
                 _deliver(*self._groups.popleft())
-        if self.ring and self._is_hurried:
+        if self.ring and self._skips_rests:
             self.wake()  # A rest may have used up the call of a waiter that came meanwhile.
 
 

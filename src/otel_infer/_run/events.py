@@ -113,7 +113,9 @@ class Event(core.Stopwatch):
             run = current_run.get()
             if run is not None and run._is_open:
                 run._is_notable = True
-                run._record_jobs().events.add(self, start_ns, end_ns, value, threading.get_ident())
+                run._get_recording().events.add(
+                    self, start_ns, end_ns, value, threading.get_ident()
+                )
             elif (span := trace.get_current_span()).is_recording():
                 with _registry.lock:
                     total = _totals_by_span.setdefault(span, {}).setdefault(

@@ -171,9 +171,9 @@ class JobOwner(SpanOwner):
     """The part of `Run` that a job's scope and span use."""
 
     takes_jobs: bool
-    _tentative: bool
+    _detail_undecided: bool
 
-    def _record_jobs(self) -> Recording:
+    def _get_recording(self) -> Recording:
         raise NotImplementedError
 
 
@@ -188,10 +188,10 @@ class JobSpan(LightweightSpan):
         self.ended = False
 
     def _writable_annotations(self) -> Annotations:
-        return self._run._record_jobs().annotations_of(self._index)
+        return self._run._get_recording().annotations_of(self._index)
 
     def get_span_context(self) -> SpanContext:
-        self._run._record_jobs().note_reference(self._index)
+        self._run._get_recording().note_reference(self._index)
         return self.context_for_link()
 
     def context_for_link(self) -> SpanContext:
@@ -227,7 +227,7 @@ class JobScope:
 
     def _begin(self) -> None:
         run = self._run
-        self._index = run._record_jobs().open(self._job, scoped=True) if run.takes_jobs else -1
+        self._index = run._get_recording().open(self._job, scoped=True) if run.takes_jobs else -1
         if not run._is_open:
             return
         # This happens on a thread that was started without the run's context.
@@ -236,9 +236,9 @@ class JobScope:
             self._tokens.append(current_run.set(run))
         parent = run.span if is_outside_run else None
         if self._index >= 0:
-            recording = run._record_jobs()
+            recording = run._get_recording()
             self._tokens.append(recording.scope.set(self._index))
-            if run.detailed or run._tentative:
+            if run.detailed or run._detail_undecided:
                 self._span = JobSpan(run, self._index)
             # If the job may get no span, one started inside it must be the child of one that will.
             if run.detailed and recording.reserve_span(self._index, run._span_context):
@@ -250,7 +250,7 @@ class JobScope:
     @core.retry_if_interrupted
     def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
         if self._index >= 0:
-            self._run._record_jobs().close(self._index, as_failure(error))
+            self._run._get_recording().close(self._index, as_failure(error))
         if self._span is not None:
             self._span.ended = True
         while self._tokens:

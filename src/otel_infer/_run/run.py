@@ -93,7 +93,7 @@ class Run(core.RunBase, JobOwner):
     def fail(self, job: Job, error: BaseException) -> None:
         """End a job that `begin` started, as failed, in a run that goes on."""
         if self.takes_jobs:
-            recording = self._record_jobs()
+            recording = self._get_recording()
             recording.close(recording.recorder.find(job), error)
 
     def record(
@@ -118,7 +118,7 @@ class Run(core.RunBase, JobOwner):
             reraise_signal_exception()
             self._route.misuse.report("times", job)
             return None
-        recording = self._record_jobs()
+        recording = self._get_recording()
         index = recording.recorder.add(job, start_ns, end_ns, parent)
         if index < 0:
             return None
@@ -142,8 +142,8 @@ class Run(core.RunBase, JobOwner):
 
     def set_job_attribute(self, job: Job, key: str, value: Any) -> None:
         """Set an attribute on a job that `begin` has left open."""
-        if self.takes_jobs and (index := self._record_jobs().recorder.find(job)) >= 0:
-            self._record_jobs().annotations_of(index).attributes[key] = value
+        if self.takes_jobs and (index := self._get_recording().recorder.find(job)) >= 0:
+            self._get_recording().annotations_of(index).attributes[key] = value
 
     def mark_profiled(self) -> None:
         """Say that a profiler slows this run, so that nothing takes its times as ordinary."""
@@ -206,7 +206,7 @@ class Run(core.RunBase, JobOwner):
         """Decide whether the jobs are recorded, and renew the plan for the model's later runs."""
         spec = self._spec
         is_picked = route.wants_jobs(spec, self._may_be_exported)  # None: decide at its end
-        self.detailed, self._tentative = is_picked is True, is_picked is None
+        self.detailed, self._detail_undecided = is_picked is True, is_picked is None
         self.takes_jobs = is_picked is not False or bool(self._observers)
         if route.judge is not None and not spec.is_load:
             # Claimed now, since a run that begins later may end before the cold one does.
@@ -218,10 +218,10 @@ class Run(core.RunBase, JobOwner):
                 spec.plan = make_plan(spec, route)
         # The core's `begin` and `end` know nothing of observers and backends.
         if self._observers or (is_picked and route.backends):
-            recording = self._record_jobs()
+            recording = self._get_recording()
             vars(self).update(begin=recording.begin, end=recording.end)
         elif self.takes_jobs and self._source is None and native is None:
-            recorder = self._record_jobs().recorder  # This spares the fallback a detour.
+            recorder = self._get_recording().recorder  # This spares the fallback a detour.
             vars(self).update(begin=recorder.begin, end=recorder.end)
 
     def _open_buffer(self) -> None:
@@ -362,7 +362,7 @@ class Run(core.RunBase, JobOwner):
     def _keep_if_slow_or_failed(self, duration_ns: int, failed: bool, detail_slows: bool) -> None:
         """Apply `Detail`'s rules for runs that have ended."""
         policy, verdict = self._route.policy, self._verdict
-        if not policy.has_tail_rules or (self._is_slowed and not self._tentative):
+        if not policy.has_tail_rules or (self._is_slowed and not self._detail_undecided):
             return
         # A run that our own export slowed must not cause more export.
         is_our_doing = verdict is not None and verdict.is_our_doing and not failed
@@ -370,7 +370,9 @@ class Run(core.RunBase, JobOwner):
         if should_keep and not is_our_doing:
             if detail_slows:
                 policy.pick_next_runs(self.model)
-            elif self._tentative and policy.take_keep_token(self.model, self._may_be_exported):
+            elif self._detail_undecided and policy.take_keep_token(
+                self.model, self._may_be_exported
+            ):
                 self.detailed = True
         if not (failed or self._is_slowed):
             policy.learn(self.model, duration_ns)
@@ -472,11 +474,13 @@ class Run(core.RunBase, JobOwner):
         attributes = {} if self._verdict else self._measured_attributes()
         if self.detailed:
             quota, (count, dropped) = self._get_quota(), self._count_jobs()
-            if self._tentative:
+            if self._detail_undecided:
                 quota.limit = route.max_kept_jobs
             route.grant_spans(self._span_context, quota, count)
             spans = min(count, quota.limit)
-            route.policy.charge(self.model, self._may_be_exported, spans, kept=self._tentative)
+            route.policy.charge(
+                self.model, self._may_be_exported, spans, kept=self._detail_undecided
+            )
             attributes[names.DETAILED] = True
             if missing := dropped + max(0, count - quota.granted):
                 attributes[names.JOBS_DROPPED] = missing
@@ -507,7 +511,7 @@ class Run(core.RunBase, JobOwner):
             return
         self._is_delivered, route, spec = True, self._route, self._spec
         if route.wants_record(self.detailed, self._sampled):
-            self._read_late_jobs()
+            self._read_deferred_jobs()
             self._finalize_attributes()
             fields = {} if self._timed_jobs is None else self._job_fields(self._timed_jobs)
             # The others would share this run's attributes.
@@ -525,7 +529,7 @@ class Run(core.RunBase, JobOwner):
                 rest_if_due()
                 run._measure()
 
-    def _read_late_jobs(self) -> None:
+    def _read_deferred_jobs(self) -> None:
         if self.detailed and self._timed_jobs is None and self._source is not None:
             self._timed_jobs, self._buffer = self._read_source(self._source), None
 
@@ -534,7 +538,7 @@ class Run(core.RunBase, JobOwner):
         jobs = None
         if self.detailed:
             rest_if_due()
-            self._read_late_jobs()
+            self._read_deferred_jobs()
             if (timed := self._timed_jobs) is not None:
                 count, route = len(timed.jobs), self._route
                 self._quota = SpanQuota()
@@ -615,11 +619,11 @@ class Run(core.RunBase, JobOwner):
         quota: SpanQuota = self._quota or vars(self).setdefault("_quota", SpanQuota())
         return quota
 
-    def _record_jobs(self) -> Recording:
+    def _get_recording(self) -> Recording:
         """Return the recording, which is made when first needed, perhaps by two threads at once."""
         if (recording := self._recording) is None:
             route = self._route
-            draws = route.draws_events and (self.detailed or self._tentative)
+            draws = route.draws_events and (self.detailed or self._detail_undecided)
             notify = self._notify if route.observers and not self._spec.is_load else None
             # Synchronising would slow any but a detailed run for nothing.
             backends = route.backends if self.detailed else {}

@@ -210,7 +210,7 @@ class LightweightSpan(Span):
     def _writable_annotations(self) -> Annotations:
         raise NotImplementedError
 
-    def _annotations_if_open(self) -> Annotations:
+    def _annotations_or_scratch(self) -> Annotations:
         # Once it has ended, a worker may be reading the real ones.
         return self._writable_annotations() if self.is_recording() else Annotations()
 
@@ -223,13 +223,13 @@ class LightweightSpan(Span):
 
     @_ignore_errors
     def set_attributes(self, attributes: Mapping[str, Any]) -> None:
-        self._run._route.limits.add_attributes(self._annotations_if_open(), attributes)
+        self._run._route.limits.add_attributes(self._annotations_or_scratch(), attributes)
 
     @_ignore_errors
     def add_event(
         self, name: str, attributes: _Attributes = None, timestamp: int | None = None
     ) -> None:
-        annotations, limits = self._annotations_if_open(), self._run._route.limits
+        annotations, limits = self._annotations_or_scratch(), self._run._route.limits
         if is_full(annotations.events, limits.events):
             annotations.dropped_events += 1
             return
@@ -241,7 +241,7 @@ class LightweightSpan(Span):
 
     @_ignore_errors
     def add_link(self, context: SpanContext, attributes: _Attributes = None) -> None:
-        annotations, limits = self._annotations_if_open(), self._run._route.limits
+        annotations, limits = self._annotations_or_scratch(), self._run._route.limits
         if is_full(annotations.links, limits.links):
             annotations.dropped_links += 1
         elif context.is_valid:
@@ -251,13 +251,13 @@ class LightweightSpan(Span):
             annotations.links = (*annotations.links, Link(context, cleaned))
 
     def update_name(self, name: str) -> None:
-        self._annotations_if_open().name = encodable(str(name))
+        self._annotations_or_scratch().name = encodable(str(name))
 
     @_ignore_errors
     def set_status(self, status: Status | StatusCode, description: str | None = None) -> None:
         status = status if isinstance(status, Status) else Status(StatusCode(status), description)
         if not status.is_unset:
-            self._annotations_if_open().status = status
+            self._annotations_or_scratch().status = status
 
     @_ignore_errors
     def record_exception(

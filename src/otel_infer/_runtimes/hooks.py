@@ -3,7 +3,7 @@
 A hook relies on a runtime's private layout, so it is installed only once its trial has passed.
 The packages for ONNX Runtime, OpenVINO, LiteRT and onert all have these parts:
 
-    adapter.py   the functions of an `Adapter`, and the traced methods
+    adapter.py   the functions of an `Adapter`, the traced methods, and `HOOK` for `doctor`
     hook.py      `HOOK`, and whatever must be done for it as the runtime creates a model
     jobs.py      turns the ids that the hook records into jobs
     trial.py     checks the hook on a known model; it imports nothing of ours

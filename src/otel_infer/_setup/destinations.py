@@ -30,8 +30,8 @@ _ROUND_SECONDS: Final = 1.0  # for which a run may wait for the worker
 class Destinations:
     """The channels of one `Telemetry`. Each exporter is imported only if it is wanted.
 
-    A channel in `local` gets each detailed run, whether or not it is sampled, and one in `every`
-    gets all runs. The route gives the others what the sampler keeps.
+    A channel in `local_channels` gets each detailed run, sampled or not, and one in
+    `every_run_channels` gets all runs. The route gives the others what the sampler keeps.
     """
 
     def __init__(self, settings: Settings, limits: Limits) -> None:

@@ -66,7 +66,7 @@ def unusable(checks: Checks) -> dict[str, str]:
 
 
 @contextmanager
-def without_unusable(checks: Checks) -> Iterator[None]:
+def hiding_bad_variables(checks: Checks) -> Iterator[None]:
     """Let the SDK be imported in spite of a bad variable, which its import reads and raises for.
 
     Meanwhile the SDK's constant for that variable names another. `os.environ` is every thread's.
@@ -81,7 +81,7 @@ def without_unusable(checks: Checks) -> Iterator[None]:
                 setattr(module, variable, variable)
 
 
-with without_unusable(READ_AT_IMPORT):
+with hiding_bad_variables(READ_AT_IMPORT):
     from opentelemetry.sdk.trace import SpanLimits, TracerProvider, sampling
     from opentelemetry.sdk.trace.id_generator import IdGenerator
 

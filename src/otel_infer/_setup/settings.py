@@ -24,6 +24,9 @@ def _read_native_hooks(sources: env.Sources) -> bool:
     )
 
 
+FILE_SETTINGS: Final = ("chrome_trace", "exec_time", "summary")
+
+
 @dataclass(frozen=True, slots=True)
 class Settings:
     service_name: str | None = None
@@ -119,7 +122,7 @@ def read_settings(
         native_hooks=_read_native_hooks(sources),
     )
     setting_of_file: dict[Path, str] = {}
-    for name in ("chrome_trace", "exec_time", "summary"):
+    for name in FILE_SETTINGS:
         if path := getattr(settings, name):
             first = setting_of_file.setdefault(path.resolve(), name)
             if first != name:

@@ -111,7 +111,7 @@ def _http_settings(exporter: Any) -> OtlpSettings | None:
     trusted, certificate, key = (Path(file) if file else None for file in files)
     headers = {k: v for k, v in target.headers.items() if not k.startswith("content-")}
     timeout, tls = Timeout(target.seconds), (trusted, certificate, key)
-    max_bytes = min(target.most_bytes or MAX_REQUEST_BYTES, MAX_REQUEST_BYTES)
+    max_bytes = min(target.max_bytes or MAX_REQUEST_BYTES, MAX_REQUEST_BYTES)
     settings = OtlpSettings(url, HTTP, False, headers, timeout, target.compression, *tls)
     return replace(settings, max_request_bytes=max_bytes)
 

@@ -226,7 +226,7 @@ class Telemetry:
         synchronize: bool = False,
         operators: bool | None = None,
     ) -> Model:
-        """Trace an ONNX Runtime session, a PyTorch module, or a Hugging Face object with either.
+        """Trace a model of a runtime that has an adapter, or a Hugging Face object with one.
 
         Returns the object to call. For a module, `depth` limits how far down submodules become
         jobs, `operators` adds PyTorch's operators beneath them, and `synchronize` waits for the GPU

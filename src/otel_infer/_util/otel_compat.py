@@ -180,7 +180,7 @@ class HttpTarget(NamedTuple):
     compression: str
     verify: bool | str
     identity: str | tuple[str, str] | None
-    most_bytes: int | None
+    max_bytes: int | None
 
 
 def http_target(exporter: Any) -> HttpTarget | None:

@@ -129,7 +129,7 @@ class DurationWindow:
 
 
 @dataclass(slots=True)
-class Outcomes:
+class SlowRunTally:
     """Counts how runs went in one circumstance, such as a new shape.
 
     A circumstance explains nothing in a model that it seldom slows.
@@ -159,7 +159,7 @@ class Baseline:
         self.ended_ns = 0
         self.plain = DurationWindow()
         self.slowed = DurationWindow()  # of the runs that we slowed in order to time their jobs
-        self.new_shape, self.after_idle = Outcomes(), Outcomes()
+        self.new_shape, self.after_idle = SlowRunTally(), SlowRunTally()
         self.gaps: deque[int] = deque(maxlen=32)
         # Newest first. Without the GIL, an index from the end can overshoot during an append.
         self.usual_sizes: deque[int] = deque(maxlen=WINDOW)

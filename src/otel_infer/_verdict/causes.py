@@ -184,7 +184,7 @@ class _Attribution:
         self.expected = run.typical_ns + self.take(_input_size(run))
         self.take(faults(run))
         self.pauses = [part for part in self.parts if part.cause != "input_size"]
-        self.collected = self._place_collections()
+        self.gc_ns_by_job = self._place_collections()
         if run.vitals.cpu is not None and run.vitals.gc is not None:
             self.take(self._other_causes())
 
@@ -211,17 +211,17 @@ class _Attribution:
             holder = min(holders, key=lambda job: job.end_ns - job.start_ns, default=outside)
             if holder and self.run.jobs_need_the_gil:
                 held = placed.get(holder, 0) + end - start
-                if self.over(holder) >= held / 2:
+                if self.excess_of(holder) >= held / 2:
                     placed[holder] = held
         return placed
 
-    def over(self, job: JobTime) -> float:
+    def excess_of(self, job: JobTime) -> float:
         """Return how much longer than expected a job took."""
         return job.own_ns - job.share * self.expected
 
     def unplaced_pauses(self, job: JobTime) -> list[Part]:
         """Return the pauses whose moment is not known, and that may have fallen in this job."""
-        placed = sum(self.collected.values())
+        placed = sum(self.gc_ns_by_job.values())
         is_native = job.entry is not None and not self.run.jobs_need_the_gil
         return [
             part._replace(ns=max(0, part.ns - placed)) if part.cause == "gc" else part
@@ -232,7 +232,7 @@ class _Attribution:
     def _blame(self, job: JobTime) -> Part | None:
         """Blame a job for time that no pause explains, if the other jobs did not slow alike."""
         usual = job.share * self.expected
-        held = self.collected.get(job, 0)
+        held = self.gc_ns_by_job.get(job, 0)
         own = job.own_ns - held - sum(part.ns for part in self.unplaced_pauses(job))
         paused_elsewhere = sum(part.ns for part in self.pauses) - held
         rest = self.run.duration_ns - job.own_ns - paused_elsewhere
@@ -272,12 +272,12 @@ class _Attribution:
                 continue
             attributes = found[job.entry] = {}
             attributes[names.JOB_TYPICAL_NS] = round(job.share * self.expected)
-            collected = self.collected.get(job, 0)
+            collected = self.gc_ns_by_job.get(job, 0)
             held = [(float(collected), "gc")]
-            over, all_over = self.over(job) - collected, self.run.duration_ns - self.expected
+            over, all_over = self.excess_of(job) - collected, self.run.duration_ns - self.expected
             for part in self.unplaced_pauses(job):
                 # What all else together is too small to account for must be this pause.
-                others = all_over - sum(self.collected.values()) - part.ns
+                others = all_over - sum(self.gc_ns_by_job.values()) - part.ns
                 held.append((min(over - others, part.ns), part.cause))
             ns, cause = max(held)
             if ns >= _MIN_REPORTED_SHARE * self.excess and cause != UNKNOWN:

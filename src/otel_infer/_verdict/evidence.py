@@ -100,7 +100,7 @@ class UsualRuns:
         """Return the shapes of the ordinary run whose size is nearest to this."""
         return _nearest(self._by_size, size, _SIZE, 1)[0].shapes
 
-    def stretch(self, shapes: InputShapes) -> float:
+    def max_dimension_ratio(self, shapes: InputShapes) -> float:
         """Return by how many times a dimension exceeds any ordinary run's."""
         own, longest = shapes.lengths(), self._longest
         return max((own[key] / longest[key] for key in own if longest.get(key)), default=1)

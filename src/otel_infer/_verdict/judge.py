@@ -77,14 +77,14 @@ class EvidenceBuilder:
         verdict = causes.first_run(self._duration_ns, self._compile_ns, faults, slowed)
         return self._with_vitals(verdict, None)
 
-    def compilation(self) -> Verdict | None:
+    def early_compile(self) -> Verdict | None:
         """Judge a run that has no baseline, if it mostly compiled. Most recompile that early."""
         if self._compile_ns < max(self._duration_ns / 2, _MIN_COMPILE_NS):
             return None
         return self._with_vitals(causes.early_compile(self._duration_ns, self._compile_ns), None)
 
     @property
-    def may_have_paused_ns(self) -> float:
+    def max_pause_ns(self) -> float:
         cpu_ns = self._vitals.cpu
         off_core = 0 if cpu_ns is None else self._duration_ns - cpu_ns
         return off_core + (self._vitals.own_gc or 0) + self._compile_ns
@@ -113,7 +113,9 @@ class EvidenceBuilder:
         run.usual_shapes = runs.shapes_near(size)
         if is_rare:
             run.proportional_ns = sized_ns
-        elif self._shapes and (longer := runs.stretch(self._shapes)) > LARGE_INPUT_RATIO:
+        elif (
+            self._shapes and (longer := runs.max_dimension_ratio(self._shapes)) > LARGE_INPUT_RATIO
+        ):
             run.proportional_ns = typical_ns * longer
         return run
 
@@ -243,7 +245,7 @@ class Judge:
             is_rare = model.is_larger_than_usual(size)
             verdict = self._explain_if_slow(run, model, basis, fit, gap_ns, is_rare, is_new)
         elif run.compile_ns or run.find_compile_ns:
-            verdict = _start_evidence(run, gap_ns).compilation()
+            verdict = _start_evidence(run, gap_ns).early_compile()
         if not run.failed:
             slow, paused = verdict is not None, verdict is not None and verdict.cause in PAUSES
             duration_ns = run.counters.end_ns - run.counters.start_ns
@@ -278,7 +280,7 @@ class Judge:
         builder = _start_evidence(run, gap_ns)
         # A model's own time may vary widely, but that must not hide a pause.
         is_slow = duration_ns > typical_ns * fit.limit * times
-        if not is_slow and builder.may_have_paused_ns <= typical_ns * (MIN_LIMIT - 1):
+        if not is_slow and builder.max_pause_ns <= typical_ns * (MIN_LIMIT - 1):
             return None
 
         evidence = builder.compare(model, basis, typical_ns, sized_ns, is_rare)

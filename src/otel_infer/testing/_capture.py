@@ -13,15 +13,15 @@ from otel_infer._model import attributes as names
 from otel_infer._setup.providers import (
     READ_AT_IMPORT,
     OwnIdGenerator,
+    hiding_bad_variables,
     standard_limits,
-    without_unusable,
 )
 from otel_infer._setup.settings import Settings
 from otel_infer._setup.telemetry import Telemetry
 from otel_infer._util import otel_compat
 from otel_infer._util.text import printable
 
-with without_unusable(READ_AT_IMPORT):
+with hiding_bad_variables(READ_AT_IMPORT):
     from opentelemetry.sdk.trace import ReadableSpan, TracerProvider, sampling
     from opentelemetry.sdk.trace.export import SimpleSpanProcessor
     from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter

@@ -223,7 +223,7 @@ def test_memory_is_bounded_under_endless_shapes_names_and_models(serve, monkeypa
 )
 def test_the_c_core_finds_the_same_self_times_as_python(native, entries):
     with testing.capture() as captured, captured.telemetry.run("m") as run:
-        recorder, start = run._record_jobs().recorder, run.start_ns
+        recorder, start = run._get_recording().recorder, run.start_ns
         for index, (one, other, parent) in enumerate(entries):
             times = start + min(one, other), start + max(one, other)
             recorder.add(oi.Job(str(index)), *times, parent if parent < index else NO_PARENT)

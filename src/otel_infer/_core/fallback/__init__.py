@@ -137,7 +137,7 @@ class RunBase:
     _plan = _route = _outer_context = _parent = _span = _counters = None
     _buffer = _outer_buffer = _recorder = describe_jobs = None
     start_ns = end_ns = wall_offset_ns = _target_id = _trace_flags = _entered = 0
-    detailed = takes_jobs = _tentative = _is_open = False
+    detailed = takes_jobs = _detail_undecided = _is_open = False
     _is_blocking = True
 
     def __init__(self, spec: object, shapes: object = None, source: object = None, /) -> None:
@@ -166,11 +166,11 @@ class RunBase:
 
     def begin(self: Any, job: object, /) -> None:
         if self.takes_jobs:
-            self._record_jobs().begin(job)
+            self._get_recording().begin(job)
 
     def end(self: Any, job: object, /) -> None:
         if self.takes_jobs:
-            self._record_jobs().end(job)
+            self._get_recording().end(job)
 
 
 class TracedFunction:

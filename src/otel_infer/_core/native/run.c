@@ -30,7 +30,7 @@ enum { TIMES, MIN_NS, LARGEST, KNOTS };                             /* in _verdi
     X(outer_buffer) X(recorder) X(context_token) X(run_token) X(describe_jobs)
 /* The attributes of Python objects that this file uses by name. */
 #define NAMES(X)                                                                                   \
-    X(_start) X(_end) X(_record_jobs) X(_repair_context) X(_warn_of_reentry) X(_run) X(plan)       \
+    X(_start) X(_end) X(_get_recording) X(_repair_context) X(_warn_of_reentry) X(_run) X(plan)       \
     X(limits) X(unlearned) X(ended_ns) X(job_shares) X(reading) X(room) X(wake) X(append)          \
     X(has_buffer) X(registered) X(late) X(shape)
 
@@ -46,7 +46,7 @@ typedef struct {
     long long start_ns, end_ns, wall_offset_ns;
     unsigned long long target_id;
     int entered, trace_flags;
-    char detailed, tentative, takes_jobs, is_open, is_notable, is_blocking;
+    char detailed, detail_undecided, takes_jobs, is_open, is_notable, is_blocking;
 } Run;
 
 #define PLAN(field) PyTuple_GET_ITEM(plan, field)
@@ -299,9 +299,9 @@ static int start_by_plan(Run *self, PyObject *plan)
     if (PLAN(STORES_JOBS) == Py_True || (PLAN(EXPORTS_JOBS) == Py_True && self->trace_flags & SAMPLED)) {
         PyObject *budget = self->trace_flags & SAMPLED ? PLAN(BUDGET) : PLAN(UNSAMPLED_BUDGET);
         self->detailed = (char)is_picked(self, budget_of(budget));
-        self->tentative = !self->detailed && PLAN(HAS_TAIL_RULES) == Py_True;
+        self->detail_undecided = !self->detailed && PLAN(HAS_TAIL_RULES) == Py_True;
     }
-    self->takes_jobs = self->detailed || self->tentative || PLAN(ALWAYS_RECORDS) == Py_True;
+    self->takes_jobs = self->detailed || self->detail_undecided || PLAN(ALWAYS_RECORDS) == Py_True;
     self->wall_offset_ns = wall_offset();
     if (!open_buffer(self) || !set_member(&self->context_token, PyContextVar_Set(PLAN(CONTEXT), self->inner_context))
         || !set_member(&self->run_token, PyContextVar_Set(PLAN(CURRENT_RUN), (PyObject *)self))
@@ -462,7 +462,7 @@ static PyObject *Run_exit(Run *self, PyObject *const *arguments, Py_ssize_t coun
 static Recorder *recorder_of(Run *self)
 {
     if (!self->takes_jobs
-        || (!IS_SET(self->recorder) && !succeeded(PyObject_CallMethodNoArgs((PyObject *)self, names._record_jobs))))
+        || (!IS_SET(self->recorder) && !succeeded(PyObject_CallMethodNoArgs((PyObject *)self, names._get_recording))))
         return NULL;
     return IS_SET(self->recorder) && Py_IS_TYPE(self->recorder, &RecorderType) ? (Recorder *)self->recorder : NULL;
 }
@@ -539,7 +539,7 @@ static PyMemberDef run_members[] = {
     MEMBER("wall_offset_ns", T_LONGLONG, wall_offset_ns)
     MEMBER("detailed", T_BOOL, detailed)
     MEMBER("takes_jobs", T_BOOL, takes_jobs)
-    MEMBER("_tentative", T_BOOL, tentative)
+    MEMBER("_detail_undecided", T_BOOL, detail_undecided)
     MEMBER("_target_id", T_ULONGLONG, target_id)
     MEMBER("_trace_flags", T_INT, trace_flags)
     MEMBER("_is_open", T_BOOL, is_open)

@@ -33,7 +33,7 @@ from otel_infer._util.threads import Thread, rest_if_due
 from otel_infer._version import __version__
 
 _ADDED_TO_EACH_JOB: Final = 2  # attributes: the model and the thread
-# The runs that are alike to a record share all its attributes but these.
+# The runs that are grouped with a record share all its attributes but these.
 _PER_RUN_KEYS: Final = (names.CPU_NS, names.INPUT_SHAPES, names.JOBS_DROPPED)
 _JOBS_PER_PIECE: Final = 4096
 _REMOTENESS_KNOWN: Final = 0x100
@@ -81,7 +81,7 @@ class OtlpEncoder:
         self._max_request_bytes = max_request_bytes
         self._buffer = mmap.mmap(-1, max_request_bytes, access=mmap.ACCESS_COPY)  # lazily paged in
         self._limits = limits or Limits()
-        self._alike_fields = lru_cache(maxsize=1024)(self._make_alike_fields)
+        self._grouped_fields = lru_cache(maxsize=1024)(self._make_grouped_fields)
         self._job_cache = JobCache(
             lambda job: self._limited_job_fields(job.name, span_attributes(job), Annotations())
         )
@@ -126,7 +126,7 @@ class OtlpEncoder:
         if spans:
             yield request()
 
-    def _alike_pieces(self, record: Record, room: int) -> Iterator[Encoded]:
+    def _grouped_pieces(self, record: Record, room: int) -> Iterator[Encoded]:
         shared = [item for item in record.run.attributes.items() if item[0] not in _PER_RUN_KEYS]
         described = record.name, tuple(shared)
         for run in record.grouped:
@@ -134,7 +134,7 @@ class OtlpEncoder:
             state = parent.trace_state if parent else None
             times = start + offset, end + offset
             span = _ids_and_times(trace_id, span_id, flags, parent, *times, state)
-            fields, has_cpu = self._alike_fields(described, shapes)
+            fields, has_cpu = self._grouped_fields(described, shapes)
             span += fields
             if has_cpu and cpu_ns is not None:
                 span += _cpu_field(cpu_ns)
@@ -150,7 +150,9 @@ class OtlpEncoder:
         rest = _cached_job_fields(_state_header(state), _flags(flags, None), model)
         return b"\x0a\x10" + trace_id.to_bytes(16) + rest
 
-    def _make_alike_fields(self, described: Any, shapes: NamedShapes | None) -> tuple[bytes, bool]:
+    def _make_grouped_fields(
+        self, described: Any, shapes: NamedShapes | None
+    ) -> tuple[bytes, bool]:
         """Encode a run but for its ids, times and CPU time, and say if the limits allow that."""
         name, attributes = described
         attributes = {**dict(attributes), names.CPU_NS: 0}
@@ -173,7 +175,7 @@ class OtlpEncoder:
         if record.job_spans:
             yield from self._job_pieces_of(record, room)
         if record.grouped:
-            yield from self._alike_pieces(record, room)
+            yield from self._grouped_pieces(record, room)
 
     def _job_pieces_of(self, record: Record, room: int) -> Iterator[Encoded]:
         prepared: tuple[bytes | None, ...]

@@ -21,8 +21,9 @@ USER_AGENT: Final = f"otel-infer/{__version__}"
 _TOO_LARGE: Final = re.compile(
     "HTTP 413|(HTTP 400|gRPC RESOURCE_EXHAUSTED).*(too large|larger than)"
 )
-# A success under any Content-Type: a word such as "OK", an object that rejects no span, or nothing.
-_ACKNOWLEDGEMENT: Final = re.compile(rb"[A-Za-z][\w .!]{0,63}|\{(?!.*rejected).*\}|\0?", re.S)
+# A success under any Content-Type: a short text that is no web page and rejects no span, such as
+# "OK", or what is left of an empty `partial_success` once it is stripped.
+_ACKNOWLEDGEMENT: Final = re.compile(rb"(?!<|.*rejected\w*\W+[1-9])[\s -~]{0,256}|\0", re.S)
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,6 +9,7 @@ import click
 
 from otel_infer._adapters.interface import model_id
 from otel_infer._tools.cli import common
+from otel_infer._tools.profiling.loading import RUNTIMES
 
 _Command = Callable[..., None]
 
@@ -103,7 +104,7 @@ def _measurement_options(command: _Command) -> _Command:
 @click.argument("model", type=_ModelPath(exists=True, path_type=Path))
 @click.option(
     "--runtime",
-    type=click.Choice(["onnxruntime", "openvino", "litert", "onert", "pytorch"]),
+    type=click.Choice(list(RUNTIMES)),
     is_eager=True,  # The model's argument depends on it.
     help="The default goes by the file's suffix.",
 )

@@ -10,7 +10,7 @@ import click
 from otel_infer._auto import startup
 from otel_infer._exporters.exec_time import ExecTimeTable
 from otel_infer._exporters.otlp.settings import read_otlp_settings
-from otel_infer._setup.settings import read_settings
+from otel_infer._setup.settings import FILE_SETTINGS, read_settings
 from otel_infer._tools.cli import common
 from otel_infer._util.environment import Sources
 from otel_infer._util.errors import OtelInferError
@@ -42,7 +42,7 @@ def _program_environment(options: Mapping[str, object]) -> dict[str, str]:
     os.environ.update(variables | dict.fromkeys(withheld, ""))
     settings = read_settings({}, False, Sources())
 
-    for name in ("chrome_trace", "exec_time", "summary"):
+    for name in FILE_SETTINGS:
         if path := getattr(settings, name):
             with common.writing(path):
                 check_replaceable(path)
