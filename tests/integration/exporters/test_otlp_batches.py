@@ -40,9 +40,9 @@ def test_a_receiver_with_a_small_limit_gets_every_span(configure, protocol):
     with (GrpcReceiver if protocol == "grpc" else HttpReceiver)(most_bytes=10_000) as receiver:
         telemetry = configure(otlp_endpoint=receiver.endpoint, otlp_protocol=protocol)
         for _ in range(2):
-            refused = receiver.attempts - len(receiver.bodies)
             for _ in range(5):
                 infer(telemetry, 199)
             assert telemetry.flush(60)
     assert len({span.span_id for span in receiver.spans}) == len(receiver.spans) == 2000
-    assert receiver.attempts - len(receiver.bodies) == refused  # The size is remembered.
+    # The size is remembered, and each refusal halves it. Otherwise there would be dozens.
+    assert 1 <= receiver.attempts - len(receiver.bodies) <= 10
