@@ -1,6 +1,5 @@
 """The cost of tracing `generate`, and whether a long one grows."""
 
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,7 +23,7 @@ def _generate(model: Any, tokens: int) -> Any:
 
 def _cost(receiver: Receiver) -> Result:
     model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").eval()
-    expected, steps = _generate(model, _TOKENS), itertools.count(0, _TOKENS)
+    expected = _generate(model, _TOKENS)
 
     def call(own: Any) -> None:
         if not torch.equal(_generate(own, _TOKENS), expected):
@@ -32,9 +31,11 @@ def _cost(receiver: Receiver) -> Result:
 
     with Service(receiver, {}) as ours, Service(receiver) as theirs:
         traced, bare = ours.telemetry.instrument(twin(model)), twin(model)
-        ours.call, theirs.call = lambda: (call(traced), next(steps)), lambda: call(bare)
+        ours.call, theirs.call = lambda: call(traced), lambda: call(bare)
         costs = alternate(ours, theirs, 9, 4, warm_up=10)
-    receiver.expect(ours.spans + theirs.spans + next(steps))
+    receiver.expect(ours.spans + theirs.spans)
+    if ours.job_spans < ours.requests * _TOKENS:
+        raise SystemExit("not every step has its span: the measurement is void")
     measure = f"{_TOKENS} tokens of distilgpt2, the default"
     return Result(measure, costs[0], HAND_WRITTEN, costs[1], 1.03)
 

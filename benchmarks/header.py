@@ -30,7 +30,7 @@ def results(receiver: Receiver) -> Iterator[Result]:
     def recorded(threads: int) -> float:
         buffer = native.Buffer()
         cost = measure(buffer.handle(), threads, _JOBS, False)
-        if len(buffer.read()[3]) != _JOBS:
+        if len(buffer.read(0, 2**62)[4]) != _JOBS:
             raise SystemExit("jobs were dropped: the measurement is void")
         return cost
 

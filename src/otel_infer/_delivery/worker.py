@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, Final
 
 from otel_infer._core import native
+from otel_infer._model.jobs import Job
 from otel_infer._util import forks, process, threads
 from otel_infer._util.interrupts import new_lock
 from otel_infer._util.log import warn
@@ -18,6 +19,7 @@ from otel_infer._util.threads import Wakeups
 
 _MAX_RUNS: Final = 4096
 _MAX_JOBS: Final = 500_000
+_MAX_NEW_JOBS: Final = 32_768  # An entry is 24 bytes, but a `Job` that is not reused has hundreds.
 _BACKLOG_RUNS: Final = 256  # With so many the worker stops resting, and twice as many wake it.
 _TICK_SECONDS: Final = 0.2
 _MAX_GROUP_SIZE: Final = 128
@@ -70,6 +72,7 @@ class Worker:
         # By call: a function that ends the call if its work is over, which nobody may report.
         self.polls: dict[object, Callable[[], None]] = {}
         self.room = self._jobs_waiting = 0
+        self._jobs_made_before = Job._instance_count  # when the ring was last emptied
         self._lock = new_lock()
         self._wake_calls: queue.SimpleQueue[None] = queue.SimpleQueue()
         self.wake = partial(self._wake_calls.put, None)
@@ -86,14 +89,14 @@ class Worker:
             with self._lock:
                 if self._thread is None and (thread := process.start_worker("runs", self._work)):
                     self.room, self._thread = _MAX_RUNS, thread
-                    _call_each(
-                        [*self.tick_callbacks, *self.round_callbacks]
-                    )  # This run may end before a tick.
+                    # This run may end before a tick.
+                    _call_each([*self.tick_callbacks, *self.round_callbacks])
 
     def put(self, ended: Deliverable, jobs: int = 0) -> None:
         """Add a run that holds so many jobs to the ring, or deliver it now if there is no room."""
         self._jobs_waiting += jobs
-        is_heavy = self._jobs_waiting > _MAX_JOBS or _are_buffers_scarce()
+        has_many_new = Job._instance_count - self._jobs_made_before > _MAX_NEW_JOBS
+        is_heavy = self._jobs_waiting > _MAX_JOBS or has_many_new or _are_buffers_scarce()
         has_room = len(self.ring) < self.room and not (jobs and is_heavy and self.ring)
         if has_room or self._is_paused:
             self.ring.append(ended)
@@ -127,10 +130,8 @@ class Worker:
     def close(self) -> None:
         """Stop. Call it once the channels are closed, which then count the rest as dropped."""
         self._is_closed, self.room = True, 0
-        self.round_callbacks, self.tick_callbacks = (
-            [],
-            [],
-        )  # The thread must not keep their owners alive.
+        # The thread must not keep their owners alive.
+        self.round_callbacks, self.tick_callbacks = [], []
         self.wake()
         self._deliver_all()
 
@@ -166,7 +167,7 @@ class Worker:
     def _deliver_all(self) -> None:
         """Deliver only what is in the ring now, so that traffic cannot starve the callbacks."""
         open_groups: dict[Hashable, list[Deliverable]] = {}
-        self._jobs_waiting = 0
+        self._jobs_waiting, self._jobs_made_before = 0, Job._instance_count
         with suppress(IndexError):  # Another thread may take the last one.
             for _ in range(len(self.ring)):
                 ended = self.ring.popleft()

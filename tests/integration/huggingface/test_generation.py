@@ -416,3 +416,10 @@ def test_a_peft_model(captured, tiny):
     expected = generate(model)
     assert torch.equal(generate(captured.telemetry.instrument(model, name="m")), expected)
     check_generation(captured, "m", DECODING, 4, 5)
+
+
+def test_a_model_that_was_built_in_memory_has_one_name(captured):
+    model = captured.telemetry.instrument(tiny_gpt2())
+    model.generate(torch.tensor([[1, 2]]), **GREEDY)
+    names = {span.attributes.get("infer.model.name") for span in captured.spans}
+    assert names - {None} == {"GPT2LMHeadModel"}

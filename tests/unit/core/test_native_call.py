@@ -308,3 +308,17 @@ def test_without_a_worker_runs_deliver_themselves(http, configure, monkeypatch):
     for _ in range(3):
         warm(telemetry)
     assert len(http.spans) == 60
+
+
+def test_the_ring_does_not_fill_with_jobs_that_are_never_reused(configure, http, monkeypatch):
+    monkeypatch.setattr(worker, "_MAX_NEW_JOBS", 100)
+    monkeypatch.setattr(worker, "_TICK_SECONDS", 1000)
+    telemetry = configure(**http.settings)
+    for number in range(50):
+        with telemetry.run("m") as run:
+            for job in [oi.Job(f"job {number} {n}") for n in range(10)]:
+                run.begin(job)
+                run.end(job)
+    assert len(telemetry._destinations.worker.ring) <= 10
+    assert telemetry.flush()
+    assert len(http.spans) == 550

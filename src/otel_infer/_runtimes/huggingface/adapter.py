@@ -40,6 +40,7 @@ def instrument(host: Host, target: Any, options: Options, entry_class: type | No
     """Trace the target. `entry_class` owns the method in which zero-code mode has met it."""
     model = target.model if is_pipeline(target) else target
     name = options.name or introspection.default_name(model, host.names)
+    name = name or _adapter("torch").distinct_name(host, model)  # which its runs have too
     named = replace(options, name=name)
     if is_pipeline(target):
         _instrument_model(host, model, named, name)

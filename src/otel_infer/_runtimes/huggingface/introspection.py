@@ -69,14 +69,16 @@ def optimum_models_in(module: Any) -> list[Any]:
     return list(filter(is_optimum, members))
 
 
-def default_name(model: Any, names: ModelNames) -> str:
-    """Name a model by the id or folder that it was loaded from, or else by its class."""
+def default_name(model: Any, names: ModelNames) -> str | None:
+    """Name a model by the id or folder that it was loaded from. A module with neither gets None."""
     parts, weights = [model], 0
     if is_module(model):
         parts = [*model.modules(), *optimum_models_in(model)]
         weights = sum(weight.numel() for weight in model.parameters())
     sources = (getattr(vars(part).get("config"), "_name_or_path", None) for part in parts)
     source = str(next(filter(None, sources), ""))
+    if is_module(model) and not model_id(source):
+        return None
     with_parent_folder = "/".join(PurePath(source).parts[-2:]).strip("/")
     identity = type(model).__qualname__, source, weights
     return names.distinct(identity, model_id(source) or type(model).__name__, with_parent_folder)

@@ -44,7 +44,7 @@ def instrument(
     by_default = host.operators and not options.synchronize
     operators = by_default if options.operators is None else options.operators
     hook = HOOK.status_or_warn(host.native_hooks).module if operators else None
-    name = options.name or _distinct_name(host, module)
+    name = options.name or distinct_name(host, module)
 
     def attach(root: Any, name: str) -> InstrumentedModel:
         model = InstrumentedModel(host, name, root, options, hook)
@@ -99,7 +99,7 @@ def instrument_all(host: Host) -> Callable[[], None]:
         with _lock:
             # Another thread's first call may have come just before.
             if (model := slot.interceptor_of(module).model) is None:
-                name = _distinct_name(host, module)
+                name = distinct_name(host, module)
                 model = InstrumentedModel(host, name, module, Options(automatic=True), hook)
                 _attach(module, model, None)
             return model
@@ -175,7 +175,7 @@ def _walk(root: Any, depth: int | None) -> Iterator[tuple[str, Any]]:
                 queue.append((f"{path}.{name}" if path else name, child, level + 1))
 
 
-def _distinct_name(host: Host, module: Any) -> str:
+def distinct_name(host: Host, module: Any) -> str:
     """Name a module after its class, and tell it from others by its source, layers and weights."""
     source = str(getattr(compat.instance_dict(module).get("config"), "_name_or_path", ""))
     layers = [(path, type(sub).__qualname__) for path, sub in _walk(module, None)]
