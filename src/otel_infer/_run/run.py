@@ -278,7 +278,9 @@ class Run(core.RunBase, JobOwner):
         route = self._route
         is_wanted = route.needs_every_run or route.wants_record(self.detailed, self._sampled)
         if route.worker is not None and is_wanted:
-            route.worker.put(self, self._count_jobs()[0])
+            # The recorder holds its jobs even if the run is not detailed.
+            recorded = 0 if self._recorder is None else len(self._recorder.jobs())
+            route.worker.put(self, max(recorded, self._count_jobs()[0]))
 
     def _stop_clock(self, error: BaseException | None) -> None:
         if self._outer_buffer is not None:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import contextvars
 import gc
+import sys
 import threading
 import time
 import weakref
@@ -310,15 +311,31 @@ def test_without_a_worker_runs_deliver_themselves(http, configure, monkeypatch):
     assert len(http.spans) == 60
 
 
-def test_the_ring_does_not_fill_with_jobs_that_are_never_reused(configure, http, monkeypatch):
+@pytest.mark.parametrize("detail", [oi.Detail(), oi.Detail(keep_if_failed=True)])
+def test_the_ring_does_not_fill_with_jobs_that_are_never_reused(
+    http, configure, monkeypatch, detail
+):
     monkeypatch.setattr(worker, "_MAX_NEW_JOBS", 100)
     monkeypatch.setattr(worker, "_TICK_SECONDS", 1000)
-    telemetry = configure(**http.settings)
+    telemetry = configure(**http.settings, detail=detail)
     for number in range(50):
-        with telemetry.run("m") as run:
+        with telemetry.run(f"model {number}") as run:
             for job in [oi.Job(f"job {number} {n}") for n in range(10)]:
                 run.begin(job)
                 run.end(job)
     assert len(telemetry._destinations.worker.ring) <= 10
     assert telemetry.flush()
-    assert len(http.spans) == 550
+    assert sum(span.name.startswith("infer ") for span in http.spans) == 50
+
+
+def test_an_ordinary_run_that_is_not_detailed_lets_go_of_its_jobs(http, configure):
+    telemetry = configure(**http.settings, detail=oi.Detail(keep_if_failed=True))
+    warm(telemetry)
+    job = oi.Job("job")
+    references = sys.getrefcount(job)
+    with telemetry.run("m") as run:
+        handle = run.record(job, run.start_ns, run.start_ns)
+    assert sys.getrefcount(job) == references
+    run.record(job, run.start_ns, run.start_ns, parent=handle)  # It is too late, and harmless.
+    assert telemetry.flush()
+    assert {span.name for span in http.spans} == {"infer m"}

@@ -368,6 +368,17 @@ static int update_baseline(Run *self, PyObject *baseline, double size)
     return done;
 }
 
+/* The run is not detailed, so its jobs need not wait in the ring with it. None is open. */
+static void discard_jobs(Recorder *recorder)
+{
+    recorder->finished = 1;
+    recorder->count = recorder->entries_allocated = 0;
+    PyMem_Free(recorder->entries);
+    recorder->entries = NULL;
+    if (PyList_SetSlice(recorder->jobs, 0, PY_SSIZE_T_MAX, NULL) < 0)
+        PyErr_Clear();
+}
+
 /* Ends an ordinary run, and puts it in the ring. 0 if the run is left for Python to end. */
 static int end_if_ordinary(Run *self, PyObject *plan)
 {
@@ -382,7 +393,7 @@ static int end_if_ordinary(Run *self, PyObject *plan)
         return 0;
     self->is_open = 0;
     if (IS_SET(self->recorder))
-        ((Recorder *)self->recorder)->finished = 1;
+        discard_jobs((Recorder *)self->recorder);
     if (!self->detailed)
         UNSET(self->buffer);
     UNSET(self->span); /* It refers back to the run. */
