@@ -49,7 +49,9 @@ def _growth(receiver: Receiver) -> Result:
     with Service(receiver, {"otlp_endpoint": receiver.endpoint}) as service:
         service.call = lambda: _generate(service.telemetry.instrument(model), 2000)
         service.request()
-    receiver.expect(service.spans + 2000)
+    receiver.expect(service.spans)
+    if service.job_spans < 2000:
+        raise SystemExit("not every step has its span: the measurement is void")
     measure = "A generation, memory at step 2,000"
     return Result(measure, memory[-1:], "at step 200", memory[199:200], 1.02, unit="MiB")
 
