@@ -44,5 +44,6 @@ def test_a_receiver_with_a_small_limit_gets_every_span(configure, protocol):
                 infer(telemetry, 199)
             assert telemetry.flush(60)
     assert len({span.span_id for span in receiver.spans}) == len(receiver.spans) == 2000
-    # The size is remembered, and each refusal halves it. Otherwise there would be dozens.
-    assert 1 <= receiver.attempts - len(receiver.bodies) <= 10
+    if protocol != "grpc":  # A gRPC server refuses before its handler can count.
+        # The size is remembered, and each refusal halves it. Otherwise there would be dozens.
+        assert 1 <= receiver.attempts - len(receiver.bodies) <= 10
