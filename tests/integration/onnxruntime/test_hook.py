@@ -339,6 +339,12 @@ def test_a_child_forked_among_runs_records_its_own(path, http):
     assert all(span.failed for span in failed)
 
 
+def test_the_trial_leaves_no_python_on_a_thread_of_the_runtime_as_it_exits():
+    assert (
+        run_program("onnxruntime/watch_the_trial.py").stdout == "builtin_function_or_method\n" * 2
+    )
+
+
 @each_mode
 def test_a_session_that_a_node_calls_keeps_its_nodes_to_itself(tmp_path, path, mode):
     need(importlib.util.find_spec("onnxruntime_extensions"), "onnxruntime-extensions")

@@ -78,7 +78,8 @@ def main(onnxruntime: Any, layout: Any, core: Any, hook: Any) -> list[int]:
             else:
                 terminate = layout.address_of(options) + offsets.terminate
                 claim = hook.claim(nodes, session, buffer.handle(), terminate)
-                session.run_async(None, feeds, lambda *_: callbacks.put(None), None, options)
+                # Python code could lose the GIL half way, and abort us if it woke during our exit.
+                session.run_async(None, feeds, callbacks.put, None, options)
                 callbacks.get(timeout=30)
                 del claim
             if _recorded_nodes(hook, nodes, buffer) != _expected_nodes(*case):
