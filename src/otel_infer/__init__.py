@@ -19,6 +19,7 @@ __all__ = [
     "ExecTimeError",
     "ExecTimeTable",
     "ExecutionObserver",
+    "Finding",
     "Job",
     "LinearExecutor",
     "Operation",
@@ -77,6 +78,7 @@ if TYPE_CHECKING:
         OtelInferError,
         ProfileError,
     )
+    from otel_infer._verdict.findings import Finding
 else:
     # Each is loaded when first used, so a process that traces nothing pays for nothing.
     _NAMES_BY_MODULE = {
@@ -93,6 +95,7 @@ else:
         "_run.run": "ExecutionObserver Run",
         "_setup.telemetry": "Telemetry configure",
         "_util.errors": "ConfigurationError ExecTimeError OtelInferError ProfileError",
+        "_verdict.findings": "Finding",
     }
 
     def __getattr__(name: str) -> object:

@@ -14,7 +14,7 @@ class Clock:
     def advance(self, seconds):
         self.now += round(seconds * 1e9)
 
-    def counters(self):
+    def counters(self, kind):
         return _Counters(self)
 
 
@@ -25,12 +25,15 @@ class _Counters:
 
     def stop(self):
         if self.end_ns:
-            return self._counts.cpu
+            return
         self.end_ns = self._clock.now
         busy = dict.fromkeys(("cpu", "process_cpu"), self.end_ns - self.start_ns)
         self._counts = Vitals(**dict.fromkeys(Vitals._fields, 0) | busy | self._clock.counts)
         self._clock.counts = {}
-        return self._counts.cpu
+
+    def figures(self):
+        others = (self._counts.overlap or 0) / (self.end_ns - self.start_ns or 1)
+        return self._counts.cpu, self._counts.queue_wait, 1 + round(others)
 
     def stop_elsewhere(self, at_ns):
         pass

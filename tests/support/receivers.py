@@ -8,13 +8,17 @@ import threading
 import zlib
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import grpc
 from google.protobuf.json_format import ParseDict
+from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from support.spans import spans_of
+
+_UNPACK = {"gzip": gzip.decompress, "deflate": zlib.decompress, None: bytes}
 
 
 def free_port():
@@ -23,13 +27,13 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def request_from_json(text):
+def request_from_json(text, request_type=ExportTraceServiceRequest):
     def with_base64_ids(fields):
         for key in fields.keys() & {"traceId", "spanId", "parentSpanId"}:
             fields[key] = base64.b64encode(bytes.fromhex(fields[key])).decode()
         return fields
 
-    return ParseDict(json.loads(text, object_hook=with_base64_ids), ExportTraceServiceRequest())
+    return ParseDict(json.loads(text, object_hook=with_base64_ids), request_type())
 
 
 class Receiver:
@@ -38,6 +42,8 @@ class Receiver:
     def __init__(self):
         self.bodies = []
         self.headers = []
+        self.metrics = []  # requests
+        self.takes_metrics = True
         self.script = deque()
         self.attempts = 0
         self.open = threading.Event()  # cleared, it stalls every request
@@ -74,6 +80,13 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         receiver = self.server.receiver
         body = self.rfile.read(int(self.headers["Content-Length"]))
+        is_json = self.headers["Content-Type"] == "application/json"
+        if self.path.endswith("/v1/metrics"):
+            read = partial(request_from_json, request_type=ExportMetricsServiceRequest)
+            read = read if is_json else ExportMetricsServiceRequest.FromString
+            receiver.metrics.append(read(_UNPACK[self.headers["Content-Encoding"]](body)))
+            self.reply(200 if receiver.takes_metrics else 404)
+            return
         receiver.paths.append(self.path)
         if answer := receiver._next_answer(self.headers.items()):
             answer(self)
@@ -81,9 +94,8 @@ class _Handler(BaseHTTPRequestHandler):
         if len(body) > receiver.most_bytes:
             self.reply(413)
             return
-        unpack = {"gzip": gzip.decompress, "deflate": zlib.decompress, None: bytes}
-        body = unpack[self.headers["Content-Encoding"]](body)
-        if self.headers["Content-Type"] == "application/json":
+        body = _UNPACK[self.headers["Content-Encoding"]](body)
+        if is_json:
             body = request_from_json(body).SerializeToString()
         receiver.bodies.append(body)
         self.reply(200)
@@ -133,8 +145,11 @@ class GrpcReceiver(Receiver):
         methods = {"Export": grpc.unary_unary_rpc_method_handler(self._export)}
         service = "opentelemetry.proto.collector.trace.v1.TraceService"
         handler = grpc.method_handlers_generic_handler(service, methods)
+        methods = {"Export": grpc.unary_unary_rpc_method_handler(self._export_metrics)}
+        service = "opentelemetry.proto.collector.metrics.v1.MetricsService"
+        of_metrics = grpc.method_handlers_generic_handler(service, methods)
         limit = [("grpc.max_receive_message_length", most_bytes)]
-        self._server = grpc.server(ThreadPoolExecutor(4), [handler], options=limit)
+        self._server = grpc.server(ThreadPoolExecutor(4), [handler, of_metrics], options=limit)
         address = f"127.0.0.1:{port}"
         if tls:
             port = self._server.add_secure_port(address, tls.server_credentials())
@@ -142,6 +157,12 @@ class GrpcReceiver(Receiver):
             port = self._server.add_insecure_port(address)
         self.endpoint = f"http{'s' * bool(tls)}://127.0.0.1:{port}"
         self._server.start()
+
+    def _export_metrics(self, body, context):
+        self.metrics.append(ExportMetricsServiceRequest.FromString(body))
+        if not self.takes_metrics:
+            context.abort(grpc.StatusCode.UNIMPLEMENTED, "unknown service")
+        return b""
 
     def _export(self, body, context):
         if answer := self._next_answer(context.invocation_metadata()):

@@ -3,6 +3,7 @@
 import contextvars
 import functools
 import inspect
+import os
 import struct
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,7 +15,7 @@ from typing import Any, Final, Self
 from otel_infer._adapters.interface import Host
 from otel_infer._core import core, native
 from otel_infer._model import attributes as names
-from otel_infer._model.jobs import Job, Operation, checked_name
+from otel_infer._model.jobs import Job, Operation, checked_count, checked_name
 from otel_infer._model.records import Annotations, RunSpec
 from otel_infer._model.shapes import NamedShapes, checked_shapes
 from otel_infer._run.context import current_run
@@ -103,6 +104,8 @@ class TracedModel:
     """Makes the runs of one model. Create it as the model is instrumented, and use it in each call.
 
     `input_shapes` is a function, so that a wrong input raises from the runtime and not from it.
+    `loaded` is the object that holds the model, by which one that keeps being loaded is noticed.
+    `has_pool` says that its threads were started as it was loaded, and so do not survive a fork.
     """
 
     def __init__(
@@ -114,11 +117,21 @@ class TracedModel:
         jobs_are_cheap: bool = True,
         detail_slows: bool = False,
         compile_ns: Callable[[int, int], int] | None = None,
+        version: str | None = None,
+        runtime_version: str | None = None,
+        threads: int | None = None,
+        loaded: object = None,
+        has_pool: bool = False,
     ) -> None:
         self.name = checked_name(name, "a model's name")
         self.runtime = checked_name(runtime, "a runtime's name")
         described = Annotations({names.MODEL_NAME: self.name, names.RUNTIME_NAME: self.runtime})
+        facts = {names.MODEL_VERSION: version, names.RUNTIME_VERSION: runtime_version}
+        described.attributes.update({key: str(text) for key, text in facts.items() if text})
         described.attributes.update(host.attributes)
+        self.symptoms = host.symptoms.of(self.name)
+        if loaded is not None:
+            self.symptoms.note_copy(loaded)
         self._spec = RunSpec(
             self.name,
             described,
@@ -127,7 +140,18 @@ class TracedModel:
             detail_slows=detail_slows,
             jobs_are_cheap=jobs_are_cheap,
             compile_ns=compile_ns,
+            symptoms=self.symptoms,
+            pool_process=os.getpid() if has_pool else 0,
         )
+        self.set_threads(threads)
+
+    def set_threads(self, threads: int | None) -> None:
+        """Say how many threads the runtime now has for one operator. Call it before any `wrap`."""
+        self.threads = None if threads is None else checked_count(threads, "threads", 2**31)
+        if self.threads:
+            described = self._spec.initial_annotations.attributes
+            annotations = Annotations({**described, names.RUNTIME_THREADS: self.threads})
+            self._spec = replace(self._spec, initial_annotations=annotations, plan=None)
         # Cached, because a spec holds the plan by which the C core makes its runs.
         self._without_jobs = functools.lru_cache(64)(partial(_spec_without_jobs, self._spec))
 
@@ -191,6 +215,7 @@ class TracedModel:
             position,
             feed or "",
             frozenset(input_names),
+            self.symptoms,
         )
         return functools.update_wrapper(traced, method, updated=())
 

@@ -9,6 +9,7 @@ from pathlib import Path, PurePath
 from typing import Any, Final, Protocol
 
 from otel_infer._delivery.route import Route
+from otel_infer._model.symptoms import SymptomsByModel
 from otel_infer._util.log import warn
 from otel_infer._util.text import encodable
 
@@ -65,6 +66,7 @@ class Host:
     names: ModelNames = field(default_factory=ModelNames)
     memory: bool = False  # whether runs record the resident memory
     attributes: Mapping[str, Any] = field(default_factory=dict)  # that every run gets
+    symptoms: SymptomsByModel = field(default_factory=SymptomsByModel)
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +78,7 @@ class Options:
     synchronize: bool = False
     operators: bool | None = None
     automatic: bool = False  # whether zero-code mode asks, which yields to the program
+    version: str | None = None
 
     def reject_torch_options(self, what: str) -> None:
         """Raise TypeError if an option is set that only PyTorch has."""

@@ -15,7 +15,7 @@ from opentelemetry import trace
 
 from otel_infer._adapters import Host
 from otel_infer._adapters.registry import registry
-from otel_infer._delivery.detail import BUDGETED
+from otel_infer._delivery.detail import BUDGETED, with_defaults
 from otel_infer._delivery.worker import Worker
 from otel_infer._setup.routing import global_meters, global_provider
 from otel_infer._setup.settings import FILE_SETTINGS, Settings, read_settings, sdk_disabled
@@ -43,12 +43,26 @@ def _destination_warnings(settings: Settings) -> Iterator[str]:
             "otel-infer has nowhere to send this program's runs, as it has set no tracer"
             " provider: give `otel-infer run` --otlp-endpoint, --chrome-trace or --summary"
         )
-    if env.read("OTEL_METRICS_EXPORTER").lower() not in ("", "none"):
+    if (
+        env.read("OTEL_METRICS_EXPORTER").lower() not in ("", "none")
+        and not settings.metrics_seconds
+    ):
         yield (
             "otel-infer records no metrics, though OTEL_METRICS_EXPORTER is set, as this program"
             " has set no meter provider: start it with `opentelemetry-instrument`, from"
             " otel-infer[auto], which sets one up"
         )
+
+
+def _metrics_seconds(settings: Settings) -> float | None:
+    """Return how often to send metrics to the endpoint of the spans, or None for never."""
+    exporters = (env.read("OTEL_METRICS_EXPORTER") or "otlp").lower()
+    if settings.otlp is None or settings.otlp.is_for_traces_alone or "otlp" not in exporters:
+        return None
+    variable = "OTEL_METRIC_EXPORT_INTERVAL"
+    return (
+        Sources().pick(variable, None, variable, parse=env.positive_integer, default=60_000) / 1e3
+    )
 
 
 class _DestinationCheck:
@@ -120,7 +134,8 @@ class AutoTracer:
         provider = global_provider()
         settings = read_settings({}, provider is not None, Sources())
         detail = settings.detail
-        if detail is not None and detail.ratio is None and detail.per_second is None:
+        is_chosen = with_defaults(detail, BUDGETED) is detail
+        if detail and is_chosen and detail.ratio is None and detail.per_second is None:
             detail = dataclasses.replace(detail, per_second=BUDGETED.per_second)
         settings = dataclasses.replace(
             settings, detail=detail, default_detail=BUDGETED, flush_at_exit=self._writes_tables
@@ -128,6 +143,8 @@ class AutoTracer:
         if not self._writes_tables and (settings.exec_time or settings.summary):
             logger.warning("exec time and the summary are written only under `otel-infer run`")
             settings = dataclasses.replace(settings, exec_time=None, summary=None)
+        if self._writes_tables:
+            settings = dataclasses.replace(settings, metrics_seconds=_metrics_seconds(settings))
         telemetry = start_telemetry(settings, provider)
         self._cleanups.append(telemetry.shutdown)
         if any(_destination_warnings(settings)):

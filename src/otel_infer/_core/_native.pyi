@@ -16,9 +16,11 @@ from otel_infer._core.fallback import guards_hold as guards_hold
 from otel_infer._model.jobs import Job
 from otel_infer._model.records import RunSpec
 from otel_infer._model.shapes import NamedShapes
+from otel_infer._model.symptoms import Symptoms
 from otel_infer._util.threads import Thread
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
+_Time = tuple[int, float]  # in one run, and as a share of an ordinary one
 
 NAME: str
 
@@ -52,6 +54,7 @@ class RunBase:
     _outer_context: Context | None  # the caller's
     _inner_context: Context | None  # in which its span is current, if the plan started it
     _parent: SpanContext | None
+    _parent_start: int | None  # in Unix time, if the parent is a span of this process
     _trace_id: int
     _span_id: int
     _trace_flags: int
@@ -84,6 +87,7 @@ class TracedFunction:
         feed_position: int,
         feed_name: str,
         input_names: frozenset[str],
+        symptoms: Symptoms,
         /,
     ) -> Self: ...
     def __call__(self, *arguments: Any, **keywords: Any) -> Any: ...
@@ -96,12 +100,18 @@ class JobShares:
 
     def compare(
         self, source: Recorder | Buffer, start_ns: int, end_ns: int, typical_ns: float, /
-    ) -> tuple[tuple[int, float], list[tuple[int, float, int, int, int, int]]] | None:
+    ) -> tuple[_Time, _Time, list[tuple[int, float, int, int, int, int]]] | None:
         """Compare a run with the shares, or return None if there is nothing to compare.
 
-        The result is the time in no job with its usual share, and the jobs furthest above their
-        shares. Each has its time and share, and then the index, id, start and end of its longest
-        entry.
+        The result is the time in no job, the time before the first job, and the jobs furthest
+        above their shares. Each has its time and share, and then the index, id, start and end of
+        its longest entry.
+        """
+
+    def largest(self) -> tuple[float, float, dict[int, float]]:
+        """Return the share in no job, that before the first, and those of all but tiny jobs.
+
+        A job's key is its id in the buffer, or else the low 63 bits of its name's hash.
         """
 
 def on_collection(phase: str, info: dict[str, int], /) -> None:
@@ -147,4 +157,10 @@ def describe_job(id: int, /) -> bytes | None:
     """Return a registered job's description, as buffer.h lays it out."""
 
 def read_counters(path: bytes, /) -> bytes:
-    """Return the start of a small file, or nothing if it cannot be read. It keeps the GIL."""
+    """Return a small file, or nothing if it cannot be read. It keeps the GIL."""
+
+def thread_cpu(id: int, /) -> tuple[int, int]:
+    """Return a thread's CPU time, which is 0 once it has ended, and how much of it was in runs."""
+
+def threads_running_now(ids: tuple[int, ...], /) -> set[int]:
+    """Return those of the first few threads that go on running while the caller holds the GIL."""

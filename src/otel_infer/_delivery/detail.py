@@ -7,7 +7,7 @@ Each of the two ways has a token bucket for each model.
 import math
 import time
 from array import array
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Final, Literal
 
@@ -20,6 +20,7 @@ from otel_infer._util.interrupts import new_lock
 SPANS_PER_RUN: Final = 500  # A run with more counts as several in the budget.
 _BURST: Final = 10
 _FORCED_PICKS: Final = 3
+_LOG_RECORDS_PER_SECOND: Final = 0.1
 _MAX_MODELS: Final = 1024
 _RUNS_BETWEEN_ESTIMATES: Final = 100
 _RUNS_PER_WINDOW: Final = 2000
@@ -32,13 +33,15 @@ class Detail:
     `ratio` is the share of runs picked at random: by default all, or none if a `keep_if_` is set.
     `keep_if_slow` is a time in seconds, "p99" for the model's own, or "auto" for the runs that get
     a verdict. `per_second` limits each model's picked runs, and apart from them its slow and failed
-    ones, each after a first burst of ten.
+    ones, each after a first burst of ten. `keep_unsampled` exports a slow or failed run that the
+    sampler dropped, as a trace of its own. If it is all that is set, the rest stays as by default.
     """
 
     ratio: float | None = None
     per_second: float | None = None
     keep_if_slow: float | Literal["p99", "auto"] | None = None
     keep_if_failed: bool = False
+    keep_unsampled: bool = False
 
     def __post_init__(self) -> None:
         _check_number("ratio", self.ratio, 1, "a number from 0 to 1")
@@ -58,6 +61,14 @@ def _check_number(name: str, value: object, maximum: float, allowed: str) -> Non
 
 EVERY_RUN: Final = Detail()
 BUDGETED: Final = Detail(1.0, 1.0, keep_if_slow="auto", keep_if_failed=True)
+
+
+def with_defaults(chosen: Detail | None, default: Detail) -> Detail:
+    """Return the user's `Detail`, or the default if that does not choose among sampled runs."""
+    if chosen == Detail(keep_unsampled=True):
+        return replace(default, keep_unsampled=True)
+    return chosen or default
+
 
 # The array that Python shares with _core/native/run.c: a bucket's state, in seconds, between the
 # two other numbers that the C core needs to start and end a run alone.
@@ -95,6 +106,8 @@ class ModelBudget:
     def __init__(self, detail: Detail, ratio: float) -> None:
         self.forced_picks = 0
         self.picked, self.kept = _TokenBucket(detail.per_second), _TokenBucket(detail.per_second)
+        self.unsampled = _TokenBucket(detail.per_second or BUDGETED.per_second)
+        self.log_records: dict[str, _TokenBucket] = {}  # by cause
         slow = detail.keep_if_slow
         self._slow_ns = math.inf if slow is None or isinstance(slow, str) else slow * 1e9
         self._durations = Histogram() if slow == "p99" else None
@@ -125,6 +138,7 @@ class DetailPolicy:
         # Whether a run can be kept for how it ended.
         self.has_tail_rules = detail.keep_if_slow is not None or bool(detail.keep_if_failed)
         self._ratio = float(not self.has_tail_rules) if detail.ratio is None else detail.ratio
+        self.keeps_unsampled = bool(detail.keep_unsampled)
         self.learns_durations = detail.keep_if_slow == "p99"
         self.picks_every_run = self._ratio >= 1 and detail.per_second is None
         self._after_fork()
@@ -168,6 +182,15 @@ class DetailPolicy:
     def take_keep_token(self, model: str, sampled: bool) -> bool:
         """Take a token for a run that should be kept, and return whether there was one."""
         return self.budget(model, sampled).kept.take()
+
+    def take_unsampled_token(self, model: str) -> bool:
+        """Take a token to export a run that the sampler dropped, if that is wanted at all."""
+        return self.keeps_unsampled and self.budget(model, False).unsampled.take()
+
+    def take_log_token(self, model: str, cause: str) -> bool:
+        """Take a token to log a verdict. A frequent cause does not use up those of a rare one."""
+        buckets = self.budget(model, False).log_records
+        return buckets.setdefault(cause, _TokenBucket(_LOG_RECORDS_PER_SECOND)).take()
 
     def pick_next_runs(self, model: str) -> None:
         """Force the next few picks, in place of a run to keep whose jobs were not recorded."""

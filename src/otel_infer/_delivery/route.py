@@ -12,6 +12,7 @@ from otel_infer._delivery.caps import SpanCaps, SpanQuota
 from otel_infer._delivery.channel import Channel
 from otel_infer._delivery.detail import EVERY_RUN, DetailPolicy
 from otel_infer._delivery.worker import Worker
+from otel_infer._model import attributes as names
 from otel_infer._model.jobs import Job
 from otel_infer._model.limits import Limits
 from otel_infer._model.records import Record, RunSpec
@@ -73,6 +74,8 @@ class MetricsRecorder(Protocol):
         exemplar: trace.SpanContext,
     ) -> None: ...
 
+    def count_slow(self, model: str, cause: str, exemplar: trace.SpanContext) -> None: ...
+
     def measure_generation(
         self, attributes: Mapping[str, str], first_token_ns: int, token_ns: float | None
     ) -> None: ...
@@ -122,14 +125,20 @@ class Route:
     def needs_every_run(self) -> bool:
         return bool(self.every_run_channels or self.meters or self.policy.learns_durations)
 
+    @property
+    def keeps_unsampled(self) -> bool:
+        return self.policy.keeps_unsampled and bool(self.job_channels)
+
     def wants_jobs(self, spec: RunSpec, sampled: bool) -> bool | None:
         """Decide whether a run is detailed. None means record its jobs, and decide at its end."""
         # A run whose jobs nobody would get must not use up the budget.
-        if not (self.local_channels or (sampled and self.job_channels)):
-            return False
-        if spec.is_load or self.policy.pick(spec.model, sampled):
+        has_reader = bool(self.local_channels or (sampled and self.job_channels))
+        if has_reader and (spec.is_load or self.policy.pick(spec.model, sampled)):
             return True
-        return None if self.policy.has_tail_rules and not spec.detail_slows else False
+        may_be_kept = (has_reader and self.policy.has_tail_rules) or (
+            self.keeps_unsampled and not (sampled or spec.is_load)
+        )
+        return None if may_be_kept and not spec.detail_slows else False
 
     def grant_spans(self, context: trace.SpanContext, quota: SpanQuota, wanted: int) -> None:
         """Raise a run's quota toward `wanted`. The caps apply only to jobs sent to a back end."""
@@ -154,8 +163,9 @@ class Route:
 
     def submit(self, record: Record, sampled: bool) -> None:
         """Give a record to each channel that takes it, less what that channel should not export."""
-        if sampled and self.run_channels is self.job_channels:
-            for channel in self.run_channels:
+        is_rescued = names.UNSAMPLED in record.run.attributes  # No provider has its span.
+        if sampled and (self.run_channels is self.job_channels or is_rescued):
+            for channel in self.job_channels:
                 channel.put(record)
         elif sampled:
             for channel in self.run_channels:

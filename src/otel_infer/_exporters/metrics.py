@@ -14,6 +14,7 @@ from otel_infer._model.job_cache import JobCache
 from otel_infer._model.records import Record, RunSpec, self_times
 from otel_infer._util import forks
 from otel_infer._util.interrupts import new_lock
+from otel_infer._verdict.judge import Judge
 from otel_infer._version import __version__
 
 # From 100 µs to a minute. The default buckets are meant for milliseconds, and start at 5.
@@ -131,6 +132,14 @@ class Instruments:
             "How long successful generations took for each token after the first.",
             explicit_bucket_boundaries_advisory=_TOKEN_BUCKETS,
         )
+        self.judges: weakref.WeakSet[Judge] = weakref.WeakSet()
+        self._finding_series = _AttributeSets(names.MODEL_NAME, names.FINDING_KIND)
+        self._findings = meter.create_observable_gauge(
+            "infer.finding.active",
+            [self._observe_findings],
+            "{finding}",
+            "1 while a finding holds.",
+        )
         self._exported = meter.create_observable_counter(
             "infer.spans.exported", [lambda _: self._observe("exported")], "{span}"
         )
@@ -154,7 +163,11 @@ class Instruments:
         if error_type is not None:
             self._failures.add(1, attributes, context)
         if cause is not None:
-            self._slow.add(1, self._causes.of(spec.model, cause), context)
+            self.count_slow(spec.model, cause, exemplar)
+
+    def count_slow(self, model: str, cause: str, exemplar: trace.SpanContext) -> None:
+        context = trace.set_span_in_context(trace.NonRecordingSpan(exemplar), Context())
+        self._slow.add(1, self._causes.of(model, cause), context)
 
     def measure_generation(
         self, described: Mapping[str, str], first_token_ns: int, token_ns: float | None
@@ -168,6 +181,17 @@ class Instruments:
         attributes = self._operations.of(*series)
         self._count.add(count, attributes)
         self._time.add(nanoseconds / 1e9, attributes)
+
+    def _observe_findings(self, _: object) -> Iterator[metrics.Observation]:
+        """Yield 0 for a finding that has ended, since a backend would go on showing its last 1."""
+        active: dict[tuple[str, ...], bool] = {}
+        for judge in list(self.judges):
+            for model, monitor in list(judge.monitors.items()):
+                for kind in monitor.kinds_seen:
+                    series = tuple(self._finding_series.of(model, kind).values())
+                    active[series] = active.get(series, False) or kind in monitor.kinds
+        for series, holds in active.items():
+            yield metrics.Observation(int(holds), self._finding_series.of(*series))
 
     def _observe(self, outcome: str) -> Iterator[metrics.Observation]:
         for (counted_as, name), total in self.span_totals.read().items():
@@ -195,7 +219,7 @@ class MetricsExporter(Exporter):
     """Measures jobs. It adds up each batch first: the SDK's counters cost more than a job does."""
 
     def __init__(self, instruments: Instruments) -> None:
-        self._instruments = instruments
+        self.instruments = instruments
         self._operations = JobCache(lambda job: (job.backend, job.operation_type))
 
     def span_count(self, record: Record) -> int:
@@ -212,5 +236,5 @@ class MetricsExporter(Exporter):
                 total[1] += nanoseconds
         for model, of_model in totals.items():
             for operation, (count, nanoseconds) in of_model.items():
-                self._instruments.measure_jobs((model, *operation), count, nanoseconds)
+                self.instruments.measure_jobs((model, *operation), count, nanoseconds)
                 delivery.delivered(count)

@@ -14,7 +14,7 @@ from opentelemetry.sdk.trace.id_generator import IdGenerator
 from otel_infer._delivery.caps import kept_entries
 from otel_infer._delivery.channel import Delivery, Exporter
 from otel_infer._model import attributes as names
-from otel_infer._model.ids import job_span_id, new_trace_id
+from otel_infer._model.ids import job_span_id
 from otel_infer._model.job_cache import JobCache
 from otel_infer._model.jobs import span_attributes
 from otel_infer._model.records import NO_PARENT, Annotations, Record
@@ -56,13 +56,13 @@ def sdk_tracer_in(tracer: Any) -> Tracer | None:
 
 
 class _PresetIdGenerator(IdGenerator):
-    next_span_id = 1
+    next_span_id = next_trace_id = 1
 
     def generate_span_id(self) -> int:
         return self.next_span_id
 
     def generate_trace_id(self) -> int:
-        return new_trace_id()
+        return self.next_trace_id
 
 
 class JobTracer:
@@ -178,7 +178,7 @@ class ReplayExporter(Exporter):
         self._pacer = Pacer()
 
     def span_count(self, record: Record) -> int:
-        return record.job_spans
+        return record.job_spans + record.owns_run_span
 
     def capped_count(self, record: Record) -> int:
         return record.capped_jobs
@@ -203,6 +203,14 @@ class ReplayExporter(Exporter):
         # For a span that a vendor's wrapper left out, this holds its parent: no orphans.
         parent_contexts = {NO_PARENT: record.span_context}
         tracer, ids = self._job_tracer.tracer, self._job_tracer.ids
+        if record.owns_run_span:  # The sampler dropped it, so the provider has not seen it.
+            ids.next_trace_id, ids.next_span_id = record.span_context[:2]
+            times = record.start_ns + record.wall_offset_ns, record.end_ns + record.wall_offset_ns
+            run, context = record.run, record.context or Context()
+            if not _start_and_end(tracer, record.name, context, run.attributes, run, times):
+                warn("provider: its tracer left out a slow run that the sampler had dropped")
+                return
+            delivery.delivered(1)
         job_attributes, kept = self._attributes.of(record.jobs), kept_entries(record)
         for index, (start, end, parent, thread) in enumerate(record.unpacked()):
             if kept is not None and index not in kept:

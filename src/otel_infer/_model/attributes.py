@@ -5,7 +5,10 @@ from typing import Final
 SCOPE_NAME: Final = "otel_infer"
 
 MODEL_NAME: Final = "infer.model.name"
+MODEL_VERSION: Final = "infer.model.version"
 RUNTIME_NAME: Final = "infer.runtime.name"
+RUNTIME_VERSION: Final = "infer.runtime.version"
+RUNTIME_THREADS: Final = "infer.runtime.threads"
 DETAILED: Final = "infer.detailed"
 JOBS_DROPPED: Final = "infer.jobs.dropped"
 JOBS_MISSING: Final = "infer.jobs.missing"
@@ -44,8 +47,13 @@ ESTIMATED_START: Final = "infer.time.estimated_start"
 
 RUN_RULE: Final = "infer.run.rule"  # how an importer found the run, in words
 CPU_NS: Final = "infer.run.cpu_ns"
-# The rest of a run's vitals, which only a slow run shows.
 QUEUE_WAIT_NS: Final = "infer.run.queue_wait_ns"
+CONCURRENCY: Final = "infer.run.concurrency"
+REQUEST_AGE_NS: Final = "infer.run.request_age_ns"
+# In the order in which a run gives them. Each differs from one ordinary run to the next.
+RUN_FIGURES: Final = (CPU_NS, QUEUE_WAIT_NS, CONCURRENCY, REQUEST_AGE_NS)
+UNSAMPLED: Final = "infer.run.unsampled"
+# The rest of a run's vitals, which only a slow run shows.
 GC_NS: Final = "infer.run.gc_ns"
 COMPILE_NS: Final = "infer.run.compile_ns"
 THROTTLED_NS: Final = "infer.run.throttled_ns"
@@ -66,6 +74,12 @@ SLOW_OWN_WORK: Final = "infer.slow.own_work"
 JOB_TYPICAL_NS: Final = "infer.job.typical_ns"
 PAUSE_CAUSE: Final = "infer.job.pause.cause"
 PAUSE_NS: Final = "infer.job.pause.duration_ns"
+
+FINDINGS: Final = "infer.findings"
+FINDING_EVENT: Final = "infer.finding"
+FINDING_KIND: Final = "infer.finding.kind"
+FINDING_EXPLANATION: Final = "infer.finding.explanation"
+FINDING_REMEDY: Final = "infer.finding.remedy"
 
 JOB_NAME: Final = "infer.job.name"  # the full name, where the span's is shortened
 

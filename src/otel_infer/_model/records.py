@@ -12,6 +12,7 @@ from opentelemetry.trace import Link, SpanContext, Status, StatusCode
 from otel_infer._model import attributes as names
 from otel_infer._model.jobs import Job, size_of_values
 from otel_infer._model.shapes import NamedShapes
+from otel_infer._model.symptoms import Symptoms
 from otel_infer._util.threads import Thread
 
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ GroupedRun = tuple[
     int,  # start
     int,  # end
     int,  # the wall clock's offset
-    int | None,  # CPU time
+    tuple[int | None, ...],  # the values of `RUN_FIGURES`
     NamedShapes | None,
     GroupedJobs | None,
 ]
@@ -196,6 +197,8 @@ class RunSpec:
     jobs_are_cheap: bool = True
     # Given a run's start and end, returns how long the runtime spent compiling in between.
     compile_ns: Callable[[int, int], int] | None = None
+    symptoms: Symptoms = field(default_factory=Symptoms)
+    pool_process: int = 0  # the id of the process that made its threads, if that was at its load
     plan: Any = None  # a `Plan`, by which the C core starts and ends the ordinary runs
 
 

@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from opentelemetry import context as context_api
 from opentelemetry import trace
@@ -96,16 +97,26 @@ class Batch(Stage):
             )
         while self._pending_requests:
             ticket, request = self._pending_requests.pop()
-            if request.trace_flags.sampled:
-                # Another machine's clock may be ahead of ours.
-                start_ns = min(ticket._unix_ns - self.wall_offset_ns, self.start_ns)
-                _RequestSpan(self, request, start_ns).record(start_ns, self.end_ns, error)
+            # Another machine's clock may be ahead of ours.
+            start_ns = min(ticket._unix_ns - self.wall_offset_ns, self.start_ns)
+            verdict = self._judge_request(self.start_ns - start_ns)
+            if request.trace_flags.sampled or verdict.get(names.SLOW_CAUSE) == "queue":
+                span = _RequestSpan(self, request, start_ns, verdict)
+                span.record(start_ns, self.end_ns, error)
+
+    def _judge_request(self, wait_ns: int) -> dict[str, Any]:
+        of_batch, judge = dict(self._slowest.verdict) if self._slowest else {}, self._route.judge
+        if judge is None or self._counters is None or self._slowest is None:
+            return of_batch
+        return judge.call_baseline(self._name).request_verdict(self._counters, wait_ns, of_batch)
 
 
 class _RequestSpan(Stage):
     """The span in a request's own trace, from its ticket to the end of its batch."""
 
-    def __init__(self, batch: Batch, request: trace.SpanContext, start_ns: int) -> None:
+    def __init__(
+        self, batch: Batch, request: trace.SpanContext, start_ns: int, verdict: dict[str, Any]
+    ) -> None:
         run = batch._slowest
         context = trace.set_span_in_context(trace.NonRecordingSpan(request), Context())
         super().__init__(f"batched {run.model}" if run else "batched", batch._find_route, context)
@@ -115,7 +126,12 @@ class _RequestSpan(Stage):
         attributes = self._initial_annotations.attributes
         attributes.update(batch._size_attribute)
         attributes[names.QUEUE_NS] = batch.start_ns - start_ns
-        attributes.update(run.verdict if run else {})
+        self._verdict = verdict
+        if run and verdict.get(names.SLOW_CAUSE) == "queue":
+            self._model = (
+                run.model
+            )  # The verdict is its own, to be counted and to outlive sampling.
 
     def _on_open(self) -> None:
         self.span.add_link(self._link)
+        self._set_verdict(self._verdict)

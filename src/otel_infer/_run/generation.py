@@ -1,5 +1,6 @@
 """The stage for one call of `generate`, which labels its runs as steps and counts its tokens."""
 
+import time
 from collections.abc import Callable, Collection
 from typing import Any, Final
 
@@ -8,6 +9,7 @@ from opentelemetry.context import Context
 from otel_infer._delivery.route import Route
 from otel_infer._model import attributes as names
 from otel_infer._model.shapes import Shape
+from otel_infer._model.symptoms import NO_KV_CACHE
 from otel_infer._run.stage import ChildOutcome, RunRole, Stage
 
 ENCODE: Final = "encode"
@@ -30,8 +32,8 @@ class Generation(Stage):
         encoders: Collection[int],
         decoders: Collection[int],
     ) -> None:
-        super().__init__(f"generate {model}", find_route, context)
-        self._model, self._encoders, self._decoders = model, encoders, decoders
+        super().__init__(f"generate {model}", find_route, context, model)
+        self._encoders, self._decoders = encoders, decoders
         self._metric_attributes = {
             names.GEN_AI_OPERATION: "text_completion",
             names.GEN_AI_PROVIDER: provider,
@@ -41,8 +43,8 @@ class Generation(Stage):
         self._own_role = RunRole(is_routine=False)
         self._prefills_left: int | None = None
         self._steps = self._slow_steps = self._first_token_ns = 0
-        self._slowest: ChildOutcome | None = None
-        self._tokens_per_sequence = 0
+        self._is_prefilled = False
+        self._tokens_per_sequence = self._decoded_length = 0
         self._sequences, self._context_length = 1, 0
         self.prefill_shapes: dict[str, Shape] = {}  # the inputs of the latest prefill
         self._token_counts: dict[str, int] = {}
@@ -57,6 +59,12 @@ class Generation(Stage):
 
     def end_decoding(self) -> None:
         self._prefills_left = None
+        self._note_first_token(time.monotonic_ns())
+
+    def _note_first_token(self, at_ns: int) -> None:
+        """Note when the first token had been chosen, for which a host must wait for its device."""
+        if self._is_prefilled and not self._first_token_ns:
+            self._first_token_ns = at_ns - self.start_ns
 
     def count_input(self, sequences: int, length: int) -> None:
         self._sequences, self._context_length = sequences, length
@@ -97,21 +105,31 @@ class Generation(Stage):
 
     def on_child_end(self, child: ChildOutcome) -> None:
         self._count_child(child)
+        self._note_first_token(child.start_ns)
         if child.role.step == PREFILL and not (child.failed or self._prefills_left):
-            self.prefill_shapes = dict(child.role.shapes or ())
-            self._first_token_ns = self._first_token_ns or child.end_ns - self.start_ns
-        if child.verdict and child.role.step is not None:
-            self._slow_steps += 1
-            if self._slowest is None or child.slowness > self._slowest.slowness:
-                self._slowest = child
+            self.prefill_shapes, self._is_prefilled = dict(child.role.shapes or ()), True
+        elif child.role.step == DECODE and self._route.judge is not None:
+            self._route.judge.monitor(child.model).symptoms.note(
+                NO_KV_CACHE, self._recomputed(child)
+            )
+        self._slow_steps += bool(child.verdict and child.role.step is not None)
+
+    def _recomputed(self, step: ChildOutcome) -> int:
+        """Return how many tokens a decode was given, if that was all that came before it, or 0."""
+        shapes = dict(step.role.shapes or ())
+        name = "decoder_input_ids" if "decoder_input_ids" in shapes else "input_ids"
+        length, before = (shapes.get(name) or (0,))[-1], self._decoded_length
+        self._decoded_length = length
+        # With a cache the length stays at 1, or at the few tokens that an assistant proposes.
+        return length if before and length == before + 1 else 0
 
     def _on_close(self, error: BaseException | None) -> None:
         attributes: dict[str, Any] = {names.STEPS: self._steps}
         if self._first_token_ns:
             attributes[names.FIRST_TOKEN_NS] = self._first_token_ns
-        if verdict := self._verdict():
+        if self._slow_steps:
             attributes[names.SLOW_STEPS] = self._slow_steps
-        self._set_attributes(attributes | verdict)
+        self._set_attributes(attributes)
         if error is None and self._first_token_ns and self._route.meters is not None:
             later_ns = self.end_ns - self.start_ns - self._first_token_ns
             later_tokens = self._tokens_per_sequence - 1
@@ -120,14 +138,6 @@ class Generation(Stage):
                 self._metric_attributes, self._first_token_ns, token_ns
             )
         if self._outer is not None:
-            model, role, context = self._model, self._own_role, self._span_context
-            outcome = self.start_ns, self.end_ns, self.detailed, error is not None, verdict
+            model, role, context = str(self._model), self._own_role, self._span_context
+            outcome = self.start_ns, self.end_ns, self.detailed, error is not None, self._verdict
             self._outer.on_child_end(ChildOutcome(model, role, context, *outcome))
-
-    def _verdict(self) -> dict[str, Any]:
-        """Return the verdict on the slowest step, if there is one, as the generation's own."""
-        if self._slowest is None:
-            return {}
-        verdict, role = self._slowest.verdict, self._slowest.role
-        step = f"Step {role.attributes[names.STEP_INDEX]} ({role.step})"
-        return {**verdict, names.SLOW_EXPLANATION: f"{step}: {verdict[names.SLOW_EXPLANATION]}"}

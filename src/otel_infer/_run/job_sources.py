@@ -40,6 +40,7 @@ class TimedJobs:
     annotations: dict[int, Annotations] = field(default_factory=dict)
     events: Sequence[EventSlice] = ()
     referred_to: set[int] = field(default_factory=set)  # the parents of other spans
+    ids: Sequence[int] = ()  # in the buffer that they came from
 
 
 class JobSource:
@@ -88,7 +89,7 @@ class JobSource:
         threads = [
             caller if id == caller.id else Thread(id, f"{runtime} {id}") for id in thread_ids
         ]
-        timed = TimedJobs(jobs, entries, threads, buffer.close()[1], is_nested)
+        timed = TimedJobs(jobs, entries, threads, buffer.close()[1], is_nested, ids=ids)
         if _FAILED in outcomes or _LEFT_OPEN in outcomes:
             failed = [index for index, outcome in enumerate(outcomes) if outcome == _FAILED]
             left_open = [index for index, outcome in enumerate(outcomes) if outcome == _LEFT_OPEN]

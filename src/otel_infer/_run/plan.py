@@ -37,6 +37,7 @@ class Plan(NamedTuple):
     stores_jobs: bool  # in a file or in metrics, even if the run is not sampled
     needs_every_run: bool
     has_tail_rules: bool
+    keeps_unsampled: bool
     always_records: bool  # even a run that will not be detailed, for the jobs' baseline
     process: object
     # The rest is the same in every plan, and spares the C core any import.
@@ -46,6 +47,7 @@ class Plan(NamedTuple):
     suppress_key: str
     parent_types: tuple[type, ...]
     parent_field: str
+    start_field: str
     run_span_type: type
     current_run: ContextVar[Any]
     current_stage: ContextVar[Any]
@@ -85,6 +87,7 @@ def make_plan(spec: RunSpec, route: Route) -> Plan | None:
         stores_jobs=bool(route.local_channels),
         needs_every_run=route.needs_every_run,
         has_tail_rules=route.policy.has_tail_rules,
+        keeps_unsampled=route.keeps_unsampled,
         always_records=spec.jobs_are_cheap,
         process=ids.process_token,
         context=layout.variable,
@@ -93,6 +96,7 @@ def make_plan(spec: RunSpec, route: Route) -> Plan | None:
         suppress_key=SUPPRESS_KEY,
         parent_types=layout.span_types,
         parent_field=layout.span_field,
+        start_field=layout.start_field,
         run_span_type=RunSpan,
         current_run=current_run,
         current_stage=current_stage,

@@ -12,20 +12,23 @@ of their statements therefore matters.
 import operator
 from collections.abc import Callable, Hashable
 from contextvars import Token
+from dataclasses import replace
 from numbers import Real
-from typing import Any, Final, Self
+from typing import Any, Final, Self, cast
 
 from opentelemetry import context as context_api
 
 from otel_infer._core import core, native
+from otel_infer._core.fallback import DETACHED_RUN, NESTED_RUN, NO_RUN, OUTERMOST_RUN
 from otel_infer._delivery import caps
 from otel_infer._delivery.caps import SpanQuota
 from otel_infer._delivery.route import Route
 from otel_infer._model import attributes as names
 from otel_infer._model import ids
 from otel_infer._model.jobs import Job
-from otel_infer._model.records import Annotations, GroupedRun, Outcome
-from otel_infer._model.shapes import input_shapes
+from otel_infer._model.records import Annotations, GroupedRun, Outcome, Record
+from otel_infer._model.shapes import InputShapes, input_shapes
+from otel_infer._model.symptoms import RELOADING
 from otel_infer._run.context import ContextAttachment, current_run, repair_context, reset_variable
 from otel_infer._run.events import FORWARD, LOAD
 from otel_infer._run.failures import as_failure, mark_failed
@@ -38,8 +41,11 @@ from otel_infer._util.log import warn
 from otel_infer._util.otel_compat import move_start
 from otel_infer._util.process import resident_bytes
 from otel_infer._util.threads import rest_if_due
+from otel_infer._verdict.calls import RunSummary
 from otel_infer._verdict.causes import Verdict
 from otel_infer._verdict.judge import KEEPS_JOB_BASELINES, EndedRun, RecordedJobs
+from otel_infer._verdict.monitor import Monitor
+from otel_infer._verdict.traffic import JobSample
 
 _UNTRACED: Final = "a run of %r could not be traced"
 _SAMPLED: Final = 1  # W3C's flag
@@ -178,13 +184,21 @@ class Run(core.RunBase, JobOwner):
             self._token = current_run.set(self)
             self._open_buffer()
             # The clock starts last, so that making the span is no part of the run's time.
-            self._counters = core.RunCounters()
+            self._counters = core.RunCounters(self._kind())
             self.start_ns = self.end_ns = self._counters.start_ns
             offset = self.wall_offset_ns
             move_start(self.span, now_ns + offset, self.start_ns + offset)
             self._notify("on_run_begin")
         except Exception:
             warn(_UNTRACED, self.model, traceback=True)
+
+    def _kind(self) -> int:
+        """Say how the run counts among those under way."""
+        if self._spec.is_load or not self._is_blocking:
+            return NO_RUN if self._spec.is_load else DETACHED_RUN
+        outer = self._outer_run
+        is_nested = outer is not None and outer._is_open and outer._thread == self._thread
+        return NESTED_RUN if is_nested else OUTERMOST_RUN
 
     def _start_within(self, stage: Stage, now_ns: int) -> None:
         """Start the span of a run in a stage, or withhold it if the trace is too full."""
@@ -216,6 +230,7 @@ class Run(core.RunBase, JobOwner):
             self.takes_jobs |= spec.jobs_are_cheap and KEEPS_JOB_BASELINES
             if spec.plan is None or not core.guards_hold(spec.plan.guards):
                 spec.plan = make_plan(spec, route)
+                route.judge.monitor(spec.model).adopt(spec)
         # The core's `begin` and `end` know nothing of observers and backends.
         if self._observers or (is_picked and route.backends):
             recording = self._get_recording()
@@ -277,7 +292,7 @@ class Run(core.RunBase, JobOwner):
         self._is_open, self._outer_context, self.describe_jobs = False, None, None
         route = self._route
         is_wanted = route.needs_every_run or route.wants_record(self.detailed, self._sampled)
-        if route.worker is not None and is_wanted:
+        if route.worker is not None and (is_wanted or self._logs_verdict):
             # The recorder holds its jobs even if the run is not detailed.
             recorded = 0 if self._recorder is None else len(self._recorder.jobs())
             route.worker.put(self, max(recorded, self._count_jobs()[0]))
@@ -290,7 +305,7 @@ class Run(core.RunBase, JobOwner):
             self._buffer.close()
         if self._recording is not None:
             self._recording.close_all(error, self.model)
-        counters = self._counters or core.RunCounters()  # A signal may have come before them.
+        counters = self._counters or core.RunCounters(NO_RUN)  # A signal may have come first.
         counters.stop()
         self.end_ns = counters.end_ns
         if self._spec.memory:
@@ -318,8 +333,16 @@ class Run(core.RunBase, JobOwner):
             elif (event := LOAD if spec.is_load else FORWARD)._listeners:
                 event._notify(duration_ns, None)
             if spec.is_load and error is None and route.judge is not None:
-                route.judge.baseline(spec.model).is_cold = True
+                baseline = route.judge.baseline(spec.model)
+                if not baseline.is_cold:
+                    spec.symptoms.note(RELOADING, 1)
+                baseline.is_cold = True
             self._notify("on_run_end", Outcome(self.start_ns, self.end_ns, error))
+            # A whole call that is judged answers for its runs.
+            if not (self._is_withheld or (self._in_stage and self._in_stage[0].is_in_a_call)):
+                cause = self._verdict.cause if self._verdict else None
+                self._outlive_sampler(spec.model, cause, failed=error is not None)
+                self.detailed |= self._is_rescued and self._detail_undecided
         elif error is not None and self._error_type is None:
             self._fail(error)  # A signal handler's exception came after the verdict.
 
@@ -332,12 +355,11 @@ class Run(core.RunBase, JobOwner):
         judge, spec, role = self._route.judge, self._spec, self._in_stage and self._in_stage[1]
         if judge is None or spec.is_load or self._counters is None or self._is_end_unknown:
             return
-        shapes = (*(self._shapes or ()), *role.implicit_shapes) if role else self._shapes
         run = EndedRun(
             spec.model,
             role.step if role else None,
             self._counters,
-            input_shapes(shapes) if shapes else None,
+            self._judged_shapes(),
             self._recorded_jobs() if KEEPS_JOB_BASELINES else None,
             self._reading,
             self._is_cold,
@@ -353,13 +375,33 @@ class Run(core.RunBase, JobOwner):
         if self._verdict is not None:
             self._set_attributes(self._measured_attributes() | self._verdict.of_run)
 
+    def _judged_shapes(self) -> InputShapes | None:
+        """Return the shapes of its inputs, and of all else that its time depends on."""
+        implicit = self._in_stage[1].implicit_shapes if self._in_stage else ()
+        return input_shapes((*(self._shapes or ()), *implicit))
+
     def _recorded_jobs(self) -> RecordedJobs | None:
-        """Return the buffer or the recorder, and the way to name its jobs, for the judge."""
+        """Return the buffer or the recorder, and the way to look up its jobs, for the judge."""
         if (source := self._source) is not None and self._buffer is not None:
-            return RecordedJobs(self._buffer, lambda _, id: source.name_of(id), source.needs_gil)
+            return RecordedJobs(
+                self._buffer,
+                lambda _, id: source.name_of(id),
+                lambda _, id: self._is_launch(source.jobs([id], [None])[0]),
+                source.needs_gil,
+            )
         if (recorder := self._recorder) is not None:
-            return RecordedJobs(recorder, lambda entry, _: recorder.entry(entry)[0].name, True)
+            return RecordedJobs(
+                recorder,
+                lambda entry, _: recorder.entry(entry)[0].name,
+                lambda entry, _: self._is_launch(recorder.entry(entry)[0]),
+                True,
+            )
         return None
+
+    def _is_launch(self, job: Job) -> bool:
+        """Say whether a job's time is that of queueing its work. Only a detailed run waits."""
+        is_queued = job.backend in self._route.backends and not self.detailed
+        return is_queued or job.attributes.get(names.TIME_KIND) == names.LAUNCH_TIME
 
     def _keep_if_slow_or_failed(self, duration_ns: int, failed: bool, detail_slows: bool) -> None:
         """Apply `Detail`'s rules for runs that have ended."""
@@ -399,6 +441,17 @@ class Run(core.RunBase, JobOwner):
         role.shapes = self._shapes
         outcome = self.start_ns, self.end_ns, self.detailed, failed, verdict
         stage.on_child_end(ChildOutcome(self.model, role, context, *outcome))
+        if (judge := self._route.judge) and self._counters and not self._is_end_unknown:
+            baseline, shapes = judge.baseline(self.model), self._judged_shapes()
+            fit = (baseline.of_step(role.step) if role.step else baseline).plain.fit
+            label = f"a run of {self.model[:200]!r}"
+            if role.step:
+                label = f"step {role.attributes[names.STEP_INDEX]} ({role.step})"
+            attributes = (self._modified or self._initial_annotations).attributes
+            is_on_device = attributes.get(names.TIME_KIND) == names.LAUNCH_TIME
+            kind, size = (self.model, role.step), shapes.size if shapes else 1
+            fit = None if self._is_slowed else fit
+            stage.add_run(RunSummary(kind, label, size, self._counters, fit, verdict, is_on_device))
 
     def _leave_context(self) -> None:
         token, self._token = self._token, None  # It holds all the caller's context variables.
@@ -459,13 +512,21 @@ class Run(core.RunBase, JobOwner):
             return len(self._timed_jobs.jobs), self._timed_jobs.dropped
         return (0, 0) if self._buffer is None else self._buffer.close()
 
+    def _figures(self, counters: core.RunCounters) -> tuple[int | None, ...]:
+        """Return the values of `RUN_FIGURES`."""
+        if (parent_ns := self._parent_start) is None:
+            return *counters.figures(), None
+        return *counters.figures(), max(0, self.start_ns + self.wall_offset_ns - parent_ns)
+
     def _measured_attributes(self) -> dict[str, Any]:
         attributes: dict[str, Any] = {}
         if self._counters is not None and not self._spec.is_load:
-            if (cpu_ns := self._counters.stop()) is not None:
-                attributes[names.CPU_NS] = cpu_ns
+            figures = zip(names.RUN_FIGURES, self._figures(self._counters), strict=True)
+            attributes = {key: figure for key, figure in figures if figure is not None}
             if shapes := self._shapes and input_shapes(self._shapes):
                 attributes[names.INPUT_SHAPES] = shapes.text
+            if (monitor := self._monitor) is not None and monitor.kinds:
+                attributes[names.FINDINGS] = monitor.kinds
         return attributes
 
     def _finalize_attributes(self) -> None:
@@ -490,6 +551,10 @@ class Run(core.RunBase, JobOwner):
                 warn("a run has more than %d jobs; the rest are dropped", count)
         self._set_attributes(attributes)
         self._is_finalized = True
+        monitor = self._monitor
+        if monitor and monitor.kinds and route.tracer is not None and self.span.is_recording():
+            for event in monitor.events(route.tracer, self.detailed, self._end_unix_ns):
+                self.span.add_event(event.name, event.attributes, event.time_unix_ns)
 
     # Delivering.
 
@@ -512,6 +577,8 @@ class Run(core.RunBase, JobOwner):
         if self._is_delivered or self._process is not ids.process_token:
             return
         self._is_delivered, route, spec = True, self._route, self._spec
+        if self._logs_verdict:
+            self._log_verdict()
         if route.wants_record(self.detailed, self._sampled):
             self._read_deferred_jobs()
             self._finalize_attributes()
@@ -522,7 +589,8 @@ class Run(core.RunBase, JobOwner):
             )
             grouped = [None if lacks_jobs else run._as_grouped() for run in others]
             fields["grouped"], self._timed_jobs = list(filter(None, grouped)), None
-            route.submit(self._as_record(spec.model, spec.is_load, **fields), self._sampled)
+            record = self._as_record(spec.model, spec.is_load, **fields)
+            route.submit(self._with_findings(record), self._sampled)
             for run, as_grouped in zip(others, grouped, strict=True):
                 if as_grouped is None:
                     run._deliver()
@@ -530,6 +598,27 @@ class Run(core.RunBase, JobOwner):
             for run in (self, *(run for run in others if not run._is_delivered)):
                 rest_if_due()
                 run._measure()
+
+    def _with_findings(self, record: Record) -> Record:
+        """Add the findings, which may have begun since the run ended, and at times their words."""
+        if (monitor := self._monitor) is None or not monitor.kinds:
+            return record
+        run = replace(
+            record.run, attributes={**record.run.attributes, names.FINDINGS: monitor.kinds}
+        )
+        if not any(event.name == names.FINDING_EVENT for event in run.events):
+            run.events = (
+                *run.events,
+                *monitor.events(self._sampled, self.detailed, self._end_unix_ns),
+            )
+        return record._replace(run=run)
+
+    def _sample_jobs(self, timed: TimedJobs) -> None:
+        """Show an ordinary run's jobs to the monitor, which has their shares but no names."""
+        is_ordinary = not (self._verdict or self._error_type or self._is_slowed or timed.dropped)
+        if is_ordinary and timed.jobs and (monitor := self._monitor) is not None:
+            duration_ns = self.end_ns - self.start_ns
+            monitor.note_jobs(JobSample(timed.jobs, timed.ids, timed.entries, duration_ns))
 
     def _read_deferred_jobs(self) -> None:
         if self.detailed and self._timed_jobs is None and self._source is not None:
@@ -549,11 +638,12 @@ class Run(core.RunBase, JobOwner):
                 if is_unusual or not timed.is_nested or self._quota.granted < count:
                     return None
                 route.policy.charge(self._spec.model, True, count, kept=False)
+                self._sample_jobs(timed)
                 jobs, self._timed_jobs = (timed.jobs, timed.entries, timed.threads), None
         identity = self._trace_id, self._span_id, self._trace_flags, self._parent
-        cpu_ns = self._counters.stop() if self._counters else None
+        figures = self._figures(cast(core.RunCounters, self._counters))
         times = self.start_ns, self.end_ns, self.wall_offset_ns
-        return *identity, *times, cpu_ns, self._shapes, jobs
+        return *identity, *times, figures, self._shapes, jobs
 
     def _measure(self) -> None:
         """Add the run to the metrics, and to the p99 unless `_judge` has."""
@@ -573,6 +663,7 @@ class Run(core.RunBase, JobOwner):
             return timed.annotations.setdefault(index, Annotations())
 
         route, quota, jobs = self._route, self._get_quota(), timed.jobs
+        self._sample_jobs(timed)
         self._mark_failures(timed)
         for index in timed.unfinished:
             mark_unfinished(annotations_of(index), jobs[index], self.model)
@@ -611,6 +702,15 @@ class Run(core.RunBase, JobOwner):
     @property
     def _observers(self) -> tuple[object, ...]:
         return () if self._spec.is_load else self._route.observers
+
+    @property
+    def _monitor(self) -> Monitor | None:
+        judge = self._route.judge
+        return None if judge is None or self._spec.is_load else judge.monitors.get(self._spec.model)
+
+    @property
+    def _end_unix_ns(self) -> int:
+        return self.end_ns + self.wall_offset_ns
 
     @property
     def _may_be_exported(self) -> bool:

@@ -1,10 +1,12 @@
 """Starts and ends the span of a run or a stage: the provider's span, or a lightweight one."""
 
 import functools
+import logging
 import time
 from collections.abc import Callable, Mapping
 from typing import Any, Final, ParamSpec, cast
 
+from opentelemetry import context as context_api
 from opentelemetry import trace
 from opentelemetry.attributes import BoundedAttributes
 from opentelemetry.context import Context
@@ -18,12 +20,14 @@ from otel_infer._model.limits import is_full
 from otel_infer._model.records import Annotations, Record, SpanEvent, annotations_of_span
 from otel_infer._run import failures
 from otel_infer._util.log import warn
-from otel_infer._util.text import encodable
+from otel_infer._util.text import encodable, printable
 from otel_infer._util.threads import Thread, current_thread
+from otel_infer._verdict.causes import FIRST_RUN
 
 P = ParamSpec("P")
 _Attributes = Mapping[str, Any] | None
 _TRACE_FLAGS: Final = tuple(map(trace.TraceFlags, range(4)))
+_verdict_logger: Final = logging.getLogger("otel_infer.verdicts")
 
 
 class SpanOwner(Deliverable):
@@ -42,6 +46,7 @@ class SpanOwner(Deliverable):
     _thread: Thread
     _outer_context: Context | None
     _parent: SpanContext | None
+    _parent_start: int | None
     _span: Span | None
     _trace_id: int
     _span_id: int
@@ -53,6 +58,8 @@ class SpanOwner(Deliverable):
     _cached_span_context: SpanContext | None = None
     _baggage: Context | None = None  # the caller's context, without its span
     _is_delivered = False
+    _is_rescued = False  # from the sampler, and so the root of a trace of its own
+    _logs_verdict = False
 
     @property
     def span(self) -> Span:
@@ -81,8 +88,12 @@ class SpanOwner(Deliverable):
         """Find the parent span, and return the time. An open `outer` lends its clock offset."""
         self._route, self._outer_context = route, context
         self._process, self._thread = ids.process_token, current_thread()
-        parent = trace.get_current_span(context).get_span_context() if context else None
+        span = trace.get_current_span(context) if context else trace.INVALID_SPAN
+        parent = span.get_span_context()
         self._parent = parent if parent is not None and parent.is_valid else None
+        self._parent_start = (
+            start if type(start := getattr(span, "start_time", None)) is int else None
+        )
         # Reading the wall clock first keeps the span inside a parent timed by that clock.
         wall_ns, now_ns = time.time_ns(), time.monotonic_ns()
         is_nested = outer is not None and outer._is_open
@@ -135,9 +146,37 @@ class SpanOwner(Deliverable):
             self.span.end(self.end_ns + self.wall_offset_ns)
         self._is_open, self._outer_context = False, None
 
+    def _outlive_sampler(self, model: str, cause: str | None, failed: bool) -> None:
+        """Have a slow or failed span that the sampler dropped exported after all, or logged."""
+        route, is_slow = self._route, cause not in (None, FIRST_RUN)
+        if self._sampled or not (is_slow or failed) or isinstance(route.tracer, trace.NoOpTracer):
+            return
+        if route.keeps_unsampled and route.policy.take_unsampled_token(model):
+            annotations = self._mutable_annotations()
+            annotations.attributes[names.UNSAMPLED] = self._is_rescued = True
+            annotations.links = (*annotations.links, Link(self._parent or self._span_context))
+            self._trace_id, self._span_id = ids.new_trace_id(), self._span_context.span_id
+            self._trace_flags = ids.RANDOM_TRACE_ID | trace.TraceFlags.SAMPLED
+            self._parent = self._cached_span_context = None
+        elif cause is not None and is_slow:
+            self._logs_verdict = route.policy.take_log_token(model, cause)
+
+    def _log_verdict(self) -> None:
+        """Log the verdict in the span's context, by which a handler can tie it to the request."""
+        attributes, context = self._mutable_annotations().attributes, self._span_context
+        cause, said = attributes[names.SLOW_CAUSE], printable(attributes[names.SLOW_EXPLANATION])
+        extra = {key: value for key, value in attributes.items() if key.startswith("infer.")}
+        token = context_api.attach(trace.set_span_in_context(trace.NonRecordingSpan(context)))
+        try:
+            message = "%r in the unsampled trace %032x was slow, with the cause %s. %s"
+            _verdict_logger.warning(message, self._name, context.trace_id, cause, said, extra=extra)
+        finally:
+            context_api.detach(token)
+
     def _as_record(self, model: str, is_load: bool = False, **job_fields: Any) -> Record:
         route, annotations = self._route, self._modified or self._initial_annotations
-        if route.tracer is not None and (route.local_channels or route.every_run_channels):
+        is_ours = route.tracer is None or self._is_rescued
+        if not is_ours and (route.local_channels or route.every_run_channels):
             # Only these channels want more than the jobs.
             annotations = annotations_of_span(self._span) or annotations
         return Record(
@@ -153,7 +192,7 @@ class SpanOwner(Deliverable):
             annotations,
             is_load,
             self.detailed,
-            route.tracer is None,
+            is_ours,
             self._baggage,
             **job_fields,
         )
@@ -166,6 +205,10 @@ class SpanOwner(Deliverable):
         if span.is_recording():
             attributes = failures.exception_attributes(error, with_message)
             span.add_event("exception", attributes, self.end_ns + self.wall_offset_ns)
+        elif self._route.keeps_unsampled:
+            attributes = failures.exception_attributes(error, with_message)
+            event = SpanEvent("exception", self.end_ns + self.wall_offset_ns, attributes)
+            self._mutable_annotations().events = (event,)
 
     def set_attribute(self, key: str, value: Any) -> None:
         """Set an attribute of ours, which needs no cleaning."""
@@ -282,3 +325,8 @@ class RunSpan(LightweightSpan):
 
     def is_recording(self) -> bool:
         return self._run._is_open
+
+    @property
+    def start_time(self) -> int:
+        """When it began, in Unix time, as the SDK's spans say."""
+        return self._run.start_ns + self._run.wall_offset_ns

@@ -12,6 +12,7 @@ from opentelemetry import trace
 from opentelemetry.context import Context
 
 from otel_infer._core import core
+from otel_infer._core.fallback import NO_RUN
 from otel_infer._delivery.caps import ROUTINE_SPANS
 from otel_infer._delivery.route import Route
 from otel_infer._model import attributes as names
@@ -22,6 +23,7 @@ from otel_infer._run.context import ContextAttachment, current_run, current_stag
 from otel_infer._run.failures import as_failure
 from otel_infer._run.spans import SpanOwner
 from otel_infer._util.log import warn
+from otel_infer._verdict.calls import CALL_CAUSES, CallTotals, RunSummary
 
 _FIRST_RUNS: Final = 3  # The caps favour so many of a stage's first runs,
 _SLOWEST_RUNS: Final = 3  # and any that is far slower than so many of its slowest.
@@ -70,12 +72,21 @@ def enclosing_stage() -> "Stage | None":
 class Stage(SpanOwner):
     """A context manager for a span around runs. No tracing fault is raised from its methods.
 
-    A run within it calls `assign_role` as it begins, and `on_child_end` as it ends.
+    A run within it calls `assign_role` as it begins, and `on_child_end` and `add_run` as it ends.
+    A stage that is given a `model` is a whole call of that, and gets a verdict of its own.
     """
 
     def __init__(
-        self, name: str, find_route: Callable[[], Route], context: Context | None = None
+        self,
+        name: str,
+        find_route: Callable[[], Route],
+        context: Context | None = None,
+        model: str | None = None,
     ) -> None:
+        self._model, self._totals = model, CallTotals() if model else None
+        self._counters: core.RunCounters | None = None
+        self._verdict: dict[str, Any] = {}
+        self._inner_causes: frozenset[str] = frozenset()
         self._name, self._find_route, self._parent_context = name, find_route, context
         self._initial_annotations = self._modified = Annotations()
         self._span = None
@@ -95,6 +106,7 @@ class Stage(SpanOwner):
                 self._attachment = ContextAttachment(self.span, outer_context, self._outer_context)
                 self._attachment.enter()
                 self._token = current_stage.set(self)
+                self._counters = core.RunCounters(NO_RUN)
             except Exception:
                 warn(_UNTRACED, self._name, traceback=True)
         except BaseException as error:
@@ -115,10 +127,22 @@ class Stage(SpanOwner):
             warn(_UNTRACED, self._name, traceback=True)
         self._is_open, self._parent_context = False, None
 
-    def record(self, start_ns: int, end_ns: int, error: BaseException | None = None) -> None:
-        """Make the span of work that has already been timed, in place of a `with` block."""
+    @property
+    def is_in_a_call(self) -> bool:
+        """Whether it, or a stage around it, is judged whole."""
+        return self._totals is not None or (self._outer is not None and self._outer.is_in_a_call)
+
+    def record(
+        self, start_ns: int, end_ns: int, error: BaseException | None = None, prepares: bool = False
+    ) -> None:
+        """Make the span of work that has already been timed, in place of a `with` block.
+
+        `prepares` says that the work made the input for the runs of the call around it.
+        """
         try:
             if (outer := self._outer) is not None:
+                if prepares and outer._totals is not None:
+                    outer._totals.preprocessing_ns += end_ns - start_ns
                 self.detailed = outer.detailed
                 if not outer._route.take_span(outer._span_context, ROUTINE_SPANS):
                     outer._dropped_children += 1
@@ -147,16 +171,40 @@ class Stage(SpanOwner):
                 self._mark_failed(error)
             if self._dropped_children:
                 self.set_attribute(names.CHILDREN_DROPPED, self._dropped_children)
+            self._judge(failed=error is not None)
             self._on_close(error)
             self._has_ended = True
+            if self._model and not (self._outer and self._outer.is_in_a_call):
+                cause = self._verdict.get(names.SLOW_CAUSE)
+                self._outlive_sampler(self._model, cause, failed=error is not None)
         self._end_span()
         route = self._route
-        if route.worker is not None and route.wants_record(self.detailed, self._sampled):
+        is_wanted = route.wants_record(self.detailed or self._is_rescued, self._sampled)
+        if route.worker is not None and (is_wanted or self._logs_verdict):
             route.worker.put(self)
+
+    def _judge(self, failed: bool) -> None:
+        counters, totals, judge = self._counters, self._totals, self._route.judge
+        if counters is not None:
+            counters.stop()
+        if counters and totals and totals.runs and judge:
+            self._set_verdict(judge.call_baseline(self._name).verdict(counters, totals, failed))
+
+    def _set_verdict(self, verdict: dict[str, Any]) -> None:
+        self._verdict = verdict
+        self._set_attributes(verdict)
+        cause, meters = verdict.get(names.SLOW_CAUSE), self._route.meters
+        # A run, or a call within this one, has been counted for any other.
+        if self._model and meters and cause in CALL_CAUSES and cause not in self._inner_causes:
+            meters.count_slow(self._model, cause, self._span_context)
+        if self._outer is not None and cause is not None:
+            self._outer._inner_causes |= {cause}
 
     def _deliver(self, *others: Any) -> None:
         if not self._is_delivered:
             self._is_delivered = True
+            if self._logs_verdict:
+                self._log_verdict()
             # Having no model marks a span that the tables and the reports pass over.
             self._route.submit(self._as_record(""), self._sampled)
 
@@ -179,6 +227,13 @@ class Stage(SpanOwner):
         self._count_child(child)
         if self._outer is not None:
             self._outer.on_child_end(child._replace(context=child.context or self._span_context))
+
+    def add_run(self, run: RunSummary) -> None:
+        """Add a run to the totals of each call that it is in."""
+        if self._totals is not None:
+            self._totals.add(run)
+        if self._outer is not None:
+            self._outer.add_run(run)
 
     def is_outlier(self, excess_ns: int) -> bool:
         """Say whether a run's excess is far above those of the slowest so far.

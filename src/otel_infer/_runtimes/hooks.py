@@ -75,7 +75,7 @@ class NativeHook:
         install: Callable[[Any], Any],
         consequence: str = "runs have no job spans",
     ) -> None:
-        self._runtime_name, self._hook_name, self._version = runtime_name, hook_name, version
+        self._runtime_name, self._hook_name, self.version = runtime_name, hook_name, version
         self._module_name, self._install, self._consequence = module_name, install, consequence
         self._statuses: dict[bool, HookStatus] = {}
         self._logged_problems: set[str] = set()
@@ -108,8 +108,8 @@ class NativeHook:
     def describe(self, enabled: bool) -> str:
         """Return the runtime's version and the hook's state, as `doctor` prints them."""
         if problem := self.status(enabled).problem:
-            return f"{self._version} has no {self._hook_name} ({problem}), so {self._consequence}"
-        return f"{self._version}, the {self._hook_name} works"
+            return f"{self.version} has no {self._hook_name} ({problem}), so {self._consequence}"
+        return f"{self.version}, the {self._hook_name} works"
 
     def _load(self, enabled: bool) -> HookStatus:
         if not enabled:

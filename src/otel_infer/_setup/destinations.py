@@ -145,7 +145,8 @@ class Destinations:
 
     def flush(self, deadline: float) -> bool:
         """Deliver and write all there is, and say whether nothing was lost since the last flush."""
-        results = [self.worker.wait(deadline)]
+        # Twice, so that a whole round begins after the last run, and reviews the findings.
+        results = [self.worker.wait(deadline) and self.worker.wait(deadline)]
         flushes = {channel: channel.start_flush() for channel in self.channels}
         # Files first, or a dead collector would use up the time that they need.
         for channel in (*self.local_channels, *self.every_run_channels):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Final, TypeVar
 from opentelemetry import trace
 
 from otel_infer._delivery.channel import Channel
-from otel_infer._delivery.detail import BUDGETED, SPANS_PER_RUN, DetailPolicy
+from otel_infer._delivery.detail import BUDGETED, SPANS_PER_RUN, DetailPolicy, with_defaults
 from otel_infer._delivery.route import Route
 from otel_infer._model import attributes as names
 from otel_infer._model.job_cache import JobCache
@@ -100,12 +100,13 @@ def route_through(
 
     # Jobs go to an endpoint of ours, else where a stock provider sends, else through its tracer.
     detail, is_default_replay = settings.default_detail, False
+    is_default = with_defaults(settings.detail, BUDGETED) is not settings.detail
     if tracer is None or (settings.otlp and settings.otlp.is_own_endpoint):
         job_channels = () if is_no_op else direct
     else:
         job_channels = () if is_no_op else run_channels or _replay_channels(provider, destinations)
         detail = BUDGETED if job_channels else detail
-        is_default_replay = bool(job_channels) and not run_channels and settings.detail is None
+        is_default_replay = bool(job_channels) and not run_channels and is_default
     spans_per_run = _REPLAYED_SPANS_PER_RUN if is_default_replay else SPANS_PER_RUN
     return replace(
         before,
@@ -118,7 +119,7 @@ def route_through(
         guards=guards,
         jobs_can_be_parents=bool(sampler or sdk_tracer) or is_no_op,
         limits=limits,
-        policy=DetailPolicy(settings.detail or detail, spans_per_run),
+        policy=DetailPolicy(with_defaults(settings.detail, detail), spans_per_run),
         max_kept_jobs=_REPLAYED_SPANS_PER_RUN if is_default_replay else sys.maxsize,
         run_channels=run_channels,
         job_channels=job_channels,

@@ -46,6 +46,7 @@ class Settings:
     operators: bool = False  # for a PyTorch module that is instrumented without saying
     native_hooks: bool = field(default_factory=lambda: _read_native_hooks(env.Sources()))
     flush_at_exit: bool = False  # only for `otel-infer run`, which is itself the request to write
+    metrics_seconds: float | None = None  # likewise: how often it sends metrics to its endpoint
     disabled: bool = False
     lossless: bool = False  # for tests and commands, which would rather use memory than drop
 
@@ -62,6 +63,7 @@ _DETAIL_FIELDS: Final[dict[str, Callable[[str], object]]] = {
     "per_second": env.number,
     "keep_if_slow": _parse_slow_threshold,
     "keep_if_failed": env.boolean,
+    "keep_unsampled": env.boolean,
 }
 
 

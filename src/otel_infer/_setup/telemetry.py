@@ -37,12 +37,14 @@ from otel_infer._util.errors import ConfigurationError
 from otel_infer._util.interrupts import new_lock
 from otel_infer._util.log import logger
 from otel_infer._util.text import one_line
+from otel_infer._verdict.findings import Finding
 from otel_infer._verdict.judge import Judge
 
 if TYPE_CHECKING:
     from opentelemetry.metrics import MeterProvider
 
-    from otel_infer._exporters.metrics import SpanTotals
+    from otel_infer._exporters.metrics import MetricsExporter, SpanTotals
+    from otel_infer._exporters.otlp.metrics import MetricsSender
 
 Model = TypeVar("Model")
 
@@ -158,6 +160,8 @@ class Telemetry:
         self._lock = new_lock()
         self._cached_spec = lru_cache(_MAX_SPECS)(self._make_spec)
         self._span_totals: SpanTotals | None = None
+        self._metrics_exporter: MetricsExporter | None = None
+        self._metrics_sender: MetricsSender | None = None  # until the program sets a meter provider
         resource, limits = _resource_and_limits(settings, provider)
         self._destinations = destinations = Destinations(settings, limits)
         if open_files:
@@ -172,6 +176,12 @@ class Telemetry:
             judge = Judge()
             destinations.worker.round_callbacks.append(judge.maintain)
             destinations.worker.tick_callbacks.append(self._watch_for_sigterm)
+            if settings.otlp and settings.metrics_seconds:
+                from otel_infer._exporters.otlp import metrics
+
+                sender = metrics.MetricsSender(settings.otlp, resource, settings.metrics_seconds)
+                destinations.worker.tick_callbacks.append(sender.start)
+                self._metrics_sender = sender
             channels: dict[str, Any] = {
                 "local_channels": destinations.local_channels,
                 "every_run_channels": destinations.every_run_channels,
@@ -187,6 +197,7 @@ class Telemetry:
         model: str,
         *,
         runtime: str | None = None,
+        version: str | None = None,
         attributes: Mapping[str, Any] | None = None,
         memory: bool = False,
         input_shapes: Mapping[str, Iterable[int]] | Iterable[Iterable[int]] | None = None,
@@ -195,7 +206,7 @@ class Telemetry:
 
         `input_shapes`, such as `{"tokens": (1, 16)}`, lets a long input be told from a slow run.
         """
-        spec = self._spec(model, runtime, False, memory)
+        spec = self._spec(model, runtime, version, False, memory)
         run = Run(spec, None if input_shapes is None else checked_shapes(input_shapes))
         return _with_attributes(run, attributes) if attributes else run
 
@@ -203,7 +214,7 @@ class Telemetry:
         self, model: str, *, runtime: str | None = None, attributes: Mapping[str, Any] | None = None
     ) -> Run:
         """Return a context manager for loading a model: a span, with memory before and after."""
-        run = Run(self._spec(model, runtime, True, True))
+        run = Run(self._spec(model, runtime, None, True, True))
         return _with_attributes(run, attributes) if attributes else run
 
     def ticket(self) -> Ticket:
@@ -222,6 +233,7 @@ class Telemetry:
         target: Model,
         *,
         name: str | None = None,
+        version: str | None = None,
         depth: int | None = None,
         synchronize: bool = False,
         operators: bool | None = None,
@@ -230,14 +242,17 @@ class Telemetry:
 
         Returns the object to call. For a module, `depth` limits how far down submodules become
         jobs, `operators` adds PyTorch's operators beneath them, and `synchronize` waits for the GPU
-        around each job of a detailed run. Instrumenting again replaces the settings.
+        around each job of a detailed run. Instrumenting again replaces the settings. `version`
+        goes on every run, in place of a hash of the model.
         """
         name = None if name is None else checked_name(name, "a model's name")
         depth = None if depth is None else checked_count(depth, "depth", 2**31)
+        version = None if version is None else checked_name(version, "a model's version")
+        options = Options(name, depth, synchronize, operators, version=version)
         try:
             adapter = adapter_for(target)
             if not self._settings.disabled:
-                adapter.instrument(self._host, target, Options(name, depth, synchronize, operators))
+                adapter.instrument(self._host, target, options)
         except Exception as error:
             if not process.is_exhaustion(error):
                 raise
@@ -250,18 +265,27 @@ class Telemetry:
         adapter_for(target).uninstrument(target)
         return target
 
-    def _spec(self, model: str, runtime: str | None, is_load: bool, memory: bool) -> RunSpec:
+    def _spec(
+        self, model: str, runtime: str | None, version: str | None, is_load: bool, memory: bool
+    ) -> RunSpec:
         if type(model) is not str:  # The cache might not be able to hash it.
             model = checked_name(model, "a model's name")
         runtime = None if runtime is None else str(runtime)
-        return self._cached_spec(model, runtime, is_load, bool(memory))
+        version = None if version is None else str(version)
+        return self._cached_spec(model, runtime, version, is_load, bool(memory))
 
-    def _make_spec(self, model: str, runtime: str | None, is_load: bool, memory: bool) -> RunSpec:
+    def _make_spec(
+        self, model: str, runtime: str | None, version: str | None, is_load: bool, memory: bool
+    ) -> RunSpec:
         model = checked_name(model, "a model's name")
-        described = {names.MODEL_NAME: model}
-        if runtime is not None:
-            described[names.RUNTIME_NAME] = runtime
-        return RunSpec(model, Annotations(described), self._current_route, is_load, memory)
+        described = {
+            names.MODEL_NAME: model,
+            names.RUNTIME_NAME: runtime,
+            names.MODEL_VERSION: version,
+        }
+        known = Annotations({key: value for key, value in described.items() if value is not None})
+        symptoms = self._host.symptoms.of(model)
+        return RunSpec(model, known, self._current_route, is_load, memory, symptoms=symptoms)
 
     def _adapter_route(self) -> Route:
         is_suppressed = context_api.get_value(otel_compat.SUPPRESS_KEY)
@@ -291,14 +315,17 @@ class Telemetry:
                 route.guards, self._route = (otel_compat.NEVER_HOLDS,), route
                 self._register_exit_handlers()
             global_guards = global_guards if provider is None else []
-            if self._route.meters is None:
+            if self._route.meters is None or self._metrics_sender is not None:
                 guard = otel_compat.guard_global_provider("metrics")
                 meters = self._meter_provider or global_meters()
                 # The API's stand-in and its no-op provider have nothing to shut down.
                 if meters is not None and hasattr(meters, "shutdown"):
+                    self._stop_sending_metrics()
                     self._adopt_meters(meters)
                 elif self._meter_provider is None:
                     global_guards.append(guard)
+                    if self._metrics_sender is not None and self._route.meters is None:
+                        self._adopt_meters(self._metrics_sender.provider)
             self._change_route(guards=(*self._provider_guards, *global_guards))
 
     def _adopt_meters(self, provider: "MeterProvider") -> None:
@@ -307,9 +334,23 @@ class Telemetry:
         instruments = instruments_of(provider)
         self._span_totals = instruments.span_totals
         self._span_totals.follow(self.stats)
-        self._destinations.add_local("metrics", MetricsExporter(instruments))
+        if self._route.judge is not None:
+            instruments.judges.add(self._route.judge)
+        if self._metrics_exporter is None:
+            self._metrics_exporter = MetricsExporter(instruments)
+            self._destinations.add_local("metrics", self._metrics_exporter)
+        self._metrics_exporter.instruments = instruments
         self._change_route(meters=instruments)
         self._register_exit_handlers()
+
+    def _stop_sending_metrics(self) -> None:
+        sender, self._metrics_sender = self._metrics_sender, None
+        if sender is not None:
+            sender.close()
+
+    def _send_metrics(self, deadline: float) -> None:
+        if (sender := self._metrics_sender) is not None:
+            sender.flush(max(0.0, deadline - time.monotonic()))
 
     def compile_backend(self, backend: Any = "inductor") -> Callable[..., Any]:
         """Return a `torch.compile` backend that makes a job of each subgraph `backend` compiles."""
@@ -343,6 +384,10 @@ class Telemetry:
         """Count spans by destination. For `"recorder"`, `dropped` is calls that made no span."""
         return {**self._destinations.stats(), "recorder": Stats(dropped=self._route.misuse.count)}
 
+    def findings(self) -> list[Finding]:
+        """Return the findings that hold, as of the last `flush` or of about a second ago."""
+        return [] if self._route.judge is None else self._route.judge.findings()
+
     def flush(self, timeout: float | None = _FLUSH_SECONDS) -> bool:
         """Deliver the finished runs and write exec time, within `timeout` seconds.
 
@@ -371,6 +416,8 @@ class Telemetry:
     def _close(self, deadline: float) -> bool:
         process.cancel_at_exit(self._at_exit, self._flush_before_death)
         emptied = self._destinations.close(deadline)
+        self._send_metrics(deadline)
+        self._stop_sending_metrics()
         termination.forget(self._flush_before_death)
         if self._provider is not None and self._route.sampler is not None:
             self._provider_guards = (otel_compat.NEVER_HOLDS,)
@@ -401,9 +448,12 @@ class Telemetry:
         if lost := sum(channel.stats().pending for channel in self._destinations.channels):
             logger.warning("%d spans had not been delivered when the process ended", lost)
         if self._destinations.worker.has_started:
+            self._send_metrics(deadline)
             meters = self._meter_provider or global_meters()
             _flush_providers({"tracer": self._provider, "meter": meters}, deadline)
 
     def _after_fork(self) -> None:
         self._lock = new_lock()
         self._change_route()
+        if self._metrics_sender is not None:  # It has made a new provider.
+            self._change_route(meters=None, guards=(otel_compat.NEVER_HOLDS,))

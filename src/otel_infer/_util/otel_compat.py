@@ -45,8 +45,9 @@ class ContextLayout(NamedTuple):
 
     variable: ContextVar[Context]
     span_key: str
-    span_types: tuple[type, ...]
+    span_types: tuple[type, ...]  # of which the first has a start
     span_field: str
+    start_field: str
 
 
 def context_layout() -> ContextLayout | None:
@@ -60,7 +61,7 @@ def context_layout() -> ContextLayout | None:
         return None
     (key,) = trace.set_span_in_context(span, Context())
     kinds = getattr(sdk, "_Span", trace.NonRecordingSpan), trace.NonRecordingSpan
-    return ContextLayout(token.var, key, kinds, "_context")
+    return ContextLayout(token.var, key, kinds, "_context", "_start_time")
 
 
 def move_start(span: trace.Span, given_ns: int, wanted_ns: int) -> None:

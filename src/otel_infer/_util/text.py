@@ -47,6 +47,11 @@ def truncate_middle(text: str, most: int) -> str:
     return encoded.decode(errors="ignore")
 
 
+def counted(count: float, noun: str = "run") -> str:
+    """Write a number with its noun, in the singular or the plural."""
+    return f"1 {noun}" if count == 1 else f"{count:.12g} {noun}s"
+
+
 def duration(nanoseconds: float) -> str:
     """Format a duration with three significant digits, in the unit that suits it."""
     for unit, size in (("s", 1e9), ("ms", 1e6), ("µs", 1e3)):

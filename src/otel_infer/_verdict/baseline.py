@@ -1,5 +1,6 @@
 """Learns how long a model's runs ordinarily take for each input size, in bounded memory."""
 
+import math
 from array import array
 from bisect import bisect_left
 from collections import defaultdict, deque
@@ -16,6 +17,7 @@ from otel_infer._model.shapes import InputShapes, NamedShapes, input_shapes
 from otel_infer._verdict.evidence import Sample, UsualRuns
 
 WINDOW: Final = 128
+RECENT_RUNS: Final = 192  # from which findings are drawn
 _MIN_RUNS: Final = 16
 _MAX_RUNS_BETWEEN_FITS: Final = 64
 _SLOW_RUNS_BETWEEN_FITS: Final = 8
@@ -30,6 +32,9 @@ LARGE_INPUT_RATIO: Final = 1.5  # times the largest usual inputs
 _RARE_RUNS: Final = 4  # of a window. With more, a large input is usual.
 _MIN_IDLE_NS: Final = 500_000_000
 _IDLE_GAPS: Final = 10  # times a long one among the usual gaps between runs
+# With no baseline yet, a run is slow only if it is this far over each of the few before it.
+_EARLY_LIMIT: Final = 5
+_MIN_EARLY_EXCESS_NS: Final = 20_000_000
 
 
 class Fit(NamedTuple):
@@ -65,8 +70,8 @@ def _size_groups(samples: list[Sample]) -> Iterator[list[Sample]]:
     yield group
 
 
-def _fit(samples: list[Sample]) -> Fit | None:
-    """Fit durations to sizes, at the latest runs' level, with a limit that suits their spread."""
+def fit_line(samples: list[Sample]) -> Fit | None:
+    """Fit durations to sizes."""
     # In a group too small for its median to resist them, slow runs have no say.
     groups = [
         group if len(group) > 2 else [sample for sample in group if not sample.slow]
@@ -74,10 +79,16 @@ def _fit(samples: list[Sample]) -> Fit | None:
     ]
     if not any(groups):
         return None
-    line = Fit(
+    return Fit(
         [median_low([sample.size for sample in group]) for group in groups if group],
         [max(1, median_low([sample.duration_ns for sample in group])) for group in groups if group],
     )
+
+
+def _fit(samples: list[Sample]) -> Fit | None:
+    """Fit durations to sizes, at the latest runs' level, with a limit that suits their spread."""
+    if (line := fit_line(samples)) is None:
+        return None
     typical = {size: line.typical(size) for size in {sample.size for sample in samples}}
     ratios = [sample.duration_ns / typical[sample.size] for sample in samples]
     level = median_low(ratios[-_LATEST_RUNS:]) or 1
@@ -97,6 +108,11 @@ def _fit(samples: list[Sample]) -> Fit | None:
     return Fit(line.sizes, [duration * level for duration in line.durations], limit)
 
 
+def typical_of(few: list[Sample], size: int) -> float:
+    """Estimate the duration for a size from too few runs to fit, erring on the long side."""
+    return median_low(one.duration_ns * max(1, size / one.size) for one in few)
+
+
 class DurationWindow:
     """A model's latest runs, and the fit through them.
 
@@ -112,6 +128,33 @@ class DurationWindow:
     def add(self, sample: Sample) -> None:
         self._samples.append(sample)
         self._runs_to_fit -= _SLOW_RUNS_BETWEEN_FITS if sample.slow else 1
+
+    def learn(self, sample: Sample) -> None:
+        """Add a run, and refit if that cannot wait for the worker."""
+        self.add(sample)
+        if self.needs_fit_now:
+            self.refit()
+
+    def expect(self, size: int, duration_ns: int) -> tuple[float, float]:
+        """Return the typical duration, and how many times that is slow, even with no fit yet."""
+        if (fit := self.fit) is not None:
+            return fit.typical(size), fit.limit
+        earlier = self.early_basis(size, duration_ns, None)
+        return (typical_of(earlier, size) if earlier else duration_ns), MIN_LIMIT
+
+    def early_basis(self, size: int, duration_ns: int, first: Sample | None) -> list[Sample]:
+        """Return the few runs so far, if a run of this size and duration is far over them all.
+
+        The model's `first` run counts only while there is no other.
+        """
+        earlier = [one for one in self._samples.copy() if not one.slow] or (
+            [first] if first else []
+        )
+        # They may have been shorter, and attention costs the square of the length.
+        times = [one.duration_ns * max(1, size / one.size) ** 2 for one in earlier]
+        longest = max(times, default=math.inf)
+        is_slow = duration_ns > max(longest * _EARLY_LIMIT, longest + _MIN_EARLY_EXCESS_NS)
+        return earlier if is_slow else []
 
     @property
     def needs_fit(self) -> bool:
@@ -153,7 +196,10 @@ class Baseline:
     For an ordinary run, the C core reads `limits`, and adds to `unlearned` and `job_shares`.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, recent: deque[Sample] | None = None, step: str | None = None) -> None:
+        """It adds each run to `recent`, from which the model's findings are drawn."""
+        self.recent, self.step = deque(maxlen=0) if recent is None else recent, step
+        self.first: Sample | None = None
         self.runs = 0
         self.is_cold = True
         self.ended_ns = 0
@@ -170,7 +216,7 @@ class Baseline:
         self.limits = b""
         # The shapes and counters of each ordinary run, and the gap before it.
         self.unlearned: deque[tuple[NamedShapes | None, core.RunCounters, int]]
-        self.unlearned = deque(maxlen=WINDOW)
+        self.unlearned = deque(maxlen=RECENT_RUNS)
         # Shares change slowly with the size, so one table serves until that doubles.
         self.job_shares: dict[int, native.JobShares] = defaultdict(
             getattr(native, "JobShares", None)
@@ -178,7 +224,7 @@ class Baseline:
 
     def of_step(self, kind: str) -> "Baseline":
         """Return the baseline of one kind of step, so that a prefill is not a slow decode."""
-        return self.steps.get(kind) or self.steps.setdefault(kind, Baseline())
+        return self.steps.get(kind) or self.steps.setdefault(kind, Baseline(self.recent, kind))
 
     def note_shapes(self, shapes: InputShapes | None) -> bool:
         """Note these shapes, and say whether they are new. None is, once there are too many."""
@@ -200,7 +246,10 @@ class Baseline:
                 shapes = input_shapes(named) if named else None
                 size = shapes.size if shapes else 1
                 self.learn(size, gap_ns, False, False, self.note_shapes(shapes))
-                self.plain.add(Sample(size, counters.end_ns - counters.start_ns, counters, shapes))
+                duration_ns = counters.end_ns - counters.start_ns
+                sample = Sample(size, duration_ns, counters, shapes, step=self.step)
+                self.plain.add(sample)
+                self.recent.append(sample)
 
     def catch_up(self) -> None:
         """Learn from the runs that were only noted, and renew the fits that are due."""

@@ -11,11 +11,12 @@ from typing import Any, Final, NamedTuple
 
 from otel_infer._model import attributes as names
 from otel_infer._util.process import WORKER_PREFIX
-from otel_infer._util.text import duration, truncate_attribute
+from otel_infer._util.text import counted, duration, truncate_attribute
 from otel_infer._verdict.evidence import Evidence, JobTime, cpu_of_others
 
 UNKNOWN: Final = "unknown"
-PAUSES: Final = ("compile", "gc", "gil", "cpu_wait", "cpu_throttled", "page_faults")
+FIRST_RUN: Final = "first_run"
+PAUSES: Final = ("compile", "gc", "gil", "overload", "cpu_wait", "cpu_throttled", "page_faults")
 
 _TIME_SLICE_NS: Final = 4_000_000  # about the longest for which Linux lets a rival have a core
 # The kernel divides CPU time between user and system by sampling at each tick of 4 ms.
@@ -27,7 +28,8 @@ _MAX_FAULT_NS: Final = 500_000  # to clear a huge page
 _MAX_DISK_READ_NS: Final = 20_000_000
 _SIZE_TOLERANCE: Final = 1.5  # on the time that a size accounts for
 _MIN_JOB_SLOWDOWN: Final = 2  # times a job's baseline
-_MIN_REPORTED_SHARE: Final = 0.1  # of the excess
+_MAX_WAKING_SLOWDOWN: Final = 4  # of a job, after a pause
+MIN_REPORTED_SHARE: Final = 0.1  # of the excess
 _PYTHON_PAUSES: Final = ("gc", "gil")
 
 
@@ -48,11 +50,21 @@ def _extra_time_off_core(run: Evidence) -> float:
     return max(0, run.duration_ns - run.vitals.cpu - (run.usual_ns - run.usual.cpu))
 
 
-def _busiest_thread(run: Evidence) -> tuple[str, bool]:
-    """Describe the other thread that ran the most, and say whether it is one of ours."""
-    name = max(run.busy_threads, key=run.busy_threads.__getitem__, default="")
+def _busiest_thread(threads: dict[str, float]) -> tuple[str, bool]:
+    """Describe the thread that ran the most, and say whether it is one of ours."""
+    name = max(threads, key=threads.__getitem__, default="")
     is_ours = name.startswith(WORKER_PREFIX)
     return "otel-infer's own worker" if is_ours else f"the Python thread {name[:80]!r}", is_ours
+
+
+def _own_wait(run: Evidence, off_core: float) -> float:
+    """Return for how much of its extra time off a core the thread was ready to run."""
+    vitals = run.vitals
+    # A thread that never gave up its core was ready throughout, even if a hypervisor took it. But
+    # gVisor counts no switches, and has no run queue to show.
+    if vitals.voluntary == 0 and (vitals.queue_wait is not None or vitals.involuntary):
+        return off_core
+    return min(off_core, run.extra("queue_wait"))
 
 
 def _helper_wait(run: Evidence) -> float:
@@ -60,11 +72,33 @@ def _helper_wait(run: Evidence) -> float:
 
     A thread that waits for a helper spins, so its own counters show nothing.
     """
-    preemptions = run.extra("process_involuntary") - run.extra("involuntary")
-    missing = run.helpers * run.duration_ns - cpu_of_others(run.vitals)
-    missing += min(sum(run.busy_threads.values()), cpu_of_others(run.vitals))
-    lost = min(missing, preemptions * _TIME_SLICE_NS, run.extra("cpu"))
-    return max(0, lost) if run.helpers else 0
+    vitals, others = run.vitals, cpu_of_others(run.vitals)
+    missing = run.helpers * run.duration_ns - others + min(sum(run.busy_threads.values()), others)
+    unusual = run.extra("process_involuntary") - run.extra("involuntary")
+    # Where another pool took the cores, no CPU time is missing, and only the run queues tell.
+    preemptions = (vitals.process_involuntary or 0) - (vitals.involuntary or 0)
+    lost = max(
+        min(missing, unusual * _TIME_SLICE_NS), min(run.pool_wait_ns, preemptions * _TIME_SLICE_NS)
+    )
+    return max(0, min(lost, run.extra("cpu"))) if run.helpers else 0
+
+
+def _overload(run: Evidence, blocked: float, waited: float) -> Part:
+    """Estimate the time that went to the process's other runs, if those filled its cores.
+
+    A run is then also blocked behind a runtime's queue, or a GIL whose holder has no core, and it
+    does the work of helpers that serve another run.
+    """
+    is_throttled = (run.throttled_ns or 0) > waited / 2
+    overlap = (run.vitals.overlap or 0) if run.is_overloaded and not is_throttled else 0
+    unhelped = min(run.extra("cpu"), run.helpers * run.usual_ns)
+    lost = min(blocked + waited + unhelped, overlap)
+    others, cores = overlap / run.duration_ns, counted(run.cores, "core")
+    clause = (
+        f"it lost about {duration(lost)} to other runs of this process,"
+        f" of which an average of {others:.1f} shared its {cores}"
+    )
+    return Part("overload", lost, clause)
 
 
 def _cpu_wait(run: Evidence, waited: float, by_helpers: bool) -> Part:
@@ -75,35 +109,32 @@ def _cpu_wait(run: Evidence, waited: float, by_helpers: bool) -> Part:
     if run.throttled_ns and run.throttled_ns >= waited / 2:
         quota = f"the container's CPU quota ran out for {duration(run.throttled_ns)}"
         return Part("cpu_throttled", waited, f"{clause}, as {quota}")
-    thread, is_ours = _busiest_thread(run)
+    thread, is_ours = _busiest_thread(run.busy_threads)
     if max(run.busy_threads.values(), default=0) >= waited / 2:
         return Part("cpu_wait", waited, f"{clause} while {thread} ran", is_ours)
     return Part("cpu_wait", waited, clause)
 
 
-def _gil_wait(run: Evidence, blocked: float, displaced: float) -> Part:
-    """Estimate how much of the blocked time was a wait for the GIL.
-
-    `displaced` is the time without a core that a busy Python thread would account for.
-    """
+def _gil_wait(run: Evidence, blocked: float) -> Part:
+    """Estimate how much of the blocked time was a wait for the GIL."""
     # A thread that wants the GIL wakes once in each switch interval, and one that sleeps does not.
     by_switches = run.extra("voluntary") * sys.getswitchinterval() * 1.25e9
     # On a busy machine, the thread that holds it may itself be without a core for much of the time.
-    ran = sum(run.busy_threads.values())
-    waited = min(blocked, by_switches, 4 * ran)
+    waited = min(
+        blocked, by_switches, (2 if run.is_overloaded else 4) * sum(run.gil_holders.values())
+    )
     # A thread that came and went between two readings shows only in the process's CPU time.
-    for_any = min(blocked, by_switches, 4 * cpu_of_others(run.vitals))
+    unseen = 0 if run.is_overloaded else cpu_of_others(run.vitals) - sum(run.busy_threads.values())
+    for_any = min(blocked, by_switches, 4 * unseen)
     if for_any > 2 * waited and blocked / 2 <= by_switches <= 4 * blocked:
         if run.helpers:  # That time may be theirs.
             clause = f"the thread was blocked for {duration(for_any)}, perhaps by the GIL"
             return Part(UNKNOWN, for_any, clause)
         clause = f"the thread waited {duration(for_any)} for the GIL while another thread ran"
         return Part("gil", for_any, clause)
-    thread, is_ours = _busiest_thread(run)
-    taken = max(0, min(displaced, ran - waited)) if by_switches else 0
-    what = "the GIL, or for a core," if taken else "the GIL"
-    clause = f"the thread waited {duration(waited + taken)} for {what} while {thread} ran"
-    return Part("gil", waited + taken, clause, is_ours)
+    thread, is_ours = _busiest_thread(run.gil_holders)
+    clause = f"the thread waited {duration(waited)} for the GIL while {thread} ran"
+    return Part("gil", waited, clause, is_ours)
 
 
 def pauses(run: Evidence) -> Iterator[Part]:
@@ -111,8 +142,7 @@ def pauses(run: Evidence) -> Iterator[Part]:
     if run.compile_ns:
         yield Part("compile", run.compile_ns, f"it spent {duration(run.compile_ns)} compiling")
     vitals, off_core = run.vitals, _extra_time_off_core(run)
-    # A thread that never gave up its core was ready throughout, even if a hypervisor took it.
-    own_wait = off_core if vitals.voluntary == 0 else min(off_core, run.extra("queue_wait"))
+    own_wait = _own_wait(run, off_core)
     blocked, waited = off_core - own_wait, own_wait + _helper_wait(run)
     by_helpers = waited > 2 * own_wait
     # Where the run fills the process's cores, any other thread that runs takes one from it.
@@ -127,12 +157,15 @@ def pauses(run: Evidence) -> Iterator[Part]:
     blocked, waited = max(0, blocked - others_gc), min(waited, waited + blocked - others_gc)
 
     if vitals.queue_wait is not None and vitals.gc is not None:
-        rest = _gil_wait(run, blocked, waited * is_crowded)
+        yield (named := _gil_wait(run, blocked))
     else:
         clause = f"the thread was off its core for {duration(blocked)}, for a reason not known here"
-        rest = Part(UNKNOWN, blocked, clause)
-    yield _cpu_wait(run, min(waited, waited + blocked - rest.ns), by_helpers)
-    yield rest
+        yield (named := Part(UNKNOWN, blocked, clause))
+    yield (overload := _overload(run, blocked - named.ns, waited))
+    yield _cpu_wait(run, waited - overload.ns, by_helpers)
+    # Many kernels count stolen time as the thread's own.
+    stolen = min(run.extra("cpu"), run.stolen_ns - own_wait)
+    yield Part("cpu_wait", stolen, f"a hypervisor took a core away for about {duration(stolen)}")
 
 
 def faults(run: Evidence) -> Iterator[Part]:
@@ -239,11 +272,29 @@ class _Attribution:
         slowdown = max(1, rest / (self.expected - usual)) if job.share < 0.9 else 1
         if own <= _MIN_JOB_SLOWDOWN * usual * slowdown:
             return None
-        times = f"{duration(job.own_ns)} against {duration(usual)}"
         if job.entry is None:
-            return Part("outside_jobs", own - usual, f"the time outside its jobs was {times}")
-        clause = f"the job {job.name[:200]!r} took {times}"
-        return Part("job", own - usual, clause, job=job.name)
+            return Part("outside_jobs", own - usual, self._describe(job))
+        return Part("job", own - usual, self._describe(job), job=job.name)
+
+    def _describe(self, job: JobTime) -> str:
+        usual = job.share * self.expected
+        against = f" against {duration(usual)}" if usual >= 1 else ", and is not in ordinary runs"
+        if job.entry is None:
+            return f"the time outside its jobs was {duration(job.own_ns)}{against}"
+        return f"the job {job.name[:200]!r} took {duration(job.own_ns)}{against}"
+
+    def _may_be_waking(self, job: JobTime) -> bool:
+        """Waking up would show before the jobs, or a little in one that is most of the run."""
+        is_mild = job.own_ns <= _MAX_WAKING_SLOWDOWN * job.share * self.expected
+        return bool(self.run.idle_ns) and (job.entry is None or (job.share >= 0.5 and is_mild))
+
+    def _waits_for_device(self, job: JobTime) -> bool:
+        """Say whether the host may have waited for a device there: in a launch, or after one."""
+        if job.entry is not None:
+            return job.is_launch
+        before_any = self.excess_of(self.run.lead) if self.run.lead else 0
+        is_on_device = any(other.is_launch for other in self.run.job_times)
+        return is_on_device and before_any < self.excess_of(job) / 2
 
     def _other_causes(self) -> Iterator[Part]:
         """Yield the causes that are inferred, for the time that no measurement explains."""
@@ -253,13 +304,17 @@ class _Attribution:
             yield Part("new_shape", self.left, clause)
         if run.slowed_by_us:
             return
-        blamed = []
-        for job in run.job_times:
-            # Waking up would show before the jobs, or in one that was most of the run anyway.
-            may_be_waking = run.idle_ns and (job.entry is None or job.share >= 0.5)
-            if not may_be_waking and (part := self._blame(job)):
-                blamed.append(part)
-        yield from sorted(blamed, key=lambda part: -part.ns)
+        on_device = [job for job in run.job_times if self._waits_for_device(job)]
+        on_host = [job for job in run.job_times if job not in on_device]
+        blamed = list(filter(None, (self._blame(j) for j in on_host if not self._may_be_waking(j))))
+        blamed.sort(key=lambda part: -part.ns)
+        if run.has_unusual_denormals:
+            where = f", and {blamed[0].clause}" if blamed else ""
+            clause = f"it computed with subnormal numbers, which ordinary runs do not{where}"
+            yield Part("denormals", run.extra("cpu"), clause)
+        waited = min(self.left, sum(max(0, self.excess_of(job)) for job in on_device))
+        clause = f"it waited about {duration(waited)} longer than usual for its device"
+        yield from sorted([Part("device", waited, clause), *blamed], key=lambda part: -part.ns)
         if run.idle_ns:
             clause = f"it was the first run after a pause of {duration(run.idle_ns)}"
             yield Part("after_idle", self.left, clause)
@@ -272,6 +327,12 @@ class _Attribution:
                 continue
             attributes = found[job.entry] = {}
             attributes[names.JOB_TYPICAL_NS] = round(job.share * self.expected)
+            if (
+                job.is_launch
+                and (waited := self.excess_of(job)) >= MIN_REPORTED_SHARE * self.excess
+            ):
+                attributes.update({names.PAUSE_CAUSE: "device", names.PAUSE_NS: round(waited)})
+                continue
             collected = self.gc_ns_by_job.get(job, 0)
             held = [(float(collected), "gc")]
             over, all_over = self.excess_of(job) - collected, self.run.duration_ns - self.expected
@@ -280,7 +341,7 @@ class _Attribution:
                 others = all_over - sum(self.gc_ns_by_job.values()) - part.ns
                 held.append((min(over - others, part.ns), part.cause))
             ns, cause = max(held)
-            if ns >= _MIN_REPORTED_SHARE * self.excess and cause != UNKNOWN:
+            if ns >= MIN_REPORTED_SHARE * self.excess and cause != UNKNOWN:
                 attributes.update({names.PAUSE_CAUSE: cause, names.PAUSE_NS: round(ns)})
         return found
 
@@ -295,34 +356,50 @@ def _describe_unexplained(run: Evidence, left: float) -> str:
     return f"{clause} and {'no job standing out' if run.job_times else 'no jobs to compare'}"
 
 
+def name_cause(parts: Iterable[Part], excess: float) -> list[Part]:
+    """Return the parts that are worth reporting, after the one that names the cause."""
+    ordered = sorted(parts, key=lambda part: -part.ns)
+    named = ordered[0]
+    if sum(part.ns for part in ordered if part.cause == UNKNOWN) > excess / 2:
+        named = next(part for part in ordered if part.cause == UNKNOWN)
+    least_ns = MIN_REPORTED_SHARE * excess
+    return [named, *(part for part in ordered if part is not named and part.ns >= least_ns)]
+
+
+def verdict_attributes(
+    duration_ns: int, typical_ns: float, reported: list[Part], earlier_runs: int = 0
+) -> dict[str, Any]:
+    """Return the attributes that every verdict with a typical time has."""
+    against = f"a typical {duration(typical_ns)}"
+    if earlier_runs:
+        against = f"{duration(typical_ns)} in the {counted(earlier_runs, 'run')} before it"
+    clauses = "; ".join(part.clause for part in reported)
+    sentence = f"{duration(duration_ns)} against {against}: {clauses}."
+    attributes: dict[str, Any] = {
+        names.SLOW_CAUSE: reported[0].cause,
+        names.SLOW_TYPICAL_NS: round(typical_ns),
+        names.SLOW_EXCESS_NS: duration_ns - round(typical_ns),
+        names.SLOW_EXPLANATION: truncate_attribute(sentence),
+    }
+    if reported[0].job is not None:
+        attributes[names.SLOW_JOB] = reported[0].job
+    if any(part.is_ours for part in reported):
+        attributes[names.SLOW_OWN_WORK] = True
+    return attributes
+
+
 def explain(run: Evidence) -> Verdict:
-    """Give the verdict on a slow run that has a baseline."""
+    """Give the verdict on a slow run that has others to be compared with."""
     attribution = _Attribution(run)
     parts = list(attribution.parts)
     if attribution.left > 0:
         clause = _describe_unexplained(run, attribution.left)
         parts.append(Part(UNKNOWN, attribution.left, clause, run.slowed_by_us))
-    parts.sort(key=lambda part: -part.ns)
-    named = parts[0]
-    if sum(part.ns for part in parts if part.cause == UNKNOWN) > attribution.excess / 2:
-        named = next(part for part in parts if part.cause == UNKNOWN)
-    least_ns = _MIN_REPORTED_SHARE * attribution.excess
-    reported = [named, *(part for part in parts if part is not named and part.ns >= least_ns)]
-    clauses = [part.clause for part in reported]
+    named, *_ = reported = name_cause(parts, attribution.excess)
     if run.slowed_by_us and not any(part.is_ours and part.cause == UNKNOWN for part in reported):
-        clauses.append("otel-infer also slowed it in order to time its jobs")
-    times = f"{duration(run.duration_ns)} against a typical {duration(run.typical_ns)}"
-    typical_ns = round(run.typical_ns)
-    attributes: dict[str, Any] = {
-        names.SLOW_CAUSE: named.cause,
-        names.SLOW_TYPICAL_NS: typical_ns,
-        names.SLOW_EXCESS_NS: run.duration_ns - typical_ns,
-        names.SLOW_EXPLANATION: truncate_attribute(f"{times}: {'; '.join(clauses)}."),
-    }
-    if named.job is not None:
-        attributes[names.SLOW_JOB] = named.job
-    if run.slowed_by_us or any(part.is_ours for part in reported):
-        attributes[names.SLOW_OWN_WORK] = True
+        clause = "otel-infer also slowed it in order to time its jobs"
+        reported.append(Part(UNKNOWN, 0, clause, is_ours=True))
+    attributes = verdict_attributes(run.duration_ns, run.typical_ns, reported, run.earlier_runs)
     is_our_doing = named.is_ours and named.cause != UNKNOWN
     return Verdict(named.cause, attributes, attribution.job_attributes(), is_our_doing)
 
@@ -345,9 +422,9 @@ def first_run(duration_ns: int, compile_ns: int, faults: float | None, slowed: b
     if slowed:
         clauses.append("otel-infer also slowed it in order to time its jobs")
     attributes: dict[str, Any] = {
-        names.SLOW_CAUSE: "first_run",
+        names.SLOW_CAUSE: FIRST_RUN,
         names.SLOW_EXPLANATION: f"{'; '.join(clauses)}.",
     }
     if slowed:
         attributes[names.SLOW_OWN_WORK] = True
-    return Verdict("first_run", attributes)
+    return Verdict(FIRST_RUN, attributes)

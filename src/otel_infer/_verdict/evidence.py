@@ -15,6 +15,7 @@ from otel_infer._model.shapes import InputShapes
 _RUNS_COMPARED: Final = 7
 _RUNS_AVERAGED: Final = 32
 _MIN_HELPERS: Final = 0.25
+_FULL_CORES: Final = 0.65
 _DURATION: Final = attrgetter("duration_ns")
 _SIZE: Final = attrgetter("size")
 
@@ -28,12 +29,13 @@ class Sample(NamedTuple):
     shapes: InputShapes | None
     slow: bool = False
     paused: bool = False  # if so, it says nothing of how much the model's own time varies
+    step: str | None = None
 
 
 class JobTime(NamedTuple):
     """A job's time in the slow run, or with no `entry` the time outside all jobs.
 
-    The last four fields describe the job's longest execution.
+    `entry`, `start_ns` and `end_ns` are those of the job's longest execution.
     """
 
     own_ns: int
@@ -42,6 +44,7 @@ class JobTime(NamedTuple):
     name: str = ""
     start_ns: int = 0
     end_ns: int = 0
+    is_launch: bool = False  # whether it only queues work on a device
 
 
 @dataclass(slots=True)
@@ -56,16 +59,25 @@ class Evidence:
     shapes: InputShapes | None
     usual_shapes: InputShapes | None = None
     proportional_ns: float = 0  # a time in proportion to its input, if that is larger than usual
+    earlier_runs: int = 0  # if they are all that it is compared with, for want of a baseline
     is_new_shape: bool = False
+    has_unusual_denormals: bool = False
     idle_ns: int = 0  # if it was far longer than usual
     slowed_by_us: bool = False  # unlike the runs that it is compared with
     helpers: float = 0  # how many other threads work in an ordinary run
     cores: float = math.inf  # that the thread may use
     compile_ns: int = 0
     throttled_ns: int | None = None
-    busy_threads: dict[str, float] = field(default_factory=dict)
+    stolen_ns: float = 0  # by a hypervisor, at about that time
+    pool_wait_ns: float = 0  # the longest that a native thread had no core, at about that time
+    busy_threads: dict[str, float] = field(default_factory=dict)  # Python's, with their CPU time
+    gil_holders: dict[str, float] = field(default_factory=dict)  # the time that may have held it
+    is_overloaded: bool = (
+        False  # whether it shared cores that the process kept full with other runs
+    )
     collections: list[tuple[int, int]] = field(default_factory=list)
     job_times: list[JobTime] = field(default_factory=list)
+    lead: JobTime | None = None  # the time before the first job
     jobs_need_the_gil: bool = True
 
     def extra(self, counter: str) -> float:
@@ -79,6 +91,11 @@ def cpu_of_others(vitals: Vitals) -> float:
     return max(0, vitals.process_cpu - vitals.cpu) if vitals.process_cpu and vitals.cpu else 0
 
 
+def fills_cores(vitals: Vitals, duration_ns: float, cores: float) -> bool:
+    """Say whether the process itself kept most of its cores busy during the run."""
+    return (vitals.process_cpu or 0) >= _FULL_CORES * cores * duration_ns
+
+
 class UsualRuns:
     """Sums up a model's latest runs. The worker makes it, so that a slow run need not."""
 
@@ -86,10 +103,13 @@ class UsualRuns:
         ordinary = [sample for sample in samples if not sample.slow]
         self._by_duration = sorted(ordinary or samples, key=_DURATION)
         self._by_size = sorted(ordinary or samples, key=_SIZE)
+        latest = [(one, Vitals(*one.counters.counts())) for one in ordinary[-_RUNS_AVERAGED:]]
+        self.have_denormals = 8 * sum(vitals.denormals or 0 for _, vitals in latest) > len(latest)
+        # Beside another run, the other threads' time is not all the helpers'.
+        alone = [pair for pair in latest if not pair[1].overlap] or latest
         # A mean, since the kernel adds up a running thread's time only at each tick.
-        latest = ordinary[-_RUNS_AVERAGED:]
-        cpu_ns = sum(cpu_of_others(Vitals(*sample.counters.counts())) for sample in latest)
-        helpers = cpu_ns / (sum(map(_DURATION, latest)) or 1)
+        cpu_ns = sum(cpu_of_others(vitals) for _, vitals in alone)
+        helpers = cpu_ns / (sum(one.duration_ns for one, _ in alone) or 1)
         self.helpers = helpers if helpers > _MIN_HELPERS else 0
         self._longest: dict[tuple[int, str, int], int] = {}
         for shapes in {sample.shapes for sample in ordinary if sample.shapes}:

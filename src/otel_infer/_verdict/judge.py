@@ -9,6 +9,7 @@ from otel_infer._core import core, native
 from otel_infer._core.fallback import Vitals
 from otel_infer._model import attributes as names
 from otel_infer._model.shapes import InputShapes
+from otel_infer._util import forks
 from otel_infer._util.log import warn
 from otel_infer._verdict import causes
 from otel_infer._verdict.baseline import (
@@ -18,15 +19,19 @@ from otel_infer._verdict.baseline import (
     Baseline,
     DurationWindow,
     Fit,
+    typical_of,
 )
+from otel_infer._verdict.calls import CallBaseline
 from otel_infer._verdict.causes import PAUSES, Verdict
-from otel_infer._verdict.evidence import Evidence, JobTime, Sample
-from otel_infer._verdict.sampler import ProcessSampler, Reading
+from otel_infer._verdict.evidence import Evidence, JobTime, Sample, UsualRuns, fills_cores
+from otel_infer._verdict.findings import Finding
+from otel_infer._verdict.monitor import Monitor
+from otel_infer._verdict.sampler import ProcessSampler, Reading, ThreadTime
 
 _MIN_COMPILE_CPU_NS: Final = 50_000_000
 _MIN_COMPILE_NS: Final = 1_000_000
+_MIN_GIL_WAIT: Final = 0.05  # of a run, below which no thread is probed
 _COUNTER_ATTRIBUTES: Final = {
-    "queue_wait": names.QUEUE_WAIT_NS,
     "gc": names.GC_NS,
     "voluntary": names.VOLUNTARY_SWITCHES,
     "involuntary": names.INVOLUNTARY_SWITCHES,
@@ -47,6 +52,7 @@ class RecordedJobs(NamedTuple):
 
     held: "core.Recorder | native.Buffer"
     name_of: Callable[[int, int], str]  # from an entry's index and its id
+    is_launch: Callable[[int, int], bool]  # likewise, whether it only queues work on a device
     need_the_gil: bool  # whether Python runs between and within them
 
 
@@ -92,7 +98,7 @@ class EvidenceBuilder:
     def compare(
         self,
         model: Baseline,
-        basis: DurationWindow,
+        runs: UsualRuns,
         typical_ns: float,
         sized_ns: float,
         is_rare: bool,
@@ -101,11 +107,12 @@ class EvidenceBuilder:
 
         `sized_ns` is typical of this run's size, and so is `typical_ns` unless that `is_rare`.
         """
-        runs, usual_ns = basis.usual, min(self._duration_ns, sized_ns)
+        usual_ns = min(self._duration_ns, sized_ns)
         usual = runs.vitals(usual_ns)
         run = Evidence(self._duration_ns, typical_ns, self._vitals, usual, usual_ns, self._shapes)
         run.compile_ns, run.collections = self._compile_ns, self._counters.collections()
         run.helpers = runs.helpers
+        run.has_unusual_denormals = bool(self._vitals.denormals) and not runs.have_denormals
         if model.is_idle(self._gap_ns) and not model.after_idle.is_harmless:
             run.idle_ns = self._gap_ns
         size = self._shapes.size if self._shapes else 1
@@ -125,25 +132,51 @@ class EvidenceBuilder:
         The new reading also keeps what slowed this run from being held against the next.
         """
         vitals, now = self._vitals, sampler.refresh()
-        if vitals.cpu is not None and vitals.process_cpu is not None:
-            others_ns = vitals.process_cpu - vitals.cpu
-            run.busy_threads = now.busy_threads(before, self._counters.start_ns, others_ns)
-        if vitals.process_involuntary:
+        run.stolen_ns = sampler.unusual_steal_ns(now, before)
+        run.pool_wait_ns = now.pool_wait_ns(before)
+        if vitals.process_involuntary or vitals.overlap:
             run.cores = sampler.cores()
+            is_full = fills_cores(vitals, self._duration_ns, run.cores)
+            run.is_overloaded = is_full and bool(vitals.overlap)
             if now.throttled_ns is not None and before.throttled_ns is not None:
                 run.throttled_ns = now.throttled_ns - before.throttled_ns
+        if vitals.cpu is not None and vitals.process_cpu is not None:
+            others_ns = vitals.process_cpu - vitals.cpu
+            self._add_threads(run, now.busy_threads(before, self._counters.start_ns, others_ns))
+
+    def _add_threads(self, run: Evidence, threads: dict[int, ThreadTime]) -> None:
+        """Add the other Python threads' CPU time, and the part of it that may have held the GIL."""
+        least_ns, vitals = _MIN_GIL_WAIT * self._duration_ns, self._vitals
+        blocked_ns = self._duration_ns - (vitals.cpu or 0) - (vitals.queue_wait or 0)
+        suspects = [id for id in threads if min(threads[id].cpu_ns, blocked_ns) > least_ns]
+        suspects.sort(key=lambda id: -threads[id].cpu_ns)
+        # We hold the GIL now, so a thread that is running does its work without it.
+        without_gil = native.threads_running_now(tuple(suspects)) if suspects else set()
+        # Native runs let go of it, and runs that fill the cores wait for those above all.
+        runs_hold_it = run.jobs_need_the_gil and not run.is_overloaded
+        for id, (name, cpu_ns, in_runs_ns) in threads.items():
+            run.busy_threads[name] = run.busy_threads.get(name, 0) + cpu_ns
+            held_ns = 0 if id in without_gil else cpu_ns - in_runs_ns
+            run.gil_holders[name] = (
+                run.gil_holders.get(name, 0) + held_ns + in_runs_ns * runs_hold_it
+            )
 
     def add_jobs(
         self, run: Evidence, shares: "native.JobShares | None", jobs: RecordedJobs
     ) -> None:
         """Add the jobs that took the most beyond their usual share."""
-        times = self._counters.start_ns, self._counters.end_ns
+        times, run.jobs_need_the_gil = (
+            (self._counters.start_ns, self._counters.end_ns),
+            jobs.need_the_gil,
+        )
         if shares is not None and (found := shares.compare(jobs.held, *times, run.usual_ns)):
-            run.jobs_need_the_gil, (outside, job_times) = jobs.need_the_gil, found
-            run.job_times = [JobTime(*outside)]
-            for own_ns, share, entry, number, start_ns, end_ns in job_times:
-                name = jobs.name_of(entry, number)
-                run.job_times.append(JobTime(own_ns, share, entry, name, start_ns, end_ns))
+            outside, lead, job_times = found
+            run.job_times, run.lead = [JobTime(*outside)], JobTime(*lead)
+            for own_ns, share, entry, id, start_ns, end_ns in job_times:
+                name, is_launch = jobs.name_of(entry, id), jobs.is_launch(entry, id)
+                run.job_times.append(
+                    JobTime(own_ns, share, entry, name, start_ns, end_ns, is_launch)
+                )
 
     def conclude(self, run: Evidence) -> Verdict:
         return self._with_vitals(causes.explain(run), run.throttled_ns)
@@ -183,19 +216,46 @@ class Judge:
     def __init__(self) -> None:
         self.sampler = ProcessSampler()
         self.models: dict[str, Baseline] = {}
+        self.monitors: dict[str, Monitor] = {}  # of the same models
+        self._calls: dict[str, CallBaseline] = {}
         self._evicted: set[int] = set()
         if native is not None and native.on_collection not in gc.callbacks:
             gc.callbacks.append(native.on_collection)
+        forks.call_in_child(self._after_fork)
+
+    def _after_fork(self) -> None:
+        """Keep what is ordinary, but draw the child's findings from its own runs."""
+        for name, baseline in self.models.items():
+            for each in (baseline, *baseline.steps.values()):
+                each.learn_noted()
+            self.monitor(name).forget_runs()
 
     def baseline(self, model: str) -> Baseline:
         return self.models.get(model) or self.models.setdefault(model, self._new_baseline(model))
 
+    def monitor(self, model: str) -> Monitor:
+        return self.monitors.get(model) or self.monitors.setdefault(model, Monitor(model))
+
+    def call_baseline(self, name: str) -> CallBaseline:
+        """Return the baseline of the stages that have this name."""
+        if name not in self._calls and len(self._calls) >= _MAX_MODELS:
+            self._calls = {}
+        return self._calls.get(name) or self._calls.setdefault(name, CallBaseline())
+
+    def findings(self) -> list[Finding]:
+        return [one for monitor in list(self.monitors.values()) for one in monitor.findings]
+
     def maintain(self) -> None:
-        """Learn from the ordinary runs since the last time, and sample the process."""
-        for baseline in list(self.models.values()):
+        """Sample the process, learn from the runs since the last time, and review the findings."""
+        self.sampler.survey_if_due()
+        for name, baseline in list(self.models.items()):
             for each in (baseline, *baseline.steps.copy().values()):
                 each.catch_up()
-        self.sampler.refresh_if_due()
+            self.monitor(name).review(baseline, self.sampler)
+        for name in set(self.monitors).difference(self.models.copy()):
+            self.monitors.pop(name, None)
+        for call in list(self._calls.values()):
+            call.catch_up()
 
     def _new_baseline(self, model: str) -> Baseline:
         """Make a baseline, and evict old ones if need be. No model has a second first run."""
@@ -204,9 +264,10 @@ class Judge:
             by_age = sorted(self.models.copy().items(), key=lambda item: item[1].ended_ns)
             for name, _ in by_age[: _MAX_MODELS // 4]:
                 self.models.pop(name, None)
+                self.monitors.pop(name, None)
                 if len(self._evicted) < _MAX_EVICTED:
                     self._evicted.add(hash(name))
-        baseline = Baseline()
+        baseline = Baseline(self.monitor(model).runs)
         baseline.is_cold = len(self._evicted) < _MAX_EVICTED and hash(model) not in self._evicted
         return baseline
 
@@ -221,6 +282,8 @@ class Judge:
             whole.is_cold = run.failed
             if not run.failed:
                 model.note_shapes(shapes)
+                model.first = Sample(size, end_ns - start_ns, counters, shapes, True, step=run.step)
+                model.recent.append(model.first)
                 return _start_evidence(run, gap_ns).first_run(run.slowed)
 
         verdict = None
@@ -244,13 +307,17 @@ class Judge:
         if (fit := basis.fit) is not None:
             is_rare = model.is_larger_than_usual(size)
             verdict = self._explain_if_slow(run, model, basis, fit, gap_ns, is_rare, is_new)
-        elif run.compile_ns or run.find_compile_ns:
-            verdict = _start_evidence(run, gap_ns).early_compile()
+        else:
+            verdict = self._explain_if_early_outlier(run, model, gap_ns, is_new)
         if not run.failed:
             slow, paused = verdict is not None, verdict is not None and verdict.cause in PAUSES
             duration_ns = run.counters.end_ns - run.counters.start_ns
             model.learn(size, gap_ns, slow, is_rare, is_new and fit is not None)
-            window.add(Sample(size, duration_ns, run.counters, run.shapes, slow, paused))
+            window.add(
+                one := Sample(size, duration_ns, run.counters, run.shapes, slow, paused, run.step)
+            )
+            if not run.slowed:
+                model.recent.append(one)
             if window.needs_fit_now:
                 window.refit()
                 model.publish_limits()
@@ -283,14 +350,42 @@ class Judge:
         if not is_slow and builder.max_pause_ns <= typical_ns * (MIN_LIMIT - 1):
             return None
 
-        evidence = builder.compare(model, basis, typical_ns, sized_ns, is_rare)
-        evidence.is_new_shape = is_new and not model.new_shape.is_harmless
+        evidence = builder.compare(model, basis.usual, typical_ns, sized_ns, is_rare)
         evidence.slowed_by_us = slowed_by_us
-        builder.add_process(evidence, self.sampler, run.before)
-        if run.jobs is not None and not run.slowed:
-            builder.add_jobs(evidence, model.nearest_job_shares(size), run.jobs)
-        verdict = builder.conclude(evidence)
+        verdict = self._conclude(builder, evidence, run, model, is_new)
         return verdict if is_slow or verdict.cause in PAUSES else None
+
+    def _explain_if_early_outlier(
+        self, run: EndedRun, model: Baseline, gap_ns: int, is_new: bool
+    ) -> Verdict | None:
+        """Judge a run that has no baseline, if it compiled or is far over the few before it."""
+        may_compile = run.compile_ns or run.find_compile_ns
+        if may_compile and (verdict := _start_evidence(run, gap_ns).early_compile()):
+            return verdict
+        duration_ns = run.counters.end_ns - run.counters.start_ns
+        size = run.shapes.size if run.shapes else 1
+        if run.slowed or not (earlier := model.plain.early_basis(size, duration_ns, model.first)):
+            return None
+        builder = _start_evidence(run, gap_ns)
+        typical_ns = typical_of(earlier, size)
+        evidence = builder.compare(model, UsualRuns(earlier), typical_ns, typical_ns, False)
+        evidence.earlier_runs = len(earlier)
+        return self._conclude(builder, evidence, run, model, is_new)
+
+    def _conclude(
+        self,
+        builder: EvidenceBuilder,
+        evidence: Evidence,
+        run: EndedRun,
+        model: Baseline,
+        is_new: bool,
+    ) -> Verdict:
+        evidence.is_new_shape = is_new and not model.new_shape.is_harmless
+        if run.jobs is not None and not run.slowed:
+            size = run.shapes.size if run.shapes else 1
+            builder.add_jobs(evidence, model.nearest_job_shares(size), run.jobs)
+        builder.add_process(evidence, self.sampler, run.before)
+        return builder.conclude(evidence)
 
 
 def _start_evidence(run: EndedRun, gap_ns: int) -> EvidenceBuilder:

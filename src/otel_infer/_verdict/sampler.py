@@ -1,110 +1,208 @@
-"""Samples what costs too much to read for every run: other threads' CPU time, and throttling.
+"""Samples what costs too much to read for every run: other threads, throttling and stolen time.
 
 The worker reads them now and then, and a slow run reads them again as it ends.
 """
 
+import heapq
 import math
 import os
+import re
 import sys
 import threading
 import time
+from collections import deque
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Final, NamedTuple
 
 from otel_infer._core import native
 from otel_infer._util.interrupts import reraise_signal_exception
-from otel_infer._util.threads import cpu_used_before
+from otel_infer._util.threads import cpu_used_before, rest_if_due
 
 OWN_CGROUPS = Path("/proc/self/cgroup")
 CGROUP_ROOT = Path("/sys/fs/cgroup")
+MACHINE_COUNTERS = Path("/proc/stat")
 
 _IS_READABLE: Final = native is not None and sys.platform == "linux"
 _INTERVAL_NS: Final = 50_000_000
 _INTERVAL_NS_PER_THREAD: Final = 1_000_000  # So the cost stays a fixed small share of the time.
 _TICK_NS: Final = 1_000_000  # The process's CPU time lags behind its running threads'.
+_STEAL_TICK_NS: Final = 10_000_000
+_STEAL: Final = re.compile(rb"^cpu\d+(?: \d+){7} (\d+)", re.M)
 _MAX_THREADS: Final = 512  # gevent lists every greenlet.
+_MAX_POOL_THREADS: Final = 16  # that a slow run reads
+_MAX_TOTALS: Final = 256
 
 
-def _read_words(path: Path) -> list[bytes]:
-    return native.read_counters(os.fsencode(path)).split()
+def _read(path: Path | str) -> bytes:
+    return native.read_counters(os.fsencode(path))
 
 
-def _quota_files() -> list[Path]:
-    """Find the `cpu.stat` of each cgroup (version 1 or 2) above the process that has a quota."""
-    found = []
-    for line in _read_words(OWN_CGROUPS):
+def _find_quota() -> tuple[list[Path], float]:
+    """Find the files that count the process's throttling, and its tightest quota in cores."""
+    files, cores, hidden = [], math.inf, []
+    for line in _read(OWN_CGROUPS).splitlines():
         controllers, _, path = os.fsdecode(line).partition(":")[2].partition(":")
         if controllers and "cpu" not in controllers.split(","):
             continue
         mount = CGROUP_ROOT / "cpu" if controllers else CGROUP_ROOT
+        limits = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
         # A container may see its own cgroup as the root, and then the path leads nowhere.
         for group in (Path(path), *Path(path).parents):
             folder = mount / str(group).lstrip("/")
-            quota = _read_words(folder / ("cpu.cfs_quota_us" if controllers else "cpu.max"))
+            quota = b" ".join(_read(folder / name) for name in limits).split()
             if quota and quota[0].isdigit():
-                found.append(folder / "cpu.stat")
-    return found
+                files.append(folder / "cpu.stat")
+                cores = min(cores, int(quota[0]) / int(quota[-1]) if quota[1:] else math.inf)
+            if b"throttled" in _read(folder / "cpu.stat.local"):
+                hidden.append(folder / "cpu.stat.local")
+    # That file counts throttling by any ancestor, even one above what the container can see.
+    return hidden[:1] or files, cores
 
 
 def _throttled_ns(file: Path) -> int:
-    words = _read_words(file)
+    words = _read(file).split()
     counts = dict(zip(words[::2], words[1::2], strict=False))
     return int(counts.get(b"throttled_time", 0)) + 1000 * int(counts.get(b"throttled_usec", 0))
 
 
-def _cpu_of_threads() -> dict[int, tuple[str, int]]:
-    """Return the name and CPU time of each thread that `threading` knows, by the system's id."""
+class ThreadTime(NamedTuple):
+    """A Python thread's name and CPU time."""
+
+    name: str
+    cpu_ns: float
+    in_runs_ns: float = 0
+
+
+def _cpu_of_threads() -> dict[int, ThreadTime]:
+    """Return the time of each thread that `threading` knows, by the system's id."""
+    threads = {one.native_id: one for one in reversed(threading.enumerate()[:_MAX_THREADS])}
+    found = {id: ThreadTime(one.name, *native.thread_cpu(id)) for id, one in threads.items() if id}
+    return {id: used for id, used in found.items() if used.cpu_ns}
+
+
+def _all_threads() -> list[int]:
+    try:
+        return list(map(int, os.listdir("/proc/self/task")[:_MAX_THREADS]))  # noqa: PTH208
+    except OSError:
+        reraise_signal_exception()
+        return []
+
+
+def _times_of(numbers: Iterable[int]) -> dict[int, tuple[int, int]]:
+    """Return each thread's time on a core, and its time in the run queue."""
     found = {}
-    for thread in threading.enumerate()[:_MAX_THREADS]:
-        if (number := thread.native_id) and number not in found:
-            try:
-                # Linux's id for its clock. pthread_getcpuclockid can crash on a dead thread.
-                found[number] = thread.name, time.clock_gettime_ns(~number << 3 | 6)
-            except OSError:
-                reraise_signal_exception()
+    for number in numbers:
+        rest_if_due()
+        if len(words := _read(f"/proc/self/task/{number}/schedstat").split()) == 3:
+            found[number] = int(words[0]), int(words[1])
     return found
 
 
 class Reading(NamedTuple):
     """The process's counters at one moment."""
 
-    threads: dict[int, tuple[str, int]]
+    threads: dict[int, ThreadTime]
     throttled_ns: int | None
+    pool: Mapping[int, tuple[int, int]] = MappingProxyType({})  # the busiest that are not Python's
+    stolen_ticks: tuple[int, ...] = ()  # of each core
+    at_ns: int = 0
 
-    def busy_threads(self, before: "Reading", start_ns: int, others_ns: float) -> dict[str, float]:
-        """Return the most CPU time that each other Python thread can have used in a run, by name.
+    def busy_threads(
+        self, before: "Reading", start_ns: int, others_ns: float
+    ) -> dict[int, ThreadTime]:
+        """Return the most CPU time that each other Python thread can have used in a run.
 
         `others_ns`, of all other threads, stands in for that of any which have ended.
         """
-        busy: dict[str, float] = {}
+        busy: dict[int, ThreadTime] = {}
         of_workers = cpu_used_before(start_ns)
-        for number, (name, cpu_ns) in self.threads.items():
-            if number != threading.get_native_id():
-                earlier = max(before.threads.get(number, ("", 0))[1], of_workers.get(number, 0))
-                busy[name] = min(busy.get(name, 0) + cpu_ns - earlier, others_ns + _TICK_NS)
+        for id, now in self.threads.items():
+            if id != threading.get_native_id():
+                earlier = before.threads.get(id) or ThreadTime("", 0)
+                used = now.cpu_ns - max(earlier.cpu_ns, of_workers.get(id, 0))
+                outside = max(0, used - (now.in_runs_ns - earlier.in_runs_ns))
+                used = min(used, others_ns + _TICK_NS)
+                busy[id] = ThreadTime(now.name, used, max(0, used - outside))
         if ended := before.threads.keys() - self.threads.keys():
-            busy[before.threads[min(ended)][0]] = max(0, others_ns - sum(busy.values()))
+            rest = others_ns - sum(one.cpu_ns for one in busy.values())
+            busy[min(ended)] = ThreadTime(before.threads[min(ended)].name, max(0, rest))
         return busy
+
+    def pool_wait_ns(self, before: "Reading") -> int:
+        """Return the longest that any of the pools' threads has waited for a core since then."""
+        pool, earlier = self.pool, before.pool
+        return max((pool[one][1] - earlier[one][1] for one in pool if one in earlier), default=0)
+
+    def stolen_ns(self, before: "Reading") -> int:
+        """Return the most time that a hypervisor has taken from any one core since then."""
+        pairs = zip(self.stolen_ticks, before.stolen_ticks, strict=False)
+        return _STEAL_TICK_NS * max((now - earlier for now, earlier in pairs), default=0)
+
+
+class Totals(NamedTuple):
+    """What the threads that are not Python's, and the quota, have added up to by a moment."""
+
+    at_ns: int = 0
+    pool_cpu_ns: int = 0
+    pool_wait_ns: int = 0
+    throttled_ns: int = 0
 
 
 class ProcessSampler:
     def __init__(self) -> None:
-        self._files = _quota_files() if _IS_READABLE else []
+        self._files, self.quota = _find_quota() if _IS_READABLE else ([], math.inf)
         self.reading = Reading({}, None)  # the latest, which each run notes as it begins
+        self._surveyed = self.reading
+        self._native_threads: dict[int, tuple[int, int]] = {}
+        self._totals: deque[Totals] = deque(maxlen=_MAX_TOTALS)
+        self._steal_rate = 0.0
         self._due_ns = 0
 
     def refresh(self) -> Reading:
+        """Read again what a slow run needs."""
         if _IS_READABLE:
-            throttled_ns = sum(map(_throttled_ns, self._files)) if self._files else None
-            self.reading = Reading(threads := _cpu_of_threads(), throttled_ns)
-            self._due_ns = (
-                time.monotonic_ns() + _INTERVAL_NS + _INTERVAL_NS_PER_THREAD * len(threads)
-            )
+            self.reading = self._read(_cpu_of_threads(), _times_of(self.reading.pool))
         return self.reading
 
-    def refresh_if_due(self) -> None:
-        if time.monotonic_ns() >= self._due_ns:
-            self.refresh()
+    def survey_if_due(self) -> None:
+        """Read every thread, to learn which belong to busy pools and how those are faring."""
+        if not _IS_READABLE or time.monotonic_ns() < self._due_ns:
+            return
+        threads, before, earlier = _cpu_of_threads(), self._surveyed, self._native_threads
+        times = _times_of(number for number in _all_threads() if number not in threads)
+        cpu = {number: own[0] - earlier.get(number, (0, 0))[0] for number, own in times.items()}
+        wait_ns = sum(own[1] - earlier.get(number, (0, 0))[1] for number, own in times.items())
+        busiest = heapq.nlargest(_MAX_POOL_THREADS, cpu, key=cpu.__getitem__)
+        now = self._read(threads, {number: times[number] for number in busiest})
+        self.reading, self._surveyed, self._native_threads = now, now, times
+
+        last = self._totals[-1] if self._totals else Totals()
+        pools = last.pool_cpu_ns + sum(cpu.values()), last.pool_wait_ns + wait_ns
+        self._totals.append(Totals(now.at_ns, *pools, now.throttled_ns or 0))
+        self._steal_rate += (
+            now.stolen_ns(before) / (now.at_ns - before.at_ns) - self._steal_rate
+        ) / 8
+        self._due_ns = now.at_ns + _INTERVAL_NS + _INTERVAL_NS_PER_THREAD * len(threads | times)
+
+    def _read(self, threads: dict[int, ThreadTime], pool: dict[int, tuple[int, int]]) -> Reading:
+        throttled_ns = sum(map(_throttled_ns, self._files)) if self._files else None
+        stolen = tuple(map(int, _STEAL.findall(_read(MACHINE_COUNTERS))))
+        return Reading(threads, throttled_ns, pool, stolen, time.monotonic_ns())
+
+    def unusual_steal_ns(self, now: Reading, before: Reading) -> float:
+        """Return the stolen time between two readings, less the usual and less their rounding."""
+        usual_ns = self._steal_rate * (now.at_ns - before.at_ns)
+        return max(0, now.stolen_ns(before) - usual_ns - _STEAL_TICK_NS)
+
+    def growth_since(self, start_ns: int) -> Totals:
+        """Return how much the totals have grown since the first survey after about that time."""
+        totals = list(self._totals)
+        if len(totals) < 2:
+            return Totals()
+        first = next((one for one in totals[:-1] if one.at_ns >= start_ns), totals[-2])
+        return Totals(*(last - earlier for last, earlier in zip(totals[-1], first, strict=True)))
 
     def cores(self) -> float:
         return len(os.sched_getaffinity(0)) if _IS_READABLE else math.inf

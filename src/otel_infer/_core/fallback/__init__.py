@@ -15,6 +15,7 @@ from typing import Any, Final, NamedTuple, Self
 from otel_infer._core.fallback.encode import encode_chrome as encode_chrome
 from otel_infer._core.fallback.encode import encode_otlp as encode_otlp
 from otel_infer._core.fallback.recorder import Recorder as Recorder
+from otel_infer._util import forks
 
 # An open timing: its start (None once ended), the one around it, how many are open, and its value.
 # Tasks and workers that were started within it share it.
@@ -38,29 +39,47 @@ class Vitals(NamedTuple):
     minor_faults: float | None = None
     major_faults: float | None = None
     own_gc: float | None = None
+    denormals: float | None = None  # 1 if it computed with a subnormal number
+    blocks_loop: float | None = None  # 1 if it has an asyncio loop, which ran no other task
     # Of the whole process.
     gc: float | None = None
     process_cpu: float | None = None
     process_involuntary: float | None = None
+    overlap: float | None = None  # the time of the other runs that were under way, added up
+
+
+# What a `RunCounters` times. A nested run needs no core beside that of the run around it, and a
+# detached one goes on while its thread does other work.
+NO_RUN, NESTED_RUN, OUTERMOST_RUN, DETACHED_RUN = range(4)
+_under_way: Final[set[int]] = set()
+forks.register(after_in_child=_under_way.clear)
 
 
 class RunCounters:
     """A run's clock, which starts as it is made. In the C core it reads the vitals too."""
 
-    __slots__ = ("end_ns", "start_ns")
+    __slots__ = ("_concurrency", "end_ns", "start_ns")
 
-    def __init__(self) -> None:
+    def __init__(self, kind: int, /) -> None:
+        if kind != NO_RUN:
+            _under_way.add(id(self))
+        self._concurrency = len(_under_way)
         self.start_ns, self.end_ns = time.monotonic_ns(), 0
 
-    def stop(self) -> int | None:
-        """Stop the clock unless it has stopped, and return the thread's CPU time if known."""
+    def stop(self) -> None:
+        """Stop the clock unless it has stopped."""
         self.end_ns = self.end_ns or time.monotonic_ns()
-        return None
+        _under_way.discard(id(self))
 
     def stop_elsewhere(self, at_ns: int) -> None:
         """Stop the clock at `at_ns`, if that is within the run, for other threads' work."""
         now_ns = time.monotonic_ns()
         self.end_ns = self.end_ns or (at_ns if self.start_ns <= at_ns < now_ns else now_ns)
+        _under_way.discard(id(self))
+
+    def figures(self) -> tuple[int | None, int | None, int]:
+        """Return its CPU time, its wait for a core, and the runs under way as it began."""
+        return None, None, self._concurrency
 
     def counts(self) -> tuple[float | None, ...]:
         """Return how much each counter grew, in the order of `Vitals`."""
@@ -134,7 +153,7 @@ def retry_if_interrupted(method: Callable[..., Any], /) -> Callable[..., Any]:
 
 
 class RunBase:
-    _plan = _route = _outer_context = _parent = _span = _counters = None
+    _plan = _route = _outer_context = _parent = _parent_start = _span = _counters = None
     _buffer = _outer_buffer = _recorder = describe_jobs = None
     start_ns = end_ns = wall_offset_ns = _target_id = _trace_flags = _entered = 0
     detailed = takes_jobs = _detail_undecided = _is_open = False

@@ -18,15 +18,20 @@ typedef struct {
 
 /* The fields of `Vitals`, in _core/fallback. */
 enum {
-    CPU, SYSTEM, QUEUE_WAIT, VOLUNTARY, INVOLUNTARY, MINOR_FAULTS, MAJOR_FAULTS, OWN_GC,
-    FIRST_OF_PROCESS, GC = FIRST_OF_PROCESS, PROCESS_CPU, PROCESS_INVOLUNTARY, COUNTERS
+    CPU, SYSTEM, QUEUE_WAIT, VOLUNTARY, INVOLUNTARY, MINOR_FAULTS, MAJOR_FAULTS, OWN_GC, DENORMALS, BLOCKS_LOOP,
+    FIRST_OF_PROCESS, GC = FIRST_OF_PROCESS, PROCESS_CPU, PROCESS_INVOLUNTARY, OVERLAP, COUNTERS
 };
+enum { NO_RUN, NESTED_RUN, OUTERMOST_RUN, DETACHED_RUN }; /* what is being timed, as in _core/fallback */
 
 typedef struct {
     PyObject_HEAD
     long long start_ns, end_ns;
     unsigned long thread;
     int64_t counters[COUNTERS]; /* their readings until it stops, and then their changes */
+    uint64_t run_ns, context_version;
+    unsigned forks, outer_flags;
+    int kind, concurrency;
+    char is_in_loop;
 } RunCounters;
 
 static inline Entry entry_at(PyObject *entries, Py_ssize_t index)
@@ -40,11 +45,14 @@ static inline Entry entry_at(PyObject *entries, Py_ssize_t index)
 Contents buffer_contents(PyObject *buffer);
 /* Copies the contents to one block, for PyMem_Free: the entries, then their jobs' ids, then their outcomes. */
 Entry *buffer_copy(Contents contents, uint32_t **ids, Note *notes);
+/* Reads the counters, and starts the clock. */
+PyObject *start_counters(int kind);
 /* Stops the clock and reads the counters. Only the first call does anything. */
 void stop_counters(RunCounters *counters);
 /* Folds a run into a JobShares. Once that has learned from enough runs, it does so only if the run `is_chosen`. */
 int learn_shares(PyObject *shares, PyObject *source, int64_t start, int64_t end, int is_chosen);
 int intern_run_names(void);
+int prepare_counters(void);
 
 PyObject *are_buffers_scarce(PyObject *module, PyObject *none);
 PyObject *catch_sigterm(PyObject *module, PyObject *finish);
@@ -54,6 +62,8 @@ PyObject *make_current(PyObject *module, PyObject *handle);
 PyObject *describe_job(PyObject *module, PyObject *id);
 PyObject *on_collection(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
 PyObject *read_counters(PyObject *module, PyObject *path);
+PyObject *thread_cpu(PyObject *module, PyObject *id);
+PyObject *threads_running_now(PyObject *module, PyObject *ids);
 PyObject *retry_if_interrupted(PyObject *module, PyObject *method);
 PyObject *encode_otlp(PyObject *module, PyObject *args);
 PyObject *encode_chrome(PyObject *module, PyObject *args);

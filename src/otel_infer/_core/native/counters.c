@@ -6,11 +6,22 @@
 #include <sys/resource.h>
 #include <unistd.h>
 #endif
+#ifdef HAVE_FORK
+#include <pthread.h>
+#endif
+#if defined(__x86_64__) || defined(_M_X64)
+#include <xmmintrin.h>
+#define HAS_DENORMAL_FLAG
+#endif
 #include <structmember.h>
 
 #define UNKNOWN (-1)
 #define MAX_COLLECTIONS 32
 #define MIN_COLLECTION_NS 200000 /* Shorter ones are only added up. */
+#define MAX_FILE_BYTES (1 << 20)
+#define MAX_PROBED_THREADS 8
+#define PROBE_NS 60000
+#define THREAD_SLOTS 4096
 
 typedef struct {
     int64_t start, end;
@@ -26,6 +37,86 @@ static Collection collections[MAX_COLLECTIONS];
 static unsigned collection_count;
 static int64_t collection_began, all_gc_ns;
 static _Thread_local int64_t own_gc_ns;
+
+/* The runs under way. `run_ns` adds up the time of the outermost ones, and may wrap around. */
+static struct {
+    int all, outermost;
+    unsigned forks;
+    uint64_t run_ns;
+    int64_t counted_until;
+} under_way;
+
+/* Each thread's CPU time within runs, by its system's id. A thread that wants a slot takes it over. */
+typedef struct {
+    unsigned long id;
+    int64_t in_runs, open_since;
+} ThreadTime;
+static ThreadTime thread_times[THREAD_SLOTS];
+
+static ThreadTime *own_thread_time(void)
+{
+    static _Thread_local unsigned long id;
+    static _Thread_local unsigned forks;
+#ifdef PY_HAVE_THREAD_NATIVE_ID
+    if (!id || forks != under_way.forks) {
+        id = PyThread_get_thread_native_id(), forks = under_way.forks;
+        thread_times[id % THREAD_SLOTS].id = 0; /* A thread that has ended may have had this id. */
+    }
+#endif
+    ThreadTime *own = &thread_times[id % THREAD_SLOTS];
+    if (own->id != id)
+        *own = (ThreadTime){id, 0, 0};
+    return own;
+}
+
+static PyObject *asyncio_name, *running_loop;
+
+static void count_runs(int kind, int change, int64_t now)
+{
+    under_way.run_ns += (uint64_t)under_way.outermost * (uint64_t)(now - under_way.counted_until);
+    under_way.counted_until = now;
+    under_way.all += change * (kind != NO_RUN);
+    under_way.outermost += change * (kind >= OUTERMOST_RUN);
+}
+
+#ifdef HAVE_FORK
+/* The other threads' runs never end in the child. */
+static void forget_runs(void)
+{
+    under_way.all = under_way.outermost = 0;
+    under_way.forks++;
+}
+#endif
+
+int prepare_counters(void)
+{
+#ifdef HAVE_FORK
+    pthread_atfork(NULL, NULL, forget_runs);
+#endif
+    return (asyncio_name = PyUnicode_InternFromString("_asyncio")) == NULL ? -1 : 0;
+}
+
+/* Says whether this thread has a running asyncio loop. It executes no Python, and imports nothing. */
+static int has_running_loop(void)
+{
+    if (running_loop == NULL) {
+        PyObject *module = PyDict_GetItem(PyImport_GetModuleDict(), asyncio_name);
+        if (module == NULL)
+            return 0;
+        running_loop = PyObject_GetAttrString(module, "_get_running_loop");
+    }
+    PyObject *loop = running_loop == NULL ? NULL : PyObject_CallNoArgs(running_loop);
+    if (loop == NULL)
+        PyErr_Clear();
+    Py_XDECREF(loop);
+    return loop != NULL && loop != Py_None;
+}
+
+/* Python changes this whenever the thread enters a context, as a loop does for each step of a task. */
+static uint64_t context_version(void)
+{
+    return PyThreadState_Get()->context_ver;
+}
 
 /* Times the collector, from gc.callbacks. A callback in Python would run signal handlers, and lose what they raise. */
 PyObject *on_collection(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py_ssize_t count)
@@ -47,24 +138,65 @@ PyObject *on_collection(PyObject *Py_UNUSED(module), PyObject *const *arguments,
 #ifdef __linux__
 /* Reads a small file. It keeps the GIL, which a busy thread would not give back for 5 ms. No file stays
  * open, since a program that closes all its descriptors would leave us holding one of its own. */
-static Py_ssize_t read_text(const char *path, char *text, size_t room)
+static void read_text(const char *path, char *text, size_t room, int may_be_long)
 {
     int file = open(path, O_RDONLY | O_CLOEXEC);
-    Py_ssize_t size = file < 0 ? -1 : read(file, text, room - 1);
+    size_t size = 0;
+    for (ssize_t more; file >= 0 && (!size || may_be_long) && (more = read(file, text + size, room - 1 - size)) > 0;)
+        size += (size_t)more;
     if (file >= 0)
         close(file);
-    text[size < 0 ? 0 : size] = '\0';
-    return size;
+    text[size] = '\0';
 }
 
 PyObject *read_counters(PyObject *Py_UNUSED(module), PyObject *path)
 {
-    char text[2048];
+    static char text[MAX_FILE_BYTES]; /* Only the pages that are used take memory. */
     const char *name = PyBytes_AsString(path);
     if (name == NULL)
         return NULL;
-    read_text(name, text, sizeof text);
+    read_text(name, text, sizeof text, 1);
     return PyBytes_FromString(text);
+}
+
+static int64_t cpu_of_thread(long id)
+{
+    struct timespec time;
+    /* Linux's id for its clock. pthread_getcpuclockid can crash on a dead thread. */
+    int failed = clock_gettime((clockid_t)(~(unsigned long)id << 3 | 6), &time);
+    return failed ? 0 : (int64_t)time.tv_sec * 1000000000 + time.tv_nsec;
+}
+
+PyObject *thread_cpu(PyObject *Py_UNUSED(module), PyObject *argument)
+{
+    long id = PyLong_AsLong(argument);
+    if (id == -1 && PyErr_Occurred())
+        return NULL;
+    int64_t cpu = cpu_of_thread(id), in_runs = 0;
+    ThreadTime time = thread_times[(unsigned long)id % THREAD_SLOTS];
+    if (time.id == (unsigned long)id)
+        in_runs = time.in_runs + (time.open_since ? cpu - time.open_since : 0);
+    return Py_BuildValue("LL", (long long)cpu, (long long)in_runs);
+}
+
+/* It spins, because a sleep could lose the core for a whole time slice with the GIL in hand. */
+PyObject *threads_running_now(PyObject *Py_UNUSED(module), PyObject *ids)
+{
+    if (!PyTuple_Check(ids))
+        return PyErr_Format(PyExc_TypeError, "expected a tuple");
+    Py_ssize_t count = Py_MIN(PyTuple_GET_SIZE(ids), MAX_PROBED_THREADS);
+    int64_t before[MAX_PROBED_THREADS];
+    for (Py_ssize_t at = 0; at < count; at++)
+        before[at] = cpu_of_thread(PyLong_AsLong(PyTuple_GET_ITEM(ids, at)));
+    for (int64_t until = now_ns() + PROBE_NS; count && now_ns() < until;)
+        continue;
+    PyObject *running = PyErr_Occurred() ? NULL : PySet_New(NULL);
+    for (Py_ssize_t at = 0; running != NULL && at < count; at++) {
+        PyObject *id = PyTuple_GET_ITEM(ids, at);
+        if (cpu_of_thread(PyLong_AsLong(id)) - before[at] > PROBE_NS / 2 && PySet_Add(running, id) < 0)
+            Py_CLEAR(running);
+    }
+    return running;
 }
 
 /* Returns the thread's time on the run queue. That grows only with a switch, so most calls read no file. */
@@ -73,7 +205,7 @@ static int64_t queue_wait(int64_t switches, int64_t cpu)
     static _Thread_local int64_t last_switches = UNKNOWN, last_cpu, wait;
     if (switches != last_switches || cpu < last_cpu) { /* A forked child's counters start again. */
         char text[96], *rest;
-        read_text("/proc/thread-self/schedstat", text, sizeof text);
+        read_text("/proc/thread-self/schedstat", text, sizeof text, 0);
         (void)strtoll(text, &rest, 10);
         wait = strtoll(rest, &rest, 10);
         if (strtoll(rest, NULL, 10) == 0) /* A kernel that does not count gives zeros. */
@@ -120,15 +252,49 @@ static void read_all(int64_t *counters)
 #endif
 }
 
-static PyObject *RunCounters_new(PyTypeObject *type, PyObject *Py_UNUSED(args), PyObject *Py_UNUSED(keywords))
+PyObject *start_counters(int kind)
 {
-    RunCounters *self = (RunCounters *)type->tp_alloc(type, 0);
-    if (self != NULL) {
-        self->thread = PyThread_get_thread_ident();
-        read_all(self->counters);
-        self->start_ns = now_ns();
-    }
+    RunCounters *self = (RunCounters *)RunCountersType.tp_alloc(&RunCountersType, 0);
+    if (self == NULL)
+        return NULL;
+    self->thread = PyThread_get_thread_ident();
+    self->is_in_loop = (char)has_running_loop();
+    self->context_version = context_version();
+#ifdef HAS_DENORMAL_FLAG
+    /* The flag is sticky. The program gets its own back at the end. */
+    if (kind != DETACHED_RUN && (self->outer_flags = _mm_getcsr() & _MM_EXCEPT_DENORM))
+        _mm_setcsr(_mm_getcsr() & ~self->outer_flags);
+#endif
+    read_all(self->counters);
+    count_runs(self->kind = kind, 1, self->start_ns = now_ns());
+    self->concurrency = under_way.all;
+    self->run_ns = under_way.run_ns;
+    self->forks = under_way.forks;
+    if (kind == OUTERMOST_RUN)
+        own_thread_time()->open_since = self->counters[CPU];
     return (PyObject *)self;
+}
+
+static PyObject *RunCounters_new(PyTypeObject *Py_UNUSED(type), PyObject *args, PyObject *Py_UNUSED(keywords))
+{
+    int kind;
+    return PyArg_ParseTuple(args, "i", &kind) ? start_counters(kind) : NULL;
+}
+
+/* Takes the run out of those under way, and returns for how long the others ran meanwhile. */
+static int64_t leave_runs(RunCounters *self, int64_t now)
+{
+    if (self->forks != under_way.forks)
+        return UNKNOWN;
+    count_runs(self->kind, -1, now);
+    return Py_MAX(0, (int64_t)(under_way.run_ns - self->run_ns) - (now - self->start_ns));
+}
+
+static void RunCounters_dealloc(RunCounters *self)
+{
+    if (!self->end_ns)
+        leave_runs(self, now_ns());
+    Py_TYPE(self)->tp_free(self);
 }
 
 static PyObject *count_or_none(int64_t count)
@@ -150,13 +316,28 @@ void stop_counters(RunCounters *self)
         }
         /* The readings lie just outside the run. */
         self->counters[CPU] = Py_MIN(self->counters[CPU], self->end_ns - self->start_ns);
+        self->counters[QUEUE_WAIT] = Py_MIN(self->counters[QUEUE_WAIT], self->end_ns - self->start_ns);
+        self->counters[OVERLAP] = leave_runs(self, self->end_ns);
+        if (moved || self->kind == DETACHED_RUN)
+            return;
+        if (self->kind == OUTERMOST_RUN) {
+            ThreadTime *own = own_thread_time();
+            own->in_runs += own->open_since ? now[CPU] - own->open_since : 0;
+            own->open_since = 0;
+        }
+        self->counters[BLOCKS_LOOP] = self->is_in_loop && self->context_version == context_version();
+#ifdef HAS_DENORMAL_FLAG
+        self->counters[DENORMALS] = (_mm_getcsr() & _MM_EXCEPT_DENORM) != 0;
+        if (self->outer_flags)
+            _mm_setcsr(_mm_getcsr() | self->outer_flags);
+#endif
     }
 }
 
 static PyObject *RunCounters_stop(RunCounters *self, PyObject *Py_UNUSED(none))
 {
     stop_counters(self);
-    return count_or_none(self->counters[CPU]);
+    Py_RETURN_NONE;
 }
 
 static PyObject *RunCounters_stop_elsewhere(RunCounters *self, PyObject *argument)
@@ -191,6 +372,12 @@ static PyObject *RunCounters_counts(RunCounters *self, PyObject *Py_UNUSED(none)
     return counts;
 }
 
+static PyObject *RunCounters_figures(RunCounters *self, PyObject *Py_UNUSED(none))
+{
+    return Py_BuildValue("NNi", count_or_none(self->counters[CPU]), count_or_none(self->counters[QUEUE_WAIT]),
+                         self->concurrency);
+}
+
 static PyObject *RunCounters_collections(RunCounters *self, PyObject *Py_UNUSED(none))
 {
     PyObject *found = PyList_New(0);
@@ -210,6 +397,7 @@ static PyMethodDef methods[] = {
     {"stop", (PyCFunction)RunCounters_stop, METH_NOARGS, NULL},
     {"stop_elsewhere", (PyCFunction)RunCounters_stop_elsewhere, METH_O, NULL},
     {"counts", (PyCFunction)RunCounters_counts, METH_NOARGS, NULL},
+    {"figures", (PyCFunction)RunCounters_figures, METH_NOARGS, NULL},
     {"collections", (PyCFunction)RunCounters_collections, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
@@ -226,6 +414,7 @@ PyTypeObject RunCountersType = {
     .tp_basicsize = sizeof(RunCounters),
     .tp_flags = Py_TPFLAGS_DEFAULT,
     .tp_new = RunCounters_new,
+    .tp_dealloc = (destructor)RunCounters_dealloc,
     .tp_methods = methods,
     .tp_members = members,
 };

@@ -9,6 +9,7 @@
 #define MAX_SLOTS 32768              /* in one table, which is at most half full */
 #define MAX_SLOTS_IN_ALL (1u << 20)  /* 16 MiB */
 #define MAX_SUSPECTS 8
+#define MIN_LISTED_SHARE 0.002f
 
 typedef struct {
     uint64_t key; /* 0 if it is free */
@@ -19,7 +20,7 @@ typedef struct {
     PyObject_HEAD
     Slot *slots;
     uint32_t capacity, used, runs;
-    double outside; /* the share that is in no job */
+    double outside, lead; /* the share that is in no job, and the part of that before the first */
 } JobShares;
 
 typedef struct {
@@ -32,6 +33,7 @@ typedef struct {
 typedef struct {
     Item *items;
     Py_ssize_t count;
+    int64_t lead;
 } Timeline;
 
 static uint32_t slots_in_all;
@@ -139,6 +141,9 @@ static int read_run(PyObject *source, int64_t start, int64_t end, Timeline *run)
         PyErr_SetString(PyExc_TypeError, "expected a recorder or a buffer");
     if (end <= start)
         run->count = 0;
+    run->lead = end - start;
+    for (Py_ssize_t at = 0; at < run->count; at++)
+        run->lead = Py_MIN(run->lead, Py_MAX(0, run->items[at].start - start));
     return failed ? -1 : find_self_times(*run, start, end);
 }
 
@@ -193,6 +198,7 @@ static void fold(JobShares *self, Timeline run, double duration)
     self->runs += self->runs < WINDOW_RUNS;
     float weight = 1.0f / (float)self->runs;
     self->outside += ((double)run.items[NO_PARENT].self_time / duration - self->outside) * weight;
+    self->lead += ((double)run.lead / duration - self->lead) * weight;
     for (Slot *slot = self->slots; slot < self->slots + self->capacity; slot++) {
         slot->share += (slot->in_this_run - slot->share) * weight;
         slot->share = slot->share < 1e-12f ? 0 : slot->share; /* Denormal numbers are slow. */
@@ -205,7 +211,7 @@ int learn_shares(PyObject *shares, PyObject *source, int64_t start, int64_t end,
     JobShares *self = (JobShares *)shares;
     if (!is_chosen && self->runs >= WINDOW_RUNS)
         return 0;
-    Timeline run = {NULL, 0};
+    Timeline run = {NULL, 0, 0};
     int failed = read_run(source, start, end, &run);
     if (!failed && run.count)
         fold(self, run, (double)(end - start));
@@ -272,7 +278,7 @@ static PyObject *build_comparison(JobShares *self, Timeline run, double typical)
     Total *totals = PyMem_New(Total, run.count);
     if (totals == NULL)
         return PyErr_NoMemory();
-    double outside = self->outside;
+    double outside = self->outside, lead = self->lead;
     Py_ssize_t count = find_totals(self, run, typical, totals);
     PyObject *suspects = PyList_New(Py_MIN(count, MAX_SUSPECTS));
     for (Py_ssize_t at = 0; suspects != NULL && at < PyList_GET_SIZE(suspects); at++) {
@@ -286,7 +292,8 @@ static PyObject *build_comparison(JobShares *self, Timeline run, double typical)
             PyList_SET_ITEM(suspects, at, suspect);
     }
     PyMem_Free(totals);
-    return Py_BuildValue("(Ld)N", (long long)run.items[NO_PARENT].self_time, outside, suspects);
+    return Py_BuildValue("(Ld)(Ld)N", (long long)run.items[NO_PARENT].self_time, outside, (long long)run.lead, lead,
+                         suspects);
 }
 
 static PyObject *JobShares_compare(JobShares *self, PyObject *args)
@@ -294,11 +301,27 @@ static PyObject *JobShares_compare(JobShares *self, PyObject *args)
     PyObject *source, *result = NULL;
     long long start, end;
     double typical;
-    Timeline run = {NULL, 0};
+    Timeline run = {NULL, 0, 0};
     if (PyArg_ParseTuple(args, "OLLd", &source, &start, &end, &typical) && !read_run(source, start, end, &run))
         result = run.count && self->runs ? build_comparison(self, run, typical) : Py_NewRef(Py_None);
     free_items(run);
     return result;
+}
+
+static PyObject *JobShares_largest(JobShares *self, PyObject *Py_UNUSED(none))
+{
+    PyObject *found = PyDict_New();
+    for (uint32_t at = 0; found != NULL && at < self->capacity; at++) {
+        Slot slot = self->slots[at];
+        if (slot.share < MIN_LISTED_SHARE)
+            continue;
+        PyObject *key = PyLong_FromUnsignedLongLong(slot.key >> 1), *share = PyFloat_FromDouble(slot.share);
+        if (key == NULL || share == NULL || PyDict_SetItem(found, key, share) < 0)
+            Py_CLEAR(found);
+        Py_XDECREF(key);
+        Py_XDECREF(share);
+    }
+    return Py_BuildValue("ddN", self->outside, self->lead, found);
 }
 
 static void JobShares_dealloc(JobShares *self)
@@ -310,6 +333,7 @@ static void JobShares_dealloc(JobShares *self)
 static PyMethodDef methods[] = {
     {"fold", JobShares_fold, METH_VARARGS, NULL},
     {"compare", (PyCFunction)JobShares_compare, METH_VARARGS, NULL},
+    {"largest", (PyCFunction)JobShares_largest, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

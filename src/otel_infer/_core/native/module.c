@@ -14,6 +14,8 @@ static PyMethodDef functions[] = {
     {"make_current", make_current, METH_O, NULL},
     {"describe_job", describe_job, METH_O, NULL},
     {"read_counters", read_counters, METH_O, NULL},
+    {"thread_cpu", thread_cpu, METH_O, NULL},
+    {"threads_running_now", threads_running_now, METH_O, NULL},
 #endif
     {NULL, NULL, 0, NULL},
 };
@@ -47,7 +49,7 @@ PyMODINIT_FUNC PyInit__native(void)
     if (PyModule_AddType(module, &RecorderType) < 0 || PyModule_AddType(module, &StopwatchType) < 0
         || PyModule_AddType(module, &RunCountersType) < 0 || PyModule_AddType(module, &JobSharesType) < 0
         || PyModule_AddType(module, &RunBaseType) < 0 || PyModule_AddType(module, &TracedFunctionType) < 0
-        || intern_run_names() < 0 || add_buffer(module) < 0
+        || intern_run_names() < 0 || prepare_counters() < 0 || add_buffer(module) < 0
         || PyModule_AddStringConstant(module, "NAME", "C core") < 0)
         Py_CLEAR(module);
     return module;

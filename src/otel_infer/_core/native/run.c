@@ -11,13 +11,14 @@
 #define SAMPLED 1 /* W3C's flags */
 #define RANDOM_TRACE_ID 2
 #define RUNS_THAT_WAKE_THE_WORKER 512
+#define MIN_MASK_TOKENS 64 /* as in _model/symptoms.py */
 
 /* The fields of `Plan`, in _run/plan.py. */
 enum {
     GUARDS, ROUTE, BASELINE, SAMPLER, BUDGET, UNSAMPLED_BUDGET, WORKER, RING, SAMPLING, EXPORTS_RUNS,
-    EXPORTS_JOBS, STORES_JOBS, NEEDS_EVERY_RUN, HAS_TAIL_RULES, ALWAYS_RECORDS, PROCESS, CONTEXT,
-    CONTEXT_TYPE, SPAN_KEY, SUPPRESS_KEY, PARENT_TYPES, PARENT_FIELD, RUN_SPAN_TYPE, CURRENT_RUN,
-    CURRENT_STAGE, GETRANDBITS, CURRENT_THREAD, PLAN_FIELDS
+    EXPORTS_JOBS, STORES_JOBS, NEEDS_EVERY_RUN, HAS_TAIL_RULES, KEEPS_UNSAMPLED, ALWAYS_RECORDS, PROCESS,
+    CONTEXT, CONTEXT_TYPE, SPAN_KEY, SUPPRESS_KEY, PARENT_TYPES, PARENT_FIELD, START_FIELD, RUN_SPAN_TYPE,
+    CURRENT_RUN, CURRENT_STAGE, GETRANDBITS, CURRENT_THREAD, PLAN_FIELDS
 };
 enum { TRACE_ID, SPAN_ID, IS_REMOTE, TRACE_FLAGS, TRACE_STATE, IS_VALID, SPAN_CONTEXT_FIELDS };
 enum { RATIO, EMPTY_AT, INTERVAL, CAPACITY, SLOW_NS, BUDGET_FIELDS }; /* in _delivery/detail.py */
@@ -27,12 +28,13 @@ enum { TIMES, MIN_NS, LARGEST, KNOTS };                             /* in _verdi
 #define RUN_OBJECTS(X)                                                                             \
     X(spec) X(shapes) X(source) X(plan) X(route) X(process) X(thread) X(outer_context)             \
     X(inner_context) X(parent) X(trace_id) X(span_id) X(span) X(counters) X(reading) X(buffer)     \
-    X(outer_buffer) X(recorder) X(context_token) X(run_token) X(describe_jobs)
+    X(outer_buffer) X(recorder) X(context_token) X(run_token) X(describe_jobs)             \
+    X(parent_start)
 /* The attributes of Python objects that this file uses by name. */
 #define NAMES(X)                                                                                   \
     X(_start) X(_end) X(_get_recording) X(_repair_context) X(_warn_of_reentry) X(_run) X(plan)       \
     X(limits) X(unlearned) X(ended_ns) X(job_shares) X(reading) X(room) X(wake) X(append)          \
-    X(has_buffer) X(registered) X(late) X(shape)
+    X(has_buffer) X(registered) X(late) X(shape) X(attention_mask) X(padding)
 
 #define DECLARE(name) PyObject *name;
 static struct {
@@ -191,6 +193,9 @@ static int place_in_trace(Run *self, PyObject *plan, PyObject *context)
         flags = PyLong_AsLong(PyTuple_GET_ITEM(self->parent, TRACE_FLAGS));
         rule = (PyTuple_GET_ITEM(self->parent, IS_REMOTE) == Py_True ? 1 : 3) + !(flags & SAMPLED);
         set_member(&self->trace_id, Py_NewRef(PyTuple_GET_ITEM(self->parent, TRACE_ID)));
+        if ((PyObject *)Py_TYPE(span) == PyTuple_GET_ITEM(PLAN(PARENT_TYPES), 0)
+            && !set_member(&self->parent_start, PyObject_GetAttr(span, PLAN(START_FIELD))))
+            PyErr_Clear();
     } else {
         UNSET(self->parent);
         set_member(&self->trace_id, PyObject_CallOneArg(PLAN(GETRANDBITS), names.bits_of_a_trace_id));
@@ -301,11 +306,12 @@ static int start_by_plan(Run *self, PyObject *plan)
         self->detailed = (char)is_picked(self, budget_of(budget));
         self->detail_undecided = !self->detailed && PLAN(HAS_TAIL_RULES) == Py_True;
     }
+    self->detail_undecided |= PLAN(KEEPS_UNSAMPLED) == Py_True && !self->detailed && !(self->trace_flags & SAMPLED);
     self->takes_jobs = self->detailed || self->detail_undecided || PLAN(ALWAYS_RECORDS) == Py_True;
     self->wall_offset_ns = wall_offset();
     if (!open_buffer(self) || !set_member(&self->context_token, PyContextVar_Set(PLAN(CONTEXT), self->inner_context))
         || !set_member(&self->run_token, PyContextVar_Set(PLAN(CURRENT_RUN), (PyObject *)self))
-        || !set_member(&self->counters, RunCountersType.tp_new(&RunCountersType, NULL, NULL))) {
+        || !set_member(&self->counters, start_counters(self->is_blocking ? OUTERMOST_RUN : DETACHED_RUN))) {
         PyErr_Clear();
         restore_context(self, plan);
         UNSET(self->buffer);
@@ -573,7 +579,8 @@ PyTypeObject RunBaseType = {
 };
 
 /* A method of which each call is a run. `TracedModel.wrap` makes it. */
-#define FUNCTION_OBJECTS(X) X(function) X(run_type) X(spec) X(source) X(current_run) X(find_shapes) X(feed_name) X(inputs)
+#define FUNCTION_OBJECTS(X)                                                                        \
+    X(function) X(run_type) X(spec) X(source) X(current_run) X(find_shapes) X(feed_name) X(inputs) X(symptoms)
 typedef struct {
     PyObject_HEAD
     vectorcallfunc call;
@@ -593,7 +600,39 @@ static PyObject *find_feed(TracedFunction *self, PyObject *const *arguments, Py_
     return NULL;
 }
 
-/* Reads the shapes in a plain dict of the model's own names and plain arrays. Otherwise NULL, with no error. */
+/* How NumPy's arrays begin. Its ABI has fixed this since version 1.7. */
+typedef struct {
+    PyObject_HEAD
+    const char *data;
+    int rank;
+    Py_intptr_t *lengths, *strides;
+    PyObject *base, *type;
+    int flags;
+} NumpyArray;
+
+static int is_contiguous_array(PyObject *value)
+{
+    return strcmp(Py_TYPE(value)->tp_name, "numpy.ndarray") == 0 && ((NumpyArray *)value)->flags & 1;
+}
+
+/* Does what `Symptoms.note_mask` does. */
+static void note_mask(TracedFunction *self, PyObject *feed)
+{
+    PyObject *found = PyDict_GetItem(feed, names.attention_mask);
+    NumpyArray *mask = (NumpyArray *)found;
+    if (mask == NULL || !is_contiguous_array(found) || mask->rank != 2 || mask->lengths[1] < 2
+        || mask->lengths[0] * mask->lengths[1] < MIN_MASK_TOKENS)
+        return;
+    Py_ssize_t tokens = mask->lengths[0] * mask->lengths[1], width = mask->strides[1], real = 0;
+    for (const char *item = mask->data; item < mask->data + tokens * width; item += width)
+        real += item[0] || item[width - 1];
+    PyObject *note = Py_BuildValue("LO(nn)", (long long)now_ns(), names.padding, real, tokens);
+    if (note == NULL || !succeeded(PyObject_CallMethodOneArg(self->symptoms, names.append, note)))
+        PyErr_Clear();
+    Py_XDECREF(note);
+}
+
+/* Reads the shapes in a plain dict of the model's own names and contiguous arrays. Otherwise NULL, with no error. */
 static PyObject *shapes_of_feed(TracedFunction *self, PyObject *feed)
 {
     PyObject *shapes = feed != NULL && PyDict_CheckExact(feed) ? PyTuple_New(PyDict_GET_SIZE(feed)) : NULL;
@@ -601,7 +640,7 @@ static PyObject *shapes_of_feed(TracedFunction *self, PyObject *feed)
     Py_ssize_t found = 0;
     for (Py_ssize_t at = 0; shapes != NULL && found < PyTuple_GET_SIZE(shapes) && PyDict_Next(feed, &at, &name, &array);) {
         if (!PyUnicode_CheckExact(name) || PySet_Contains(self->inputs, name) != 1
-            || strcmp(Py_TYPE(array)->tp_name, "numpy.ndarray") != 0)
+            || !is_contiguous_array(array))
             break;
         Py_INCREF(name); /* An allocation can run a finalizer, which could change the dict. */
         Py_INCREF(array);
@@ -638,8 +677,10 @@ static PyObject *TracedFunction_call(PyObject *callable, PyObject *const *argume
     Run *outer = (Run *)context_value(self->current_run);
     if (PyObject_TypeCheck((PyObject *)outer, &RunBaseType) && outer->is_open && outer->spec == self->spec)
         return call_with_buffer(self, NULL, arguments, count, keywords); /* One method is calling another. */
-    PyObject *shapes = shapes_of_feed(self, find_feed(self, arguments, count, keywords));
-    if (shapes == NULL && (shapes = PyObject_Vectorcall(self->find_shapes, arguments, (size_t)count, keywords)) == NULL)
+    PyObject *feed = find_feed(self, arguments, count, keywords), *shapes = shapes_of_feed(self, feed);
+    if (shapes != NULL)
+        note_mask(self, feed);
+    else if ((shapes = PyObject_Vectorcall(self->find_shapes, arguments, (size_t)count, keywords)) == NULL)
         return NULL;
     Run *run = new_run((PyTypeObject *)self->run_type, self->spec, shapes, self->source);
     Py_DECREF(shapes);
@@ -662,9 +703,9 @@ static PyObject *TracedFunction_call(PyObject *callable, PyObject *const *argume
 static PyObject *TracedFunction_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords))
 {
     TracedFunction parsed;
-    if (!PyArg_ParseTuple(args, "OpO!OOO!OnUO!", &parsed.function, &parsed.takes_buffer, &PyType_Type, &parsed.run_type,
+    if (!PyArg_ParseTuple(args, "OpO!OOO!OnUO!O", &parsed.function, &parsed.takes_buffer, &PyType_Type, &parsed.run_type,
                           &parsed.spec, &parsed.source, &PyContextVar_Type, &parsed.current_run, &parsed.find_shapes,
-                          &parsed.feed_position, &parsed.feed_name, &PyFrozenSet_Type, &parsed.inputs))
+                          &parsed.feed_position, &parsed.feed_name, &PyFrozenSet_Type, &parsed.inputs, &parsed.symptoms))
         return NULL;
     if (!PyType_IsSubtype((PyTypeObject *)parsed.run_type, &RunBaseType))
         return PyErr_Format(PyExc_TypeError, "expected a subclass of Run");

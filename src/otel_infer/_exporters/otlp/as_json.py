@@ -7,6 +7,7 @@ from typing import Any, Final
 
 import msgspec
 from google.protobuf.json_format import MessageToDict
+from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
@@ -19,13 +20,17 @@ _TIMES: Final = ("start_time_unix_nano", "end_time_unix_nano")
 _MAX_CACHED_BYTES: Final = 1024
 
 
+def _spell_ids_in_hex(holders: Iterable[dict[str, Any]]) -> None:
+    """Protobuf's JSON has base64 ids, which receivers refuse."""
+    for holder in holders:
+        for key in holder.keys() & {"traceId", "spanId"}:
+            holder[key] = base64.b64decode(holder[key]).hex()
+
+
 def _constant_fields(encoded: bytes) -> bytes:
     """Convert the fields that are the same in every run, as the end of a span's JSON object."""
     fields = MessageToDict(Span.FromString(encoded), use_integers_for_enums=True)
-    for link in fields.get("links", ()):
-        for key in link.keys() & {"traceId", "spanId"}:
-            # Protobuf's JSON has base64 ids, which receivers refuse.
-            link[key] = base64.b64decode(link[key]).hex()
+    _spell_ids_in_hex(fields.get("links", ()))
     return b"," + msgspec.json.encode(fields)[1:] if fields else b"}"
 
 
@@ -56,6 +61,16 @@ def as_json(body: bytes) -> bytes:
     scope.ClearField("spans")
     message: dict[str, Any] = MessageToDict(request)
     message["resourceSpans"][0]["scopeSpans"][0]["spans"] = spans
+    return msgspec.json.encode(message)
+
+
+def metrics_as_json(body: bytes) -> bytes:
+    request = ExportMetricsServiceRequest.FromString(body)
+    message = MessageToDict(request, use_integers_for_enums=True)
+    for metric in message["resourceMetrics"][0]["scopeMetrics"][0]["metrics"]:
+        points = metric.get("sum") or metric.get("histogram") or metric["gauge"]
+        for point in points.get("dataPoints", ()):
+            _spell_ids_in_hex(point.get("exemplars", ()))
     return msgspec.json.encode(message)
 
 

@@ -34,7 +34,7 @@ from otel_infer._version import __version__
 
 _ADDED_TO_EACH_JOB: Final = 2  # attributes: the model and the thread
 # The runs that are grouped with a record share all its attributes but these.
-_PER_RUN_KEYS: Final = (names.CPU_NS, names.INPUT_SHAPES, names.JOBS_DROPPED)
+_PER_RUN_KEYS: Final = (*names.RUN_FIGURES, names.INPUT_SHAPES, names.JOBS_DROPPED)
 _JOBS_PER_PIECE: Final = 4096
 _REMOTENESS_KNOWN: Final = 0x100
 _REMOTE: Final = 0x200
@@ -42,7 +42,7 @@ _MAX_CACHED_CHARACTERS: Final = 256
 _UINT64: Final = 2**64 - 1
 # Each after its tag: trace id, span id, start, end and flags.
 _IDS_AND_TIMES: Final = struct.Struct("<2s16s2s8scQcQ2sI")
-_CPU_KEY: Final = KeyValue(key=names.CPU_NS).SerializeToString()
+_FIGURE_KEYS: Final = {key: KeyValue(key=key).SerializeToString() for key in names.RUN_FIGURES}
 _SCOPE: Final = ScopeSpans(
     scope=InstrumentationScope(name=names.SCOPE_NAME, version=__version__)
 ).SerializeToString()
@@ -130,14 +130,15 @@ class OtlpEncoder:
         shared = [item for item in record.run.attributes.items() if item[0] not in _PER_RUN_KEYS]
         described = record.name, tuple(shared)
         for run in record.grouped:
-            trace_id, span_id, flags, parent, start, end, offset, cpu_ns, shapes, jobs = run
+            trace_id, span_id, flags, parent, start, end, offset, figures, shapes, jobs = run
             state = parent.trace_state if parent else None
             times = start + offset, end + offset
             span = _ids_and_times(trace_id, span_id, flags, parent, *times, state)
-            fields, has_cpu = self._grouped_fields(described, shapes)
+            fields, keys = self._grouped_fields(described, shapes)
             span += fields
-            if has_cpu and cpu_ns is not None:
-                span += _cpu_field(cpu_ns)
+            for key, figure in zip(keys, figures, strict=True):
+                if key and figure is not None:
+                    span += _figure_field(key, figure)
             yield Encoded(_field_header(b"\x12", len(span)) + span, 1)
             if jobs is not None:
                 rest_if_due()
@@ -152,15 +153,16 @@ class OtlpEncoder:
 
     def _make_grouped_fields(
         self, described: Any, shapes: NamedShapes | None
-    ) -> tuple[bytes, bool]:
-        """Encode a run but for its ids, times and CPU time, and say if the limits allow that."""
+    ) -> tuple[bytes, tuple[str, ...]]:
+        """Encode a run but for its ids, times and figures, and name those that the limits allow."""
         name, attributes = described
-        attributes = {**dict(attributes), names.CPU_NS: 0}
+        attributes = {**dict(attributes), **dict.fromkeys(names.RUN_FIGURES, 0)}
         if measured := shapes and input_shapes(shapes):
             attributes[names.INPUT_SHAPES] = measured.text
         annotations = self._limits.apply(Annotations(attributes), attributes)
-        has_cpu = annotations.attributes.pop(names.CPU_NS, None) is not None
-        return _run_fields(name, annotations), has_cpu
+        allowed = annotations.attributes
+        keys = tuple("" if allowed.pop(key, None) is None else key for key in names.RUN_FIGURES)
+        return _run_fields(name, annotations), keys
 
     def _pieces(self, record: Record, room: int) -> Iterator[Encoded]:
         """Yield a record's spans, parents first, in pieces of a request's `spans` field."""
@@ -260,16 +262,21 @@ def _encode_attribute(key: str, value: object) -> bytes:
 _cached_attribute = lru_cache(maxsize=4096, typed=True)(_encode_attribute)
 
 
-def _cpu_field(cpu_ns: int) -> bytes:
-    number = varint(cpu_ns)
-    pair = _CPU_KEY + bytes([0x12, len(number) + 1, 0x18]) + number
-    return bytes([0x4A, len(pair)]) + pair
+@lru_cache(maxsize=64)
+def _figure_head(key: str, size: int) -> bytes:
+    pair = _FIGURE_KEYS[key] + bytes([0x12, size + 1, 0x18])
+    return bytes([0x4A, len(pair) + size]) + pair
+
+
+def _figure_field(key: str, figure: int) -> bytes:
+    number = varint(figure)
+    return _figure_head(key, len(number)) + number
 
 
 def _attribute_field(key: str, value: object) -> bytes:
-    """Encode an attribute. Jobs share most of theirs, but each run has its own CPU time."""
-    if key is names.CPU_NS and type(value) is int and 0 <= value < 2**63:
-        return _cpu_field(value)
+    """Encode an attribute. Jobs share most of theirs, but each run has its own figures."""
+    if key in _FIGURE_KEYS and type(value) is int and 0 <= value < 2**63:
+        return _figure_field(key, value)
     is_short = type(value) is str and len(key) + len(value) < _MAX_CACHED_CHARACTERS
     is_cached = is_short or type(value) in (int, bool)
     return _cached_attribute(key, value) if is_cached else _encode_attribute(key, value)

@@ -18,6 +18,7 @@ from otel_infer._util.process import patched_gevent
 
 _GRACE_SECONDS: Final = 0.5
 _METHOD: Final = "/opentelemetry.proto.collector.trace.v1.TraceService/Export"
+_METRICS_METHOD: Final = "/opentelemetry.proto.collector.metrics.v1.MetricsService/Export"
 _DEFAULT_PORT: Final = {"http": 4317, "https": 443}
 _RETRYABLE: Final = (
     grpc.StatusCode.CANCELLED,
@@ -140,8 +141,9 @@ class GrpcTransport:
 
     def _export(self, channel: grpc.Channel, body: bytes, timeout: float) -> Accepted | Refused:
         try:
+            method = _METRICS_METHOD if self._settings.carries_metrics else _METHOD
             # With no serializers, it takes and gives bytes.
-            export: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(_METHOD)
+            export: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(method)
             response = export(body, timeout, tuple(self._settings.headers.items()))
             return transport.read_response(response, transport.PROTOBUF)
         except grpc.RpcError as error:

@@ -9,7 +9,7 @@ import urllib3
 from google.rpc.status_pb2 import Status
 
 from otel_infer._exporters.otlp import transport
-from otel_infer._exporters.otlp.as_json import as_json
+from otel_infer._exporters.otlp.as_json import as_json, metrics_as_json
 from otel_infer._exporters.otlp.settings import HTTP_JSON, OtlpSettings
 from otel_infer._exporters.otlp.transport import JSON, PROTOBUF, Accepted, Refused
 from otel_infer._util.text import one_line
@@ -61,7 +61,7 @@ class HttpTransport:
 
     def send(self, body: bytes | memoryview, timeout: float) -> Accepted | Refused:
         if self._settings.protocol == HTTP_JSON:
-            body = as_json(bytes(body))
+            body = (metrics_as_json if self._settings.carries_metrics else as_json)(bytes(body))
         if bits := _WINDOW_BITS.get(self._settings.compression):
             body = zlib.compress(body, level=1, wbits=bits)
         try:

@@ -177,6 +177,8 @@ class OtlpSettings:
     max_request_bytes: int = MAX_REQUEST_BYTES
     # For gRPC, in place of the URL and the files: opens a channel, given our options for it.
     open_channel: Callable[[Any], Any] | None = None
+    is_for_traces_alone: bool = False  # whether its variable says so
+    carries_metrics: bool = False  # in place of spans
 
     def redact(self, text: str) -> str:
         """Hide any credentials of ours that a server's or a library's message echoes."""
@@ -306,5 +308,6 @@ def read_otlp_settings(
         client_certificate=identity,
         client_key=key,
         withheld=tuple(withheld),
+        is_for_traces_alone=source == f"{_TRACES_PREFIX}ENDPOINT",
         max_request_bytes=read_max_request_bytes(arguments, sources),
     )

@@ -82,7 +82,9 @@ def _instrument_sentence_model(
     _adapter("torch").instrument(host, model, options, {} if inner is None else {"": inner})
     for onnx_model in introspection.optimum_models_in(model):
         name = f"{options.name}/onnx"
-        _instrument_model(host, onnx_model, Options(automatic=options.automatic), name)
+        _instrument_model(
+            host, onnx_model, Options(automatic=options.automatic, version=options.version), name
+        )
     traced = TracedObject(model, host, str(options.name), options.automatic)
     traced.wrap(verb, stages.call_wrapper(verb, ends_in_postprocessing=True), entry_class)
     traced.wrap("forward", _forward_as_run)

@@ -161,7 +161,9 @@ def call_wrapper(verb: str, ends_in_postprocessing: bool = False) -> Wrapper:
     """Return a wrapper that makes a stage of a call, and perhaps one of what follows its runs."""
 
     def wrapper(traced: TracedObject, method: Call, args: Args, kwargs: Kwargs) -> Any:
-        stage = Stage(f"{verb} {traced.name}", traced.host.route, _streamer_context(kwargs))
+        stage = Stage(
+            f"{verb} {traced.name}", traced.host.route, _streamer_context(kwargs), traced.name
+        )
         before = _within_a_call.get()
         try:
             _within_a_call.set(True)
@@ -214,4 +216,6 @@ def _record(
     traced: TracedObject, verb: str, start_ns: int, error: BaseException | None = None
 ) -> None:
     end_ns = time.monotonic_ns()
-    Stage(f"{verb} {traced.name}", traced.host.route).record(start_ns, end_ns, error)
+    Stage(f"{verb} {traced.name}", traced.host.route).record(
+        start_ns, end_ns, error, verb == "preprocess"
+    )

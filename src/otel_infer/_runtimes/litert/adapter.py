@@ -11,10 +11,12 @@ from typing import Any, Final
 from ai_edge_litert.interpreter import Interpreter, SignatureRunner
 
 from otel_infer._adapters import Host, Options, TracedModel, subclassing
+from otel_infer._runtimes import versions
 from otel_infer._runtimes.hooks import Method, instrument_new_objects, mapped_files
 from otel_infer._runtimes.litert.hook import (
     HOOK,
     PATH_ATTRIBUTE,
+    THREADS_ATTRIBUTE,
     find_probe,
     init_with_probe,
 )
@@ -94,6 +96,13 @@ def _default_name(host: Host, interpreter: Any) -> str:
     return host.names.of_file(path, path.stem)
 
 
+def _version(interpreter: Any) -> str | None:
+    if isinstance(content := getattr(interpreter, "_model_content", None), bytes):
+        return versions.of_bytes(content)
+    file = getattr(interpreter, PATH_ATTRIBUTE, None) or _find_mapped_file(interpreter)
+    return versions.of_files(os.fsdecode(file)) if file else None
+
+
 def _model_identity(interpreter: Any) -> Hashable:
     """Return a value that tells a model with no file apart from others."""
     content = getattr(interpreter, "_model_content", None)
@@ -162,8 +171,17 @@ class _InterpreterTracer:
     """
 
     def __init__(self, host: Host, interpreter: Any, options: Options) -> None:
-        self._host, self._options = host, options
+        self._options = options
         self._name = options.name or _default_name(host, interpreter)
+        self._new_model = functools.partial(
+            TracedModel,
+            host,
+            runtime=_RUNTIME,
+            version=options.version or _version(interpreter),
+            runtime_version=HOOK.version,
+            threads=getattr(interpreter, THREADS_ATTRIBUTE, None),
+            has_pool=True,
+        )
         self._runner_classes: dict[tuple[type, str], type] = {}
         status = HOOK.status_or_warn(host.native_hooks)
         self._why_no_jobs = HOOK.why_no_jobs(status)
@@ -179,7 +197,7 @@ class _InterpreterTracer:
     def trace_interpreter(self, interpreter: Any) -> None:
         """Trace its `invoke`, and the runners that it gives out."""
         original, probe = subclassing.original_class(interpreter), self._probe
-        new_call = self._call_factory(self._name)
+        new_call = self._call_factory(self._new_model(self._name, loaded=interpreter))
         inputs = named_inputs(interpreter).items()
 
         @functools.wraps(Interpreter.invoke)
@@ -213,7 +231,9 @@ class _InterpreterTracer:
         if not is_named and len(runner._interpreter._signature_defs) > 1:
             name = f"{name}/{runner._signature_key}"  # Each needs its own baseline.
         if (original, name) not in self._runner_classes:
-            self._runner_classes[original, name] = self._runner_class(original, name)
+            self._runner_classes[original, name] = self._runner_class(
+                original, name, runner._interpreter
+            )
         _restore_runner(runner)
         runner._interpreter_wrapper = _RecordingWrapper(runner._interpreter_wrapper, self._probe)
         runner.__class__ = self._runner_classes[original, name]
@@ -223,20 +243,21 @@ class _InterpreterTracer:
         self.trace_runner(runner, is_named=False)
         vars(interpreter)[_RUNNERS].add(runner)
 
-    def _call_factory(self, name: str) -> Method:
-        """Return the function that makes a `NativeCall` for each run of the model of this name."""
-        native_call = TracedModel(self._host, name, _RUNTIME).native_call
+    def _call_factory(self, model: TracedModel) -> Method:
+        """Return the function that makes a `NativeCall` for each run of a model."""
+        native_call = model.native_call
         if self._why_no_jobs:
             return functools.partial(native_call, why_no_jobs=self._why_no_jobs)
         return functools.partial(native_call, jobs=DelegateJobs(self._probe))
 
-    def _runner_class(self, original: Any, name: str) -> type:
-        new_call, probe = self._call_factory(name), self._probe
+    def _runner_class(self, original: Any, name: str, interpreter: Any) -> type:
+        model = self._new_model(name, loaded=interpreter)
+        new_call, probe = self._call_factory(model), self._probe
 
         @functools.wraps(SignatureRunner.__call__)
         def call_runner(self: Any, /, *args: Any, **inputs: Any) -> Any:
             outer_buffer = _runner_buffer.get()
-            with new_call(functools.partial(_argument_shapes, self, inputs)) as call:
+            with new_call(functools.partial(_argument_shapes, self, inputs, model)) as call:
                 try:
                     _runner_buffer.set(call.buffer)
                     return SignatureRunner.__call__(self, *args, **inputs)
@@ -253,8 +274,10 @@ def _tensor_shapes(interpreter: Any, inputs: Iterable[tuple[str, int]]) -> dict[
     return {name: interpreter._interpreter.TensorSize(index, 0).tolist() for name, index in inputs}
 
 
-def _argument_shapes(runner: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+def _argument_shapes(runner: Any, inputs: dict[str, Any], model: TracedModel) -> dict[str, Any]:
     """Return the shapes of the signature's inputs. Any other name is the caller's private text."""
+    for name in runner._inputs:
+        model.symptoms.note_input(name, inputs[name])
     return {name: inputs[name].shape for name in sorted(runner._inputs)}
 
 

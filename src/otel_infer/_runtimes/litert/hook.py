@@ -15,6 +15,7 @@ from otel_infer._util.log import warn
 
 TRIAL: Final = Path(__file__).with_name("trial.py")
 PATH_ATTRIBUTE: Final = "_otel_infer_path"  # An Interpreter forgets the file that it came from.
+THREADS_ATTRIBUTE: Final = "_otel_infer_threads"
 _DELEGATES_KEYWORD: Final = "experimental_delegates"
 _DELEGATES_POSITION: Final = 2  # after model_path and model_content
 
@@ -50,6 +51,10 @@ def init_with_probe(
     """Call an interpreter's bound `__init__`, with a probe among its delegates if we have one."""
     try:
         setattr(interpreter, PATH_ATTRIBUTE, args[0] if args else kwargs.get("model_path"))
+        threads = [*args[_DELEGATES_POSITION + 1 :], kwargs.get("num_threads")][0]
+        setattr(
+            interpreter, THREADS_ATTRIBUTE, threads if type(threads) is int and threads > 0 else 1
+        )
         if (module := HOOK.status(native_hooks).module) is not None:
             args, kwargs = _add_probe(module.Probe, args, kwargs)
     except Exception:

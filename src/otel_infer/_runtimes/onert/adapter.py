@@ -12,6 +12,7 @@ import onert
 from onert.native.libnnfw_api_pybind import nnfw_session
 
 from otel_infer._adapters import Host, NativeCall, Options, TracedModel, subclassing
+from otel_infer._runtimes import versions
 from otel_infer._runtimes.hooks import Args, HookStatus, Kwargs, Method, instrument_new_objects
 from otel_infer._runtimes.onert.hook import HOOK, init_and_record_path, model_path
 from otel_infer._runtimes.onert.jobs import ObserverJobs
@@ -33,8 +34,16 @@ def instrument(host: Host, session: Any, options: Options) -> None:
     if subclassing.is_instrumented_manually(session, options):
         return
     status = HOOK.status_or_warn(host.native_hooks)
-    name = options.name or _default_name(host, model_path(session, status))
-    tracer = _OnertSessionTracer(TracedModel(host, name, _RUNTIME), status)
+    path = model_path(session, status)
+    model = TracedModel(
+        host,
+        options.name or _default_name(host, path),
+        _RUNTIME,
+        version=options.version or _version(path),
+        runtime_version=HOOK.version,
+        loaded=session,
+    )
+    tracer = _OnertSessionTracer(model, status)
     methods = {
         "infer": tracer.wrap_blocking(_Session.infer, _argument_shapes),
         "run": tracer.wrap_blocking(_delegating_method("run"), _bound_shapes),
@@ -65,6 +74,12 @@ def _default_name(host: Host, path: Path | None) -> str:
         return _RUNTIME
     name = path.name if path.is_dir() else path.stem
     return host.names.of_file(path, name or _RUNTIME)
+
+
+def _version(path: Path | None) -> str | None:
+    if path is None:
+        return None
+    return versions.of_files(*sorted(path.glob("*.*")) if path.is_dir() else [path])
 
 
 def _add_methods(session: Any, methods: dict[str, Method], options: Options) -> None:

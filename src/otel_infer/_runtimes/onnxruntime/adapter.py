@@ -8,9 +8,11 @@ from typing import Any, Final
 
 import numpy as np
 import onnxruntime
+import psutil
 
 from otel_infer._adapters import Host, NativeCall, Options, TracedModel, open_run, subclassing
 from otel_infer._model.shapes import Shape
+from otel_infer._runtimes import versions
 from otel_infer._runtimes.hooks import Kwargs, Method, instrument_new_objects
 from otel_infer._runtimes.onnxruntime import layout
 from otel_infer._runtimes.onnxruntime.hook import HOOK as HOOK
@@ -37,7 +39,7 @@ def instrument(host: Host, session: Any, options: Options) -> None:
     options.reject_torch_options("ONNX Runtime sessions")
     if subclassing.is_instrumented_manually(session, options):
         return
-    tracer = _InferenceSessionTracer(host, session, options.name or _default_name(host, session))
+    tracer = _InferenceSessionTracer(host, session, options)
     original = subclassing.original_class(session)
 
     def io_binding(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -74,6 +76,19 @@ def _default_name(host: Host, session: Any) -> str:
     return host.names.distinct((hash(source), provider), graph_name)
 
 
+def _version(session: Any) -> str | None:
+    source = layout.source_of(session)
+    if isinstance(source, str):  # Large weights lie beside it, under one of these names.
+        return versions.of_files(source, f"{source}.data", f"{source}_data")
+    return versions.of_bytes(source) if source else None
+
+
+@functools.cache
+def _default_threads() -> int | None:
+    """Return ONNX Runtime's default, which is the machine's cores whichever the process may use."""
+    return psutil.cpu_count(logical=False)
+
+
 class _Parameter:
     """Reads and replaces one argument of a method's call, however it was passed."""
 
@@ -94,15 +109,25 @@ class _Parameter:
 class _InferenceSessionTracer:
     """Makes the traced methods of one session. It does not keep the session alive."""
 
-    def __init__(self, host: Host, session: Any, name: str) -> None:
-        self._model = TracedModel(host, name, RUNTIME)
+    def __init__(self, host: Host, session: Any, options: Options) -> None:
+        settings = session.get_session_options()
+        self._model = TracedModel(
+            host,
+            options.name or _default_name(host, session),
+            RUNTIME,
+            version=options.version or _version(session),
+            runtime_version=onnxruntime.__version__,
+            threads=settings.intra_op_num_threads or _default_threads(),
+            loaded=session,
+            has_pool=True,
+        )
         status = HOOK.status_or_warn(host.native_hooks)
         self._hook, self._offsets = status.module, status.layout
         self._jobs: Any = self._hook and StepJobs(self._hook)
         self._why_no_jobs = HOOK.why_no_jobs(status)
         inputs = (*session.get_inputs(), *session.get_overridable_initializers())
         self._input_names = frozenset(declared.name for declared in inputs)
-        self.is_profiling = bool(session.get_session_options().enable_profiling)
+        self.is_profiling = bool(settings.enable_profiling)
 
     def wrap_blocking(self, name: str, method: Method) -> Method:
         """Return the traced form of a method that returns once the model has run."""
@@ -185,10 +210,14 @@ class _InferenceSessionTracer:
         if not (is_stock and inspect.signature(method).parameters.keys() >= set(parameter_names)):
             return None  # A subclass's method, or a patch, may feed the model anything.
         parameters = [_Parameter(method, parameter) for parameter in parameter_names]
-        input_names = self._input_names
+        input_names, symptoms = self._input_names, self._model.symptoms
 
         def read_shapes(*args: Any, **kwargs: Any) -> _InputShapes:
-            return read(input_names, *[parameter.get(args, kwargs) for parameter in parameters])
+            inputs = [parameter.get(args, kwargs) for parameter in parameters]
+            if read is _feed_shapes and type(feed := inputs[0]) is dict:
+                for declared in input_names.intersection(feed):
+                    symptoms.note_input(declared, feed[declared])
+            return read(input_names, *inputs)
 
         return read_shapes
 

@@ -25,7 +25,7 @@ def instrument(host: Host, target: Any, options: Options) -> None:
     attach_and_patch(host.native_hooks)
     model, state = _model_of(target), model_state_of(target)
     name = options.name or _default_name(host, model, state.path)
-    tracer = requests.CompiledModelTracer(host, name, model, state.texts)
+    tracer = requests.CompiledModelTracer(host, name, model, options.version)
     if why := tracer.why_no_jobs:
         warn("runs of %r will have no job spans: %s", name, why, topic=why)
     if target is not model:
@@ -34,7 +34,9 @@ def instrument(host: Host, target: Any, options: Options) -> None:
     # Every way to run a model goes through a request, so its own class only marks it.
     model.__class__ = subclassing.traced_class(subclassing.original_class(model), {}, options)
     state.on_child = lambda child: requests.trace(child, tracer, options)
-    state.on_variant = lambda variant: instrument(host, variant, Options(name))
+    state.on_variant = lambda variant: instrument(
+        host, variant, Options(name, version=options.version)
+    )
     for child in _children_of(model):
         requests.trace(child, tracer, options)
 

@@ -11,12 +11,15 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any, Final, NamedTuple
 
 import numpy as np
 import openvino
 
 from otel_infer._adapters import Host, Options, TracedModel, subclassing
+from otel_infer._model.symptoms import MASK_NAME, Symptoms
+from otel_infer._runtimes import versions
 from otel_infer._runtimes.hooks import Method
 from otel_infer._runtimes.openvino.hook import HOOK, RequestSlot, model_state_of, slots_of
 from otel_infer._runtimes.openvino.jobs import CollectorJobs
@@ -40,8 +43,8 @@ _NO_ROOM: Final = "too many runs were being recorded at once"
 class InputShapeReader:
     """Reads a call's input shapes. A call may pick an input by a name, an index or a port."""
 
-    def __init__(self, model: Any) -> None:
-        ports = model.inputs
+    def __init__(self, model: Any, symptoms: Symptoms) -> None:
+        ports, self._note = model.inputs, symptoms.note_input
         self._names = [input_name(port) for port in ports]
         self._name_set = set(self._names)
         self._by_key: dict[object, str] = dict(enumerate(self._names))
@@ -51,17 +54,24 @@ class InputShapeReader:
     def shapes(self, inputs: Any, request: Any) -> dict[str, Any]:
         """Return each input's shape. One that the call leaves out keeps the request's tensor."""
         if type(inputs) is np.ndarray and len(self._names) == 1:
-            return {self._names[0]: inputs.shape}
+            return {self._names[0]: self._read(self._names[0], inputs)}
         if type(inputs) is dict and inputs.keys() == self._name_set:
-            return {name: _shape_of(inputs[name]) for name in self._names}
+            return {name: self._read(name, inputs[name]) for name in self._names}
         passed: dict[str, Any] = {}
         for key, value in self._pairs(inputs):
             name = self._by_key[key] if isinstance(key, (str, int)) else input_name(key)
-            passed[name] = _shape_of(value)
+            passed[name] = self._read(name, value)
         return {
             name: passed[name] if name in passed else request.get_input_tensor(index).shape
             for index, name in enumerate(self._names)
         }
+
+    def _read(self, name: str, value: Any) -> tuple[int, ...]:
+        if type(value) is np.ndarray and value.flags.c_contiguous and name != MASK_NAME:
+            shape: tuple[int, ...] = value.shape
+            return shape
+        self._note(name, value)
+        return _shape_of(value)
 
     def _pairs(self, inputs: Any) -> Any:
         """Return the key and the value of each input, in whatever form they were passed."""
@@ -92,10 +102,19 @@ def input_name(port: Any) -> str:
 class CompiledModelTracer:
     """What the requests of one instrumented model share. It does not keep the model alive."""
 
-    def __init__(self, host: Host, name: str, model: Any, texts: Iterable[bytes]) -> None:
-        status = HOOK.status(host.native_hooks)
-        self.traced = TracedModel(host, name, "openvino")
-        self.inputs = InputShapeReader(model)
+    def __init__(self, host: Host, name: str, model: Any, version: str | None) -> None:
+        status, state = HOOK.status(host.native_hooks), model_state_of(model)
+        self.traced = TracedModel(
+            host,
+            name,
+            "openvino",
+            version=version or _version(state.path),
+            runtime_version=HOOK.version,
+            threads=_threads(model),
+            loaded=state,
+            has_pool=True,
+        )
+        self.inputs = InputShapeReader(model, self.traced.symptoms)
         self.collector = status.module
         self.why_no_jobs = HOOK.why_no_jobs(status)
         self.jobs: CollectorJobs | None = None
@@ -103,10 +122,25 @@ class CompiledModelTracer:
             try:
                 self.why_no_jobs = _why_not_on_cpu(model)
                 if not self.why_no_jobs:
-                    self.jobs = CollectorJobs(self.collector, model, texts)
+                    self.jobs = CollectorJobs(self.collector, model, state.texts)
             except Exception:
                 warn("the nodes of %r could not be read", name, traceback=True)
                 self.why_no_jobs = "OpenVINO's runtime model could not be read"
+
+
+def _version(path: str | None) -> str | None:
+    """Hash a model's file, with the weights that OpenVINO's own format keeps beside it."""
+    return path and versions.of_files(path, Path(path).with_suffix(".bin"))
+
+
+def _threads(model: Any) -> int | None:
+    """Return the threads that one request has, or None for a device that does not say."""
+    try:
+        streams = max(1, int(model.get_property("NUM_STREAMS")))
+        return int(model.get_property("INFERENCE_NUM_THREADS")) // streams or None
+    except (RuntimeError, TypeError):
+        reraise_signal_exception()
+        return None
 
 
 def _why_not_on_cpu(model: Any) -> str:

@@ -17,7 +17,8 @@ import torch
 from otel_infer._adapters import Host, Options, Run, TracedModel
 from otel_infer._model import attributes as names
 from otel_infer._model.jobs import Job
-from otel_infer._runtimes.torch import compat, devices
+from otel_infer._model.symptoms import MASK_NAME, MIN_MASK_TOKENS
+from otel_infer._runtimes.torch import compat, devices, inspection
 from otel_infer._runtimes.torch.compat import (
     SLOT,
     current_callback,
@@ -85,7 +86,12 @@ class InstrumentedModel:
             detail_slows=options.synchronize,
             jobs_are_cheap=False,
             compile_ns=compat.compile_ns,
+            version=options.version or inspection.version_of(module),
+            runtime_version=str(torch.__version__),
+            threads=torch.get_num_threads(),
+            loaded=module,
         )
+        self.mode_dependent = inspection.first_mode_dependent(module)
         self.sites: dict[Interceptor, CallSite] = {}
         self.cpu_jobs: dict[Interceptor, Job] = {}  # each site's, with one cache miss less
         self.typical_ns: dict[Job, float] = {}  # of long calls, as native/fast_path.c estimates it
@@ -300,12 +306,23 @@ def _prepare(
             model = instrument(module)
         outer = OutermostCall(model)
         if model is not None:
-            outer.device = first_device((*args, *kwargs.values()), CPU)
+            outer.device, weight = (
+                first_device((*args, *kwargs.values()), CPU),
+                model.first_weight(module),
+            )
             if outer.device is CPU:  # The model may move its own inputs.
-                outer.device = first_device((model.first_weight(module),), CPU)
+                outer.device = first_device((weight,), CPU)
             table = model.job_table
             operators = None if table is None else OperatorSource(table, outer.device)
             shapes = shapes_of(args, kwargs, model.input_names)
+            if (threads := torch.get_num_threads()) != model.traced.threads:
+                model.traced.set_threads(threads)
+            layer = model.mode_dependent()
+            if torch.is_grad_enabled() or (layer is not None and layer.training):
+                inspection.note_training(model.traced.symptoms, layer, weight)
+            for name, shape in shapes or ():
+                if name == MASK_NAME and len(shape) == 2 and shape[0] * shape[1] >= MIN_MASK_TOKENS:
+                    inspection.note_mask(model.traced.symptoms, args, kwargs)
             outer.run = model.traced.run(lambda: shapes, jobs=operators, target=module)
             outer.sink = operators or outer.run
     except Exception:

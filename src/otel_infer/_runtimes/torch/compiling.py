@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from otel_infer._adapters import Host, TracedModel, open_run
 from otel_infer._runtimes.torch import calls, compat
 from otel_infer._runtimes.torch.calls import Call, CallSite, OutermostCall, call_as_job, outermost
@@ -36,7 +38,12 @@ class _TimingBackend:
             devices = (first_device([value], CPU) for value in inputs)
             device = next((device for device in devices if device is not CPU), CPU)
             site = CallSite(f"subgraph {next(self._numbers)}", "CompiledSubgraph")
-            traced = TracedModel(self._host, compat.function_being_compiled(), calls.RUNTIME)
+            traced = TracedModel(
+                self._host,
+                compat.function_being_compiled(),
+                calls.RUNTIME,
+                runtime_version=str(torch.__version__),
+            )
             return _time_subgraph(traced, site, device, compiled)
         except Exception:
             warn("a compiled subgraph could not be traced", traceback=True)

@@ -54,11 +54,11 @@ def _collect(value: Any, levels: int, found: list[tuple[Any, tuple[int, ...]]]) 
         for item in islice(base.__iter__(value), _MAX_ITEMS):
             _collect(item, levels - 1, found)
     elif levels:
-        for _, item in islice(_items_of(value) or (), _MAX_ITEMS):
+        for _, item in islice(items_of(value) or (), _MAX_ITEMS):
             _collect(item, levels - 1, found)
 
 
-def _items_of(value: Any) -> Iterable[tuple[Any, Any]] | None:
+def items_of(value: Any) -> Iterable[tuple[Any, Any]] | None:
     """Return a dict's items without running a subclass's code, or None if it is no dict."""
     if UserDict in type(value).__mro__:  # as a tokenizer's output is
         value = object.__getattribute__(value, "__dict__").get("data")
@@ -91,7 +91,7 @@ def shapes_of(
             found.append((name, value))
         elif type(value) in _SEQUENCES:
             found += [(name, item) for item in value[:_MAX_ITEMS]]
-        elif (items := _items_of(value)) is not None:
+        elif (items := items_of(value)) is not None:
             pairs = islice(items, _MAX_ITEMS)
             found += [
                 (key if type(key) is str and key in declared else name, v) for key, v in pairs

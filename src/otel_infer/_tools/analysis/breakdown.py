@@ -214,6 +214,7 @@ def _model_report(name: str, model: ModelSamples, models: int, charted: bool) ->
     slow = slow_runs.why_slow(baselines, outliers)
     return ModelReport(
         name=name,
+        findings=model.log.findings(),
         slow_by_cause=slow_runs.by_cause(model.log),
         notes=list(slow_runs.notes_on(model.log, slow)),
         input_shapes=_by_input_shape(model.log, sum(model.durations)),

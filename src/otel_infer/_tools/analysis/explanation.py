@@ -9,11 +9,12 @@ from typing import Final, NamedTuple
 from otel_infer._model import attributes as names
 from otel_infer._tools.analysis import results
 from otel_infer._tools.analysis.baseline import BaselineFinder, Gap, share_denominator
-from otel_infer._tools.analysis.results import DeviceExcess, Explanation, JobExcess, counted
+from otel_infer._tools.analysis.results import DeviceExcess, Explanation, JobExcess
 from otel_infer._tools.analysis.run_log import FIRST_RUN, UNKNOWN, RunLog
 from otel_infer._tools.analysis.samples import Samples
 from otel_infer._tools.importers.totals import OnlyTotalsError
 from otel_infer._util.errors import ProfileError
+from otel_infer._util.text import counted
 
 _TRACEPARENT: Final = re.compile(
     r"(?:traceparent\s*[:=]\s*)?[0-9a-f]{2}-([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}"

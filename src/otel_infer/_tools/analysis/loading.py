@@ -8,12 +8,11 @@ from pathlib import Path
 from otel_infer._model import attributes as names
 from otel_infer._model.jobs import checked_count
 from otel_infer._model.records import Record
-from otel_infer._tools.analysis.results import counted
 from otel_infer._tools.analysis.samples import Samples
 from otel_infer._tools.importers.files import ProfileFile
 from otel_infer._tools.importers.totals import OnlyTotalsError
 from otel_infer._util.errors import ProfileError
-from otel_infer._util.text import encodable
+from otel_infer._util.text import counted, encodable
 
 
 def load_samples(

@@ -17,10 +17,6 @@ NO_ORDINARY_RUN: Final = "the files hold no other ordinary run with jobs at the 
 BaselineSource = Literal["runs", "verdict", "none"]
 
 
-def counted(count: int, noun: str = "run") -> str:
-    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
-
-
 @dataclass(frozen=True, slots=True)
 class Row:
     """The statistics of a job, or of a group of jobs or runs.
@@ -156,6 +152,17 @@ class CauseGroup:
 
 
 @dataclass(frozen=True, slots=True)
+class FindingRow:
+    """A finding that some runs carried, in its latest words. Those are empty if no run had them."""
+
+    kind: str
+    runs: int
+    has_ended: bool  # whether the last run did not carry it
+    explanation: str = ""
+    remedy: str = ""
+
+
+@dataclass(frozen=True, slots=True)
 class JobExcess:
     """All executions of one job in a run. `extra_ns` is self time less pauses and typical time."""
 
@@ -235,6 +242,7 @@ class ModelReport:
 
     name: str
     # Keywords, so that they come first in JSON without moving the positional fields.
+    findings: list[FindingRow] = field(default_factory=list, kw_only=True)
     slow_by_cause: list[CauseGroup] = field(default_factory=list, kw_only=True)
     notes: list[str] = field(default_factory=list, kw_only=True)
     input_shapes: list[Row] = field(default_factory=list, kw_only=True)

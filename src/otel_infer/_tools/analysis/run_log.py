@@ -1,5 +1,6 @@
 """Keeps what is known of each single run of a model, failed ones included."""
 
+import re
 import sys
 from array import array
 from collections import Counter
@@ -10,7 +11,7 @@ from typing import Final, NamedTuple
 from otel_infer._model import attributes as names
 from otel_infer._model.records import Record
 from otel_infer._tools.analysis.device import Launches
-from otel_infer._tools.analysis.results import RunInfo
+from otel_infer._tools.analysis.results import FindingRow, RunInfo
 from otel_infer._tools.importers.values import VITALS
 
 UNACCOUNTED: Final = "(in no job)"
@@ -70,6 +71,9 @@ class RunLog:
         self.job_typicals: dict[int, dict[str, int]] = {}
         self.pauses: dict[int, list[Pause]] = {}
         self.without_vitals = 0
+        self._finding_runs = Counter[str]()
+        self._finding_ends: dict[str, int] = {}  # the start of the last run with each
+        self._finding_words: dict[str, tuple[int, str, str]] = {}
         self._cpu_times = array("q")  # -1 if unknown
         self._interned_groups: dict[PeerGroup, PeerGroup] = {}
 
@@ -88,6 +92,8 @@ class RunLog:
         cpu_ns = _number(attributes, names.CPU_NS)
         self._cpu_times.append(-1 if cpu_ns is None else cpu_ns)
         self.without_vitals += cpu_ns is None
+        if names.FINDINGS in attributes:
+            self._add_findings(self.starts[run], record)
         if jobs is not None:
             self.jobs[run] = jobs
             self._add_job_verdicts(run, record)
@@ -99,6 +105,27 @@ class RunLog:
             self.slow[run] = self._with_verdict(self.info(run), attributes)
         elif not record.owns_run_span and (run in self.job_typicals or run in self.pauses):
             self.slow[run] = replace(self.info(run), cause=UNKNOWN, explanation=_SPAN_IS_MISSING)
+
+    def _add_findings(self, start_ns: int, record: Record) -> None:
+        # Some backends give a list as the text of its JSON.
+        for kind in set(re.findall(r"\w+", str(record.run.attributes[names.FINDINGS])[:1000])):
+            self._finding_runs[kind] += 1
+            self._finding_ends[kind] = max(start_ns, self._finding_ends.get(kind, 0))
+        for event in record.run.events:
+            if event.name == names.FINDING_EVENT:
+                keys = names.FINDING_KIND, names.FINDING_EXPLANATION, names.FINDING_REMEDY
+                kind, explanation, remedy = (_text(event.attributes, key) for key in keys)
+                words = start_ns, explanation, remedy
+                self._finding_words[kind] = max(words, self._finding_words.get(kind, words))
+
+    def findings(self) -> list[FindingRow]:
+        last_ns, words = max(self.starts, default=0), self._finding_words
+        return [
+            FindingRow(kind, runs, self._finding_ends[kind] < last_ns, *words.get(kind, ())[1:])
+            for kind, runs in sorted(
+                self._finding_runs.items(), key=lambda item: (-item[1], item[0])
+            )
+        ]
 
     def _add_job_verdicts(self, run: int, record: Record) -> None:
         for index, annotations in record.annotations.items():

@@ -8,8 +8,9 @@ from typing import Final
 
 from otel_infer._tools.analysis import results
 from otel_infer._tools.analysis.baseline import BaselineFinder, Gap, share_denominator
-from otel_infer._tools.analysis.results import Cause, CauseGroup, RunInfo, SlowRuns, counted
+from otel_infer._tools.analysis.results import Cause, CauseGroup, RunInfo, SlowRuns
 from otel_infer._tools.analysis.run_log import FIRST_RUN, UNKNOWN, RunLog
+from otel_infer._util.text import counted
 
 _MIN_RUNS: Final = 3
 _MAX_TRACE_IDS: Final = 5
@@ -33,7 +34,7 @@ def notes_on(log: RunLog, slow: SlowRuns | None) -> Iterator[str]:
         which = "These runs" if log.without_vitals == len(log) else count
         yield f"{which} have no vitals, so {results.CANNOT_TELL}."
     if not log.slow and log.without_vitals < len(log):
-        yield "No run was judged slow. A model's first runs, about 16, are not judged."
+        yield "No run was judged slow. Of a model's first 16 runs, only a far slower one is."
     if 2 * sum(info.cause != FIRST_RUN for info in log.slow.values()) > len(log):
         yield "Most of these runs are slow ones, so the figures are not the model's ordinary ones."
     if slow is None and log.jobs.keys() - log.errors.keys():

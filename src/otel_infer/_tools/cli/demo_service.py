@@ -1,5 +1,6 @@
 """The demo's model, and a small service in which a few requests are really slowed."""
 
+import asyncio
 import gc
 import threading
 from collections.abc import Callable
@@ -24,6 +25,7 @@ from otel_infer._util.text import printable
 BOXES: Final = 12_000
 _MIN_BASELINE_RUNS: Final = 20
 _BATCH_SIZE: Final = 8
+_BLOCKING_REQUESTS: Final = 24
 
 
 def add_suppression(graph: onnx.GraphProto) -> None:
@@ -105,6 +107,10 @@ class _DemoService:
         self.request(background=gc.collect)
         del heap
 
+    async def requests_from_a_coroutine(self) -> None:
+        for _ in range(_BLOCKING_REQUESTS):
+            self.request(images=4 * _BATCH_SIZE)
+
 
 def serve(measurement: Measurement, path: Path) -> None:
     """Serve ordinary requests with a slow one after each stretch, and print the verdicts."""
@@ -129,6 +135,7 @@ def serve(measurement: Measurement, path: Path) -> None:
             for _ in range(ordinary):
                 service.request()
             slow_request()
+        asyncio.run(service.requests_from_a_coroutine())
     finally:
         delivered = telemetry.shutdown()
     measurement.report(samples, telemetry, settings, delivered)
@@ -138,4 +145,8 @@ def serve(measurement: Measurement, path: Path) -> None:
         attributes = record.run.attributes
         click.echo(f"\n{description}: {attributes.get(names.SLOW_CAUSE, 'not called slow')}")
         click.echo(printable(f"  {attributes.get(names.SLOW_EXPLANATION, '')}"))
+    click.echo(f"\nThen {_BLOCKING_REQUESTS} requests were made from a coroutine. The findings:")
+    for finding in telemetry.findings():
+        click.echo(f"\n{finding.kind}:")
+        click.echo(f"  {printable(finding.explanation)}\n  {printable(finding.remedy)}")
     click.echo(f"\nTo look into the slowest: otel-infer explain {measurement.out}")

@@ -68,6 +68,7 @@ def _program_environment(options: Mapping[str, object]) -> dict[str, str]:
 @click.option("--per-second", "detail_per_second", metavar="N", help="Detailed runs a second.")
 @click.option("--keep-if-slow", "detail_keep_if_slow", metavar="SECONDS|p99|auto")
 @click.option("--keep-if-failed", "detail_keep_if_failed", is_flag=True, default=None)
+@click.option("--keep-unsampled", "detail_keep_unsampled", is_flag=True, default=None)
 def run(command: tuple[str, ...], **options: str | bool | None) -> None:
     """Run a Python program with its models traced: otel-infer run -- python app.py"""
     if not command[0]:

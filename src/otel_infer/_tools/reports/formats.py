@@ -142,6 +142,9 @@ def _csv_text(value: object) -> object:
 
 def _csv_rows(model: ModelReport) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yield each row's section and its cells."""
+    for finding in model.findings:
+        words = f"{finding.explanation} {finding.remedy}".strip()
+        yield "finding", {"name": finding.kind, "count": finding.runs, "explanation": words}
     for group in model.slow_by_cause:
         for run in group.runs:
             yield "slow_run", {key: getattr(run, key) for key in _SLOW_RUN_COLUMNS}

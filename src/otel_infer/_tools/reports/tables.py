@@ -12,7 +12,6 @@ from otel_infer._tools.analysis.results import (
     Row,
     SlowRuns,
     Totals,
-    counted,
 )
 from otel_infer._tools.analysis.run_log import UNACCOUNTED
 from otel_infer._tools.reports.blocks import (
@@ -28,8 +27,8 @@ from otel_infer._tools.reports.blocks import (
     size_cell,
     time_cell,
 )
-from otel_infer._tools.reports.verdicts import DEVICE_TITLE, slow_by_cause
-from otel_infer._util.text import duration
+from otel_infer._tools.reports.verdicts import DEVICE_TITLE, listings
+from otel_infer._util.text import counted, duration
 
 _MEASURES: Final = ("count", "total", "self", "mean", "p50", "p95", "p99", "share")
 _MAX_RUNS_PER_CAUSE: Final = 3
@@ -257,8 +256,7 @@ def report_section(model: ModelReport, top: int) -> Section:
         *_memory_tables(model, top),
         _events_table(model),
     ]
-    listing = slow_by_cause(model, min(top, _MAX_RUNS_PER_CAUSE))
-    blocks: list[Table | Listing] = [listing] if listing else []
+    blocks: list[Table | Listing] = [*listings(model, min(top, _MAX_RUNS_PER_CAUSE))]
     blocks += [table for table in tables if table.rows or table.notes]
     return Section(model.name, summary(model), blocks)
 

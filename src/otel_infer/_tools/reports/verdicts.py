@@ -11,7 +11,6 @@ from otel_infer._tools.analysis.results import (
     JobExcess,
     ModelReport,
     RunInfo,
-    counted,
 )
 from otel_infer._tools.reports.blocks import (
     Cell,
@@ -24,7 +23,7 @@ from otel_infer._tools.reports.blocks import (
     share_cell,
     time_cell,
 )
-from otel_infer._util.text import duration
+from otel_infer._util.text import counted, duration
 
 DEVICE_TITLE: Final = "Device time, by the operator that launched it"
 _VITALS: Final = {
@@ -57,7 +56,21 @@ def _outcome(run: RunInfo) -> str:
     return duration(run.duration_ns) + (f", failed with {run.error}" if run.error else "")
 
 
-def slow_by_cause(model: ModelReport, top: int) -> Listing | None:
+def listings(model: ModelReport, top: int) -> list[Listing]:
+    """Return what opens a model's report: its findings, and then its slow runs."""
+    return list(filter(None, [_findings(model), _slow_by_cause(model, top)]))
+
+
+def _findings(model: ModelReport) -> Listing | None:
+    lists = []
+    for row in model.findings:
+        heading = f"{row.kind}: {counted(row.runs)}" + (", and it has ended" * row.has_ended)
+        lines = [row.explanation or "No run in these files has its explanation.", row.remedy]
+        lists.append((heading, list(filter(None, lines))))
+    return Listing("Findings", lists) if lists else None
+
+
+def _slow_by_cause(model: ModelReport, top: int) -> Listing | None:
     lists = []
     for group in model.slow_by_cause:
         heading = f"{group.cause}: {counted(len(group.runs))}"

@@ -20,11 +20,10 @@ from otel_infer._tools.analysis.results import (
     Report,
     RunInfo,
     Timeline,
-    counted,
 )
 from otel_infer._tools.reports import tables, verdicts
 from otel_infer._tools.reports.blocks import text_of
-from otel_infer._util.text import duration, printable
+from otel_infer._util.text import counted, duration, printable
 from otel_infer._version import __version__
 
 _BINS: Final = 40
@@ -117,6 +116,9 @@ _CAUSES: Final = {
         Mark("input_size", "S", 120),
         Mark("after_idle", "I", 155),
         Mark("first_run", "F", 180),
+        Mark("overload", "V", 192),
+        Mark("denormals", "E", 95),
+        Mark("device", "D", 250),
         Mark("cpu_wait", "W", 205),
         Mark("cpu_throttled", "T", 230),
         Mark("gc", "G", 270),

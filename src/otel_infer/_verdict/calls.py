@@ -1,0 +1,205 @@
+"""Judges a whole call, such as a generation, and a request's wait for its batch.
+
+A call's excess is what its runs took beyond their baselines, what it took beyond the usual between
+them, and what an unusual number of runs accounts for.
+"""
+
+from collections import deque
+from dataclasses import dataclass, field
+from statistics import median_low
+from typing import Any, Final, NamedTuple
+
+from otel_infer._core import core
+from otel_infer._core.fallback import Vitals
+from otel_infer._model import attributes as names
+from otel_infer._util.text import counted, duration, truncate_attribute
+from otel_infer._verdict.baseline import (
+    LARGE_INPUT_RATIO,
+    MIN_EXCESS_NS,
+    MIN_LIMIT,
+    WINDOW,
+    Baseline,
+    DurationWindow,
+    Fit,
+)
+from otel_infer._verdict.causes import FIRST_RUN, UNKNOWN, Part, name_cause, verdict_attributes
+from otel_infer._verdict.evidence import Sample
+
+# What no run is given, so that only a call's verdict can count it.
+CALL_CAUSES: Final = ("output_length", "processing", "queue")
+
+
+class RunSummary(NamedTuple):
+    """What a call learns from one of its runs."""
+
+    kind: tuple[str, str | None]  # its model and its kind of step
+    label: str  # what a sentence calls it
+    size: int
+    counters: core.RunCounters
+    fit: Fit | None  # its baseline's, as it ended
+    verdict: dict[str, Any]  # its `infer.slow.` attributes
+    is_on_device: bool
+
+
+@dataclass(slots=True)
+class _Slowness:
+    """The runs of a call that were slow for one cause."""
+
+    worst: RunSummary
+    worst_ns: float = 0
+    excess_ns: float = 0
+    runs: int = 0
+
+    def part(self, cause: str) -> Part:
+        verdict = self.worst.verdict
+        said = verdict[names.SLOW_EXPLANATION].removesuffix(".")
+        clause = f"{self.worst.label} took {said}"
+        if self.runs > 1:
+            clause = f"{self.runs} runs took {duration(self.excess_ns)} too long, and {clause}"
+        is_ours = verdict.get(names.SLOW_OWN_WORK, False)
+        return Part(cause, self.excess_ns, clause, is_ours, verdict.get(names.SLOW_JOB))
+
+
+@dataclass(slots=True)
+class CallTotals:
+    """Sums up the runs of one call, in memory that does not grow with them."""
+
+    runs: int = 0
+    size: int = 0
+    runs_ns: int = 0
+    gc_ns: float = 0
+    queue_wait_ns: float = 0
+    preprocessing_ns: int = 0
+    is_on_device: bool = False
+    generates: bool = False  # whether its runs are steps, so that more of them mean more tokens
+    unjudged: RunSummary | None = None  # a slow run with no typical time, such as a model's first
+    slowness: dict[str, _Slowness] = field(default_factory=dict)
+    _fits: dict[tuple[str, str | None], Fit] = field(default_factory=dict)
+    _latest: str = ""  # the cause of the last run, if it was slow
+
+    def add(self, run: RunSummary) -> None:
+        duration_ns = run.counters.end_ns - run.counters.start_ns
+        vitals = Vitals(*run.counters.counts())
+        self.runs += 1
+        self.size += run.size
+        self.runs_ns += duration_ns
+        self.gc_ns += vitals.gc or 0
+        self.queue_wait_ns += vitals.queue_wait or 0
+        self.is_on_device |= run.is_on_device
+        self.generates |= run.kind[1] is not None
+        if run.verdict and names.SLOW_EXCESS_NS not in run.verdict:
+            self.unjudged = self.unjudged or run
+            return
+        # A slowdown that lasts soon moves the runs' baseline, but not the fit that the call keeps.
+        fit = self._fits.setdefault(run.kind, run.fit) if run.fit else None
+        typical_ns = fit.typical(run.size) if fit else duration_ns
+        excess_ns = max(duration_ns - typical_ns, run.verdict.get(names.SLOW_EXCESS_NS, 0))
+        is_still_slow = duration_ns > MIN_LIMIT * typical_ns
+        self._latest = run.verdict.get(names.SLOW_CAUSE, self._latest * is_still_slow)
+        if self._latest:
+            slowness = self.slowness.setdefault(self._latest, _Slowness(run))
+            slowness.runs += 1
+            slowness.excess_ns += excess_ns
+            if run.verdict and excess_ns > slowness.worst_ns:
+                slowness.worst, slowness.worst_ns = run, excess_ns
+
+
+class CallBaseline:
+    """What is ordinary for the calls of one name. It takes no lock, as a race costs one sample."""
+
+    def __init__(self) -> None:
+        self._counts = Baseline()  # whose sizes are the calls' numbers of runs
+        self._between_runs = DurationWindow()
+        self._typical_ns: deque[float] = deque(maxlen=WINDOW)
+        self._waits_ns: deque[int] = deque(maxlen=WINDOW)
+        self._requests = DurationWindow()
+
+    def catch_up(self) -> None:
+        for window in (self._between_runs, self._requests):
+            if window.needs_fit:
+                window.refit()
+
+    def verdict(
+        self, counters: core.RunCounters, totals: CallTotals, failed: bool
+    ) -> dict[str, Any]:
+        """Judge a call and learn from it, unless it failed. Return its verdict's attributes."""
+        duration_ns = counters.end_ns - counters.start_ns
+        if (run := totals.unjudged) is not None:
+            said = f"{run.label[0].upper()}{run.label[1:]}: {run.verdict[names.SLOW_EXPLANATION]}"
+            is_most = 2 * (run.counters.end_ns - run.counters.start_ns) > duration_ns
+            if is_most or run.verdict[names.SLOW_CAUSE] == FIRST_RUN:
+                return {**run.verdict, names.SLOW_EXPLANATION: truncate_attribute(said)}
+        # A generation works between every two steps, and any other call works on its inputs.
+        size = max(1, totals.runs if totals.generates else totals.size)
+        between_ns = max(0, duration_ns - totals.runs_ns)
+        parts = [slowness.part(cause) for cause, slowness in totals.slowness.items()]
+        usual_ns, limit = self._between_runs.expect(size, between_ns)
+        parts += _between_runs(counters, totals, between_ns, usual_ns)
+        typical_ns = max(1.0, duration_ns - sum(part.ns for part in parts))
+        if is_rare := self._counts.is_larger_than_usual(totals.runs) and len(self._typical_ns) > 8:
+            parts.append(more := self._more_runs(totals, typical_ns))
+            typical_ns -= more.ns
+        is_slow = duration_ns > max(typical_ns * MIN_LIMIT, typical_ns + MIN_EXCESS_NS)
+        reported = name_cause(parts, duration_ns - typical_ns) if is_slow else []
+        # The time between runs may vary widely, as with texts that are cut to one length.
+        if reported and reported[0].cause == "processing" and between_ns <= usual_ns * limit:
+            reported = []
+        if not failed:
+            self._counts.learn(totals.runs, 0, bool(reported), is_rare, False)
+            self._typical_ns.append(typical_ns)
+            is_slow_between = bool(reported) and between_ns > usual_ns * limit
+            self._between_runs.learn(Sample(size, between_ns, counters, None, is_slow_between))
+        return verdict_attributes(duration_ns, typical_ns, reported) if reported else {}
+
+    def _more_runs(self, totals: CallTotals, expected_ns: float) -> Part:
+        usual = median_low(self._counts.usual_sizes.copy())
+        extra_ns = max(0, expected_ns - median_low(self._typical_ns.copy()))
+        if totals.runs <= LARGE_INPUT_RATIO * usual:
+            extra_ns = 0
+        if totals.generates:
+            clause = f"it generated for {counted(totals.runs, 'step')} against the usual {usual}"
+            return Part("output_length", extra_ns, clause)
+        clause = f"its input took {counted(totals.runs)} against the usual {usual}"
+        return Part("input_size", extra_ns, clause)
+
+    def request_verdict(
+        self, counters: core.RunCounters, wait_ns: int, of_batch: dict[str, Any]
+    ) -> dict[str, Any]:
+        """Judge a request that waited so long for a batch, which has that verdict or none."""
+        batch_ns = counters.end_ns - counters.start_ns
+        duration_ns = wait_ns + batch_ns
+        typical_ns, limit = self._requests.expect(1, duration_ns)
+        usual_ns = median_low(self._waits_ns.copy() or [wait_ns])
+        is_slow = duration_ns > max(typical_ns * limit, typical_ns + MIN_EXCESS_NS)
+        self._waits_ns.append(wait_ns)
+        self._requests.learn(Sample(1, duration_ns, counters, None, is_slow))
+        if not is_slow or 2 * (wait_ns - usual_ns) < duration_ns - typical_ns:
+            return of_batch
+        clause = (
+            f"it waited {duration(wait_ns)} for its batch, against the usual {duration(usual_ns)}"
+        )
+        return verdict_attributes(duration_ns, typical_ns, [Part("queue", wait_ns, clause)])
+
+
+def _between_runs(
+    counters: core.RunCounters, totals: CallTotals, between_ns: int, usual_ns: float
+) -> list[Part]:
+    """Share out the time beyond the usual that a call spent outside its runs."""
+    vitals, left = Vitals(*counters.counts()), max(0, between_ns - usual_ns)
+    collected = min(left, max(0, (vitals.gc or 0) - totals.gc_ns))
+    waited = min(left - collected, max(0, (vitals.queue_wait or 0) - totals.queue_wait_ns))
+    left -= collected + waited
+    times = f"{duration(between_ns)} against {duration(usual_ns)}"
+    if 2 * totals.preprocessing_ns > between_ns:
+        cause, clause = "processing", f"preparing its input took most of {times} outside its runs"
+    elif totals.is_on_device:
+        cause, clause = "device", f"it waited for its device outside its runs, for {times}"
+    elif vitals.cpu is None:
+        cause, clause = UNKNOWN, f"the time outside its runs was {times}"
+    else:
+        cause, clause = "processing", f"the work between and after its runs took {times}"
+    return [
+        Part("gc", collected, f"Python's garbage collector held it up for {duration(collected)}"),
+        Part("cpu_wait", waited, f"outside its runs it had no core for {duration(waited)}"),
+        Part(cause, left, clause),
+    ]

@@ -1,0 +1,410 @@
+"""The findings, which say why a model is slow all the time, and what to change.
+
+To add one, write a rule and put it in `RULES`. A rule is given the model's `Traffic` and whether
+its finding holds already. It then asks for less, so that a model near a threshold does not flap.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from statistics import fmean, median
+from typing import Final, NamedTuple
+
+from otel_infer._model import symptoms
+from otel_infer._model.jobs import Job
+from otel_infer._util.text import counted, duration
+from otel_infer._verdict.baseline import RECENT_RUNS
+from otel_infer._verdict.evidence import cpu_of_others, fills_cores
+from otel_infer._verdict.reference import SLOWER, Circumstances
+from otel_infer._verdict.traffic import JobSample, Observed, Traffic, medians_by_part
+
+_MIN_COST_NS: Final = 200_000  # in each run. Less is not worth anybody's time.
+_MIN_BLOCKING_NS: Final = 5_000_000
+_MIN_LONG_WINDOW: Final = RECENT_RUNS * 3 // 4  # for what a busy moment could imitate
+_MIN_CONTEXT: Final = 32
+_MAX_JOBS_NAMED: Final = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    """A lasting reason why a model is slow. `kind` is a fixed word, and the rest is for people."""
+
+    model: str
+    kind: str
+    explanation: str
+    remedy: str
+
+
+class Advice(NamedTuple):
+    explanation: str
+    remedy: str
+
+
+_THREAD_SETTINGS: Final[Mapping[str | None, str]] = {
+    "onnxruntime": "set SessionOptions.intra_op_num_threads = {}",
+    "pytorch": "call torch.set_num_threads({})",
+    "openvino": 'give compile_model {{"INFERENCE_NUM_THREADS": {}}}',
+    "litert": "make the Interpreter with num_threads={}",
+}
+_DENORMAL_SETTINGS: Final[Mapping[str | None, str]] = {
+    "onnxruntime": 'call add_session_config_entry("session.set_denormal_as_zero", "1")',
+    "pytorch": "call torch.set_flush_denormal(True) on each thread that runs the model",
+    "openvino": 'give compile_model {"CPU_DENORMALS_OPTIMIZATION": "YES"}',
+}
+_NO_SPINNING: Final = (
+    'In ONNX Runtime, call add_session_config_entry("session.intra_op.allow_spinning", "0") on the'
+    " options of every session. For PyTorch, set OMP_WAIT_POLICY=PASSIVE."
+)
+
+
+def _set_threads(traffic: Traffic, count: float) -> str:
+    setting = _THREAD_SETTINGS.get(traffic.deployment.runtime, "set the runtime's threads to {}")
+    return setting.format(max(1, int(count)))
+
+
+def _sentence(words: str) -> str:
+    return f"{words[0].upper()}{words[1:]}."
+
+
+def _quoted(name: str) -> str:
+    return repr(name[:200])
+
+
+def _changes(before: Circumstances, now: Circumstances) -> Iterator[Advice]:
+    """Yield what else has changed since the reference, with how to undo it."""
+    if before.version != now.version and now.version and before.version:
+        change = f"the model's version has changed from {before.version} to {now.version}"
+        yield Advice(change, f"go back to version {before.version}")
+    if before.threads != now.threads and now.threads and before.threads:
+        yield Advice(f"its threads have changed from {before.threads} to {now.threads}", "")
+    if now.concurrency > 1.3 * before.concurrency:
+        change = f"the concurrency has risen from {before.concurrency:.1f} to {now.concurrency:.1f}"
+        most = counted(max(1, round(before.concurrency)))
+        yield Advice(change, f"allow only {most} at a time in each process, and add replicas")
+    if now.has_denormals and not before.has_denormals:
+        yield Advice("they now compute with subnormal numbers", "flush subnormal numbers to zero")
+
+
+def _moved_jobs(
+    before: Mapping[str, float], now: Mapping[str, float], ratio: float, reference_ns: float
+) -> list[str]:
+    """Describe the jobs that hold much of a slowdown, and that slowed far more than the rest."""
+    moved: list[str] = []
+    for name in sorted(now, key=lambda name: before.get(name, 0) - now[name] * ratio):
+        old, new = before.get(name, 0), now[name] * ratio
+        others = max(1, (ratio - new) / (1 - old)) if old < 0.95 else 1
+        if new - old < 0.2 * (ratio - 1) or len(moved) == _MAX_JOBS_NAMED:
+            break
+        if new > 1.2 * others * old:
+            what = f"the job {_quoted(name)}" if name else "the time outside its jobs"
+            then = duration(old * reference_ns) if old else "next to nothing"
+            moved.append(f"{what} takes {duration(new * reference_ns)} against {then}")
+    return moved
+
+
+def slower(traffic: Traffic, holds: bool) -> Advice | None:
+    for step, reference in traffic.references.items():
+        runs = [run for run in traffic.runs if run.sample.step == step]
+        before, fit = reference.circumstances, reference.fit
+        if not (runs and before and fit) or len(reference.ratios) < _MIN_LONG_WINDOW:
+            continue
+        levels = medians_by_part(reference.ratios)
+        size = sorted(run.sample.size for run in runs)[len(runs) // 2]
+        ratio, reference_ns = levels[-1], fit.typical(size)
+        is_slower = max(levels[1:]) >= (1 + SLOWER) / 2 if holds else min(levels) >= SLOWER
+        if not is_slower or (not holds and (ratio - 1) * reference_ns < _MIN_COST_NS):
+            continue
+        ratio = ratio if ratio >= SLOWER else max(levels)
+        now = traffic.circumstances(step)
+        old, new = (one.shares.get(size.bit_length()) for one in (before, now))
+        clauses = _moved_jobs(old, new, ratio, reference_ns) if old and new else []
+        remedies = ["compare traces from before and after with `otel-infer diff`"]
+        if clauses:
+            remedies = ["find what changed in the weights, the inputs or the code of what moved"]
+        elif old and new:
+            clauses = ["all its jobs slowed alike"]
+            remedies = ["look for other work on the machine, or a lower clock"]
+        changes = list(_changes(before, now))
+        undo = [remedy or _set_threads(traffic, before.threads or 1) for _, remedy in changes]
+        sizes = (
+            "at the same input sizes" if runs[-1].sample.shapes else "for inputs of unknown size"
+        )
+        explanation = (
+            f"{f'{step.capitalize()} steps' if step else 'Runs'} take {ratio:.2f} times as long as"
+            f" they did {sizes}, {duration(ratio * reference_ns)} against {duration(reference_ns)}"
+        )
+        clauses += [change for change, _ in changes]
+        explanation += f": {'; '.join(clauses)}." if clauses else "."
+        return Advice(explanation, _sentence(", or ".join(undo or remedies)))
+    return None
+
+
+def _share_without_core(run: Observed, traffic: Traffic) -> float:
+    """Return for how much of a run its thread had no core, or its threads had to share theirs."""
+    share = (run.vitals.queue_wait or 0) / run.duration_ns
+    if run.vitals.overlap and fills_cores(run.vitals, run.duration_ns, traffic.cores):
+        runs = 1 + run.vitals.overlap / run.duration_ns
+        wanted = runs * min(traffic.deployment.threads or 1, traffic.cores)
+        share = max(share, 1 - traffic.cores / wanted)
+    return share
+
+
+def short_of_cores(traffic: Traffic, holds: bool) -> Advice | None:
+    runs, process, cores = traffic.runs, traffic.process, traffic.cores
+    if len(runs) < _MIN_LONG_WINDOW:
+        return None
+    levels = medians_by_part(_share_without_core(run, traffic) for run in runs)
+    last = runs[-len(runs) // 3 :]
+    others = median((run.vitals.overlap or 0) / run.duration_ns for run in last)
+    threads = traffic.deployment.threads or 1
+    if threads > 1 and others < 0.1:
+        # The calling thread spins while it waits for a helper, and so shows no wait of its own.
+        pool_share = process.pool_wait_ns / (process.pool_wait_ns + process.pool_cpu_ns or 1)
+        preempted = medians_by_part(bool(run.vitals.process_involuntary) for run in runs)
+        levels = [
+            max(own, pool_share * is_so) for own, is_so in zip(levels, preempted, strict=True)
+        ]
+    is_short = max(levels[1:]) >= 0.15 if holds else min(levels) >= 0.25
+    if not is_short or (not holds and levels[-1] * traffic.typical_ns < _MIN_COST_NS):
+        return None
+    said = (
+        f"Runs spend {max(levels[1:]):.0%} of their {duration(traffic.typical_ns)} without a core"
+    )
+    used = sum(run.vitals.process_cpu or 0 for run in last) / sum(run.duration_ns for run in last)
+    if process.throttled_ns > 0.1 * process.at_ns > 0:
+        is_known = traffic.quota < math.inf
+        quota = f"quota of {counted(round(traffic.quota, 2), 'core')}" if is_known else "CPU quota"
+        setting = _set_threads(traffic, (traffic.quota if is_known else used) / (1 + others))
+        remedy = f"Raise the quota to {math.ceil(threads * (1 + others))}"
+        return Advice(
+            f"{said}, because the container's {quota} keeps running out.",
+            f"{remedy}, or {setting}." if threads > 1 else f"{remedy}.",
+        )
+    if used < 0.65 * cores:
+        remedy = "Give this process cores of its own, or move the other work"
+        return Advice(
+            f"{said}: other processes have the cores, and this one gets {used:.1f} of {cores:g}.",
+            f"{remedy}. Failing that, {_set_threads(traffic, used)}."
+            if threads > 1
+            else f"{remedy}.",
+        )
+    if others >= 0.1:
+        fitting = max(1, int(cores / (1 + others)))
+        limit = f"allow only {counted(max(1, cores // fitting))} at a time, as with a semaphore"
+        return Advice(
+            f"{said}: this process's other runs have the cores. It makes {1 + others:.1f} at a"
+            f" time, with {counted(threads, 'thread')} each, on {counted(cores, 'core')}.",
+            _sentence(
+                f"{_set_threads(traffic, fitting)}, and {limit}" if threads > fitting else limit
+            ),
+        )
+    if process.pool_cpu_ns + process.pool_wait_ns > (threads - 0.5) * process.at_ns:
+        explanation = f"{said}: another pool of threads in this process spins, and has the cores."
+        if threads > cores:
+            explanation = f"{said}: its own {threads} threads share {counted(cores, 'core')}."
+            return Advice(explanation, _sentence(_set_threads(traffic, cores)))
+        return Advice(explanation, f"Stop idle threads from spinning. {_NO_SPINNING}")
+    return Advice(
+        f"{said}: other threads of this process have the cores.",
+        f"Move their work to another process, or {_set_threads(traffic, cores - 1)}.",
+    )
+
+
+def blocks_event_loop(traffic: Traffic, holds: bool) -> Advice | None:
+    blocking = [run.duration_ns for run in traffic.latest if run.vitals.blocks_loop]
+    if len(blocking) < len(traffic.latest) * (0.1 if holds else 0.4):
+        return None
+    if median(blocking) < _MIN_BLOCKING_NS / (2 if holds else 1):
+        return None
+    return Advice(
+        f"{len(blocking)} of the last {counted(len(traffic.latest))} were made on the thread of an"
+        f" asyncio loop, and each stopped all its other tasks for {duration(median(blocking))}.",
+        "Call it with `await asyncio.to_thread(...)`, or from a handler that is a plain `def`.",
+    )
+
+
+def training_mode(traffic: Traffic, holds: bool) -> Advice | None:
+    if traffic.symptom_share(symptoms.TRAINING_MODE) < (0.1 if holds else 0.5):
+        return None
+    if not holds and traffic.typical_ns < 2 * _MIN_COST_NS:
+        return None
+    is_training, keeps_graph = traffic.symptoms[symptoms.TRAINING_MODE][-1]
+    faults = {
+        "in training mode, with dropout or batch statistics on": is_training,
+        "with gradients on, so that each builds an autograd graph": keeps_graph,
+    }
+    remedies = {"call model.eval() once": is_training}
+    remedies["make each call within `torch.inference_mode()`"] = keeps_graph
+    said = ", and ".join(filter(faults.get, faults))
+    return Advice(
+        f"Its runs of {duration(traffic.typical_ns)} are made {said}.",
+        _sentence(", and ".join(filter(remedies.get, remedies))),
+    )
+
+
+def _slow_beside_peers(sample: JobSample) -> dict[str, tuple[int, float]]:
+    """Return the jobs that take far longer than others of their type, with both times."""
+    by_type: dict[str, list[tuple[Job, int]]] = {}
+    for job, took_ns in sample.leaves():
+        by_type.setdefault(job.operation_type, []).append((job, took_ns))
+    found = {}
+    for peers in by_type.values():
+        for job, took_ns in peers:
+            if took_ns < 0.1 * sample.duration_ns or not job.size:
+                continue
+            alike = [ns for other, ns in peers if other is not job and other.size == job.size]
+            # The time for each byte differs far more between jobs that are not alike.
+            scaled = [ns * job.size / one.size for one, ns in peers if one is not job and one.size]
+            usual_ns = median(alike or scaled or [took_ns])
+            if took_ns > (3 if alike else 12) * usual_ns and took_ns - usual_ns > _MIN_COST_NS:
+                found[job.name] = took_ns, usual_ns
+    return found
+
+
+def denormals(traffic: Traffic, holds: bool) -> Advice | None:
+    if traffic.share(lambda run: run.vitals.denormals) < (0.5 if holds else 0.9):
+        return None
+    # The flag is also set in healthy runs, so a job must be slow as well, and not by chance.
+    found = list(map(_slow_beside_peers, traffic.job_samples))
+    names = [name for name in found[-1] if all(name in one for one in found)] if found[1:] else []
+    if not names and holds:
+        found, names = ([one for one in found if one] or [{}])[-1:], []
+        names = list(found[-1])
+    if not names:
+        return None
+    clauses = [
+        f"the job {_quoted(name)} takes {duration(found[-1][name][0])} where its like take"
+        f" {duration(found[-1][name][1])}"
+        for name in names[:_MAX_JOBS_NAMED]
+    ]
+    remedy = "set the subnormal weights to zero in the model's file"
+    if setting := _DENORMAL_SETTINGS.get(traffic.deployment.runtime):
+        remedy = f"{setting}, or {remedy}"
+    return Advice(
+        f"Its runs compute with subnormal numbers, and {'; '.join(clauses)}.", _sentence(remedy)
+    )
+
+
+def new_shapes(traffic: Traffic, holds: bool) -> Advice | None:
+    runs = [run for run in traffic.runs if run.sample.shapes and run.sample.step != "decode"]
+    # Every shape is new while a process warms up, so it must still be so in the latest runs.
+    share = fmean(run.is_new_shape for run in runs[-len(runs) // 3 :]) if runs else 0
+    if len(runs) < _MIN_LONG_WINDOW or share < (0.3 if holds else 0.5):
+        return None
+    first_times = {run.sample.shapes: run.duration_ns for run in runs if run.is_new_shape}
+    pairs = [
+        (first_times[run.sample.shapes], run.duration_ns)
+        for run in runs
+        if not run.is_new_shape and run.sample.shapes in first_times
+    ]
+    if len(pairs) < (1 if holds else 4):
+        return None
+    ratio = median(first / again for first, again in pairs)
+    first_ns = median(first for first, _ in pairs)
+    if ratio < (1.2 if holds else 1.5) or first_ns * (1 - 1 / ratio) < _MIN_COST_NS / (1 + holds):
+        return None
+    lengths: dict[tuple[int, str, int], set[int]] = {}
+    for shapes in filter(None, first_times):
+        for key, length in shapes.lengths().items():
+            lengths.setdefault(key, set()).add(length)
+    (_, name, axis), seen = max(lengths.items(), key=lambda item: len(item[1]))
+    multiple = 2 ** max(3, round(math.log2((max(seen) - min(seen)) / 8 + 1)))
+    return Advice(
+        f"{share:.0%} of its runs have an input shape that is new, and take {duration(first_ns)}"
+        f" against {duration(first_ns / ratio)} when that shape comes again.",
+        f"Pad axis {axis} of {_quoted(name) if name else 'the input'}, which is from {min(seen)} to"
+        f" {max(seen)} long, to a multiple of {multiple}, so that shapes repeat.",
+    )
+
+
+def no_kv_cache(traffic: Traffic, holds: bool) -> Advice | None:
+    contexts = traffic.symptoms.get(symptoms.NO_KV_CACHE, [])
+    recomputed = list(filter(None, contexts))
+    if len(contexts) < (1 if holds else 8) or len(recomputed) < len(contexts) * (
+        0.1 if holds else 0.5
+    ):
+        return None
+    if not holds and median(recomputed) < _MIN_CONTEXT:
+        return None
+    return Advice(
+        f"Each step of its generations computes the whole context again, which is about"
+        f" {median(recomputed):.0f} tokens and not 1, and takes {duration(traffic.typical_ns)}.",
+        "Pass use_cache=True to generate, or set it in the model's generation_config.",
+    )
+
+
+def padding(traffic: Traffic, holds: bool) -> Advice | None:
+    masks = traffic.symptoms.get(symptoms.PADDING, [])
+    # A generation reads one mask for many steps.
+    batches = sum(run.sample.step != "decode" for run in traffic.latest)
+    if not masks or len(masks) < max(1 if holds else 8, batches / (8 if holds else 3)):
+        return None
+    real, tokens = (fmean(column) for column in zip(*masks, strict=True))
+    if 1 - real / tokens < (0.4 if holds else 0.5):
+        return None
+    if not holds and traffic.typical_ns < 2 * _MIN_COST_NS:
+        return None
+    return Advice(
+        f"{1 - real / tokens:.0%} of the tokens in its batches are padding: {real:.0f} of"
+        f" {tokens:.0f} are real, in a run of {duration(traffic.typical_ns)}.",
+        'Batch texts of like length together, and tokenise with padding="longest" and not'
+        ' "max_length". Give a few long texts a call of their own.',
+    )
+
+
+def input_copies(traffic: Traffic, holds: bool) -> Advice | None:
+    if traffic.symptom_share(symptoms.INPUT_COPIES) < (0.1 if holds else 0.5):
+        return None
+    share = traffic.lead_share or 0
+    if share < (0.15 if holds else 0.25) or share * traffic.typical_ns < _MIN_COST_NS / (1 + holds):
+        return None
+    return Advice(
+        f"{share:.0%} of each run of {duration(traffic.typical_ns)} goes by before its first job,"
+        f" because {traffic.symptoms[symptoms.INPUT_COPIES][-1]}, and must be converted.",
+        "Give the model C-contiguous NumPy arrays of its own types. Make them so where the data"
+        " arrives, as with numpy.frombuffer on a binary body, since later it costs as much.",
+    )
+
+
+def reloading(traffic: Traffic, holds: bool) -> Advice | None:
+    loads, latest = sum(traffic.symptoms.get(symptoms.RELOADING, ())), traffic.latest
+    elapsed_ns = latest[-1].sample.counters.end_ns - latest[0].sample.counters.start_ns
+    if loads < (1 if holds else 4) or elapsed_ns > loads * 600e9:
+        return None
+    return Advice(
+        f"It was loaded {counted(loads, 'time')} during its last {counted(len(latest))}, which"
+        f" spanned {duration(elapsed_ns)}. Each load and the first run after it are slow.",
+        "Load the model once, as the process starts, and let every request share it.",
+    )
+
+
+def forked_session(traffic: Traffic, holds: bool) -> Advice | None:
+    threads = traffic.deployment.threads or 1
+    if not traffic.deployment.has_lost_pool or threads < 2:
+        return None
+    alone = [run for run in traffic.runs if run.vitals.overlap == 0 and run.vitals.cpu]
+    if not holds and (len(alone) < 8 or traffic.typical_ns < 5 * _MIN_COST_NS):
+        return None
+    if alone and median(cpu_of_others(run.vitals) / run.duration_ns for run in alone) > 0.25:
+        return None
+    return Advice(
+        f"It was loaded with {threads} threads before this process was forked, and a fork keeps"
+        f" none of them, so its runs of {duration(traffic.typical_ns)} use one core.",
+        "Load the model in each worker after the fork, such as by leaving out Gunicorn's --preload."
+        f" If one core for each worker is what you want, {_set_threads(traffic, 1)}.",
+    )
+
+
+RULES: Final[Mapping[str, Callable[[Traffic, bool], Advice | None]]] = {
+    "slower": slower,
+    "short_of_cores": short_of_cores,
+    "blocks_event_loop": blocks_event_loop,
+    "training_mode": training_mode,
+    "denormals": denormals,
+    "new_shapes": new_shapes,
+    "no_kv_cache": no_kv_cache,
+    "padding": padding,
+    "input_copies": input_copies,
+    "reloading": reloading,
+    "forked_session": forked_session,
+}

@@ -1,0 +1,209 @@
+"""Reviews one model's traffic on the worker, and begins and ends its findings."""
+
+import logging
+import math
+import os
+import time
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Final
+
+from otel_infer._core.fallback import Vitals
+from otel_infer._model import attributes as names
+from otel_infer._model.records import RunSpec, SpanEvent
+from otel_infer._model.symptoms import Symptoms
+from otel_infer._util.text import printable, truncate_attribute
+from otel_infer._util.threads import rest_if_due
+from otel_infer._verdict.baseline import RECENT_RUNS, Baseline
+from otel_infer._verdict.evidence import Sample
+from otel_infer._verdict.findings import RULES, Advice, Finding
+from otel_infer._verdict.reference import Circumstances, Reference
+from otel_infer._verdict.sampler import ProcessSampler
+from otel_infer._verdict.traffic import SHORT_WINDOW, Deployment, JobSample, Observed, Traffic
+
+logger: Final = logging.getLogger("otel_infer.findings")
+
+_MIN_RUNS: Final = 16
+_MAX_SHAPES: Final = 1024  # about as many as a runtime keeps kernels for
+_JOB_SAMPLES: Final = 3
+_MAX_SAMPLED_JOBS: Final = 5000
+_IDLE_SECONDS: Final = 3600.0  # without a run, after which a model has no findings
+# A finding that comes back soon must stay away for longer each time before it ends again.
+_FIRST_HOLD_SECONDS: Final = 30.0
+_MAX_HOLD_SECONDS: Final = 600.0
+_SECONDS_BETWEEN_EVENTS: Final = {True: 1.0, False: 10.0}  # by whether the run is detailed
+
+
+@dataclass(slots=True)
+class _State:
+    """The history of one kind of finding. Times are seconds, by `time.monotonic`."""
+
+    finding: Finding | None = None
+    seen_at: float = -math.inf
+    hold: float = 0
+
+
+class Monitor:
+    """Draws one model's findings from what its runs have recorded anyway."""
+
+    def __init__(self, model: str) -> None:
+        self._model = model
+        self.runs: deque[Sample] = deque(maxlen=RECENT_RUNS)  # that have yet to be reviewed
+        self.symptoms = Symptoms()
+        self._deployment, self._pool_process = Deployment(), 0
+        self._references: dict[str | None, Reference] = {}
+        self._job_samples: deque[JobSample] = deque(maxlen=_JOB_SAMPLES)
+        self._shapes: dict[int, None] = {}
+        self.forget_runs()
+
+    def forget_runs(self) -> None:
+        self.runs.clear()
+        self._observed: deque[Observed] = deque(maxlen=RECENT_RUNS)
+        self._states: dict[str, _State] = {}
+        self.findings: tuple[Finding, ...] = ()
+        self.kinds: tuple[str, ...] = ()
+        self._reviewed_at = 0.0
+        self._events_due: dict[object, float] = {}
+
+    @property
+    def kinds_seen(self) -> list[str]:
+        """The kinds of all the findings that have ever held."""
+        return list(self._states)
+
+    def adopt(self, spec: RunSpec) -> None:
+        """Take note of what an adapter says of the model that now runs under this name."""
+        described = spec.initial_annotations.attributes
+        keys = names.RUNTIME_NAME, names.MODEL_VERSION, names.RUNTIME_THREADS
+        self._deployment = Deployment(*map(described.get, keys))  # type: ignore[arg-type]
+        self.symptoms, self._pool_process = spec.symptoms, spec.pool_process
+
+    def note_jobs(self, sample: JobSample) -> None:
+        if len(sample.jobs) <= _MAX_SAMPLED_JOBS:
+            self._job_samples.append(sample)
+
+    def events(self, reader: object, is_detailed: bool, unix_ns: int) -> Sequence[SpanEvent]:
+        """Return an event for each finding, unless that reader has been given them of late."""
+        now, key = time.monotonic(), (reader, is_detailed)
+        if not self.findings or now < self._events_due.get(key, 0):
+            return ()
+        self._events_due[key] = now + _SECONDS_BETWEEN_EVENTS[is_detailed]
+        keys = names.FINDING_KIND, names.FINDING_EXPLANATION, names.FINDING_REMEDY
+        texts = [(one.kind, one.explanation, one.remedy) for one in self.findings]
+        return [
+            SpanEvent(names.FINDING_EVENT, unix_ns, dict(zip(keys, one, strict=True)))
+            for one in texts
+        ]
+
+    def review(self, baseline: Baseline, sampler: ProcessSampler) -> None:
+        """Take in the runs since the last time, and apply every rule."""
+        now, new = time.monotonic(), self._observe()
+        if not new:
+            if self.findings and now - self._reviewed_at > _IDLE_SECONDS:
+                self._update(dict.fromkeys(RULES), now)
+            return
+        self._reviewed_at = now
+        for step in {sample.step for sample in new}:
+            reference = self._references.setdefault(step, Reference())
+            reference.compare([sample for sample in new if sample.step == step])
+            if reference.wants_snapshot():
+                reference.circumstances = self._circumstances(baseline, step)
+        if len(self._observed) >= _MIN_RUNS:
+            traffic, advice = self._traffic(baseline, sampler), {}
+            for kind, rule in RULES.items():
+                rest_if_due()
+                advice[kind] = rule(traffic, kind in self.kinds)
+            self._update(advice, now)
+
+    def _observe(self) -> list[Sample]:
+        new = []
+        with suppress(IndexError):  # Another thread may take the last one.
+            for _ in range(len(self.runs)):
+                new.append(self.runs.popleft())
+        # A slow run is noted at once, and an ordinary one in its baseline's next round.
+        new.sort(key=lambda sample: sample.counters.end_ns)
+        for sample in new:
+            shapes, counters = self._shapes, sample.counters
+            is_new = (key := hash(sample.shapes and sample.shapes.text)) not in shapes
+            shapes[key] = shapes.pop(key, None)
+            if len(shapes) > _MAX_SHAPES:
+                del shapes[next(iter(shapes))]
+            vitals, concurrency = Vitals(*counters.counts()), counters.figures()[2]
+            self._observed.append(Observed(sample, vitals, concurrency, is_new))
+        return new
+
+    def _traffic(self, baseline: Baseline, sampler: ProcessSampler) -> Traffic:
+        runs = list(self._observed)
+        latest = sorted(runs[-SHORT_WINDOW:], key=lambda run: run.sample.size)
+        middle = latest[len(latest) // 2].sample
+        own = baseline if middle.step is None else baseline.of_step(middle.step)
+        shares = own.nearest_job_shares(middle.size)
+        # A symptom is noted just before its run begins.
+        before_latest = runs[max(0, len(runs) - SHORT_WINDOW - 1)].sample.counters
+        has_lost_pool = self._pool_process not in (0, os.getpid())
+        return Traffic(
+            runs,
+            self._deployment._replace(has_lost_pool=has_lost_pool),
+            self.symptoms.between(before_latest.start_ns, runs[-1].sample.counters.end_ns),
+            list(self._job_samples),
+            shares.largest()[1] if shares else None,
+            self._references,
+            lambda step: self._circumstances(baseline, step),
+            sampler.growth_since(runs[-len(runs) // 2].sample.counters.start_ns),
+            sampler.cores(),
+            sampler.quota,
+        )
+
+    def _circumstances(self, baseline: Baseline, step: str | None) -> Circumstances:
+        names_by_key = {}
+        for sample in self._job_samples.copy():
+            names_by_key.update(sample.names_by_key())
+        by_octave = {}
+        own = baseline if step is None else baseline.of_step(step)
+        for octave, table in own.job_shares.copy().items() if names_by_key else ():
+            outside, _, shares = table.largest()
+            by_name = by_octave[octave] = {"": outside}
+            for key in shares.keys() & names_by_key.keys():
+                by_name[names_by_key[key]] = by_name.get(names_by_key[key], 0) + shares[key]
+        runs = list(self._observed)[-2 * SHORT_WINDOW :]
+        return Circumstances(
+            self._deployment.version,
+            self._deployment.threads,
+            fmean(run.concurrency for run in runs),
+            fmean(run.vitals.denormals or 0 for run in runs) > 0.5,
+            by_octave,
+        )
+
+    def _update(self, advice: dict[str, Advice | None], now: float) -> None:
+        """Begin, renew or end each finding, and log the beginnings and the ends."""
+        changed = []
+        for kind, given in advice.items():
+            if given is not None:
+                state = self._states.setdefault(kind, _State())
+                if state.finding is None:
+                    is_back = now - state.seen_at < _MAX_HOLD_SECONDS + state.hold
+                    hold = min(max(2 * state.hold, _FIRST_HOLD_SECONDS), _MAX_HOLD_SECONDS)
+                    state.hold = hold if is_back else 0
+                    changed.append(kind)
+                state.finding = Finding(self._model, kind, *map(truncate_attribute, given))
+                state.seen_at = now
+            elif kind in self.kinds and now - self._states[kind].seen_at >= self._states[kind].hold:
+                self._states[kind].finding = None
+                changed.append(kind)
+        states = self._states.copy()
+        self.findings = tuple(state.finding for state in states.values() if state.finding)
+        self.kinds = tuple(finding.kind for finding in self.findings)
+        if changed:
+            self._events_due = {}
+        for kind in changed:
+            self._log(kind, states[kind].finding)
+
+    def _log(self, kind: str, finding: Finding | None) -> None:
+        extra = {names.MODEL_NAME: self._model, names.FINDING_KIND: kind}
+        if finding is None:
+            logger.warning("%r no longer has the finding %s", self._model, kind, extra=extra)
+        else:
+            said = printable(f"{finding.explanation} {finding.remedy}")
+            logger.warning("%r has the finding %s. %s", self._model, kind, said, extra=extra)

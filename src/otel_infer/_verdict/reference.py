@@ -1,0 +1,99 @@
+"""Remembers for hours how long a model's runs took, where a baseline forgets within 30 runs."""
+
+import math
+from collections import Counter, deque
+from collections.abc import Mapping, Sequence
+from statistics import median
+from typing import Final, NamedTuple
+
+from otel_infer._verdict.baseline import RECENT_RUNS, Fit, fit_line
+from otel_infer._verdict.evidence import Sample
+
+SLOWER: Final = 1.25
+_STEADY: Final = 1.1
+_FASTER: Final = 1 / 1.5
+_MIN_RUNS: Final = 64
+_FULL_RUNS: Final = 256
+_MAX_RUNS: Final = 512
+_RUNS_BETWEEN_FITS: Final = 16
+_RUNS_PER_BAND: Final = 5  # of sizes, before runs in that band are compared
+_BANDS_PER_OCTAVE: Final = 3
+_LEARNING_INTERVAL_NS: Final = 10 * 10**9
+_SNAPSHOT_INTERVAL_NS: Final = 600 * 10**9
+_ACCEPTANCE_NS: Final = 24 * 3600 * 10**9  # after which a slowdown is the new normal
+
+
+class Circumstances(NamedTuple):
+    """What, beside its inputs, decides how long a model takes."""
+
+    version: str | None
+    threads: int | None
+    concurrency: float
+    has_denormals: bool
+    shares: Mapping[int, Mapping[str, float]]  # of each job by its name, for each octave of sizes
+
+
+def _band(size: int) -> int:
+    return round(_BANDS_PER_OCTAVE * math.log2(size))
+
+
+class Reference:
+    """The durations of one kind of run by their size, and the circumstances at the time."""
+
+    def __init__(self) -> None:
+        self._start_again()
+
+    def _start_again(self) -> None:
+        self.ratios: deque[float] = deque(maxlen=RECENT_RUNS)  # of the latest runs to the reference
+        self.circumstances: Circumstances | None = None
+        self.fit: Fit | None = None
+        self._samples: deque[Sample] = deque(maxlen=_MAX_RUNS)
+        self._bands = Counter[int]()
+        self._learned_ns = self._snapshot_ns = self._steady_ns = self._unfitted = 0
+
+    def compare(self, runs: Sequence[Sample]) -> None:
+        """Compare new runs with the reference, which learns from them unless they are slower."""
+        for start in range(0, len(runs), _MIN_RUNS // 2):
+            self._compare_few(runs[start : start + _MIN_RUNS // 2])
+
+    def _compare_few(self, runs: Sequence[Sample]) -> None:
+        now_ns = runs[-1].counters.end_ns
+        if (fit := self.fit) is not None:
+            known = [run for run in runs if self._bands[_band(run.size)] >= _RUNS_PER_BAND]
+            self.ratios.extend(run.duration_ns / fit.typical(run.size) for run in known)
+        is_full = len(self.ratios) == RECENT_RUNS
+        is_outdated = self._steady_ns and now_ns - self._steady_ns > _ACCEPTANCE_NS
+        if is_full and (is_outdated or median(self.ratios) < _FASTER):
+            self._start_again()
+        if self.level() >= SLOWER:
+            return
+        self._steady_ns = now_ns
+        wanted = [run for run in runs if not run.slow and self._wants(run)]
+        self._samples.extend(wanted)
+        self._unfitted += len(wanted)
+        # A few more runs hardly move a fit through hundreds.
+        if len(self._samples) >= _MIN_RUNS and self._unfitted >= _RUNS_BETWEEN_FITS:
+            self._unfitted = 0
+            self.fit = fit_line(list(self._samples))
+            self._bands = Counter(_band(sample.size) for sample in self._samples)
+
+    def _wants(self, run: Sample) -> bool:
+        if len(self._samples) < _FULL_RUNS or self._bands[_band(run.size)] < _RUNS_PER_BAND:
+            return True
+        is_due = run.counters.end_ns - self._learned_ns > _LEARNING_INTERVAL_NS
+        self._learned_ns = run.counters.end_ns if is_due else self._learned_ns
+        return is_due
+
+    def level(self) -> float:
+        """Return how many times as long as the reference the very latest runs take."""
+        return median(list(self.ratios)[-_MIN_RUNS // 2 :] or [1.0])
+
+    def wants_snapshot(self) -> bool:
+        """Say whether the present circumstances should be noted as those of the reference."""
+        if self.fit is None or self.level() > _STEADY:
+            return self.circumstances is None
+        is_due = self._steady_ns - self._snapshot_ns > _SNAPSHOT_INTERVAL_NS
+        if is_due or len(self._samples) < _FULL_RUNS:
+            self._snapshot_ns = self._steady_ns
+            return True
+        return False

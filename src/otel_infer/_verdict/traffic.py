@@ -1,0 +1,100 @@
+"""A model's latest runs and all else that is known of it: what its findings are drawn from."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import median
+from typing import Any, Final, NamedTuple
+
+from otel_infer._core.fallback import Vitals
+from otel_infer._model.jobs import Job
+from otel_infer._model.records import ENTRY
+from otel_infer._verdict.evidence import Sample
+from otel_infer._verdict.reference import Circumstances, Reference
+from otel_infer._verdict.sampler import Totals
+
+SHORT_WINDOW: Final = 32  # runs, enough for what either is so in a run or is not
+_PARTS: Final = 3
+_KEY_MASK: Final = 2**63 - 1
+
+
+class Observed(NamedTuple):
+    """One run, with its counters read out."""
+
+    sample: Sample
+    vitals: Vitals
+    concurrency: int
+    is_new_shape: bool  # whether none of the latest shapes was the same
+
+    @property
+    def duration_ns(self) -> int:
+        return self.sample.duration_ns or 1
+
+
+class JobSample(NamedTuple):
+    """The jobs of one detailed run."""
+
+    jobs: Sequence[Job]
+    ids: Sequence[int]  # in its buffer, if it had one
+    entries: bytes
+    duration_ns: int
+
+    def names_by_key(self) -> dict[int, str]:
+        """Return the jobs' names, by the keys under which `JobShares` has them."""
+        keys = self.ids or [hash(job.name) & _KEY_MASK for job in self.jobs]
+        return {key: job.name for key, job in zip(keys, self.jobs, strict=False)}
+
+    def leaves(self) -> list[tuple[Job, int]]:
+        """Return each job that has none within it, with its duration."""
+        entries = list(ENTRY.iter_unpack(self.entries))
+        parents = {parent for _, _, parent, _ in entries}
+        pairs = enumerate(zip(self.jobs, entries, strict=True))
+        return [(job, entry[1] - entry[0]) for at, (job, entry) in pairs if at not in parents]
+
+
+class Deployment(NamedTuple):
+    """What the adapter has said of a model."""
+
+    runtime: str | None = None
+    version: str | None = None
+    threads: int | None = None
+    has_lost_pool: bool = False  # whether its threads were made in a process that has since forked
+
+
+@dataclass
+class Traffic:
+    """The evidence for one model's findings. `runs` is never empty, and has the oldest first."""
+
+    runs: Sequence[Observed]
+    deployment: Deployment
+    symptoms: Mapping[str, list[Any]]  # noted during the `latest` runs
+    job_samples: Sequence[JobSample]
+    lead_share: float | None  # of a run, before its first job
+    references: Mapping[str | None, Reference]  # by the kind of step
+    circumstances: Callable[[str | None], Circumstances]
+    process: Totals  # their growth during these runs
+    cores: float
+    quota: float  # in cores
+
+    @cached_property
+    def latest(self) -> Sequence[Observed]:
+        return self.runs[-SHORT_WINDOW:]
+
+    @cached_property
+    def typical_ns(self) -> float:
+        return median(run.duration_ns for run in self.latest)
+
+    def share(self, is_so: Callable[[Observed], object]) -> float:
+        """Return the share of the latest runs of which something is true."""
+        return sum(map(bool, map(is_so, self.latest))) / len(self.latest)
+
+    def symptom_share(self, kind: str) -> float:
+        """Return for what share of the latest runs a symptom was noted."""
+        return min(1, len(self.symptoms.get(kind, ())) / len(self.latest))
+
+
+def medians_by_part(values: Iterable[float]) -> list[float]:
+    """Return the median of each third of the values, so that what lasts is told from a burst."""
+    values = list(values)
+    cuts = [len(values) * part // _PARTS for part in range(_PARTS + 1)]
+    return [median(values[cuts[part] : cuts[part + 1]]) for part in range(_PARTS)]
