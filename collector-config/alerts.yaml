@@ -41,9 +41,10 @@ groups:
           / (sum by (job, infer_model_name, infer_step_kind) (
             rate(infer_run_duration_seconds_count{error_type=""}[10m])) > 0)
 
+      # Requests overlap by chance at any load. Too much of that is the finding short_of_cores.
       - alert: InferenceRunsSlow
         expr: |
-          (cause:infer_run_slow:increase10m >= 5)
+          (cause:infer_run_slow:increase10m{infer_slow_cause!="overload"} >= 5)
           / on (job, infer_model_name) group_left ()
           sum by (job, infer_model_name) (model:infer_runs:increase10m)
           > 0.02
@@ -56,7 +57,18 @@ groups:
             in {{ $labels.job }} were slow, with the cause {{ $labels.infer_slow_cause }}.
           runbook_url: docs/troubleshooting.md#{{ $labels.infer_slow_cause }}
 
-      # A lasting shift becomes the model's baseline, after which its runs get no verdict.
+      - alert: InferenceFindingHolds
+        expr: max by (job, infer_model_name, infer_finding_kind) (infer_finding_active) == 1
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            {{ $labels.infer_model_name }} in {{ $labels.job }}
+            has the finding {{ $labels.infer_finding_kind }}.
+          runbook_url: docs/troubleshooting.md#{{ $labels.infer_finding_kind }}
+
+      # The finding `slower` compares a process only with its own past, and so misses a deploy.
       - alert: InferenceLatencyRisen
         expr: |
           model:infer_run_duration_seconds:mean10m

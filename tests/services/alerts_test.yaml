@@ -100,3 +100,27 @@ tests:
             exp_annotations:
               summary: Runs of m in s take 3.0 times as long as they did an hour ago.
               runbook_url: docs/troubleshooting.md#latency-has-risen
+
+  - name: a finding raises an alert while any process has it, and runs that overlap raise none
+    interval: 1m
+    input_series:
+      - series: infer_finding_active{job="s", instance="a", infer_model_name="m", infer_finding_kind="padding"}
+        values: 1x10 0x10
+      - series: infer_finding_active{job="s", instance="b", infer_model_name="m", infer_finding_kind="padding"}
+        values: 0x20
+      - series: infer_finding_active{job="s", instance="a", infer_model_name="m", infer_finding_kind="slower"}
+        values: 0x6 1x1 0x12
+      - series: infer_run_duration_seconds_count{job="s", infer_model_name="m"}
+        values: 0+100x20
+      - series: infer_run_slow_total{job="s", infer_model_name="m", infer_slow_cause="overload"}
+        values: 0+20x20
+    alert_rule_test:
+      - eval_time: 8m
+        alertname: InferenceFindingHolds
+        exp_alerts:
+          - exp_labels: { severity: warning, job: s, infer_model_name: m, infer_finding_kind: padding }
+            exp_annotations:
+              summary: m in s has the finding padding.
+              runbook_url: docs/troubleshooting.md#padding
+      - { eval_time: 12m, alertname: InferenceFindingHolds }
+      - { eval_time: 20m, alertname: InferenceRunsSlow }

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import yaml
 
+from otel_infer._verdict.findings import RULES
 from services.harness import CONFIGS, built
 from support.processes import ROOT, run
 
@@ -31,9 +32,12 @@ def test_each_alert_is_documented_and_its_runbook_exists():
     causes = re.findall(r"^\| `(\w+)`", section, re.M)
     assert {"gc", "unknown"} < set(causes)
     links = {
-        rule["annotations"]["runbook_url"].replace("{{ $labels.infer_slow_cause }}", cause)
+        rule["annotations"]["runbook_url"]
+        .replace("{{ $labels.infer_slow_cause }}", cause)
+        .replace("{{ $labels.infer_finding_kind }}", kind)
         for rule in ALERTS.values()
         for cause in causes
+        for kind in RULES
     }
     page = "docs/troubleshooting.md"
     headings = re.findall(r"^## `?(.*?)`?$", (ROOT / page).read_text(), re.M)

@@ -250,7 +250,7 @@ def test_variables(window):
         selector, label = re.fullmatch(r"label_values\((.*), (\w+)\)", query).groups()
         return set(window.prometheus.get(f"label/{label}/values", **{"match[]": selector}))
 
-    assert options("service") - {"chat"} == {"ads", "search"}
+    assert options("service") - {"chat", "loader"} == {"ads", "search"}
     assert options("model", service="search") == {MODEL}
     ours = [span for span in window.all_spans if span.name == f"infer {MODEL}"]
     assert options("cause", model=MODEL) == {span.attributes.get(CAUSE) for span in ours} - {None}
@@ -265,6 +265,7 @@ def test_alerts_rise_on_real_runs(window):
     values = {name: float(alert["value"]) for name, alert in alerts.items()}
     # The shift in latency is slow too, and a busy machine can add causes of its own.
     others = {name for name in values if "Slow" in name and "compile" not in name}
+    others |= {name for name in values if "Finding" in name}
     assert {name: values[name] for name in values.keys() - others} == pytest.approx(
         {
             "InferenceRunsSlow search compile": 6 / 164,
@@ -296,6 +297,25 @@ def test_the_queries_in_the_docs(window):
     expected = {kind: jobs[kind] * JOB_NS[kind] / 1e9 / window.seconds for kind in jobs}
     found = window.prometheus.values(query, "infer_operation_type", window.end)
     assert found == pytest.approx(expected, rel=0.005)
+
+
+@pytest.mark.usefixtures("window")
+def test_a_finding_is_shown_and_raises_its_alert_until_it_ends(stack):
+    telemetry = stack.process("loader")
+    alert = (
+        'ALERTS{alertname="InferenceFindingHolds", job="loader", infer_finding_kind="reloading"}'
+    )
+    for _ in range(20):
+        with telemetry.load("m"):
+            pass
+        serve(telemetry, 1, "m")
+    window = stack.window(stack.settle())
+    assert window.panel("Findings", service="loader") == {"m reloading": 1}
+    eventually(lambda: stack.prometheus.query(alert), "the alert")
+    serve(telemetry, 40, "m")
+    window = stack.window(stack.settle())
+    assert window.panel("Findings", service="loader") == {"m reloading": 0}
+    eventually(lambda: not stack.prometheus.query(alert), "the alert to end")
 
 
 @pytest.mark.usefixtures("window")  # Its runs must be over before these begin.

@@ -43,3 +43,9 @@ class _Counters:
 
     def collections(self):
         return self._clock.collections
+
+
+def take_over_upkeep(telemetry):
+    """Return what the worker does in each round, for a test whose time passes faster."""
+    telemetry._destinations.worker.round_callbacks.clear()
+    return telemetry._route.judge.maintain

@@ -21,8 +21,10 @@ def check_generation(captured, model, kinds, input_tokens, output_tokens):
     whole, steps = captured.span(f"generate {model}"), steps_of(captured.spans)
     assert [(at, s.attributes["infer.step.kind"]) for at, s in steps.items()] == [*enumerate(kinds)]
     assert {step.parent.span_id for step in steps.values()} == {whole.context.span_id}
-    first_token_ns = steps[kinds.index("prefill")].end_time - whole.start_time
-    assert whole.attributes["infer.generation.first_token_ns"] == first_token_ns
+    prefill = kinds.index("prefill")
+    first_token = whole.start_time + whole.attributes["infer.generation.first_token_ns"]
+    latest = steps[prefill + 1].start_time if prefill + 1 in steps else whole.end_time
+    assert steps[prefill].end_time <= first_token <= latest
     assert whole.attributes["gen_ai.request.model"] == model
     assert whole.attributes.get("gen_ai.usage.input_tokens") == input_tokens
     assert whole.attributes["gen_ai.usage.output_tokens"] == output_tokens

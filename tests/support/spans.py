@@ -56,7 +56,13 @@ def spans_of(request):
 
 def unchanging(attributes):
     """Without a run's vitals and verdict, which differ from one time to the next."""
-    varying = ("infer.run.", "infer.slow.", "infer.job.typical", "infer.job.pause")
+    varying = (
+        "infer.run.",
+        "infer.slow.",
+        "infer.job.typical",
+        "infer.job.pause",
+        "infer.findings",
+    )
     return {k: v for k, v in attributes.items() if not k.startswith(varying)}
 
 

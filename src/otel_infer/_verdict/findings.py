@@ -252,11 +252,13 @@ def _slow_beside_peers(sample: JobSample) -> dict[str, tuple[int, float]]:
         for job, took_ns in peers:
             if took_ns < 0.1 * sample.duration_ns or not job.size:
                 continue
-            alike = [ns for other, ns in peers if other is not job and other.size == job.size]
-            # The time for each byte differs far more between jobs that are not alike.
-            scaled = [ns * job.size / one.size for one, ns in peers if one is not job and one.size]
-            usual_ns = median(alike or scaled or [took_ns])
-            if took_ns > (3 if alike else 12) * usual_ns and took_ns - usual_ns > _MIN_COST_NS:
+            others = [(one, ns) for one, ns in peers if one is not job and one.size]
+            if alike := [ns for one, ns in others if one.size == job.size]:
+                usual_ns, limit = median(alike), 3
+            else:  # The time for each byte varies far more, so it must exceed that of them all.
+                scaled = [ns * job.size / one.size for one, ns in others]
+                usual_ns, limit = max(scaled) if scaled[2:] else took_ns, 8
+            if took_ns > limit * usual_ns and took_ns - usual_ns > _MIN_COST_NS:
                 found[job.name] = took_ns, usual_ns
     return found
 

@@ -11,7 +11,7 @@ from support.models import reshape_model
 from support.needs import need, need_module
 from support.processes import PROGRAMS, cli
 from support.receivers import free_port
-from support.spans import tree
+from support.spans import attributes_of, tree
 
 
 def otel_infer_run(steps, *options, **keywords):
@@ -135,6 +135,49 @@ def test_it_does_not_wait_for_a_servers_end_to_say_so():
 @pytest.mark.parametrize("steps", ["infer set_tracer_provider", "instrument_by_hand infer"])
 def test_it_keeps_quiet_if_the_program_has_a_destination_of_its_own(steps):
     assert "nowhere" not in otel_infer_run(steps).stderr
+
+
+def runs_counted(receiver):
+    """Return the latest count of runs that each process sent."""
+    counts = {}
+    for request in receiver.metrics:
+        (resource,) = request.resource_metrics
+        for metric in resource.scope_metrics[0].metrics:
+            if metric.name == "infer.run.duration":
+                instance = attributes_of(resource.resource)["service.instance.id"]
+                counts[instance] = metric.histogram.data_points[0].count
+    return sorted(counts.values())
+
+
+@pytest.mark.parametrize("protocol", ["http/protobuf", "http/json", "grpc"])
+def test_it_sends_metrics_to_its_endpoint(http, grpc_receiver, protocol):
+    receiver = grpc_receiver if protocol == "grpc" else http
+    options = "--otlp-endpoint", receiver.endpoint, "--otlp-protocol", protocol
+    result = otel_infer_run("infer", *options, env={"OTEL_METRICS_EXPORTER": "otlp"})
+    assert runs_counted(receiver) == [30]
+    assert "metrics" not in result.stderr
+
+
+def test_a_forked_child_sends_only_its_own_metrics(http):
+    env = {"START_METHOD": "fork"}
+    otel_infer_run("infer infer_in_children", "--otlp-endpoint", http.endpoint, env=env)
+    assert runs_counted(http) == [1, 1, 31]
+
+
+@pytest.mark.parametrize(
+    ("steps", "exporter"), [("infer", "none"), ("infer set_meter_provider infer", "")]
+)
+def test_it_sends_no_metrics_if_told_so_or_if_the_program_takes_them(http, steps, exporter):
+    otel_infer_run(steps, "--otlp-endpoint", http.endpoint, env={"OTEL_METRICS_EXPORTER": exporter})
+    assert http.metrics == []
+
+
+def test_an_endpoint_that_takes_no_metrics_is_asked_once_and_quietly(receiver):
+    receiver.takes_metrics = False
+    options = "--otlp-endpoint", receiver.endpoint, "--otlp-protocol", receiver.protocol
+    result = otel_infer_run("infer rest infer", *options, env={"OTEL_METRIC_EXPORT_INTERVAL": "10"})
+    assert len(receiver.metrics) == 1
+    assert "metrics" not in result.stderr
 
 
 @pytest.mark.parametrize(

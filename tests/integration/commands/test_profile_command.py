@@ -256,7 +256,9 @@ def test_the_demo_ends_with_the_verdicts_on_its_planted_causes(step_hook):
     for cause, planted in zip(causes, ["input_size", "gc", "gil", "job"], strict=True):
         # On a busy machine, a run may truly have lost more by waiting for a core.
         assert cause in (planted, "cpu_wait"), verdicts
+    assert "\nblocks_event_loop:\n" in verdicts
     assert "garbage collector" in Path("o/report.html").read_text()
+    assert "asyncio.to_thread" in Path("o/report.html").read_text()
 
 
 def inputs_in(output):

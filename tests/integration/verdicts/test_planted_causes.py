@@ -4,15 +4,20 @@
 """
 
 import contextlib
+import hashlib
 import json
+import os
+import platform
 import sys
 import threading
 import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import otel_infer as oi
-from benchmarks.plants import Plants
+from benchmarks.plants import Plants, spin
 from otel_infer import testing
 from otel_infer._verdict import sampler
 from support.needs import need, need_module
@@ -164,6 +169,47 @@ def test_a_busy_python_thread(serve, kind, plants):
     assert "infer.slow.own_work" not in served.run
 
 
+def test_a_run_that_polls_beside_a_thread_that_needs_no_gil_did_not_wait_for_it(serve, plants):
+    need(len(os.sched_getaffinity(0)) > 1, "two cores")
+    served, stop, data = serve(OwnSubject), threading.Event(), bytes(1 << 26)
+
+    def hash_until_stopped():
+        while not stop.is_set():
+            hashlib.sha256(data)
+
+    (hasher := threading.Thread(target=hash_until_stopped)).start()
+    causes = []
+    for _ in range(5):
+        served.subject.within = lambda: [time.sleep(0.005) for _ in range(10)]
+        served.subject.call()
+        causes.append(served.run["infer.slow.cause"])
+    stop.set()
+    hasher.join()
+    assert causes.count("gil") <= 2
+
+
+def test_runs_that_take_one_anothers_cores(serve, plants):
+    served = serve(OnnxSubject, warm=False)
+    served.warm_up(MANY_SLICES)
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])  # `plants` restores it.
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(served.subject.call, [MANY_SLICES] * 12))
+    runs = [span.attributes for span in served.captured.spans if span.name == "infer m"]
+    causes = Counter(run["infer.slow.cause"] for run in runs if "infer.slow.cause" in run)
+    assert causes.most_common(1)[0][0] in ("overload", "cpu_wait"), causes
+    assert causes["overload"]
+    assert max(run["infer.run.concurrency"] for run in runs) > 2
+
+
+def test_a_subnormal_number(serve, native):
+    need(platform.machine() == "x86_64", "x86-64")
+    served = serve(OwnSubject)
+    # Not every processor is slowed by one, so the time is acted.
+    served.subject.within = lambda: (float("1e-320") * 1.5, spin(LONG))
+    served.subject.call()
+    served.assert_cause("denormals", "'culprit'")
+
+
 @each_runtime
 def test_busy_processes(serve, kind, plants):
     served = serve(kind, warm=False)
@@ -173,23 +219,27 @@ def test_busy_processes(serve, kind, plants):
     served.assert_cause("cpu_wait", "had no core")
 
 
-@pytest.fixture(params=["v1", "v2"])
+@pytest.fixture(params=["v1", "v2", "hidden"])
 def throttle(request, tmp_path, monkeypatch):
-    """A made-up cgroup, whose parent has the quota."""
+    """A made-up cgroup, whose parent has the quota. A container may not see that parent."""
     old = request.param == "v1"
     parent = tmp_path / "cgroup" / ("cpu" if old else "") / "pod"
     (parent / "app").mkdir(parents=True)
     quota = "cpu.cfs_quota_us" if old else "cpu.max"
-    (parent / quota).write_text("50000\n" if old else "50000 100000\n")
     (parent / "app" / quota).write_text("-1\n" if old else "max 100000\n")
-    lines = "3:cpuset:/\n2:cpu,cpuacct:/pod/app\n0::/\n" if old else "0::/pod/app\n"
+    counts = parent / "app" / "cpu.stat.local" if request.param == "hidden" else parent / "cpu.stat"
+    if request.param != "hidden":
+        (parent / quota).write_text("50000\n" if old else "50000 100000\n")
+    others = f"3:cpuset:/{'kubepods/' * 600}\n"  # Kubernetes can make the file this long.
+    lines = f"{others}2:cpu,cpuacct:/pod/app\n0::/\n" if old else "0::/pod/app\n"
     (tmp_path / "own").write_text(lines)
     monkeypatch.setattr(sampler, "CGROUP_ROOT", tmp_path / "cgroup")
     monkeypatch.setattr(sampler, "OWN_CGROUPS", tmp_path / "own")
     count = f"throttled_{'time {}000000000' if old else 'usec {}000000'}"
-    write = lambda seconds: (parent / "cpu.stat").write_text(  # noqa: E731
-        f"nr_periods 9\nnr_throttled 3\n{count.format(seconds)}\n"
-    )
+
+    def write(seconds):
+        counts.write_text(f"nr_periods 9\nnr_throttled 3\n{count.format(seconds)}\n")
+
     write(7)
     return write
 

@@ -71,6 +71,10 @@ def call_modules_in_training_mode():
         torch.nn.MSELoss()(torch.nn.Linear(1, 1)(x), x)
 
 
+def rest():
+    time.sleep(0.3)
+
+
 def print_runtimes():
     print([name for name in ("onnxruntime", "torch") if name in sys.modules])
 

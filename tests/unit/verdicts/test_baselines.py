@@ -12,6 +12,7 @@ import otel_infer as oi
 from otel_infer import testing
 from otel_infer._model.records import ENTRY, NO_PARENT, Record, self_times
 from otel_infer._verdict import judge
+from support.clock import take_over_upkeep
 
 MS = 1e-3
 JOBS = [oi.Job(name) for name in "abcd"]
@@ -21,6 +22,7 @@ JOBS = [oi.Job(name) for name in "abcd"]
 def serve(configure, clock):
     """Returns the run's verdict as attributes. `times` are those of four jobs, or of all alike."""
     telemetry = configure(detail=oi.Detail(ratio=0))
+    maintain = take_over_upkeep(telemetry)
 
     def run(*times, tokens=16, model="m", jobs=JOBS, profiled=False, **counts):
         clock.counts = counts
@@ -33,7 +35,7 @@ def serve(configure, clock):
                 one.record(job, start, clock.now)
             if profiled:
                 one.mark_profiled()
-        telemetry._route.judge.maintain()  # Its time passes far faster than the worker's.
+        maintain()
         found = one._mutable_annotations().attributes
         return {k.removeprefix("infer.slow."): v for k, v in found.items() if ".slow." in k}
 
@@ -54,6 +56,24 @@ def test_it_is_usable_after_twenty_runs_of_which_some_were_outliers(serve):
     assert verdict["typical_ns"] == 8_000_000
     assert verdict["excess_ns"] == 16_000_000
     assert verdict["explanation"].startswith("24.0 ms against a typical 8.00 ms: ")
+
+
+def test_a_run_far_over_the_few_before_it_needs_no_baseline(serve, native):
+    warm(serve, 4)
+    assert not serve(30 * MS)
+    verdict = serve(2 * MS, 2 * MS, 200 * MS, 2 * MS)
+    assert verdict["job"] == "c"
+    assert verdict["explanation"].startswith("206 ms against 8.00 ms in the 4 runs before it: ")
+
+
+def test_a_second_run_far_over_the_first_is_judged(serve):
+    assert serve(8 * MS)["cause"] == "first_run"
+    assert serve(240 * MS)["typical_ns"] == 8_000_000
+
+
+def test_an_early_run_that_is_only_longer_is_not_slow(serve):
+    warm(serve, 4)
+    assert not serve(500 * MS, tokens=128)
 
 
 def test_a_collection_before_the_jobs_does_not_excuse_a_slow_job(serve, clock, native):
@@ -158,6 +178,27 @@ def test_without_the_run_queues_counter_time_off_the_core_is_unknown(serve):
     assert "off its core" in verdict["explanation"]
 
 
+def test_under_gvisors_counters_a_sleep_is_unknown(serve):
+    counters = {"queue_wait": None, "voluntary": 0, "involuntary": 0}
+    warm(serve, **counters)
+    assert serve(2 * MS, 60 * MS, 2 * MS, 2 * MS, cpu=10e6, **counters)["cause"] == "unknown"
+
+
+def test_a_pause_before_the_run_does_not_hide_a_job_that_is_most_of_it(serve, clock, native):
+    for _ in range(20):
+        serve(7 * MS, 0, 0, MS)
+    clock.advance(5)
+    assert serve(700 * MS, 0, 0, MS)["job"] == "a"
+    clock.advance(5)
+    assert serve(18 * MS, 0, 0, MS)["cause"] == "after_idle"
+
+
+def test_a_job_that_ordinary_runs_lack_is_not_set_against_no_time(serve, clock, native):
+    warm(serve)
+    verdict = serve(*[2 * MS] * 4, 40 * MS, jobs=[*JOBS, oi.Job("fallback")])
+    assert verdict["explanation"].endswith("'fallback' took 40.0 ms, and is not in ordinary runs.")
+
+
 def test_helpers_that_lose_their_cores_do_not_make_a_job_guilty(serve):
     warm(serve, process_cpu=16e6)
     verdict = serve(2 * MS, 18 * MS, 2 * MS, 2 * MS, process_cpu=32e6, process_involuntary=4)
@@ -229,7 +270,7 @@ def test_the_c_core_finds_the_same_self_times_as_python(native, entries):
             recorder.add(oi.Job(str(index)), *times, parent if parent < index else NO_PARENT)
         shares = native.JobShares()
         shares.fold(recorder, start, start + 100)
-        outside, suspects = shares.compare(recorder, start, start + 100, 100.0)
+        outside, _, suspects = shares.compare(recorder, start, start + 100, 100.0)
         packed = b"".join(ENTRY.pack(*recorder.entry(n)[1:], 0) for n in range(len(entries)))
     record = Record("", "", None, None, None, None, start, start + 100, 0, None, entries=packed)
     found = [*(one[0] for one in sorted(suspects, key=lambda one: one[2])), outside[0]]

@@ -7,10 +7,12 @@ import pytest
 
 import otel_infer as oi
 from otel_infer import testing
-from otel_infer._verdict.sampler import ProcessSampler, Reading
+from otel_infer._verdict.sampler import ProcessSampler, Reading, ThreadTime
+from support.clock import take_over_upkeep
 
 MS = 1e-3
 JOBS = [oi.Job(name) for name in ("first", "culprit", "last")]
+OTHER = 2**22 + 1  # above any real thread's id
 EXTRA_NS = 40_000_000  # what each cause adds to a run of 6 ms
 BLOCKED_BY_THE_GIL = {"cpu": 6_000_000, "process_cpu": 6_000_000 + EXTRA_NS, "voluntary": 8}
 WITHOUT_A_CORE = {
@@ -28,6 +30,7 @@ class Service:
     def __init__(self, captured, clock):
         self.captured, self.clock = captured, clock
         self.reading = Reading({}, 0)
+        self.jobs, self._maintain = JOBS, take_over_upkeep(captured.telemetry)
 
     def call(self, culprit_ns=0, *, before_ns=0, rows=16, collects=False, **counts):
         """Make one run, whose culprit takes so much longer, and return its attributes."""
@@ -35,18 +38,18 @@ class Service:
         self.clock.counts = counts
         with self.captured.telemetry.run("m", input_shapes={"x": (rows, 512)}) as run:
             self.clock.now += before_ns
-            for job in JOBS:
+            for job in self.jobs:
                 start = self.clock.now
                 if job.name == "culprit":
                     self.clock.now += culprit_ns
                     self.clock.collections = [(start, self.clock.now)] * collects
                 self.clock.advance(2 * MS)
                 run.record(job, start, self.clock.now)
-        self.captured.telemetry._route.judge.maintain()  # Its time passes faster than the worker's.
+        self._maintain()
         return self.captured.span("infer m").attributes
 
-    def other_thread_runs(self, name, nanoseconds):
-        self.reading = Reading({1: (name, nanoseconds)}, 0)
+    def other_thread_runs(self, name, nanoseconds, in_runs=0):
+        self.reading = Reading({OTHER: ThreadTime(name, nanoseconds, in_runs)}, 0)
 
     def job(self, name):
         return self.captured.span(name).attributes
@@ -58,6 +61,7 @@ def service(native, clock, monkeypatch):
         made = Service(captured, clock)
         sampler = captured.telemetry._route.judge.sampler
         monkeypatch.setattr(ProcessSampler, "refresh", lambda self: made.reading)
+        monkeypatch.setattr(ProcessSampler, "survey_if_due", lambda self: None)
         monkeypatch.setattr(ProcessSampler, "cores", lambda self: math.inf)
         sampler.reading = made.reading
         for _ in range(25):
@@ -142,7 +146,9 @@ def test_a_busy_thread_that_comes_and_goes_within_the_run(service):
 
 
 def test_a_thread_that_ends_in_the_run_is_still_named(service):
-    service.captured.telemetry._route.judge.sampler.reading = Reading({1: ("brief", 0)}, 0)
+    service.captured.telemetry._route.judge.sampler.reading = Reading(
+        {OTHER: ThreadTime("brief", 0)}, 0
+    )
     assert_cause(service.call(EXTRA_NS, **BLOCKED_BY_THE_GIL), "gil", "'brief'")
 
 
@@ -157,6 +163,102 @@ def test_our_own_worker_is_named_and_its_work_causes_no_more(service):
 def test_a_job_that_sleeps_beside_a_busy_thread_did_not_wait_for_the_gil(service):
     service.other_thread_runs("neighbour", EXTRA_NS)
     assert_cause(service.call(EXTRA_NS, **BLOCKED_BY_THE_GIL | {"voluntary": 1}), "job")
+
+
+def test_a_thread_that_is_seen_to_run_without_the_gil_did_not_hold_it(service, native, monkeypatch):
+    monkeypatch.setattr(native, "threads_running_now", set, raising=False)
+    service.other_thread_runs("hasher", EXTRA_NS)
+    assert_cause(service.call(EXTRA_NS, **BLOCKED_BY_THE_GIL), "job")
+
+
+def test_a_wait_for_a_core_beside_a_busy_python_thread_is_not_for_the_gil(service, monkeypatch):
+    monkeypatch.setattr(ProcessSampler, "cores", lambda self: 1)
+    service.other_thread_runs("neighbour", EXTRA_NS)
+    counts = WITHOUT_A_CORE | {"process_cpu": 6_000_000 + EXTRA_NS, "voluntary": 1}
+    assert_cause(
+        service.call(EXTRA_NS, **counts), "cpu_wait", "while the Python thread 'neighbour'"
+    )
+
+
+@pytest.fixture
+def crowded(service, monkeypatch):
+    """The counters of a run that has 7 others beside it, on 2 cores that they keep busy."""
+    monkeypatch.setattr(ProcessSampler, "cores", lambda self: 2)
+    service.other_thread_runs("request", EXTRA_NS, in_runs=EXTRA_NS)
+    return {"process_cpu": 92e6, "overlap": 7 * 46e6}
+
+
+@pytest.mark.parametrize("held_up", [WITHOUT_A_CORE, BLOCKED_BY_THE_GIL])
+def test_other_runs_that_fill_the_cores_are_overload(service, crowded, held_up):
+    run = service.call(EXTRA_NS, **held_up | crowded)
+    assert_cause(run, "overload", "an average of 7.0 shared its 2 cores")
+    assert run["infer.run.concurrency"] == 8
+
+
+def test_other_runs_are_not_blamed_for_cores_that_other_processes_have(service, crowded):
+    run = service.call(EXTRA_NS, **WITHOUT_A_CORE | crowded | {"process_cpu": 20e6})
+    assert_cause(run, "cpu_wait")
+
+
+def test_other_runs_do_not_hide_a_thread_that_holds_the_gil(service, crowded):
+    service.other_thread_runs("parser", EXTRA_NS)
+    assert_cause(service.call(EXTRA_NS, **BLOCKED_BY_THE_GIL | crowded), "gil", "'parser'")
+
+
+def test_other_runs_do_not_hide_a_slow_job(service, crowded):
+    assert_cause(service.call(EXTRA_NS, **crowded), "job")
+
+
+def test_other_runs_that_hold_the_gil_on_idle_cores_are_gil(service, crowded, monkeypatch):
+    monkeypatch.setattr(ProcessSampler, "cores", lambda self: 16)
+    assert_cause(service.call(EXTRA_NS, **BLOCKED_BY_THE_GIL | {"overlap": 46e6}), "gil")
+
+
+def test_no_job_is_blamed_for_a_helper_whose_core_another_pool_took(service):
+    service.reading = service.captured.telemetry._route.judge.sampler.reading = Reading(
+        {}, 0, {7: (0, 0)}
+    )
+    for _ in range(130):
+        service.call(process_cpu=12e6)
+    spinning = {"process_cpu": 36e6, "process_involuntary": 3}
+    assert_cause(service.call(12_000_000, **spinning), "job")
+    service.reading = Reading({}, 0, {7: (0, 12_000_000)})
+    assert_cause(service.call(12_000_000, **spinning), "cpu_wait", "threads lost their cores")
+
+
+def test_no_job_is_blamed_for_stolen_time(service):
+    service.captured.telemetry._route.judge.sampler.reading = Reading({}, 0, {}, (5, 5))
+    service.reading = Reading({}, 0, {}, (5, 6))
+    assert_cause(service.call(EXTRA_NS), "job")  # One tick may be rounding.
+    service.reading = Reading({}, 0, {}, (9, 6))
+    assert_cause(service.call(EXTRA_NS), "cpu_wait", "hypervisor")
+
+
+def test_subnormal_numbers_explain_a_run_only_if_ordinary_ones_have_none(service):
+    assert_cause(service.call(EXTRA_NS, denormals=1), "denormals", "the job 'culprit' took")
+    for _ in range(100):
+        service.call(denormals=1)
+    assert_cause(service.call(EXTRA_NS, denormals=1), "job")
+
+
+def launched(job):
+    return oi.Job(job.name, "cuda", attributes={"infer.time.kind": "launch"})
+
+
+def test_a_job_that_was_only_launched_is_not_blamed(service):
+    service.jobs = list(map(launched, JOBS))
+    assert_cause(service.call(EXTRA_NS), "device", "about 40.0 ms longer than usual")
+    assert service.job("culprit")["infer.job.pause.cause"] == "device"
+
+
+def test_time_before_the_first_launch_is_not_the_devices(service):
+    service.jobs = list(map(launched, JOBS))
+    assert_cause(service.call(before_ns=EXTRA_NS), "outside_jobs")
+
+
+def test_a_slow_job_on_the_host_is_blamed_beside_launched_ones(service):
+    service.jobs = [launched(JOBS[0]), *JOBS[1:]]
+    assert_cause(service.call(EXTRA_NS), "job")
 
 
 def test_a_wait_for_a_core(service):

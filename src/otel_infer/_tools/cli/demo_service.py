@@ -109,7 +109,7 @@ class _DemoService:
 
     async def requests_from_a_coroutine(self) -> None:
         for _ in range(_BLOCKING_REQUESTS):
-            self.request(images=4 * _BATCH_SIZE)
+            self.request(images=8 * _BATCH_SIZE)
 
 
 def serve(measurement: Measurement, path: Path) -> None:

@@ -1,0 +1,284 @@
+"""When each finding begins and ends, and what it says, on a clock that the tests move."""
+
+import logging
+import random
+from types import SimpleNamespace
+
+import pytest
+
+import otel_infer as oi
+from otel_infer import testing
+from otel_infer._model import symptoms
+from otel_infer._verdict import monitor
+from otel_infer._verdict.sampler import ProcessSampler, Totals
+from otel_infer.adapters import TracedModel
+
+MS = 1_000_000
+JOBS = [oi.Job(name, operations=[oi.Operation("MatMul", 4096)]) for name in "abcd"]
+
+
+class Service:
+    """Serves a model of four jobs of 2 ms each, on two cores."""
+
+    def __init__(self, captured, clock):
+        self.captured, self.telemetry, self.clock = captured, captured.telemetry, clock
+        self.totals = Totals()
+        self.deploy()
+
+    def deploy(self, version="1", threads=1, **more):
+        host = self.telemetry._host
+        self.model = TracedModel(host, "m", "onnxruntime", version=version, threads=threads, **more)
+
+    def call(self, times=(2, 2, 2, 2), tokens=16, before=0, symptom=None, **counts):
+        """Times are milliseconds, and `counts` are multiples of the run's duration."""
+        duration = (sum(times) + before) * MS
+        flags = {key: counts.pop(key) for key in ("denormals", "blocks_loop") if key in counts}
+        self.clock.counts = {key: share * duration for key, share in counts.items()} | flags
+        if symptom:
+            self.model.symptoms.note(*symptom)
+        with self.model.run(lambda: {"ids": (1, tokens)}) as run:
+            self.clock.now += round(before * MS)
+            for job, milliseconds in zip(JOBS, times, strict=True):
+                run.record(job, self.clock.now, self.clock.now + round(milliseconds * MS))
+                self.clock.now += round(milliseconds * MS)
+        self.clock.now += MS
+
+    def serve(self, count, *arguments, vary=dict, **keywords):
+        """Return the findings after so many runs, by their kind."""
+        for number in range(count):
+            self.call(*arguments, **keywords, **vary())
+            if number % 40 == 39:
+                self.telemetry.flush()
+                self.captured.clear()
+        self.telemetry.flush()
+        return {finding.kind: finding for finding in self.telemetry.findings()}
+
+
+@pytest.fixture
+def service(native, clock, monkeypatch):
+    faked = SimpleNamespace(monotonic_ns=lambda: clock.now, monotonic=lambda: clock.now / 1e9)
+    monkeypatch.setattr(symptoms, "time", faked)
+    monkeypatch.setattr(monitor, "time", faked)
+    monkeypatch.setattr(ProcessSampler, "cores", lambda self: 2)
+    monkeypatch.setattr(ProcessSampler, "growth_since", lambda self, start_ns: made.totals)
+    with testing.capture() as captured:
+        yield (made := Service(captured, clock))
+
+
+def mixed_lengths(slowdown=1):
+    chance = random.Random(0)
+
+    def vary():
+        tokens = max(1, round(chance.lognormvariate(3, 0.6)))
+        cost = (1 + tokens / 16) * slowdown * chance.lognormvariate(0, 0.15)
+        return {"times": [cost] * 4, "tokens": tokens}
+
+    return vary
+
+
+def test_healthy_traffic_of_mixed_lengths_has_no_finding(service, caplog):
+    service.serve(1000, vary=mixed_lengths())
+    assert "finding" not in caplog.text
+
+
+def test_longer_inputs_are_not_slower(service):
+    service.serve(300)
+    assert not service.serve(250, (8, 8, 8, 8), tokens=64)
+
+
+def test_slower_names_the_job_that_moved_and_ends_when_it_is_back(service, caplog):
+    service.serve(300)
+    found = service.serve(200, (2, 2, 6, 2))["slower"]
+    assert found.model == "m"
+    assert found.explanation == (
+        "Runs take 1.50 times as long as they did at the same input sizes, 12.0 ms against"
+        " 8.00 ms: the job 'c' takes 6.00 ms against 2.00 ms."
+    )
+    assert "slower" in service.serve(400, (2, 2, 6, 2))
+    assert not service.serve(200)
+    assert [record.getMessage()[:32] for record in caplog.records] == [
+        "'m' has the finding slower. Runs",
+        "'m' no longer has the finding sl",
+    ]
+    assert {record.levelno for record in caplog.records} == {logging.WARNING}
+
+
+def test_slower_at_mixed_lengths_says_that_all_jobs_moved_alike(service):
+    service.serve(400, vary=mixed_lengths())
+    found = service.serve(200, vary=mixed_lengths(1.5))["slower"]
+    assert found.explanation.endswith(": all its jobs slowed alike.")
+
+
+@pytest.mark.parametrize(
+    ("deployed", "counts", "change", "remedy"),
+    [
+        ({"version": "2"}, {}, "version has changed from 1 to 2", "Go back to version 1."),
+        ({"threads": 4}, {}, "threads have changed from 1 to 4", "intra_op_num_threads = 1."),
+        ({}, {"overlap": 2}, "concurrency has risen from 1.0 to 3.0", "only 1 run at a time"),
+        ({}, {"denormals": 1}, "now compute with subnormal numbers", "Flush subnormal"),
+    ],
+)
+def test_slower_says_what_else_changed(service, deployed, counts, change, remedy):
+    service.serve(200)
+    service.deploy(**deployed)
+    found = service.serve(200, (4, 4, 4, 4), **counts)["slower"]
+    assert change in found.explanation
+    assert remedy in found.remedy
+
+
+def test_a_burst_of_slow_runs_is_no_finding(service, caplog):
+    service.serve(200)
+    service.serve(80, (6, 6, 6, 6), cpu=1 / 3, queue_wait=2 / 3)
+    service.serve(200)
+    assert "finding" not in caplog.text
+
+
+def test_a_slowdown_of_next_to_no_time_is_no_finding(service):
+    service.serve(200, [0.02] * 4)
+    assert not service.serve(200, [0.04] * 4)
+
+
+def test_a_slowdown_at_the_threshold_does_not_flap(service, caplog):
+    chance = random.Random(0)
+    service.serve(200)
+    service.serve(200, [2.7] * 4)
+    service.serve(800, vary=lambda: {"times": [chance.gauss(2.5, 0.3)] * 4})
+    assert len(caplog.records) == 1
+
+
+def test_a_slowdown_is_the_new_normal_after_a_day(service, clock):
+    service.serve(200)
+    service.serve(200, [4] * 4)
+    clock.advance(25 * 3600)
+    assert not service.serve(80, [4] * 4)
+
+
+def test_a_cause_that_comes_and_goes_is_logged_twice_and_not_each_time(service, caplog):
+    for _ in range(6):
+        service.serve(40, blocks_loop=1)
+        service.serve(40)
+    assert len(caplog.records) == 3
+    service.clock.advance(60)
+    assert not service.serve(1)
+
+
+def test_the_findings_of_a_model_that_is_no_longer_run_end(service, clock):
+    service.serve(40, blocks_loop=1)
+    clock.advance(2 * 3600)
+    assert not service.serve(0)
+
+
+WAITING = {"cpu": 0.5, "queue_wait": 0.5}
+
+
+@pytest.mark.parametrize(
+    ("threads", "counts", "totals", "who", "remedy"),
+    [
+        (1, WAITING | {"process_cpu": 0.5}, Totals(), "other processes", "cores of its own"),
+        (
+            2,
+            {"process_cpu": 2, "overlap": 3},
+            Totals(),
+            "other runs",
+            "threads = 1, and allow only 2",
+        ),
+        (2, WAITING | {"process_cpu": 1}, Totals(100, 0, 0, 50), "CPU quota", "threads = 1."),
+        (
+            2,
+            {"process_cpu": 2, "process_involuntary": 1e-6},
+            Totals(100, 100, 100),
+            "spins",
+            "allow_spinning",
+        ),
+        (
+            8,
+            WAITING | {"process_cpu": 2},
+            Totals(100, 150, 700),
+            "its own 8 threads",
+            "threads = 2.",
+        ),
+    ],
+)
+def test_short_of_cores_says_who_has_them(service, threads, counts, totals, who, remedy):
+    service.deploy(threads=threads)
+    service.totals = totals
+    found = service.serve(200, **counts)["short_of_cores"]
+    assert who in found.explanation
+    assert remedy in found.remedy
+    service.totals = Totals()
+    assert not service.serve(200)
+
+
+def test_runs_that_overlap_on_idle_cores_are_not_short_of_them(service):
+    assert not service.serve(200, overlap=3, process_cpu=1)
+
+
+def test_blocking_a_loop_matters_only_for_a_long_run(service):
+    assert not service.serve(40, [0.2] * 4, blocks_loop=1)
+    assert "for 8.00 ms" in service.serve(40, blocks_loop=1)["blocks_event_loop"].explanation
+
+
+def test_denormals_takes_both_the_flag_and_a_job_slower_than_its_like(service):
+    assert not service.serve(40, denormals=1)
+    assert not service.serve(80, (2, 50, 2, 2))
+    found = service.serve(40, (2, 50, 2, 2), denormals=1)["denormals"]
+    assert "the job 'b' takes 50.0 ms where its like take 2.00 ms" in found.explanation
+    assert "session.set_denormal_as_zero" in found.remedy
+    assert not service.serve(40)
+
+
+@pytest.mark.parametrize(("first_time", "kinds"), [(8, {"new_shapes"}), (2, set())])
+def test_new_shapes_holds_only_if_they_are_slower(service, first_time, kinds):
+    lengths = random.Random(0).sample(range(500, 900), 180)
+    calls = [{"tokens": tokens, "times": [first_time] * 4} for tokens in lengths]
+    for at in range(175, 0, -7):
+        calls.insert(at, {"tokens": lengths[at - 1]})
+    assert service.serve(200, vary=iter(calls).__next__).keys() == kinds
+    assert not service.serve(100, tokens=512)
+
+
+@pytest.mark.parametrize(
+    ("symptom", "before", "said"),
+    [
+        (("training_mode", (True, False)), 0, "in training mode"),
+        (("training_mode", (False, True)), 0, "builds an autograd graph"),
+        (("no_kv_cache", 200), 0, "about 200 tokens"),
+        (("padding", (32, 128)), 0, "75% of the tokens"),
+        (("input_copies", "the input 'x' is a list"), 8, "50% of each run of 16.0 ms"),
+        (("reloading", 1), 0, "loaded 33 times"),
+    ],
+)
+def test_a_symptom_becomes_a_finding_for_as_long_as_it_is_seen(service, symptom, before, said):
+    found = service.serve(40, symptom=symptom, before=before)
+    assert found.keys() == {symptom[0]}
+    assert said in found[symptom[0]].explanation
+    assert not service.serve(40)
+
+
+@pytest.mark.parametrize(
+    "symptom",
+    [("no_kv_cache", 0), ("no_kv_cache", 5), ("padding", (100, 128)), ("input_copies", "")],
+)
+def test_a_symptom_that_costs_little_is_no_finding(service, symptom):
+    assert not service.serve(40, symptom=symptom)
+
+
+@pytest.mark.parametrize(("kept", "kinds"), [(0, {"reloading"}), (40, set())])
+def test_a_pool_of_copies_is_not_reloading(service, kept, kinds):
+    copies = []
+    for _ in range(40):
+        copies[kept:] = [oi.ExecutionObserver()]
+        service.deploy(loaded=copies[-1])
+        service.call()
+    assert service.serve(0).keys() == kinds
+
+
+def test_runs_carry_the_kinds_and_now_and_then_the_words(service):
+    (finding,) = service.serve(40, blocks_loop=1).values()
+    service.clock.advance(2)
+    service.serve(10, blocks_loop=1)
+    runs = [span for span in service.captured.spans if span.name == "infer m"]
+    assert {span.attributes["infer.findings"] for span in runs} == {("blocks_event_loop",)}
+    (event,) = [event for span in runs for event in span.events]
+    assert event.name == "infer.finding"
+    assert event.attributes["infer.finding.remedy"] == finding.remedy
