@@ -82,7 +82,7 @@ lint: $(VENV)/.lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.test $(VENV)/.torch
+bench: $(VENV)/.test $(VENV)/.torch $(SERVICES)/prometheus
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # Built from the source distribution, so nothing that was built in place gets in. auditwheel

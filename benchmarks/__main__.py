@@ -26,6 +26,7 @@ GROUPS = (
     "stress",
     "endurance",
     "verdicts",
+    "healthy",
 )
 
 

@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 
 Work = Callable[[], object]
@@ -98,6 +99,23 @@ class Plants:
         for rival in rivals:
             rival.send_signal(signal.SIGSTOP)
         os.sched_setaffinity(0, self._cores)
+
+    @contextmanager
+    def other_calls(self, pool: ThreadPoolExecutor, call: Work, count: int = 6) -> Iterator[None]:
+        """Keep so many other threads making a call, from just before the block until its end."""
+        stop, begun = threading.Event(), threading.Barrier(count + 1)
+
+        def keep_calling() -> None:
+            begun.wait()
+            while not stop.is_set():
+                call()
+
+        callers = [pool.submit(keep_calling) for _ in range(count)]
+        begun.wait()
+        spin(0.005)  # This uses up the head start that the scheduler gives.
+        yield
+        stop.set()
+        wait(callers)
 
     def collection(self, seconds: float) -> Work:
         self._heap = []

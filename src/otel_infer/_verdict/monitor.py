@@ -65,7 +65,7 @@ class Monitor:
         self._states: dict[str, _State] = {}
         self.findings: tuple[Finding, ...] = ()
         self.kinds: tuple[str, ...] = ()
-        self._reviewed_at = 0.0
+        self._reviewed_at, self._has_new_jobs = 0.0, False
         self._events_due: dict[object, float] = {}
 
     @property
@@ -83,6 +83,7 @@ class Monitor:
     def note_jobs(self, sample: JobSample) -> None:
         if len(sample.jobs) <= _MAX_SAMPLED_JOBS:
             self._job_samples.append(sample)
+            self._has_new_jobs = True
 
     def events(self, reader: object, is_detailed: bool, unix_ns: int) -> Sequence[SpanEvent]:
         """Return an event for each finding, unless that reader has been given them of late."""
@@ -100,7 +101,8 @@ class Monitor:
     def review(self, baseline: Baseline, sampler: ProcessSampler) -> None:
         """Take in the runs since the last time, and apply every rule."""
         now, new = time.monotonic(), self._observe()
-        if not new:
+        has_new_jobs, self._has_new_jobs = self._has_new_jobs, False
+        if not (new or has_new_jobs):
             if self.findings and now - self._reviewed_at > _IDLE_SECONDS:
                 self._update(dict.fromkeys(RULES), now)
             return
@@ -108,7 +110,8 @@ class Monitor:
         for step in {sample.step for sample in new}:
             reference = self._references.setdefault(step, Reference())
             reference.compare([sample for sample in new if sample.step == step])
-            if reference.wants_snapshot():
+        for step, reference in self._references.items():
+            if self._observed and reference.wants_snapshot(has_new_jobs):
                 reference.circumstances = self._circumstances(baseline, step)
         if len(self._observed) >= _MIN_RUNS:
             traffic, advice = self._traffic(baseline, sampler), {}

@@ -84,16 +84,18 @@ class Reference:
         self._learned_ns = run.counters.end_ns if is_due else self._learned_ns
         return is_due
 
-    def level(self) -> float:
+    def level(self, runs: int = _MIN_RUNS // 2) -> float:
         """Return how many times as long as the reference the very latest runs take."""
-        return median(list(self.ratios)[-_MIN_RUNS // 2 :] or [1.0])
+        return median(list(self.ratios)[-runs:] or [1.0])
 
-    def wants_snapshot(self) -> bool:
+    def wants_snapshot(self, has_jobs: bool) -> bool:
         """Say whether the present circumstances should be noted as those of the reference."""
-        if self.fit is None or self.level() > _STEADY:
-            return self.circumstances is None
+        noted = self.circumstances
+        if noted is not None and max(self.level(), self.level(8)) > _STEADY:
+            return False
         is_due = self._steady_ns - self._snapshot_ns > _SNAPSHOT_INTERVAL_NS
-        if is_due or len(self._samples) < _FULL_RUNS:
+        is_lacking = noted is None or (has_jobs and not noted.shares)
+        if is_due or is_lacking or len(self._samples) < _FULL_RUNS:
             self._snapshot_ns = self._steady_ns
             return True
         return False

@@ -137,7 +137,7 @@ def test_padding(serve):
     ("runtime", "form"),
     [
         ("onnxruntime", "list"),
-        ("openvino", "list"),
+        ("openvino", "strides"),
         ("onnxruntime", "strides"),
         ("litert", "strides"),
     ],
@@ -165,8 +165,7 @@ def test_a_neighbour_that_stays(serve):
 
 
 @pytest.mark.alone
-@pytest.mark.parametrize("runtime", ["pytorch"])
-def test_slower_names_a_module(captured, runtime):
+def test_slower_names_a_module(captured):
     torch = need_module("torch", "PyTorch")
     model = torch.nn.Sequential(torch.nn.Identity(), torch.nn.ReLU()).eval()
     seconds = [0.002, 0.0001]
@@ -236,4 +235,4 @@ def test_a_finding_reaches_the_top_of_a_report_through_a_chrome_trace(configure,
             pass
     telemetry.shutdown()
     text = analysis.render(analysis.analyze(tmp_path / "t.json"), format).rpartition("</style>")[2]
-    assert text.index("Load the model once") < text.index("first")
+    assert text.index("Load the model once") < text.index("first_run")

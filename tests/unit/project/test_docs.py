@@ -7,6 +7,7 @@ import textwrap
 import pytest
 
 import otel_infer as oi
+from otel_infer._verdict.findings import RULES
 from support.manual import FENCE, PAGES, fences_in
 from support.processes import ROOT
 
@@ -60,12 +61,12 @@ def test_the_readmes_table_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in table] == []
 
 
-def test_every_cause_has_a_remedy():
+def test_every_cause_and_finding_has_a_remedy():
     table = (ROOT / "docs" / "verdicts.md").read_text().partition("## Causes")[2].partition("##")[0]
     causes = re.findall(r"^\| `(\w+)` \|", table, re.M)
     headings = re.findall(r"^## ([a-z_]+)$", (ROOT / "docs/troubleshooting.md").read_text(), re.M)
     assert "gc" in causes
-    assert sorted(headings) == sorted(causes)
+    assert sorted(headings) == sorted({*causes, *RULES})
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
