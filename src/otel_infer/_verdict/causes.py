@@ -120,9 +120,11 @@ def _gil_wait(run: Evidence, blocked: float) -> Part:
     # A thread that wants the GIL wakes once in each switch interval, and one that sleeps does not.
     by_switches = run.extra("voluntary") * sys.getswitchinterval() * 1.25e9
     # On a busy machine, the thread that holds it may itself be without a core for much of the time.
-    waited = min(
-        blocked, by_switches, (2 if run.is_overloaded else 4) * sum(run.gil_holders.values())
-    )
+    held = 4 * sum(run.gil_holders.values())
+    if run.is_overloaded:  # If that is for our own runs' sake, it must have had the GIL for long.
+        longest = max(run.gil_holders.values(), default=0)
+        held = 2 * longest if longest > max(blocked / 3, sys.getswitchinterval() * 1e9) else 0
+    waited = min(blocked, by_switches, held)
     # A thread that came and went between two readings shows only in the process's CPU time.
     unseen = 0 if run.is_overloaded else cpu_of_others(run.vitals) - sum(run.busy_threads.values())
     for_any = min(blocked, by_switches, 4 * unseen)
