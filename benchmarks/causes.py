@@ -18,18 +18,25 @@ from benchmarks.server import App
 from otel_infer._verdict import sampler
 
 EXTRA = 5  # A plant aims to add so many times the typical duration.
-_ANYWHERE = ("gc", "gil", "cpu_wait", "cpu_throttled", "overload", "job", "input_size")
+_FROM_OUTSIDE = ("gc", "gil", "cpu_wait", "cpu_throttled", "overload")
+_ANYWHERE = (*_FROM_OUTSIDE, "job", "input_size")
 _IN_PYTHON = ("page_faults", "outside_jobs", "after_idle", "denormals")
 
 
 class CauseApp(App):
-    """`judged` begins the name of the span whose verdict counts."""
+    """`judged` begins the name of the span whose verdict counts.
+
+    `on_plant` may return the seconds that such a request typically takes.
+    """
 
     causes: tuple[str, ...]
     judged = "infer "
 
     def on_causes(self) -> tuple[str, tuple[str, ...]]:
         return self.judged, self.causes
+
+    def on_prepare(self, cause: str) -> None:
+        pass
 
 
 class OneModel(CauseApp):
@@ -62,27 +69,36 @@ class OneModel(CauseApp):
 
     def on_infer(self) -> None:
         length = self._chance.choice(self._lengths)
+        if "new_shape" in self.causes and not self._seconds[length]:
+            self._subject.plant.within = lambda: spin(0.05)  # It makes a plan for each shape.
         self._seconds[length].append(seconds_of(lambda: self._subject.call(length), 1))
 
-    def on_plant(self, cause: str) -> None:
+    def _typical(self, length: int) -> float:
+        return statistics.median_low(self._seconds[length][-15:])
+
+    def on_prepare(self, cause: str) -> None:
+        """Make the garbage beforehand, which takes long enough for requests to pile up."""
+        if cause == "gc":
+            self._collect = self._plants.collection(EXTRA * self._typical(self._lengths[-1]))
+
+    def on_plant(self, cause: str) -> float:
         subject, plants, around = self._subject, self._plants, nullcontext()
         length = self._chance.choice([one for one in self._lengths if self._seconds[one]])
-        if cause in (
-            "cpu_wait",
-            "cpu_throttled",
-            "overload",
-        ):  # A short run fits in one time slice.
+        if cause in _FROM_OUTSIDE:  # A short run may be over before another thread gets a core.
             length = self._lengths[-1]
-        extra = EXTRA * statistics.median(self._seconds[length][-15:])
+        typical = self._typical(length)
+        extra = EXTRA * typical
         if cause == "gc" and subject.runs_python:
-            subject.plant.within = plants.collection(extra)
+            subject.plant.within = self._collect
         elif cause in ("gc", "gil"):
-            work = plants.collection(extra) if cause == "gc" else plants.holding_the_gil(extra)
+            work = self._collect if cause == "gc" else plants.holding_the_gil(extra)
             around = plants.on_another_thread(work, subject.during_the_next_run)
         elif cause in ("cpu_wait", "cpu_throttled"):
             around = plants.busy_processes(2, 4 * EXTRA)
             if cause == "cpu_throttled":
-                subject.during_the_next_run(lambda: self._throttle(10 * extra))
+                subject.during_the_next_run(
+                    threading.Timer(0.002, self._throttle, [10 * extra]).start
+                )
         elif cause == "overload":
             around = plants.other_calls(self._others, lambda: subject.call(length))
         elif cause == "job" and not subject.runs_python:
@@ -90,7 +106,7 @@ class OneModel(CauseApp):
         elif cause == "page_faults":
             subject.plant.within = plants.page_faults(extra)
         elif cause == "input_size":
-            length = min(self._lengths[-1] * 4, subject.longest)
+            length = min(self._lengths[-1] * (1 + EXTRA), subject.longest)
         elif cause == "denormals":  # Some processors are not slowed by them, so the time is acted.
             subject.plant.within = lambda: (float("1e-320") * 1.5, spin(extra))
         elif cause in ("compile", "device"):
@@ -102,6 +118,7 @@ class OneModel(CauseApp):
             length = next(self._new_lengths) if cause == "new_shape" else length
         with around:
             subject.call(length)
+        return typical
 
 
 class Writer(CauseApp):

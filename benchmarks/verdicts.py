@@ -1,4 +1,4 @@
-"""Plants every cause and finding in real services, and counts what is named. None is left out."""
+"""Plants every cause and finding in real services, and counts what is named."""
 
 import itertools
 import statistics
@@ -25,8 +25,9 @@ SERVICES: dict[str, Callable[[oi.Telemetry], causes.CauseApp]] = {
 }
 _ROUNDS, _WARM_UP_REQUESTS, _ALONE_REQUESTS = 12, 150, 400
 _LOAD = 0.15  # of capacity, from other clients
-_REQUESTS_BETWEEN_PLANTS, _REQUESTS_A_ROUND = 5, 45
-_NOTHING, _NOT_SLOW = "nothing", "not slow"
+_REQUESTS_BETWEEN_PLANTS, _REQUESTS_A_ROUND = 16, 45
+_LANDED = 2  # times the typical duration, below which a plant has missed its run
+_NOTHING, _MISSED, _NOT_SLOW = "nothing", "a plant that missed its run", "not slow"
 
 
 class Outcome(NamedTuple):
@@ -38,7 +39,7 @@ class Outcome(NamedTuple):
 
 def trial(name: str) -> Iterator[Outcome]:
     planted: dict[int, str] = {1: "first_run"}  # by the trace's id
-    ids = itertools.count(2)
+    ids, typical = itertools.count(2), dict[int, float]()
     with running(SERVICES[name]) as service:
         judged, possible = service.get("causes")
         service.get("infer", 1)
@@ -49,23 +50,26 @@ def trial(name: str) -> Iterator[Outcome]:
         between = max(_REQUESTS_BETWEEN_PLANTS, _REQUESTS_A_ROUND // len(possible))
         for cause in possible * _ROUNDS:
             planted[trace_id := next(ids)] = cause
+            service.get("prepare", cause=cause)
             with service.poisson(rate):
                 service.closed_loop(1, between)
                 if cause != "after_idle":
-                    service.get("plant", trace_id, cause=cause)
+                    typical[trace_id] = service.get("plant", trace_id, cause=cause) or 0
             if cause == "after_idle":
-                time.sleep(3)
+                time.sleep(1.5)
                 service.get("plant", trace_id, cause=cause)
         traces = service.traces()
     if SERVICES[name] is causes.Encoder:
         del planted[1]  # It was warmed up as it loaded.
     for trace_id, cause in planted.items():
         (span,) = [span for span in traces[trace_id] if span.name.startswith(judged)]
+        if span.duration_ns < _LANDED * typical.get(trace_id, 0) * 1e9:
+            cause = _MISSED
         yield Outcome(name, cause, span.attributes.get("infer.slow.cause", _NOT_SLOW), span)
 
 
 def _shares(outcomes: list[Outcome]) -> dict[str, tuple[int, int]]:
-    planted = [one for one in outcomes if one.planted != _NOTHING]
+    planted = [one for one in outcomes if one.planted not in (_NOTHING, _MISSED)]
     undisturbed = [one for one in outcomes if one.planted == _NOTHING]
     right = sum(one.named == one.planted for one in planted)
     wrong = sum(one.named not in (one.planted, "unknown", _NOT_SLOW) for one in planted)
@@ -86,7 +90,10 @@ def _print_tables(outcomes: list[Outcome]) -> None:
     rows = []
     for cause in dict.fromkeys(one.planted for one in outcomes):
         named = Counter(one.named for one in outcomes if one.planted == cause)
-        total, right = named.total(), named.pop(_NOT_SLOW if cause == _NOTHING else cause, 0)
+        total, right = (
+            named.total(),
+            named.pop(_NOT_SLOW if cause in (_NOTHING, _MISSED) else cause, 0),
+        )
         rows.append(
             [cause, str(total), str(right), ", ".join(f"{n} {c}" for c, n in named.items())]
         )

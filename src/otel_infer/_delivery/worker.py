@@ -20,7 +20,8 @@ from otel_infer._util.threads import Wakeups
 _MAX_RUNS: Final = 4096
 _MAX_JOBS: Final = 500_000
 _MAX_NEW_JOBS: Final = 32_768  # An entry is 24 bytes, but a `Job` that is not reused has hundreds.
-_BACKLOG_RUNS: Final = 256  # With so many the worker stops resting, and twice as many wake it.
+_BACKLOG_RUNS: Final = 128  # So many are delivered at the next tick, with shorter rests.
+_URGENT_RUNS: Final = 512  # So many wake the worker, which then takes no rest.
 _TICK_SECONDS: Final = 0.2
 _MAX_GROUP_SIZE: Final = 128
 
@@ -100,7 +101,7 @@ class Worker:
         has_room = len(self.ring) < self.room and not (jobs and is_heavy and self.ring)
         if has_room or self._is_paused:
             self.ring.append(ended)
-            if len(self.ring) == 2 * _BACKLOG_RUNS:
+            if len(self.ring) == _URGENT_RUNS:
                 self.wake()
         else:
             _deliver(ended)
@@ -150,11 +151,14 @@ class Worker:
                 ticks = 0
                 _call_each(self.round_callbacks)
                 self._deliver_all()
+            elif len(self.ring) >= _BACKLOG_RUNS and not self._is_paused:
+                self._deliver_all()
             threads.end_work()
 
     def _rest(self, seconds: float) -> None:
-        if not self._skips_rests and len(self.ring) + len(self._groups) < _BACKLOG_RUNS:
-            self._skips_rests = self._sleep(seconds)
+        if not self._skips_rests:
+            is_behind = len(self.ring) + len(self._groups) >= _BACKLOG_RUNS
+            self._skips_rests = self._sleep(seconds / 10 if is_behind else seconds)
 
     def _sleep(self, seconds: float) -> bool:
         """Sleep, and return whether `wake` cut that short."""

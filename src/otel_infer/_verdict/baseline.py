@@ -19,6 +19,7 @@ from otel_infer._verdict.evidence import Sample, UsualRuns
 WINDOW: Final = 128
 RECENT_RUNS: Final = 192  # from which findings are drawn
 _MIN_RUNS: Final = 16
+_MIN_RUNS_ALONE: Final = 24
 _MAX_RUNS_BETWEEN_FITS: Final = 64
 _SLOW_RUNS_BETWEEN_FITS: Final = 8
 _OVERDUE_RUNS: Final = 32
@@ -93,7 +94,7 @@ def _fit(samples: list[Sample]) -> Fit | None:
     ratios = [sample.duration_ns / typical[sample.size] for sample in samples]
     level = median_low(ratios[-_LATEST_RUNS:]) or 1
     # Slowness that keeps coming back, with no pause to explain it, is in the end ordinary.
-    oldest = len(samples) - _LATEST_RUNS if len(samples) == WINDOW else 0
+    oldest = len(samples) - _LATEST_RUNS if len(samples) > WINDOW * 3 // 4 else 0
     spread = sorted(
         ratios[at]
         for at, sample in enumerate(samples)
@@ -167,7 +168,12 @@ class DurationWindow:
 
     def refit(self) -> None:
         self._runs_to_fit = min(len(self._samples) // 2, _MAX_RUNS_BETWEEN_FITS)
-        if (fit := _fit(samples := list(self._samples.copy()))) is not None:
+        samples = list(self._samples.copy())
+        # Runs that overlap slow one another. While enough do not, those show the model's own time.
+        alone = [sample for sample in samples if not sample.is_shared]
+        if (
+            fit := _fit(samples := alone if len(alone) >= _MIN_RUNS_ALONE else samples)
+        ) is not None:
             self.usual, self.fit = UsualRuns(samples), fit
 
 
@@ -212,7 +218,7 @@ class Baseline:
         # Each size comes after its run's number.
         self.rare_sizes: deque[tuple[int, int]] = deque(maxlen=WINDOW // 4)
         self.steps: dict[str, Baseline] = {}
-        self._shapes: set[int] = set()
+        self._shapes: dict[int, int] = {}  # the first duration of each, until it comes again
         self.limits = b""
         # The shapes and counters of each ordinary run, and the gap before it.
         self.unlearned: deque[tuple[NamedShapes | None, core.RunCounters, int]]
@@ -226,12 +232,19 @@ class Baseline:
         """Return the baseline of one kind of step, so that a prefill is not a slow decode."""
         return self.steps.get(kind) or self.steps.setdefault(kind, Baseline(self.recent, kind))
 
-    def note_shapes(self, shapes: InputShapes | None) -> bool:
+    def note_shapes(self, shapes: InputShapes | None, duration_ns: int) -> bool:
         """Note these shapes, and say whether they are new. None is, once there are too many."""
-        if shapes is None or hash(shapes.text) in self._shapes or len(self._shapes) >= _MAX_SHAPES:
+        if shapes is None:
             return False
-        self._shapes.add(hash(shapes.text))
-        return True
+        if (first_ns := self._shapes.get(key := hash(shapes.text))) is None:
+            if has_room := len(self._shapes) < _MAX_SHAPES:
+                self._shapes[key] = duration_ns
+            return has_room
+        # While most shapes are new, they set the baseline, and only a repeat shows what they cost.
+        if first_ns > max(MIN_LIMIT * duration_ns, duration_ns + MIN_EXCESS_NS):
+            self.new_shape.learn(slow=True)
+        self._shapes[key] = 0
+        return False
 
     def note_ordinary(
         self, shapes: NamedShapes | None, counters: core.RunCounters, gap_ns: int
@@ -245,8 +258,8 @@ class Baseline:
                 named, counters, gap_ns = self.unlearned.popleft()
                 shapes = input_shapes(named) if named else None
                 size = shapes.size if shapes else 1
-                self.learn(size, gap_ns, False, False, self.note_shapes(shapes))
                 duration_ns = counters.end_ns - counters.start_ns
+                self.learn(size, gap_ns, False, False, self.note_shapes(shapes, duration_ns))
                 sample = Sample(size, duration_ns, counters, shapes, step=self.step)
                 self.plain.add(sample)
                 self.recent.append(sample)

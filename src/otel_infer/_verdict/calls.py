@@ -67,6 +67,7 @@ class CallTotals:
     runs: int = 0
     size: int = 0
     runs_ns: int = 0
+    cpu_ns: float = 0
     gc_ns: float = 0
     queue_wait_ns: float = 0
     preprocessing_ns: int = 0
@@ -83,6 +84,7 @@ class CallTotals:
         self.runs += 1
         self.size += run.size
         self.runs_ns += duration_ns
+        self.cpu_ns += vitals.cpu or 0
         self.gc_ns += vitals.gc or 0
         self.queue_wait_ns += vitals.queue_wait or 0
         self.is_on_device |= run.is_on_device
@@ -134,7 +136,8 @@ class CallBaseline:
         between_ns = max(0, duration_ns - totals.runs_ns)
         parts = [slowness.part(cause) for cause, slowness in totals.slowness.items()]
         usual_ns, limit = self._between_runs.expect(size, between_ns)
-        parts += _between_runs(counters, totals, between_ns, usual_ns)
+        between, *pauses = _between_runs(counters, totals, between_ns, usual_ns)
+        parts += between, *pauses
         typical_ns = max(1.0, duration_ns - sum(part.ns for part in parts))
         if is_rare := self._counts.is_larger_than_usual(totals.runs) and len(self._typical_ns) > 8:
             parts.append(more := self._more_runs(totals, typical_ns))
@@ -142,7 +145,7 @@ class CallBaseline:
         is_slow = duration_ns > max(typical_ns * MIN_LIMIT, typical_ns + MIN_EXCESS_NS)
         reported = name_cause(parts, duration_ns - typical_ns) if is_slow else []
         # The time between runs may vary widely, as with texts that are cut to one length.
-        if reported and reported[0].cause == "processing" and between_ns <= usual_ns * limit:
+        if reported and reported[0] is between and between_ns <= usual_ns * limit:
             reported = []
         if not failed:
             self._counts.learn(totals.runs, 0, bool(reported), is_rare, False)
@@ -184,7 +187,7 @@ class CallBaseline:
 def _between_runs(
     counters: core.RunCounters, totals: CallTotals, between_ns: int, usual_ns: float
 ) -> list[Part]:
-    """Share out the time beyond the usual that a call spent outside its runs."""
+    """Share out a call's extra time outside its runs: first what no pause explains, then those."""
     vitals, left = Vitals(*counters.counts()), max(0, between_ns - usual_ns)
     collected = min(left, max(0, (vitals.gc or 0) - totals.gc_ns))
     waited = min(left - collected, max(0, (vitals.queue_wait or 0) - totals.queue_wait_ns))
@@ -194,12 +197,12 @@ def _between_runs(
         cause, clause = "processing", f"preparing its input took most of {times} outside its runs"
     elif totals.is_on_device:
         cause, clause = "device", f"it waited for its device outside its runs, for {times}"
-    elif vitals.cpu is None:
-        cause, clause = UNKNOWN, f"the time outside its runs was {times}"
+    elif vitals.cpu is None or vitals.cpu - totals.cpu_ns < usual_ns + left / 2:
+        cause, clause = UNKNOWN, f"the time outside its runs was {times}, and not seen to be work"
     else:
         cause, clause = "processing", f"the work between and after its runs took {times}"
     return [
+        Part(cause, left, clause),
         Part("gc", collected, f"Python's garbage collector held it up for {duration(collected)}"),
         Part("cpu_wait", waited, f"outside its runs it had no core for {duration(waited)}"),
-        Part(cause, left, clause),
     ]

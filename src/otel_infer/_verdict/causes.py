@@ -18,7 +18,7 @@ UNKNOWN: Final = "unknown"
 FIRST_RUN: Final = "first_run"
 PAUSES: Final = ("compile", "gc", "gil", "overload", "cpu_wait", "cpu_throttled", "page_faults")
 
-_TIME_SLICE_NS: Final = 4_000_000  # about the longest for which Linux lets a rival have a core
+TIME_SLICE_NS: Final = 4_000_000  # about the longest for which Linux lets a rival have a core
 # The kernel divides CPU time between user and system by sampling at each tick of 4 ms.
 _SYSTEM_TIME_ERROR_NS: Final = 8_000_000
 _MIN_FAULTS: Final = 16
@@ -67,32 +67,28 @@ def _own_wait(run: Evidence, off_core: float) -> float:
     return min(off_core, run.extra("queue_wait"))
 
 
-def _helper_wait(run: Evidence) -> float:
-    """Estimate for how long the runtime's helper threads had no core.
+def _helper_wait(run: Evidence, blocked: float) -> float:
+    """Estimate for how long the run was held up by helper threads that had no core.
 
-    A thread that waits for a helper spins, so its own counters show nothing.
+    A thread that waits for a helper spins or sleeps, so its own run queue shows nothing.
     """
-    vitals, others = run.vitals, cpu_of_others(run.vitals)
-    missing = run.helpers * run.duration_ns - others + min(sum(run.busy_threads.values()), others)
-    unusual = run.extra("process_involuntary") - run.extra("involuntary")
-    # Where another pool took the cores, no CPU time is missing, and only the run queues tell.
+    vitals = run.vitals
     preemptions = (vitals.process_involuntary or 0) - (vitals.involuntary or 0)
-    lost = max(
-        min(missing, unusual * _TIME_SLICE_NS), min(run.pool_wait_ns, preemptions * _TIME_SLICE_NS)
-    )
-    return max(0, min(lost, run.extra("cpu"))) if run.helpers else 0
+    spun = min(run.extra("cpu"), preemptions * TIME_SLICE_NS)
+    return max(0, min(run.pool_wait_ns, spun + blocked)) if run.helpers else 0
 
 
-def _overload(run: Evidence, blocked: float, waited: float) -> Part:
+def _overload(run: Evidence, blocked: float, waited: float, for_helpers: float) -> Part:
     """Estimate the time that went to the process's other runs, if those filled its cores.
 
     A run is then also blocked behind a runtime's queue, or a GIL whose holder has no core, and it
     does the work of helpers that serve another run.
     """
-    is_throttled = (run.throttled_ns or 0) > waited / 2
+    is_throttled = (run.throttled_ns or 0) > (waited + for_helpers) / 2
     overlap = (run.vitals.overlap or 0) if run.is_overloaded and not is_throttled else 0
-    unhelped = min(run.extra("cpu"), run.helpers * run.usual_ns)
-    lost = min(blocked + waited + unhelped, overlap)
+    shared = min(1, overlap / run.duration_ns)
+    unhelped = min(run.extra("cpu"), run.helpers * run.usual_ns * shared / 2)
+    lost = min(blocked + waited + max(for_helpers, unhelped), overlap)
     others, cores = overlap / run.duration_ns, counted(run.cores, "core")
     clause = (
         f"it lost about {duration(lost)} to other runs of this process,"
@@ -115,10 +111,23 @@ def _cpu_wait(run: Evidence, waited: float, by_helpers: bool) -> Part:
     return Part("cpu_wait", waited, clause)
 
 
+def _most_for_the_gil(run: Evidence) -> float:
+    """Bound a wait for the GIL, in which a thread wakes once in each switch interval."""
+    return run.extra("voluntary") * sys.getswitchinterval() * 1.25e9
+
+
+def _gil_wait_for_runs(run: Evidence, blocked: float) -> Part:
+    """Estimate the wait for a GIL that other runs held. A native runtime's runs let go of it."""
+    held = min(run.others_in_runs_ns, run.vitals.overlap or 0) if run.jobs_need_the_gil else 0
+    waited = min(blocked, _most_for_the_gil(run), held)
+    return Part(
+        "gil", waited, f"the thread waited {duration(waited)} for the GIL beside other runs"
+    )
+
+
 def _gil_wait(run: Evidence, blocked: float) -> Part:
-    """Estimate how much of the blocked time was a wait for the GIL."""
-    # A thread that wants the GIL wakes once in each switch interval, and one that sleeps does not.
-    by_switches = run.extra("voluntary") * sys.getswitchinterval() * 1.25e9
+    """Estimate how much of the blocked time was a wait for the GIL, held outside any run."""
+    by_switches = _most_for_the_gil(run)
     # On a busy machine, the thread that holds it may itself be without a core for much of the time.
     held = 4 * sum(run.gil_holders.values())
     if run.is_overloaded:  # If that is for our own runs' sake, it must have had the GIL for long.
@@ -145,8 +154,7 @@ def pauses(run: Evidence) -> Iterator[Part]:
         yield Part("compile", run.compile_ns, f"it spent {duration(run.compile_ns)} compiling")
     vitals, off_core = run.vitals, _extra_time_off_core(run)
     own_wait = _own_wait(run, off_core)
-    blocked, waited = off_core - own_wait, own_wait + _helper_wait(run)
-    by_helpers = waited > 2 * own_wait
+    blocked, waited = off_core - own_wait, own_wait
     # Where the run fills the process's cores, any other thread that runs takes one from it.
     is_crowded = run.helpers + 1.5 >= run.cores and not run.throttled_ns
 
@@ -163,8 +171,13 @@ def pauses(run: Evidence) -> Iterator[Part]:
     else:
         clause = f"the thread was off its core for {duration(blocked)}, for a reason not known here"
         yield (named := Part(UNKNOWN, blocked, clause))
-    yield (overload := _overload(run, blocked - named.ns, waited))
-    yield _cpu_wait(run, waited - overload.ns, by_helpers)
+    blocked -= named.ns
+    for_helpers = _helper_wait(run, blocked)
+    blocked -= max(0, for_helpers - run.extra("cpu"))
+    yield (overload := _overload(run, blocked, waited, for_helpers))
+    yield _cpu_wait(run, waited + for_helpers - overload.ns, by_helpers=for_helpers > waited)
+    if not overload.ns:
+        yield _gil_wait_for_runs(run, blocked)
     # Many kernels count stolen time as the thread's own.
     stolen = min(run.extra("cpu"), run.stolen_ns - own_wait)
     yield Part("cpu_wait", stolen, f"a hypervisor took a core away for about {duration(stolen)}")
@@ -176,7 +189,7 @@ def faults(run: Evidence) -> Iterator[Part]:
     if minor >= _MIN_FAULTS:
         sampled = run.extra("system")
         plausible = min(sampled + _SYSTEM_TIME_ERROR_NS, minor * _SLOW_FAULT_NS)
-        in_kernel = max(sampled, plausible, minor * _MIN_FAULT_NS)
+        in_kernel = max(sampled - _SYSTEM_TIME_ERROR_NS / 2, plausible, minor * _MIN_FAULT_NS)
         spent = min(run.extra("cpu"), in_kernel, minor * _MAX_FAULT_NS)
     spent += min(_extra_time_off_core(run), major * _MAX_DISK_READ_NS)
     if spent:

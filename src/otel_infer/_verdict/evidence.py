@@ -16,6 +16,7 @@ _RUNS_COMPARED: Final = 7
 _RUNS_AVERAGED: Final = 32
 _MIN_HELPERS: Final = 0.25
 _FULL_CORES: Final = 0.65
+_OVERLAP: Final = Vitals._fields.index("overlap")
 _DURATION: Final = attrgetter("duration_ns")
 _SIZE: Final = attrgetter("size")
 
@@ -30,6 +31,11 @@ class Sample(NamedTuple):
     slow: bool = False
     paused: bool = False  # if so, it says nothing of how much the model's own time varies
     step: str | None = None
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether other runs were under way for over a tenth of it."""
+        return 10 * (self.counters.counts()[_OVERLAP] or 0) > self.duration_ns
 
 
 class JobTime(NamedTuple):
@@ -71,7 +77,8 @@ class Evidence:
     stolen_ns: float = 0  # by a hypervisor, at about that time
     pool_wait_ns: float = 0  # the longest that a native thread had no core, at about that time
     busy_threads: dict[str, float] = field(default_factory=dict)  # Python's, with their CPU time
-    gil_holders: dict[str, float] = field(default_factory=dict)  # the time that may have held it
+    gil_holders: dict[str, float] = field(default_factory=dict)  # their time that may have held it
+    others_in_runs_ns: float = 0  # their time in other runs
     is_overloaded: bool = (
         False  # whether it shared cores that the process kept full with other runs
     )

@@ -22,7 +22,7 @@ from otel_infer._verdict.baseline import (
     typical_of,
 )
 from otel_infer._verdict.calls import CallBaseline
-from otel_infer._verdict.causes import PAUSES, Verdict
+from otel_infer._verdict.causes import PAUSES, TIME_SLICE_NS, Verdict
 from otel_infer._verdict.evidence import Evidence, JobTime, Sample, UsualRuns, fills_cores
 from otel_infer._verdict.findings import Finding
 from otel_infer._verdict.monitor import Monitor
@@ -133,7 +133,7 @@ class EvidenceBuilder:
         """
         vitals, now = self._vitals, sampler.refresh()
         run.stolen_ns = sampler.unusual_steal_ns(now, before)
-        run.pool_wait_ns = now.pool_wait_ns(before)
+        run.pool_wait_ns = sampler.pool_wait_ns(now, before, self._counters.start_ns)
         if vitals.process_involuntary or vitals.overlap:
             run.cores = sampler.cores()
             is_full = fills_cores(vitals, self._duration_ns, run.cores)
@@ -152,14 +152,11 @@ class EvidenceBuilder:
         suspects.sort(key=lambda id: -threads[id].cpu_ns)
         # We hold the GIL now, so a thread that is running does its work without it.
         without_gil = native.threads_running_now(tuple(suspects)) if suspects else set()
-        # Native runs let go of it, and runs that fill the cores wait for those above all.
-        runs_hold_it = run.jobs_need_the_gil and not run.is_overloaded
         for id, (name, cpu_ns, in_runs_ns) in threads.items():
             run.busy_threads[name] = run.busy_threads.get(name, 0) + cpu_ns
-            held_ns = 0 if id in without_gil else cpu_ns - in_runs_ns
-            run.gil_holders[name] = (
-                run.gil_holders.get(name, 0) + held_ns + in_runs_ns * runs_hold_it
-            )
+            run.others_in_runs_ns += in_runs_ns
+            if id not in without_gil:
+                run.gil_holders[name] = run.gil_holders.get(name, 0) + cpu_ns - in_runs_ns
 
     def add_jobs(
         self, run: Evidence, shares: "native.JobShares | None", jobs: RecordedJobs
@@ -281,7 +278,7 @@ class Judge:
         if run.is_first:
             whole.is_cold = run.failed
             if not run.failed:
-                model.note_shapes(shapes)
+                model.note_shapes(shapes, 0)
                 model.first = Sample(size, end_ns - start_ns, counters, shapes, True, step=run.step)
                 model.recent.append(model.first)
                 return _start_evidence(run, gap_ns).first_run(run.slowed)
@@ -300,7 +297,8 @@ class Judge:
         """Judge a run that the quick check could not pass as ordinary, and learn from it."""
         model.learn_noted()
         size = run.shapes.size if run.shapes else 1
-        is_new = not run.failed and model.note_shapes(run.shapes)
+        duration_ns = run.counters.end_ns - run.counters.start_ns
+        is_new = not run.failed and model.note_shapes(run.shapes, duration_ns)
         window = model.slowed if run.slowed else model.plain
         basis = window if window.fit else model.plain
         verdict, is_rare = None, False
@@ -311,7 +309,6 @@ class Judge:
             verdict = self._explain_if_early_outlier(run, model, gap_ns, is_new)
         if not run.failed:
             slow, paused = verdict is not None, verdict is not None and verdict.cause in PAUSES
-            duration_ns = run.counters.end_ns - run.counters.start_ns
             model.learn(size, gap_ns, slow, is_rare, is_new and fit is not None)
             window.add(
                 one := Sample(size, duration_ns, run.counters, run.shapes, slow, paused, run.step)
@@ -321,7 +318,7 @@ class Judge:
             if window.needs_fit_now:
                 window.refit()
                 model.publish_limits()
-        return verdict
+        return None if verdict is None or _is_one_time_slice(verdict) else verdict
 
     def _explain_if_slow(
         self,
@@ -386,6 +383,12 @@ class Judge:
             builder.add_jobs(evidence, model.nearest_job_shares(size), run.jobs)
         builder.add_process(evidence, self.sampler, run.before)
         return builder.conclude(evidence)
+
+
+def _is_one_time_slice(verdict: Verdict) -> bool:
+    """Say whether a run only let another thread have its turn, as runs do on any machine."""
+    is_a_wait = verdict.cause in ("cpu_wait", "overload")
+    return is_a_wait and verdict.of_run[names.SLOW_EXCESS_NS] <= TIME_SLICE_NS + MIN_EXCESS_NS
 
 
 def _start_evidence(run: EndedRun, gap_ns: int) -> EvidenceBuilder:

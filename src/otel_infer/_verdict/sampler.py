@@ -130,10 +130,10 @@ class Reading(NamedTuple):
             busy[min(ended)] = ThreadTime(before.threads[min(ended)].name, max(0, rest))
         return busy
 
-    def pool_wait_ns(self, before: "Reading") -> int:
-        """Return the longest that any of the pools' threads has waited for a core since then."""
+    def pool_waits(self, before: "Reading") -> dict[int, int]:
+        """Return for how long each of the pools' threads has waited for a core since then."""
         pool, earlier = self.pool, before.pool
-        return max((pool[one][1] - earlier[one][1] for one in pool if one in earlier), default=0)
+        return {id: pool[id][1] - earlier[id][1] for id in pool if id in earlier}
 
     def stolen_ns(self, before: "Reading") -> int:
         """Return the most time that a hypervisor has taken from any one core since then."""
@@ -158,12 +158,17 @@ class ProcessSampler:
         self._native_threads: dict[int, tuple[int, int]] = {}
         self._totals: deque[Totals] = deque(maxlen=_MAX_TOTALS)
         self._steal_rate = 0.0
+        self._wait_rates: dict[int, float] = {}  # of the pools' threads, between two surveys
         self._due_ns = 0
 
     def refresh(self) -> Reading:
         """Read again what a slow run needs."""
         if _IS_READABLE:
-            self.reading = self._read(_cpu_of_threads(), _times_of(self.reading.pool))
+            threads, known = _cpu_of_threads(), self._native_threads
+            # OpenMP starts a pool for each thread that first calls it.
+            new = [id for id in _all_threads() if id not in known and id not in threads]
+            pool = _times_of({*self._surveyed.pool, *new[:_MAX_POOL_THREADS]})
+            self.reading = self._read(threads, pool)
         return self.reading
 
     def survey_if_due(self) -> None:
@@ -178,18 +183,26 @@ class ProcessSampler:
         now = self._read(threads, {number: times[number] for number in busiest})
         self.reading, self._surveyed, self._native_threads = now, now, times
 
+        elapsed_ns = now.at_ns - before.at_ns
+        self._wait_rates = {id: ns / elapsed_ns for id, ns in now.pool_waits(before).items()}
         last = self._totals[-1] if self._totals else Totals()
         pools = last.pool_cpu_ns + sum(cpu.values()), last.pool_wait_ns + wait_ns
         self._totals.append(Totals(now.at_ns, *pools, now.throttled_ns or 0))
-        self._steal_rate += (
-            now.stolen_ns(before) / (now.at_ns - before.at_ns) - self._steal_rate
-        ) / 8
+        self._steal_rate += (now.stolen_ns(before) / elapsed_ns - self._steal_rate) / 8
         self._due_ns = now.at_ns + _INTERVAL_NS + _INTERVAL_NS_PER_THREAD * len(threads | times)
 
     def _read(self, threads: dict[int, ThreadTime], pool: dict[int, tuple[int, int]]) -> Reading:
         throttled_ns = sum(map(_throttled_ns, self._files)) if self._files else None
         stolen = tuple(map(int, _STEAL.findall(_read(MACHINE_COUNTERS))))
         return Reading(threads, throttled_ns, pool, stolen, time.monotonic_ns())
+
+    def pool_wait_ns(self, now: Reading, before: Reading, start_ns: int) -> float:
+        """Estimate the longest that any of the pools' threads has had no core since that time."""
+        waits = now.pool_waits(before)
+        for id in now.pool.keys() - waits.keys() - self._native_threads.keys():
+            waits[id] = now.pool[id][1]  # It has started since.
+        earlier_ns, rates = max(0, start_ns - before.at_ns), self._wait_rates
+        return max((ns - rates.get(id, 0) * earlier_ns for id, ns in waits.items()), default=0)
 
     def unusual_steal_ns(self, now: Reading, before: Reading) -> float:
         """Return the stolen time between two readings, less the usual and less their rounding."""

@@ -199,10 +199,28 @@ def test_a_job_that_ordinary_runs_lack_is_not_set_against_no_time(serve, clock, 
     assert verdict["explanation"].endswith("'fallback' took 40.0 ms, and is not in ordinary runs.")
 
 
-def test_helpers_that_lose_their_cores_do_not_make_a_job_guilty(serve):
-    warm(serve, process_cpu=16e6)
-    verdict = serve(2 * MS, 18 * MS, 2 * MS, 2 * MS, process_cpu=32e6, process_involuntary=4)
-    assert verdict["cause"] == "cpu_wait"
+def test_one_time_slice_without_a_core_is_not_slow(serve):
+    for _ in range(20):
+        serve(2 * MS)
+    assert not serve(6 * MS, cpu=2e6, queue_wait=4e6)
+    assert serve(10 * MS, cpu=2e6, queue_wait=8e6)["cause"] == "cpu_wait"
+
+
+def test_runs_that_overlapped_neither_move_the_baseline_nor_widen_it(serve, native):
+    chance = random.Random(0)
+    warm(serve, 60)
+    for _ in range(60):
+        serve(chance.uniform(10, 80) * MS, overlap=1e8)
+    verdict = serve(2 * MS, 2 * MS, 20 * MS, 2 * MS)
+    assert verdict["typical_ns"] == 8_000_000
+
+
+def test_new_shapes_that_set_the_baseline_are_found_out_when_they_come_again(serve, native):
+    for seconds in (50 * MS, 8 * MS, 8 * MS, 8 * MS):
+        for tokens in range(100, 160, 2):
+            serve(seconds, tokens=tokens)
+    warm(serve, 60, tokens=130)
+    assert serve(50 * MS, tokens=131)["cause"] == "new_shape"
 
 
 def test_a_run_that_our_profiler_slowed_says_so_and_stays_out_of_the_baseline(serve):

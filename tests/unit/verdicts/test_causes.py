@@ -226,6 +226,19 @@ def test_no_job_is_blamed_for_a_helper_whose_core_another_pool_took(service):
     assert_cause(service.call(12_000_000, **spinning), "cpu_wait", "threads lost their cores")
 
 
+def test_no_job_is_blamed_for_a_sleep_until_a_helper_has_a_core(service):
+    for _ in range(130):
+        service.call(process_cpu=12e6)
+    service.reading = Reading({}, 0, {7: (0, EXTRA_NS)})
+    assert_cause(service.call(EXTRA_NS, cpu=6e6, voluntary=9), "cpu_wait")
+
+
+def test_a_job_that_needs_no_helpers_is_blamed_though_they_idle(service):
+    for _ in range(130):
+        service.call(process_cpu=12e6)
+    assert_cause(service.call(EXTRA_NS, process_cpu=52e6, process_involuntary=20), "job")
+
+
 def test_no_job_is_blamed_for_stolen_time(service):
     service.captured.telemetry._route.judge.sampler.reading = Reading({}, 0, {}, (5, 5))
     service.reading = Reading({}, 0, {}, (5, 6))
