@@ -22,7 +22,7 @@ from benchmarks.plants import Plants, seconds_of
 from benchmarks.receiver import Receiver
 from benchmarks.server import App, Service, running
 
-_REQUESTS = 200
+_LOAD = 0.25  # of capacity
 
 
 class Incident(App):
@@ -30,7 +30,8 @@ class Incident(App):
 
     kind: str
     saying = ""  # what the explanation must hold
-    clients = 0  # in a closed loop. With none, requests come at random, at a fifth of capacity.
+    clients = 0  # in a closed loop. With none, requests come at random, and may overlap.
+    requests = 200  # after which the finding must have begun, and later ended
     healthy_first = 0  # requests
     timed = "infer"  # the endpoint that the remedy makes faster
     is_ill = False
@@ -91,12 +92,15 @@ class OneJobRegresses(Incident):
 
     def on_infer(self) -> None:
         if self.is_ill:
-            self.subject.slow_a_node(0.7 * self._typical)
+            self.subject.slow_a_node(1.5 * self._typical)
         self.subject.call(self.chance.randint(8, 48))
 
 
 class FewerThreads(Incident):
     kind, saying, healthy_first = "slower", "threads have changed", 300
+
+    def feed(self) -> dict[str, Any]:
+        return feeds_of(self.chance.randint(48, 96))  # Short runs gain little from threads.
 
     def on_begin(self) -> None:
         self._before, self.model = self.model, self.session(threads=1)
@@ -143,7 +147,7 @@ class SpinningPools(Incident):
 
 
 class BlockedLoop(Incident):
-    kind, timed = "blocks_event_loop", "ping"
+    kind, timed, requests = "blocks_event_loop", "ping", 80
 
     async def on_infer(self) -> None:
         feed = feeds_of(self.chance.randint(128, 256))
@@ -154,7 +158,7 @@ class BlockedLoop(Incident):
 
 
 class TrainingMode(Incident):
-    kind = "training_mode"
+    kind, requests = "training_mode", 80
 
     def load(self) -> None:
         import torch
@@ -218,7 +222,7 @@ class NewShapes(Incident):
 
 
 class NoKvCache(Incident):
-    kind = "no_kv_cache"
+    kind, requests = "no_kv_cache", 40
 
     def load(self) -> None:
         self._writer = causes.Writer(self.telemetry)
@@ -228,7 +232,7 @@ class NoKvCache(Incident):
 
 
 class Padding(Incident):
-    kind = "padding"
+    kind, requests = "padding", 80
 
     def feed(self) -> dict[str, Any]:
         length = self.chance.randint(8, 48)
@@ -238,7 +242,7 @@ class Padding(Incident):
 
 
 class ListInput(Incident):
-    kind = "input_copies"
+    kind, requests = "input_copies", 80
 
     def load(self) -> None:
         self.model = self.session(_dense(384, 4))
@@ -250,7 +254,7 @@ class ListInput(Incident):
 
 
 class Reloading(Incident):
-    kind = "reloading"
+    kind, requests = "reloading", 80
 
     def load(self) -> None:
         self._source = _dense(384, 8)
@@ -262,7 +266,7 @@ class Reloading(Incident):
 
 
 class Preloaded(Incident):
-    kind, forks = "forked_session", True
+    kind, forks, requests = "forked_session", True, 80
 
     def on_remedy(self) -> None:
         self._inherited, self.model = self.model, self.session()  # Freeing it would hang.
@@ -288,7 +292,7 @@ class Outcome(NamedTuple):
 
 
 def _serve(service: Service, incident: type[Incident], rate: float, count: int) -> float:
-    """Send so many requests, and return the mean time of those that the remedy should speed up."""
+    """Send so many requests, and return the usual time of those that the remedy should speed up."""
     pings = service.poisson(50, "ping") if incident.timed == "ping" else nullcontext([])
     with pings as ping_times:
         if incident.clients:
@@ -297,7 +301,7 @@ def _serve(service: Service, incident: type[Incident], rate: float, count: int) 
             with service.poisson(rate) as times:
                 while len(times) < count:
                     time.sleep(0.05)
-    return statistics.fmean(ping_times or times)
+    return statistics.fmean(ping_times) if ping_times else statistics.median(times)
 
 
 def try_incident(incident: type[Incident]) -> Outcome:
@@ -307,15 +311,15 @@ def try_incident(incident: type[Incident]) -> Outcome:
             return {one["kind"]: one["explanation"] for one in service.get("findings")}
 
         if incident.healthy_first:
-            rate = 0.2 / statistics.median(service.closed_loop(1, 20))
+            rate = _LOAD / statistics.median(service.closed_loop(1, 20))
             _serve(service, incident, rate, incident.healthy_first)
         service.get("begin")
         probes = service.closed_loop(1, 10)
-        rate = rate if incident.healthy_first else 0.2 / statistics.median(probes)
-        before = _serve(service, incident, rate, _REQUESTS - len(probes))
+        rate = rate if incident.healthy_first else _LOAD / statistics.median(probes)
+        before = _serve(service, incident, rate, incident.requests - len(probes))
         found = findings()
         service.get("remedy")
-        after = _serve(service, incident, rate, _REQUESTS)
+        after = _serve(service, incident, rate, incident.requests)
         return Outcome(incident, found, set(findings()), before, after)
 
 

@@ -70,6 +70,7 @@ class Run(core.RunBase, JobOwner):
     _recording: Recording | None = None
     _quota: SpanQuota | None = None
     _verdict: Verdict | None = None
+    _routine_wait: Verdict | None = None  # too short to report, unless a call has many
     _timed_jobs: TimedJobs | None = None
     _error_type: str | None = None
     _compile_ns = 0
@@ -372,6 +373,8 @@ class Run(core.RunBase, JobOwner):
             self._verdict = judge.verdict(run)
         except Exception:
             warn("a run of %r could not be judged", self.model, traceback=True)
+        if self._verdict is not None and self._verdict.is_routine:
+            self._routine_wait, self._verdict = self._verdict, None
         if self._verdict is not None:
             self._set_attributes(self._measured_attributes() | self._verdict.of_run)
 
@@ -451,6 +454,7 @@ class Run(core.RunBase, JobOwner):
             is_on_device = attributes.get(names.TIME_KIND) == names.LAUNCH_TIME
             kind, size = (self.model, role.step), shapes.size if shapes else 1
             fit = None if self._is_slowed else fit
+            verdict = self._routine_wait.of_run if self._routine_wait else verdict
             stage.add_run(RunSummary(kind, label, size, self._counters, fit, verdict, is_on_device))
 
     def _leave_context(self) -> None:

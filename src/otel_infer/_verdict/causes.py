@@ -18,7 +18,7 @@ UNKNOWN: Final = "unknown"
 FIRST_RUN: Final = "first_run"
 PAUSES: Final = ("compile", "gc", "gil", "overload", "cpu_wait", "cpu_throttled", "page_faults")
 
-TIME_SLICE_NS: Final = 4_000_000  # about the longest for which Linux lets a rival have a core
+_TIME_SLICE_NS: Final = 4_000_000  # about the longest for which Linux lets a rival have a core
 # The kernel divides CPU time between user and system by sampling at each tick of 4 ms.
 _SYSTEM_TIME_ERROR_NS: Final = 8_000_000
 _MIN_FAULTS: Final = 16
@@ -74,7 +74,7 @@ def _helper_wait(run: Evidence, blocked: float) -> float:
     """
     vitals = run.vitals
     preemptions = (vitals.process_involuntary or 0) - (vitals.involuntary or 0)
-    spun = min(run.extra("cpu"), preemptions * TIME_SLICE_NS)
+    spun = min(run.extra("cpu"), preemptions * _TIME_SLICE_NS)
     return max(0, min(run.pool_wait_ns, spun + blocked)) if run.helpers else 0
 
 
@@ -135,7 +135,8 @@ def _gil_wait(run: Evidence, blocked: float) -> Part:
         held = 2 * longest if longest > max(blocked / 3, sys.getswitchinterval() * 1e9) else 0
     waited = min(blocked, by_switches, held)
     # A thread that came and went between two readings shows only in the process's CPU time.
-    unseen = 0 if run.is_overloaded else cpu_of_others(run.vitals) - sum(run.busy_threads.values())
+    seen = sum(run.busy_threads.values()) + run.helpers * run.usual_ns
+    unseen = 0 if run.is_overloaded else cpu_of_others(run.vitals) - seen
     for_any = min(blocked, by_switches, 4 * unseen)
     if for_any > 2 * waited and blocked / 2 <= by_switches <= 4 * blocked:
         if run.helpers:  # That time may be theirs.
@@ -205,6 +206,12 @@ class Verdict:
     of_run: dict[str, Any]
     of_jobs: dict[int, dict[str, Any]] = field(default_factory=dict)  # attributes, by entry
     is_our_doing: bool = False  # whether one of our workers is the cause
+
+    @property
+    def is_routine(self) -> bool:
+        """Whether the run only let another thread have a turn, as runs do on any machine."""
+        is_a_wait = self.cause in ("cpu_wait", "overload")
+        return is_a_wait and self.of_run[names.SLOW_EXCESS_NS] <= 1.25 * _TIME_SLICE_NS
 
 
 def _input_size(run: Evidence) -> Iterator[Part]:

@@ -21,6 +21,7 @@ from otel_infer._verdict.traffic import JobSample, Observed, Traffic, medians_by
 _MIN_COST_NS: Final = 200_000  # in each run. Less is not worth anybody's time.
 _MIN_BLOCKING_NS: Final = 5_000_000
 _MIN_LONG_WINDOW: Final = RECENT_RUNS * 3 // 4  # for what a busy moment could imitate
+_MIN_PAUSE_NS: Final = 5_000_000
 _MIN_CONTEXT: Final = 32
 _MAX_JOBS_NAMED: Final = 3
 
@@ -118,13 +119,20 @@ def slower(traffic: Traffic, holds: bool) -> Advice | None:
         now = traffic.circumstances(step)
         old, new = (one.shares.get(size.bit_length()) for one in (before, now))
         clauses = _moved_jobs(old, new, ratio, reference_ns) if old and new else []
+        changes = list(_changes(before, now))
+        # Any run is slower after a pause, so quiet traffic is not compared with a warm-up loop.
+        if (
+            now.gap_ns > max(_MIN_PAUSE_NS, 5 * before.gap_ns)
+            and ratio < 2
+            and not (clauses or changes)
+        ):
+            continue
         remedies = ["compare traces from before and after with `otel-infer diff`"]
         if clauses:
             remedies = ["find what changed in the weights, the inputs or the code of what moved"]
         elif old and new:
             clauses = ["all its jobs slowed alike"]
             remedies = ["look for other work on the machine, or a lower clock"]
-        changes = list(_changes(before, now))
         undo = [remedy or _set_threads(traffic, before.threads or 1) for _, remedy in changes]
         sizes = (
             "at the same input sizes" if runs[-1].sample.shapes else "for inputs of unknown size"
@@ -299,12 +307,12 @@ def new_shapes(traffic: Traffic, holds: bool) -> Advice | None:
         for run in runs
         if not run.is_new_shape and run.sample.shapes in first_times
     ]
-    if len(pairs) < (1 if holds else 4):
+    first_ns = median(first_times.values())
+    ratio = median(first / again for first, again in pairs) if len(pairs) >= 4 else 1
+    # So few shapes repeat that the ratio is rough. It begins the finding, but does not end it.
+    if not holds and (ratio < 1.5 or first_ns * (1 - 1 / ratio) < _MIN_COST_NS):
         return None
-    ratio = median(first / again for first, again in pairs)
-    first_ns = median(first for first, _ in pairs)
-    if ratio < (1.2 if holds else 1.5) or first_ns * (1 - 1 / ratio) < _MIN_COST_NS / (1 + holds):
-        return None
+    again = f" against {duration(first_ns / ratio)} when that shape comes again" * (ratio > 1)
     lengths: dict[tuple[int, str, int], set[int]] = {}
     for shapes in filter(None, first_times):
         for key, length in shapes.lengths().items():
@@ -312,8 +320,8 @@ def new_shapes(traffic: Traffic, holds: bool) -> Advice | None:
     (_, name, axis), seen = max(lengths.items(), key=lambda item: len(item[1]))
     multiple = 2 ** max(3, round(math.log2((max(seen) - min(seen)) / 8 + 1)))
     return Advice(
-        f"{share:.0%} of its runs have an input shape that is new, and take {duration(first_ns)}"
-        f" against {duration(first_ns / ratio)} when that shape comes again.",
+        f"{share:.0%} of its runs have an input shape that is new, and take"
+        f" {duration(first_ns)}{again}.",
         f"Pad axis {axis} of {_quoted(name) if name else 'the input'}, which is from {min(seen)} to"
         f" {max(seen)} long, to a multiple of {multiple}, so that shapes repeat.",
     )

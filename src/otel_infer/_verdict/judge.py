@@ -22,7 +22,7 @@ from otel_infer._verdict.baseline import (
     typical_of,
 )
 from otel_infer._verdict.calls import CallBaseline
-from otel_infer._verdict.causes import PAUSES, TIME_SLICE_NS, Verdict
+from otel_infer._verdict.causes import PAUSES, Verdict
 from otel_infer._verdict.evidence import Evidence, JobTime, Sample, UsualRuns, fills_cores
 from otel_infer._verdict.findings import Finding
 from otel_infer._verdict.monitor import Monitor
@@ -318,7 +318,7 @@ class Judge:
             if window.needs_fit_now:
                 window.refit()
                 model.publish_limits()
-        return None if verdict is None or _is_one_time_slice(verdict) else verdict
+        return verdict
 
     def _explain_if_slow(
         self,
@@ -383,12 +383,6 @@ class Judge:
             builder.add_jobs(evidence, model.nearest_job_shares(size), run.jobs)
         builder.add_process(evidence, self.sampler, run.before)
         return builder.conclude(evidence)
-
-
-def _is_one_time_slice(verdict: Verdict) -> bool:
-    """Say whether a run only let another thread have its turn, as runs do on any machine."""
-    is_a_wait = verdict.cause in ("cpu_wait", "overload")
-    return is_a_wait and verdict.of_run[names.SLOW_EXCESS_NS] <= TIME_SLICE_NS + MIN_EXCESS_NS
 
 
 def _start_evidence(run: EndedRun, gap_ns: int) -> EvidenceBuilder:

@@ -8,7 +8,8 @@ from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from statistics import fmean
+from itertools import pairwise
+from statistics import fmean, median
 from typing import Final
 
 from otel_infer._core.fallback import Vitals
@@ -171,10 +172,12 @@ class Monitor:
             for key in shares.keys() & names_by_key.keys():
                 by_name[names_by_key[key]] = by_name.get(names_by_key[key], 0) + shares[key]
         runs = list(self._observed)[-2 * SHORT_WINDOW :]
+        clocks = [run.sample.counters for run in runs]
         return Circumstances(
             self._deployment.version,
             self._deployment.threads,
             fmean(run.concurrency for run in runs),
+            median([later.start_ns - earlier.end_ns for earlier, later in pairwise(clocks)] or [0]),
             fmean(run.vitals.denormals or 0 for run in runs) > 0.5,
             by_octave,
         )

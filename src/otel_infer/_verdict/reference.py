@@ -29,6 +29,7 @@ class Circumstances(NamedTuple):
     version: str | None
     threads: int | None
     concurrency: float
+    gap_ns: float  # between two runs
     has_denormals: bool
     shares: Mapping[int, Mapping[str, float]]  # of each job by its name, for each octave of sizes
 

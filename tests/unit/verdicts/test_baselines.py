@@ -219,7 +219,7 @@ def test_new_shapes_that_set_the_baseline_are_found_out_when_they_come_again(ser
     for seconds in (50 * MS, 8 * MS, 8 * MS, 8 * MS):
         for tokens in range(100, 160, 2):
             serve(seconds, tokens=tokens)
-    warm(serve, 60, tokens=130)
+    warm(serve, 130, tokens=130)
     assert serve(50 * MS, tokens=131)["cause"] == "new_shape"
 
 

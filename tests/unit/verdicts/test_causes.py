@@ -230,7 +230,7 @@ def test_no_job_is_blamed_for_a_sleep_until_a_helper_has_a_core(service):
     for _ in range(130):
         service.call(process_cpu=12e6)
     service.reading = Reading({}, 0, {7: (0, EXTRA_NS)})
-    assert_cause(service.call(EXTRA_NS, cpu=6e6, voluntary=9), "cpu_wait")
+    assert_cause(service.call(EXTRA_NS, cpu=6e6, process_cpu=12e6, voluntary=9), "cpu_wait")
 
 
 def test_a_job_that_needs_no_helpers_is_blamed_though_they_idle(service):

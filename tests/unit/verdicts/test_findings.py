@@ -126,6 +126,11 @@ def test_slower_says_what_else_changed(service, deployed, counts, change, remedy
     assert remedy in found.remedy
 
 
+def test_quiet_traffic_may_be_slower_than_a_warm_up_loop(service, clock):
+    service.serve(300)
+    assert not service.serve(200, [3] * 4, vary=lambda: clock.advance(0.1) or {})
+
+
 def test_a_burst_of_slow_runs_is_no_finding(service, caplog):
     service.serve(200)
     service.serve(80, (6, 6, 6, 6), cpu=1 / 3, queue_wait=2 / 3)
