@@ -127,9 +127,12 @@ class CallBaseline:
         """Judge a call and learn from it, unless it failed. Return its verdict's attributes."""
         duration_ns = counters.end_ns - counters.start_ns
         if (run := totals.unjudged) is not None:
-            said = f"{run.label[0].upper()}{run.label[1:]}: {run.verdict[names.SLOW_EXPLANATION]}"
-            is_most = 2 * (run.counters.end_ns - run.counters.start_ns) > duration_ns
-            if is_most or run.verdict[names.SLOW_CAUSE] == FIRST_RUN:
+            others_ns = sum(slowness.excess_ns for slowness in totals.slowness.values())
+            least_ns = others_ns if run.verdict[names.SLOW_CAUSE] == FIRST_RUN else duration_ns / 2
+            if run.counters.end_ns - run.counters.start_ns > least_ns:
+                said = (
+                    f"{run.label[0].upper()}{run.label[1:]}: {run.verdict[names.SLOW_EXPLANATION]}"
+                )
                 return {**run.verdict, names.SLOW_EXPLANATION: truncate_attribute(said)}
         # A generation works between every two steps, and any other call works on its inputs.
         size = max(1, totals.runs if totals.generates else totals.size)

@@ -15,6 +15,7 @@ from typing import Final
 from otel_infer._core.fallback import Vitals
 from otel_infer._model import attributes as names
 from otel_infer._model.records import RunSpec, SpanEvent
+from otel_infer._model.shapes import InputShapes
 from otel_infer._model.symptoms import Symptoms
 from otel_infer._util.text import printable, truncate_attribute
 from otel_infer._util.threads import rest_if_due
@@ -129,14 +130,20 @@ class Monitor:
         # A slow run is noted at once, and an ordinary one in its baseline's next round.
         new.sort(key=lambda sample: sample.counters.end_ns)
         for sample in new:
-            shapes, counters = self._shapes, sample.counters
-            is_new = (key := hash(sample.shapes and sample.shapes.text)) not in shapes
-            shapes[key] = shapes.pop(key, None)
-            if len(shapes) > _MAX_SHAPES:
-                del shapes[next(iter(shapes))]
+            # Each decode's context is one longer, which no runtime takes for a new shape.
+            is_new = sample.step != "decode" and self._is_new(sample.shapes)
+            counters = sample.counters
             vitals, concurrency = Vitals(*counters.counts()), counters.figures()[2]
             self._observed.append(Observed(sample, vitals, concurrency, is_new))
         return new
+
+    def _is_new(self, shapes: InputShapes | None) -> bool:
+        recent, key = self._shapes, hash(shapes and shapes.text)
+        is_new = key not in recent
+        recent[key] = recent.pop(key, None)
+        if len(recent) > _MAX_SHAPES:
+            del recent[next(iter(recent))]
+        return is_new
 
     def _traffic(self, baseline: Baseline, sampler: ProcessSampler) -> Traffic:
         runs = list(self._observed)

@@ -69,7 +69,7 @@ class Reference:
         if self.level() >= SLOWER:
             return
         self._steady_ns = now_ns
-        wanted = [run for run in runs if not run.slow and self._wants(run)]
+        wanted = [run._replace(shapes=None) for run in runs if not run.slow and self._wants(run)]
         self._samples.extend(wanted)
         self._unfitted += len(wanted)
         # A few more runs hardly move a fit through hundreds.

@@ -5,7 +5,6 @@ from importlib.metadata import version
 from pathlib import Path
 
 import pytest
-from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 from packaging.version import Version
 
 from support.processes import PROGRAMS, run, run_program
@@ -47,9 +46,9 @@ def test_it_traces_on_a_budget_and_writes_no_exec_time(http):
 @pytest.mark.usefixtures("step_hook")
 def test_it_sends_the_dashboards_metrics(http):
     result = launch("infer", http, OTEL_METRICS_EXPORTER="otlp", OTEL_TRACES_EXPORTER="none")
-    assert set(http.paths) == {"/v1/metrics"}
+    assert http.paths == []
     assert "records no metrics" not in result.stderr
-    (resource,) = ExportMetricsServiceRequest.FromString(http.bodies[-1]).resource_metrics
+    (resource,) = http.metrics[-1].resource_metrics
     sent = {metric.name: metric for scope in resource.scope_metrics for metric in scope.metrics}
     assert sent["infer.run.duration"].histogram.data_points[0].count == 30
     assert {"infer.operation.time", "infer.spans.exported"} <= sent.keys()

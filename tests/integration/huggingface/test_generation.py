@@ -260,7 +260,9 @@ def test_the_token_metrics_agree_with_the_span(configure, app, tiny):
     assert counts == {"prefill": 1, "decode": 4}
 
 
-def test_a_prefill_is_no_slow_decode_and_a_slow_step_shows_on_the_generation(captured, tiny, clock):
+def test_a_prefill_is_no_slow_decode_and_only_a_far_slower_step_shows_on_the_whole(
+    captured, tiny, clock
+):
     seconds = []
     tiny.register_forward_hook(lambda *_: clock.advance(seconds.pop(0)))
     captured.telemetry.instrument(tiny, name="m", depth=0)
@@ -275,11 +277,11 @@ def test_a_prefill_is_no_slow_decode_and_a_slow_step_shows_on_the_generation(cap
     verdicts(0.5, 0.01, 0.01, 0.01, 0.01)
     assert [verdicts(0.5, 0.01, 0.01, 0.01, 0.01) for _ in range(30)] == [{}] * 30
     slow = verdicts(0.5, 0.01, 0.05, 0.2, 0.01)
-    assert set(slow) == {2, 3, "whole"}
-    whole = slow["whole"].attributes
+    assert set(slow) == {2, 3}
+    whole = verdicts(0.5, 0.01, 0.05, 2, 0.01)["whole"].attributes
     assert whole["infer.generation.slow_steps"] == 2
-    assert whole["infer.slow.excess_ns"] == pytest.approx(190e6)
-    assert whole["infer.slow.explanation"].startswith("Step 3 (decode): 200 ms against")
+    assert whole["infer.slow.excess_ns"] == pytest.approx(2030e6)
+    assert "step 3 (decode) took 2.00 s against" in whole["infer.slow.explanation"]
 
 
 def test_a_decode_after_a_long_prompt_is_slow_for_its_input(captured, tiny, clock):
@@ -321,7 +323,7 @@ def test_2000_steps_fit_tempos_limit_and_a_late_slow_step_keeps_its_jobs(configu
     assert all(steps[index].span_id in parents for index in (0, 1, 1990))
     assert sum("infer.jobs.dropped" in step.attributes for step in steps.values()) > 1000
     whole = named(spans, "generate m").attributes
-    assert whole["infer.slow.explanation"].startswith("Step 1990 (decode)")
+    assert whole["infer.generation.slow_steps"] > 80
     assert whole["infer.generation.steps"] == 2000
     assert len(steps) + whole.get("infer.children.dropped", 0) == 2000
 

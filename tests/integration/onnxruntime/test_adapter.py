@@ -239,7 +239,8 @@ def test_what_one_run_says_stays_out_of_the_next(configure, http, bare):
     plainly(bare, feeds())
     assert telemetry.flush()
     usual = {"infer.model.name": "tiny", "infer.runtime.name": "onnxruntime"}
-    usual["infer.input.shapes"] = http.spans[0].attributes["infer.input.shapes"]
+    for key in ("input.shapes", "model.version", "runtime.version", "runtime.threads"):
+        usual[f"infer.{key}"] = http.spans[0].attributes[f"infer.{key}"]
     assert [(unchanging(span.attributes) == usual, span.failed) for span in http.spans] == [
         (True, False),
         (False, True),

@@ -22,6 +22,6 @@ def test_under_opentelemetry_instrument(receiver, tmp_path, step_hook):
     assert tree(receiver.spans)[:4] == ["request", "  infer tiny", "    ok", "    boom"]
     assert {headers["key"] for headers in receiver.headers} == {"secret"}
     # Ours came in a request of their own, and not among the provider's.
-    mixed = [b"infer tiny" in body and b"request" in body for body in receiver.bodies]
+    mixed = [b"infer tiny" in body and b"\7request" in body for body in receiver.bodies]
     assert len(mixed) > 1
     assert not any(mixed)

@@ -25,7 +25,7 @@ def instrument(host: Host, target: Any, options: Options) -> None:
     attach_and_patch(host.native_hooks)
     model, state = _model_of(target), model_state_of(target)
     name = options.name or _default_name(host, model, state.path)
-    tracer = requests.CompiledModelTracer(host, name, model, options.version)
+    tracer = requests.CompiledModelTracer(host, name, model, state, options.version)
     if why := tracer.why_no_jobs:
         warn("runs of %r will have no job spans: %s", name, why, topic=why)
     if target is not model:

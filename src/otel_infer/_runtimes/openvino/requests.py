@@ -21,7 +21,13 @@ from otel_infer._adapters import Host, Options, TracedModel, subclassing
 from otel_infer._model.symptoms import MASK_NAME, Symptoms
 from otel_infer._runtimes import versions
 from otel_infer._runtimes.hooks import Method
-from otel_infer._runtimes.openvino.hook import HOOK, RequestSlot, model_state_of, slots_of
+from otel_infer._runtimes.openvino.hook import (
+    HOOK,
+    CompiledModelState,
+    RequestSlot,
+    model_state_of,
+    slots_of,
+)
 from otel_infer._runtimes.openvino.jobs import CollectorJobs
 from otel_infer._util.interrupts import reraise_signal_exception
 from otel_infer._util.log import warn
@@ -102,8 +108,10 @@ def input_name(port: Any) -> str:
 class CompiledModelTracer:
     """What the requests of one instrumented model share. It does not keep the model alive."""
 
-    def __init__(self, host: Host, name: str, model: Any, version: str | None) -> None:
-        status, state = HOOK.status(host.native_hooks), model_state_of(model)
+    def __init__(
+        self, host: Host, name: str, model: Any, state: CompiledModelState, version: str | None
+    ) -> None:
+        status = HOOK.status(host.native_hooks)
         self.traced = TracedModel(
             host,
             name,
