@@ -18,6 +18,8 @@ from benchmarks.server import METRICS_SECONDS, running
 
 _ROOT = Path(__file__).parents[1]
 _RULES, _PROMTOOL = _ROOT / "collector-config/alerts.yaml", _ROOT / ".cache/services/promtool"
+(_GROUP,) = yaml.safe_load(_RULES.read_text())["groups"]
+_ALERTS = [rule["alert"] for rule in _GROUP["rules"] if "alert" in rule]
 SECONDS = 600
 
 
@@ -45,12 +47,11 @@ def _series(bodies: list[bytes]) -> dict[str, list[str]]:
 
 def _alerts_that_fire(bodies: list[bytes]) -> list[str]:
     """Have Prometheus's own tool evaluate the shipped rules over the service's metrics."""
-    (group,) = yaml.safe_load(_RULES.read_text())["groups"]
     series = [
         {"series": name, "values": " ".join(values)} for name, values in _series(bodies).items()
     ]
     interval, firing = f"{METRICS_SECONDS}s", []
-    for alert in (rule["alert"] for rule in group["rules"] if "alert" in rule):
+    for alert in _ALERTS:
         checks = [
             {"eval_time": f"{at * METRICS_SECONDS}s", "alertname": alert}
             for at in range(len(bodies))
@@ -83,7 +84,7 @@ def results(receiver: Receiver) -> Iterator[Result]:
     yield Result(
         "Healthy runs with a finding", [with_findings], "all", [len(runs)], 1e-9, unit="runs"
     )
-    yield Result("Alerts that fired", [len(firing)], "none allowed", [1], 1e-9, unit="alerts")
+    yield Result("Alerts that fired", [len(firing)], "all", [len(_ALERTS)], 1e-9, unit="alerts")
     causes = Counter(run["infer.slow.cause"] for run in runs if "infer.slow.cause" in run)
     shares = ", ".join(f"{count / len(runs):.2%} {cause}" for cause, count in causes.most_common())
     print(f"\nAt {capacity / 3:.0f} requests a second, the verdicts were {shares}.")

@@ -14,7 +14,10 @@ def _amount(values: list[float], unit: str) -> str:
 
 
 def _row(result: Result) -> str:
-    ratio, target = f"{result.ratio:.3f}×", f"{result.at_most}×" if result.at_most else ""
+    ratio, target = (
+        f"{result.ratio:.3f}×",
+        f"{round(result.at_most, 4):g}×" if result.at_most else "",
+    )
     if result.times_cheaper:
         ratio, target = f"{1 / result.ratio:.0f}× cheaper", f"{result.times_cheaper}×"
     verdict = {True: " met", False: " **missed**", None: ""}[result.met]

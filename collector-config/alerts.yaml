@@ -41,13 +41,19 @@ groups:
           / (sum by (job, infer_model_name, infer_step_kind) (
             rate(infer_run_duration_seconds_count{error_type=""}[10m])) > 0)
 
-      # Requests overlap by chance at any load. Too much of that is the finding short_of_cores.
+      # At any load, requests overlap by chance, and a few wait behind the server's own threads.
+      # Too much of that is the finding short_of_cores.
       - alert: InferenceRunsSlow
         expr: |
-          (cause:infer_run_slow:increase10m{infer_slow_cause!="overload"} >= 5)
+          (cause:infer_run_slow:increase10m{infer_slow_cause!~"overload|cpu_wait"} >= 5)
           / on (job, infer_model_name) group_left ()
           sum by (job, infer_model_name) (model:infer_runs:increase10m)
           > 0.02
+          or
+          (cause:infer_run_slow:increase10m{infer_slow_cause="cpu_wait"} >= 5)
+          / on (job, infer_model_name) group_left ()
+          sum by (job, infer_model_name) (model:infer_runs:increase10m)
+          > 0.1
         for: 5m
         labels:
           severity: warning

@@ -114,6 +114,8 @@ tests:
         values: 0+100x20
       - series: infer_run_slow_total{job="s", infer_model_name="m", infer_slow_cause="overload"}
         values: 0+20x20
+      - series: infer_run_slow_total{job="s", infer_model_name="m", infer_slow_cause="cpu_wait"}
+        values: 0+5x20
     alert_rule_test:
       - eval_time: 8m
         alertname: InferenceFindingHolds

@@ -59,6 +59,8 @@ def _metrics_seconds(settings: Settings) -> float | None:
     exporters = (env.read("OTEL_METRICS_EXPORTER") or "otlp").lower()
     if settings.otlp is None or settings.otlp.is_for_traces_alone or "otlp" not in exporters:
         return None
+    if env.read("OTEL_EXPORTER_OTLP_METRICS_ENDPOINT"):
+        return None  # They are meant for another place, and for a provider that is set up for it.
     variable = "OTEL_METRIC_EXPORT_INTERVAL"
     return (
         Sources().pick(variable, None, variable, parse=env.positive_integer, default=60_000) / 1e3

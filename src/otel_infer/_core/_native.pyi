@@ -159,6 +159,9 @@ def describe_job(id: int, /) -> bytes | None:
 def read_counters(path: bytes, /) -> bytes:
     """Return a small file, or nothing if it cannot be read. It keeps the GIL."""
 
+def thread_ids() -> list[int]:
+    """Return the system's id of each thread of the process. It keeps the GIL."""
+
 def thread_cpu(id: int, /) -> tuple[int, int]:
     """Return a thread's CPU time, which is 0 once it has ended, and how much of it was in runs."""
 

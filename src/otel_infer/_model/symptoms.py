@@ -3,10 +3,11 @@
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Final
 
 # Each kind of symptom is named after the finding that it is evidence for.
+BLOCKS_EVENT_LOOP: Final = "blocks_event_loop"  # for how long a whole call did
 INPUT_COPIES: Final = "input_copies"  # The value describes the input.
 NO_KV_CACHE: Final = "no_kv_cache"  # the context's length, or 0 for a step that used a cache
 PADDING: Final = "padding"  # a mask's real tokens, and all its tokens
@@ -19,6 +20,10 @@ _MAX_NOTES: Final = 512
 _MAX_COPIES: Final = 256
 
 
+def _is_array(value: object) -> bool:
+    return type(value).__name__ == "ndarray"
+
+
 class Symptoms(deque[tuple[int, str, Any]]):
     """The latest notes on one model, each with its time, kind and value. The C core adds some."""
 
@@ -29,14 +34,18 @@ class Symptoms(deque[tuple[int, str, Any]]):
     def note(self, kind: str, value: object) -> None:
         self.append((time.monotonic_ns(), kind, value))
 
-    def note_input(self, name: str, value: Any) -> None:
-        """Note an input, by a name that the model declares, if it must be copied or is a mask."""
-        is_array = type(value).__name__ == "ndarray"
-        if isinstance(value, list | tuple) or (is_array and not value.flags.c_contiguous):
-            kind = "an array with strides" if is_array else "a list"
-            self.note(INPUT_COPIES, f"the input {name[:200]!r} is {kind}")
-        if name == MASK_NAME and is_array and value.ndim == 2:
-            self.note_mask(value.shape, lambda: int((value != 0).sum()))
+    def note_inputs(self, inputs: Mapping[str, Any]) -> None:
+        """Note any padding, and the inputs that must be copied. The model declares their names."""
+        for name, value in inputs.items():
+            if _is_array(value) and not value.flags.c_contiguous:
+                self.note(INPUT_COPIES, f"the input {name[:200]!r} is an array with strides")
+            elif isinstance(value, list | tuple):
+                self.note(INPUT_COPIES, f"the input {name[:200]!r} is a list")
+        # A mask of floats is added to the scores. A decode's also covers what is in the cache.
+        mask: Any = inputs.get(MASK_NAME)
+        is_mask = _is_array(mask) and mask.ndim == 2 and mask.dtype.kind in "biu"
+        if is_mask and getattr(inputs.get("input_ids"), "shape", mask.shape) == mask.shape:
+            self.note_mask(mask.shape, lambda: int((mask != 0).sum()))
 
     def note_mask(self, shape: Sequence[int], count_real: Callable[[], int]) -> None:
         """Count the real tokens in an attention mask, if it is large enough to be worth that."""
@@ -52,6 +61,11 @@ class Symptoms(deque[tuple[int, str, Any]]):
         if not any(copy() is loaded for copy in living):
             living.append(weakref.ref(loaded))
         self._copies = living[-_MAX_COPIES:]
+
+    def note_load(self) -> None:
+        """Note a load after a run, unless the objects that hold the model tell more than that."""
+        if not self._copies:
+            self.note(RELOADING, 1)
 
     def between(self, start_ns: int, end_ns: int) -> dict[str, list[Any]]:
         """Return the values that were noted between two times, by their kind."""

@@ -15,6 +15,7 @@ from otel_infer._run.stage import ChildOutcome, RunRole, Stage
 ENCODE: Final = "encode"
 PREFILL: Final = "prefill"
 DECODE: Final = "decode"
+_STEPS_CHECKED: Final = 8  # for a cache
 
 
 class Generation(Stage):
@@ -108,7 +109,7 @@ class Generation(Stage):
         self._note_first_token(child.start_ns)
         if child.role.step == PREFILL and not (child.failed or self._prefills_left):
             self.prefill_shapes, self._is_prefilled = dict(child.role.shapes or ()), True
-        elif child.role.step == DECODE and self._route.judge is not None:
+        elif child.role.step == DECODE and self._steps <= _STEPS_CHECKED and self._route.judge:
             self._route.judge.monitor(child.model).symptoms.note(
                 NO_KV_CACHE, self._recomputed(child)
             )

@@ -28,7 +28,6 @@ from otel_infer._model import ids
 from otel_infer._model.jobs import Job
 from otel_infer._model.records import Annotations, GroupedRun, Outcome, Record
 from otel_infer._model.shapes import InputShapes, input_shapes
-from otel_infer._model.symptoms import RELOADING
 from otel_infer._run.context import ContextAttachment, current_run, repair_context, reset_variable
 from otel_infer._run.events import FORWARD, LOAD
 from otel_infer._run.failures import as_failure, mark_failed
@@ -197,8 +196,7 @@ class Run(core.RunBase, JobOwner):
         """Say how the run counts among those under way."""
         if self._spec.is_load or not self._is_blocking:
             return NO_RUN if self._spec.is_load else DETACHED_RUN
-        outer = self._outer_run
-        is_nested = outer is not None and outer._is_open and outer._thread == self._thread
+        is_nested = self._outer_run is not None and self._outer_run._is_open
         return NESTED_RUN if is_nested else OUTERMOST_RUN
 
     def _start_within(self, stage: Stage, now_ns: int) -> None:
@@ -292,7 +290,7 @@ class Run(core.RunBase, JobOwner):
             warn(_UNTRACED, self.model, traceback=True)
         self._is_open, self._outer_context, self.describe_jobs = False, None, None
         route = self._route
-        is_wanted = route.needs_every_run or route.wants_record(self.detailed, self._sampled)
+        is_wanted = route.needs_every_run or self._is_wanted
         if route.worker is not None and (is_wanted or self._logs_verdict):
             # The recorder holds its jobs even if the run is not detailed.
             recorded = 0 if self._recorder is None else len(self._recorder.jobs())
@@ -336,7 +334,7 @@ class Run(core.RunBase, JobOwner):
             if spec.is_load and error is None and route.judge is not None:
                 baseline = route.judge.baseline(spec.model)
                 if not baseline.is_cold:
-                    spec.symptoms.note(RELOADING, 1)
+                    spec.symptoms.note_load()
                 baseline.is_cold = True
             self._notify("on_run_end", Outcome(self.start_ns, self.end_ns, error))
             # A whole call that is judged answers for its runs.
@@ -583,7 +581,7 @@ class Run(core.RunBase, JobOwner):
         self._is_delivered, route, spec = True, self._route, self._spec
         if self._logs_verdict:
             self._log_verdict()
-        if route.wants_record(self.detailed, self._sampled):
+        if self._is_wanted:
             self._read_deferred_jobs()
             self._finalize_attributes()
             fields = {} if self._timed_jobs is None else self._job_fields(self._timed_jobs)

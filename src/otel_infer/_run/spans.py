@@ -84,6 +84,11 @@ class SpanOwner(Deliverable):
     def _sampled(self) -> bool:
         return bool(self._trace_flags & trace.TraceFlags.SAMPLED)
 
+    @property
+    def _is_wanted(self) -> bool:
+        """Whether any channel takes its record."""
+        return self._is_rescued or self._route.wants_record(self.detailed, self._sampled)
+
     def _place_in_trace(self, route: Route, context: Context, outer: "SpanOwner | None") -> int:
         """Find the parent span, and return the time. An open `outer` lends its clock offset."""
         self._route, self._outer_context = route, context

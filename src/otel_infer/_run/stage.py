@@ -12,13 +12,14 @@ from opentelemetry import trace
 from opentelemetry.context import Context
 
 from otel_infer._core import core
-from otel_infer._core.fallback import NO_RUN
+from otel_infer._core.fallback import NO_RUN, Vitals
 from otel_infer._delivery.caps import ROUTINE_SPANS
 from otel_infer._delivery.route import Route
 from otel_infer._model import attributes as names
 from otel_infer._model import ids
 from otel_infer._model.records import Annotations
 from otel_infer._model.shapes import NamedShapes
+from otel_infer._model.symptoms import BLOCKS_EVENT_LOOP
 from otel_infer._run.context import ContextAttachment, current_run, current_stage, reset_variable
 from otel_infer._run.failures import as_failure
 from otel_infer._run.spans import SpanOwner
@@ -179,8 +180,7 @@ class Stage(SpanOwner):
                 self._outlive_sampler(self._model, cause, failed=error is not None)
         self._end_span()
         route = self._route
-        is_wanted = route.wants_record(self.detailed or self._is_rescued, self._sampled)
-        if route.worker is not None and (is_wanted or self._logs_verdict):
+        if route.worker is not None and (self._is_wanted or self._logs_verdict):
             route.worker.put(self)
 
     def _judge(self, failed: bool) -> None:
@@ -189,6 +189,11 @@ class Stage(SpanOwner):
             counters.stop()
         if counters and totals and totals.runs and judge:
             self._set_verdict(judge.call_baseline(self._name).verdict(counters, totals, failed))
+            if Vitals(
+                *counters.counts()
+            ).blocks_loop:  # Each of its steps may be too short to matter.
+                blocked_ns = counters.end_ns - counters.start_ns
+                judge.monitor(totals.model).symptoms.note(BLOCKS_EVENT_LOOP, blocked_ns)
 
     def _set_verdict(self, verdict: dict[str, Any]) -> None:
         self._verdict = verdict

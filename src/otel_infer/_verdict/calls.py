@@ -64,6 +64,7 @@ class _Slowness:
 class CallTotals:
     """Sums up the runs of one call, in memory that does not grow with them."""
 
+    model: str = ""  # of the last
     runs: int = 0
     size: int = 0
     runs_ns: int = 0
@@ -81,6 +82,7 @@ class CallTotals:
     def add(self, run: RunSummary) -> None:
         duration_ns = run.counters.end_ns - run.counters.start_ns
         vitals = Vitals(*run.counters.counts())
+        self.model = run.kind[0]
         self.runs += 1
         self.size += run.size
         self.runs_ns += duration_ns

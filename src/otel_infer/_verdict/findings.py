@@ -15,13 +15,15 @@ from otel_infer._model.jobs import Job
 from otel_infer._util.text import counted, duration
 from otel_infer._verdict.baseline import RECENT_RUNS
 from otel_infer._verdict.evidence import cpu_of_others, fills_cores
-from otel_infer._verdict.reference import SLOWER, Circumstances
+from otel_infer._verdict.reference import SLOWER, Circumstances, Reference
 from otel_infer._verdict.traffic import JobSample, Observed, Traffic, medians_by_part
 
 _MIN_COST_NS: Final = 200_000  # in each run. Less is not worth anybody's time.
 _MIN_BLOCKING_NS: Final = 5_000_000
 _MIN_LONG_WINDOW: Final = RECENT_RUNS * 3 // 4  # for what a busy moment could imitate
 _MIN_PAUSE_NS: Final = 5_000_000
+_MAX_WANDERING: Final = 1.5
+_MAX_WANDERING_NS: Final = 60 * 10**9
 _MIN_CONTEXT: Final = 32
 _MAX_JOBS_NAMED: Final = 3
 
@@ -103,6 +105,16 @@ def _moved_jobs(
     return moved
 
 
+def _may_be_no_fault(reference: Reference, now: Circumstances, ratio: float, holds: bool) -> bool:
+    """Say whether a slowdown for which there is no other evidence is one that any model has."""
+    # Any run is slower after a pause, so quiet traffic is not compared with a warm-up loop.
+    gap_ns = reference.circumstances.gap_ns if reference.circumstances else 0
+    if now.gap_ns > max(_MIN_PAUSE_NS, 5 * gap_ns) and ratio < 2:
+        return True
+    # The speed of a shared machine wanders by this much, for seconds at a time.
+    return not holds and ratio < _MAX_WANDERING and reference.slower_for_ns < _MAX_WANDERING_NS
+
+
 def slower(traffic: Traffic, holds: bool) -> Advice | None:
     for step, reference in traffic.references.items():
         runs = [run for run in traffic.runs if run.sample.step == step]
@@ -120,12 +132,7 @@ def slower(traffic: Traffic, holds: bool) -> Advice | None:
         old, new = (one.shares.get(size.bit_length()) for one in (before, now))
         clauses = _moved_jobs(old, new, ratio, reference_ns) if old and new else []
         changes = list(_changes(before, now))
-        # Any run is slower after a pause, so quiet traffic is not compared with a warm-up loop.
-        if (
-            now.gap_ns > max(_MIN_PAUSE_NS, 5 * before.gap_ns)
-            and ratio < 2
-            and not (clauses or changes)
-        ):
+        if not (clauses or changes) and _may_be_no_fault(reference, now, min(levels), holds):
             continue
         remedies = ["compare traces from before and after with `otel-infer diff`"]
         if clauses:
@@ -153,7 +160,9 @@ def _share_without_core(run: Observed, traffic: Traffic) -> float:
     if run.vitals.overlap and fills_cores(run.vitals, run.duration_ns, traffic.cores):
         runs = 1 + run.vitals.overlap / run.duration_ns
         wanted = runs * min(traffic.deployment.threads or 1, traffic.cores)
-        share = max(share, 1 - traffic.cores / wanted)
+        # The others may only be waiting, as for a device, so this one must have lost its core too.
+        off_core = 1 - (run.vitals.cpu or 0) / run.duration_ns
+        share = max(share, min(1 - traffic.cores / wanted, 2 * off_core))
     return share
 
 
@@ -161,11 +170,12 @@ def short_of_cores(traffic: Traffic, holds: bool) -> Advice | None:
     runs, process, cores = traffic.runs, traffic.process, traffic.cores
     if len(runs) < _MIN_LONG_WINDOW:
         return None
-    levels = medians_by_part(_share_without_core(run, traffic) for run in runs)
-    last = runs[-len(runs) // 3 :]
+    shares = (None if run.met_by_chance else _share_without_core(run, traffic) for run in runs)
+    levels, counted_runs = medians_by_part(shares), [run for run in runs if not run.met_by_chance]
+    last = counted_runs[-len(runs) // 3 :] or runs
     others = median((run.vitals.overlap or 0) / run.duration_ns for run in last)
     threads = traffic.deployment.threads or 1
-    if threads > 1 and others < 0.1:
+    if threads > 1 and others < 0.1 and len(counted_runs) > 0.9 * len(runs):
         # The calling thread spins while it waits for a helper, and so shows no wait of its own.
         pool_share = process.pool_wait_ns / (process.pool_wait_ns + process.pool_cpu_ns or 1)
         preempted = medians_by_part(bool(run.vitals.process_involuntary) for run in runs)
@@ -183,7 +193,8 @@ def short_of_cores(traffic: Traffic, holds: bool) -> Advice | None:
         is_known = traffic.quota < math.inf
         quota = f"quota of {counted(round(traffic.quota, 2), 'core')}" if is_known else "CPU quota"
         setting = _set_threads(traffic, (traffic.quota if is_known else used) / (1 + others))
-        remedy = f"Raise the quota to {math.ceil(threads * (1 + others))}"
+        least = int(traffic.quota) + 1 if is_known else 1  # Other processes may share it.
+        remedy = f"Raise the quota to {max(least, math.ceil(threads * (1 + others)))}"
         return Advice(
             f"{said}, because the container's {quota} keeps running out.",
             f"{remedy}, or {setting}." if threads > 1 else f"{remedy}.",
@@ -212,9 +223,10 @@ def short_of_cores(traffic: Traffic, holds: bool) -> Advice | None:
             explanation = f"{said}: its own {threads} threads share {counted(cores, 'core')}."
             return Advice(explanation, _sentence(_set_threads(traffic, cores)))
         return Advice(explanation, f"Stop idle threads from spinning. {_NO_SPINNING}")
+    fewer = f", or {_set_threads(traffic, threads - 1)}" if threads > 1 else ""
     return Advice(
         f"{said}: other threads of this process have the cores.",
-        f"Move their work to another process, or {_set_threads(traffic, cores - 1)}.",
+        f"Move their work to another process{fewer}.",
     )
 
 
@@ -222,11 +234,12 @@ def blocks_event_loop(traffic: Traffic, holds: bool) -> Advice | None:
     blocking = [run.duration_ns for run in traffic.latest if run.vitals.blocks_loop]
     if len(blocking) < len(traffic.latest) * (0.1 if holds else 0.4):
         return None
-    if median(blocking) < _MIN_BLOCKING_NS / (2 if holds else 1):
+    blocked_ns = median(traffic.symptoms.get(symptoms.BLOCKS_EVENT_LOOP) or blocking)
+    if blocked_ns < _MIN_BLOCKING_NS / (2 if holds else 1):
         return None
     return Advice(
         f"{len(blocking)} of the last {counted(len(traffic.latest))} were made on the thread of an"
-        f" asyncio loop, and each stopped all its other tasks for {duration(median(blocking))}.",
+        f" asyncio loop, and each call stopped all its other tasks for {duration(blocked_ns)}.",
         "Call it with `await asyncio.to_thread(...)`, or from a handler that is a plain `def`.",
     )
 
@@ -299,7 +312,7 @@ def new_shapes(traffic: Traffic, holds: bool) -> Advice | None:
     runs = [run for run in traffic.runs if run.sample.shapes and run.sample.step != "decode"]
     # Every shape is new while a process warms up, so it must still be so in the latest runs.
     share = fmean(run.is_new_shape for run in runs[-len(runs) // 3 :]) if runs else 0
-    if len(runs) < _MIN_LONG_WINDOW or share < (0.3 if holds else 0.5):
+    if len(traffic.runs) < _MIN_LONG_WINDOW or share < (0.3 if holds else 0.5):
         return None
     first_times = {run.sample.shapes: run.duration_ns for run in runs if run.is_new_shape}
     pairs = [
@@ -347,7 +360,7 @@ def padding(traffic: Traffic, holds: bool) -> Advice | None:
     masks = traffic.symptoms.get(symptoms.PADDING, [])
     # A generation reads one mask for many steps.
     batches = sum(run.sample.step != "decode" for run in traffic.latest)
-    if not masks or len(masks) < max(1 if holds else 8, batches / (8 if holds else 3)):
+    if not masks or len(masks) < max(1 if holds else 4, batches / (8 if holds else 3)):
         return None
     real, tokens = (fmean(column) for column in zip(*masks, strict=True))
     if 1 - real / tokens < (0.4 if holds else 0.5):

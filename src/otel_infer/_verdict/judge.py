@@ -248,9 +248,8 @@ class Judge:
         for name, baseline in list(self.models.items()):
             for each in (baseline, *baseline.steps.copy().values()):
                 each.catch_up()
-            self.monitor(name).review(baseline, self.sampler)
-        for name in set(self.monitors).difference(self.models.copy()):
-            self.monitors.pop(name, None)
+            if monitor := self.monitors.get(name):
+                monitor.review(baseline, self.sampler)
         for call in list(self._calls.values()):
             call.catch_up()
 
@@ -313,7 +312,7 @@ class Judge:
             window.add(
                 one := Sample(size, duration_ns, run.counters, run.shapes, slow, paused, run.step)
             )
-            if not run.slowed:
+            if not run.slowed or model.plain.fit is None:
                 model.recent.append(one)
             if window.needs_fit_now:
                 window.refit()

@@ -30,6 +30,8 @@ logger: Final = logging.getLogger("otel_infer.findings")
 
 _MIN_RUNS: Final = 16
 _MAX_SHAPES: Final = 1024  # about as many as a runtime keeps kernels for
+_DECODES_PER_PREFILL: Final = 3
+_MIN_ALONE: Final = 0.2  # With fewer runs that begin alone, the process is all but always busy.
 _JOB_SAMPLES: Final = 3
 _MAX_SAMPLED_JOBS: Final = 5000
 _IDLE_SECONDS: Final = 3600.0  # without a run, after which a model has no findings
@@ -53,12 +55,14 @@ class Monitor:
 
     def __init__(self, model: str) -> None:
         self._model = model
-        self.runs: deque[Sample] = deque(maxlen=RECENT_RUNS)  # that have yet to be reviewed
+        self.runs: deque[Sample] = deque(maxlen=4 * RECENT_RUNS)  # that have yet to be reviewed
         self.symptoms = Symptoms()
         self._deployment, self._pool_process = Deployment(), 0
         self._references: dict[str | None, Reference] = {}
         self._job_samples: deque[JobSample] = deque(maxlen=_JOB_SAMPLES)
         self._shapes: dict[int, None] = {}
+        self._decodes_wanted = 0
+        self._began_alone: deque[bool] = deque(maxlen=2 * SHORT_WINDOW)
         self.forget_runs()
 
     def forget_runs(self) -> None:
@@ -109,9 +113,10 @@ class Monitor:
                 self._update(dict.fromkeys(RULES), now)
             return
         self._reviewed_at = now
-        for step in {sample.step for sample in new}:
+        for step in {run.sample.step for run in new}:
             reference = self._references.setdefault(step, Reference())
-            reference.compare([sample for sample in new if sample.step == step])
+            own = [run for run in new if run.sample.step == step]
+            reference.compare([None if run.met_by_chance else run.sample for run in own])
         for step, reference in self._references.items():
             if self._observed and reference.wants_snapshot(has_new_jobs):
                 reference.circumstances = self._circumstances(baseline, step)
@@ -122,20 +127,35 @@ class Monitor:
                 advice[kind] = rule(traffic, kind in self.kinds)
             self._update(advice, now)
 
-    def _observe(self) -> list[Sample]:
+    def _observe(self) -> list[Observed]:
         new = []
         with suppress(IndexError):  # Another thread may take the last one.
             for _ in range(len(self.runs)):
                 new.append(self.runs.popleft())
         # A slow run is noted at once, and an ordinary one in its baseline's next round.
         new.sort(key=lambda sample: sample.counters.end_ns)
-        for sample in new:
+        observed = []
+        for sample in list(filter(self._is_wanted, new))[-2 * RECENT_RUNS :]:
             # Each decode's context is one longer, which no runtime takes for a new shape.
             is_new = sample.step != "decode" and self._is_new(sample.shapes)
             counters = sample.counters
             vitals, concurrency = Vitals(*counters.counts()), counters.figures()[2]
-            self._observed.append(Observed(sample, vitals, concurrency, is_new))
-        return new
+            self._began_alone.append(concurrency == 1)
+            has_room = sum(self._began_alone) >= _MIN_ALONE * len(self._began_alone)
+            observed.append(
+                Observed(sample, vitals, concurrency, is_new, has_room and sample.is_shared)
+            )
+        self._observed.extend(observed)
+        return observed
+
+    def _is_wanted(self, sample: Sample) -> bool:
+        """Take a few decodes for each prefill, or one generation would pass for a lasting state."""
+        if sample.step == "prefill":
+            self._decodes_wanted = _DECODES_PER_PREFILL
+        elif sample.step == "decode":
+            self._decodes_wanted -= 1
+            return self._decodes_wanted >= 0
+        return True
 
     def _is_new(self, shapes: InputShapes | None) -> bool:
         recent, key = self._shapes, hash(shapes and shapes.text)
@@ -183,7 +203,7 @@ class Monitor:
         return Circumstances(
             self._deployment.version,
             self._deployment.threads,
-            fmean(run.concurrency for run in runs),
+            fmean([run.concurrency for run in runs if not run.met_by_chance] or [1]),
             median([later.start_ns - earlier.end_ns for earlier, later in pairwise(clocks)] or [0]),
             fmean(run.vitals.denormals or 0 for run in runs) > 0.5,
             by_octave,

@@ -45,26 +45,38 @@ class Reference:
         self._start_again()
 
     def _start_again(self) -> None:
-        self.ratios: deque[float] = deque(maxlen=RECENT_RUNS)  # of the latest runs to the reference
+        self.ratios: deque[float | None] = deque(
+            maxlen=RECENT_RUNS
+        )  # of the latest runs to the reference
         self.circumstances: Circumstances | None = None
         self.fit: Fit | None = None
         self._samples: deque[Sample] = deque(maxlen=_MAX_RUNS)
         self._bands = Counter[int]()
         self._learned_ns = self._snapshot_ns = self._steady_ns = self._unfitted = 0
+        self._latest_ns = 0
 
-    def compare(self, runs: Sequence[Sample]) -> None:
-        """Compare new runs with the reference, which learns from them unless they are slower."""
+    def compare(self, runs: Sequence[Sample | None]) -> None:
+        """Compare new runs with the reference, which learns from them unless they are slower.
+
+        None stands for a run that does not count.
+        """
         for start in range(0, len(runs), _MIN_RUNS // 2):
-            self._compare_few(runs[start : start + _MIN_RUNS // 2])
+            few = runs[start : start + _MIN_RUNS // 2]
+            if self.fit is not None:
+                self.ratios.extend([self._ratio(run, self.fit) for run in few])
+            if counted := list(filter(None, few)):
+                self._learn(counted)
 
-    def _compare_few(self, runs: Sequence[Sample]) -> None:
-        now_ns = runs[-1].counters.end_ns
-        if (fit := self.fit) is not None:
-            known = [run for run in runs if self._bands[_band(run.size)] >= _RUNS_PER_BAND]
-            self.ratios.extend(run.duration_ns / fit.typical(run.size) for run in known)
+    def _ratio(self, run: Sample | None, fit: Fit) -> float | None:
+        if run is None or self._bands[_band(run.size)] < _RUNS_PER_BAND:
+            return None
+        return run.duration_ns / fit.typical(run.size)
+
+    def _learn(self, runs: Sequence[Sample]) -> None:
+        now_ns = self._latest_ns = runs[-1].counters.end_ns
         is_full = len(self.ratios) == RECENT_RUNS
         is_outdated = self._steady_ns and now_ns - self._steady_ns > _ACCEPTANCE_NS
-        if is_full and (is_outdated or median(self.ratios) < _FASTER):
+        if is_full and (is_outdated or self.level(RECENT_RUNS) < _FASTER):
             self._start_again()
         if self.level() >= SLOWER:
             return
@@ -87,7 +99,11 @@ class Reference:
 
     def level(self, runs: int = _MIN_RUNS // 2) -> float:
         """Return how many times as long as the reference the very latest runs take."""
-        return median(list(self.ratios)[-runs:] or [1.0])
+        return median(list(filter(None, list(self.ratios)[-runs:])) or [1.0])
+
+    @property
+    def slower_for_ns(self) -> int:
+        return self._latest_ns - self._steady_ns
 
     def wants_snapshot(self, has_jobs: bool) -> bool:
         """Say whether the present circumstances should be noted as those of the reference."""

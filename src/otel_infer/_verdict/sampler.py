@@ -17,7 +17,6 @@ from types import MappingProxyType
 from typing import Final, NamedTuple
 
 from otel_infer._core import native
-from otel_infer._util.interrupts import reraise_signal_exception
 from otel_infer._util.threads import cpu_used_before, rest_if_due
 
 OWN_CGROUPS = Path("/proc/self/cgroup")
@@ -80,14 +79,6 @@ def _cpu_of_threads() -> dict[int, ThreadTime]:
     threads = {one.native_id: one for one in reversed(threading.enumerate()[:_MAX_THREADS])}
     found = {id: ThreadTime(one.name, *native.thread_cpu(id)) for id, one in threads.items() if id}
     return {id: used for id, used in found.items() if used.cpu_ns}
-
-
-def _all_threads() -> list[int]:
-    try:
-        return list(map(int, os.listdir("/proc/self/task")[:_MAX_THREADS]))  # noqa: PTH208
-    except OSError:
-        reraise_signal_exception()
-        return []
 
 
 def _times_of(numbers: Iterable[int]) -> dict[int, tuple[int, int]]:
@@ -166,7 +157,11 @@ class ProcessSampler:
         if _IS_READABLE:
             threads, known = _cpu_of_threads(), self._native_threads
             # OpenMP starts a pool for each thread that first calls it.
-            new = [id for id in _all_threads() if id not in known and id not in threads]
+            new = [
+                id
+                for id in native.thread_ids()[:_MAX_THREADS]
+                if id not in known and id not in threads
+            ]
             pool = _times_of({*self._surveyed.pool, *new[:_MAX_POOL_THREADS]})
             self.reading = self._read(threads, pool)
         return self.reading
@@ -176,7 +171,9 @@ class ProcessSampler:
         if not _IS_READABLE or time.monotonic_ns() < self._due_ns:
             return
         threads, before, earlier = _cpu_of_threads(), self._surveyed, self._native_threads
-        times = _times_of(number for number in _all_threads() if number not in threads)
+        times = _times_of(
+            number for number in native.thread_ids()[:_MAX_THREADS] if number not in threads
+        )
         cpu = {number: own[0] - earlier.get(number, (0, 0))[0] for number, own in times.items()}
         wait_ns = sum(own[1] - earlier.get(number, (0, 0))[1] for number, own in times.items())
         busiest = heapq.nlargest(_MAX_POOL_THREADS, cpu, key=cpu.__getitem__)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from statistics import median
 from typing import Any, Final, NamedTuple
 
@@ -15,6 +16,7 @@ from otel_infer._verdict.sampler import Totals
 
 SHORT_WINDOW: Final = 32  # runs, enough for what either is so in a run or is not
 _PARTS: Final = 3
+_MIN_RUNS_PER_PART: Final = 5
 _KEY_MASK: Final = 2**63 - 1
 
 
@@ -25,6 +27,7 @@ class Observed(NamedTuple):
     vitals: Vitals
     concurrency: int
     is_new_shape: bool  # whether none of the latest shapes was the same
+    met_by_chance: bool  # whether it overlapped others, though runs often begin with none under way
 
     @property
     def duration_ns(self) -> int:
@@ -93,8 +96,12 @@ class Traffic:
         return min(1, len(self.symptoms.get(kind, ())) / len(self.latest))
 
 
-def medians_by_part(values: Iterable[float]) -> list[float]:
-    """Return the median of each third of the values, so that what lasts is told from a burst."""
+def medians_by_part(values: Iterable[float | None]) -> list[float]:
+    """Return the median of each third of the values, so that what lasts is told from a burst.
+
+    None stands for a run that does not count. A third with too few others gives 0.
+    """
     values = list(values)
     cuts = [len(values) * part // _PARTS for part in range(_PARTS + 1)]
-    return [median(values[cuts[part] : cuts[part + 1]]) for part in range(_PARTS)]
+    parts = ([one for one in values[start:end] if one is not None] for start, end in pairwise(cuts))
+    return [median(part) if len(part) >= _MIN_RUNS_PER_PART else 0 for part in parts]

@@ -14,7 +14,7 @@ import pytest
 
 import otel_infer as oi
 from benchmarks.plants import Plants
-from otel_infer import analysis, testing
+from otel_infer import adapters, analysis, testing
 from support import dense_models
 from support.generations import tiny_gpt2
 from support.needs import need, need_module
@@ -193,14 +193,57 @@ def test_training_mode(captured):
         assert "training_mode" not in serve()
 
 
+def test_a_forward_that_turns_gradients_off_itself_builds_no_graph(captured):
+    torch = need_module("torch", "PyTorch")
+    model = torch.nn.Linear(512, 512)
+    model.forward = torch.no_grad()(model.forward)
+    call = partial(captured.telemetry.instrument(model.eval()), torch.ones(512, 512))
+    assert "training_mode" not in findings_after(captured.telemetry, 20, call)
+
+
+def test_a_model_whose_weights_cannot_be_seen_has_no_version(captured):
+    torch = need_module("torch", "PyTorch")
+    captured.telemetry.instrument(torch.nn.ReLU(), name="m")(torch.ones(1))
+    assert "infer.model.version" not in captured.span("infer m").attributes
+
+
+@pytest.mark.parametrize("is_contiguous", [True, False])
+@pytest.mark.parametrize(
+    ("kind", "length", "noted"), [("int64", 32, [(8, 128)]), ("float32", 32, []), ("int64", 1, [])]
+)
+def test_only_a_mask_of_the_runs_own_tokens_is_counted(
+    captured, kind, length, noted, is_contiguous
+):
+    np = need_module("numpy", "NumPy")
+    feed = {"attention_mask": np.zeros((4, 32), kind), "input_ids": np.ones((4, length))}
+    feed["attention_mask"][:, :2] = 1
+    feed["other"] = np.ones(4)[:: 1 if is_contiguous else 2]  # Such a feed is left to Python.
+    model = adapters.TracedModel(captured.telemetry._host, "m", "toy")
+    model.wrap(lambda feed: None, model.symptoms.note_inputs, feed="feed", input_names=feed)(feed)
+    assert [value for _, kind, value in model.symptoms if kind == "padding"] == noted
+
+
+def test_a_generation_of_short_steps_blocks_a_loop_for_all_of_them(captured):
+    torch = need_module("torch", "PyTorch")
+    need_module("transformers", "transformers")
+    model = captured.telemetry.instrument(tiny_gpt2())
+    tokens = {"min_new_tokens": 40, "max_new_tokens": 40, "pad_token_id": 0}
+    write = partial(model.generate, torch.ones(1, 4, dtype=torch.long), **tokens)
+
+    async def handler():
+        return findings_after(captured.telemetry, 5, write)
+
+    assert "blocks_event_loop" in asyncio.run(handler())
+
+
 def test_no_kv_cache(captured):
     torch = need_module("torch", "PyTorch")
     need_module("transformers", "transformers")
     model = captured.telemetry.instrument(tiny_gpt2())
-    tokens = {"min_new_tokens": 20, "max_new_tokens": 20, "pad_token_id": 0}
+    tokens = {"min_new_tokens": 6, "max_new_tokens": 6, "pad_token_id": 0}
     write = partial(model.generate, torch.ones(1, 100, dtype=torch.long), **tokens)
-    assert "no_kv_cache" in findings_after(captured.telemetry, 1, partial(write, use_cache=False))
-    assert "no_kv_cache" not in findings_after(captured.telemetry, 2, write)
+    assert "no_kv_cache" in findings_after(captured.telemetry, 5, partial(write, use_cache=False))
+    assert "no_kv_cache" not in findings_after(captured.telemetry, 9, write)
 
 
 @pytest.mark.once

@@ -105,7 +105,7 @@ def test_slower_names_the_job_that_moved_and_ends_when_it_is_back(service, caplo
 
 def test_slower_at_mixed_lengths_says_that_all_jobs_moved_alike(service):
     service.serve(400, vary=mixed_lengths())
-    found = service.serve(200, vary=mixed_lengths(1.5))["slower"]
+    found = service.serve(200, vary=mixed_lengths(1.8))["slower"]
     assert found.explanation.endswith(": all its jobs slowed alike.")
 
 
@@ -126,9 +126,37 @@ def test_slower_says_what_else_changed(service, deployed, counts, change, remedy
     assert remedy in found.remedy
 
 
+def test_a_slowdown_does_not_outlast_the_sizes_that_had_it(service):
+    service.serve(200)
+    assert "slower" in service.serve(200, [4] * 4)
+    assert not service.serve(200, [1] * 4, tokens=2)
+
+
 def test_quiet_traffic_may_be_slower_than_a_warm_up_loop(service, clock):
     service.serve(300)
-    assert not service.serve(200, [3] * 4, vary=lambda: clock.advance(0.1) or {})
+    assert not service.serve(200, [3.5] * 4, vary=lambda: clock.advance(0.1) or {})
+
+
+def test_a_slight_slowdown_of_all_jobs_alike_must_last_a_minute(service, clock):
+    service.serve(300)
+    assert not service.serve(200, [2.7] * 4)
+    clock.advance(60)
+    assert "slower" in service.serve(1, [2.7] * 4)
+
+
+def test_runs_that_overlap_by_chance_give_no_finding(service, caplog):
+    chance = random.Random(0)
+    overlapping = {
+        "times": [5] * 4,
+        "cpu": 0.4,
+        "queue_wait": 0.6,
+        "process_cpu": 2,
+        "overlap": 1.5,
+    }
+    service.deploy(threads=2)
+    service.serve(300)
+    service.serve(600, vary=lambda: overlapping if chance.random() < 0.6 else {})
+    assert "finding" not in caplog.text
 
 
 def test_a_burst_of_slow_runs_is_no_finding(service, caplog):
@@ -146,7 +174,7 @@ def test_a_slowdown_of_next_to_no_time_is_no_finding(service):
 def test_a_slowdown_at_the_threshold_does_not_flap(service, caplog):
     chance = random.Random(0)
     service.serve(200)
-    service.serve(200, [2.7] * 4)
+    service.serve(200, [3.2] * 4)
     service.serve(800, vary=lambda: {"times": [chance.gauss(2.5, 0.3)] * 4})
     assert len(caplog.records) == 1
 
@@ -182,7 +210,7 @@ WAITING = {"cpu": 0.5, "queue_wait": 0.5}
         (1, WAITING | {"process_cpu": 0.5}, Totals(), "other processes", "cores of its own"),
         (
             2,
-            {"process_cpu": 2, "overlap": 3},
+            {"cpu": 0.4, "process_cpu": 2, "overlap": 3},
             Totals(),
             "other runs",
             "threads = 1, and allow only 2",
@@ -214,8 +242,15 @@ def test_short_of_cores_says_who_has_them(service, threads, counts, totals, who,
     assert not service.serve(200)
 
 
-def test_runs_that_overlap_on_idle_cores_are_not_short_of_them(service):
-    assert not service.serve(200, overlap=3, process_cpu=1)
+@pytest.mark.parametrize("process_cpu", [1, 2], ids=["on idle cores", "that only wait"])
+def test_other_runs_do_not_make_a_model_short_of_cores(service, process_cpu):
+    service.deploy(threads=2)
+    assert not service.serve(200, overlap=3, process_cpu=process_cpu)
+
+
+def test_the_quota_that_a_remedy_names_is_above_the_present_one(service):
+    service.telemetry._route.judge.sampler.quota, service.totals = 2, Totals(100, 0, 0, 50)
+    assert service.serve(200, **WAITING)["short_of_cores"].remedy == "Raise the quota to 3."
 
 
 def test_blocking_a_loop_matters_only_for_a_long_run(service):

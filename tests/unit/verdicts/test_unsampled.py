@@ -102,6 +102,13 @@ def test_a_failed_run_is_kept_with_its_exception(start):
     assert [event.name for event in named(found, "infer m").raw.events] == ["exception"]
 
 
+def test_a_run_is_kept_though_it_has_no_jobs_to_show(start):
+    telemetry, spans = start(KEEP)
+    with remote(1, sampled=False), suppress(KeyError), telemetry.load("m"):
+        raise KeyError("absent")
+    assert tree(spans()) == ["load m !KeyError"]
+
+
 def test_kept_runs_have_a_budget(start):
     telemetry, spans = start(oi.Detail(per_second=0.001, keep_unsampled=True))
     for _ in range(30):

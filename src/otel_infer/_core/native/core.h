@@ -31,7 +31,7 @@ typedef struct {
     uint64_t run_ns, context_version;
     unsigned forks, outer_flags;
     int kind, concurrency;
-    char is_in_loop;
+    char is_in_loop, times_thread;
 } RunCounters;
 
 static inline Entry entry_at(PyObject *entries, Py_ssize_t index)
@@ -63,6 +63,7 @@ PyObject *describe_job(PyObject *module, PyObject *id);
 PyObject *on_collection(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
 PyObject *read_counters(PyObject *module, PyObject *path);
 PyObject *thread_cpu(PyObject *module, PyObject *id);
+PyObject *thread_ids(PyObject *module, PyObject *none);
 PyObject *threads_running_now(PyObject *module, PyObject *ids);
 PyObject *retry_if_interrupted(PyObject *module, PyObject *method);
 PyObject *encode_otlp(PyObject *module, PyObject *args);

@@ -2,6 +2,7 @@
 #include "recorder.h"
 
 #ifdef __linux__
+#include <dirent.h>
 #include <fcntl.h>
 #include <sys/resource.h>
 #include <unistd.h>
@@ -159,6 +160,24 @@ PyObject *read_counters(PyObject *Py_UNUSED(module), PyObject *path)
     return PyBytes_FromString(text);
 }
 
+/* os.listdir would give up the GIL for each entry. */
+PyObject *thread_ids(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none))
+{
+    PyObject *ids = PyList_New(0);
+    DIR *folder = opendir("/proc/self/task");
+    for (struct dirent *entry; ids != NULL && folder != NULL && (entry = readdir(folder)) != NULL;) {
+        if (entry->d_name[0] == '.')
+            continue;
+        PyObject *id = PyLong_FromLong(strtol(entry->d_name, NULL, 10));
+        if (id == NULL || PyList_Append(ids, id) < 0)
+            Py_CLEAR(ids);
+        Py_XDECREF(id);
+    }
+    if (folder != NULL)
+        closedir(folder);
+    return ids;
+}
+
 static int64_t cpu_of_thread(long id)
 {
     struct timespec time;
@@ -270,8 +289,9 @@ PyObject *start_counters(int kind)
     self->concurrency = under_way.all;
     self->run_ns = under_way.run_ns;
     self->forks = under_way.forks;
-    if (kind == OUTERMOST_RUN)
-        own_thread_time()->open_since = self->counters[CPU];
+    ThreadTime *own = own_thread_time();
+    if ((self->times_thread = kind == OUTERMOST_RUN || (kind == NESTED_RUN && !own->open_since)))
+        own->open_since = self->counters[CPU];
     return (PyObject *)self;
 }
 
@@ -320,7 +340,7 @@ void stop_counters(RunCounters *self)
         self->counters[OVERLAP] = leave_runs(self, self->end_ns);
         if (moved || self->kind == DETACHED_RUN)
             return;
-        if (self->kind == OUTERMOST_RUN) {
+        if (self->times_thread) {
             ThreadTime *own = own_thread_time();
             own->in_runs += own->open_since ? now[CPU] - own->open_since : 0;
             own->open_since = 0;

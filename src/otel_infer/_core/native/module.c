@@ -15,6 +15,7 @@ static PyMethodDef functions[] = {
     {"describe_job", describe_job, METH_O, NULL},
     {"read_counters", read_counters, METH_O, NULL},
     {"thread_cpu", thread_cpu, METH_O, NULL},
+    {"thread_ids", thread_ids, METH_NOARGS, NULL},
     {"threads_running_now", threads_running_now, METH_O, NULL},
 #endif
     {NULL, NULL, 0, NULL},

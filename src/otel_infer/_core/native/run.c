@@ -34,7 +34,7 @@ enum { TIMES, MIN_NS, LARGEST, KNOTS };                             /* in _verdi
 #define NAMES(X)                                                                                   \
     X(_start) X(_end) X(_get_recording) X(_repair_context) X(_warn_of_reentry) X(_run) X(plan)       \
     X(limits) X(unlearned) X(ended_ns) X(job_shares) X(reading) X(room) X(wake) X(append)          \
-    X(has_buffer) X(registered) X(late) X(shape) X(attention_mask) X(padding)
+    X(has_buffer) X(registered) X(late) X(shape) X(attention_mask) X(input_ids) X(padding)
 
 #define DECLARE(name) PyObject *name;
 static struct {
@@ -606,7 +606,12 @@ typedef struct {
     const char *data;
     int rank;
     Py_intptr_t *lengths, *strides;
-    PyObject *base, *type;
+    PyObject *base;
+    struct {
+        PyObject_HEAD
+        PyTypeObject *scalar;
+        char kind;
+    } *type;
     int flags;
 } NumpyArray;
 
@@ -615,13 +620,16 @@ static int is_contiguous_array(PyObject *value)
     return strcmp(Py_TYPE(value)->tp_name, "numpy.ndarray") == 0 && ((NumpyArray *)value)->flags & 1;
 }
 
-/* Does what `Symptoms.note_mask` does. */
+/* Does what `Symptoms.note_inputs` does with a mask. */
 static void note_mask(TracedFunction *self, PyObject *feed)
 {
-    PyObject *found = PyDict_GetItem(feed, names.attention_mask);
+    PyObject *found = PyDict_GetItem(feed, names.attention_mask), *ids = PyDict_GetItem(feed, names.input_ids);
     NumpyArray *mask = (NumpyArray *)found;
     if (mask == NULL || !is_contiguous_array(found) || mask->rank != 2 || mask->lengths[1] < 2
-        || mask->lengths[0] * mask->lengths[1] < MIN_MASK_TOKENS)
+        || mask->lengths[0] * mask->lengths[1] < MIN_MASK_TOKENS || !memchr("biu", mask->type->kind, 3))
+        return;
+    if (ids != NULL && is_contiguous_array(ids)
+        && (((NumpyArray *)ids)->rank != 2 || ((NumpyArray *)ids)->lengths[1] != mask->lengths[1]))
         return;
     Py_ssize_t tokens = mask->lengths[0] * mask->lengths[1], width = mask->strides[1], real = 0;
     for (const char *item = mask->data; item < mask->data + tokens * width; item += width)

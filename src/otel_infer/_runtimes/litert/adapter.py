@@ -276,8 +276,7 @@ def _tensor_shapes(interpreter: Any, inputs: Iterable[tuple[str, int]]) -> dict[
 
 def _argument_shapes(runner: Any, inputs: dict[str, Any], model: TracedModel) -> dict[str, Any]:
     """Return the shapes of the signature's inputs. Any other name is the caller's private text."""
-    for name in runner._inputs:
-        model.symptoms.note_input(name, inputs[name])
+    model.symptoms.note_inputs({name: inputs[name] for name in runner._inputs})
     return {name: inputs[name].shape for name in sorted(runner._inputs)}
 
 

@@ -215,8 +215,7 @@ class _InferenceSessionTracer:
         def read_shapes(*args: Any, **kwargs: Any) -> _InputShapes:
             inputs = [parameter.get(args, kwargs) for parameter in parameters]
             if read is _feed_shapes and type(feed := inputs[0]) is dict:
-                for declared in input_names.intersection(feed):
-                    symptoms.note_input(declared, feed[declared])
+                symptoms.note_inputs({key: feed[key] for key in input_names if key in feed})
             return read(input_names, *inputs)
 
         return read_shapes

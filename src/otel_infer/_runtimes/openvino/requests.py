@@ -18,7 +18,7 @@ import numpy as np
 import openvino
 
 from otel_infer._adapters import Host, Options, TracedModel, subclassing
-from otel_infer._model.symptoms import MASK_NAME, Symptoms
+from otel_infer._model.symptoms import Symptoms
 from otel_infer._runtimes import versions
 from otel_infer._runtimes.hooks import Method
 from otel_infer._runtimes.openvino.hook import (
@@ -50,7 +50,7 @@ class InputShapeReader:
     """Reads a call's input shapes. A call may pick an input by a name, an index or a port."""
 
     def __init__(self, model: Any, symptoms: Symptoms) -> None:
-        ports, self._note = model.inputs, symptoms.note_input
+        ports, self._note = model.inputs, symptoms.note_inputs
         self._names = [input_name(port) for port in ports]
         self._name_set = set(self._names)
         self._by_key: dict[object, str] = dict(enumerate(self._names))
@@ -60,24 +60,21 @@ class InputShapeReader:
     def shapes(self, inputs: Any, request: Any) -> dict[str, Any]:
         """Return each input's shape. One that the call leaves out keeps the request's tensor."""
         if type(inputs) is np.ndarray and len(self._names) == 1:
-            return {self._names[0]: self._read(self._names[0], inputs)}
-        if type(inputs) is dict and inputs.keys() == self._name_set:
-            return {name: self._read(name, inputs[name]) for name in self._names}
-        passed: dict[str, Any] = {}
-        for key, value in self._pairs(inputs):
-            name = self._by_key[key] if isinstance(key, (str, int)) else input_name(key)
-            passed[name] = self._read(name, value)
+            passed = {self._names[0]: inputs}
+        elif type(inputs) is dict and inputs.keys() == self._name_set:
+            passed = {name: inputs[name] for name in self._names}
+        else:
+            passed = {
+                self._by_key[key] if isinstance(key, (str, int)) else input_name(key): value
+                for key, value in self._pairs(inputs)
+            }
+        self._note(passed)
         return {
-            name: passed[name] if name in passed else request.get_input_tensor(index).shape
+            name: _shape_of(passed[name])
+            if name in passed
+            else request.get_input_tensor(index).shape
             for index, name in enumerate(self._names)
         }
-
-    def _read(self, name: str, value: Any) -> tuple[int, ...]:
-        if type(value) is np.ndarray and value.flags.c_contiguous and name != MASK_NAME:
-            shape: tuple[int, ...] = value.shape
-            return shape
-        self._note(name, value)
-        return _shape_of(value)
 
     def _pairs(self, inputs: Any) -> Any:
         """Return the key and the value of each input, in whatever form they were passed."""

@@ -124,6 +124,7 @@ class OutermostCall:
         "device",
         "ended",
         "fast_path",
+        "may_train",
         "model",
         "notes",
         "run",
@@ -142,7 +143,7 @@ class OutermostCall:
         self.call_indexes = itertools.count()  # of the calls that are jobs
         self.depth = 0  # of the calls that Python has intercepted
         # A task that the call started keeps its context after it has ended.
-        self.ended = self.synchronizes = self.too_deep = False
+        self.ended = self.may_train = self.synchronizes = self.too_deep = False
         self.skips_jobs = True  # while it lasts, if it takes no jobs
         self.fast_path: tuple[Any, ...] | None = None  # while native/fast_path.c may time its calls
 
@@ -306,20 +307,16 @@ def _prepare(
             model = instrument(module)
         outer = OutermostCall(model)
         if model is not None:
-            outer.device, weight = (
-                first_device((*args, *kwargs.values()), CPU),
-                model.first_weight(module),
-            )
+            outer.device = first_device((*args, *kwargs.values()), CPU)
             if outer.device is CPU:  # The model may move its own inputs.
-                outer.device = first_device((weight,), CPU)
+                outer.device = first_device((model.first_weight(module),), CPU)
             table = model.job_table
             operators = None if table is None else OperatorSource(table, outer.device)
             shapes = shapes_of(args, kwargs, model.input_names)
             if (threads := torch.get_num_threads()) != model.traced.threads:
                 model.traced.set_threads(threads)
             layer = model.mode_dependent()
-            if torch.is_grad_enabled() or (layer is not None and layer.training):
-                inspection.note_training(model.traced.symptoms, layer, weight)
+            outer.may_train = torch.is_grad_enabled() or (layer is not None and layer.training)
             for name, shape in shapes or ():
                 if name == MASK_NAME and len(shape) == 2 and shape[0] * shape[1] >= MIN_MASK_TOKENS:
                     inspection.note_mask(model.traced.symptoms, args, kwargs)
@@ -364,13 +361,17 @@ def _call_within(
     try:
         outermost.set(outer)
         swap_callback(callback)
-        return call(*args, **kwargs)
+        output = call(*args, **kwargs)
     finally:
         outer.ended, outer.skips_jobs, outer.fast_path = True, False, None
         try:
             swap_callback(None)
         finally:
             outermost.set(before)
+    # Only the output tells, since `forward` may turn gradients off itself.
+    if outer.may_train and (model := outer.model) is not None:
+        inspection.note_training(model.traced.symptoms, model.mode_dependent(), output)
+    return output
 
 
 def _device_of_call(module: Any, args: Args, default: Any) -> Any:

@@ -13,9 +13,11 @@ from otel_infer._runtimes import versions
 from otel_infer._runtimes.torch.compat import disable_torch_function
 from otel_infer._runtimes.torch.shapes import items_of
 from otel_infer._util.interrupts import reraise_signal_exception
+from otel_infer._util.log import warn
 
 _PLAIN_TENSORS: Final = (torch.Tensor, torch.nn.Parameter)
 _MASK_TYPES: Final = (torch.int64, torch.int32, torch.bool, torch.uint8)
+_MAX_OUTPUTS: Final = 8
 # Training changes every value of a weight, so a few of them tell one checkpoint from another.
 _SAMPLES: Final = 8
 _SAMPLE_BYTES: Final = 64
@@ -57,6 +59,13 @@ def version_of(module: Any) -> str | None:
                 yield from _sample(tensor)
 
     try:
+        # A frozen or quantised model keeps its weights elsewhere, and a copy would void a capture.
+        subs = module.modules()
+        is_hidden = not any(True for _ in module.parameters()) or any(
+            hasattr(s, "_packed_params") for s in subs
+        )
+        if is_hidden or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+            return None
         with disable_torch_function():
             return versions.of_parts(parts())
     except Exception:
@@ -74,11 +83,22 @@ def first_mode_dependent(module: Any) -> Callable[[], Any]:
     return type(None)
 
 
-def note_training(symptoms: Symptoms, layer: Any, weight: Any) -> None:
-    """Note a call that has such a layer in training mode, or that builds an autograd graph."""
-    is_training = layer is not None and bool(layer.training)
-    with disable_torch_function():
-        keeps_graph = torch.is_grad_enabled() and weight is not None and weight.requires_grad
+def _has_graph(value: Any, levels: int = 3) -> bool:
+    if isinstance(value, torch.Tensor):
+        return value.grad_fn is not None
+    items = value if type(value) in (list, tuple) else [item for _, item in items_of(value) or ()]
+    return levels > 0 and any(_has_graph(item, levels - 1) for item in items[:_MAX_OUTPUTS])
+
+
+def note_training(symptoms: Symptoms, layer: Any, output: Any) -> None:
+    """Note a call that had such a layer in training mode, or that built an autograd graph."""
+    try:
+        is_training = layer is not None and bool(layer.training)
+        with disable_torch_function():
+            keeps_graph = _has_graph(output)
+    except Exception:
+        warn("the output of a module could not be read", traceback=True)
+        return
     if is_training or keeps_graph:
         symptoms.note(TRAINING_MODE, (is_training, keeps_graph))
 
