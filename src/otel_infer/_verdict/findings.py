@@ -93,6 +93,7 @@ def _moved_jobs(
 ) -> list[str]:
     """Describe the jobs that hold much of a slowdown, and that slowed far more than the rest."""
     moved: list[str] = []
+    explained = 0.0
     for name in sorted(now, key=lambda name: before.get(name, 0) - now[name] * ratio):
         old, new = before.get(name, 0), now[name] * ratio
         others = max(1, (ratio - new) / (1 - old)) if old < 0.95 else 1
@@ -102,7 +103,9 @@ def _moved_jobs(
             what = f"the job {_quoted(name)}" if name else "the time outside its jobs"
             then = duration(old * reference_ns) if old else "next to nothing"
             moved.append(f"{what} takes {duration(new * reference_ns)} against {then}")
-    return moved
+            explained += new - old
+    # One hiccup lifts a job's share for a while, so together they must hold most of it.
+    return moved if explained > 0.6 * (ratio - 1) else []
 
 
 def _may_be_no_fault(reference: Reference, now: Circumstances, ratio: float, holds: bool) -> bool:
@@ -138,7 +141,7 @@ def slower(traffic: Traffic, holds: bool) -> Advice | None:
         if clauses:
             remedies = ["find what changed in the weights, the inputs or the code of what moved"]
         elif old and new:
-            clauses = ["all its jobs slowed alike"]
+            clauses = ["no job stands out, as all slowed about alike"]
             remedies = ["look for other work on the machine, or a lower clock"]
         undo = [remedy or _set_threads(traffic, before.threads or 1) for _, remedy in changes]
         sizes = (

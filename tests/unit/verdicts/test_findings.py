@@ -106,7 +106,7 @@ def test_slower_names_the_job_that_moved_and_ends_when_it_is_back(service, caplo
 def test_slower_at_mixed_lengths_says_that_all_jobs_moved_alike(service):
     service.serve(400, vary=mixed_lengths())
     found = service.serve(200, vary=mixed_lengths(1.8))["slower"]
-    assert found.explanation.endswith(": all its jobs slowed alike.")
+    assert found.explanation.endswith(": no job stands out, as all slowed about alike.")
 
 
 @pytest.mark.parametrize(
@@ -157,6 +157,12 @@ def test_runs_that_overlap_by_chance_give_no_finding(service, caplog):
     service.serve(300)
     service.serve(600, vary=lambda: overlapping if chance.random() < 0.6 else {})
     assert "finding" not in caplog.text
+
+
+def test_one_hiccup_does_not_make_a_job_stand_out_in_a_slowdown(service):
+    service.serve(300)
+    service.serve(199, [4] * 4)
+    assert "no job stands out" in service.serve(1, (4, 14, 4, 4))["slower"].explanation
 
 
 def test_a_burst_of_slow_runs_is_no_finding(service, caplog):

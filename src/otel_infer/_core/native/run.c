@@ -365,7 +365,9 @@ static int update_baseline(Run *self, PyObject *baseline, double size)
     (void)frexp(size, &octave);
     PyObject *tables = PyObject_GetAttr(baseline, names.job_shares), *key = PyLong_FromLong(octave);
     PyObject *shares = tables && key ? PyObject_GetItem(tables, key) : NULL;
-    int is_chosen = PyLong_AsUnsignedLongLongMask(self->span_id) % 4 == 0;
+    /* A wait for a core falls in one job or another, so such a run says less. */
+    int has_waited = 10 * ((RunCounters *)self->counters)->counters[QUEUE_WAIT] > self->end_ns - self->start_ns;
+    int is_chosen = PyLong_AsUnsignedLongLongMask(self->span_id) % (has_waited ? 16 : 4) == 0;
     done = shares != NULL && Py_IS_TYPE(shares, &JobSharesType)
            && learn_shares(shares, jobs, self->start_ns, self->end_ns, is_chosen) == 0;
     Py_XDECREF(tables);
