@@ -170,7 +170,7 @@ def _share_without_core(run: Observed, traffic: Traffic) -> float:
 
 
 def short_of_cores(traffic: Traffic, holds: bool) -> Advice | None:
-    runs, process, cores = traffic.runs, traffic.process, traffic.cores
+    runs, process = traffic.runs, traffic.process
     if len(runs) < _MIN_LONG_WINDOW:
         return None
     shares = (None if run.met_by_chance else _share_without_core(run, traffic) for run in runs)
@@ -192,6 +192,12 @@ def short_of_cores(traffic: Traffic, holds: bool) -> Advice | None:
         f"Runs spend {max(levels[1:]):.0%} of their {duration(traffic.typical_ns)} without a core"
     )
     used = sum(run.vitals.process_cpu or 0 for run in last) / sum(run.duration_ns for run in last)
+    return _who_has_the_cores(traffic, said, others, used)
+
+
+def _who_has_the_cores(traffic: Traffic, said: str, others: float, used: float) -> Advice:
+    """Finish what is `said`, given how many other runs there are and how many cores are used."""
+    process, cores, threads = traffic.process, traffic.cores, traffic.deployment.threads or 1
     if process.throttled_ns > 0.1 * process.at_ns > 0:
         is_known = traffic.quota < math.inf
         quota = f"quota of {counted(round(traffic.quota, 2), 'core')}" if is_known else "CPU quota"
