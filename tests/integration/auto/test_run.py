@@ -158,6 +158,7 @@ def test_it_sends_metrics_to_its_endpoint(http, grpc_receiver, protocol):
     assert "metrics" not in result.stderr
 
 
+@pytest.mark.usefixtures("native")  # The pool ends its worker by SIGTERM.
 def test_a_forked_child_sends_only_its_own_metrics(http):
     env = {"START_METHOD": "fork"}
     otel_infer_run("infer infer_in_children", "--otlp-endpoint", http.endpoint, env=env)
