@@ -103,9 +103,8 @@ def test_reloading(serve):
 
 @pytest.mark.parametrize("runtime", ["onnxruntime"])
 def test_instrumenting_one_object_again_and_again_is_not_reloading(serve, captured, tmp_path):
-    from support.sessions import open_session
-
-    served, session = serve(2, 16), open_session(dense_models.onnx_file(tmp_path, 16, 0))
+    served = serve(2, 16)
+    session = sys.modules["onnxruntime"].InferenceSession(dense_models.onnx_file(tmp_path, 16, 0))
     feed = {"x": served.x, "attention_mask": served.mask}
     assert not findings_after(
         served.telemetry, 20, lambda: served.telemetry.instrument(session).run(None, feed)
