@@ -208,6 +208,7 @@ class Baseline:
         self.first: Sample | None = None
         self.runs = 0
         self.is_cold = True
+        self.is_slower = False  # than its reference. The jobs' shares must then follow quickly.
         self.ended_ns = 0
         self.plain = DurationWindow()
         self.slowed = DurationWindow()  # of the runs that we slowed in order to time their jobs

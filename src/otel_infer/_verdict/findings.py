@@ -185,7 +185,7 @@ def short_of_cores(traffic: Traffic, holds: bool) -> Advice | None:
         levels = [
             max(own, pool_share * is_so) for own, is_so in zip(levels, preempted, strict=True)
         ]
-    is_short = max(levels[1:]) >= 0.15 if holds else min(levels) >= 0.25
+    is_short = max(levels[1:]) >= 0.19 if holds else min(levels) >= 0.25
     if not is_short or (not holds and levels[-1] * traffic.typical_ns < _MIN_COST_NS):
         return None
     said = (
@@ -323,16 +323,16 @@ def new_shapes(traffic: Traffic, holds: bool) -> Advice | None:
     share = fmean(run.is_new_shape for run in runs[-len(runs) // 3 :]) if runs else 0
     if len(traffic.runs) < _MIN_LONG_WINDOW or share < (0.3 if holds else 0.5):
         return None
-    first_times = {run.sample.shapes: run.duration_ns for run in runs if run.is_new_shape}
+    first_times = {run.sample.shapes: run.unqueued_ns for run in runs if run.is_new_shape}
     pairs = [
-        (first_times[run.sample.shapes], run.duration_ns)
+        (first_times[run.sample.shapes], run.unqueued_ns)
         for run in runs
         if not run.is_new_shape and run.sample.shapes in first_times
     ]
     first_ns = median(first_times.values())
     ratio = median(first / again for first, again in pairs) if len(pairs) >= 4 else 1
     # So few shapes repeat that the ratio is rough. It begins the finding, but does not end it.
-    if not holds and (ratio < 1.5 or first_ns * (1 - 1 / ratio) < _MIN_COST_NS):
+    if not holds and (ratio < 1.3 or first_ns * (1 - 1 / ratio) < _MIN_COST_NS):
         return None
     again = f" against {duration(first_ns / ratio)} when that shape comes again" * (ratio > 1)
     lengths: dict[tuple[int, str, int], set[int]] = {}

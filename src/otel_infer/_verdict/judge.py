@@ -288,7 +288,8 @@ class Judge:
             model.note_ordinary(shapes and shapes.named, counters, gap_ns)
         else:
             verdict = self._compare(run, model, gap_ns)
-        if is_plain and verdict is None and run.jobs is not None:
+        is_usual = verdict is None or (model.is_slower and verdict.cause not in PAUSES)
+        if is_plain and is_usual and run.jobs is not None:
             model.job_shares[size.bit_length()].fold(run.jobs.held, start_ns, end_ns)
         return verdict
 

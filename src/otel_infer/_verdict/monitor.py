@@ -22,7 +22,7 @@ from otel_infer._util.threads import rest_if_due
 from otel_infer._verdict.baseline import RECENT_RUNS, Baseline
 from otel_infer._verdict.evidence import Sample
 from otel_infer._verdict.findings import RULES, Advice, Finding
-from otel_infer._verdict.reference import Circumstances, Reference
+from otel_infer._verdict.reference import SLOWER, Circumstances, Reference
 from otel_infer._verdict.sampler import ProcessSampler
 from otel_infer._verdict.traffic import SHORT_WINDOW, Deployment, JobSample, Observed, Traffic
 
@@ -118,6 +118,8 @@ class Monitor:
             own = [run for run in new if run.sample.step == step]
             reference.compare([None if run.met_by_chance else run.sample for run in own])
         for step, reference in self._references.items():
+            judged = baseline if step is None else baseline.of_step(step)
+            judged.is_slower = reference.level(3 * SHORT_WINDOW // 2) >= SLOWER
             if self._observed and reference.wants_snapshot(has_new_jobs):
                 reference.circumstances = self._circumstances(baseline, step)
         if len(self._observed) >= _MIN_RUNS:

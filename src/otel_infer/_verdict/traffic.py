@@ -33,6 +33,11 @@ class Observed(NamedTuple):
     def duration_ns(self) -> int:
         return self.sample.duration_ns or 1
 
+    @property
+    def unqueued_ns(self) -> float:
+        """Its duration, less its wait for a core."""
+        return max(1, self.duration_ns - (self.vitals.queue_wait or 0))
+
 
 class JobSample(NamedTuple):
     """The jobs of one detailed run."""

@@ -10,6 +10,7 @@ import otel_infer as oi
 from otel_infer import testing
 from otel_infer._model import symptoms
 from otel_infer._verdict import monitor
+from otel_infer._verdict.baseline import DurationWindow
 from otel_infer._verdict.sampler import ProcessSampler, Totals
 from otel_infer.adapters import TracedModel
 
@@ -163,6 +164,12 @@ def test_one_hiccup_does_not_make_a_job_stand_out_in_a_slowdown(service):
     service.serve(300)
     service.serve(199, [4] * 4)
     assert "no job stands out" in service.serve(1, (4, 14, 4, 4))["slower"].explanation
+
+
+def test_slower_names_a_job_though_every_run_since_has_had_a_verdict(service, monkeypatch):
+    service.serve(300)
+    monkeypatch.setattr(DurationWindow, "refit", lambda self: None)
+    assert "the job 'c' takes" in service.serve(200, (2, 2, 40, 2))["slower"].explanation
 
 
 def test_a_burst_of_slow_runs_is_no_finding(service, caplog):

@@ -34,7 +34,7 @@ enum { TIMES, MIN_NS, LARGEST, KNOTS };                             /* in _verdi
 #define NAMES(X)                                                                                   \
     X(_start) X(_end) X(_get_recording) X(_repair_context) X(_warn_of_reentry) X(_run) X(plan)       \
     X(limits) X(unlearned) X(ended_ns) X(job_shares) X(reading) X(room) X(wake) X(append)          \
-    X(has_buffer) X(registered) X(late) X(shape) X(attention_mask) X(input_ids) X(padding)
+    X(has_buffer) X(registered) X(late) X(shape) X(attention_mask) X(input_ids) X(padding) X(is_slower)
 
 #define DECLARE(name) PyObject *name;
 static struct {
@@ -367,7 +367,8 @@ static int update_baseline(Run *self, PyObject *baseline, double size)
     PyObject *shares = tables && key ? PyObject_GetItem(tables, key) : NULL;
     /* A wait for a core falls in one job or another, so such a run says less. */
     int has_waited = 10 * ((RunCounters *)self->counters)->counters[QUEUE_WAIT] > self->end_ns - self->start_ns;
-    int is_chosen = PyLong_AsUnsignedLongLongMask(self->span_id) % (has_waited ? 16 : 4) == 0;
+    unsigned one_in = (has_waited ? 4 : 1) * (read_flag(baseline, names.is_slower) ? 1 : 4);
+    int is_chosen = PyLong_AsUnsignedLongLongMask(self->span_id) % one_in == 0;
     done = shares != NULL && Py_IS_TYPE(shares, &JobSharesType)
            && learn_shares(shares, jobs, self->start_ns, self->end_ns, is_chosen) == 0;
     Py_XDECREF(tables);
