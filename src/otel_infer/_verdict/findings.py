@@ -7,7 +7,7 @@ its finding holds already. It then asks for less, so that a model near a thresho
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from statistics import fmean, median
+from statistics import fmean, median, quantiles
 from typing import Final, NamedTuple
 
 from otel_infer._model import symptoms
@@ -16,7 +16,13 @@ from otel_infer._util.text import counted, duration
 from otel_infer._verdict.baseline import RECENT_RUNS
 from otel_infer._verdict.evidence import cpu_of_others, fills_cores
 from otel_infer._verdict.reference import SLOWER, Circumstances, Reference
-from otel_infer._verdict.traffic import JobSample, Observed, Traffic, medians_by_part
+from otel_infer._verdict.traffic import (
+    MIN_BEGUN_ALONE,
+    JobSample,
+    Observed,
+    Traffic,
+    medians_by_part,
+)
 
 _MIN_COST_NS: Final = 200_000  # in each run. Less is not worth anybody's time.
 _MIN_BLOCKING_NS: Final = 5_000_000
@@ -173,6 +179,8 @@ def short_of_cores(traffic: Traffic, holds: bool) -> Advice | None:
     runs, process = traffic.runs, traffic.process
     if len(runs) < _MIN_LONG_WINDOW:
         return None
+    if fmean(run.concurrency == 1 for run in runs) < MIN_BEGUN_ALONE:  # as is known only by now
+        runs = [run._replace(met_by_chance=False) for run in runs]
     shares = (None if run.met_by_chance else _share_without_core(run, traffic) for run in runs)
     levels, counted_runs = medians_by_part(shares), [run for run in runs if not run.met_by_chance]
     last = counted_runs[-len(runs) // 3 :] or runs
@@ -185,7 +193,7 @@ def short_of_cores(traffic: Traffic, holds: bool) -> Advice | None:
         levels = [
             max(own, pool_share * is_so) for own, is_so in zip(levels, preempted, strict=True)
         ]
-    is_short = max(levels[1:]) >= 0.19 if holds else min(levels) >= 0.25
+    is_short = max(levels[1:]) >= 0.2 if holds else min(levels) >= 0.25
     if not is_short or (not holds and levels[-1] * traffic.typical_ns < _MIN_COST_NS):
         return None
     said = (
@@ -330,7 +338,10 @@ def new_shapes(traffic: Traffic, holds: bool) -> Advice | None:
         if not run.is_new_shape and run.sample.shapes in first_times
     ]
     first_ns = median(first_times.values())
-    ratio = median(first / again for first, again in pairs) if len(pairs) >= 4 else 1
+    ratios = [first / again for first, again in pairs] if len(pairs) >= 4 else [1.0, 1.0]
+    _, middle, upper = quantiles(ratios)
+    # Some runtimes keep their kernels for each thread, and then only some repeats are quick.
+    ratio = upper if middle < 1.3 and upper >= 1.6 else middle
     # So few shapes repeat that the ratio is rough. It begins the finding, but does not end it.
     if not holds and (ratio < 1.3 or first_ns * (1 - 1 / ratio) < _MIN_COST_NS):
         return None

@@ -24,14 +24,20 @@ from otel_infer._verdict.evidence import Sample
 from otel_infer._verdict.findings import RULES, Advice, Finding
 from otel_infer._verdict.reference import SLOWER, Circumstances, Reference
 from otel_infer._verdict.sampler import ProcessSampler
-from otel_infer._verdict.traffic import SHORT_WINDOW, Deployment, JobSample, Observed, Traffic
+from otel_infer._verdict.traffic import (
+    MIN_BEGUN_ALONE,
+    SHORT_WINDOW,
+    Deployment,
+    JobSample,
+    Observed,
+    Traffic,
+)
 
 logger: Final = logging.getLogger("otel_infer.findings")
 
 _MIN_RUNS: Final = 16
 _MAX_SHAPES: Final = 1024  # about as many as a runtime keeps kernels for
 _DECODES_PER_PREFILL: Final = 3
-_MIN_ALONE: Final = 0.2  # With fewer runs that begin alone, the process is all but always busy.
 _JOB_SAMPLES: Final = 3
 _MAX_SAMPLED_JOBS: Final = 5000
 _IDLE_SECONDS: Final = 3600.0  # without a run, after which a model has no findings
@@ -143,7 +149,7 @@ class Monitor:
             counters = sample.counters
             vitals, concurrency = Vitals(*counters.counts()), counters.figures()[2]
             self._began_alone.append(concurrency == 1)
-            has_room = sum(self._began_alone) >= _MIN_ALONE * len(self._began_alone)
+            has_room = sum(self._began_alone) >= MIN_BEGUN_ALONE * len(self._began_alone)
             observed.append(
                 Observed(sample, vitals, concurrency, is_new, has_room and sample.is_shared)
             )

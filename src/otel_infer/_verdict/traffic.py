@@ -15,6 +15,7 @@ from otel_infer._verdict.reference import Circumstances, Reference
 from otel_infer._verdict.sampler import Totals
 
 SHORT_WINDOW: Final = 32  # runs, enough for what either is so in a run or is not
+MIN_BEGUN_ALONE: Final = 0.2  # of the runs. With fewer, the process is all but always busy.
 _PARTS: Final = 3
 _MIN_RUNS_PER_PART: Final = 5
 _KEY_MASK: Final = 2**63 - 1
