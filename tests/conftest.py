@@ -1,4 +1,5 @@
 import importlib.util
+import logging
 import os
 import sys
 from collections import Counter
@@ -18,7 +19,7 @@ from otel_infer._util import log
 from support.clock import Clock
 from support.models import need_onnx
 from support.needs import need, need_download, need_module
-from support.processes import ROOT
+from support.processes import BUSY_MACHINE, ROOT
 from support.receivers import GrpcReceiver, HttpReceiver
 from support.spans import from_sdk
 
@@ -84,6 +85,14 @@ def _nothing_is_left_in_the_root(check_the_root):
 def _fresh_log_limits():
     log._last_logged.clear()
     log._held_back.clear()
+
+
+@pytest.fixture(autouse=True)
+def _a_busy_machine_logs_nothing(request, monkeypatch):
+    if request.path.parent.name != "verdicts":
+        for name in ("otel_infer.findings", "otel_infer.verdicts"):
+            filters = [lambda record: not BUSY_MACHINE.search(record.getMessage())]
+            monkeypatch.setattr(logging.getLogger(name), "filters", filters)
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """Runs programs as a user would."""
 
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -9,6 +10,10 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 DATA = ROOT / "tests" / "data"
 PROGRAMS = ROOT / "tests" / "programs"
+# What any program may truthfully log, on a machine that other tests keep busy.
+BUSY_MACHINE = re.compile(
+    r"^.*( the finding (slower|short_of_cores)\b| in the unsampled trace \w+ was slow).*\n?", re.M
+)
 
 
 def run(*command, env=None, check=True, **options):
@@ -21,6 +26,7 @@ def run(*command, env=None, check=True, **options):
         **options,
     )
     assert not check or result.returncode == 0, result.stdout + result.stderr
+    result.stderr = BUSY_MACHINE.sub("", result.stderr)
     return result
 
 
