@@ -14,6 +14,8 @@ from otel_infer._verdict.baseline import DurationWindow
 from otel_infer._verdict.sampler import ProcessSampler, Totals
 from otel_infer.adapters import TracedModel
 
+pytestmark = pytest.mark.once
+
 MS = 1_000_000
 JOBS = [oi.Job(name, operations=[oi.Operation("MatMul", 4096)]) for name in "abcd"]
 
