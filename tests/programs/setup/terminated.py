@@ -39,7 +39,8 @@ def serve_in_a_pool():
 
 def wait():
     print(flush=True)
-    time.sleep(600)
+    for _ in range(6000):  # A signal that comes just before a sleep is handled only after it.
+        time.sleep(0.1)
 
 
 def check_that_python_sees_the_default():
