@@ -79,7 +79,10 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         receiver = self.server.receiver
-        body = self.rfile.read(int(self.headers["Content-Length"]))
+        length = int(self.headers["Content-Length"])
+        body = self.rfile.read(length)
+        if len(body) < length:
+            return  # The sender ended in the middle of its request, which no server would accept.
         is_json = self.headers["Content-Type"] == "application/json"
         if self.path.endswith("/v1/metrics"):
             read = partial(request_from_json, request_type=ExportMetricsServiceRequest)
