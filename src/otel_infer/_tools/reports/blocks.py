@@ -51,10 +51,30 @@ class Listing:
 
 
 @dataclass(frozen=True, slots=True)
+class Chart:
+    """A drawing, which only HTML shows.
+
+    `svg` goes into the page as it is, so its maker escapes every name. It can hold no script and
+    fetch nothing. With a `viewBox` it fits the page's width. For light and dark, its colours are
+    `var(--text)`, `var(--quiet)`, `var(--line)`, `var(--usual)`, `var(--slow)` and `var(--page)`.
+    """
+
+    title: str
+    svg: str
+    notes: Sequence[str] = ()
+
+
+Block = Table | Listing | Chart
+
+
+@dataclass(frozen=True, slots=True)
 class Section:
     heading: str
     summary: str
-    blocks: Sequence[Table | Listing]
+    blocks: Sequence[Block]
+
+    def text_blocks(self) -> list[Table | Listing]:
+        return [block for block in self.blocks if not isinstance(block, Chart)]
 
 
 def text_of(cell: Cell) -> str:

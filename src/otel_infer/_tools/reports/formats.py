@@ -3,7 +3,7 @@
 import csv
 import dataclasses
 import io
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Final
 
 import msgspec
@@ -16,6 +16,7 @@ from otel_infer._tools.analysis.comparison import Comparison
 from otel_infer._tools.analysis.results import Explanation, ModelReport, Report, Row
 from otel_infer._tools.reports import changes, tables, verdicts
 from otel_infer._tools.reports.blocks import IdCell, Listing, NumberCell, Section, Table, text_of
+from otel_infer._tools.reports.conclusions import brief_section
 from otel_infer._util.text import markdown_cell, printable
 
 _MAX_CHARS: Final = 160  # A GPU kernel's name can run to thousands of characters.
@@ -57,8 +58,9 @@ def _terminal_text(sections: Iterable[Section], width: int) -> str:
     text = io.StringIO()
     console = Console(file=text, width=max(width, 90), color_system=None, force_jupyter=False)
     for section in sections:
-        text.write(printable(f"{section.heading}: {section.summary}") + "\n\n")
-        for block in section.blocks:
+        opening = ": ".join(filter(None, (section.heading, section.summary)))
+        text.write(printable(opening) + "\n\n")
+        for block in section.text_blocks():
             text.write(f"{block.title}\n")
             if isinstance(block, Listing):
                 for heading, lines in block.lists:
@@ -76,8 +78,14 @@ def render(
     *,
     top: int = 10,
     width: int = 140,
+    brief: bool = False,
+    profile: Sequence[Section] = (),
 ) -> str:
-    """Write a result in a format. `top` limits tables' rows, and `width` is the terminal's."""
+    """Write a result in a format. `top` limits tables' rows, and `width` is the terminal's.
+
+    `brief` cuts a report's text to about half a screen for each model. `profile` holds the
+    sections that the `profile` command adds, which JSON and CSV leave out.
+    """
     if format not in (known := _REPORT_FORMATS if isinstance(found, Report) else _OTHER_FORMATS):
         raise ValueError(f"format must be one of {', '.join(known)}, not {format!r}")
     if top < 0:
@@ -94,9 +102,10 @@ def render(
     elif format == "html":
         from otel_infer._tools.reports.html.page import html_page  # Jinja is slow to import.
 
-        return html_page(found)
+        return html_page(found, profile)
     else:
-        sections = (tables.report_section(model, top) for model in found.models)
+        section_of = brief_section if brief else tables.report_section
+        sections = [*(section_of(model, top) for model in found.models), *profile]
     if format == "markdown":
         return "\n".join(_markdown(sections))
     return _terminal_text(sections, width)
@@ -121,7 +130,7 @@ def _markdown_table(table: Table) -> Iterator[str]:
 def _markdown(sections: Iterable[Section]) -> Iterator[str]:
     for section in sections:
         yield f"## {markdown_cell(section.heading)}\n\n{markdown_cell(section.summary)}\n"
-        for block in section.blocks:
+        for block in section.text_blocks():
             yield f"### {block.title}\n"
             if isinstance(block, Listing):
                 for heading, lines in block.lists:

@@ -22,7 +22,7 @@ from otel_infer._tools.analysis.results import (
     Timeline,
 )
 from otel_infer._tools.reports import tables, verdicts
-from otel_infer._tools.reports.blocks import text_of
+from otel_infer._tools.reports.blocks import Section, text_of
 from otel_infer._util.text import counted, duration, printable
 from otel_infer._version import __version__
 
@@ -201,7 +201,7 @@ def _asset(name: str) -> str:
     return files(__package__).joinpath(name).read_text(encoding="utf-8")
 
 
-def html_page(report: Report) -> str:
+def html_page(report: Report, profile: Sequence[Section]) -> str:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
@@ -214,6 +214,7 @@ def html_page(report: Report) -> str:
     script = _asset("report.js")
     return environment.from_string(_asset("report.html")).render(
         report=report,
+        profile=profile,
         tables=tables,
         verdicts=verdicts,
         version=__version__,
