@@ -11,6 +11,7 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Final, NamedTuple
 
@@ -18,6 +19,7 @@ import numpy as np
 import openvino
 
 from otel_infer._adapters import Host, Options, TracedModel, subclassing
+from otel_infer._model import attributes as names
 from otel_infer._model.symptoms import Symptoms
 from otel_infer._runtimes import versions
 from otel_infer._runtimes.hooks import Method
@@ -37,6 +39,8 @@ _Queue: Final = openvino.AsyncInferQueue
 # Returns a queue's request by its index, without the cost of the Python wrapper.
 _native_request: Final = _Queue.__base__.__getitem__
 _TRACING: Final = "_otel_infer_tracing"  # the attribute that holds a `_ChildTracing`
+
+_PRECISIONS: Final = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
 
 _BUSY: Final = "Infer Request is busy"  # OpenVINO's words
 _NO_HANDLE: Final = "its request has no CPU request of its own, so no node can be tied to it"
@@ -109,6 +113,8 @@ class CompiledModelTracer:
         self, host: Host, name: str, model: Any, state: CompiledModelState, version: str | None
     ) -> None:
         status = HOOK.status(host.native_hooks)
+        if precision := _precision(model):
+            host = replace(host, attributes={**host.attributes, names.RUNTIME_PRECISION: precision})
         self.traced = TracedModel(
             host,
             name,
@@ -144,6 +150,15 @@ def _threads(model: Any) -> int | None:
         streams = max(1, int(model.get_property("NUM_STREAMS")))
         return int(model.get_property("INFERENCE_NUM_THREADS")) // streams or None
     except (RuntimeError, TypeError):
+        reraise_signal_exception()
+        return None
+
+
+def _precision(model: Any) -> str | None:
+    """Return the type that floats are computed in, or None if they keep the model's own."""
+    try:
+        return _PRECISIONS.get(model.get_property("INFERENCE_PRECISION_HINT").get_type_name())
+    except (RuntimeError, AttributeError):
         reraise_signal_exception()
         return None
 
