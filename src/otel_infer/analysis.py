@@ -21,17 +21,23 @@ from otel_infer._tools.analysis.results import (
     Explanation,
     FindingRow,
     Frame,
+    Generations,
     JobExcess,
     LayerRow,
     Memory,
     MemoryRow,
     ModelReport,
+    PartJob,
     Report,
+    RequestPart,
+    RequestTime,
     Row,
     RunInfo,
     SlowRuns,
+    StepShare,
     Totals,
 )
+from otel_infer._tools.analysis.setups import SetupRow
 from otel_infer._tools.reports.formats import render
 
 __all__ = [
@@ -45,16 +51,22 @@ __all__ = [
     "Explanation",
     "FindingRow",
     "Frame",
+    "Generations",
     "JobExcess",
     "LayerRow",
     "Memory",
     "MemoryRow",
     "ModelComparison",
     "ModelReport",
+    "PartJob",
     "Report",
+    "RequestPart",
+    "RequestTime",
     "Row",
     "RunInfo",
+    "SetupRow",
     "SlowRuns",
+    "StepShare",
     "Totals",
     "analyze",
     "compare",
@@ -84,7 +96,7 @@ def explain(
     model: str | None = None,
     run: str | None = None,
 ) -> Explanation:
-    """Give one run's verdict and jobs, by default the slowest run's. Raises `ProfileError`.
+    """Say where a request's or a run's time went, by default the slowest's. Raises `ProfileError`.
 
     An id is text, as the command takes it, or the number in a `SpanContext`.
     """
@@ -104,7 +116,10 @@ def compare(
     fail_over: float | None = None,
     run: str | None = None,
 ) -> Comparison:
-    """Find what changed. With `fail_over=0.1`, `regressed` says if a large part is 10% slower."""
+    """Find what changed. With `fail_over=0.1`, `regressed` says if a large part is 10% slower.
+
+    Check `inconclusive` too, since with too few runs nothing is found to have regressed.
+    """
     if fail_over is not None and not fail_over >= 0:  # NaN would let every regression pass.
         raise ValueError(f"fail_over must be a share of 0 or more, such as 0.1, not {fail_over}")
     old, new = (

@@ -34,10 +34,13 @@ def test_diff_exits_with_1_over_the_limit(tmp_path, scale, status):
     assert ("over the limit" in result.stdout) == bool(status)
 
 
-def test_too_few_runs_earn_a_warning_and_no_failure(tmp_path):
-    files = write_noisy(tmp_path, 1, 3), write_noisy(tmp_path, 2, 4, every=2)
-    stderr = cli("diff", *files, "--fail-over", "10%").stderr
-    assert "too few runs to judge (3 and 4); it takes 11 of each" in stderr
+def test_too_few_runs_earn_a_warning_and_cannot_pass_a_limit(tmp_path):
+    files = write_noisy(tmp_path, 1, 3), write_noisy(tmp_path, 2, 4, every=16)
+    assert "too few runs to judge (3 and 4); it takes 11 of each" in cli("diff", *files).stderr
+    result = cli("diff", *files, "--fail-over", "10%", check=False)
+    assert result.returncode == 2
+    assert "cannot pass a model that has too few runs" in result.stderr
+    assert "(the run)" in result.stdout
 
 
 def test_diffs_errors_exit_with_2(tmp_path):

@@ -48,11 +48,11 @@ def jaeger_trace(*spans):
 )
 def test_a_download_is_read_in_any_layout(form, save):
     report = analysis.analyze(save(form(json.loads(JAEGER.read_bytes()))))
-    ((model,), (warning,)) = report.models, report.warnings
+    (model,) = report.models
     assert model.name == "minilm"
     assert model.run_durations_ns == [2_000_000] * 3
     assert [(job.name, job.mean_ns) for job in model.jobs] == [("dense", 1_500_000)]
-    assert warning.endswith("neither runs nor jobs, such as 'GET /embed': 3")
+    assert report.warnings == []
 
 
 def test_tags_become_what_they_were(save):

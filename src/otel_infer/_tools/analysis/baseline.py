@@ -16,6 +16,7 @@ _MIN_GAP: Final = 0.03  # of the typical duration
 # So few runs say little about their spread, and so a gap must be larger to count.
 _FEW_RUNS: Final = 10
 _MIN_GAP_OF_FEW: Final = 0.25
+_MIN_OUTLIER_OF_FEW: Final = 0.75  # as for a verdict
 _NOISE_DEVIATIONS: Final = 6  # median absolute ones: about four standard deviations
 _MAX_AVERAGED: Final = 200
 # Runs this far above a verdict's typical time were kept for being slow, and are no baseline.
@@ -99,8 +100,12 @@ class BaselineFinder:
 
     def outliers(self) -> list[int]:
         """Return the runs that stand out without having a verdict, the furthest first."""
-        among_others = (runs for runs in self._runs.values() if len(runs) > 1)
-        outliers = [run for runs in among_others for run in runs if self.excess_ns(run)]
+        outliers = []
+        for group, runs in self._runs.items():
+            # A rare input, such as a long one, has few peers, and one of any two is the slower.
+            peers = self._peers_of(group) if 1 < len(runs) < _FEW_RUNS else None
+            least_ns = _MIN_OUTLIER_OF_FEW * peers.median_ns if peers else 0
+            outliers += [run for run in runs if len(runs) > 1 and self.excess_ns(run) > least_ns]
         return sorted(outliers, key=self.excess_ns, reverse=True)
 
     def of(self, run: int) -> RunBaseline:

@@ -8,7 +8,7 @@ from statistics import quantiles
 from typing import Final
 
 from otel_infer._model.records import NO_PARENT
-from otel_infer._tools.analysis import slow_runs
+from otel_infer._tools.analysis import generations, slow_runs
 from otel_infer._tools.analysis.baseline import BaselineFinder
 from otel_infer._tools.analysis.device import ON_DEVICE, DeviceJobKey, JobKey
 from otel_infer._tools.analysis.explanation import explain_run
@@ -16,6 +16,7 @@ from otel_infer._tools.analysis.results import (
     DeviceTime,
     EventRow,
     Frame,
+    Generations,
     LayerRow,
     ModelReport,
     Report,
@@ -25,6 +26,7 @@ from otel_infer._tools.analysis.results import (
 )
 from otel_infer._tools.analysis.run_log import UNACCOUNTED, RunLog
 from otel_infer._tools.analysis.samples import Columns, ModelSamples, Samples
+from otel_infer._tools.analysis.span_log import LoggedSpan
 from otel_infer._tools.importers.totals import LayerTotals
 from otel_infer._util.text import encodable
 
@@ -151,7 +153,8 @@ def _by_input_shape(log: RunLog, whole: int) -> list[Row]:
     durations: dict[str, list[int]] = {}
     for run, group in enumerate(log.peer_groups):
         if run not in log.errors:
-            durations.setdefault(group.input_shapes, []).append(log.durations[run])
+            step = f"{group.step}: " if group.step and group.input_shapes else ""
+            durations.setdefault(step + group.input_shapes, []).append(log.durations[run])
     if not any(durations):
         return []
     shapes = sorted(durations.items(), key=lambda item: (-len(item[1]), -sum(item[1])))
@@ -186,7 +189,30 @@ def _flame(name: str, model: ModelSamples, whole: int) -> Frame:
     return root
 
 
-def _model_report(name: str, model: ModelSamples, models: int, charted: bool) -> ModelReport:
+def _generations(
+    log: RunLog, by_job: Mapping[JobKey, Columns], calls: Sequence[LoggedSpan]
+) -> Generations | None:
+    def rows(times: Mapping[str, list[int]], whole: int) -> list[Row]:
+        return [_row(_group_key(name), values, None, whole) for name, values in times.items()]
+
+    spans, steps = [span for span in calls if span.kind == "generate"], generations.step_times(log)
+    if not (spans or steps):
+        return None
+    latencies, whole = generations.generation_times(spans), [s for s in spans if not s.error]
+    return Generations(
+        latencies=rows(latencies, sum(latencies.get("generation", ()))),
+        steps=rows(steps, sum(map(sum, steps.values()))),
+        operation_types=generations.types_by_step(log, by_job),
+        input_tokens=sum(span.input_tokens or 0 for span in whole),
+        output_tokens=sum(span.output_tokens or 0 for span in whole),
+        failures=len(spans) - len(whole),
+        steps_left_out=sum(span.children_dropped for span in whole) if steps else 0,
+    )
+
+
+def _model_report(
+    name: str, model: ModelSamples, calls: Sequence[LoggedSpan], models: int, charted: bool
+) -> ModelReport:
     by_job = {key: Columns() for key in model.job_failures} | model.by_job()
     whole = sum(model.durations[run] for run in model.unaccounted)
 
@@ -215,7 +241,7 @@ def _model_report(name: str, model: ModelSamples, models: int, charted: bool) ->
     return ModelReport(
         name=name,
         findings=model.log.findings(),
-        slow_by_cause=slow_runs.by_cause(model.log),
+        slow_by_cause=slow_runs.by_cause(model.log.slow.values()),
         notes=list(slow_runs.notes_on(model.log, slow)),
         input_shapes=_by_input_shape(model.log, sum(model.durations)),
         runs=row(name, model.durations, sum(model.durations), model.failures.total()),
@@ -236,15 +262,23 @@ def _model_report(name: str, model: ModelSamples, models: int, charted: bool) ->
         run_rules=dict(Counter(filter(None, model.log.rules)).most_common()),
         device=_device_time(model, whole) if model.device else None,
         memory=model.memory.report(),
+        generations=_generations(model.log, by_job, calls),
+        slow_calls=slow_runs.by_cause(generations.own_verdicts(calls)),
     )
 
 
 def make_report(samples: Samples, charted: bool = True) -> Report:
     """Make the report. `charted` adds the timeline, which takes time and only HTML shows."""
-    models = sorted(samples.models.items(), key=lambda item: (-sum(item[1].durations), item[0]))
-    reports = [_model_report(name, model, len(models), charted) for name, model in models]
+    calls = generations.calls_by_model(samples)
+    # A serving engine's model has generations and no runs.
+    every = {name: ModelSamples(name) for name in calls} | samples.models
+    models = sorted(every.items(), key=lambda item: (-sum(item[1].durations), item[0]))
+    reports = [
+        _model_report(name, model, calls.get(name, ()), len(models), charted)
+        for name, model in models
+    ]
     # Totals cannot be pooled, and benchmark_app gives all its reports the same name.
-    uses = Counter([*samples.models, *(totals.model for totals in samples.totals.values())])
+    uses = Counter([*every, *(totals.model for totals in samples.totals.values())])
     for path, totals in samples.totals.items():
         suffix = f" ({encodable(str(path))})" if uses[totals.model] > 1 else ""
         reports.append(_totals_report(totals.model + suffix, totals))

@@ -18,6 +18,7 @@ from otel_infer._tools.analysis.grouping import (
 )
 from otel_infer._tools.analysis.run_log import UNACCOUNTED
 from otel_infer._tools.analysis.samples import Samples
+from otel_infer._tools.analysis.setups import SetupRow, compare_setups
 from otel_infer._util.errors import ProfileError
 
 _WHOLE_RUN: Final = "(the run)"
@@ -109,13 +110,17 @@ class ModelComparison:
     kinds_of_work: list[Change] = field(default_factory=list)
     totals_before: str = ""
     totals_after: str = ""
+    setup: list[SetupRow] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)
 class Comparison:
+    """`inconclusive` says that some model has too few runs to judge, so it may have regressed."""
+
     models: list[ModelComparison]
     warnings: list[str]
     regressed: bool
+    inconclusive: bool = False
 
 
 def _over_limit(before: Series, after: Series, gated: list[str], limit: float | None) -> set[str]:
@@ -225,6 +230,7 @@ def _compare(
         _SeriesTest(*_comparable(old.kinds, new.kinds), not tool).changes(),
         old.tool,
         new.tool,
+        compare_setups(old.setup, new.setup),
     )
 
 
@@ -243,12 +249,15 @@ def make_comparison(before: Samples, after: Samples, limit: float | None) -> Com
             f"no model is in both: the first has {listed[0]}; the second {listed[1]}"
         )
     warnings = [*before.warnings, *after.warnings]
+    always_fails = False
     for name in sorted(old.keys() ^ new.keys()):
         side, other = ("before", before) if name in new else ("after", after)
         if name in other.models and other.models[name].failures:
             warnings.append(f"{name}: every run fails {side}")
+            always_fails |= side == "after"
         else:
             warnings.append(f"{name}: {'new' if name in new else 'gone'}")
     models = [_compare(name, old[name], new[name], limit, warnings) for name in new if name in old]
-    regressed = any(change.over_limit for model in models for change in (model.run, *model.jobs))
-    return Comparison(models, warnings, regressed)
+    changes = [change for model in models for change in (model.run, *model.jobs)]
+    inconclusive = always_fails or any(change.verdict == "too few runs" for change in changes)
+    return Comparison(models, warnings, any(c.over_limit for c in changes), inconclusive)

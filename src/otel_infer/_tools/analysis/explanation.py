@@ -1,14 +1,17 @@
-"""Finds the run that `explain` is asked about, and sets its jobs beside its baseline."""
+"""Finds the request or the run that `explain` is asked about, and sets it beside its baseline."""
 
 import heapq
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Final, NamedTuple
+from operator import attrgetter
+from typing import Final
 
 from otel_infer._model import attributes as names
 from otel_infer._tools.analysis import results
 from otel_infer._tools.analysis.baseline import BaselineFinder, Gap, share_denominator
+from otel_infer._tools.analysis.request_parts import RequestAnalysis
+from otel_infer._tools.analysis.requests import LoggedRun, Node, Requests
 from otel_infer._tools.analysis.results import DeviceExcess, Explanation, JobExcess
 from otel_infer._tools.analysis.run_log import FIRST_RUN, UNKNOWN, RunLog
 from otel_infer._tools.analysis.samples import Samples
@@ -21,6 +24,7 @@ _TRACEPARENT: Final = re.compile(
 )
 _UUID: Final = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _MAX_IDS_IN_ERROR: Final = 3
+_duration_ns: Final = attrgetter("duration_ns")
 
 
 def explain_run(baselines: BaselineFinder, run: int, top: int | None = None) -> Explanation:
@@ -144,73 +148,86 @@ class _IdPrefix:
 
 
 class RunQuery:
-    """Which run to explain. Make it before reading files, so that a bad id is refused at once."""
+    """What to explain. Make it before reading files, so that a bad id is refused at once."""
 
     def __init__(self, trace_id: str | None, span_id: str | None) -> None:
         self.trace = None if trace_id is None else _IdPrefix(trace_id, "trace", 32)
         self.span = None if span_id is None else _IdPrefix(span_id, "span", 16)
 
 
-class _LoggedRun(NamedTuple):
-    log: RunLog
-    number: int
-
-    def duration_ns(self) -> int:
-        return self.log.durations[self.number]
-
-    @property
-    def cause(self) -> str:
-        return self.log.cause(self.number)
-
-
-def _pick_slowest(runs: Sequence[_LoggedRun], where: str) -> tuple[_LoggedRun, str]:
-    """Pick the run to explain by default, and say by which rule."""
-    slowest = max(runs, key=_LoggedRun.duration_ns)
-    if len(runs) == 1:
-        return slowest, f"It is the only run in {where}."
-    rule = f"It is the slowest of the {len(runs)} runs in {where}."
-    judged = [run for run in runs if run.cause not in ("", FIRST_RUN)]
+def _pick_slowest(roots: Sequence[Node], where: str) -> tuple[Node, str]:
+    """Pick the request or the lone run to explain by default, and say by which rule."""
+    noun = "run" if all(root.run for root in roots) else "request"
+    slowest = max(roots, key=_duration_ns)
+    if len(roots) == 1:
+        return slowest, f"It is the only {noun} in {where}."
+    rule = f"It is the slowest of the {len(roots)} {noun}s in {where}."
+    causes = {root: verdict.cause for root in roots if (verdict := root.verdict())}
+    judged = [root for root, cause in causes.items() if cause != FIRST_RUN]
     if not judged or slowest in judged:
         return slowest, rule
-    other = max(judged, key=_LoggedRun.duration_ns)
-    if slowest.cause == FIRST_RUN:
-        return other, f"It is the slowest run in {where} that was judged slow, first runs aside."
-    rule += f" Verdicts call {counted(len(judged), 'other run')} slow"
-    trace_id = other.log.info(other.number).trace_id
+    other = max(judged, key=_duration_ns)
+    if slowest in causes:
+        return other, f"It is the slowest {noun} in {where} that was judged slow, first runs aside."
+    rule += f" Verdicts call {counted(len(judged), f'other {noun}')} slow"
+    trace_id = other.info().trace_id
     return slowest, rule + (f", the slowest in trace {trace_id}." if trace_id else ".")
 
 
+def _find(requests: Requests, query: RunQuery, advice: str) -> tuple[Node, str]:
+    """Find what the query asks for, and say by which rule."""
+    roots, nodes, where = requests.roots, list(requests.nodes.values()), "the files"
+    if query.trace:
+        trace_id = query.trace.find_in((root.span.key[0] for root in roots), advice)
+        roots = [root for root in roots if root.span.key[0] == trace_id]
+        nodes = [node for node in nodes if node.span.key[0] == trace_id]
+        where, advice = "this trace", " in this trace"
+    if query.span:
+        nodes = [node for node in nodes if node in requests.with_work]
+        span_id = query.span.find_in((node.span.key[1] for node in nodes), advice)
+        asked = next(node for node in nodes if node.span.key[1] == span_id)
+        return asked, "It has the span id that was asked for."
+    # A batch is explained as part of the requests that it served.
+    return _pick_slowest([root for root in roots if root not in requests.batches] or roots, where)
+
+
+def _explain_among_others(run: LoggedRun, rule: str, others: Iterable[LoggedRun]) -> Explanation:
+    infos = [other.info() for other in dict.fromkeys(others) if other != run]
+    infos.sort(key=lambda info: (not info.cause, -info.duration_ns))
+    return replace(explain_run(BaselineFinder(run.log), run.number), picked=rule, other_runs=infos)
+
+
 def make_explanation(samples: Samples, query: RunQuery) -> Explanation:
-    logs = [model.log for model in samples.models.values()]
-    runs = [_LoggedRun(log, number) for log in logs for number in range(len(log))]
     if samples.totals:
         path = next(iter(samples.totals))
         raise OnlyTotalsError(samples.totals[path], path)
-    if not runs:
-        raise ProfileError("these files hold only loads, and no run")
+    requests = Requests(samples)
+    if not requests.roots:
+        only = "requests with warm-ups" if samples.skipped else "loads, and no run"
+        raise ProfileError(f"these files hold only {only}")
     advice = " in these files; a trace file holds only the runs that Detail picked"
     if samples.skipped:
         advice += f"; skipped as warm-ups: {counted(samples.skipped)}"
     advice += "".join(f"; {warning}" for warning in samples.file_warnings)
 
-    def in_trace(trace_id: int) -> list[_LoggedRun]:
-        return [run for run in runs if trace_id and run.log.trace_ids[run.number] == trace_id]
+    node, rule = _find(requests, query, advice)
+    in_trace = [n.run for key, n in requests.nodes.items() if n.run and key[0] == node.span.key[0]]
+    request = node.root if node.run else node
+    if node.run and request.run:
+        found = _explain_among_others(node.run, rule, in_trace)
+        return replace(found, warnings=samples.file_warnings)
 
-    candidates, where = runs, "the files"
-    if query.trace:
-        trace_id = query.trace.find_in((id for log in logs for id in log.trace_ids), advice)
-        candidates, where, advice = in_trace(trace_id), "this trace", " in this trace"
-    if query.span:
-        span_id = query.span.find_in((log.span_ids[number] for log, number in candidates), advice)
-        picked = next(run for run in candidates if run.log.span_ids[run.number] == span_id)
-        rule = "It has the span id that was asked for."
-    else:
-        picked, rule = _pick_slowest(candidates, where)
-    others = [run for run in in_trace(picked.log.trace_ids[picked.number]) if run != picked]
-    others.sort(key=lambda run: (not run.cause, -run.duration_ns()))
-    return replace(
-        explain_run(BaselineFinder(picked.log), picked.number),
-        picked=rule,
-        other_runs=[log.info(number) for log, number in others],
-        warnings=samples.file_warnings,
+    analysis = RequestAnalysis(request, requests.roots, node.run)
+    time = replace(
+        analysis.result(),
+        picked="It holds the run that was asked for." if node.run else rule,
+        has_run=bool(analysis.run),
+        run_was_asked_for=bool(node.run),
     )
+    if analysis.run:
+        if not node.run:
+            rule = f"It stands out most in the request's part {time.jobs_part!r}."
+        found = _explain_among_others(analysis.run, rule, [*analysis.runs, *in_trace])
+    else:
+        found = Explanation(analysis.call(), "none", 0, None, [], 0, {}, [], rule)
+    return replace(found, warnings=samples.file_warnings, request=time)

@@ -88,6 +88,7 @@ class ComparisonSide:
     shapes: Counter[str] = field(default_factory=Counter)
     job_shapes: dict[JobKey, set[str]] = field(default_factory=dict)
     rules: list[str] = field(default_factory=list)
+    setup: dict[str, str] = field(default_factory=dict)
 
 
 def side_of_totals(totals: LayerTotals) -> ComparisonSide:
@@ -113,6 +114,7 @@ def side_of_runs(model: ModelSamples) -> ComparisonSide:
         shapes=Counter(log.peer_groups[run].input_shapes for run in succeeded),
         job_shapes=model.job_shapes,
         rules=sorted({rule for rule in log.rules if rule}),
+        setup=model.setup.facts(),
     )
     names, indexes = labels(keys), {run: index for index, run in enumerate(model.unaccounted)}
     kinds = {op_type: kind_of_type(op_type) for op_type in {key.operation_type for key in keys}}

@@ -187,8 +187,58 @@ class DeviceExcess:
 
 
 @dataclass(frozen=True, slots=True)
+class RequestPart:
+    """The time of a request that went in one way, such as `in the queue` or `prefill`."""
+
+    name: str
+    duration_ns: int
+    share: float
+    typical_ns: int | None
+    detail: str
+
+
+@dataclass(frozen=True, slots=True)
+class PartJob:
+    """A job's self time in all the runs of a part, and its share of those that have jobs."""
+
+    name: str
+    self_ns: int
+    share: float
+    on_device: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class RequestTime:
+    """Where one request's time went. Its `parts` add up to its duration.
+
+    In `span` and `calls`, `model` holds the span's name. `slow_part_rule` says why that part was
+    picked: it has the most `extra` time, a `verdict` points to it, or it is only the `largest`.
+    """
+
+    span: RunInfo
+    parts: list[RequestPart]
+    slow_part: str
+    slow_part_rule: str
+    typical_ns: int | None
+    typical_requests: int  # how many the typical times are the medians of
+    first_token_ns: int | None  # from the request's start
+    calls: list[RunInfo]  # those within it that have a verdict
+    jobs_part: str  # which `runs`, `runs_with_jobs` and `jobs` are of
+    runs: int
+    runs_with_jobs: int
+    jobs: list[PartJob]
+    notes: list[str]
+    picked: str = ""  # the rule that chose this request
+    has_run: bool = True  # If not, the explanation's `run` is the request's outermost call.
+    run_was_asked_for: bool = False
+
+
+@dataclass(frozen=True, slots=True)
 class Explanation:
-    """One run against its baseline. The gap is shared between `jobs` and `shares_by_cause`."""
+    """One run against its baseline, and the request that it was in, if the files have that.
+
+    The gap is shared between `jobs` and `shares_by_cause`.
+    """
 
     run: RunInfo
     baseline: BaselineSource
@@ -203,6 +253,7 @@ class Explanation:
     warnings: list[str] = field(default_factory=list)
     device_by_operator: list[DeviceExcess] = field(default_factory=list)
     run_rule: str = ""  # by which an importer found the run
+    request: RequestTime | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -234,6 +285,33 @@ class Frame:
 
 
 @dataclass(frozen=True, slots=True)
+class StepShare:
+    """An operator type's self time in one kind of step, and its share of those that have jobs."""
+
+    step: str
+    operation_type: str
+    self_ns: int
+    share: float
+    on_device: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Generations:
+    """A model's generations, with a row of `steps` for each kind, such as `prefill`.
+
+    `latencies` has the rows `generation`, `queue`, `first token` and `later token`, where known.
+    """
+
+    latencies: list[Row]
+    steps: list[Row]
+    operation_types: list[StepShare]
+    input_tokens: int
+    output_tokens: int
+    failures: int
+    steps_left_out: int  # that were taken, and are not in the files
+
+
+@dataclass(frozen=True, slots=True)
 class ModelReport:
     """Where one model's time went.
 
@@ -262,6 +340,8 @@ class ModelReport:
     device: DeviceTime | None = None
     totals: Totals | None = None
     memory: Memory | None = None
+    generations: Generations | None = None
+    slow_calls: list[CauseGroup] = field(default_factory=list)  # whose `model` is the span's name
 
 
 @dataclass(frozen=True, slots=True)

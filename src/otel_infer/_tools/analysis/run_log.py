@@ -1,5 +1,6 @@
 """Keeps what is known of each single run of a model, failed ones included."""
 
+import math
 import re
 import sys
 from array import array
@@ -17,6 +18,10 @@ from otel_infer._tools.importers.values import VITALS
 UNACCOUNTED: Final = "(in no job)"
 FIRST_RUN: Final = "first_run"
 UNKNOWN: Final = "unknown"
+PREFILL: Final = "prefill"
+DECODE: Final = "decode"
+_CONTEXT_RATIO: Final = 1.5  # Decodes are alike if their contexts' lengths are within this,
+_SHORT_CONTEXT: Final = 64  # or are too short to matter.
 _SPAN_IS_MISSING: Final = "It was judged slow, but the span with its verdict is not in this file."
 
 
@@ -25,6 +30,9 @@ class PeerGroup(NamedTuple):
 
     input_shapes: str
     profiled: bool
+    step: str = ""
+    # What else tells of its input's size: a decode's context, or the shapes of its first job.
+    size: int | str = ""
 
 
 class JobTimes(NamedTuple):
@@ -43,14 +51,53 @@ class Pause(NamedTuple):
     duration_ns: int
 
 
-def _number(attributes: Mapping[str, object], key: str) -> int | None:
-    value = attributes.get(key)
-    return value if type(value) is int and 0 <= value < 2**63 else None
+def finite_number(value: object) -> float | None:
+    """Read a finite number, which a backend may have turned into text or a decimal."""
+    if value is None or type(value) is int:
+        return value
+    try:
+        number = float(str(value))
+    except ValueError:
+        return None
+    if not math.isfinite(number):
+        return None
+    return int(number) if number.is_integer() else number
 
 
-def _text(attributes: Mapping[str, object], key: str) -> str:
+def whole_number(value: object) -> int | None:
+    """Read a count, a size or a duration, or return None if the value cannot be one."""
+    number = finite_number(value)
+    return int(number) if number is not None and 0 <= number < 2**63 else None
+
+
+def text_in(attributes: Mapping[str, object], key: str) -> str:
     value = attributes.get(key)
     return value if isinstance(value, str) else ""
+
+
+def with_verdict(info: RunInfo, attributes: Mapping[str, object]) -> RunInfo:
+    return replace(
+        info,
+        cause=text_in(attributes, names.SLOW_CAUSE) or UNKNOWN,
+        explanation=text_in(attributes, names.SLOW_EXPLANATION),
+        typical_ns=whole_number(attributes.get(names.SLOW_TYPICAL_NS)),
+        excess_ns=whole_number(attributes.get(names.SLOW_EXCESS_NS)),
+        job=text_in(attributes, names.SLOW_JOB),
+        own_work=attributes.get(names.SLOW_OWN_WORK) is True,
+        vitals={key: n for key in VITALS if (n := whole_number(attributes.get(key))) is not None},
+    )
+
+
+def _peer_group(record: Record, prompt_tokens: int) -> PeerGroup:
+    attributes = record.run.attributes
+    shapes, step = text_in(attributes, names.INPUT_SHAPES), text_in(attributes, names.STEP_KIND)
+    size: int | str = ""
+    if step == DECODE:  # It is given one token, and attends to all before it.
+        context = prompt_tokens + (whole_number(attributes.get(names.STEP_INDEX)) or 0)
+        size = math.ceil(math.log(max(1, context / _SHORT_CONTEXT), _CONTEXT_RATIO))
+    elif not shapes and record.jobs:
+        size = text_in(record.jobs[0].attributes, names.INPUT_SHAPES)
+    return PeerGroup(shapes, names.PROFILED in attributes, step, size)
 
 
 class RunLog:
@@ -62,6 +109,8 @@ class RunLog:
         self.durations = array("q")
         self.trace_ids: list[int] = []  # 0 if the file had none
         self.span_ids = array("Q")
+        self.parent_ids = array("Q")  # 0 if it has none
+        self.request_ages = array("q")  # 0 if unknown
         self.peer_groups: list[PeerGroup] = []
         self.rules: list[str] = []  # by which an importer found each
         self.jobs: dict[int, JobTimes] = {}
@@ -80,16 +129,18 @@ class RunLog:
     def __len__(self) -> int:
         return len(self.durations)
 
-    def add(self, record: Record, jobs: JobTimes | None) -> None:
+    def add(self, record: Record, jobs: JobTimes | None, prompt_tokens: int) -> None:
         run, attributes = len(self), record.run.attributes
         self.starts.append(record.start_ns + record.wall_offset_ns)
         self.durations.append(record.end_ns - record.start_ns)
         self.trace_ids.append(record.span_context.trace_id if record.has_own_ids else 0)
         self.span_ids.append(record.span_context.span_id if record.has_own_ids else 0)
-        group = PeerGroup(_text(attributes, names.INPUT_SHAPES), names.PROFILED in attributes)
+        self.parent_ids.append(record.parent.span_id if record.parent else 0)
+        self.request_ages.append(whole_number(attributes.get(names.REQUEST_AGE_NS)) or 0)
+        group = _peer_group(record, prompt_tokens)
         self.peer_groups.append(self._interned_groups.setdefault(group, group))
-        self.rules.append(sys.intern(_text(attributes, names.RUN_RULE)))
-        cpu_ns = _number(attributes, names.CPU_NS)
+        self.rules.append(sys.intern(text_in(attributes, names.RUN_RULE)))
+        cpu_ns = whole_number(attributes.get(names.CPU_NS))
         self._cpu_times.append(-1 if cpu_ns is None else cpu_ns)
         self.without_vitals += cpu_ns is None
         if names.FINDINGS in attributes:
@@ -102,7 +153,7 @@ class RunLog:
         if record.run.failed:
             self.errors[run] = str(attributes.get(names.ERROR_TYPE, "error"))
         if names.SLOW_CAUSE in attributes:
-            self.slow[run] = self._with_verdict(self.info(run), attributes)
+            self.slow[run] = with_verdict(self.info(run), attributes)
         elif not record.owns_run_span and (run in self.job_typicals or run in self.pauses):
             self.slow[run] = replace(self.info(run), cause=UNKNOWN, explanation=_SPAN_IS_MISSING)
 
@@ -114,7 +165,7 @@ class RunLog:
         for event in record.run.events:
             if event.name == names.FINDING_EVENT:
                 keys = names.FINDING_KIND, names.FINDING_EXPLANATION, names.FINDING_REMEDY
-                kind, explanation, remedy = (_text(event.attributes, key) for key in keys)
+                kind, explanation, remedy = (text_in(event.attributes, key) for key in keys)
                 words = start_ns, explanation, remedy
                 self._finding_words[kind] = max(words, self._finding_words.get(kind, words))
 
@@ -130,24 +181,13 @@ class RunLog:
     def _add_job_verdicts(self, run: int, record: Record) -> None:
         for index, annotations in record.annotations.items():
             job = record.jobs[index].name
-            if (typical := _number(annotations.attributes, names.JOB_TYPICAL_NS)) is not None:
+            if (
+                typical := whole_number(annotations.attributes.get(names.JOB_TYPICAL_NS))
+            ) is not None:
                 self.job_typicals.setdefault(run, {})[job] = typical
-            if paused := _number(annotations.attributes, names.PAUSE_NS):
-                cause = _text(annotations.attributes, names.PAUSE_CAUSE) or UNKNOWN
+            if paused := whole_number(annotations.attributes.get(names.PAUSE_NS)):
+                cause = text_in(annotations.attributes, names.PAUSE_CAUSE) or UNKNOWN
                 self.pauses.setdefault(run, []).append(Pause(job, cause, paused))
-
-    @staticmethod
-    def _with_verdict(info: RunInfo, attributes: Mapping[str, object]) -> RunInfo:
-        return replace(
-            info,
-            cause=_text(attributes, names.SLOW_CAUSE) or UNKNOWN,
-            explanation=_text(attributes, names.SLOW_EXPLANATION),
-            typical_ns=_number(attributes, names.SLOW_TYPICAL_NS),
-            excess_ns=_number(attributes, names.SLOW_EXCESS_NS),
-            job=_text(attributes, names.SLOW_JOB),
-            own_work=attributes.get(names.SLOW_OWN_WORK) is True,
-            vitals={key: n for key in VITALS if (n := _number(attributes, key)) is not None},
-        )
 
     def info(self, run: int) -> RunInfo:
         trace_id, cpu_ns = self.trace_ids[run], self._cpu_times[run]

@@ -1,6 +1,5 @@
 """Collects the times of runs and jobs, compactly, from any number of records."""
 
-import math
 import re
 from array import array
 from collections import Counter
@@ -15,7 +14,15 @@ from otel_infer._model.jobs import Job
 from otel_infer._model.records import NO_PARENT, Record, self_times
 from otel_infer._tools.analysis.device import DeviceWork, JobKey, Launches, key_of, keys_of, labels
 from otel_infer._tools.analysis.results import Memory, MemoryRow
-from otel_infer._tools.analysis.run_log import UNACCOUNTED, JobTimes, RunLog
+from otel_infer._tools.analysis.run_log import (
+    UNACCOUNTED,
+    JobTimes,
+    RunLog,
+    finite_number,
+    whole_number,
+)
+from otel_infer._tools.analysis.setups import Setup
+from otel_infer._tools.analysis.span_log import LoggedSpan, SpanKey, logged_span, parent_key
 from otel_infer._tools.importers.totals import LayerTotals
 
 _EVENT: Final = re.compile(rf"{re.escape(names.EVENT_PREFIX)}(.+)\.(count|duration_ns|value)", re.S)
@@ -31,10 +38,10 @@ class MemoryUse:
 
     def add(self, job: JobKey, attributes: Mapping[str, object]) -> None:
         for name, size in attributes.items():
-            if name.startswith(names.ALLOCATED_PREFIX) and (size := _bytes(size)):
+            if name.startswith(names.ALLOCATED_PREFIX) and (size := whole_number(size)):
                 key = job.name, job.operation_type, name.removeprefix(names.ALLOCATED_PREFIX)
                 self._allocated[key] = max(size, self._allocated.get(key, 0))
-            elif name.startswith(names.PEAK_PREFIX) and (size := _bytes(size)):
+            elif name.startswith(names.PEAK_PREFIX) and (size := whole_number(size)):
                 device = name.removeprefix(names.PEAK_PREFIX)
                 self._peaks[device] = max(size, self._peaks.get(device, 0))
 
@@ -42,22 +49,6 @@ class MemoryUse:
         rows = [MemoryRow(*key, size) for key, size in self._allocated.items()]
         rows.sort(key=lambda row: (-row.allocated_bytes, row.name, row.device))
         return Memory(dict(sorted(self._peaks.items())), rows) if rows or self._peaks else None
-
-
-def _number(value: object) -> float | None:
-    """Read a finite number, which a backend may have turned into text or a decimal."""
-    try:
-        number = float(str(value))
-    except ValueError:
-        return None
-    if not math.isfinite(number):
-        return None
-    return int(number) if number.is_integer() else number
-
-
-def _bytes(value: object) -> int:
-    size = _number(value) or 0
-    return int(size) if 0 < size < 2**63 else 0
 
 
 def _int64_array() -> "array[int]":
@@ -89,11 +80,13 @@ class _JobNumbers(dict[Job, int]):
         self.shapes: dict[JobKey, set[str]] = {}
         self.any_on_device = False
         self.memory = MemoryUse()
+        self.setup = Setup()
 
     def __missing__(self, job: Job) -> int:
         key = key_of(job)
         self.any_on_device |= key.on_device
         self.memory.add(key, job.attributes)
+        self.setup.add_job(job)
         if shapes := job.attributes.get(names.INPUT_SHAPES):
             self.shapes.setdefault(key._replace(backend=""), set()).add(str(shapes))
         number = self[job] = self.number(key)
@@ -120,12 +113,14 @@ class ModelSamples:
         self._numbers = _JobNumbers()
         self.job_shapes = self._numbers.shapes
         self.memory = self._numbers.memory
+        self.setup = self._numbers.setup
 
     @property
     def keys(self) -> list[JobKey]:
         return list(self._numbers.by_key)
 
-    def add(self, record: Record) -> None:
+    def add(self, record: Record, prompt_tokens: int = 0) -> None:
+        """Add a run or a load. `prompt_tokens` are those of the generation that it is a step of."""
         for index, annotations in record.annotations.items():
             if annotations.failed:
                 self.job_failures[key_of(record.jobs[index], annotations.attributes)] += 1
@@ -133,15 +128,16 @@ class ModelSamples:
             error = str(record.run.attributes.get(names.ERROR_TYPE, "error"))
             self.failures[f"{error} (load)" if record.is_load else error] += 1
             if not record.is_load:
-                self.log.add(record, _job_times(record))
+                self.log.add(record, _job_times(record), prompt_tokens)
         elif record.is_load:
             self.loads.append(record.end_ns - record.start_ns)
         else:
-            self.log.add(record, self._add_run(record))
+            self.log.add(record, self._add_run(record), prompt_tokens)
 
     def _add_run(self, record: Record) -> JobTimes | None:
         run, duration = len(self.durations), record.end_ns - record.start_ns
         self.durations.append(duration)
+        self.setup.add_run(record.run.attributes)
         self.profiled += names.PROFILED in record.run.attributes
         for annotations in (record.run, *record.annotations.values()):
             self._add_events(annotations.attributes)
@@ -177,7 +173,7 @@ class ModelSamples:
 
     def _add_events(self, attributes: Mapping[str, object]) -> None:
         for key, value in attributes.items():
-            if (event := _EVENT.fullmatch(key)) and (number := _number(value)) is not None:
+            if (event := _EVENT.fullmatch(key)) and (number := finite_number(value)) is not None:
                 totals = self.events.setdefault(event[1], {})
                 totals[event[2]] = totals.get(event[2], 0) + number
 
@@ -219,6 +215,8 @@ class Samples:
         self.totals: dict[Path, LayerTotals] = {}  # of the files that have no runs
         self.file_warnings: list[str] = []
         self.skipped = 0  # warm-up runs
+        self.spans: dict[SpanKey, LoggedSpan] = {}
+        self.warm_ups: set[SpanKey] = set()  # the spans that held those runs, or stood for one
 
     @property
     def warnings(self) -> list[str]:
@@ -229,7 +227,11 @@ class Samples:
         ]
 
     def add(self, record: Record) -> None:
+        if record.has_own_ids and (record.is_load or not record.model):
+            span = logged_span(record)
+            self.spans[span.key] = span
         if record.model:
             if record.model not in self.models:
                 self.models[record.model] = ModelSamples(record.model)
-            self.models[record.model].add(record)
+            parent = self.spans.get(parent_key(record))
+            self.models[record.model].add(record, (parent and parent.input_tokens) or 0)

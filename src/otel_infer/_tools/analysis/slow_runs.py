@@ -3,7 +3,7 @@
 import heapq
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Final
 
 from otel_infer._tools.analysis import results
@@ -16,9 +16,9 @@ _MIN_RUNS: Final = 3
 _MAX_TRACE_IDS: Final = 5
 
 
-def by_cause(log: RunLog) -> list[CauseGroup]:
+def by_cause(verdicts: Iterable[RunInfo]) -> list[CauseGroup]:
     runs: dict[str, list[RunInfo]] = {}
-    for info in sorted(log.slow.values(), key=lambda info: -info.duration_ns):
+    for info in sorted(verdicts, key=lambda info: -info.duration_ns):
         runs.setdefault(info.cause, []).append(info)
     groups = []
     for cause, infos in runs.items():

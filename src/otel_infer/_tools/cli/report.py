@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from otel_infer._tools.cli import common
+from otel_infer._util.errors import ProfileError
 
 _output_option = click.option(
     "-o", "--output", type=common.OUTPUT, help="The default is standard output."
@@ -79,7 +80,8 @@ def _parse_percentage(ctx: click.Context, param: click.Parameter, text: str | No
     "--fail-over",
     metavar="10%",
     callback=_parse_percentage,
-    help="Exit with 1 if the run, or a job of at least 2% of it, is slower by more than this.",
+    help="Exit with 1 if the run, or a job of at least 2% of it, is slower by more than this, "
+    "and with 2 if there are too few runs to judge.",
 )
 @click.option("--format", type=click.Choice(["table", "json", "markdown"]), default="table")
 @_warmup_option
@@ -103,6 +105,8 @@ def diff(
         new = load_samples([after], warmup, None, advance, "model", run)
     comparison = make_comparison(old, new, fail_over)
     _show(comparison, format, top)
+    if fail_over is not None and comparison.inconclusive and not comparison.regressed:
+        raise ProfileError("--fail-over cannot pass a model that has too few runs to judge")
     sys.exit(int(comparison.regressed))
 
 
@@ -111,9 +115,9 @@ def diff(
 @click.option(
     "--trace-id",
     metavar="ID",
-    help="A trace id, its first digits or a traceparent. The default is the slowest run.",
+    help="A trace id, its first digits or a traceparent. The default is the slowest request.",
 )
-@click.option("--span-id", metavar="ID", help="One run, where a trace holds several.")
+@click.option("--span-id", metavar="ID", help="One run or call, where a trace holds several.")
 @click.option("--format", type=click.Choice(["table", "json", "markdown"]), default="table")
 @_output_option
 @_warmup_option
@@ -121,7 +125,7 @@ def diff(
 @common.model_option
 @common.run_option
 def explain(format: str, output: Path | None, top: int, **options: Any) -> None:
-    """Show why one run was slow, and its jobs against the baseline."""
+    """Show where one request's time went, down to its jobs."""
     from otel_infer._tools.analysis.explanation import RunQuery, make_explanation
 
     selection = RunQuery(options.pop("trace_id"), options.pop("span_id"))

@@ -2,11 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from difflib import get_close_matches
 from operator import attrgetter
 from typing import Any, Final, NamedTuple
 
+import msgspec
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.trace import Link, SpanContext, Status, StatusCode, TraceFlags, TraceState
 
@@ -16,6 +18,7 @@ from otel_infer._model.jobs import Job, Operation
 from otel_infer._model.records import Annotations
 from otel_infer._tools.importers.runs import synthetic_run
 from otel_infer._tools.importers.source import NoSuchRunError
+from otel_infer._tools.importers.stages import StageNames, kind_by_attributes
 from otel_infer._tools.importers.tree import (
     MIN_UNIX_NS,
     SAMPLED,
@@ -28,6 +31,8 @@ from otel_infer._tools.importers.values import parse_enum, parse_uint
 from otel_infer._util.threads import Thread
 
 _JOB_CONSTANTS: Final = (names.INPUT_SHAPES, names.OUTPUT_SHAPES, names.TIME_KIND)
+# Jaeger and Grafana turn arrays into JSON text. Any other such text may always have been text.
+_ARRAYS: Final = (names.OPERATION_TYPES, names.OPERATION_SIZES, names.JOBS_SKIPPED, names.FINDINGS)
 _MICROSECOND: Final = 1000
 _MILLISECOND: Final = 10**6
 _PARENT_IS_REMOTE: Final = 0x200  # among OTLP's flags
@@ -132,8 +137,13 @@ def _jobs_within(runs: Iterable[Span], spans: dict[_Key, Span]) -> set[Span]:
     return jobs
 
 
+def _is_ours(node: TreeNode) -> bool:
+    attributes = node.attributes
+    return names.MODEL_NAME in attributes or bool(kind_by_attributes(node.name, attributes))
+
+
 def any_is_ours(spans: Iterable[Span]) -> bool:
-    return any(names.MODEL_NAME in span.node.attributes for span in spans)
+    return any(_is_ours(span.node) for span in spans)
 
 
 def _find_named(run: str, spans: dict[_Key, Span]) -> list[Span]:
@@ -189,9 +199,10 @@ def spans_to_trees(
 
 
 def _make_tree(span: Span, any_of_ours: bool, run: str | None) -> RunTree:
-    model = span.node.attributes.get(names.MODEL_NAME)
+    is_stage = kind_by_attributes(span.node.name, span.node.attributes)
+    model = None if is_stage else span.node.attributes.get(names.MODEL_NAME)
     flags, state = TraceFlags(span.flags & 0xFF | SAMPLED), TraceState.from_header([span.state])
-    name = "" if model is None else str(model)  # No model marks a span that reports pass over.
+    name = "" if model is None else str(model)  # No model marks a span that is no run.
     if not any_of_ours and run in (None, span.node.name):
         name = span.node.name or "(unnamed)"
         rule = "each outermost span of a service" if run is None else f"each span named {run}"
@@ -252,12 +263,20 @@ def span_status(code: Any, message: Any) -> Status | None:
     return Status(status, str(message) if status is StatusCode.ERROR else None)
 
 
+def _restore_arrays(attributes: dict[str, Any]) -> None:
+    for key in _ARRAYS:
+        if isinstance(text := attributes.get(key), str):
+            with suppress(msgspec.DecodeError):
+                attributes[key] = msgspec.json.decode(text, type=list[str | int | float])
+
+
 def span_node(name: Any, start: int, end: int, annotations: Annotations, field: str) -> TreeNode:
     """Check a span's times, and make its node. `field` is the format's name for the start."""
     if not start and end >= MIN_UNIX_NS:
         raise ValueError(f"it has no {field}")
     if end < start:
         raise ValueError("it ends before it starts")
+    _restore_arrays(annotations.attributes)
     number = annotations.attributes.get(names.THREAD_ID)
     thread = Thread(number, f"thread {number}") if isinstance(number, int) else Thread(0, "spans")
     return TreeNode(str(name), start, end, thread, annotations)
@@ -294,7 +313,15 @@ class SpanList:
                 self.left_out["spans whose ids a different span has too"] += 1
             unique[span.key] = span
         trees = spans_to_trees(unique.values(), run=run)
-        others = Counter(tree.root.name for tree in trees if only_runs and not tree.model)
+        # In a trace that has spans of ours, the rest are its request, which `explain` reads.
+        requests = {span.trace_id for span in unique.values() if _is_ours(span.node)}
+        stages = StageNames({t.model for t in trees}, (t.root.name for t in trees if not t.model))
+        others = Counter(
+            tree.root.name
+            for tree in trees
+            if only_runs and not (tree.model or stages.kind(tree.root.name))
+            if tree.context and tree.context.trace_id not in requests
+        )
         if others:
             examples = ", ".join(repr(name[:60]) for name, _ in others.most_common(3))
             what = f"spans that are neither runs nor jobs, such as {examples}"

@@ -5,6 +5,7 @@ from typing import Final
 
 from otel_infer._tools.analysis.comparison import Change, Comparison, ModelComparison
 from otel_infer._tools.analysis.run_log import UNACCOUNTED
+from otel_infer._tools.analysis.setups import PRECISION
 from otel_infer._tools.reports.blocks import (
     Cell,
     NumberCell,
@@ -66,6 +67,18 @@ def _grouped_tables(model: ModelComparison, top: int, names_differ: bool) -> Ite
         yield _changes_table("By operator type", "operator", changed[:top], len(changed))
 
 
+def _setup_tables(model: ModelComparison) -> list[Table]:
+    """Tabulate what differs between the sides' setups, or is known of only one."""
+    rows = [row for row in model.setup if row.before != row.after]
+    notes = []
+    if any(row.name == PRECISION and row.differs for row in rows):
+        notes.append("Another precision gives other outputs, so compare their accuracy too.")
+    if same := [f"{row.name} {row.before}" for row in model.setup if row.before == row.after]:
+        notes.append(f"The same on both sides: {', '.join(same)}.")
+    cells = [[row.name, row.before or "unknown", row.after or "unknown"] for row in rows]
+    return [Table("Setup", ("differs", "before", "after"), cells, notes)] if model.setup else []
+
+
 def _comparison_section(model: ModelComparison, top: int) -> Section:
     changed, unmatched = _changed(model.jobs), _unmatched_share(model.jobs)
     shown = [job for index, job in enumerate(changed) if index < top or job.over_limit]
@@ -84,8 +97,10 @@ def _comparison_section(model: ModelComparison, top: int) -> Section:
     summary = f"{before} before, {after} after; {differing} of {total} jobs {verb}"
     if names_differ:
         summary += f"; {unmatched:.0%} of their time is under names that only one side has"
-        return Section(model.name, summary, [*grouped, by_name])
-    return Section(model.name, summary, [by_name, *grouped])
+    if differences := [row.name for row in model.setup if row.differs]:
+        summary += f"; the sides differ in {', '.join(differences)}"
+    tables = [*grouped, by_name] if names_differ else [by_name, *grouped]
+    return Section(model.name, summary, [*_setup_tables(model), *tables])
 
 
 def comparison_sections(comparison: Comparison, top: int) -> list[Section]:

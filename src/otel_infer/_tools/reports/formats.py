@@ -14,7 +14,7 @@ from rich.text import Text
 
 from otel_infer._tools.analysis.comparison import Comparison
 from otel_infer._tools.analysis.results import Explanation, ModelReport, Report, Row
-from otel_infer._tools.reports import changes, tables, verdicts
+from otel_infer._tools.reports import changes, requests, tables
 from otel_infer._tools.reports.blocks import IdCell, Listing, NumberCell, Section, Table, text_of
 from otel_infer._tools.reports.conclusions import brief_section
 from otel_infer._util.text import markdown_cell, printable
@@ -96,7 +96,7 @@ def render(
     if isinstance(found, Comparison):
         sections = changes.comparison_sections(found, top)
     elif isinstance(found, Explanation):
-        sections = [verdicts.explanation_section(found, top)]
+        sections = requests.explanation_sections(found, top)
     elif format == "csv":
         return _csv(found)
     elif format == "html":

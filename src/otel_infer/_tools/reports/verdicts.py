@@ -1,12 +1,13 @@
 """Puts verdicts and single runs into words and tables."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Final
 
 from otel_infer._model import attributes as names
 from otel_infer._tools.analysis.results import (
     NO_ORDINARY_RUN,
+    CauseGroup,
     Explanation,
     JobExcess,
     ModelReport,
@@ -26,6 +27,7 @@ from otel_infer._tools.reports.blocks import (
 from otel_infer._util.text import counted, duration
 
 DEVICE_TITLE: Final = "Device time, by the operator that launched it"
+_MAX_NOTABLE_RUNS: Final = 3
 _VITALS: Final = {
     names.CPU_NS: "on the CPU",
     names.QUEUE_WAIT_NS: "waiting for a core",
@@ -44,12 +46,12 @@ def utc_time(unix_ns: int) -> str:
     return f"{datetime.fromtimestamp(unix_ns // 10**9, UTC):%F %T}.{unix_ns // 10**6 % 1000:03} UTC"
 
 
-def _sentence(run: RunInfo) -> str:
+def sentence(run: RunInfo) -> str:
     typical = f"It typically takes {duration(run.typical_ns)}." if run.typical_ns else ""
-    sentence = run.explanation or f"The verdict has no sentence. {typical}".strip()
-    if run.own_work and "otel-infer" not in sentence:
-        sentence += " (otel-infer's own work slowed it.)"
-    return sentence
+    said = run.explanation or f"The verdict has no sentence. {typical}".strip()
+    if run.own_work and "otel-infer" not in said:
+        said += " (otel-infer's own work slowed it.)"
+    return said
 
 
 def _outcome(run: RunInfo) -> str:
@@ -57,8 +59,10 @@ def _outcome(run: RunInfo) -> str:
 
 
 def listings(model: ModelReport, top: int) -> list[Listing]:
-    """Return what opens a model's report: its findings, and then its slow runs."""
-    return list(filter(None, [_findings(model), _slow_by_cause(model, top)]))
+    """Return what opens a model's report: its findings, its slow calls and its slow runs."""
+    calls = _by_cause("call", model.slow_calls, top, ())
+    runs = _by_cause("run", model.slow_by_cause, top, model.notes)
+    return list(filter(None, [_findings(model), calls, runs]))
 
 
 def _findings(model: ModelReport) -> Listing | None:
@@ -70,22 +74,24 @@ def _findings(model: ModelReport) -> Listing | None:
     return Listing("Findings", lists) if lists else None
 
 
-def _slow_by_cause(model: ModelReport, top: int) -> Listing | None:
+def _by_cause(
+    noun: str, groups: Sequence[CauseGroup], top: int, notes: Sequence[str]
+) -> Listing | None:
     lists = []
-    for group in model.slow_by_cause:
-        heading = f"{group.cause}: {counted(len(group.runs))}"
+    for group in groups:
+        heading = f"{group.cause}: {counted(len(group.runs), noun)}"
         if group.excess_ns is not None:
             heading += f", {duration(group.excess_ns)} lost"
         lines = []
         for run in group.runs[:top]:
             trace = f", trace {run.trace_id}" if run.trace_id else ""
-            lines.append(f"{_outcome(run)}{trace}: {_sentence(run)}")
+            lines.append(f"{_outcome(run)}{trace}: {sentence(run)}")
         lists.append((heading, lines + overflow_note(len(lines), len(group.runs))))
-    return Listing("Slow runs, by cause", lists, model.notes) if lists or model.notes else None
+    return Listing(f"Slow {noun}s, by cause", lists, notes) if lists or notes else None
 
 
-def headline(run: RunInfo) -> str:
-    parts = [f"a run of {_outcome(run)}"]
+def headline(run: RunInfo, noun: str = "run") -> str:
+    parts = [f"a {noun} of {_outcome(run)}"]
     if run.trace_id:  # Without ids, a file's clock may have no known origin either.
         parts += [
             f"at {utc_time(run.start_unix_ns)}",
@@ -98,7 +104,7 @@ def headline(run: RunInfo) -> str:
 def verdict_lines(run: RunInfo) -> Iterator[str]:
     if run.cause:
         yield f"Cause: {run.cause} ({run.job})" if run.job else f"Cause: {run.cause}"
-        yield f"Evidence: {_sentence(run)}"
+        yield f"Evidence: {sentence(run)}"
     else:
         yield "No verdict: the run was not judged, or was not found slow."
     if run.typical_ns is not None and run.excess_ns is not None:
@@ -162,19 +168,26 @@ def _device_table(result: Explanation, top: int) -> Table:
     return Table(DEVICE_TITLE, columns, rows, notes)
 
 
-def explanation_section(result: Explanation, top: int) -> Section:
+def runs_table(title: str, runs: Sequence[RunInfo], top: int, only_notable: bool) -> list[Table]:
+    """List runs to pick from, or with `only_notable` the first few that were slow or failed."""
+    if only_notable:
+        runs, top = [run for run in runs if run.cause or run.error], min(top, _MAX_NOTABLE_RUNS)
+    rows: list[list[Cell]] = [
+        [IdCell(run.span_id), run.model, time_cell(run.duration_ns), run.cause, run.error]
+        for run in runs[:top]
+    ]
+    notes = [*overflow_note(len(rows), len(runs)), "Pick one with --span-id."]
+    return [Table(title, ("span", "model", "took", "cause", "error"), rows, notes)] if rows else []
+
+
+def run_section(result: Explanation, top: int) -> Section:
     lines = [*verdict_lines(result.run), f"Picked: {result.picked}"]
     if result.run_rule:
         lines.append(f"Rule for runs: {result.run_rule}")
     blocks = [Table("Verdict", (), (), lines), jobs_table(result, top)]
     if result.device_by_operator:
         blocks.append(_device_table(result, top))
-    if others := result.other_runs[:top]:
-        rows: list[list[Cell]] = [
-            [IdCell(run.span_id), run.model, time_cell(run.duration_ns), run.cause, run.error]
-            for run in others
-        ]
-        notes = [*overflow_note(len(others), len(result.other_runs)), "Pick one with --span-id."]
-        columns = ("span", "model", "took", "cause", "error")
-        blocks.append(Table("Other runs in this trace", columns, rows, notes))
+    # A generation has hundreds of steps, whose sum its parts have given.
+    has_steps = result.request is not None and result.request.first_token_ns is not None
+    blocks += runs_table("Other runs in this trace", result.other_runs, top, has_steps)
     return Section(result.run.model, headline(result.run), blocks)
