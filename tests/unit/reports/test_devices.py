@@ -70,7 +70,8 @@ def test_shares_agree_with_counting_microseconds_and_none_passes_the_whole(tmp_p
         {name: len(moments) / 2000 for name, moments in busy.items()}
     )
     for format in ("table", "markdown", "html"):
-        shares = re.findall(r"(\d+\.\d)%", analysis.render(report, format).split("</style>")[-1])
+        text = analysis.render(report, format, full=True).split("</style>")[-1]
+        shares = re.findall(r"(\d+\.\d)%", text)
         assert 50 < max(map(float, shares)) <= 100
 
 
@@ -94,7 +95,7 @@ def test_a_kernel_with_its_launchers_name_stays_apart(tmp_path):
 def test_every_format_has_device_time_by_operator_and_the_rule_for_runs(tmp_path):
     duration, jobs, _ = waiting()
     report = reported(tmp_path, *[run_of(duration, *jobs, run_rule="each <step>")] * 2)
-    table = analysis.render(report)
+    table = analysis.render(report, full=True)
     assert "rule for runs: each <step>" in table
     assert re.search(r"launched by .*\n─+\nmm +2 +1.60 ms", table)
     assert "gemm" not in table.partition("on the host")[2]

@@ -1,8 +1,14 @@
 """What a report shows first, and what it leaves out."""
 
+import re
+
+import pytest
+from markdown_it import MarkdownIt
+
 from otel_infer import analysis
 from otel_infer._tools.reports.blocks import Chart, Listing, Section
 from support.traces import write_runs
+from support.verdicts import collection, ordinary, slow, slow_head, trace_id, write_verdicts
 
 SVG = '<svg viewBox="0 0 9 9"><circle r="4"/></svg>'
 ADVICE = Section("Advice", "", [Chart("Roofline", SVG), Listing("Try", [("<b>", ["int8"])])])
@@ -24,3 +30,79 @@ def test_a_brief_report_takes_half_a_screen(tmp_path):
     text = analysis.render(analysis.analyze(write_runs(tmp_path / "t.json", runs)), brief=True)
     assert "job49" in text
     assert text.count("\n") <= 30
+
+
+def report_of(tmp_path, runs):
+    return analysis.analyze(write_verdicts(tmp_path / "t.json", runs))
+
+
+def test_a_screen_has_the_slowest_run_of_each_cause_and_fits(tmp_path):
+    runs = [ordinary(f"ids[1,{n}]", 1 + n / 100) for n in range(1, 90)]
+    runs += [collection(30_000), collection(40_000), slow_head(failed=True)]
+    runs += [slow(cause, {"norm": 900}) for cause in ("gil", "compile", "cpu_wait", "after_idle")]
+    runs[90].attributes["infer.slow.explanation"] = "A long sentence. " * 12
+    report = report_of(tmp_path, runs)
+    text = analysis.render(report, width=100)
+    assert f"gc: 2 runs, 70.0 ms lost; the slowest is in trace {trace_id(90)}\n" in text
+    assert "It was job. It failed with KeyError." in text
+    assert "Other causes: cpu_wait (1), after_idle (1)" in text
+    assert len(text.splitlines()) <= 45
+    assert max(map(len, text.splitlines())) <= 100
+    assert "By backend" not in text
+    assert "By backend" in analysis.render(report, full=True)
+
+
+def test_layers_share_a_row_but_for_one_that_is_far_slower(tmp_path):
+    run = {f"/encoder/layer.{n}/MatMul": 900 if n == 2 else 100 for n in range(6)}
+    text = analysis.render(analysis.analyze(write_runs(tmp_path / "t.json", [run] * 3)))
+    assert re.search(r"\n/encoder/layer\.2/MatMul +900 µs", text)
+    assert re.search(r"\n/encoder/layer\.\*/MatMul ×5 +500 µs", text)
+
+
+def test_shares_of_a_few_detailed_runs_say_so(tmp_path):
+    report = report_of(tmp_path, [*[ordinary(detailed=False)] * 5, slow_head()])
+    assert "In the 1 run with jobs, the time goes to head (80%)" in analysis.render(report)
+
+
+def test_many_shapes_become_ranges_that_count_every_run(tmp_path):
+    runs = [ordinary(f"flag[1], ids[1,{n}], mask[1,{n}]", n) for n in range(1, 65)]
+    text = analysis.render(report_of(tmp_path, [*runs, ordinary("image[3,8]")]), "markdown")
+    table = text.partition("Latency by input size")[2].partition("###")[0].replace("\\", "")
+    assert [line.split(" | ")[:3] for line in table.strip().splitlines()] == [
+        ["| n in ids[1,n]", "runs", "mean"],
+        ["| ---", "--:", "--:"],
+        ["| 1 to 2", "2", "9.00 ms"],
+        ["| 3 to 8", "6", "33.0 ms"],
+        ["| 9 to 32", "24", "123 ms"],
+        ["| 33 to 64", "32", "291 ms"],
+        ["| other shapes", "1", "6.00 ms"],
+    ]
+
+
+def test_a_size_is_the_product_of_the_dimensions_that_vary(tmp_path):
+    report = report_of(tmp_path, [ordinary("x[1,3,8]"), ordinary("x[4,3,16]", 5)])
+    sentence = "A run of x[a,3,b] averages 6.00 ms where a×b is 8, and 30.0 ms where it is 64."
+    assert sentence in analysis.render(report, brief=True)
+
+
+@pytest.mark.parametrize(
+    "shape", ["[red]\x1b<img src=x>|[{}]", "x[{}" + ",999999999999" * 15 + "]", "x[{},0]", "{}"]
+)
+def test_odd_shapes_stay_text(tmp_path, shape):
+    report = report_of(tmp_path, [ordinary(shape.format(n)) for n in range(9)])
+    text, markdown, page = (analysis.render(report, f) for f in ("table", "markdown", "html"))
+    assert "\x1b" not in text + markdown + page
+    assert "<img" not in page
+    tokens = MarkdownIt().enable("table").parse(markdown)
+    assert {part.type for token in tokens for part in token.children or ()} == {"text"}
+
+
+def test_many_models_open_with_an_overview_of_those_that_need_a_look(tmp_path):
+    runs = [ordinary(scale=2 + n, model=f"m{n}") for n in range(60)]
+    troubled = ordinary(model="small")
+    troubled.attributes["infer.findings"] = ["padding"]
+    report = report_of(tmp_path, [*runs, troubled])
+    text = analysis.render(report, width=100)
+    assert re.match(r"61 models\n\nOverview\n.*\n─+\nsmall .* padding\nm59 ", text)
+    assert len(text.splitlines()) <= 45
+    assert "\nm0: 1 run" in analysis.render(report, full=True)

@@ -27,7 +27,7 @@ def test_allocations_that_cannot_be_used_are_counted(tmp_path):
 def test_every_format_shows_it_and_only_where_there_is_any(tmp_path):
     report = analysis.analyze(write_trace(tmp_path, MEMORY_STEP))
     for format in ("table", "markdown", "html"):
-        text = analysis.render(report, format)
+        text = analysis.render(report, format, full=True)
         assert all(part in text for part in ("Memory by job", "5.0 kB", "Peak memory", "10.0 kB"))
     memory = json.loads(analysis.render(report, "json"))["models"][0]["memory"]
     assert memory["peak_bytes"]["gpu:0"] == 10_000
@@ -35,7 +35,8 @@ def test_every_format_shows_it_and_only_where_there_is_any(tmp_path):
     rows = csv.DictReader(io.StringIO(analysis.render(report, "csv")))
     found = {(r["section"], r["device"], r["allocated_bytes"], r["peak_bytes"]) for r in rows}
     assert {("memory", "gpu:0", "5000", ""), ("memory_peak", "gpu:0", "", "10000")} <= found
-    assert "emory" not in analysis.render(analysis.analyze(write_trace(tmp_path, MEMORY_STEP[:3])))
+    without = analysis.analyze(write_trace(tmp_path, MEMORY_STEP[:3]))
+    assert "emory" not in analysis.render(without, full=True)
 
 
 @pytest.mark.parametrize("shared_by", ["runs", "nodes"])

@@ -24,9 +24,11 @@ def test_a_report_says_why_its_shares_pass_the_whole(tmp_path):
     note = "on several threads at once"
     assert note not in analysis.render(analysis.analyze(write_trace(tmp_path, alone)))
     both = [*alone, event("mm", 5, 90, "cpu_op", tid=2)]
-    text = analysis.render(analysis.analyze(write_trace(tmp_path, both)))
+    report = analysis.analyze(write_trace(tmp_path, both))
+    assert note in analysis.render(report)
+    text = analysis.render(report, full=True)
     assert "180.0%" in text
-    assert text.count(note) == 3
+    assert text.count(note) == 4
 
 
 def test_rows_hold_counts_times_and_percentiles(tmp_path):

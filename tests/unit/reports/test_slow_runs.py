@@ -58,7 +58,7 @@ def mixed(tmp_path):
 
 @pytest.mark.parametrize("format", ["table", "markdown"])
 def test_it_opens_with_the_slow_runs_by_cause_and_then_the_shapes(mixed, format):
-    text = analysis.render(analysis.analyze(mixed), format).replace("\\", "")
+    text = analysis.render(analysis.analyze(mixed), format, full=True).replace("\\", "")
     expected = [
         "gc: 5 runs, 150 ms lost",
         f"36.0 ms, trace {trace_id(29)}: It was gc.",
@@ -97,7 +97,7 @@ def test_endless_shapes_take_a_bounded_table_that_counts_every_run():
     assert len(model.input_shapes) == 101
     assert model.input_shapes[-1].name == "(400 other shapes)"
     assert sum(row.count for row in model.input_shapes) == 500
-    assert "and 490 runs at other shapes" in analysis.render(report)
+    assert "and 490 runs at other shapes" in analysis.render(report, full=True)
     assert model.slow_runs is None
     assert "There is no baseline, so no job is blamed" in analysis.render(report)
 
@@ -219,7 +219,7 @@ def test_noise_is_blamed_on_nothing(seed):
     report = report_of(runs)
     assert shares(runs) == {}
     assert report.models[0].slow_runs.is_noise
-    assert "nothing is blamed" in analysis.render(report)
+    assert "nothing is blamed" in analysis.render(report, full=True)
     assert "% of the gap" not in analysis.render(report, "html")
 
 

@@ -24,6 +24,10 @@ class IdCell(str):
     """Text that is never broken across lines, so that it can be copied."""
 
 
+class Prose(str):
+    """Sentences, which a terminal breaks between words. Other text, such as code, stays whole."""
+
+
 class AbbreviatedCell(str):
     full_text: str
 
@@ -39,6 +43,9 @@ class Table:
     columns: Sequence[str]
     rows: Sequence[Sequence[Cell]]
     notes: Sequence[str] = ()
+
+    def is_numeric(self, position: int) -> bool:
+        return any(isinstance(row[position], NumberCell) for row in self.rows)
 
 
 @dataclass(frozen=True, slots=True)

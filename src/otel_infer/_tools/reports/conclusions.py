@@ -1,16 +1,227 @@
-"""Says in a few lines what a model's report comes to."""
+"""Says in a few sentences and rows what each model's report comes to."""
 
-from typing import Final
+import re
+from collections.abc import Iterator, Sequence
+from statistics import median_low
+from typing import Final, NamedTuple
 
-from otel_infer._tools.analysis.results import ModelReport
+from otel_infer._tools.analysis.results import CauseGroup, LayerRow, ModelReport, Row, RunInfo
+from otel_infer._tools.analysis.run_log import FIRST_RUN, UNACCOUNTED
 from otel_infer._tools.reports import tables
-from otel_infer._tools.reports.blocks import Section
+from otel_infer._tools.reports.blocks import (
+    Cell,
+    Table,
+    count_cell,
+    name_cell,
+    overflow_note,
+    share_cell,
+    time_cell,
+)
+from otel_infer._tools.reports.sizes import group_by_size
+from otel_infer._tools.reports.verdicts import DEVICE_TITLE
+from otel_infer._util.text import counted, duration
 
-_BRIEF_ROWS: Final = 3
-_BRIEF_TITLES: Final = ("Findings", "Slow runs, by cause", "By operator type", "Slowest")
+_LAYER_NUMBER: Final = re.compile(r"(?<=[./])\d+(?=[./])")
+_MAX_NAMED: Final = 3  # in a sentence
+_MIN_NAMED_SHARE: Final = 0.03
+_MAX_LIKE_RATIO: Final = 2
 
 
-def brief_section(model: ModelReport, top: int) -> Section:
-    whole = tables.report_section(model, min(top, _BRIEF_ROWS))
-    blocks = [block for block in whole.blocks if block.title.startswith(_BRIEF_TITLES)]
-    return Section(whole.heading, whole.summary, blocks)
+class Consumer(NamedTuple):
+    """Whatever takes time: an operator type, a job, or the like jobs of several layers."""
+
+    name: str
+    operation_type: str
+    self_ns: float  # in a run
+    share: float
+    jobs: int = 1
+
+    @property
+    def label(self) -> str:
+        return name_cell(self.name if self.jobs == 1 else f"{self.name} ×{self.jobs}")
+
+
+def _consumers(model: ModelReport, rows: Sequence[Row]) -> list[Consumer]:
+    runs = model.unaccounted.count if model.unaccounted else 1
+    return [Consumer(r.name, r.operation_type, r.self_ns / runs, r.share) for r in rows]
+
+
+def _layers(rows: Sequence[LayerRow]) -> list[Consumer]:
+    return [Consumer(row.name, row.operation_type, row.mean_ns, row.share) for row in rows]
+
+
+def _ranked(consumers: Sequence[Consumer]) -> list[Consumer]:
+    return sorted((c for c in consumers if c.share), key=lambda consumer: -consumer.share)
+
+
+def operator_types(model: ModelReport) -> list[Consumer]:
+    """Return the host's time by operator type, with the time in no job."""
+    if model.totals:
+        return _ranked(_layers(model.totals.operation_types))
+    rows = [*tables.on_host(model.operation_types), *filter(None, [model.unaccounted])]
+    return _ranked(_consumers(model, rows))
+
+
+def launchers(model: ModelReport) -> list[Consumer]:
+    return _ranked(_consumers(model, model.device.by_operator if model.device else []))
+
+
+def job_groups(model: ModelReport) -> list[Consumer]:
+    """Return the host's jobs. Those that differ only in their layer's number share a row."""
+    jobs = _layers(model.totals.layers) if model.totals else []
+    alike: dict[tuple[str, str], list[Consumer]] = {}
+    for job in jobs or _consumers(model, tables.on_host(model.jobs)):
+        # Some profiles give a job's name for its type.
+        key = _LAYER_NUMBER.sub("*", job.name), _LAYER_NUMBER.sub("*", job.operation_type)
+        alike.setdefault(key, []).append(job)
+    groups = []
+    for (pattern, operation_type), members in alike.items():
+        # A layer that is far slower than its like is the answer, and must not hide among them.
+        limit = _MAX_LIKE_RATIO * median_low(job.self_ns for job in members)
+        groups += [job for job in members if job.self_ns > limit]
+        if len(usual := [job for job in members if job.self_ns <= limit]) > 1:
+            self_ns, share = sum(job.self_ns for job in usual), sum(job.share for job in usual)
+            usual = [Consumer(pattern, operation_type, self_ns, share, len(usual))]
+        groups += usual
+    return _ranked(groups)
+
+
+def _consumers_table(title: str, label: str, consumers: Sequence[Consumer], top: int) -> Table:
+    shown = consumers[:top]
+    typed = any(c.operation_type not in ("", c.name) for c in shown)
+    rows: list[list[Cell]] = [
+        [
+            c.label,
+            *([name_cell(c.operation_type)] if typed else []),
+            time_cell(c.self_ns),
+            share_cell(c.share),
+        ]
+        for c in shown
+    ]
+    columns = (label, *(["operator"] if typed else []), "a run", "share")
+    notes = overflow_note(sum(c.jobs for c in shown), sum(c.jobs for c in consumers))
+    return Table(title, columns, rows, notes)
+
+
+def time_tables(model: ModelReport, top: int) -> list[Table]:
+    """Tabulate what takes the most time on the device, if there is one, and on the host."""
+    label = "layer" if model.totals else "job"
+    title = tables.host_title(f"Slowest {label}s", model)
+    return [
+        _consumers_table(DEVICE_TITLE, "launched by", launchers(model), top),
+        _consumers_table(title, label, job_groups(model), top),
+    ]
+
+
+def slow_groups(model: ModelReport) -> list[CauseGroup]:
+    """Return the slow runs by cause, but for first runs, which every model has."""
+    return [group for group in model.slow_by_cause if group.cause != FIRST_RUN]
+
+
+def cause_heading(group: CauseGroup) -> str:
+    lost = "" if group.excess_ns is None else f", {duration(group.excess_ns)} lost"
+    return f"{group.cause}: {counted(len(group.runs))}{lost}"
+
+
+def evidence(run: RunInfo) -> str:
+    """Return a slow run's explanation, with whatever else a reader must know of the run."""
+    parts = [run.explanation or f"It took {duration(run.duration_ns)}."]
+    if run.own_work and "otel-infer" not in run.explanation:
+        parts.append("otel-infer's own work slowed it.")
+    if run.error:
+        parts.append(f"It failed with {run.error}.")
+    return " ".join(parts)
+
+
+def _listed(parts: Sequence[str]) -> str:
+    return " and ".join(filter(None, (", ".join(parts[:-1]), parts[-1])))
+
+
+def _largest(consumers: Sequence[Consumer]) -> str:
+    named = [consumers[0], *(c for c in consumers[1:_MAX_NAMED] if c.share >= _MIN_NAMED_SHARE)]
+    labels = ("work outside jobs" if c.name == UNACCOUNTED else c.label for c in named)
+    return _listed([f"{label} ({c.share:.0%})" for label, c in zip(labels, named, strict=True)])
+
+
+def time_sentences(model: ModelReport) -> Iterator[str]:
+    if model.device and (on_device := launchers(model)):
+        yield (
+            f"The device is busy for {model.device.share:.0%} of the time, with the work of "
+            f"{_largest(on_device)}."
+        )
+    if consumers := operator_types(model) or job_groups(model):
+        whose = "host's " if model.device else "layers' " if model.totals else ""
+        detailed = model.unaccounted.count if model.unaccounted else 0
+        is_sample = model.runs and detailed < model.runs.count
+        opening = f"In the {counted(detailed)} with jobs, the" if is_sample else "The"
+        yield f"{opening} {whose}time goes to {_largest(consumers)}."
+    if sum(job.share for job in tables.on_host(model.jobs)) > tables.MAX_SUM_OF_SHARES:
+        yield tables.SHARES_OVERLAP
+
+
+def slow_sentences(model: ModelReport) -> Iterator[str]:
+    if groups := slow_groups(model):
+        slow = sum(len(group.runs) for group in groups)
+        runs = (model.runs.count if model.runs else 0) + sum(model.failures.values())
+        causes = [
+            g.cause if g.excess_ns is None else f"{g.cause} ({duration(g.excess_ns)})"
+            for g in groups[:_MAX_NAMED]
+        ]
+        yield (
+            f"{slow} of {counted(runs)} {'was' if slow == 1 else 'were'} judged slow, and lost "
+            f"{'most ' * (len(groups) > len(causes))}time to {_listed(causes)}."
+        )
+
+
+def size_sentences(model: ModelReport) -> Iterator[str]:
+    if sizes := group_by_size(model.input_shapes):
+        first, *_, last = sizes.ranges
+        yield (
+            f"A run of {sizes.axis.label} averages {duration(first.mean_ns)} where "
+            f"{sizes.axis.formula} is {first.label}, and {duration(last.mean_ns)} where it is "
+            f"{last.label}."
+        )
+
+
+def sentences(model: ModelReport) -> list[str]:
+    """Say where the time goes, which causes slowed runs, and how latency varies with size."""
+    return [*time_sentences(model), *slow_sentences(model), *size_sentences(model)]
+
+
+def by_urgency(models: Sequence[ModelReport]) -> list[ModelReport]:
+    """Put first the models with a finding that holds, then those with slow or failed runs."""
+
+    def calmness(model: ModelReport) -> tuple[bool, bool]:
+        holds = any(not finding.has_ended for finding in model.findings)
+        return not holds, not (model.failures or slow_groups(model))
+
+    return sorted(models, key=calmness)
+
+
+def overview_table(models: Sequence[ModelReport], top: int | None) -> Table:
+    """Tabulate the models, one a row. A column that none of them fills is left out."""
+    shown = models[:top]
+
+    def counts(numbers: Iterator[int]) -> list[Cell]:
+        return [count_cell(number) if number else "" for number in numbers]
+
+    def heaviest(model: ModelReport) -> str:
+        consumers = launchers(model) or operator_types(model) or job_groups(model)
+        return _largest(consumers[:1]) if consumers else ""
+
+    columns: dict[str, Sequence[Cell]] = {
+        "runs": counts(model.runs.count if model.runs else 0 for model in shown),
+        "total": [time_cell(model.runs.total_ns) if model.runs else "" for model in shown],
+        "p50": [time_cell(model.runs.p50_ns) if model.runs else "" for model in shown],
+        "p99": [time_cell(model.runs.p99_ns) if model.runs else "" for model in shown],
+        "slow": counts(sum(len(group.runs) for group in slow_groups(model)) for model in shown),
+        "failed": counts(sum(model.failures.values()) for model in shown),
+        "most time in": list(map(heaviest, shown)),
+        "findings": [
+            ", ".join(row.kind + " (ended)" * row.has_ended for row in model.findings)
+            for model in shown
+        ],
+    }
+    filled = {column: cells for column, cells in columns.items() if any(cells)}
+    rows = list(zip((model.name for model in shown), *filled.values(), strict=True))
+    return Table("Overview", ["model", *filled], rows, overflow_note(len(shown), len(models)))

@@ -3,6 +3,7 @@
 import csv
 import dataclasses
 import io
+import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Final
 
@@ -14,9 +15,9 @@ from rich.text import Text
 
 from otel_infer._tools.analysis.comparison import Comparison
 from otel_infer._tools.analysis.results import Explanation, ModelReport, Report, Row
-from otel_infer._tools.reports import changes, requests, tables
-from otel_infer._tools.reports.blocks import IdCell, Listing, NumberCell, Section, Table, text_of
-from otel_infer._tools.reports.conclusions import brief_section
+from otel_infer._tools.reports import changes, requests
+from otel_infer._tools.reports.blocks import IdCell, Listing, Prose, Section, Table, text_of
+from otel_infer._tools.reports.layout import report_sections
 from otel_infer._util.text import markdown_cell, printable
 
 _MAX_CHARS: Final = 160  # A GPU kernel's name can run to thousands of characters.
@@ -42,8 +43,8 @@ def _truncated(text: str) -> Text:
 
 def _rich_table(table: Table) -> RichTable:
     result = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
-    for position, column in enumerate(table.columns):
-        if any(isinstance(row[position], NumberCell) for row in table.rows):
+    for position, column in enumerate(map(_truncated, table.columns)):
+        if table.is_numeric(position):
             result.add_column(column, justify="right", no_wrap=True)
         elif isinstance(table.rows[0][position], IdCell):
             result.add_column(column, no_wrap=True)
@@ -52,6 +53,15 @@ def _rich_table(table: Table) -> RichTable:
     for row in table.rows:
         result.add_row(*(_truncated(text_of(cell)) for cell in row))
     return result
+
+
+def _line(text: str, width: int, indent: str = "") -> str:
+    line = indent + printable(text)
+    if isinstance(text, Prose):
+        line = textwrap.fill(
+            line, width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+        )
+    return line + "\n"
 
 
 def _terminal_text(sections: Iterable[Section], width: int) -> str:
@@ -65,10 +75,10 @@ def _terminal_text(sections: Iterable[Section], width: int) -> str:
             if isinstance(block, Listing):
                 for heading, lines in block.lists:
                     text.write(f"{printable(heading)}\n")
-                    text.writelines(f"  {printable(line)}\n" for line in lines)
+                    text.writelines(_line(line, width, "  ") for line in lines)
             elif block.rows:
                 console.print(_rich_table(block))
-            text.writelines(f"{printable(note)}\n" for note in (*block.notes, ""))
+            text.writelines(_line(note, width) for note in (*block.notes, ""))
     return "".join(f"{line.rstrip()}\n" for line in text.getvalue().split("\n")[:-1])
 
 
@@ -78,13 +88,15 @@ def render(
     *,
     top: int = 10,
     width: int = 140,
+    full: bool = False,
     brief: bool = False,
     profile: Sequence[Section] = (),
 ) -> str:
     """Write a result in a format. `top` limits tables' rows, and `width` is the terminal's.
 
-    `brief` cuts a report's text to about half a screen for each model. `profile` holds the
-    sections that the `profile` command adds, which JSON and CSV leave out.
+    A report in the format `table` takes about a screen, or half of one if `brief`. With `full` it
+    has every table, as Markdown does. `profile` holds the sections that the `profile` command
+    adds, which JSON and CSV leave out.
     """
     if format not in (known := _REPORT_FORMATS if isinstance(found, Report) else _OTHER_FORMATS):
         raise ValueError(f"format must be one of {', '.join(known)}, not {format!r}")
@@ -104,8 +116,8 @@ def render(
 
         return html_page(found, profile)
     else:
-        section_of = brief_section if brief else tables.report_section
-        sections = [*(section_of(model, top) for model in found.models), *profile]
+        full = full or (format == "markdown" and not brief)
+        sections = [*report_sections(found, top, brief, full), *profile]
     if format == "markdown":
         return "\n".join(_markdown(sections))
     return _terminal_text(sections, width)
@@ -121,15 +133,19 @@ def _json(result: Report | Comparison | Explanation) -> str:
 
 
 def _markdown_table(table: Table) -> Iterator[str]:
-    rule = ["--:" if isinstance(cell, NumberCell) else "---" for cell in table.rows[0]]
+    rule = ["--:" if table.is_numeric(n) else "---" for n in range(len(table.columns))]
     body = ([markdown_cell(text_of(cell)) for cell in row] for row in table.rows)
-    yield from (f"| {' | '.join(row)} |" for row in (table.columns, rule, *body))
+    yield from (
+        f"| {' | '.join(row)} |" for row in (map(markdown_cell, table.columns), rule, *body)
+    )
     yield ""
 
 
 def _markdown(sections: Iterable[Section]) -> Iterator[str]:
     for section in sections:
-        yield f"## {markdown_cell(section.heading)}\n\n{markdown_cell(section.summary)}\n"
+        yield f"## {markdown_cell(section.heading)}\n"
+        if section.summary:
+            yield f"{markdown_cell(section.summary)}\n"
         for block in section.text_blocks():
             yield f"### {block.title}\n"
             if isinstance(block, Listing):

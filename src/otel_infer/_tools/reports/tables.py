@@ -13,9 +13,8 @@ from otel_infer._tools.analysis.results import (
     Totals,
 )
 from otel_infer._tools.reports.blocks import (
+    Block,
     Cell,
-    Listing,
-    Section,
     Table,
     count_cell,
     name_cell,
@@ -24,13 +23,14 @@ from otel_infer._tools.reports.blocks import (
     size_cell,
     time_cell,
 )
-from otel_infer._tools.reports.verdicts import DEVICE_TITLE, listings
+from otel_infer._tools.reports.sizes import MAX_RANGES, Sizes, group_by_size
+from otel_infer._tools.reports.verdicts import DEVICE_TITLE
 from otel_infer._util.text import counted, duration
 
 _MEASURES: Final = ("count", "total", "self", "mean", "p50", "p95", "p99", "share")
-_MAX_RUNS_PER_CAUSE: Final = 3
 _MIN_CAUSE_SHARE: Final = 0.01
-_MAX_SUM_OF_SHARES: Final = 1.005  # with room for a writer's rounding
+MAX_SUM_OF_SHARES: Final = 1.005  # with room for a writer's rounding
+SHARES_OVERLAP: Final = "Jobs ran on several threads at once, so the shares add up to over 100%."
 
 
 def _latency_cells(row: Row) -> Iterator[Cell]:
@@ -59,8 +59,8 @@ def _rows_table(
     if failures:
         columns.append("failures")
     notes = overflow_note(len(shown), len(rows))
-    if sum(row.share for row in rows if not row.on_device) > _MAX_SUM_OF_SHARES:
-        notes.append("Jobs ran on several threads at once, so the shares add up to over 100%.")
+    if sum(row.share for row in rows if not row.on_device) > MAX_SUM_OF_SHARES:
+        notes.append(SHARES_OVERLAP)
     return Table(title, columns, cells, notes)
 
 
@@ -71,6 +71,29 @@ def shapes_table(model: ModelReport, top: int | None) -> Table:
     notes = [f"and {counted(hidden)} at other shapes"] if hidden else []
     columns = ("input shape", "runs", "mean", "p50", "p95", "p99")
     return Table("Latency by input shape", columns, rows, notes)
+
+
+def _sizes_table(sizes: Sizes) -> Table:
+    groups = [(group.label, group.runs, group.total_ns) for group in sizes.ranges]
+    if rows := sizes.others:
+        groups.append(("other shapes", sum(r.count for r in rows), sum(r.total_ns for r in rows)))
+    whole = sum(total for _, _, total in groups) or 1
+    cells: list[list[Cell]] = [
+        [label, count_cell(runs), time_cell(total / runs), share_cell(total / whole)]
+        for label, runs, total in groups
+    ]
+    size = f"{sizes.axis.formula} in {sizes.axis.label}"
+    return Table("Latency by input size", (size, "runs", "mean", "of the time"), cells)
+
+
+def latency_blocks(model: ModelReport, top: int) -> list[Block]:
+    """Return the blocks that split the runs' latency, for the screen, the full text and HTML."""
+    blocks: list[Block] = []
+    if len(model.input_shapes) > MAX_RANGES and (sizes := group_by_size(model.input_shapes)):
+        blocks.append(_sizes_table(sizes))
+    elif model.input_shapes:
+        blocks.append(shapes_table(model, top))
+    return blocks
 
 
 def slow_runs_notes(slow: SlowRuns) -> list[str]:
@@ -91,7 +114,7 @@ def main_causes(slow: SlowRuns, top: int) -> list[Cause]:
     return [cause for cause in large if cause.cause or cause in jobs]
 
 
-def _slow_runs_table(slow: SlowRuns, top: int) -> Table:
+def slow_runs_table(slow: SlowRuns, top: int) -> Table:
     rows: list[list[Cell]] = [
         [
             name_cell(c.name, c.on_device),
@@ -160,19 +183,19 @@ def summary(model: ModelReport) -> str:
 
 
 def _by_type_table(model: ModelReport, top: int | None) -> Table:
-    rows = [*_on_host(model.operation_types), *filter(None, [model.unaccounted])]
-    table = _rows_table(_host_title("By operator type", model), "operator", rows, None)
+    rows = [*on_host(model.operation_types), *filter(None, [model.unaccounted])]
+    table = _rows_table(host_title("By operator type", model), "operator", rows, None)
     if top is None or len(rows) <= top + 1:
         return table
     notes = [*overflow_note(top + 1, len(rows)), *table.notes]
     return replace(table, rows=[*table.rows[:top], table.rows[-1]], notes=notes)
 
 
-def _on_host(rows: Sequence[Row]) -> list[Row]:
+def on_host(rows: Sequence[Row]) -> list[Row]:
     return [row for row in rows if not row.on_device]
 
 
-def _host_title(title: str, model: ModelReport) -> str:
+def host_title(title: str, model: ModelReport) -> str:
     return f"{title}, on the host" if model.device else title
 
 
@@ -231,7 +254,7 @@ def full_tables(model: ModelReport) -> list[Table]:
         return _totals_tables(model.totals, None)
     return [
         *_device_tables(model, None),
-        _rows_table(_host_title("Jobs", model), "job", _on_host(model.jobs), None, True),
+        _rows_table(host_title("Jobs", model), "job", on_host(model.jobs), None, True),
         _by_type_table(model, None),
         _backends_table(model),
         *_memory_tables(model, None),
@@ -239,18 +262,18 @@ def full_tables(model: ModelReport) -> list[Table]:
     ]
 
 
-def report_section(model: ModelReport, top: int) -> Section:
-    tables = [
+def report_tables(model: ModelReport, top: int) -> list[Block]:
+    """Return the tables of the full text, with `top` rows each."""
+    latency, shapes = latency_blocks(model, top), shapes_table(model, top)
+    return [
         *(_totals_tables(model.totals, top) if model.totals else ()),
-        shapes_table(model, top),
-        *([_slow_runs_table(model.slow_runs, min(top, 5))] if model.slow_runs else []),
+        *latency,
+        *([] if shapes in latency else [shapes]),
+        *([slow_runs_table(model.slow_runs, min(top, 5))] if model.slow_runs else []),
         _backends_table(model),
         *_device_tables(model, top),
         _by_type_table(model, 2 * top),
-        _rows_table(_host_title("Slowest jobs", model), "job", _on_host(model.jobs), top),
+        _rows_table(host_title("Slowest jobs", model), "job", on_host(model.jobs), top),
         *_memory_tables(model, top),
         _events_table(model),
     ]
-    blocks: list[Table | Listing] = [*listings(model, min(top, _MAX_RUNS_PER_CAUSE))]
-    blocks += [table for table in tables if table.rows or table.notes]
-    return Section(model.name, summary(model), blocks)

@@ -1,0 +1,112 @@
+"""Finds the size that varies among a model's input shapes, and groups the shapes by it."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import count, groupby
+from typing import Final, NamedTuple
+
+from otel_infer._tools.analysis.results import Row
+from otel_infer._util.text import ATTRIBUTE_BYTES
+
+# With these limits, any size fits in a float.
+_INPUT: Final = re.compile(r"(.*)\[(\d{1,12}(?:,\d{1,12}){0,15})\]")
+MAX_RANGES: Final = 6
+
+_Layout = tuple[tuple[str, int], ...]  # each input's name and rank
+
+
+def _parse(text: str) -> tuple[_Layout, list[tuple[int, ...]]]:
+    matches = filter(None, map(_INPUT.fullmatch, text[:ATTRIBUTE_BYTES].split(", ")))
+    inputs = [(match[1], tuple(map(int, match[2].split(",")))) for match in matches]
+    return tuple((name, len(shape)) for name, shape in inputs), [shape for _, shape in inputs]
+
+
+@dataclass(frozen=True, slots=True)
+class SizeAxis:
+    """The dimensions that vary in one input. A size is the product of their lengths."""
+
+    label: str  # as in `input_ids[1,n]`
+    layout: _Layout
+    position: int
+    axes: tuple[int, ...]
+
+    @property
+    def formula(self) -> str:
+        return "×".join(_letters(len(self.axes)))
+
+    def size(self, input_shapes: str) -> int | None:
+        """Return a run's size, or None if it had other inputs."""
+        layout, shapes = _parse(input_shapes)
+        if layout != self.layout:
+            return None
+        return math.prod(shapes[self.position][axis] for axis in self.axes)
+
+
+class SizeRange(NamedTuple):
+    low: int
+    high: int
+    runs: int
+    total_ns: int
+    mean_size: float
+
+    @property
+    def label(self) -> str:
+        return f"{self.low:,}" if self.low == self.high else f"{self.low:,} to {self.high:,}"
+
+    @property
+    def mean_ns(self) -> float:
+        return self.total_ns / self.runs
+
+
+class Sizes(NamedTuple):
+    axis: SizeAxis
+    ranges: list[SizeRange]
+    others: list[Row]  # the rows whose size is not known
+
+
+def _letters(number: int) -> list[str]:
+    return ["n"] if number == 1 else [chr(ord("a") + index) for index in range(number)]
+
+
+def _size_axis(rows: Sequence[Row]) -> SizeAxis | None:
+    """Pick the input with the most shapes, among the runs that have the commonest inputs."""
+    parsed, runs = [_parse(row.name) for row in rows], Counter[_Layout]()
+    for row, (layout, _) in zip(rows, parsed, strict=True):
+        runs[layout] += row.count
+    if not (usual := max(filter(None, runs), key=runs.__getitem__, default=None)):
+        return None
+    by_input = list(zip(*(shapes for layout, shapes in parsed if layout == usual), strict=True))
+    position = max(range(len(usual)), key=lambda position: len(set(by_input[position])))
+    lengths = list(zip(*by_input[position], strict=True))
+    if not (axes := tuple(axis for axis, seen in enumerate(lengths) if len(set(seen)) > 1)):
+        return None
+    letters = dict(zip(axes, _letters(len(axes)), strict=True))
+    dimensions = ",".join(letters.get(axis, str(seen[0])) for axis, seen in enumerate(lengths))
+    return SizeAxis(f"{usual[position][0]}[{dimensions}]", usual, position, axes)
+
+
+def _range(members: Sequence[tuple[int, Row]]) -> SizeRange:
+    runs, total_ns = sum(r.count for _, r in members), sum(r.total_ns for _, r in members)
+    mean_size = sum(size * row.count for size, row in members) / runs
+    return SizeRange(members[0][0], members[-1][0], runs, total_ns, mean_size)
+
+
+def group_by_size(rows: Sequence[Row], most: int = MAX_RANGES) -> Sizes | None:
+    """Group input shapes' rows into at most `most` ranges, or return None if no size varies."""
+    if (axis := _size_axis(rows)) is None:
+        return None
+    sizes = [(axis.size(row.name), row) for row in rows]
+    known = sorted(((s, row) for s, row in sizes if s is not None), key=lambda pair: pair[0])
+    # The ranges end at powers of two, and each spans as few doublings as will do.
+    for doublings in count():
+
+        def bucket(pair: tuple[int, Row], doublings: int = doublings) -> int:
+            return max(0, pair[0] - 1).bit_length() // doublings if doublings else pair[0]
+
+        if len(groups := [list(group) for _, group in groupby(known, bucket)]) <= most:
+            break
+    others = [row for size, row in sizes if size is None]
+    return Sizes(axis, list(map(_range, groups)), others) if len(groups) > 1 else None
