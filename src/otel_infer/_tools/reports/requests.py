@@ -74,10 +74,12 @@ def _jobs_table(request: RequestTime, top: int) -> Table:
         for job in shown
     ]
     notes = overflow_note(len(shown), len(request.jobs))
-    # A title is not escaped, so a part's name, which may hold a model's, goes in a note.
-    held = f"The files hold the jobs of {count} of its {counted(request.runs)}."
-    notes.append(f"The part is {request.jobs_part!r}. {held}")
-    return Table("Jobs of one part", ("job", "self", "in a run", "share"), rows, notes)
+    if not count:
+        notes.append(f"The files hold no jobs of the part {request.jobs_part!r}.")
+    else:  # A title is not escaped, so the part's name, which may hold a model's, goes here.
+        runs = ("" if count == request.runs else f"{count} of ") + counted(request.runs)
+        notes.append(f"These are the jobs of {runs} in the part {request.jobs_part!r}.")
+    return Table("Jobs", ("job", "self", "in a run", "share"), rows, notes)
 
 
 def _run_is_the_answer(request: RequestTime, run: RunInfo) -> bool:
