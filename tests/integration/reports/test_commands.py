@@ -43,6 +43,13 @@ def test_too_few_runs_earn_a_warning_and_cannot_pass_a_limit(tmp_path):
     assert "(the run)" in result.stdout
 
 
+def test_report_prints_every_table_if_asked(tmp_path):
+    path = write_judged_runs(tmp_path / "t.json")
+    text = cli("report", path, "--full").stdout
+    assert text == analysis.render(analysis.analyze(path), full=True)
+    assert "By backend" in text
+
+
 def test_diffs_errors_exit_with_2(tmp_path):
     path = write_noisy(tmp_path, 1, 1)
     assert "is not a percentage" in error_line("diff", path, path, "--fail-over", "0.1")

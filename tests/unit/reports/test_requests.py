@@ -1,6 +1,7 @@
 """Where a request's time went, and a report's generations."""
 
 import json
+import re
 
 import pytest
 
@@ -79,11 +80,12 @@ def test_time_before_an_encodes_first_run_is_tokenising(spans, path, has_span):
         spans.add(call, "preprocess m", 0, 300)
     spans.run(call, 300, 375, {"infer.input.shapes": "input_ids[1,9]"})
     found = analysis.explain(spans.write(path))
-    assert parts(found) == [("tokenising", 300), ("infer m", 75), ("rest of the call", 5)]
+    assert parts(found) == [("tokenising", 300), ("in the model", 75), ("rest of the call", 5)]
     assert (found.request.slow_part, found.request.slow_part_rule) == ("tokenising", "verdict")
     report = analysis.analyze(path)
     assert report.warnings == []
-    assert "Slow calls, by cause\nprocessing: 1 call, 290 ms lost" in analysis.render(report)
+    assert re.search(r"\nprocessing +1 +290 ms +380 ms +0+1\n", analysis.render(report))
+    assert "\nm,slow_call," in analysis.render(report, "csv")
 
 
 def test_an_applications_span_is_not_taken_for_a_stage(spans, path):
@@ -96,7 +98,7 @@ def test_an_applications_span_is_not_taken_for_a_stage(spans, path):
     found = analysis.explain(spans.write(path))
     assert [(part.name, part.detail) for part in found.request.parts] == [
         ("before the model", "preprocess image 40.0 ms"),
-        ("infer m", "2 runs"),
+        ("in the model", "2 runs"),
         ("between calls", "encode json 20.0 ms"),
         ("after the model", ""),
     ]
@@ -111,7 +113,7 @@ def test_a_batched_request_is_followed_into_its_batch(spans, path):
     run = spans.run(batch, 415, 455)
     batched["links"] = [{key: run[key] for key in ("traceId", "spanId")}]
     found = analysis.explain(spans.write(path))
-    assert parts(found)[1:4] == [("in the queue", 400), ("in the batch", 5), ("infer m", 40)]
+    assert parts(found)[1:4] == [("in the queue", 400), ("in the batch", 5), ("in the model", 40)]
     assert found.request.picked == "It is the only request in the files."
     assert (found.request.slow_part, found.run.span_id) == ("in the queue", run["spanId"])
 
@@ -140,8 +142,9 @@ def test_an_engines_request_has_only_attributes(spans, path, spell):
     (model,) = report.models
     means = {row.name: row.mean_ns / MS for row in model.generations.latencies}
     assert means == {"generation": 605, "queue": 355, "first token": 405, "later token": 20}
-    for format in ("table", "json", "markdown", "html"):
-        assert "llm" in analysis.render(report, format)
+    for format in ("table", "json", "markdown", "csv"):
+        assert "first token" in analysis.render(report, format)
+    assert "llm" in analysis.render(report, "html")
     with pytest.raises(oi.ProfileError, match="no run is left after 3 warm-ups"):
         analysis.explain(path, warmup=3)
 
@@ -169,16 +172,23 @@ def test_runs_at_once_and_runs_within_jobs_count_once(spans, path):
     spans.run(job, 10, 20, job=None, model="inner")
     spans.run(request, 40, 100)
     found = analysis.explain(spans.write(path))
-    assert parts(found) == [("infer m", 100)]
+    assert parts(found) == [("in the model", 100)]
     assert found.request.picked == "It is the only request in the files."
     assert found.request.notes == ["Some runs overlapped. Their common time counts once."]
+
+
+def test_each_of_several_models_is_a_part(spans, path):
+    request = spans.add(None, "GET /", 0, 100)
+    spans.run(request, 0, 30, model="embed")
+    spans.run(request, 30, 100, model="rank")
+    assert parts(analysis.explain(spans.write(path))) == [("infer embed", 30), ("infer rank", 70)]
 
 
 def test_a_run_tells_when_a_request_that_is_not_in_the_file_began(spans, path):
     request = spans.add(None, "GET /", 0, 100)
     spans.run(request, 70, 90, {"infer.run.request_age_ns": 70 * MS} | verdict("gc", 9))
     found = analysis.explain(spans.write(path, without=[request]))
-    assert parts(found) == [("before the model", 70), ("infer m", 20)]
+    assert parts(found) == [("before the model", 70), ("in the model", 20)]
     assert "Cause: gc" in analysis.render(found)
 
 
@@ -193,6 +203,7 @@ def test_names_stay_text_in_markdown(spans, path):
     request = spans.add(None, "GET <b>", 0, 100)
     spans.add(request, "<i>", 0, 60)
     spans.run(request, 70, 90, model="<u>")
+    spans.run(request, 90, 95)
     text = analysis.render(analysis.explain(spans.write(path)), "markdown")
     assert text.count("<") == text.count("\\<") > 3
 
@@ -200,7 +211,10 @@ def test_names_stay_text_in_markdown(spans, path):
 def test_a_report_keeps_prefill_apart_from_decode(spans, path):
     spans.generation(prompt=1, tokens=5, kept=3)
     spans.generation(prompt=1, prefill=200)
-    (model,) = analysis.analyze(spans.write(path)).models
+    report = analysis.analyze(spans.write(path))
+    assert re.search(r"\ntime to first token +2 +150 ms", analysis.render(report))
+    assert "\nm,step_operation_type,decode," in analysis.render(report, "csv")
+    (model,) = report.models
     found = model.generations
     steps = [(row.name, row.count, row.mean_ns / MS) for row in found.steps]
     assert steps == [("prefill", 2, 150), ("decode", 5, 20)]

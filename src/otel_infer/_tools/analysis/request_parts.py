@@ -23,6 +23,7 @@ _PREPROCESSING: Final = "preprocessing"
 _POSTPROCESSING: Final = "postprocessing"
 _GENERATION: Final = "generation"
 _BATCH: Final = "in the batch"
+_IN_THE_MODEL: Final = "in the model"
 _REST: Final = "rest of the call"
 _LAST: Final = {_REST: 1, _AFTER: 2}  # The other parts come in order of their start.
 _PARTS_BY_CAUSE: Final = {
@@ -64,7 +65,9 @@ class _Part:
         return sum(verdict.excess_ns or 0 for verdict in verdicts if verdict)
 
 
-def _stretches_of(node: Node, preparing: str) -> Iterator[tuple[int, int, str]]:
+def _stretches_of(
+    node: Node, preparing: str, several_models: bool
+) -> Iterator[tuple[int, int, str]]:
     """Yield the start, the end and the part of each stretch of one of our spans."""
     span, kind = node.span, node.kind
     start, end = span.start_ns, span.end_ns
@@ -72,7 +75,8 @@ def _stretches_of(node: Node, preparing: str) -> Iterator[tuple[int, int, str]]:
     yield start, taken, _QUEUE
     if node.run:
         step = node.run.log.peer_groups[node.run.number].step
-        yield taken, end, "encoder" if step == "encode" else step or span.name
+        whole = span.name if several_models else _IN_THE_MODEL
+        yield taken, end, "encoder" if step == "encode" else step or whole
     elif kind == "generate" and span.first_token_ns is not None:
         # The caps may have dropped steps, and an engine has none, but these figures are whole.
         first_token = min(end, max(taken, start + span.first_token_ns))
@@ -100,11 +104,12 @@ def _split(request: Node) -> dict[str, _Part]:
     start, end = request.span.start_ns, request.span.end_ns
     nodes = list(request.walk(into_runs=False))
     preparing = _TOKENISING if any(_takes_tokens(node) for node, _ in nodes) else _PREPROCESSING
+    several_models = len({node.span.model for node, _ in nodes if node.run}) > 1
     stretches = [
         _Stretch(max(first, start), min(last, end), depth, part, node)
         for node, depth in nodes
         if node.kind
-        for first, last, part in _stretches_of(node, preparing)
+        for first, last, part in _stretches_of(node, preparing, several_models)
         if max(first, start) < min(last, end)
     ]
     stretches.sort(key=lambda stretch: stretch.start_ns)
@@ -167,7 +172,8 @@ def _describe(name: str, part: _Part) -> str:
         return f"a batch of {size}"
     if runs := part.runs:
         return counted(len(runs))
-    return ", ".join(list(dict.fromkeys(span.name for span in stages))[:_MAX_NAMED])
+    kinds = Counter(node.kind for node in part.nodes)
+    return ", ".join(counted(count, f"{kind} span") for kind, count in kinds.items())
 
 
 def _jobs(runs: Sequence[LoggedRun]) -> tuple[int, list[PartJob]]:

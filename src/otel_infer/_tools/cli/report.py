@@ -33,12 +33,14 @@ def _load(
         return load_samples(files, warmup, model, advance, run=run)
 
 
-def _show(result: Any, format: str, top: int, output: Path | None = None) -> None:
+def _show(
+    result: Any, format: str, top: int, output: Path | None = None, full: bool = False
+) -> None:
     """Print an analysis's warnings, and render it to the output or to standard output."""
     from otel_infer._tools.reports.formats import render
 
     common.print_warnings(result.warnings)
-    text = render(result, format, top=top, width=common.terminal_width())
+    text = render(result, format, top=top, width=common.terminal_width(), full=full)
     if output is not None:
         common.write_text(text, output)
     else:
@@ -51,17 +53,18 @@ def _show(result: Any, format: str, top: int, output: Path | None = None) -> Non
 @click.option(
     "--format", type=click.Choice(["table", "json", "markdown", "csv", "html"]), default="table"
 )
+@click.option("--full", is_flag=True, help="Print every table, and not only a screen of them.")
 @_output_option
 @_warmup_option
 @_top_option
 @common.model_option
 @common.run_option
-def report(format: str, output: Path | None, top: int, **options: Any) -> None:
+def report(format: str, output: Path | None, top: int, full: bool, **options: Any) -> None:
     """Show the slow runs by cause, and where the time went."""
     from otel_infer._tools.analysis.breakdown import make_report
 
     samples = _load(output=output, **options)
-    _show(make_report(samples, format == "html"), format, top, output)
+    _show(make_report(samples, format == "html"), format, top, output, full)
 
 
 def _parse_percentage(ctx: click.Context, param: click.Parameter, text: str | None) -> float | None:

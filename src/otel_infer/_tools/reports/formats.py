@@ -170,9 +170,12 @@ def _csv_rows(model: ModelReport) -> Iterator[tuple[str, dict[str, Any]]]:
     for finding in model.findings:
         words = f"{finding.explanation} {finding.remedy}".strip()
         yield "finding", {"name": finding.kind, "count": finding.runs, "explanation": words}
-    for group in model.slow_by_cause:
-        for run in group.runs:
-            yield "slow_run", {key: getattr(run, key) for key in _SLOW_RUN_COLUMNS}
+    for section, groups in (("slow_run", model.slow_by_cause), ("slow_call", model.slow_calls)):
+        for run in (run for group in groups for run in group.runs):
+            yield section, {key: getattr(run, key) for key in _SLOW_RUN_COLUMNS}
+    for share in model.generations.operation_types if model.generations else ():
+        cells = dataclasses.asdict(share)
+        yield "step_operation_type", {"name": cells.pop("step"), **cells}
     sections: dict[str, Iterable[Any]] = {
         "input_shape": model.input_shapes,
         "runs": [model.runs],
@@ -187,6 +190,8 @@ def _csv_rows(model: ModelReport) -> Iterator[tuple[str, dict[str, Any]]]:
         "layer": model.totals.layers if model.totals else (),
         "layer_type": model.totals.operation_types if model.totals else (),
         "memory": model.memory.jobs if model.memory else (),
+        "generation": model.generations.latencies if model.generations else (),
+        "step": model.generations.steps if model.generations else (),
     }
     for section, rows in sections.items():
         yield from ((section, dataclasses.asdict(row)) for row in rows if row)

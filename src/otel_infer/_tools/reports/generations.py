@@ -1,8 +1,12 @@
-"""Lays a model's generations out as tables, with prefill apart from decode."""
+"""Lays a model's whole calls out as tables: the slow ones, and prefill apart from decode."""
 
-from otel_infer._tools.analysis.results import Generations, ModelReport
+from collections.abc import Sequence
+from typing import Final
+
+from otel_infer._tools.analysis.results import CauseGroup, Generations, ModelReport
 from otel_infer._tools.reports.blocks import (
     Cell,
+    IdCell,
     Table,
     count_cell,
     name_cell,
@@ -11,7 +15,7 @@ from otel_infer._tools.reports.blocks import (
     time_cell,
 )
 
-_LABELS = {"first token": "time to first token", "later token": "each later token"}
+_LABELS: Final = {"first token": "time to first token", "later token": "each later token"}
 
 
 def _latency_table(found: Generations) -> Table:
@@ -28,10 +32,10 @@ def _latency_table(found: Generations) -> Table:
         notes.append(f"Failed, and left out: {found.failures} of the generations.")
     if found.steps_left_out:
         notes.append(f"The files lack {found.steps_left_out} steps, so the rest may be untypical.")
-    return Table("Generation", ("", "count", "mean", "p50", "p95", "p99"), rows, notes)
+    return Table("Generation", ("latency of", "count", "mean", "p50", "p95", "p99"), rows, notes)
 
 
-def _types_table(found: Generations, top: int | None) -> Table:
+def _types_table(found: Generations, top: int) -> Table:
     shares: dict[str, dict[str, float]] = {}
     for row in found.operation_types:
         shares.setdefault(name_cell(row.operation_type, row.on_device), {})[row.step] = row.share
@@ -45,9 +49,24 @@ def _types_table(found: Generations, top: int | None) -> Table:
     return Table("Share of each kind of step, by operator type", ("operator", *steps), rows, notes)
 
 
-def generation_tables(model: ModelReport, top: int | None) -> list[Table]:
-    """Return the tables of a model's generations, or none if it made none."""
-    if (found := model.generations) is None:
-        return []
-    tables = _latency_table(found), _types_table(found, top)
+def _slow_calls_table(groups: Sequence[CauseGroup], top: int) -> Table:
+    rows: list[list[Cell]] = [
+        [
+            group.cause,
+            count_cell(len(group.runs)),
+            "" if group.excess_ns is None else time_cell(group.excess_ns),
+            time_cell(group.runs[0].duration_ns),
+            IdCell(group.runs[0].trace_id),
+        ]
+        for group in groups[:top]
+    ]
+    columns = ("cause", "calls", "lost", "slowest", "its trace")
+    return Table("Slow calls, by cause", columns, rows, overflow_note(len(rows), len(groups)))
+
+
+def call_tables(model: ModelReport, top: int) -> list[Table]:
+    """Return the tables of a model's slow calls and its generations, where it has any."""
+    tables = [_slow_calls_table(model.slow_calls, top)]
+    if found := model.generations:
+        tables += _latency_table(found), _types_table(found, (top + 1) // 2)
     return [table for table in tables if table.rows or table.notes]

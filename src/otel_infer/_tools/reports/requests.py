@@ -8,6 +8,7 @@ from otel_infer._tools.analysis.run_log import DECODE
 from otel_infer._tools.reports import verdicts
 from otel_infer._tools.reports.blocks import (
     Cell,
+    Prose,
     Section,
     Table,
     name_cell,
@@ -32,8 +33,10 @@ def _conclusion(request: RequestTime) -> Iterator[str]:
             yield f"{'Slow' if request.slow_part_rule == 'verdict' else 'Largest'} part: {took}."
     if request.first_token_ns is not None:
         yield f"First token: after {duration(request.first_token_ns)}."
-    for call in request.calls[:_MAX_BESIDE_THE_POINT]:
-        yield f"Verdict on {call.model}: {call.cause}. {verdicts.sentence(call)}"
+    for index, call in enumerate(request.calls[:_MAX_BESIDE_THE_POINT]):
+        # Only the one that lost the most time gets its sentence, which can take several lines.
+        evidence = "" if index else f" {verdicts.sentence(call)}"
+        yield Prose(f"Verdict on {call.model}: {call.cause}.{evidence}")
     yield from overflow_note(_MAX_BESIDE_THE_POINT, len(request.calls))
 
 
@@ -59,7 +62,7 @@ def _parts_table(request: RequestTime, top: int) -> Table:
             f"Typical times are the medians of {request.typical_requests} ordinary requests like "
             f"it, which took {duration(request.typical_ns)}."
         )
-    return Table("Where the time went", columns, rows, [*notes, *request.notes])
+    return Table("Where the time went", columns, rows, [*notes, *map(Prose, request.notes)])
 
 
 def _jobs_table(request: RequestTime, top: int) -> Table:

@@ -23,6 +23,7 @@ from otel_infer._tools.reports.blocks import (
     size_cell,
     time_cell,
 )
+from otel_infer._tools.reports.generations import call_tables
 from otel_infer._tools.reports.sizes import MAX_RANGES, Sizes, group_by_size
 from otel_infer._tools.reports.verdicts import DEVICE_TITLE
 from otel_infer._util.text import counted, duration
@@ -88,7 +89,7 @@ def _sizes_table(sizes: Sizes) -> Table:
 
 def latency_blocks(model: ModelReport, top: int) -> list[Block]:
     """Return the blocks that split the runs' latency, for the screen, the full text and HTML."""
-    blocks: list[Block] = []
+    blocks: list[Block] = [*call_tables(model, top)]
     if len(model.input_shapes) > MAX_RANGES and (sizes := group_by_size(model.input_shapes)):
         blocks.append(_sizes_table(sizes))
     elif model.input_shapes:

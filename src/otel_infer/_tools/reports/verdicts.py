@@ -7,7 +7,6 @@ from typing import Final
 from otel_infer._model import attributes as names
 from otel_infer._tools.analysis.results import (
     NO_ORDINARY_RUN,
-    CauseGroup,
     Explanation,
     JobExcess,
     ModelReport,
@@ -59,10 +58,8 @@ def _outcome(run: RunInfo) -> str:
 
 
 def listings(model: ModelReport, top: int) -> list[Listing]:
-    """Return what opens a model's report: its findings, its slow calls and its slow runs."""
-    calls = _by_cause("call", model.slow_calls, top, ())
-    runs = _by_cause("run", model.slow_by_cause, top, model.notes)
-    return list(filter(None, [_findings(model), calls, runs]))
+    """Return what opens a model's report: its findings, and then its slow runs."""
+    return list(filter(None, [_findings(model), _slow_by_cause(model, top)]))
 
 
 def _findings(model: ModelReport) -> Listing | None:
@@ -74,12 +71,10 @@ def _findings(model: ModelReport) -> Listing | None:
     return Listing("Findings", lists) if lists else None
 
 
-def _by_cause(
-    noun: str, groups: Sequence[CauseGroup], top: int, notes: Sequence[str]
-) -> Listing | None:
+def _slow_by_cause(model: ModelReport, top: int) -> Listing | None:
     lists = []
-    for group in groups:
-        heading = f"{group.cause}: {counted(len(group.runs), noun)}"
+    for group in model.slow_by_cause:
+        heading = f"{group.cause}: {counted(len(group.runs))}"
         if group.excess_ns is not None:
             heading += f", {duration(group.excess_ns)} lost"
         lines = []
@@ -87,7 +82,7 @@ def _by_cause(
             trace = f", trace {run.trace_id}" if run.trace_id else ""
             lines.append(f"{_outcome(run)}{trace}: {sentence(run)}")
         lists.append((heading, lines + overflow_note(len(lines), len(group.runs))))
-    return Listing(f"Slow {noun}s, by cause", lists, notes) if lists or notes else None
+    return Listing("Slow runs, by cause", lists, model.notes) if lists or model.notes else None
 
 
 def headline(run: RunInfo, noun: str = "run") -> str:
