@@ -141,7 +141,7 @@ def test_the_table_sorts_by_value_and_searches_by_keyboard(page):
 
 
 def test_the_flame_graph_is_one_tab_stop_and_zooms_by_keyboard(page):
-    for key in ("Tab", "Tab", "ArrowDown", "ArrowDown", "ArrowRight"):
+    for key in ("Tab", "ArrowDown", "ArrowDown", "ArrowRight"):
         page.keyboard.press(key)
     focused, whole = page.locator(":focus"), page.locator(".flame").bounding_box()["width"]
     assert focused.inner_text() == "attention"
@@ -149,13 +149,13 @@ def test_the_flame_graph_is_one_tab_stop_and_zooms_by_keyboard(page):
         page.keyboard.press(key)
         assert focused.bounding_box()["width"] / whole == pytest.approx(share, abs=0.005)
     page.keyboard.press("Tab")
-    assert focused.get_attribute("type") == "search"
+    assert focused.get_attribute("role") == "listbox"
 
 
 def test_it_opens_with_the_verdicts_and_marks_each_cause_by_a_letter(judged):
-    headings = ["Slow runs, by cause", "Latency by input shape", "Runs over time"]
+    headings = ["Slow runs, by cause", "Runs over time", "Where the time goes"]
     assert judged.locator("h2").all_inner_texts()[:3] == headings
-    assert judged.locator(".verdicts li").first.inner_text().endswith(f"{trace_id(11)}: It was gc.")
+    assert judged.locator(".verdicts .line").first.inner_text() == f"It was gc. {trace_id(11)}"
     marks = judged.get_by_role("option").all()
     letters = {mark.get_attribute("aria-label").split(":")[0]: mark.inner_text() for mark in marks}
     assert len(marks) == 25
@@ -200,7 +200,7 @@ def test_the_runs_are_picked_by_keyboard(judged):
 def test_text_is_readable_in_light_and_dark(judged, scheme):
     judged.emulate_media(color_scheme=scheme)
     colours = judged.eval_on_selector_all(
-        "body, .note, td, .bar, .flame button, .lettered, .level",
+        "body, .note, .id, td, .bar, .flame button, .lettered, .level",
         "all => all.map(e => getComputedStyle(e)).map(s => [s.color, s.backgroundColor])",
     )
     paper = colours[0][1]
@@ -222,3 +222,46 @@ def test_the_host_and_the_device_have_a_flame_graph_each(browser, tmp_path):
         ]
         assert frames == [["m", "mm", "add"], ["m", "mm", "gemm"]]
         assert job_names(page) == ["mm"]
+
+
+def test_a_flame_label_drops_its_parents_path_and_keeps_its_end(browser, tmp_path):
+    name = "transformer.h.0.attention.output_projection"
+    block = host("transformer.h.0", 0, 200, host(name, 0, 90), host("transformer.h.01", 90, 190))
+    trace = write_device_runs(tmp_path / "t.json", [run_of(1000, block)] * 3)
+    with opened(browser, html_of(trace)) as page:
+        labels = page.locator(".flame bdi")
+        assert labels.all_inner_texts()[2:] == ["transformer.h.01", "attention.output_projection"]
+        text, box = labels.last.bounding_box(), page.get_by_title(f"{name}: ").bounding_box()
+        assert text["x"] < box["x"] < text["x"] + text["width"] <= box["x"] + box["width"]
+
+
+def test_many_shapes_are_a_chart_of_latency_against_size(browser, tmp_path):
+    runs = [ordinary(f"ids[1,{length}]", length) for length in range(1, 65)]
+    with opened(browser, html_of(write_verdicts(tmp_path / "t.json", runs))) as page:
+        assert page.inner_text(".sizes .caption") == "n in ids[1,n]"
+        dots = page.locator(".sizes circle:not(.mean)")
+        assert dots.count() == 64
+        dot, level = dots.nth(49).bounding_box(), page.locator(".sizes .level").last.bounding_box()
+        tick = page.locator(".sizes .tick", has_text="50").bounding_box()
+        assert dot["x"] + dot["width"] / 2 == pytest.approx(tick["x"] + tick["width"] / 2, abs=2)
+        assert dot["y"] < level["y"] < dots.nth(29).bounding_box()["y"]  # 300, 200 and 180 ms
+
+
+def test_many_models_open_with_an_overview_that_leads_to_each(browser, tmp_path):
+    troubled = ordinary(model=HOSTILE)
+    troubled.attributes["infer.findings"] = ["padding"]
+    runs = [*(ordinary(scale=2 + n, model=f"m{n}") for n in range(60)), troubled]
+    with opened(browser, html_of(write_verdicts(tmp_path / "t.json", runs))) as page:
+        assert page.inner_text("h1") == "61 models"
+        assert page.inner_text(".finding h3").startswith(f"{HOSTILE}: padding")
+        names = page.locator(".overview td:first-child").all_text_contents()
+        assert names == [HOSTILE, *(f"m{n}" for n in reversed(range(60)))]
+        assert page.locator("article").count() == page.locator(".overview a").count() == 50
+        page.fill(".overview input", "m42")
+        page.click(".overview tr:not([hidden]) a")
+        assert page.text_content(":target h1") == "m42"
+
+
+def test_a_phone_needs_no_sideways_scrolling(judged):
+    judged.set_viewport_size({"width": 360, "height": 700})
+    assert judged.evaluate("document.documentElement.scrollWidth") == 360

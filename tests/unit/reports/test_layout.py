@@ -7,6 +7,7 @@ from markdown_it import MarkdownIt
 
 from otel_infer import analysis
 from otel_infer._tools.reports.blocks import Chart, Listing, Section
+from support.request_traces import Spans
 from support.traces import write_runs
 from support.verdicts import collection, ordinary, slow, slow_head, trace_id, write_verdicts
 
@@ -106,3 +107,12 @@ def test_many_models_open_with_an_overview_of_those_that_need_a_look(tmp_path):
     assert re.match(r"61 models\n\nOverview\n.*\n─+\nsmall .* padding\nm59 ", text)
     assert len(text.splitlines()) <= 45
     assert "\nm0: 1 run" in analysis.render(report, full=True)
+
+
+def test_the_sizes_of_prefill_are_apart_from_decode(tmp_path):
+    spans = Spans()
+    for prompt in (8, 64):
+        spans.generation(prompt, prefill=5 * prompt)
+    page = analysis.render(analysis.analyze(spans.write(tmp_path / "t.json")), "html")
+    assert "input_ids[1,n] (prefill) averages 40.0 ms where n is 8, and 320 ms where" in page
+    assert page.count('r="2.5"') == 2

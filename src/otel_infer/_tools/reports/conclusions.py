@@ -18,7 +18,7 @@ from otel_infer._tools.reports.blocks import (
     time_cell,
 )
 from otel_infer._tools.reports.sizes import group_by_size
-from otel_infer._tools.reports.verdicts import DEVICE_TITLE
+from otel_infer._tools.reports.verdicts import DEVICE_TITLE, sentence
 from otel_infer._util.text import counted, duration
 
 _LAYER_NUMBER: Final = re.compile(r"(?<=[./])\d+(?=[./])")
@@ -124,13 +124,7 @@ def cause_heading(group: CauseGroup) -> str:
 
 
 def evidence(run: RunInfo) -> str:
-    """Return a slow run's explanation, with whatever else a reader must know of the run."""
-    parts = [run.explanation or f"It took {duration(run.duration_ns)}."]
-    if run.own_work and "otel-infer" not in run.explanation:
-        parts.append("otel-infer's own work slowed it.")
-    if run.error:
-        parts.append(f"It failed with {run.error}.")
-    return " ".join(parts)
+    return sentence(run) + (f" It failed with {run.error}." if run.error else "")
 
 
 def _listed(parts: Sequence[str]) -> str:

@@ -15,13 +15,18 @@ from otel_infer._util.text import ATTRIBUTE_BYTES
 _INPUT: Final = re.compile(r"(.*)\[(\d{1,12}(?:,\d{1,12}){0,15})\]")
 MAX_RANGES: Final = 6
 
-_Layout = tuple[tuple[str, int], ...]  # each input's name and rank
+
+class _Layout(NamedTuple):
+    step: str  # such as `prefill`, which a row's name may begin with
+    inputs: tuple[tuple[str, int], ...]  # each one's name and rank
 
 
 def _parse(text: str) -> tuple[_Layout, list[tuple[int, ...]]]:
-    matches = filter(None, map(_INPUT.fullmatch, text[:ATTRIBUTE_BYTES].split(", ")))
+    step, _, shapes = text[:ATTRIBUTE_BYTES].rpartition(": ")
+    matches = filter(None, map(_INPUT.fullmatch, shapes.split(", ")))
     inputs = [(match[1], tuple(map(int, match[2].split(",")))) for match in matches]
-    return tuple((name, len(shape)) for name, shape in inputs), [shape for _, shape in inputs]
+    layout = _Layout(step, tuple((name, len(shape)) for name, shape in inputs))
+    return layout, [shape for _, shape in inputs]
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +69,7 @@ class SizeRange(NamedTuple):
 class Sizes(NamedTuple):
     axis: SizeAxis
     ranges: list[SizeRange]
+    by_shapes: dict[str, int]  # each size, by the input shapes as a run has them
     others: list[Row]  # the rows whose size is not known
 
 
@@ -72,20 +78,24 @@ def _letters(number: int) -> list[str]:
 
 
 def _size_axis(rows: Sequence[Row]) -> SizeAxis | None:
-    """Pick the input with the most shapes, among the runs that have the commonest inputs."""
-    parsed, runs = [_parse(row.name) for row in rows], Counter[_Layout]()
-    for row, (layout, _) in zip(rows, parsed, strict=True):
+    """Pick the input with the most shapes, in the commonest layout whose shapes vary."""
+    runs, seen = Counter[_Layout](), dict[_Layout, list[list[tuple[int, ...]]]]()
+    for row in rows:
+        layout, shapes = _parse(row.name)
         runs[layout] += row.count
-    if not (usual := max(filter(None, runs), key=runs.__getitem__, default=None)):
+        if shapes not in seen.setdefault(layout, []):
+            seen[layout].append(shapes)
+    if not (varying := [layout for layout in seen if len(seen[layout]) > 1]):
         return None
-    by_input = list(zip(*(shapes for layout, shapes in parsed if layout == usual), strict=True))
-    position = max(range(len(usual)), key=lambda position: len(set(by_input[position])))
+    layout = max(varying, key=runs.__getitem__)
+    by_input = list(zip(*seen[layout], strict=True))
+    position = max(range(len(by_input)), key=lambda position: len(set(by_input[position])))
     lengths = list(zip(*by_input[position], strict=True))
-    if not (axes := tuple(axis for axis, seen in enumerate(lengths) if len(set(seen)) > 1)):
-        return None
+    axes = tuple(axis for axis, along in enumerate(lengths) if len(set(along)) > 1)
     letters = dict(zip(axes, _letters(len(axes)), strict=True))
-    dimensions = ",".join(letters.get(axis, str(seen[0])) for axis, seen in enumerate(lengths))
-    return SizeAxis(f"{usual[position][0]}[{dimensions}]", usual, position, axes)
+    dimensions = ",".join(letters.get(axis, str(along[0])) for axis, along in enumerate(lengths))
+    step = f" ({layout.step})" if layout.step else ""
+    return SizeAxis(f"{layout.inputs[position][0]}[{dimensions}]{step}", layout, position, axes)
 
 
 def _range(members: Sequence[tuple[int, Row]]) -> SizeRange:
@@ -109,4 +119,5 @@ def group_by_size(rows: Sequence[Row], most: int = MAX_RANGES) -> Sizes | None:
         if len(groups := [list(group) for _, group in groupby(known, bucket)]) <= most:
             break
     others = [row for size, row in sizes if size is None]
-    return Sizes(axis, list(map(_range, groups)), others) if len(groups) > 1 else None
+    by_shapes = {row.name.removeprefix(f"{axis.layout.step}: "): size for size, row in known}
+    return Sizes(axis, list(map(_range, groups)), by_shapes, others) if len(groups) > 1 else None

@@ -260,6 +260,7 @@ def full_tables(model: ModelReport) -> list[Table]:
         _backends_table(model),
         *_memory_tables(model, None),
         _events_table(model),
+        shapes_table(model, None),
     ]
 
 

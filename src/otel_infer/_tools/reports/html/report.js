@@ -21,7 +21,7 @@ for (const header of document.querySelectorAll("th")) {
 
 for (const search of document.querySelectorAll("input[type=search]")) {
   search.addEventListener("input", () => {
-    const section = search.closest("section");
+    const section = search.closest(".data");
     const rows = [...section.querySelector("tbody").rows];
     const wanted = search.value.toLowerCase();
     for (const row of rows) {
