@@ -1,4 +1,4 @@
-# For one machine: nothing here asks for a password, so ports are published on loopback only.
+# For one machine: nothing here has a secret password, so ports are published on loopback only.
 name: otel-infer
 
 services:
@@ -42,9 +42,8 @@ services:
   grafana:
     image: grafana/grafana:12.2.0
     environment:
+      # Anyone may view the dashboard. For Explore, sign in as admin, with the password admin.
       GF_AUTH_ANONYMOUS_ENABLED: "true"
-      GF_AUTH_ANONYMOUS_ORG_ROLE: Editor # Explore needs it.
-      GF_AUTH_DISABLE_LOGIN_FORM: "true"
       GF_ANALYTICS_REPORTING_ENABLED: "false"
     volumes:
       - ./compose/grafana.yaml:/etc/grafana/provisioning/datasources/otel-infer.yaml:ro

@@ -59,7 +59,7 @@ connectors:
     # A span's name is its node's, and a model has thousands.
     exclude_dimensions: [span.name, span.kind, collector.instance.id]
     # One set of series for a service, however many processes it has, and at most this many.
-    resource_metrics_key_attributes: [service.name]
+    resource_metrics_key_attributes: [service.namespace, service.name]
     aggregation_cardinality_limit: 2000
     metrics_flush_interval: ${env:METRICS_INTERVAL:-15s}
 

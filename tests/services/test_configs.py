@@ -120,6 +120,20 @@ def test_the_containers_are_told_each_others_ports():
     assert scrape["static_configs"] == [{"targets": [f"collector:{served.split(':')[1]}"]}]
 
 
+def test_tempo_takes_whatever_a_collector_still_retries():
+    def seconds(duration):
+        return int(duration[:-1]) * {"s": 1, "m": 60, "h": 3600}[duration[-1]]
+
+    tempo, gateway = with_defaults("compose/tempo.yaml"), with_defaults("gateway.yaml")
+    latest = seconds(gateway["processors"]["tail_sampling"]["decision_wait"])
+    latest += seconds(gateway["exporters"]["otlp_grpc"]["retry_on_failure"]["max_elapsed_time"])
+    generator = tempo["metrics_generator"]
+    for wal in (tempo["storage"]["trace"]["wal"], generator["traces_storage"]):
+        assert seconds(wal["ingestion_time_range_slack"]) > latest
+    assert seconds(generator["metrics_ingestion_time_range_slack"]) > latest
+    assert 0 < seconds(tempo["distributor"]["retry_after_on_resource_exhausted"]) < latest
+
+
 def test_the_containers_look_for_the_dashboard_and_the_alerts_where_they_are_mounted():
     def mounted(service, file):
         (inside,) = [v.split(":")[1] for v in COMPOSE[service]["volumes"] if v.startswith(file)]

@@ -102,6 +102,19 @@ def test_microseconds_fall_in_their_own_buckets_and_names_make_no_series(gateway
     assert [below[le] for le in (2e-6, 5e-6, 25e-6, 250e-6, 500e-6)] == [0, 2, 4, 4, 6]
 
 
+def test_one_name_in_two_namespaces_is_two_services(gateway, configure, monkeypatch):
+    for namespace, jobs in {"staging": 1, "live": 2}.items():
+        monkeypatch.setenv("OTEL_RESOURCE_ATTRIBUTES", f"service.namespace={namespace}")
+        telemetry = configure(service_name="embedder", **gateway.settings())
+        with telemetry.run("m") as run:
+            for _ in range(jobs):
+                with run.job(oi.Job("node")):
+                    pass
+        assert telemetry.flush(60)
+    found = {labels["job"]: count for labels, count in counted(gateway, 3)}
+    assert found == {"staging/embedder": 1, "live/embedder": 2}
+
+
 def test_endless_operator_types_make_a_bounded_number_of_series(gateway, configure):
     telemetry = configure(**gateway.settings())
     with telemetry.run("m") as run:

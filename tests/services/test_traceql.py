@@ -31,5 +31,11 @@ def test_queries_parse_and_name_our_attributes(queries):
     assert set(named) <= {value for value in vars(attributes).values() if isinstance(value, str)}
 
 
+@pytest.mark.parametrize("query", [IN_DASHBOARD[0], *in_docs("traceql")])
+def test_a_search_asks_for_the_newest_and_a_metric_for_no_quantile(query):
+    assert "quantile_over_time" not in query  # Its buckets are powers of two.
+    assert "_over_time(" in query or query.endswith("with (most_recent=true)")
+
+
 def test_the_grammar_refuses_bad_queries():
     assert all(errors_in("{ } | quantile_over_time(duration, .99)", "{ span.a = }"))
