@@ -130,6 +130,20 @@ def test_an_output_never_replaces_its_input(tmp_path):
     assert path.read_bytes() == ORT_SESSION.read_bytes()
 
 
+@pytest.mark.once
+def test_send_makes_no_request_of_each_run(tmp_path, http):
+    many_models = [event(f"model{n}x", 10 * n + 1, 5) for n in range(200)]
+    many_models += [event("job", 10 * n + 2, 1) for n in range(200)]
+    taking_turns = [
+        otlp(otlp_span("a", n + 1, 0, n, n + 1), service=n % 2 * "s") for n in range(200)
+    ]
+    for content, spans in ((many_models, 400), (taking_turns, 200)):
+        http.bodies.clear()
+        cli("send", saved(tmp_path, content), "--otlp-endpoint", http.endpoint)
+        assert len(http.spans) == spans
+        assert len(http.bodies) < 100
+
+
 def test_send_fails_if_nothing_listens():
     with socket.socket() as reserved:  # Bound, so that no other test's server can take the port.
         reserved.bind(("127.0.0.1", 0))

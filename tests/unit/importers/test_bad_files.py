@@ -24,6 +24,7 @@ def chrome_with_base(base):
     [
         (b"", "byte 0: the file is empty"),
         (b"\x08\x08:3", "byte 0: not a Chrome trace, an ONNX Runtime profile or OTLP JSON"),
+        (b"// saved on Monday\n[]", "it begins with '// saved on Monday\\n[]'"),
         (b'{"cpu": {}}', "the top level: not a Chrome trace"),
         (b"[]", "no runs"),
         (b"[1, 2]", "byte 1: element 1 is not an object"),
@@ -77,6 +78,9 @@ def test_anything_else_gets_the_file_the_place_and_the_cause(save, tmp_path, con
         ),
         (otlp(otlp_span("a", 1, 0, 0, 17 * 10**17)), "span 1: it has no startTimeUnixNano"),
         (otlp(otlp_span("a", 1, 0, 1, 2) | {"kind": "odd"}), "'odd' is none of UNSPECIFIED"),
+        (otlp(otlp_span("a", 1, 0, 1, 2) | {"status": {"code": 2.5}}), "2.5 is none of UNSET"),
+        (otlp(otlp_span("a", 1, 0, 1, 2) | {"flags": 1.5}), "flags is '1.5', not a whole number"),
+        (otlp(otlp_span("a", 1, 0, 1, 2) | {"flags": "1e999999"}), "not a whole number"),
         (otlp(otlp_span("a", 1, 0, 1, 2) | {"spanId": 7}), "'7' is not an id of 8 bytes"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -1,6 +1,8 @@
 """Reading the per-layer totals of trtexec and benchmark_app."""
 
+import csv
 import gzip
+import io
 import json
 import re
 
@@ -82,6 +84,29 @@ def test_the_cpp_benchmark_apps_reports_and_a_request_that_never_ran(save):
 )
 def test_a_csv_reads_the_same_however_it_was_saved(save, resaved):
     assert layers_of(save(resaved(OPENVINO_AVERAGE.read_text()))) == layers_of(OPENVINO_AVERAGE)
+
+
+@pytest.mark.parametrize(
+    ("separator", "change"),
+    [(";", list), (",", reversed), (",", lambda row: [*row, *[""] * (7 - len(row)), "remark"])],
+    ids=["semicolons", "columns reversed", "another column"],
+)
+def test_the_sorted_report_reads_the_same_after_a_spreadsheet(save, separator, change):
+    path, text = OPENVINO / "benchmark_sorted_report.csv", io.StringIO()
+    rows = filter(None, csv.reader(io.StringIO(path.read_text())))
+    csv.writer(text, delimiter=separator).writerows(map(change, rows))
+    assert layers_of(save(text.getvalue())) == layers_of(path)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '[{"count": 2.0}, {"name": "a,]", "timeMs": 2, "averageMs": 1,},]',
+        '{"avg_performance": {"nodes": [{"name": "a,]", "node_type": "A", "real_time": 1},]},}',
+    ],
+)
+def test_trailing_commas_make_no_difference(save, text):
+    assert layers_of(save(text)) == {"a,]": 1000}
 
 
 @pytest.mark.parametrize(

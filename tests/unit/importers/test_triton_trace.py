@@ -2,7 +2,10 @@
 
 import json
 
+import pytest
+
 from otel_infer import analysis
+from otel_infer._tools.importers import source
 from support.profiles import job_times, read_with_warnings, refusal
 
 
@@ -23,7 +26,8 @@ def computing(start):
 
 def test_a_request_is_a_run_of_its_phases(save):
     http = {"HTTP_RECV_START": 0, "HTTP_RECV_END": 8, "HTTP_SEND_START": 55}
-    entries = triton_request(1, "m", **http, **computing(10), HTTP_SEND_END=70)
+    http |= {"INFER_RESPONSE_COMPLETE": 54, "HTTP_SEND_END": 70}
+    entries = triton_request(1, "m", **http, **computing(10))
     tensor = {"name": "ids", "data": "1,2", "shape": "1,2", "dtype": "INT32"}
     entries.append({"id": 1, "activity": "TENSOR_QUEUE_INPUT", "tensor": tensor})
     (record,), warnings = read_with_warnings(save(entries))
@@ -107,3 +111,60 @@ def test_ids_that_cannot_be_right_are_refused(save):
     )
     circle = triton_request(1, "m", 2, **computing(0)) + triton_request(2, "m", 1, **computing(0))
     assert "their own ancestors" in refusal(save(circle))
+
+
+def as_triton_writes(*texts):
+    """Write a request for each text, which is its id and its input, and is not escaped."""
+    entries = []
+    for number, text in enumerate(texts, 1):
+        stamps = triton_request(number, "m", **computing(100 * number))
+        entries += [
+            b'{"id":%d,"model_name":"m","model_version":1,"request_id":"%b"}' % (number, text),
+            *(json.dumps(s, separators=",:").encode() for s in stamps if "timestamps" in s),
+            b'{"id":%d,"activity":"TENSOR_QUEUE_INPUT","tensor":{"name":"TEXT",' % number
+            + b'"data":"\\"%b\\"","shape":"1,1","dtype":"BYTES"}}' % text,
+        ]
+    return b"[%b]" % b",".join(entries)
+
+
+TEXTS = [
+    'say "hi"',
+    "C:\\Users\\",
+    "two\nlines\0",
+    '{"id":7,"a":[{"b":"}]"}]}',
+    '","shape":"9","dtype":"X"}}',
+    '{"kind": "SpanKind.X", "context": {"trace_id": "0x1"}}',
+    "[" * 300,
+    "plain 🙂",
+]
+
+
+@pytest.mark.parametrize("chunk", [7, 2**20])
+def test_ids_and_tensors_are_read_unescaped(save, monkeypatch, chunk):
+    path = save(as_triton_writes(*map(str.encode, TEXTS), b'\xff\xd8"\\'))
+    with monkeypatch.context() as patch:
+        chunks = source.Source.chunks
+
+        def in_pieces(self):
+            text = b"".join(chunks(self))
+            return (text[n : n + chunk] for n in range(0, len(text), chunk))
+
+        patch.setattr(source.Source, "chunks", in_pieces)
+        records, warnings = read_with_warnings(path)
+    assert warnings == []
+    assert [r.run.attributes["triton.request_id"] for r in records] == [*TEXTS, '\ufffd\ufffd"\\']
+    assert {r.run.attributes["infer.input.shapes"] for r in records} == {"TEXT[1,1]"}
+
+
+def test_text_that_a_json_tool_has_escaped_is_not_escaped_again(save):
+    entries = triton_request(1, "m", **computing(0))
+    entries[1]["request_id"] = 'say "hi"\n'
+    (record,), _ = read_with_warnings(save(json.dumps(entries, separators=",:")))
+    assert record.run.attributes["triton.request_id"] == 'say "hi"\n'
+
+
+def test_a_cut_within_unescaped_text_is_only_a_cut(save):
+    content = as_triton_writes(b"a", b'say "hi" and then a great deal more')
+    records, warnings = read_with_warnings(save(content[: content.index(b"deal")]))
+    assert len(records) == 1
+    assert warnings == ["cut off; read the 9 events that are whole"]

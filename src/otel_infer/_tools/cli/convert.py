@@ -151,7 +151,8 @@ def send(
     exporter = OtlpExporter(settings, NO_LIMITS)
     exporter.queue_bytes = sys.maxsize
     channel = Channel("otlp", exporter)
-    for record in records:
+    # A request holds one resource, so services that take turns would make one of each run.
+    for record in sorted(records, key=lambda record: id(record.resource)):
         channel.put(record)
     # Flush until nothing is left, or until a whole timeout passes without progress.
     pending = sys.maxsize

@@ -1,7 +1,7 @@
 """Reads the events of any Chrome trace into slices. `dialects` then finds the runs among them."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any, Final, NamedTuple
@@ -11,7 +11,7 @@ import msgspec
 from otel_infer._model.records import Annotations
 from otel_infer._tools.importers.source import Source
 from otel_infer._tools.importers.tree import TreeNode
-from otel_infer._tools.importers.values import limit_depth, parse_int, parse_time
+from otel_infer._tools.importers.values import decode_float, limit_depth, parse_int, parse_time
 from otel_infer._util.threads import Thread
 
 _Time = int | float | str
@@ -32,7 +32,10 @@ class ChromeEvent(msgspec.Struct):
     args: Any = None
 
 
-decode: Final = msgspec.json.Decoder(list[ChromeEvent]).decode
+def decoder(head: bytes) -> Callable[[bytes], list[ChromeEvent]]:
+    """Return the decoder for the trace that begins so. Only in ours is an argument's 2.0 not 2."""
+    float_hook = None if b'"otel_infer"' in head else decode_float
+    return msgspec.json.Decoder(list[ChromeEvent], float_hook=float_hook).decode
 
 
 @dataclass(slots=True)
@@ -65,7 +68,9 @@ def _allocation(event: ChromeEvent) -> Allocation:
 
 
 def as_text(value: object) -> str:
-    """Return the same text for 7, 7.0 and "7"."""
+    """Return the same text for an id of 7, 7.0, "7" or "7.0"."""
+    if isinstance(value, str):
+        return value[:-2] if value.endswith(".0") and value[:-2].isdecimal() else value
     return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
 
 
@@ -172,7 +177,8 @@ def _args(event: ChromeEvent) -> dict[str, Any]:
 
 
 def _make_slice(event: ChromeEvent, start: int, end: int) -> Slice:
-    name = "" if event.name is None else as_text(event.name)
+    if not isinstance(name := event.name, str):
+        name = "" if name is None else as_text(name)
     node = TreeNode(name, start, end, Thread(0, ""), Annotations(_args(event)))
     return Slice(node, event.cat or "", as_text(event.pid), as_text(event.tid))
 

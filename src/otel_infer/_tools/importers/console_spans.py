@@ -89,7 +89,8 @@ class _Scanner:
 
     def __init__(self, source: Source) -> None:
         self._source = source
-        self._chunks = codecs.iterdecode(source.chunks(), "utf-8", "replace")
+        # Decoded first, so that each chunk is whole characters.
+        self._chunks = map(str.encode, codecs.iterdecode(source.chunks(), "utf-8", "replace"))
         self._text, self._position = "", 0
         self.damaged = 0
 
@@ -131,17 +132,10 @@ class _Scanner:
         self._position = position
 
     def _fill(self) -> bool:
-        """Read until the unread text has doubled, so that a large span is not decoded too often."""
-        parts = [self._text[self._position :]]
-        if (needed := len(parts[0])) > json_stream.MAX_ELEMENT_BYTES:
-            raise ValueError(f"it is over the limit of {json_stream.MAX_ELEMENT_BYTES >> 20} MiB")
-        for chunk in self._chunks:
-            parts.append(chunk)
-            if (needed := needed - len(chunk)) <= 0:
-                break
-        if len(parts) > 1:
-            self._text, self._position = "".join(parts), 0
-        return len(parts) > 1
+        unread = bytearray(self._text[self._position :].encode())
+        if grown := json_stream.read_more(unread, self._chunks):
+            self._text, self._position = unread.decode(), 0
+        return grown
 
 
 def read(source: Source, spans: SpanList) -> None:

@@ -20,7 +20,9 @@ from otel_infer._tools.importers import (
     otlp_json,
     source,
     totals,
+    triton_text,
     triton_trace,
+    trtexec_times,
     unsupported,
 )
 from otel_infer._tools.importers.json_stream import CutOffError, JsonStream, decode_objects
@@ -35,9 +37,10 @@ from otel_infer._util.text import encodable, one_line
 _NAME_SUFFIX: Final = re.compile(r"(_+[\d_-]{19,}|\.\d+\.pt\.trace|\.chrome)?(\.jsonl?)?(\.gz)?$")
 _KNOWN_FORMATS: Final = (
     "a Chrome trace, an ONNX Runtime profile or OTLP JSON, nor spans from Jaeger, Tempo, Triton or"
-    " the console, nor the per-layer totals of trtexec or benchmark_app"
+    " the console, nor the times of trtexec or benchmark_app"
 )
 _HEAD_BYTES: Final = 2**16
+_RowReader = triton_trace.TritonReader | trtexec_times.TrtexecTimesReader
 _MALFORMED_ERRORS: Final = (
     ValueError,
     TypeError,
@@ -90,9 +93,9 @@ class ProfileFile:
             raise source.error("--run", str(error)) from None
 
     def _trees(self) -> list[RunTree]:
-        if triton := self._readers.triton:
-            self._options.ignore_run(self._source, "in Triton's trace, each request is a run")
-            trees, left_out = triton.trees(), triton.left_out
+        if rows := self._readers.rows:
+            self._options.ignore_run(self._source, rows.run_rule)
+            trees, left_out = rows.trees(), rows.left_out
         elif (span_list := self._readers.spans).spans:
             run = self._options.run
             if any_is_ours(span_list.spans):
@@ -178,7 +181,7 @@ class _FormatReaders:
         self.chrome = chrome.ChromeReader()
         self.spans = SpanList()
         self.onnxruntime: onnxruntime_profile.OnnxRuntimeReader | None = None
-        self.triton: triton_trace.TritonReader | None = None
+        self.rows: _RowReader | None = None
         self.header: dict[str, Any] = {}
         self.in_whole_traces = False  # so that a cut leaves no run in part
         self._source = source
@@ -186,7 +189,9 @@ class _FormatReaders:
 
     def read(self) -> None:
         source, head = self._source, self._source.head()
-        if console_spans.recognises(head):
+        if triton_text.recognises(head):  # first, since a client's text can look like any format
+            count = self._read_json(JsonStream(source, triton_text.json_chunks(source)))
+        elif console_spans.recognises(head):
             with self._reading_spans():
                 console_spans.read(source, self.spans)
             count = len(self.spans.spans)
@@ -196,14 +201,17 @@ class _FormatReaders:
         elif refusal := unsupported.refusal(source):
             raise ProfileError(f"{source.path}: {refusal}")
         else:
-            count = self._read_json(JsonStream(source))
+            count = self._read_json(JsonStream(source, source.chunks()))
         if source.cut_off:
             source.warn(f"cut off; read the {count} events that are whole")
 
     def _read_json(self, stream: JsonStream) -> int:
         """Read the top-level JSON values. Return how many events or spans they held."""
+        if not stream.peek():
+            raise stream.error("the file is empty")
         if stream.peek() not in (b"[", b"{"):
-            raise stream.error(f"not {_KNOWN_FORMATS}" if stream.peek() else "the file is empty")
+            start = stream.head()[:30].decode(errors="replace")
+            raise stream.error(f"not {_KNOWN_FORMATS}; it begins with {start!r}")
         recognised = stream.peek() == b"["
         try:
             if recognised:
@@ -228,7 +236,10 @@ class _FormatReaders:
         elif jaeger_json.is_array_of_traces(head):
             self._read_jaeger(stream)
         elif triton_trace.recognises(head):
-            self._read_triton(stream)
+            self._read_rows(stream, triton_trace.TritonReader())
+        elif trtexec_times.recognises(head):
+            self.in_whole_traces = True
+            self._read_rows(stream, trtexec_times.TrtexecTimesReader(self._options.model))
         else:
             self._read_events(stream)
 
@@ -290,21 +301,21 @@ class _FormatReaders:
         with self._reading_spans():
             jaeger_json.add(trace, self.spans)
 
-    def _read_triton(self, stream: JsonStream) -> None:
-        self.triton, number = triton_trace.TritonReader(), 0
+    def _read_rows(self, stream: JsonStream, reader: _RowReader) -> None:
+        self.rows, number = reader, 0
         with _reporting_malformed(self._source, lambda: f"element {number}"):
             for batch in stream.batches(decode_objects):
                 for entry in batch:
                     number += 1
-                    self.triton.add(entry)
+                    reader.add(entry)
 
     def _read_events(self, stream: JsonStream) -> None:
-        if onnxruntime_profile.recognises(stream.head()):
+        if onnxruntime_profile.recognises(head := stream.head()):
             self._read_onnxruntime(stream)
             return
         number = 0
         with _reporting_malformed(self._source, lambda: f"event {number}"):
-            for batch in stream.batches(chrome.decode):
+            for batch in stream.batches(chrome.decoder(head)):
                 for event in batch:
                     number += 1
                     self.chrome.add(event)

@@ -5,7 +5,6 @@ import re
 from contextlib import suppress
 from typing import Any, Final
 
-import msgspec
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.trace import Link, Status, StatusCode
 
@@ -20,8 +19,6 @@ from otel_infer._tools.importers.values import (
     parse_uint,
 )
 
-# Jaeger has no arrays, and turns them into JSON text. Other such text may always have been text.
-_ARRAYS: Final = (names.OPERATION_TYPES, names.OPERATION_SIZES, names.JOBS_SKIPPED)
 # Of the instrumentation scope, which no importer keeps, and of Jaeger's own making.
 _NOT_ATTRIBUTES: Final = (
     "otel.scope.name",
@@ -71,9 +68,6 @@ def _value(tag: dict[str, Any]) -> Any:
             return value in (True, "true")
         case "binary":
             return base64.b64decode(value or "")
-    if tag["key"] in _ARRAYS and isinstance(value, str) and value.count("[") < 100:
-        with suppress(ValueError):
-            value = msgspec.json.decode(value)
     return limit_depth(value)
 
 

@@ -11,6 +11,7 @@ from typing import Any, Final, TypeVar
 import msgspec
 
 from otel_infer._tools.importers.source import Source
+from otel_infer._tools.importers.values import decode_float
 from otel_infer._util.errors import ProfileError
 
 _TORCH_CATEGORIES: Final = rb"cpu_op|user_annotation|gpu_user_annotation|python_function|Operator"
@@ -30,6 +31,7 @@ T = TypeVar("T")
 MAX_ELEMENT_BYTES: Final = 256 * 2**20
 MAX_DEPTH: Final = 200
 _LOOKAHEAD_BYTES: Final = 2**16
+_LARGE_ELEMENT_BYTES: Final = 2**21
 _MAX_TOKEN_BYTES: Final = 12  # A cut within `false`, a number or an escape reads as damage.
 _STRING: Final = rb'"(?:[^"\\]++|\\.)*+"'
 _TO_BRACKET: Final = re.compile(rb'(?:[^"\[\]{}]++|%b)*+([\[\]{}])' % _STRING, re.DOTALL)
@@ -40,7 +42,12 @@ _FIRST_KEY: Final = re.compile(rb'\{\s*"[^"\\]{0,40}"')
 _ERROR_LOCATION: Final = re.compile(r" \(byte (\d+)\)| - at `\$\[(\d+)\]([^`]*)`")
 _AS_SQUARE: Final = bytes.maketrans(b"{}", b"[]")
 _NOT_STRUCTURE: Final = bytes(set(range(256)) - set(b'"[]{}'))
-decode_objects: Final = msgspec.json.Decoder(list[dict[str, Any]]).decode
+_decode_values: Final = msgspec.json.Decoder(list[Any], float_hook=decode_float).decode
+decode_objects: Final = msgspec.json.Decoder(list[dict[str, Any]], float_hook=decode_float).decode
+
+
+def too_large() -> str:
+    return f"one element is over the limit of {MAX_ELEMENT_BYTES >> 20} MiB"
 
 
 def restore_backslashes(decoded: str) -> str:
@@ -48,12 +55,14 @@ def restore_backslashes(decoded: str) -> str:
     return decoded.translate(_REESCAPE)
 
 
-def _is_valid_string(text: bytes) -> bool:
+def escape_text(text: bytes) -> bytes:
+    """Escape what stood between two quotes, unless it is a JSON string's content already."""
+    decoded = text.decode(errors="replace")
     try:
-        msgspec.json.decode(b'"%b"' % text.decode(errors="replace").encode(), type=str)
+        msgspec.json.decode(f'"{decoded}"', type=str)
     except ValueError:
-        return False
-    return True
+        return msgspec.json.encode(decoded)[1:-1]
+    return text
 
 
 def _escape_names(text: bytes | bytearray) -> tuple[bytes, str | None]:
@@ -61,10 +70,9 @@ def _escape_names(text: bytes | bytearray) -> tuple[bytes, str | None]:
     repaired: list[str] = []
 
     def escape(match: re.Match[bytes]) -> bytes:
-        if _is_valid_string(match[2]):
-            return match[0]
-        repaired.append(match[2].decode(errors="replace"))
-        return match[1] + msgspec.json.encode(repaired[-1])[1:-1]
+        if (escaped := escape_text(match[2])) != match[2]:
+            repaired.append(match[2].decode(errors="replace"))
+        return match[1] + escaped
 
     text = bytes(text)
     for pattern in _UNESCAPED_NAMES:
@@ -72,20 +80,71 @@ def _escape_names(text: bytes | bytearray) -> tuple[bytes, str | None]:
     return text, repaired[0][:80] if repaired else None
 
 
+def _unescaped(text: bytes | bytearray) -> bytes | bytearray:
+    """Remove escaped backslashes and quotes, so that each quote left begins or ends a string."""
+    return text.replace(b"\\\\", b"").replace(b'\\"', b"") if b"\\" in text else text
+
+
+def _brackets(unescaped: bytes | bytearray) -> tuple[bytes, bool]:
+    """Return the brackets outside strings, all square, and whether the text ends in a string."""
+    parts = unescaped.translate(_AS_SQUARE, _NOT_STRUCTURE).replace(b'""', b"").split(b'"')
+    return b"".join(parts[::2]), len(parts) % 2 == 0
+
+
+def _unmatched(brackets: bytes) -> tuple[bytes, int]:
+    """Remove pairs, innermost first and up to the limit. Return the rest, and how many levels."""
+    levels = 0
+    while levels <= MAX_DEPTH and b"[]" in brackets:
+        brackets, levels = brackets.replace(b"[]", b""), levels + 1
+    return brackets, levels
+
+
 def _is_shallow(text: bytearray) -> bool:
     """Tell, far faster than a walk would, that nothing in the text is nested past the limit.
 
     msgspec recurses in C, and so overflows the stack where a program has raised Python's limit.
     """
-    if b"\\" in text:
-        text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = text.translate(_AS_SQUARE, _NOT_STRUCTURE).replace(b'""', b"")
-    brackets = b"".join(marks.split(b'"')[::2])
-    for levels in range(MAX_DEPTH):
-        if b"[]" not in brackets:
-            return levels + brackets.count(b"[") <= MAX_DEPTH
-        brackets = brackets.replace(b"[]", b"")
-    return False
+    rest, levels = _unmatched(_brackets(_unescaped(text))[0])
+    return levels + rest.count(b"[") <= MAX_DEPTH
+
+
+class _EndFinder:
+    """Follows an object, an array or a string from its second byte on, without parsing it."""
+
+    def __init__(self, first: bytes | bytearray) -> None:
+        self._is_string = first == b'"'
+        self._carried = b""  # the open brackets, and any quote and backslash that are open
+
+    def goes_on_after(self, piece: bytes | bytearray) -> bool:
+        """Tell whether the value is still open after this piece, and not nested too deep."""
+        text = _unescaped(self._carried + piece)
+        self._carried = b"\\" * text.endswith(b"\\")
+        if self._is_string:
+            return b'"' not in text
+        brackets, in_string = _brackets(text)
+        rest, _ = _unmatched(brackets)
+        self._carried = rest + b'"' * in_string + self._carried
+        return b"]" not in rest and len(rest) < MAX_DEPTH
+
+
+def read_more(buffer: bytearray, chunks: Iterator[bytes]) -> bool:
+    """Add to a buffer that holds part of an element, and tell whether there was any more.
+
+    The buffer doubles, so that an element is not parsed too often. A large element is read on to
+    its end, so that one past the limit is never parsed. That raises ValueError.
+    """
+    before, end = len(buffer), _EndFinder(buffer[:1])
+    is_large = before > _LARGE_ELEMENT_BYTES and buffer[0] in b'[{"'
+    is_open = is_large and end.goes_on_after(buffer[1:])
+    enough = min(max(1, 2 * before), MAX_ELEMENT_BYTES + 1)
+    for chunk in chunks:
+        if len(buffer) > MAX_ELEMENT_BYTES:
+            raise ValueError(too_large())
+        buffer += chunk
+        is_open = is_open and end.goes_on_after(chunk)
+        if len(buffer) >= enough and not is_open:
+            break
+    return len(buffer) > before
 
 
 class CutOffError(Exception):
@@ -93,11 +152,11 @@ class CutOffError(Exception):
 
 
 class JsonStream:
-    """A cursor in a JSON text. `elements` counts the objects that `batches` has given."""
+    """A cursor in the `chunks` of a JSON text. `elements` counts what `batches` has given."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, chunks: Iterator[bytes]) -> None:
         self._source = source
-        self._chunks = source.chunks()
+        self._chunks = chunks
         self._buffer = bytearray()  # which drops its start without copying the rest
         self._offset = 0  # of the buffer within the text
         self._may_guess = True
@@ -149,7 +208,7 @@ class JsonStream:
             else:
                 end = scalar.end() if (scalar := _SCALAR.match(self._buffer)) else 0
             if end:
-                (decoded,) = self._decode(msgspec.json.decode, end, counted=False)
+                (decoded,) = self._decode(_decode_values, end, counted=False)
                 return decoded
             if not self._fill():
                 raise self._incomplete_error()
@@ -288,14 +347,10 @@ class JsonStream:
         self._offset += count
 
     def _fill(self) -> bool:
-        """Read until the buffer has doubled, so that a large element is not scanned too often."""
-        if len(self._buffer) > MAX_ELEMENT_BYTES:
-            raise self.error(f"one element is over the limit of {MAX_ELEMENT_BYTES >> 20} MiB")
-        before = len(self._buffer)
-        for chunk in self._chunks:
-            self._buffer += chunk
-            if len(self._buffer) >= max(1, 2 * before):
-                break
-        if grown := len(self._buffer) > before:
+        try:
+            grown = read_more(self._buffer, self._chunks)
+        except ValueError as error:
+            raise self.error(str(error)) from None
+        if grown:
             self._may_guess, self._may_need_repair = _is_shallow(self._buffer), True
         return grown

@@ -5,6 +5,7 @@ takes four times as long to make the messages as this module takes to make the s
 """
 
 import base64
+import functools
 import re
 from contextlib import suppress
 from typing import Any, Final
@@ -34,11 +35,16 @@ def is_array_of_requests(head: bytes) -> bool:
     return first_key is not None and first_key[1].decode() in KEYS
 
 
+@functools.cache
+def _snake_case(name: str) -> str:
+    return "".join(f"_{c.lower()}" if c.isupper() else c for c in name)
+
+
 def _get(message: dict[str, Any], name: str, default: Any = None) -> Any:
     """Get a field by its lowerCamelCase name, or by its original one, which protobuf allows."""
     value = message.get(name)
     if value is None:
-        value = message.get("".join(f"_{c.lower()}" if c.isupper() else c for c in name))
+        value = message.get(_snake_case(name))
     return default if value is None else value
 
 

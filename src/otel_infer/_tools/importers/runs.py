@@ -1,6 +1,7 @@
 """Decides which slices are runs in a trace that has no ids, and makes trees of runs."""
 
 import difflib
+import functools
 import re
 from bisect import bisect_right
 from collections import Counter
@@ -157,7 +158,9 @@ def _extend_to_last_job(run: TreeNode) -> None:
     run.end = max(node.end for node in walk([run]))
 
 
+@functools.lru_cache(maxsize=64)
 def service_resource(name: str) -> Resource:
+    """Return one object for a name, since only records that share it can share an OTLP request."""
     return Resource({names.SERVICE_NAME: name})
 
 

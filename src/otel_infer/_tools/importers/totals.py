@@ -29,11 +29,12 @@ _OPENVINO_JSON: Final = re.compile(
 )
 _HEADER: Final = (
     r"(?im)(?:^|(?<=\r))(?=[^\r\n]{0,300}\blayerName\b)(?=[^\r\n]{0,300}\bexecStatus\b)"
-    r"[^\r\n;,\t|]*+([;,\t|])"
+    r"[^\r\n;,\t|]*+([;,\t|])[^\r\n]*+"
 )
 _STATISTICS: Final = re.compile(rb'\s*("?Command line parameters|\{\s*"cmd_options")')
 _TRTEXEC_NAME: Final = re.compile(r'(?m)^(, \{ "name" : ")(.*)(", "timeMs" : )')
 _NOT_A_PERCENTAGE: Final = re.compile(r'("percentage" : )-?nan(\(ind\))?(?= \})')
+_TRAILING_COMMA: Final = re.compile(r'("(?:[^"\\]++|\\.)*+(?:"|\\?\Z))|,(?=\s*+[\]}])', re.DOTALL)
 _TIME_COLUMN: Final = "realtime (ms)"
 _ROUNDING_NS: Final = 1000
 
@@ -122,13 +123,18 @@ def _nanoseconds(milliseconds: Any, layer: str) -> float:
     return round(number * 1e6, 3)
 
 
+def _decode(text: str) -> Any:
+    """Decode JSON that may have trailing commas, as a trace may."""
+    return JSON_DECODER.decode(_TRAILING_COMMA.sub(lambda match: match[1] or "", text))
+
+
 def _read_trtexec(text: str, model: str) -> LayerTotals:
     try:
         items = JSON_DECODER.decode(text)
     except json.JSONDecodeError:
         # It writes each name as it is, on one line, and 0/0 as C++ does.
         text = _TRTEXEC_NAME.sub(lambda m: m[1] + json.dumps(m[2])[1:-1] + m[3], text)
-        items = JSON_DECODER.decode(_NOT_A_PERCENTAGE.sub(r"\g<1>0", text))
+        items = _decode(_NOT_A_PERCENTAGE.sub(r"\g<1>0", text))
     has_header = "count" in items[0] and "name" not in items[0]
     count = items.pop(0)["count"] if has_header else None
     count = None if count is None else parse_uint(count, "the count")
@@ -147,7 +153,7 @@ def _read_trtexec(text: str, model: str) -> LayerTotals:
 
 
 def _json_tables(text: str) -> Iterator[list[Layer]]:
-    report = JSON_DECODER.decode(text)
+    report = _decode(text)
     tables = report.get("detailed_performance")
     for table in [report["avg_performance"]] if tables is None else tables:
         nodes = table["nodes"]
@@ -176,7 +182,9 @@ def _csv_rows(text: str) -> Iterator[tuple[str, list[str]]]:
     separator = header[1]
     # The tools quote nothing, so a quote is part of a name unless a spreadsheet saved the file.
     quoted = separator != ";" or '"' in header[0]
-    lines = io.StringIO(text[header.start() :], newline="")
+    # The sorted report has a line break in a quoted heading, which may have been moved first.
+    start = header.start() + header[0].startswith(f'"{separator}')
+    lines = io.StringIO(text[start:], newline="")
     quote = '"' if quoted else None
     for row in csv.reader(lines, delimiter=separator, quotechar=quote, skipinitialspace=True):
         while row and not row[-1].strip():
@@ -197,13 +205,15 @@ def _csv_tables(text: str) -> Iterator[list[Layer]]:
             if _TIME_COLUMN not in columns:
                 raise ValueError("the header has no column realTime (ms)")
             continue
+        # The Python tool's sorted report ends with these.
+        if any(cell.startswith(("total time:", "total cpu time:")) for cell in lowered):
+            if layers is not None:
+                yield layers
+            layers = None
+            continue
         if layers is None:
             if len(row) >= len(columns):
                 raise ValueError(f"the row {separator.join(row)[:80]!r} comes after the Total")
-            continue
-        if row[0].startswith("Total time:"):  # as the Python tool's sorted report ends
-            yield layers
-            layers = None
             continue
         if (extra := len(row) - len(columns)) > 0 and (separator, columns[0]) == (";", "layername"):
             row[: extra + 1] = [separator.join(row[: extra + 1])]  # It was in the name.

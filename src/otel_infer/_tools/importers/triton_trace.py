@@ -28,7 +28,10 @@ _PHASES: Final = (
 )
 # From then on the server waits for a request that may be long in coming.
 _BEFORE_THE_REQUEST: Final = "GRPC_WAITREAD_START"
-_BOUNDS: Final = frozenset(("REQUEST_START", "REQUEST_END", "GRPC_WAITREAD_END"))
+# These count towards a request's extent, and make no job.
+_BOUNDS: Final = frozenset(
+    ("REQUEST_START", "REQUEST_END", "GRPC_WAITREAD_END", "INFER_RESPONSE_COMPLETE")
+)
 _SIGNATURE: Final = re.compile(
     rb'\[\s*\{(?=.{0,400}?"id"\s*:)[^{}]{0,400}?"(?:timestamps"\s*:\s*\[|model_version"|activity")',
     re.DOTALL,
@@ -60,6 +63,8 @@ def _intervals(starts: list[int], ends: list[int]) -> list[tuple[int, int]]:
 class TritonReader:
     """Collects the requests. `add` raises one of the errors that `files` reports as malformed."""
 
+    run_rule = "in Triton's trace, each request is a run"
+
     def __init__(self) -> None:
         self.left_out: Counter[str] = Counter()
         self._requests: dict[int, _Request] = {}
@@ -75,7 +80,7 @@ class TritonReader:
             request.parent = parse_int(entry.get("parent_id") or 0, "parent_id")
             request.attributes["triton.trace_id"] = number
             for key in entry.keys() & ("model_version", "request_id"):
-                request.attributes[f"triton.{key}"] = str(entry[key])
+                request.attributes[f"triton.{key}"] = truncate_attribute(str(entry[key]))
         for timestamp in entry.get("timestamps") or ():
             # The first releases wrote "request handler start".
             name = str(timestamp["name"]).upper().replace(" ", "_").replace("_HANDLER_", "_")

@@ -1,6 +1,8 @@
 """Checks and converts the single values in a file. Each `parse_` function raises ValueError."""
 
+import functools
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from decimal import Decimal
@@ -13,6 +15,8 @@ from otel_infer._util.text import encodable
 
 # Small enough that a start, a duration and the present add up within 64 bits.
 MAX_TIME_NS: Final = 2**61 + 2**60
+MICROSECOND: Final = 10**3
+MILLISECOND: Final = 10**6
 VITALS: Final = (
     names.CPU_NS,
     names.QUEUE_WAIT_NS,
@@ -25,17 +29,17 @@ VITALS: Final = (
     names.MINOR_FAULTS,
     names.MAJOR_FAULTS,
 )
-_RUN_TYPES: Final[Mapping[str, type]] = {
-    **dict.fromkeys((*VITALS, names.SLOW_TYPICAL_NS, names.SLOW_EXCESS_NS), int),
+_TYPES: Final[Mapping[str, type]] = {
+    **dict.fromkeys((*VITALS, names.CONCURRENCY, names.RUNTIME_THREADS, names.JOBS_DROPPED), int),
+    **dict.fromkeys((names.STEP_INDEX, names.STEPS, names.SLOW_STEPS, names.BATCH_SIZE), int),
+    **dict.fromkeys((names.INPUT_TOKENS, names.OUTPUT_TOKENS, names.CHILDREN_DROPPED), int),
     **dict.fromkeys((names.SLOW_CAUSE, names.SLOW_EXPLANATION, names.SLOW_JOB), str),
-    names.INPUT_SHAPES: str,
+    **dict.fromkeys((names.INPUT_SHAPES, names.PAUSE_CAUSE), str),
     names.SLOW_OWN_WORK: bool,
 }
-_JOB_TYPES: Final[Mapping[str, type]] = {
-    names.JOB_TYPICAL_NS: int,
-    names.PAUSE_NS: int,
-    names.PAUSE_CAUSE: str,
-}
+# Our times, sizes and counts, among which are those named after a device or an event.
+_INTEGER_KEYS: Final = re.compile(r"infer\.(memory\..*|.*(_ns|\.count|\.flops))", re.DOTALL)
+_BOOLEANS: Final = {"true": True, 1: True, "false": False, 0: False}
 _TYPE_NAMES: Final = {int: "a whole number from 0 up", str: "text", bool: "true or false"}
 
 
@@ -62,11 +66,29 @@ def limit_depth(value: Any, levels: int = 8) -> Any:
     return [limit_depth(item, levels - 1) for item in value]
 
 
-def parse_int(value: Any, field: str) -> int:
+def _whole_number(value: Any) -> int | None:
+    """Return the integer that 2, 2.0, "2" or "2.0" stands for, or None for any other value."""
     try:
-        return int(value)
-    except (ValueError, TypeError, OverflowError):
-        raise ValueError(f"{field} is {str(value)[:40]!r}, not a whole number") from None
+        if isinstance(value, int) or (isinstance(value, str) and value.isdecimal()):
+            return int(value)
+        number = Decimal(value if isinstance(value, float) else str(value))
+        # The bound comes first, since the integer of 1e999999 would take long to make.
+        return int(number) if abs(number) <= 2**64 and number == int(number) else None
+    except (ArithmeticError, ValueError):
+        return None
+
+
+def decode_float(text: str) -> int | float:
+    """Decode a JSON number with a point or an exponent. A whole one keeps all of its digits."""
+    number = float(text)
+    whole = _whole_number(text) if number.is_integer() else None
+    return number if whole is None else whole
+
+
+def parse_int(value: Any, field: str) -> int:
+    if (number := _whole_number(value)) is None:
+        raise ValueError(f"{field} is {str(value)[:40]!r}, not a whole number")
+    return number
 
 
 def parse_uint(value: Any, field: str) -> int:
@@ -76,18 +98,15 @@ def parse_uint(value: Any, field: str) -> int:
     return number
 
 
-def parse_time(microseconds: float | str | None, field: str) -> int:
-    """Parse a time in microseconds, and return it in nanoseconds."""
-    if microseconds is None:
+def parse_time(value: float | str | None, field: str, unit: int = MICROSECOND) -> int:
+    """Parse a time in some unit, and return it in nanoseconds."""
+    if value is None:
         raise ValueError(f"it has no {field}")
     try:
-        if isinstance(microseconds, int):
-            time = microseconds * 1000
-        else:
-            # Through its digits: at the scale of Unix time, a float times 1000 is inexact.
-            time = round(Decimal(str(microseconds)) * 1000)
+        # Through its digits: at the scale of Unix time, a float times 1000 is inexact.
+        time = value * unit if isinstance(value, int) else round(Decimal(str(value)) * unit)
     except (ArithmeticError, ValueError):
-        raise ValueError(f"its {field} is {str(microseconds)[:40]!r}, not a number") from None
+        raise ValueError(f"its {field} is {str(value)[:40]!r}, not a number") from None
     if abs(time) >= MAX_TIME_NS:
         raise ValueError(f"its {field} is out of range")
     return time
@@ -95,10 +114,10 @@ def parse_time(microseconds: float | str | None, field: str) -> int:
 
 def parse_enum(value: Any, words: tuple[str, ...]) -> int:
     """Return the index in `words` of a value given as a number, or as a word with any prefix."""
-    name = str(value).replace(".", "_").rpartition("_")[2].upper()
-    for number, word in enumerate(words):
-        if name in (word, str(number)) or value == number:
-            return number
+    if (name := str(value).replace(".", "_").rpartition("_")[2].upper()) in words:
+        return words.index(name)
+    if (number := _whole_number(value)) is not None and 0 <= number < len(words):
+        return number
     raise ValueError(f"{value!r} is none of {', '.join(words)}")
 
 
@@ -110,15 +129,21 @@ def parse_hex_id(text: Any, size: int) -> int:
     return int(digits or "0", 16)
 
 
+@functools.lru_cache(maxsize=1024)
+def _type_of(key: str) -> type | None:
+    return int if _INTEGER_KEYS.fullmatch(key) else _TYPES.get(key)
+
+
 def _coerce(target: type, value: object) -> object | None:
     """Return the value as a `target`, or None if it cannot be one."""
     if target is bool:
-        return {"true": True, "1": True, "false": False, "0": False}.get(str(value).lower())
+        number = _whole_number(value)
+        return _BOOLEANS.get(str(value).lower() if number is None else number)
     if target is str:
         return value if isinstance(value, str) else None
     try:
-        number = Decimal(str(value))
-        return round(number) if 0 <= number <= 2**63 - 1 else None
+        decimal = Decimal(str(value))
+        return round(decimal) if 0 <= decimal <= 2**63 - 1 else None
     except ArithmeticError:
         return None
 
@@ -133,14 +158,16 @@ class TypeRestorer:
         self._unusable: Counter[tuple[str, type]] = Counter()
 
     def restore(self, record: Record) -> None:
-        self._restore(record.run.attributes, _RUN_TYPES)
+        self._restore(record.run.attributes)
         for annotations in record.annotations.values():
-            self._restore(annotations.attributes, _JOB_TYPES)
+            self._restore(annotations.attributes)
 
-    def _restore(self, attributes: dict[str, Any], types: Mapping[str, type]) -> None:
-        for key in attributes.keys() & types.keys():
-            if (value := _coerce(types[key], attributes[key])) is None:
-                self._unusable[key, types[key]] += 1
+    def _restore(self, attributes: dict[str, Any]) -> None:
+        for key, found in attributes.items():
+            if (expected := _type_of(key)) is None:
+                continue
+            if (value := _coerce(expected, found)) is None:
+                self._unusable[key, expected] += 1
             else:
                 attributes[key] = value
 

@@ -5,7 +5,7 @@ from bisect import bisect_right
 from typing import Final
 
 from otel_infer._tools.importers import runs
-from otel_infer._tools.importers.chrome import Slice, without_crossing_frames
+from otel_infer._tools.importers.chrome import Slice, as_text, without_crossing_frames
 from otel_infer._tools.importers.runs import RunSelection, outermost, walk
 from otel_infer._tools.importers.source import ImportOptions
 from otel_infer._tools.importers.tree import JobInterner, RunTree, TreeNode, nest_by_time
@@ -61,7 +61,7 @@ def _attach_to_launchers(roots: list[TreeNode], work: list[TreeNode]) -> list[Tr
     for node in walk(roots):
         for key in ("correlation_id", "run_id"):
             if key in node.attributes:
-                launchers.setdefault((key, str(node.attributes[key])), node)
+                launchers.setdefault((key, as_text(node.attributes[key])), node)
     calls: dict[str, list[TreeNode]] = {}
     for call in outermost(roots, _is_call):
         # JAX writes a call twice, and the inner one is still a job where the outer is the run.
@@ -71,7 +71,7 @@ def _attach_to_launchers(roots: list[TreeNode], work: list[TreeNode]) -> list[Tr
     executions: dict[str, dict[str, list[TreeNode]]] = {}
     for node in sorted(work, key=lambda node: node.start):
         args = node.attributes
-        correlation, run_id = str(args.get("correlation_id")), str(args.get("run_id"))
+        correlation, run_id = as_text(args.get("correlation_id")), as_text(args.get("run_id"))
         launcher = launchers.get(("correlation_id", correlation))
         if launcher := launcher or launchers.get(("run_id", run_id)):
             runs.add_device_work(launcher, node)
@@ -136,7 +136,7 @@ def to_trees(
                 frames.add(node)
     work = [(backend, item) for backend, lines in devices.items() for item in _device_work(lines)]
     for item in _leaves(on_workers):
-        work.append((f"cpu:{item.node.attributes.get('device_ordinal', 0)}", item))
+        work.append((f"cpu:{as_text(item.node.attributes.get('device_ordinal', 0))}", item))
     for backend, item in work:
         op_type = re.sub(r"\.\d+$", "", item.node.name) or "kernel"
         item.node.job = jobs.on_device(item.node.name, backend, op_type)
