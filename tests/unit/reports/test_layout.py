@@ -7,7 +7,7 @@ from markdown_it import MarkdownIt
 
 from otel_infer import analysis
 from otel_infer._tools.reports.blocks import Chart, Listing, Section
-from support.request_traces import Spans
+from support.request_traces import Spans, verdict
 from support.traces import write_runs
 from support.verdicts import collection, ordinary, slow, slow_head, trace_id, write_verdicts
 
@@ -81,7 +81,7 @@ def test_many_shapes_become_ranges_that_count_every_run(tmp_path):
 
 
 def test_a_size_is_the_product_of_the_dimensions_that_vary(tmp_path):
-    report = report_of(tmp_path, [ordinary("x[1,3,8]"), ordinary("x[4,3,16]", 5)])
+    report = report_of(tmp_path, [ordinary("x[1,3,8]"), ordinary("x[4,3,16]", 5)] * 3)
     sentence = "A run of x[a,3,b] averages 6.00 ms where a×b is 8, and 30.0 ms where it is 64."
     assert sentence in analysis.render(report, brief=True)
 
@@ -111,8 +111,19 @@ def test_many_models_open_with_an_overview_of_those_that_need_a_look(tmp_path):
 
 def test_the_sizes_of_prefill_are_apart_from_decode(tmp_path):
     spans = Spans()
-    for prompt in (8, 64):
+    for prompt in (8, 64) * 3:
         spans.generation(prompt, prefill=5 * prompt)
     page = analysis.render(analysis.analyze(spans.write(tmp_path / "t.json")), "html")
     assert "input_ids[1,n] (prefill) averages 40.0 ms where n is 8, and 320 ms where" in page
-    assert page.count('r="2.5"') == 2
+    assert page.count('r="2.5"') == 6
+
+
+def test_a_generation_leads_with_its_tokens_and_its_slow_calls(tmp_path):
+    spans = Spans()
+    spans.generation(attributes=verdict("queue_wait", 50))
+    report = analysis.analyze(spans.write(tmp_path / "t.json"))
+    for format in ("table", "html"):
+        text = analysis.render(report, format, brief=True)
+        assert "the first token takes 100 ms, and each later one 20.0 ms." in text
+        assert "1 whole call was judged slow, and lost time to queue_wait (50.0 ms)." in text
+    assert text.index("time to first token") < text.index("Where the time goes")

@@ -25,6 +25,7 @@ _LAYER_NUMBER: Final = re.compile(r"(?<=[./])\d+(?=[./])")
 _MAX_NAMED: Final = 3  # in a sentence
 _MIN_NAMED_SHARE: Final = 0.03
 _MAX_LIKE_RATIO: Final = 2
+_MIN_RUNS_IN_RANGE: Final = 3  # Of fewer, one slow run would make the mean.
 
 
 class Consumer(NamedTuple):
@@ -113,9 +114,17 @@ def time_tables(model: ModelReport, top: int) -> list[Table]:
     ]
 
 
+def _but_first(groups: Sequence[CauseGroup]) -> list[CauseGroup]:
+    return [group for group in groups if group.cause != FIRST_RUN]
+
+
+def _count(groups: Sequence[CauseGroup]) -> int:
+    return sum(len(group.runs) for group in groups)
+
+
 def slow_groups(model: ModelReport) -> list[CauseGroup]:
     """Return the slow runs by cause, but for first runs, which every model has."""
-    return [group for group in model.slow_by_cause if group.cause != FIRST_RUN]
+    return _but_first(model.slow_by_cause)
 
 
 def cause_heading(group: CauseGroup) -> str:
@@ -153,23 +162,35 @@ def time_sentences(model: ModelReport) -> Iterator[str]:
         yield tables.SHARES_OVERLAP
 
 
-def slow_sentences(model: ModelReport) -> Iterator[str]:
+def generation_sentences(model: ModelReport) -> Iterator[str]:
+    rows = {row.name: row for row in model.generations.latencies} if model.generations else {}
+    if first := rows.get("first token"):
+        later = rows.get("later token")
+        rest = f", and each later one {duration(later.p50_ns)}" if later else ""
+        yield f"At the median, the first token takes {duration(first.p50_ns)}{rest}."
+
+
+def _lost_to(groups: Sequence[CauseGroup]) -> str:
+    causes = [
+        group.cause if group.excess_ns is None else f"{group.cause} ({duration(group.excess_ns)})"
+        for group in groups[:_MAX_NAMED]
+    ]
+    verb, most = "was" if _count(groups) == 1 else "were", "most " * (len(groups) > len(causes))
+    return f"{verb} judged slow, and lost {most}time to {_listed(causes)}."
+
+
+def _slow_sentences(model: ModelReport) -> Iterator[str]:
+    if calls := _but_first(model.slow_calls):
+        yield f"{counted(_count(calls), 'whole call')} {_lost_to(calls)}"
     if groups := slow_groups(model):
-        slow = sum(len(group.runs) for group in groups)
         runs = (model.runs.count if model.runs else 0) + sum(model.failures.values())
-        causes = [
-            g.cause if g.excess_ns is None else f"{g.cause} ({duration(g.excess_ns)})"
-            for g in groups[:_MAX_NAMED]
-        ]
-        yield (
-            f"{slow} of {counted(runs)} {'was' if slow == 1 else 'were'} judged slow, and lost "
-            f"{'most ' * (len(groups) > len(causes))}time to {_listed(causes)}."
-        )
+        yield f"{_count(groups)} of {counted(runs)} {_lost_to(groups)}"
 
 
-def size_sentences(model: ModelReport) -> Iterator[str]:
-    if sizes := group_by_size(model.input_shapes):
-        first, *_, last = sizes.ranges
+def _size_sentences(model: ModelReport) -> Iterator[str]:
+    sizes = group_by_size(model.input_shapes)
+    if sizes and len(ranges := [r for r in sizes.ranges if r.runs >= _MIN_RUNS_IN_RANGE]) > 1:
+        first, *_, last = ranges
         yield (
             f"A run of {sizes.axis.label} averages {duration(first.mean_ns)} where "
             f"{sizes.axis.formula} is {first.label}, and {duration(last.mean_ns)} where it is "
@@ -178,8 +199,9 @@ def size_sentences(model: ModelReport) -> Iterator[str]:
 
 
 def sentences(model: ModelReport) -> list[str]:
-    """Say where the time goes, which causes slowed runs, and how latency varies with size."""
-    return [*time_sentences(model), *slow_sentences(model), *size_sentences(model)]
+    """Say how soon tokens come, where the time goes, what slowed runs, and how size matters."""
+    parts = generation_sentences, time_sentences, _slow_sentences, _size_sentences
+    return [text for part in parts for text in part(model)]
 
 
 def by_urgency(models: Sequence[ModelReport]) -> list[ModelReport]:
@@ -187,7 +209,7 @@ def by_urgency(models: Sequence[ModelReport]) -> list[ModelReport]:
 
     def calmness(model: ModelReport) -> tuple[bool, bool]:
         holds = any(not finding.has_ended for finding in model.findings)
-        return not holds, not (model.failures or slow_groups(model))
+        return not holds, not (model.failures or slow_groups(model) or _but_first(model.slow_calls))
 
     return sorted(models, key=calmness)
 
@@ -208,7 +230,8 @@ def overview_table(models: Sequence[ModelReport], top: int | None) -> Table:
         "total": [time_cell(model.runs.total_ns) if model.runs else "" for model in shown],
         "p50": [time_cell(model.runs.p50_ns) if model.runs else "" for model in shown],
         "p99": [time_cell(model.runs.p99_ns) if model.runs else "" for model in shown],
-        "slow": counts(sum(len(group.runs) for group in slow_groups(model)) for model in shown),
+        "slow": counts(_count(slow_groups(model)) for model in shown),
+        "slow calls": counts(_count(_but_first(model.slow_calls)) for model in shown),
         "failed": counts(sum(model.failures.values()) for model in shown),
         "most time in": list(map(heaviest, shown)),
         "findings": [

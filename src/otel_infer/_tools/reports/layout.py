@@ -7,6 +7,7 @@ from typing import Final
 from otel_infer._tools.analysis.results import ModelReport, Report
 from otel_infer._tools.reports import conclusions, tables, verdicts
 from otel_infer._tools.reports.blocks import Block, Listing, Prose, Section, Table
+from otel_infer._tools.reports.generations import call_tables
 from otel_infer._tools.reports.sizes import MAX_RANGES
 from otel_infer._util.text import counted
 
@@ -47,10 +48,10 @@ def _slowest_of_each_cause(model: ModelReport) -> Listing:
 
 
 def _why_slow(model: ModelReport) -> Iterator[Block]:
-    """Yield the verdicts, the jobs that are blamed where verdicts name none, and the caveats."""
+    """Yield the verdicts or else the jobs that are blamed, and then the caveats."""
     if model.slow_by_cause:
         yield _slowest_of_each_cause(model)
-    if (slow := model.slow_runs) and not slow.is_noise and not conclusions.slow_groups(model):
+    elif (slow := model.slow_runs) and not slow.is_noise:
         table = tables.slow_runs_table(slow, _MAX_BLAMED)
         yield replace(table, notes=list(map(Prose, table.notes)))
     yield _paragraph("Notes", model.totals.notes if model.totals else model.notes)
@@ -68,9 +69,13 @@ def _brief(model: ModelReport, top: int) -> Section:
 
 def _screen(model: ModelReport, top: int) -> Section:
     # Slow runs and sizes have blocks of their own here, and need no sentence.
-    in_short = _paragraph("In short", list(conclusions.time_sentences(model)))
-    latency = tables.latency_blocks(model, min(top, MAX_RANGES))
-    jobs = conclusions.time_tables(model, min(top, _BRIEF_ROWS) if model.device else top)
+    sentences = [*conclusions.generation_sentences(model), *conclusions.time_sentences(model)]
+    in_short = _paragraph("In short", sentences)
+    latency = call_tables(model, min(top, MAX_RANGES))
+    if not model.generations:  # Its steps say more than their shapes.
+        latency.append(tables.latency_table(model, min(top, MAX_RANGES)))
+    is_crowded = model.device or model.generations
+    jobs = conclusions.time_tables(model, min(top, _BRIEF_ROWS) if is_crowded else top)
     return _section(model, *_findings(model), in_short, *_why_slow(model), *latency, *jobs)
 
 

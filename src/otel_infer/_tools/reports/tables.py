@@ -13,7 +13,6 @@ from otel_infer._tools.analysis.results import (
     Totals,
 )
 from otel_infer._tools.reports.blocks import (
-    Block,
     Cell,
     Table,
     count_cell,
@@ -87,14 +86,11 @@ def _sizes_table(sizes: Sizes) -> Table:
     return Table("Latency by input size", (size, "runs", "mean", "of the time"), cells)
 
 
-def latency_blocks(model: ModelReport, top: int) -> list[Block]:
-    """Return the blocks that split the runs' latency, for the screen, the full text and HTML."""
-    blocks: list[Block] = [*call_tables(model, top)]
+def latency_table(model: ModelReport, top: int) -> Table:
+    """Tabulate latency by input shape, or by ranges of size if the shapes are many."""
     if len(model.input_shapes) > MAX_RANGES and (sizes := group_by_size(model.input_shapes)):
-        blocks.append(_sizes_table(sizes))
-    elif model.input_shapes:
-        blocks.append(shapes_table(model, top))
-    return blocks
+        return _sizes_table(sizes)
+    return shapes_table(model, top)
 
 
 def slow_runs_notes(slow: SlowRuns) -> list[str]:
@@ -168,7 +164,8 @@ def summary(model: ModelReport) -> str:
             f"totals from {totals.tool}{over}, {counted(len(totals.layers), 'layer')} that add up "
             f"to {duration(totals.mean_ns)} an inference"
         )
-    parts = ["no successful run"]
+    # A serving engine's model has generations and no runs.
+    parts = ["generations, without their runs" if model.generations else "no successful run"]
     if runs := model.runs:
         times = {"mean": runs.mean_ns, "p50": runs.p50_ns, "p95": runs.p95_ns, "p99": runs.p99_ns}
         parts = [counted(runs.count)]
@@ -264,13 +261,13 @@ def full_tables(model: ModelReport) -> list[Table]:
     ]
 
 
-def report_tables(model: ModelReport, top: int) -> list[Block]:
+def report_tables(model: ModelReport, top: int) -> list[Table]:
     """Return the tables of the full text, with `top` rows each."""
-    latency, shapes = latency_blocks(model, top), shapes_table(model, top)
+    latency, shapes = latency_table(model, top), shapes_table(model, top)
     return [
         *(_totals_tables(model.totals, top) if model.totals else ()),
-        *latency,
-        *([] if shapes in latency else [shapes]),
+        *call_tables(model, top),
+        *([shapes] if latency == shapes else [latency, shapes]),
         *([slow_runs_table(model.slow_runs, min(top, 5))] if model.slow_runs else []),
         _backends_table(model),
         *_device_tables(model, top),

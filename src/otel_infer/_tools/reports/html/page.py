@@ -12,6 +12,7 @@ import jinja2
 from otel_infer._tools.analysis.results import Report
 from otel_infer._tools.reports import conclusions, tables
 from otel_infer._tools.reports.blocks import Section
+from otel_infer._tools.reports.generations import call_tables
 from otel_infer._tools.reports.html import charts, flame
 from otel_infer._util.text import counted, duration, printable
 from otel_infer._version import __version__
@@ -39,7 +40,9 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.filters.update(duration=duration, counted=counted)
-    environment.globals.update(charts=charts, conclusions=conclusions, flame=flame, tables=tables)
+    environment.globals.update(
+        charts=charts, conclusions=conclusions, flame=flame, tables=tables, call_tables=call_tables
+    )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     return environment.get_template("report.html")
 
