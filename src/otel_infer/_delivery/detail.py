@@ -184,13 +184,15 @@ class DetailPolicy:
         return self.budget(model, sampled).kept.take()
 
     def take_unsampled_token(self, model: str) -> bool:
-        """Take a token to export a run that the sampler dropped, if that is wanted at all."""
-        return self.keeps_unsampled and self.budget(model, False).unsampled.take()
+        """Take a token to export a run that the sampler dropped."""
+        return self.budget(model, False).unsampled.take()
 
     def take_log_token(self, model: str, cause: str) -> bool:
         """Take a token to log a verdict. A frequent cause does not use up those of a rare one."""
         buckets = self.budget(model, False).log_records
-        return buckets.setdefault(cause, _TokenBucket(_LOG_RECORDS_PER_SECOND)).take()
+        if cause not in buckets:
+            buckets[cause] = _TokenBucket(_LOG_RECORDS_PER_SECOND)
+        return buckets[cause].take()
 
     def pick_next_runs(self, model: str) -> None:
         """Force the next few picks, in place of a run to keep whose jobs were not recorded."""

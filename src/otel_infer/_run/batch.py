@@ -128,9 +128,8 @@ class _RequestSpan(Stage):
         attributes[names.QUEUE_NS] = batch.start_ns - start_ns
         self._verdict = verdict
         if run and verdict.get(names.SLOW_CAUSE) == "queue":
-            self._model = (
-                run.model
-            )  # The verdict is its own, to be counted and to outlive sampling.
+            # The verdict is its own, to be counted and to outlive sampling.
+            self._model = run.model
 
     def _on_open(self) -> None:
         self.span.add_link(self._link)

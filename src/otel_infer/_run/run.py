@@ -12,7 +12,6 @@ of their statements therefore matters.
 import operator
 from collections.abc import Callable, Hashable
 from contextvars import Token
-from dataclasses import replace
 from numbers import Real
 from typing import Any, Final, Self, cast
 
@@ -26,7 +25,7 @@ from otel_infer._delivery.route import Route
 from otel_infer._model import attributes as names
 from otel_infer._model import ids
 from otel_infer._model.jobs import Job
-from otel_infer._model.records import Annotations, GroupedRun, Outcome, Record
+from otel_infer._model.records import Annotations, GroupedRun, Outcome
 from otel_infer._model.shapes import InputShapes, input_shapes
 from otel_infer._run.context import ContextAttachment, current_run, repair_context, reset_variable
 from otel_infer._run.events import FORWARD, LOAD
@@ -320,13 +319,14 @@ class Run(core.RunBase, JobOwner):
                 route.backends and self._recording and self._recording.has_jobs_on(route.backends)
             )
             self._is_slowed |= self.detailed and detail_slows
-            self._find_verdict(failed=error is not None)
+            shapes = self._judged_shapes()
+            self._find_verdict(shapes, failed=error is not None)
             if self._in_stage and (self._verdict or error is not None):
                 self._raise_quota(self._in_stage[0], failed=error is not None)
             if not spec.is_load and (error is not None or not self._is_end_unknown):
                 self._keep_if_slow_or_failed(duration_ns, error is not None, detail_slows)
             if self._in_stage:
-                self._report_to_stage(*self._in_stage, failed=error is not None)
+                self._report_to_stage(*self._in_stage, shapes, failed=error is not None)
             if error is not None:
                 self._fail(error)
             elif (event := LOAD if spec.is_load else FORWARD)._listeners:
@@ -349,7 +349,7 @@ class Run(core.RunBase, JobOwner):
         self._mark_failed(error)
         self._error_type = self._mutable_annotations().attributes[names.ERROR_TYPE]
 
-    def _find_verdict(self, failed: bool) -> None:
+    def _find_verdict(self, shapes: InputShapes | None, failed: bool) -> None:
         """Show the run to the judge, and set the attributes of any verdict."""
         judge, spec, role = self._route.judge, self._spec, self._in_stage and self._in_stage[1]
         if judge is None or spec.is_load or self._counters is None or self._is_end_unknown:
@@ -358,7 +358,7 @@ class Run(core.RunBase, JobOwner):
             spec.model,
             role.step if role else None,
             self._counters,
-            self._judged_shapes(),
+            shapes,
             self._recorded_jobs() if KEEPS_JOB_BASELINES else None,
             self._reading,
             self._is_cold,
@@ -435,25 +435,28 @@ class Run(core.RunBase, JobOwner):
         if self._quota is not None and not self._is_withheld:
             self._quota.share = max(self._quota.share, job_share)
 
-    def _report_to_stage(self, stage: Stage, role: RunRole, failed: bool) -> None:
-        judged = self._verdict.of_run if self._verdict else {}
-        verdict = {key: value for key, value in judged.items() if key.startswith(names.SLOW_PREFIX)}
+    def _report_to_stage(
+        self, stage: Stage, role: RunRole, shapes: InputShapes | None, failed: bool
+    ) -> None:
         context = None if self._is_withheld else self._span_context
         role.shapes = self._shapes
+        verdict = self._verdict.summary if self._verdict else {}
         outcome = self.start_ns, self.end_ns, self.detailed, failed, verdict
         stage.on_child_end(ChildOutcome(self.model, role, context, *outcome))
         if (judge := self._route.judge) and self._counters and not self._is_end_unknown:
-            baseline, shapes = judge.baseline(self.model), self._judged_shapes()
-            fit = (baseline.of_step(role.step) if role.step else baseline).plain.fit
-            label = f"a run of {self.model[:200]!r}"
-            if role.step:
-                label = f"step {role.attributes[names.STEP_INDEX]} ({role.step})"
             attributes = (self._modified or self._initial_annotations).attributes
-            is_on_device = attributes.get(names.TIME_KIND) == names.LAUNCH_TIME
-            kind, size = (self.model, role.step), shapes.size if shapes else 1
-            fit = None if self._is_slowed else fit
-            verdict = self._routine_wait.of_run if self._routine_wait else verdict
-            stage.add_run(RunSummary(kind, label, size, self._counters, fit, verdict, is_on_device))
+            summary = RunSummary(
+                (self.model, role.step),
+                role.attributes.get(names.STEP_INDEX),
+                shapes.size if shapes else 1,
+                self._counters,
+                None
+                if self._is_slowed
+                else judge.baseline(self.model).of_step(role.step).plain.fit,
+                self._routine_wait.summary if self._routine_wait else verdict,
+                attributes.get(names.TIME_KIND) == names.LAUNCH_TIME,
+            )
+            stage.add_run(summary)
 
     def _leave_context(self) -> None:
         token, self._token = self._token, None  # It holds all the caller's context variables.
@@ -592,7 +595,9 @@ class Run(core.RunBase, JobOwner):
             grouped = [None if lacks_jobs else run._as_grouped() for run in others]
             fields["grouped"], self._timed_jobs = list(filter(None, grouped)), None
             record = self._as_record(spec.model, spec.is_load, **fields)
-            route.submit(self._with_findings(record), self._sampled)
+            if (monitor := self._monitor) is not None:
+                record = monitor.annotate(record, self._sampled)
+            route.submit(record, self._sampled)
             for run, as_grouped in zip(others, grouped, strict=True):
                 if as_grouped is None:
                     run._deliver()
@@ -600,20 +605,6 @@ class Run(core.RunBase, JobOwner):
             for run in (self, *(run for run in others if not run._is_delivered)):
                 rest_if_due()
                 run._measure()
-
-    def _with_findings(self, record: Record) -> Record:
-        """Add the findings, which may have begun since the run ended, and at times their words."""
-        if (monitor := self._monitor) is None or not monitor.kinds:
-            return record
-        run = replace(
-            record.run, attributes={**record.run.attributes, names.FINDINGS: monitor.kinds}
-        )
-        if not any(event.name == names.FINDING_EVENT for event in run.events):
-            run.events = (
-                *run.events,
-                *monitor.events(self._sampled, self.detailed, self._end_unix_ns),
-            )
-        return record._replace(run=run)
 
     def _sample_jobs(self, timed: TimedJobs) -> None:
         """Show an ordinary run's jobs to the monitor, which has their shares but no names."""

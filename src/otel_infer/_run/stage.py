@@ -189,9 +189,8 @@ class Stage(SpanOwner):
             counters.stop()
         if counters and totals and totals.runs and judge:
             self._set_verdict(judge.call_baseline(self._name).verdict(counters, totals, failed))
-            if Vitals(
-                *counters.counts()
-            ).blocks_loop:  # Each of its steps may be too short to matter.
+            # Each of its steps may be too short to matter.
+            if Vitals(*counters.counts()).blocks_loop:
                 blocked_ns = counters.end_ns - counters.start_ns
                 judge.monitor(totals.model).symptoms.note(BLOCKS_EVENT_LOOP, blocked_ns)
 

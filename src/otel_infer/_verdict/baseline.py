@@ -130,11 +130,15 @@ class DurationWindow:
         self._samples.append(sample)
         self._runs_to_fit -= _SLOW_RUNS_BETWEEN_FITS if sample.slow else 1
 
-    def learn(self, sample: Sample) -> None:
-        """Add a run, and refit if that cannot wait for the worker."""
+    def learn(self, sample: Sample) -> bool:
+        """Add a run. If the fit cannot wait for the worker, renew it and return True.
+
+        It cannot wait if there is none, or if slow runs keep coming.
+        """
         self.add(sample)
-        if self.needs_fit_now:
+        if is_overdue := self._runs_to_fit <= (-_OVERDUE_RUNS if self.fit else 0):
             self.refit()
+        return is_overdue
 
     def expect(self, size: int, duration_ns: int) -> tuple[float, float]:
         """Return the typical duration, and how many times that is slow, even with no fit yet."""
@@ -160,11 +164,6 @@ class DurationWindow:
     @property
     def needs_fit(self) -> bool:
         return self._runs_to_fit <= 0
-
-    @property
-    def needs_fit_now(self) -> bool:
-        """Whether the fit cannot wait for the worker: there is none, or slow runs keep coming."""
-        return self._runs_to_fit <= (-_OVERDUE_RUNS if self.fit else 0)
 
     def refit(self) -> None:
         self._runs_to_fit = min(len(self._samples) // 2, _MAX_RUNS_BETWEEN_FITS)
@@ -229,8 +228,10 @@ class Baseline:
             getattr(native, "JobShares", None)
         )
 
-    def of_step(self, kind: str) -> "Baseline":
+    def of_step(self, kind: str | None) -> "Baseline":
         """Return the baseline of one kind of step, so that a prefill is not a slow decode."""
+        if kind is None:
+            return self
         return self.steps.get(kind) or self.steps.setdefault(kind, Baseline(self.recent, kind))
 
     def note_shapes(self, shapes: InputShapes | None, duration_ns: int) -> bool:

@@ -33,12 +33,18 @@ class RunSummary(NamedTuple):
     """What a call learns from one of its runs."""
 
     kind: tuple[str, str | None]  # its model and its kind of step
-    label: str  # what a sentence calls it
+    step_index: int | None
     size: int
     counters: core.RunCounters
     fit: Fit | None  # its baseline's, as it ended
     verdict: dict[str, Any]  # its `infer.slow.` attributes
     is_on_device: bool
+
+    @property
+    def label(self) -> str:
+        """What a sentence calls it."""
+        model, step = self.kind
+        return f"step {self.step_index} ({step})" if step else f"a run of {model[:200]!r}"
 
 
 @dataclass(slots=True)

@@ -208,6 +208,11 @@ class Verdict:
     is_our_doing: bool = False  # whether one of our workers is the cause
 
     @property
+    def summary(self) -> dict[str, Any]:
+        """Its `infer.slow.` attributes, without the run's vitals."""
+        return {key: one for key, one in self.of_run.items() if key.startswith(names.SLOW_PREFIX)}
+
+    @property
     def is_routine(self) -> bool:
         """Whether the run only let another thread have a turn, as runs do on any machine."""
         is_a_wait = self.cause in ("cpu_wait", "overload")

@@ -79,9 +79,7 @@ class Evidence:
     busy_threads: dict[str, float] = field(default_factory=dict)  # Python's, with their CPU time
     gil_holders: dict[str, float] = field(default_factory=dict)  # their time that may have held it
     others_in_runs_ns: float = 0  # their time in other runs
-    is_overloaded: bool = (
-        False  # whether it shared cores that the process kept full with other runs
-    )
+    is_overloaded: bool = False  # whether other runs shared cores that the process kept full
     collections: list[tuple[int, int]] = field(default_factory=list)
     job_times: list[JobTime] = field(default_factory=list)
     lead: JobTime | None = None  # the time before the first job

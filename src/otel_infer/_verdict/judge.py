@@ -206,6 +206,14 @@ class EndedRun(NamedTuple):
     compile_ns: int  # as the runtime noted
     find_compile_ns: Callable[[int, int], int] | None
 
+    @property
+    def size(self) -> int:
+        return self.shapes.size if self.shapes else 1
+
+    @property
+    def duration_ns(self) -> int:
+        return self.counters.end_ns - self.counters.start_ns
+
 
 class Judge:
     """Holds the baselines of one `Telemetry`, by the models' names."""
@@ -260,7 +268,8 @@ class Judge:
             by_age = sorted(self.models.copy().items(), key=lambda item: item[1].ended_ns)
             for name, _ in by_age[: _MAX_MODELS // 4]:
                 self.models.pop(name, None)
-                self.monitors.pop(name, None)
+                if monitor := self.monitors.pop(name, None):
+                    monitor.end_findings()
                 if len(self._evicted) < _MAX_EVICTED:
                     self._evicted.add(hash(name))
         baseline = Baseline(self.monitor(model).runs)
@@ -270,8 +279,8 @@ class Judge:
     def verdict(self, run: EndedRun) -> Verdict | None:
         """Judge a run and learn from it, unless it failed. Return None if it was not slow."""
         whole, counters, shapes = self.baseline(run.model), run.counters, run.shapes
-        model = whole if run.step is None else whole.of_step(run.step)
-        start_ns, end_ns, size = counters.start_ns, counters.end_ns, shapes.size if shapes else 1
+        model, size = whole.of_step(run.step), run.size
+        start_ns, end_ns = counters.start_ns, counters.end_ns
         gap_ns = max(0, start_ns - whole.ended_ns) if whole.ended_ns else 0
         whole.ended_ns = end_ns
         if run.is_first:
@@ -296,8 +305,7 @@ class Judge:
     def _compare(self, run: EndedRun, model: Baseline, gap_ns: int) -> Verdict | None:
         """Judge a run that the quick check could not pass as ordinary, and learn from it."""
         model.learn_noted()
-        size = run.shapes.size if run.shapes else 1
-        duration_ns = run.counters.end_ns - run.counters.start_ns
+        size, duration_ns = run.size, run.duration_ns
         is_new = not run.failed and model.note_shapes(run.shapes, duration_ns)
         window = model.slowed if run.slowed else model.plain
         basis = window if window.fit else model.plain
@@ -310,13 +318,10 @@ class Judge:
         if not run.failed:
             slow, paused = verdict is not None, verdict is not None and verdict.cause in PAUSES
             model.learn(size, gap_ns, slow, is_rare, is_new and fit is not None)
-            window.add(
-                one := Sample(size, duration_ns, run.counters, run.shapes, slow, paused, run.step)
-            )
+            sample = Sample(size, duration_ns, run.counters, run.shapes, slow, paused, run.step)
             if not run.slowed or model.plain.fit is None:
-                model.recent.append(one)
-            if window.needs_fit_now:
-                window.refit()
+                model.recent.append(sample)
+            if window.learn(sample):
                 model.publish_limits()
         return verdict
 
@@ -330,8 +335,7 @@ class Judge:
         is_rare: bool,
         is_new: bool,
     ) -> Verdict | None:
-        duration_ns = run.counters.end_ns - run.counters.start_ns
-        size = run.shapes.size if run.shapes else 1
+        size, duration_ns = run.size, run.duration_ns
         typical_ns = sized_ns = fit.typical(size)
         if is_rare:
             typical_ns = fit.typical(median_low(model.usual_sizes.copy()))
@@ -359,8 +363,7 @@ class Judge:
         may_compile = run.compile_ns or run.find_compile_ns
         if may_compile and (verdict := _start_evidence(run, gap_ns).early_compile()):
             return verdict
-        duration_ns = run.counters.end_ns - run.counters.start_ns
-        size = run.shapes.size if run.shapes else 1
+        size, duration_ns = run.size, run.duration_ns
         if run.slowed or not (earlier := model.plain.early_basis(size, duration_ns, model.first)):
             return None
         builder = _start_evidence(run, gap_ns)
@@ -379,8 +382,7 @@ class Judge:
     ) -> Verdict:
         evidence.is_new_shape = is_new and not model.new_shape.is_harmless
         if run.jobs is not None and not run.slowed:
-            size = run.shapes.size if run.shapes else 1
-            builder.add_jobs(evidence, model.nearest_job_shares(size), run.jobs)
+            builder.add_jobs(evidence, model.nearest_job_shares(run.size), run.jobs)
         builder.add_process(evidence, self.sampler, run.before)
         return builder.conclude(evidence)
 

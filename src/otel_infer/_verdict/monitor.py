@@ -7,14 +7,14 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from statistics import fmean, median
 from typing import Final
 
 from otel_infer._core.fallback import Vitals
 from otel_infer._model import attributes as names
-from otel_infer._model.records import RunSpec, SpanEvent
+from otel_infer._model.records import Record, RunSpec, SpanEvent
 from otel_infer._model.shapes import InputShapes
 from otel_infer._model.symptoms import Symptoms
 from otel_infer._util.text import printable, truncate_attribute
@@ -110,13 +110,23 @@ class Monitor:
             for one in texts
         ]
 
+    def annotate(self, record: Record, is_sampled: bool) -> Record:
+        """Add the findings, which may have begun since the run ended, and at times their words."""
+        if not (kinds := self.kinds):
+            return record
+        run = replace(record.run, attributes={**record.run.attributes, names.FINDINGS: kinds})
+        if not any(event.name == names.FINDING_EVENT for event in run.events):
+            end_unix_ns = record.end_ns + record.wall_offset_ns
+            run.events = (*run.events, *self.events(is_sampled, record.detailed, end_unix_ns))
+        return record._replace(run=run)
+
     def review(self, baseline: Baseline, sampler: ProcessSampler) -> None:
         """Take in the runs since the last time, and apply every rule."""
         now, new = time.monotonic(), self._observe()
         has_new_jobs, self._has_new_jobs = self._has_new_jobs, False
         if not (new or has_new_jobs):
-            if self.findings and now - self._reviewed_at > _IDLE_SECONDS:
-                self._update(dict.fromkeys(RULES), now)
+            if now - self._reviewed_at > _IDLE_SECONDS:
+                self.end_findings()
             return
         self._reviewed_at = now
         for step in {run.sample.step for run in new}:
@@ -124,8 +134,7 @@ class Monitor:
             own = [run for run in new if run.sample.step == step]
             reference.compare([None if run.met_by_chance else run.sample for run in own])
         for step, reference in self._references.items():
-            judged = baseline if step is None else baseline.of_step(step)
-            judged.is_slower = reference.level(3 * SHORT_WINDOW // 2) >= SLOWER
+            baseline.of_step(step).is_slower = reference.level(3 * SHORT_WINDOW // 2) >= SLOWER
             if self._observed and reference.wants_snapshot(has_new_jobs):
                 reference.circumstances = self._circumstances(baseline, step)
         if len(self._observed) >= _MIN_RUNS:
@@ -134,6 +143,11 @@ class Monitor:
                 rest_if_due()
                 advice[kind] = rule(traffic, kind in self.kinds)
             self._update(advice, now)
+
+    def end_findings(self) -> None:
+        """End every finding, as for a model that is no longer run."""
+        if self.findings:
+            self._update(dict.fromkeys(RULES), math.inf)
 
     def _observe(self) -> list[Observed]:
         new = []
@@ -177,8 +191,7 @@ class Monitor:
         runs = list(self._observed)
         latest = sorted(runs[-SHORT_WINDOW:], key=lambda run: run.sample.size)
         middle = latest[len(latest) // 2].sample
-        own = baseline if middle.step is None else baseline.of_step(middle.step)
-        shares = own.nearest_job_shares(middle.size)
+        shares = baseline.of_step(middle.step).nearest_job_shares(middle.size)
         # A symptom is noted just before its run begins.
         before_latest = runs[max(0, len(runs) - SHORT_WINDOW - 1)].sample.counters
         has_lost_pool = self._pool_process not in (0, os.getpid())
@@ -200,8 +213,8 @@ class Monitor:
         for sample in self._job_samples.copy():
             names_by_key.update(sample.names_by_key())
         by_octave = {}
-        own = baseline if step is None else baseline.of_step(step)
-        for octave, table in own.job_shares.copy().items() if names_by_key else ():
+        tables = baseline.of_step(step).job_shares.copy() if names_by_key else {}
+        for octave, table in tables.items():
             outside, _, shares = table.largest()
             by_name = by_octave[octave] = {"": outside}
             for key in shares.keys() & names_by_key.keys():

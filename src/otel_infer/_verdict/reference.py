@@ -45,9 +45,7 @@ class Reference:
         self._start_again()
 
     def _start_again(self) -> None:
-        self.ratios: deque[float | None] = deque(
-            maxlen=RECENT_RUNS
-        )  # of the latest runs to the reference
+        self.ratios = deque[float | None](maxlen=RECENT_RUNS)  # of the latest runs to the reference
         self.circumstances: Circumstances | None = None
         self.fit: Fit | None = None
         self._samples: deque[Sample] = deque(maxlen=_MAX_RUNS)

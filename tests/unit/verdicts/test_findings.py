@@ -9,7 +9,7 @@ import pytest
 import otel_infer as oi
 from otel_infer import testing
 from otel_infer._model import symptoms
-from otel_infer._verdict import monitor
+from otel_infer._verdict import judge, monitor
 from otel_infer._verdict.baseline import DurationWindow
 from otel_infer._verdict.sampler import ProcessSampler, Totals
 from otel_infer.adapters import TracedModel
@@ -337,3 +337,12 @@ def test_runs_carry_the_kinds_and_now_and_then_the_words(service):
     (event,) = [event for span in runs for event in span.events]
     assert event.name == "infer.finding"
     assert event.attributes["infer.finding.remedy"] == finding.remedy
+
+
+def test_the_findings_of_a_model_that_is_forgotten_end_in_the_log(service, caplog, monkeypatch):
+    assert service.serve(40, blocks_loop=1)
+    monkeypatch.setattr(judge, "_MAX_MODELS", 4)
+    for number in range(4):
+        with service.telemetry.run(f"other {number}"):
+            service.clock.advance(0.001)
+    assert "'m' no longer has the finding blocks_event_loop" in caplog.text

@@ -2,10 +2,7 @@
 #include "recorder.h"
 
 #ifdef __linux__
-#include <dirent.h>
-#include <fcntl.h>
 #include <sys/resource.h>
-#include <unistd.h>
 #endif
 #ifdef HAVE_FORK
 #include <pthread.h>
@@ -19,9 +16,6 @@
 #define UNKNOWN (-1)
 #define MAX_COLLECTIONS 32
 #define MIN_COLLECTION_NS 200000 /* Shorter ones are only added up. */
-#define MAX_FILE_BYTES (1 << 20)
-#define MAX_PROBED_THREADS 8
-#define PROBE_NS 60000
 #define THREAD_SLOTS 4096
 
 typedef struct {
@@ -68,6 +62,12 @@ static ThreadTime *own_thread_time(void)
     if (own->id != id)
         *own = (ThreadTime){id, 0, 0};
     return own;
+}
+
+int64_t cpu_in_runs(unsigned long id, int64_t cpu)
+{
+    ThreadTime time = thread_times[id % THREAD_SLOTS];
+    return time.id != id ? 0 : time.in_runs + (time.open_since ? cpu - time.open_since : 0);
 }
 
 static PyObject *asyncio_name, *running_loop;
@@ -137,87 +137,6 @@ PyObject *on_collection(PyObject *Py_UNUSED(module), PyObject *const *arguments,
 }
 
 #ifdef __linux__
-/* Reads a small file. It keeps the GIL, which a busy thread would not give back for 5 ms. No file stays
- * open, since a program that closes all its descriptors would leave us holding one of its own. */
-static void read_text(const char *path, char *text, size_t room, int may_be_long)
-{
-    int file = open(path, O_RDONLY | O_CLOEXEC);
-    size_t size = 0;
-    for (ssize_t more; file >= 0 && (!size || may_be_long) && (more = read(file, text + size, room - 1 - size)) > 0;)
-        size += (size_t)more;
-    if (file >= 0)
-        close(file);
-    text[size] = '\0';
-}
-
-PyObject *read_counters(PyObject *Py_UNUSED(module), PyObject *path)
-{
-    static char text[MAX_FILE_BYTES]; /* Only the pages that are used take memory. */
-    const char *name = PyBytes_AsString(path);
-    if (name == NULL)
-        return NULL;
-    read_text(name, text, sizeof text, 1);
-    return PyBytes_FromString(text);
-}
-
-/* os.listdir would give up the GIL for each entry. */
-PyObject *thread_ids(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none))
-{
-    PyObject *ids = PyList_New(0);
-    DIR *folder = opendir("/proc/self/task");
-    for (struct dirent *entry; ids != NULL && folder != NULL && (entry = readdir(folder)) != NULL;) {
-        if (entry->d_name[0] == '.')
-            continue;
-        PyObject *id = PyLong_FromLong(strtol(entry->d_name, NULL, 10));
-        if (id == NULL || PyList_Append(ids, id) < 0)
-            Py_CLEAR(ids);
-        Py_XDECREF(id);
-    }
-    if (folder != NULL)
-        closedir(folder);
-    return ids;
-}
-
-static int64_t cpu_of_thread(long id)
-{
-    struct timespec time;
-    /* Linux's id for its clock. pthread_getcpuclockid can crash on a dead thread. */
-    int failed = clock_gettime((clockid_t)(~(unsigned long)id << 3 | 6), &time);
-    return failed ? 0 : (int64_t)time.tv_sec * 1000000000 + time.tv_nsec;
-}
-
-PyObject *thread_cpu(PyObject *Py_UNUSED(module), PyObject *argument)
-{
-    long id = PyLong_AsLong(argument);
-    if (id == -1 && PyErr_Occurred())
-        return NULL;
-    int64_t cpu = cpu_of_thread(id), in_runs = 0;
-    ThreadTime time = thread_times[(unsigned long)id % THREAD_SLOTS];
-    if (time.id == (unsigned long)id)
-        in_runs = time.in_runs + (time.open_since ? cpu - time.open_since : 0);
-    return Py_BuildValue("LL", (long long)cpu, (long long)in_runs);
-}
-
-/* It spins, because a sleep could lose the core for a whole time slice with the GIL in hand. */
-PyObject *threads_running_now(PyObject *Py_UNUSED(module), PyObject *ids)
-{
-    if (!PyTuple_Check(ids))
-        return PyErr_Format(PyExc_TypeError, "expected a tuple");
-    Py_ssize_t count = Py_MIN(PyTuple_GET_SIZE(ids), MAX_PROBED_THREADS);
-    int64_t before[MAX_PROBED_THREADS];
-    for (Py_ssize_t at = 0; at < count; at++)
-        before[at] = cpu_of_thread(PyLong_AsLong(PyTuple_GET_ITEM(ids, at)));
-    for (int64_t until = now_ns() + PROBE_NS; count && now_ns() < until;)
-        continue;
-    PyObject *running = PyErr_Occurred() ? NULL : PySet_New(NULL);
-    for (Py_ssize_t at = 0; running != NULL && at < count; at++) {
-        PyObject *id = PyTuple_GET_ITEM(ids, at);
-        if (cpu_of_thread(PyLong_AsLong(id)) - before[at] > PROBE_NS / 2 && PySet_Add(running, id) < 0)
-            Py_CLEAR(running);
-    }
-    return running;
-}
-
 /* Returns the thread's time on the run queue. That grows only with a switch, so most calls read no file. */
 static int64_t queue_wait(int64_t switches, int64_t cpu)
 {

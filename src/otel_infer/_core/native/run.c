@@ -3,15 +3,15 @@
  * _run/run.py is the whole life cycle. This does the same for the common case, from a plan that
  * _run/plan.py has made, and calls the subclass's `_start` or `_end` for any other.
  */
+#include "run.h"
+
 #include "exceptions.h"
-#include "recorder.h"
 
 #include <structmember.h>
 
 #define SAMPLED 1 /* W3C's flags */
 #define RANDOM_TRACE_ID 2
 #define RUNS_THAT_WAKE_THE_WORKER 512
-#define MIN_MASK_TOKENS 64 /* as in _model/symptoms.py */
 
 /* The fields of `Plan`, in _run/plan.py. */
 enum {
@@ -24,40 +24,22 @@ enum { TRACE_ID, SPAN_ID, IS_REMOTE, TRACE_FLAGS, TRACE_STATE, IS_VALID, SPAN_CO
 enum { RATIO, EMPTY_AT, INTERVAL, CAPACITY, SLOW_NS, BUDGET_FIELDS }; /* in _delivery/detail.py */
 enum { TIMES, MIN_NS, LARGEST, KNOTS };                             /* in _verdict/baseline.py */
 
-/* Each is `_name` in Python, and is None until it is set. */
-#define RUN_OBJECTS(X)                                                                             \
-    X(spec) X(shapes) X(source) X(plan) X(route) X(process) X(thread) X(outer_context)             \
-    X(inner_context) X(parent) X(trace_id) X(span_id) X(span) X(counters) X(reading) X(buffer)     \
-    X(outer_buffer) X(recorder) X(context_token) X(run_token) X(describe_jobs)             \
-    X(parent_start)
 /* The attributes of Python objects that this file uses by name. */
 #define NAMES(X)                                                                                   \
     X(_start) X(_end) X(_get_recording) X(_repair_context) X(_warn_of_reentry) X(_run) X(plan)       \
     X(limits) X(unlearned) X(ended_ns) X(job_shares) X(reading) X(room) X(wake) X(append)          \
-    X(has_buffer) X(registered) X(late) X(shape) X(attention_mask) X(input_ids) X(padding) X(is_slower)
+    X(has_buffer) X(registered) X(late) X(is_slower)
 
-#define DECLARE(name) PyObject *name;
 static struct {
     NAMES(DECLARE)
     PyObject *no_arguments, *bits_of_a_span_id, *bits_of_a_trace_id;
 } names;
 
-typedef struct {
-    PyObject_HEAD
-    RUN_OBJECTS(DECLARE)
-    long long start_ns, end_ns, wall_offset_ns;
-    unsigned long long target_id;
-    int entered, trace_flags;
-    char detailed, detail_undecided, takes_jobs, is_open, is_notable, is_blocking;
-} Run;
-
 #define PLAN(field) PyTuple_GET_ITEM(plan, field)
-#define IS_SET(member) ((member) != NULL && (member) != Py_None)
 #define UNSET(member) Py_XSETREF(member, Py_NewRef(Py_None))
 
 int intern_run_names(void)
 {
-#define INTERN(name) (names.name = PyUnicode_InternFromString(#name)) &&
     return NAMES(INTERN) (names.no_arguments = PyTuple_New(0)) && (names.bits_of_a_span_id = PyLong_FromLong(64))
                    && (names.bits_of_a_trace_id = PyLong_FromLong(128))
                ? 0
@@ -70,13 +52,6 @@ static int set_member(PyObject **member, PyObject *value)
     if (value != NULL)
         Py_XSETREF(*member, value);
     return value != NULL;
-}
-
-/* Drops a call's result, and returns whether it had one. */
-static int succeeded(PyObject *result)
-{
-    Py_XDECREF(result);
-    return result != NULL;
 }
 
 /* These two read an attribute. One that cannot be read counts as false, or as 0. */
@@ -95,16 +70,6 @@ static long long read_count(PyObject *owner, PyObject *name)
     Py_XDECREF(value);
     PyErr_Clear();
     return Py_MAX(number, 0);
-}
-
-/* Returns a context variable's value or None, as a reference borrowed from the thread's context. */
-static PyObject *context_value(PyObject *variable)
-{
-    PyObject *value = NULL;
-    if (PyContextVar_Get(variable, NULL, &value) < 0)
-        PyErr_Clear();
-    Py_XDECREF(value);
-    return value == NULL ? Py_None : value;
 }
 
 static int all_guards_hold(PyObject *guards)
@@ -425,7 +390,7 @@ static int end_in_python(Run *self, PyObject *error)
     return 0;
 }
 
-static int end_run(Run *self, PyObject *error)
+int end_run(Run *self, PyObject *error)
 {
     if (self->entered > 1)
         return self->entered--;
@@ -453,7 +418,7 @@ static int end_run(Run *self, PyObject *error)
     return has_ended || end_in_python(self, error);
 }
 
-static int start_run(Run *self)
+int start_run(Run *self)
 {
     if (self->entered++ || self->start_ns)
         return succeeded(PyObject_CallMethodNoArgs((PyObject *)self, names._warn_of_reentry));
@@ -499,7 +464,7 @@ static PyObject *Run_end(Run *self, PyObject *job)
     return recorder != NULL ? Recorder_end(recorder, job) : PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
-static Run *new_run(PyTypeObject *type, PyObject *spec, PyObject *shapes, PyObject *source)
+Run *new_run(PyTypeObject *type, PyObject *spec, PyObject *shapes, PyObject *source)
 {
     Run *self = (Run *)type->tp_alloc(type, 0);
     if (self == NULL)
@@ -522,14 +487,12 @@ static PyObject *Run_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED
 
 static int Run_traverse(Run *self, visitproc visit, void *arg)
 {
-#define VISIT(name) Py_VISIT(self->name);
     RUN_OBJECTS(VISIT)
     return 0;
 }
 
 static int Run_clear(Run *self)
 {
-#define CLEAR(name) Py_CLEAR(self->name);
     RUN_OBJECTS(CLEAR)
     return 0;
 }
@@ -579,195 +542,4 @@ PyTypeObject RunBaseType = {
     .tp_dealloc = (destructor)Run_dealloc,
     .tp_methods = run_methods,
     .tp_members = run_members,
-};
-
-/* A method of which each call is a run. `TracedModel.wrap` makes it. */
-#define FUNCTION_OBJECTS(X)                                                                        \
-    X(function) X(run_type) X(spec) X(source) X(current_run) X(find_shapes) X(feed_name) X(inputs) X(symptoms)
-typedef struct {
-    PyObject_HEAD
-    vectorcallfunc call;
-    FUNCTION_OBJECTS(DECLARE)
-    PyObject *dict;
-    Py_ssize_t feed_position;
-    int takes_buffer;
-} TracedFunction;
-
-static PyObject *find_feed(TracedFunction *self, PyObject *const *arguments, Py_ssize_t count, PyObject *keywords)
-{
-    if (self->feed_position < 0 || self->feed_position < count)
-        return self->feed_position < 0 ? NULL : arguments[self->feed_position];
-    for (Py_ssize_t at = 0; keywords != NULL && at < PyTuple_GET_SIZE(keywords); at++)
-        if (PyUnicode_Compare(PyTuple_GET_ITEM(keywords, at), self->feed_name) == 0)
-            return arguments[count + at];
-    return NULL;
-}
-
-/* How NumPy's arrays begin. Its ABI has fixed this since version 1.7. */
-typedef struct {
-    PyObject_HEAD
-    const char *data;
-    int rank;
-    Py_intptr_t *lengths, *strides;
-    PyObject *base;
-    struct {
-        PyObject_HEAD
-        PyTypeObject *scalar;
-        char kind;
-    } *type;
-    int flags;
-} NumpyArray;
-
-static int is_contiguous_array(PyObject *value)
-{
-    return strcmp(Py_TYPE(value)->tp_name, "numpy.ndarray") == 0 && ((NumpyArray *)value)->flags & 1;
-}
-
-/* Does what `Symptoms.note_inputs` does with a mask. */
-static void note_mask(TracedFunction *self, PyObject *feed)
-{
-    PyObject *found = PyDict_GetItem(feed, names.attention_mask), *ids = PyDict_GetItem(feed, names.input_ids);
-    NumpyArray *mask = (NumpyArray *)found;
-    if (mask == NULL || !is_contiguous_array(found) || mask->rank != 2 || mask->lengths[1] < 2
-        || mask->lengths[0] * mask->lengths[1] < MIN_MASK_TOKENS || !memchr("biu", mask->type->kind, 3))
-        return;
-    if (ids != NULL && is_contiguous_array(ids)
-        && (((NumpyArray *)ids)->rank != 2 || ((NumpyArray *)ids)->lengths[1] != mask->lengths[1]))
-        return;
-    Py_ssize_t tokens = mask->lengths[0] * mask->lengths[1], width = mask->strides[1], real = 0;
-    for (const char *item = mask->data; item < mask->data + tokens * width; item += width)
-        real += item[0] || item[width - 1];
-    PyObject *note = Py_BuildValue("LO(nn)", (long long)now_ns(), names.padding, real, tokens);
-    if (note == NULL || !succeeded(PyObject_CallMethodOneArg(self->symptoms, names.append, note)))
-        PyErr_Clear();
-    Py_XDECREF(note);
-}
-
-/* Reads the shapes in a plain dict of the model's own names and contiguous arrays. Otherwise NULL, with no error. */
-static PyObject *shapes_of_feed(TracedFunction *self, PyObject *feed)
-{
-    PyObject *shapes = feed != NULL && PyDict_CheckExact(feed) ? PyTuple_New(PyDict_GET_SIZE(feed)) : NULL;
-    PyObject *name, *array;
-    Py_ssize_t found = 0;
-    for (Py_ssize_t at = 0; shapes != NULL && found < PyTuple_GET_SIZE(shapes) && PyDict_Next(feed, &at, &name, &array);) {
-        if (!PyUnicode_CheckExact(name) || PySet_Contains(self->inputs, name) != 1
-            || !is_contiguous_array(array))
-            break;
-        Py_INCREF(name); /* An allocation can run a finalizer, which could change the dict. */
-        Py_INCREF(array);
-        PyObject *named = Py_BuildValue("NN", name, PyObject_GetAttr(array, names.shape));
-        Py_DECREF(array);
-        if (named == NULL)
-            break;
-        PyTuple_SET_ITEM(shapes, found++, named);
-    }
-    if (shapes != NULL && found < PyTuple_GET_SIZE(shapes))
-        Py_CLEAR(shapes);
-    PyErr_Clear();
-    return shapes;
-}
-
-static PyObject *call_with_buffer(TracedFunction *self, PyObject *buffer, PyObject *const *arguments, Py_ssize_t count,
-                                  PyObject *keywords)
-{
-    if (!self->takes_buffer)
-        return PyObject_Vectorcall(self->function, arguments, (size_t)count, keywords);
-    PyObject *handle = PyLong_FromUnsignedLongLong(IS_SET(buffer) ? ((Buffer *)buffer)->handle : 0);
-    PyObject *bound = handle == NULL ? NULL : PyMethod_New(self->function, handle);
-    PyObject *result = bound == NULL ? NULL : PyObject_Vectorcall(bound, arguments, (size_t)count, keywords);
-    Py_XDECREF(handle);
-    Py_XDECREF(bound);
-    return result;
-}
-
-static PyObject *TracedFunction_call(PyObject *callable, PyObject *const *arguments, size_t flagged_count,
-                                     PyObject *keywords)
-{
-    TracedFunction *self = (TracedFunction *)callable;
-    Py_ssize_t count = PyVectorcall_NARGS(flagged_count);
-    Run *outer = (Run *)context_value(self->current_run);
-    if (PyObject_TypeCheck((PyObject *)outer, &RunBaseType) && outer->is_open && outer->spec == self->spec)
-        return call_with_buffer(self, NULL, arguments, count, keywords); /* One method is calling another. */
-    PyObject *feed = find_feed(self, arguments, count, keywords), *shapes = shapes_of_feed(self, feed);
-    if (shapes != NULL)
-        note_mask(self, feed);
-    else if ((shapes = PyObject_Vectorcall(self->find_shapes, arguments, (size_t)count, keywords)) == NULL)
-        return NULL;
-    Run *run = new_run((PyTypeObject *)self->run_type, self->spec, shapes, self->source);
-    Py_DECREF(shapes);
-    if (run == NULL)
-        return NULL;
-    run->target_id = count ? (uintptr_t)arguments[0] : 0;
-    PyObject *result = NULL;
-    if (start_run(run)) {
-        result = call_with_buffer(self, run->buffer, arguments, count, keywords);
-        PyObject *error = result == NULL ? caught() : NULL;
-        if (!end_run(run, error == NULL ? Py_None : error))
-            Py_CLEAR(result);
-        if (error != NULL)
-            raise_again(error);
-    }
-    Py_DECREF(run);
-    return result;
-}
-
-static PyObject *TracedFunction_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords))
-{
-    TracedFunction parsed;
-    if (!PyArg_ParseTuple(args, "OpO!OOO!OnUO!O", &parsed.function, &parsed.takes_buffer, &PyType_Type, &parsed.run_type,
-                          &parsed.spec, &parsed.source, &PyContextVar_Type, &parsed.current_run, &parsed.find_shapes,
-                          &parsed.feed_position, &parsed.feed_name, &PyFrozenSet_Type, &parsed.inputs, &parsed.symptoms))
-        return NULL;
-    if (!PyType_IsSubtype((PyTypeObject *)parsed.run_type, &RunBaseType))
-        return PyErr_Format(PyExc_TypeError, "expected a subclass of Run");
-    TracedFunction *self = (TracedFunction *)type->tp_alloc(type, 0);
-    if (self != NULL) {
-#define COPY(name) self->name = Py_NewRef(parsed.name);
-        FUNCTION_OBJECTS(COPY)
-        self->feed_position = parsed.feed_position;
-        self->takes_buffer = parsed.takes_buffer;
-        self->call = TracedFunction_call;
-    }
-    return (PyObject *)self;
-}
-
-static PyObject *TracedFunction_bind(PyObject *self, PyObject *instance, PyObject *Py_UNUSED(type))
-{
-    return IS_SET(instance) ? PyMethod_New(self, instance) : Py_NewRef(self);
-}
-
-/* There is no tp_clear: only the dict changes, and it can break a cycle itself. */
-static int TracedFunction_traverse(TracedFunction *self, visitproc visit, void *arg)
-{
-    FUNCTION_OBJECTS(VISIT)
-    Py_VISIT(self->dict);
-    return 0;
-}
-
-static void TracedFunction_dealloc(TracedFunction *self)
-{
-    PyObject_GC_UnTrack(self);
-    FUNCTION_OBJECTS(CLEAR)
-    Py_CLEAR(self->dict);
-    Py_TYPE(self)->tp_free(self);
-}
-
-static PyGetSetDef function_attributes[] = {
-    {"__dict__", PyObject_GenericGetDict, PyObject_GenericSetDict, NULL, NULL},
-    {NULL, NULL, NULL, NULL, NULL},
-};
-
-PyTypeObject TracedFunctionType = {
-    PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "otel_infer._core._native.TracedFunction",
-    .tp_basicsize = sizeof(TracedFunction),
-    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL | Py_TPFLAGS_METHOD_DESCRIPTOR,
-    .tp_new = TracedFunction_new,
-    .tp_vectorcall_offset = offsetof(TracedFunction, call),
-    .tp_call = PyVectorcall_Call,
-    .tp_descr_get = TracedFunction_bind,
-    .tp_dictoffset = offsetof(TracedFunction, dict),
-    .tp_getset = function_attributes,
-    .tp_traverse = (traverseproc)TracedFunction_traverse,
-    .tp_dealloc = (destructor)TracedFunction_dealloc,
 };

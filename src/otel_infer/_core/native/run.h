@@ -1,0 +1,53 @@
+/* A run, as run.c shares it with traced_function.c. */
+#ifndef OTEL_INFER_RUN_H
+#define OTEL_INFER_RUN_H
+
+#include "recorder.h"
+
+/* For the lists of members and names, each of which applies a macro to all of them. */
+#define DECLARE(name) PyObject *name;
+#define VISIT(name) Py_VISIT(self->name);
+#define CLEAR(name) Py_CLEAR(self->name);
+#define INTERN(name) (names.name = PyUnicode_InternFromString(#name)) &&
+
+#define IS_SET(member) ((member) != NULL && (member) != Py_None)
+
+/* Each is `_name` in Python, and is None until it is set. */
+#define RUN_OBJECTS(X)                                                                             \
+    X(spec) X(shapes) X(source) X(plan) X(route) X(process) X(thread) X(outer_context)             \
+    X(inner_context) X(parent) X(trace_id) X(span_id) X(span) X(counters) X(reading) X(buffer)     \
+    X(outer_buffer) X(recorder) X(context_token) X(run_token) X(describe_jobs)             \
+    X(parent_start)
+
+typedef struct {
+    PyObject_HEAD
+    RUN_OBJECTS(DECLARE)
+    long long start_ns, end_ns, wall_offset_ns;
+    unsigned long long target_id;
+    int entered, trace_flags;
+    char detailed, detail_undecided, takes_jobs, is_open, is_notable, is_blocking;
+} Run;
+
+Run *new_run(PyTypeObject *type, PyObject *spec, PyObject *shapes, PyObject *source);
+/* These two return 0 if a signal handler has raised. `error` is the run's own, or None. */
+int start_run(Run *self);
+int end_run(Run *self, PyObject *error);
+
+/* Drops a call's result, and returns whether it had one. */
+static inline int succeeded(PyObject *result)
+{
+    Py_XDECREF(result);
+    return result != NULL;
+}
+
+/* Returns a context variable's value or None, as a reference borrowed from the thread's context. */
+static inline PyObject *context_value(PyObject *variable)
+{
+    PyObject *value = NULL;
+    if (PyContextVar_Get(variable, NULL, &value) < 0)
+        PyErr_Clear();
+    Py_XDECREF(value);
+    return value == NULL ? Py_None : value;
+}
+
+#endif

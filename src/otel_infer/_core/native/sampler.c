@@ -1,0 +1,90 @@
+/* Reads the process's other threads and the kernel's files for _verdict/sampler.py, keeping the GIL. */
+#include "recorder.h"
+
+#ifdef __linux__
+#include <dirent.h>
+#include <fcntl.h>
+#include <unistd.h>
+
+#define MAX_FILE_BYTES (1 << 20)
+#define MAX_PROBED_THREADS 8
+#define PROBE_NS 60000
+
+/* Reads a small file. It keeps the GIL, which a busy thread would not give back for 5 ms. No file stays
+ * open, since a program that closes all its descriptors would leave us holding one of its own. */
+void read_text(const char *path, char *text, size_t room, int may_be_long)
+{
+    int file = open(path, O_RDONLY | O_CLOEXEC);
+    size_t size = 0;
+    for (ssize_t more; file >= 0 && (!size || may_be_long) && (more = read(file, text + size, room - 1 - size)) > 0;)
+        size += (size_t)more;
+    if (file >= 0)
+        close(file);
+    text[size] = '\0';
+}
+
+PyObject *read_counters(PyObject *Py_UNUSED(module), PyObject *path)
+{
+    static char text[MAX_FILE_BYTES]; /* Only the pages that are used take memory. */
+    const char *name = PyBytes_AsString(path);
+    if (name == NULL)
+        return NULL;
+    read_text(name, text, sizeof text, 1);
+    return PyBytes_FromString(text);
+}
+
+/* os.listdir would give up the GIL for each entry. */
+PyObject *thread_ids(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none))
+{
+    PyObject *ids = PyList_New(0);
+    DIR *folder = opendir("/proc/self/task");
+    for (struct dirent *entry; ids != NULL && folder != NULL && (entry = readdir(folder)) != NULL;) {
+        if (entry->d_name[0] == '.')
+            continue;
+        PyObject *id = PyLong_FromLong(strtol(entry->d_name, NULL, 10));
+        if (id == NULL || PyList_Append(ids, id) < 0)
+            Py_CLEAR(ids);
+        Py_XDECREF(id);
+    }
+    if (folder != NULL)
+        closedir(folder);
+    return ids;
+}
+
+static int64_t cpu_of_thread(long id)
+{
+    struct timespec time;
+    /* Linux's id for its clock. pthread_getcpuclockid can crash on a dead thread. */
+    int failed = clock_gettime((clockid_t)(~(unsigned long)id << 3 | 6), &time);
+    return failed ? 0 : (int64_t)time.tv_sec * 1000000000 + time.tv_nsec;
+}
+
+PyObject *thread_cpu(PyObject *Py_UNUSED(module), PyObject *argument)
+{
+    long id = PyLong_AsLong(argument);
+    if (id == -1 && PyErr_Occurred())
+        return NULL;
+    int64_t cpu = cpu_of_thread(id);
+    return Py_BuildValue("LL", (long long)cpu, (long long)cpu_in_runs((unsigned long)id, cpu));
+}
+
+/* It spins, because a sleep could lose the core for a whole time slice with the GIL in hand. */
+PyObject *threads_running_now(PyObject *Py_UNUSED(module), PyObject *ids)
+{
+    if (!PyTuple_Check(ids))
+        return PyErr_Format(PyExc_TypeError, "expected a tuple");
+    Py_ssize_t count = Py_MIN(PyTuple_GET_SIZE(ids), MAX_PROBED_THREADS);
+    int64_t before[MAX_PROBED_THREADS];
+    for (Py_ssize_t at = 0; at < count; at++)
+        before[at] = cpu_of_thread(PyLong_AsLong(PyTuple_GET_ITEM(ids, at)));
+    for (int64_t until = now_ns() + PROBE_NS; count && now_ns() < until;)
+        continue;
+    PyObject *running = PyErr_Occurred() ? NULL : PySet_New(NULL);
+    for (Py_ssize_t at = 0; running != NULL && at < count; at++) {
+        PyObject *id = PyTuple_GET_ITEM(ids, at);
+        if (cpu_of_thread(PyLong_AsLong(id)) - before[at] > PROBE_NS / 2 && PySet_Add(running, id) < 0)
+            Py_CLEAR(running);
+    }
+    return running;
+}
+#endif
