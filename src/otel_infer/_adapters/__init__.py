@@ -5,6 +5,7 @@ built-in ones may use the layers below only through the names that are imported 
 """
 
 from otel_infer._adapters.calls import NativeCall, TracedModel, c_table
+from otel_infer._adapters.engine import Step, TracedEngine
 from otel_infer._adapters.interface import Adapter, Host, Options
 from otel_infer._core import native
 from otel_infer._run.failures import error_message
@@ -23,7 +24,9 @@ __all__ = [
     "Run",
     "RunTimes",
     "Stage",
+    "Step",
     "TimedJobs",
+    "TracedEngine",
     "TracedModel",
     "c_table",
     "error_message",

@@ -44,6 +44,7 @@ class RunBase:
     _is_notable: bool  # whether Python must end it, however long it takes
     _is_blocking: bool  # whether its thread waits for it
     _target_id: int  # the id of what is run, by which a generation knows its steps
+    _size: int  # of an engine's step, in place of the one that its shapes would give
     _spec: RunSpec
     _shapes: NamedShapes | None
     _source: Any

@@ -18,7 +18,32 @@ DECODE: Final = "decode"
 _STEPS_CHECKED: Final = 8  # for a cache
 
 
-class Generation(Stage):
+class GenerationSpan(Stage):
+    """What the span of a call of `generate` has in common with that of an engine's request."""
+
+    def __init__(
+        self, model: str, provider: str, find_route: Callable[[], Route], context: Context | None
+    ) -> None:
+        super().__init__(f"generate {model}", find_route, context, model)
+        self._metric_attributes = {
+            names.GEN_AI_OPERATION: "text_completion",
+            names.GEN_AI_PROVIDER: provider,
+            names.GEN_AI_MODEL: model,
+        }
+        self._initial_annotations.attributes.update(self._metric_attributes)
+
+    def _measure_tokens(self, first_token_ns: int, tokens: int, succeeded: bool) -> None:
+        """Record the time to the first token, if there was one, and that for each later one."""
+        if not first_token_ns:
+            return
+        self.set_attribute(names.FIRST_TOKEN_NS, first_token_ns)
+        if succeeded and (meters := self._route.meters) is not None:
+            later_ns = self.end_ns - self.start_ns - first_token_ns
+            token_ns = later_ns / (tokens - 1) if tokens > 1 else None
+            meters.measure_generation(self._metric_attributes, first_token_ns, token_ns)
+
+
+class Generation(GenerationSpan):
     """The span of a generation. To the stages around it, it stands for all of its runs.
 
     `encoders` and `decoders` are the ids of the modules, or sessions, whose runs are its steps.
@@ -33,14 +58,8 @@ class Generation(Stage):
         encoders: Collection[int],
         decoders: Collection[int],
     ) -> None:
-        super().__init__(f"generate {model}", find_route, context, model)
+        super().__init__(model, provider, find_route, context)
         self._encoders, self._decoders = encoders, decoders
-        self._metric_attributes = {
-            names.GEN_AI_OPERATION: "text_completion",
-            names.GEN_AI_PROVIDER: provider,
-            names.GEN_AI_MODEL: model,
-        }
-        self._initial_annotations.attributes.update(self._metric_attributes)
         self._own_role = RunRole(is_routine=False)
         self._prefills_left: int | None = None
         self._steps = self._slow_steps = self._first_token_ns = 0
@@ -126,18 +145,10 @@ class Generation(Stage):
 
     def _on_close(self, error: BaseException | None) -> None:
         attributes: dict[str, Any] = {names.STEPS: self._steps}
-        if self._first_token_ns:
-            attributes[names.FIRST_TOKEN_NS] = self._first_token_ns
         if self._slow_steps:
             attributes[names.SLOW_STEPS] = self._slow_steps
         self._set_attributes(attributes)
-        if error is None and self._first_token_ns and self._route.meters is not None:
-            later_ns = self.end_ns - self.start_ns - self._first_token_ns
-            later_tokens = self._tokens_per_sequence - 1
-            token_ns = later_ns / later_tokens if later_tokens > 0 else None
-            self._route.meters.measure_generation(
-                self._metric_attributes, self._first_token_ns, token_ns
-            )
+        self._measure_tokens(self._first_token_ns, self._tokens_per_sequence, error is None)
         if self._outer is not None:
             model, role, context = str(self._model), self._own_role, self._span_context
             outcome = self.start_ns, self.end_ns, self.detailed, error is not None, self._verdict

@@ -25,7 +25,8 @@ class Plan(NamedTuple):
 
     guards: tuple[Guard, ...]  # While these hold, the rest is right.
     route: Route
-    baseline: object
+    model: object  # the baseline of the whole model
+    baseline: object  # the same, or that of its kind of step
     sampler: object  # of the process's counters
     budget: object  # the array of the token bucket by which runs are picked
     unsampled_budget: object
@@ -39,6 +40,7 @@ class Plan(NamedTuple):
     has_tail_rules: bool
     keeps_unsampled: bool
     always_records: bool  # even a run that will not be detailed, for the jobs' baseline
+    is_step: bool  # of an engine, which gets a span only if it is detailed
     process: object
     # The rest is the same in every plan, and spares the C core any import.
     context: ContextVar[Context]
@@ -75,7 +77,8 @@ def make_plan(spec: RunSpec, route: Route) -> Plan | None:
     return Plan(
         guards=guards,
         route=route,
-        baseline=baseline,
+        model=baseline,
+        baseline=baseline.of_step(spec.step),
         sampler=judge.sampler,
         budget=route.policy.budget(spec.model).picked.fields,
         unsampled_budget=route.policy.budget(spec.model, sampled=False).picked.fields,
@@ -89,6 +92,7 @@ def make_plan(spec: RunSpec, route: Route) -> Plan | None:
         has_tail_rules=route.policy.has_tail_rules,
         keeps_unsampled=route.keeps_unsampled,
         always_records=spec.jobs_are_cheap,
+        is_step=spec.step is not None,
         process=ids.process_token,
         context=layout.variable,
         context_type=Context,

@@ -16,6 +16,7 @@ from numbers import Real
 from typing import Any, Final, Self, cast
 
 from opentelemetry import context as context_api
+from opentelemetry.trace import INVALID_SPAN_CONTEXT
 
 from otel_infer._core import core, native
 from otel_infer._core.fallback import DETACHED_RUN, NESTED_RUN, NO_RUN, OUTERMOST_RUN
@@ -74,7 +75,6 @@ class Run(core.RunBase, JobOwner):
     _compile_ns = 0
     _first_native_entry = 0  # where the buffer's jobs begin among the recorder's
     _is_cold = False  # the first since its model was loaded
-    _is_withheld = False  # The caps have left it without a span of its own.
     _is_slowed = False  # by a profiler or by its own detail
     _is_end_unknown = _is_judged = _is_finalized = False
 
@@ -172,7 +172,9 @@ class Run(core.RunBase, JobOwner):
             self._outer_run = current_run.get()
             outer = stage or self._outer_run
             now_ns = self._place_in_trace(route, context_api.get_current(), outer)
-            if stage is None or spec.is_load:
+            if spec.step and (self._parent is None or self._parent.trace_flags.sampled):
+                self._withhold_span(self._parent or INVALID_SPAN_CONTEXT, now_ns)
+            elif stage is None or spec.is_load or spec.step:
                 self._start_span(now_ns)
             else:
                 self._start_within(stage, now_ns)
@@ -205,7 +207,7 @@ class Run(core.RunBase, JobOwner):
         self._set_attributes(role.attributes)
         share = caps.ROUTINE_SPANS if role.is_routine else 1.0
         if parent is not None and not self._route.take_span(parent, share) and role.is_routine:
-            self._is_withheld, self._quota = True, SpanQuota(share=0)
+            self._quota = SpanQuota(share=0)
             self._withhold_span(parent, now_ns)
             return
         self._quota = SpanQuota(share=caps.ROUTINE_JOBS if role.is_routine else caps.NOTABLE_JOBS)
@@ -325,6 +327,8 @@ class Run(core.RunBase, JobOwner):
                 self._raise_quota(self._in_stage[0], failed=error is not None)
             if not spec.is_load and (error is not None or not self._is_end_unknown):
                 self._keep_if_slow_or_failed(duration_ns, error is not None, detail_slows)
+            if spec.step:
+                self._choose_step_span(failed=error is not None)
             if self._in_stage:
                 self._report_to_stage(*self._in_stage, shapes, failed=error is not None)
             if error is not None:
@@ -351,14 +355,15 @@ class Run(core.RunBase, JobOwner):
 
     def _find_verdict(self, shapes: InputShapes | None, failed: bool) -> None:
         """Show the run to the judge, and set the attributes of any verdict."""
-        judge, spec, role = self._route.judge, self._spec, self._in_stage and self._in_stage[1]
+        judge, spec = self._route.judge, self._spec
         if judge is None or spec.is_load or self._counters is None or self._is_end_unknown:
             return
         run = EndedRun(
             spec.model,
-            role.step if role else None,
+            self._step,
             self._counters,
             shapes,
+            self._size if spec.step else shapes.size if shapes else 1,
             self._recorded_jobs() if KEEPS_JOB_BASELINES else None,
             self._reading,
             self._is_cold,
@@ -378,6 +383,8 @@ class Run(core.RunBase, JobOwner):
 
     def _judged_shapes(self) -> InputShapes | None:
         """Return the shapes of its inputs, and of all else that its time depends on."""
+        if self._spec.step:
+            return None  # Its engine has given it a size.
         implicit = self._in_stage[1].implicit_shapes if self._in_stage else ()
         return input_shapes((*(self._shapes or ()), *implicit))
 
@@ -429,11 +436,16 @@ class Run(core.RunBase, JobOwner):
         span_share = 1.0 if is_worst else caps.SLOW_SPANS
         job_share = caps.NOTABLE_JOBS if is_worst else caps.SLOW_JOBS
         if self._is_withheld and self._parent and self._route.take_span(self._parent, span_share):
-            end_ns, self._is_withheld = self.end_ns, False
-            self._start_span(self.start_ns)
-            self.end_ns = end_ns
+            self._release_span()
         if self._quota is not None and not self._is_withheld:
             self._quota.share = max(self._quota.share, job_share)
+
+    def _choose_step_span(self, failed: bool) -> None:
+        """Leave an engine's step without a span unless it is worth a look. It makes very many."""
+        if not (failed or self.detailed or self._verdict):
+            self._withhold_span(self._parent or INVALID_SPAN_CONTEXT, self.start_ns)
+        elif self._is_withheld:
+            self._release_span()
 
     def _report_to_stage(
         self, stage: Stage, role: RunRole, shapes: InputShapes | None, failed: bool
@@ -644,10 +656,9 @@ class Run(core.RunBase, JobOwner):
         if not self._is_judged:
             route.policy.learn(self.model, duration_ns)
         if route.meters is not None and (self._error_type or not self._is_end_unknown):
-            step = self._in_stage[1].step if self._in_stage else None
             outcome = duration_ns, self._error_type, self._verdict.cause if self._verdict else None
             exemplar = self._parent if self._is_withheld and self._parent else self._span_context
-            route.meters.measure_run(self._spec, step, *outcome, exemplar)
+            route.meters.measure_run(self._spec, self._step, *outcome, exemplar)
 
     def _job_fields(self, timed: TimedJobs) -> dict[str, Any]:
         """Nest and annotate the jobs, and return the fields of `Record` that hold them."""
@@ -691,6 +702,10 @@ class Run(core.RunBase, JobOwner):
     @property
     def _initial_annotations(self) -> Annotations:  # type: ignore[override]
         return self._spec.initial_annotations
+
+    @property
+    def _step(self) -> str | None:
+        return self._in_stage[1].step if self._in_stage else self._spec.step
 
     @property
     def _observers(self) -> tuple[object, ...]:

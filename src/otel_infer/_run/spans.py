@@ -58,6 +58,7 @@ class SpanOwner(Deliverable):
     _cached_span_context: SpanContext | None = None
     _baggage: Context | None = None  # the caller's context, without its span
     _is_delivered = False
+    _is_withheld = False  # It has no span of its own in the trace.
     _is_rescued = False  # from the sampler, and so the root of a trace of its own
     _logs_verdict = False
 
@@ -136,11 +137,17 @@ class SpanOwner(Deliverable):
         return context
 
     def _withhold_span(self, parent: SpanContext, start_ns: int) -> None:
-        """Start with a span that only the files get. `_start_span` may yet replace it."""
-        self._span, self._trace_flags = trace.NonRecordingSpan(parent), 0
+        """Start with a span that only the files get. `_release_span` may yet replace it."""
+        self._span, self._trace_flags, self._is_withheld = trace.NonRecordingSpan(parent), 0, True
         flags = parent.trace_flags
         self._cached_span_context = SpanContext(parent.trace_id, ids.new_span_id(), False, flags)
-        self.start_ns = self.end_ns = start_ns
+        self.start_ns, self.end_ns = start_ns, max(start_ns, self.end_ns)
+
+    def _release_span(self) -> None:
+        """Give a span after all to work that has ended without one."""
+        end_ns, self._is_withheld = self.end_ns, False
+        self._start_span(self.start_ns)
+        self.end_ns = end_ns
 
     def _end_span(self) -> None:
         """End the span, and let go of the request's span and context. It can be repeated."""

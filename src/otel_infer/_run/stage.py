@@ -92,7 +92,8 @@ class Stage(SpanOwner):
         self._initial_annotations = self._modified = Annotations()
         self._span = None
         self._is_open = self._has_ended = self.detailed = False
-        self.start_ns = self.last_run_end_ns = self._run_count = self._dropped_children = 0
+        self.start_ns = self.end_ns = self.last_run_end_ns = 0
+        self._run_count = self._dropped_children = 0
         self._largest_excesses = [0] * _SLOWEST_RUNS  # a heap
         self._enclosing_run: SpanOwner | None = current_run.get()
         self._outer = enclosing_stage()
@@ -194,12 +195,14 @@ class Stage(SpanOwner):
                 blocked_ns = counters.end_ns - counters.start_ns
                 judge.monitor(totals.model).symptoms.note(BLOCKS_EVENT_LOOP, blocked_ns)
 
-    def _set_verdict(self, verdict: dict[str, Any]) -> None:
+    def _set_verdict(self, verdict: dict[str, Any], is_counted: bool | None = None) -> None:
+        """`is_counted` says whether the metrics have its cause already, from something within."""
         self._verdict = verdict
         self._set_attributes(verdict)
         cause, meters = verdict.get(names.SLOW_CAUSE), self._route.meters
-        # A run, or a call within this one, has been counted for any other.
-        if self._model and meters and cause in CALL_CAUSES and cause not in self._inner_causes:
+        if is_counted is None:
+            is_counted = cause not in CALL_CAUSES or cause in self._inner_causes
+        if self._model and meters and cause and not is_counted:
             meters.count_slow(self._model, cause, self._span_context)
         if self._outer is not None and cause is not None:
             self._outer._inner_causes |= {cause}

@@ -4,7 +4,7 @@ import math
 from array import array
 from bisect import bisect_left
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, groupby
@@ -15,6 +15,7 @@ from typing import Final, NamedTuple
 from otel_infer._core import core, native
 from otel_infer._model.shapes import InputShapes, NamedShapes, input_shapes
 from otel_infer._verdict.evidence import Sample, UsualRuns
+from otel_infer._verdict.steps import StepFit
 
 WINDOW: Final = 128
 RECENT_RUNS: Final = 192  # from which findings are drawn
@@ -23,7 +24,7 @@ _MIN_RUNS_ALONE: Final = 24
 _MAX_RUNS_BETWEEN_FITS: Final = 64
 _SLOW_RUNS_BETWEEN_FITS: Final = 8
 _OVERDUE_RUNS: Final = 32
-_LATEST_RUNS: Final = 41  # A shift that lasts for over half of these is the new normal.
+LATEST_RUNS: Final = 41  # A shift that lasts for over half of these is the new normal.
 _RUNS_PER_KNOT: Final = 7
 _MAX_KNOT_WIDTH: Final = 1.5  # its largest size over its smallest
 MIN_LIMIT: Final = 1.75
@@ -86,26 +87,29 @@ def fit_line(samples: list[Sample]) -> Fit | None:
     )
 
 
+def limit_for(ratios: Iterable[float]) -> float:
+    """Return how many times its typical duration is slow, given those of the ordinary runs."""
+    spread = sorted(ratios) or [1.0]
+    # About the 90th percentile, but four outliers cannot set it.
+    rank = min(len(spread), max(5, len(spread) // 10))
+    high = spread[-rank] / (median_low(spread) or 1)
+    return max(MIN_LIMIT, 1 + 3 * (high - 1))
+
+
 def _fit(samples: list[Sample]) -> Fit | None:
     """Fit durations to sizes, at the latest runs' level, with a limit that suits their spread."""
     if (line := fit_line(samples)) is None:
         return None
     typical = {size: line.typical(size) for size in {sample.size for sample in samples}}
     ratios = [sample.duration_ns / typical[sample.size] for sample in samples]
-    level = median_low(ratios[-_LATEST_RUNS:]) or 1
+    level = median_low(ratios[-LATEST_RUNS:]) or 1
     # Slowness that keeps coming back, with no pause to explain it, is in the end ordinary.
-    oldest = len(samples) - _LATEST_RUNS if len(samples) > WINDOW * 3 // 4 else 0
-    spread = sorted(
+    oldest = len(samples) - LATEST_RUNS if len(samples) > WINDOW * 3 // 4 else 0
+    limit = limit_for(
         ratios[at]
         for at, sample in enumerate(samples)
         if not (sample.paused if at < oldest else sample.slow)
     )
-    high = 1.0
-    if spread:
-        # About the 90th percentile, but four outliers cannot set it.
-        rank = min(len(spread), max(5, len(spread) // 10))
-        high = spread[-rank] / (median_low(spread) or 1)
-    limit = max(MIN_LIMIT, 1 + 3 * (high - 1))
     return Fit(line.sizes, [duration * level for duration in line.durations], limit)
 
 
@@ -218,10 +222,11 @@ class Baseline:
         # Each size comes after its run's number.
         self.rare_sizes: deque[tuple[int, int]] = deque(maxlen=WINDOW // 4)
         self.steps: dict[str, Baseline] = {}
+        self.step_fit = StepFit()  # which gives an engine's steps their sizes
         self._shapes: dict[int, int] = {}  # the first duration of each, until it comes again
         self.limits = b""
-        # The shapes and counters of each ordinary run, and the gap before it.
-        self.unlearned: deque[tuple[NamedShapes | None, core.RunCounters, int]]
+        # Each ordinary run's shapes, or its size if they do not give it, its counters and its gap.
+        self.unlearned: deque[tuple[NamedShapes | int | None, core.RunCounters, int]]
         self.unlearned = deque(maxlen=RECENT_RUNS)
         # Shares change slowly with the size, so one table serves until that doubles.
         self.job_shares: dict[int, native.JobShares] = defaultdict(
@@ -249,17 +254,20 @@ class Baseline:
         return False
 
     def note_ordinary(
-        self, shapes: NamedShapes | None, counters: core.RunCounters, gap_ns: int
+        self, inputs: NamedShapes | int, counters: core.RunCounters, gap_ns: int
     ) -> None:
         """Queue an ordinary run, for the worker to learn from."""
-        self.unlearned.append((shapes, counters, gap_ns))
+        self.unlearned.append((inputs, counters, gap_ns))
 
     def learn_noted(self) -> None:
         with suppress(IndexError):  # Another thread may take the last one.
             while self.unlearned:
-                named, counters, gap_ns = self.unlearned.popleft()
-                shapes = input_shapes(named) if named else None
-                size = shapes.size if shapes else 1
+                inputs, counters, gap_ns = self.unlearned.popleft()
+                if isinstance(inputs, int):
+                    shapes, size = None, inputs
+                else:
+                    shapes = input_shapes(inputs or ())
+                    size = shapes.size if shapes else 1
                 duration_ns = counters.end_ns - counters.start_ns
                 self.learn(size, gap_ns, False, False, self.note_shapes(shapes, duration_ns))
                 sample = Sample(size, duration_ns, counters, shapes, step=self.step)
@@ -269,6 +277,7 @@ class Baseline:
     def catch_up(self) -> None:
         """Learn from the runs that were only noted, and renew the fits that are due."""
         self.learn_noted()
+        self.step_fit.catch_up()
         for durations in (self.plain, self.slowed):
             if durations.needs_fit:
                 durations.refit()

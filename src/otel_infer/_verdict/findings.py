@@ -150,9 +150,8 @@ def slower(traffic: Traffic, holds: bool) -> Advice | None:
             clauses = ["no job stands out, as all slowed about alike"]
             remedies = ["look for other work on the machine, or a lower clock"]
         undo = [remedy or _set_threads(traffic, before.threads or 1) for _, remedy in changes]
-        sizes = (
-            "at the same input sizes" if runs[-1].sample.shapes else "for inputs of unknown size"
-        )
+        is_sized = step or runs[-1].sample.shapes
+        sizes = "at the same input sizes" if is_sized else "for inputs of unknown size"
         explanation = (
             f"{f'{step.capitalize()} steps' if step else 'Runs'} take {ratio:.2f} times as long as"
             f" they did {sizes}, {duration(ratio * reference_ns)} against {duration(reference_ns)}"

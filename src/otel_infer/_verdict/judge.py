@@ -3,7 +3,7 @@
 import gc
 from collections.abc import Callable
 from statistics import median_low
-from typing import Final, NamedTuple
+from typing import Final, NamedTuple, TypeVar
 
 from otel_infer._core import core, native
 from otel_infer._core.fallback import Vitals
@@ -26,7 +26,10 @@ from otel_infer._verdict.causes import PAUSES, Verdict
 from otel_infer._verdict.evidence import Evidence, JobTime, Sample, UsualRuns, fills_cores
 from otel_infer._verdict.findings import Finding
 from otel_infer._verdict.monitor import Monitor
+from otel_infer._verdict.requests import RequestBaseline
 from otel_infer._verdict.sampler import ProcessSampler, Reading, ThreadTime
+
+Kept = TypeVar("Kept")
 
 _MIN_COMPILE_CPU_NS: Final = 50_000_000
 _MIN_COMPILE_NS: Final = 1_000_000
@@ -198,6 +201,7 @@ class EndedRun(NamedTuple):
     step: str | None
     counters: core.RunCounters
     shapes: InputShapes | None
+    size: int  # 0 for an engine's step that is unlike any before it
     jobs: RecordedJobs | None
     before: Reading  # of the process, as the run began
     is_first: bool
@@ -205,10 +209,6 @@ class EndedRun(NamedTuple):
     slowed: bool  # by us, in order to time its jobs
     compile_ns: int  # as the runtime noted
     find_compile_ns: Callable[[int, int], int] | None
-
-    @property
-    def size(self) -> int:
-        return self.shapes.size if self.shapes else 1
 
     @property
     def duration_ns(self) -> int:
@@ -223,6 +223,7 @@ class Judge:
         self.models: dict[str, Baseline] = {}
         self.monitors: dict[str, Monitor] = {}  # of the same models
         self._calls: dict[str, CallBaseline] = {}
+        self._requests: dict[str, RequestBaseline] = {}
         self._evicted: set[int] = set()
         if native is not None and native.on_collection not in gc.callbacks:
             gc.callbacks.append(native.on_collection)
@@ -243,9 +244,11 @@ class Judge:
 
     def call_baseline(self, name: str) -> CallBaseline:
         """Return the baseline of the stages that have this name."""
-        if name not in self._calls and len(self._calls) >= _MAX_MODELS:
-            self._calls = {}
-        return self._calls.get(name) or self._calls.setdefault(name, CallBaseline())
+        return _named(self._calls, name, CallBaseline)
+
+    def request_baseline(self, model: str) -> RequestBaseline:
+        """Return the baseline of the requests to this model's engines."""
+        return _named(self._requests, model, RequestBaseline)
 
     def findings(self) -> list[Finding]:
         return [one for monitor in list(self.monitors.values()) for one in monitor.findings]
@@ -260,6 +263,8 @@ class Judge:
                 monitor.review(baseline, self.sampler)
         for call in list(self._calls.values()):
             call.catch_up()
+        for requests in list(self._requests.values()):
+            requests.catch_up()
 
     def _new_baseline(self, model: str) -> Baseline:
         """Make a baseline, and evict old ones if need be. No model has a second first run."""
@@ -285,16 +290,19 @@ class Judge:
         whole.ended_ns = end_ns
         if run.is_first:
             whole.is_cold = run.failed
-            if not run.failed:
+            if size and not run.failed:
                 model.note_shapes(shapes, 0)
                 model.first = Sample(size, end_ns - start_ns, counters, shapes, True, step=run.step)
                 model.recent.append(model.first)
+            if not run.failed:
                 return _start_evidence(run, gap_ns).first_run(run.slowed)
+        if not size:
+            return None
 
         verdict = None
         is_plain = not (run.failed or run.slowed)
         if is_plain and core.is_within_limit(model.limits, size, end_ns - start_ns):
-            model.note_ordinary(shapes and shapes.named, counters, gap_ns)
+            model.note_ordinary(shapes.named if shapes else size, counters, gap_ns)
         else:
             verdict = self._compare(run, model, gap_ns)
         is_usual = verdict is None or (model.is_slower and verdict.cause not in PAUSES)
@@ -311,7 +319,7 @@ class Judge:
         basis = window if window.fit else model.plain
         verdict, is_rare = None, False
         if (fit := basis.fit) is not None:
-            is_rare = model.is_larger_than_usual(size)
+            is_rare = run.shapes is not None and model.is_larger_than_usual(size)
             verdict = self._explain_if_slow(run, model, basis, fit, gap_ns, is_rare, is_new)
         else:
             verdict = self._explain_if_early_outlier(run, model, gap_ns, is_new)
@@ -385,6 +393,12 @@ class Judge:
             builder.add_jobs(evidence, model.nearest_job_shares(run.size), run.jobs)
         builder.add_process(evidence, self.sampler, run.before)
         return builder.conclude(evidence)
+
+
+def _named(baselines: dict[str, Kept], name: str, make: Callable[[], Kept]) -> Kept:
+    if name not in baselines and len(baselines) >= _MAX_MODELS:
+        baselines.clear()
+    return baselines.get(name) or baselines.setdefault(name, make())
 
 
 def _start_evidence(run: EndedRun, gap_ns: int) -> EvidenceBuilder:

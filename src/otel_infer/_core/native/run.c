@@ -15,8 +15,8 @@
 
 /* The fields of `Plan`, in _run/plan.py. */
 enum {
-    GUARDS, ROUTE, BASELINE, SAMPLER, BUDGET, UNSAMPLED_BUDGET, WORKER, RING, SAMPLING, EXPORTS_RUNS,
-    EXPORTS_JOBS, STORES_JOBS, NEEDS_EVERY_RUN, HAS_TAIL_RULES, KEEPS_UNSAMPLED, ALWAYS_RECORDS, PROCESS,
+    GUARDS, ROUTE, MODEL, BASELINE, SAMPLER, BUDGET, UNSAMPLED_BUDGET, WORKER, RING, SAMPLING, EXPORTS_RUNS,
+    EXPORTS_JOBS, STORES_JOBS, NEEDS_EVERY_RUN, HAS_TAIL_RULES, KEEPS_UNSAMPLED, ALWAYS_RECORDS, IS_STEP, PROCESS,
     CONTEXT, CONTEXT_TYPE, SPAN_KEY, SUPPRESS_KEY, PARENT_TYPES, PARENT_FIELD, START_FIELD, RUN_SPAN_TYPE,
     CURRENT_RUN, CURRENT_STAGE, GETRANDBITS, CURRENT_THREAD, PLAN_FIELDS
 };
@@ -313,12 +313,13 @@ static int is_ordinary(Run *self, PyObject *plan, double size)
 }
 
 /* Does what `Baseline.note_ordinary` does. The jobs of one run in four are enough for their shares. */
-static int update_baseline(Run *self, PyObject *baseline, double size)
+static int update_baseline(Run *self, PyObject *model, PyObject *baseline, double size)
 {
-    long long ended_ns = read_count(baseline, names.ended_ns);
-    PyObject *sample = Py_BuildValue("OOL", self->shapes, self->counters, Py_MAX(0, self->start_ns - ended_ns));
+    long long gap_ns = Py_MAX(0, self->start_ns - read_count(model, names.ended_ns));
+    PyObject *sample = self->size ? Py_BuildValue("LOL", self->size, self->counters, gap_ns)
+                                  : Py_BuildValue("OOL", self->shapes, self->counters, gap_ns);
     PyObject *unlearned = PyObject_GetAttr(baseline, names.unlearned), *end = PyLong_FromLongLong(self->end_ns);
-    int done = sample && unlearned && end && PyObject_SetAttr(baseline, names.ended_ns, end) == 0
+    int done = sample && unlearned && end && PyObject_SetAttr(model, names.ended_ns, end) == 0
                && succeeded(PyObject_CallMethodOneArg(unlearned, names.append, sample));
     Py_XDECREF(sample);
     Py_XDECREF(unlearned);
@@ -356,11 +357,13 @@ static void discard_jobs(Recorder *recorder)
 /* Ends an ordinary run, and puts it in the ring. 0 if the run is left for Python to end. */
 static int end_if_ordinary(Run *self, PyObject *plan)
 {
-    double size = count_elements(self->shapes);
+    double size = self->size ? (double)self->size : count_elements(self->shapes);
     if (!is_ordinary(self, plan, size))
         return 0;
-    if (!update_baseline(self, PLAN(BASELINE), size))
+    if (!update_baseline(self, PLAN(MODEL), PLAN(BASELINE), size))
         PyErr_Clear();
+    if (PLAN(IS_STEP) == Py_True && !self->detailed)
+        self->trace_flags = 0;
     int is_wanted = self->detailed || PLAN(NEEDS_EVERY_RUN) == Py_True
                     || (PLAN(EXPORTS_RUNS) == Py_True && self->trace_flags & SAMPLED);
     if (is_wanted && !succeeded(PyObject_CallMethodOneArg(PLAN(RING), names.append, (PyObject *)self)))
@@ -520,6 +523,7 @@ static PyMemberDef run_members[] = {
     MEMBER("start_ns", T_LONGLONG, start_ns)
     MEMBER("end_ns", T_LONGLONG, end_ns)
     MEMBER("wall_offset_ns", T_LONGLONG, wall_offset_ns)
+    MEMBER("_size", T_LONGLONG, size)
     MEMBER("detailed", T_BOOL, detailed)
     MEMBER("takes_jobs", T_BOOL, takes_jobs)
     MEMBER("_detail_undecided", T_BOOL, detail_undecided)

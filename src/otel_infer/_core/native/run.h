@@ -22,7 +22,7 @@
 typedef struct {
     PyObject_HEAD
     RUN_OBJECTS(DECLARE)
-    long long start_ns, end_ns, wall_offset_ns;
+    long long start_ns, end_ns, wall_offset_ns, size;
     unsigned long long target_id;
     int entered, trace_flags;
     char detailed, detail_undecided, takes_jobs, is_open, is_notable, is_blocking;

@@ -1,0 +1,315 @@
+"""`TracedEngine`, to which an adapter reports a serving engine's requests and its steps."""
+
+import contextvars
+import time
+from collections import deque
+from collections.abc import Collection, Hashable, Mapping
+from dataclasses import replace
+from types import MappingProxyType, TracebackType
+from typing import Any, Final, Self
+
+from opentelemetry import context as context_api
+from opentelemetry.context import Context
+
+from otel_infer._adapters.calls import Jobs, TracedModel
+from otel_infer._core import core
+from otel_infer._model import attributes as names
+from otel_infer._model.jobs import checked_name
+from otel_infer._model.records import Annotations, RunSpec
+from otel_infer._run.context import reset_variable
+from otel_infer._run.engine import EngineRequest, Ledger, SlowStep
+from otel_infer._run.failures import as_failure
+from otel_infer._run.generation import DECODE, PREFILL
+from otel_infer._run.job_sources import JobSource
+from otel_infer._run.run import Run
+from otel_infer._util.log import warn
+from otel_infer._util.otel_compat import SUPPRESS_KEY
+from otel_infer._verdict.baseline import Baseline
+from otel_infer._verdict.steps import Work
+
+_MAX_REQUESTS: Final = 65_536
+_MAX_STEPS_IN_FLIGHT: Final = 64
+_DECODES_PER_LESSON: Final = 8  # One decode is much like the last.
+_NONE_ADMITTED: Final[Mapping[Any, tuple[int, int]]] = MappingProxyType({})
+_NO_PARENT: Final = Context()
+_UNTRACED: Final = "a step or a request of %r could not be traced"
+
+
+class TracedEngine:
+    """Traces one engine, whose steps each serve several requests. It raises no tracing fault.
+
+    Requests are known by the engine's own ids. `jobs` and `why_no_jobs` are as for `native_call`.
+    Without either, a step's jobs are those that Python times in its `run`. `is_remote` says that
+    the model runs in another process, so that this thread's vitals say nothing of it.
+    """
+
+    def __init__(
+        self,
+        traced: TracedModel,
+        provider: str,
+        *,
+        jobs: Jobs | None = None,
+        why_no_jobs: str | None = None,
+        is_remote: bool = False,
+    ) -> None:
+        self._name, self._provider = traced.name, checked_name(provider, "a provider's name")
+        spec, self._source = traced._spec, None
+        self._source: JobSource | None
+        if jobs is not None or why_no_jobs:
+            spec, self._source = traced._spec_and_source(jobs or JobSource(), why_no_jobs)
+        self._find_route, self._is_remote = spec.find_route, is_remote
+        self._prefill_spec, self._decode_spec = _step_spec(spec, PREFILL), _step_spec(spec, DECODE)
+        described = traced._spec.initial_annotations.attributes
+        self._described = {key: described[key] for key in described if key != names.MODEL_NAME}
+        self._ledger = Ledger()
+        self._requests: dict[Hashable, EngineRequest] = {}
+        self._prefilling: dict[Hashable, EngineRequest] = {}
+        self._in_flight: deque[Step] = deque()
+        self._steps = 0
+
+    def add_request(
+        self,
+        id: Hashable,
+        prompt_tokens: int,
+        *,
+        context: Context | None = None,
+        arrived_ns: int = 0,
+    ) -> None:
+        """Begin a request's span, beneath the span of `context` or else the current one.
+
+        `arrived_ns` is when it began to wait, by `time.monotonic_ns()`, if that was earlier.
+        """
+        try:
+            self.end_request(id, 0, "abort")
+            if len(self._requests) >= _MAX_REQUESTS:
+                warn("over %d requests to %r have not ended", _MAX_REQUESTS, self._name)
+                self.end_request(next(iter(self._requests)), 0, "abort")
+            described = self._name, self._provider, self._find_route
+            request = EngineRequest(self._ledger, *described, context, int(prompt_tokens))
+            request.open(min(int(arrived_ns), time.monotonic_ns()), self._described)
+            self._requests[id] = request
+        except Exception:
+            warn(_UNTRACED, self._name, traceback=True)
+
+    def end_request(
+        self,
+        id: Hashable,
+        output_tokens: int,
+        reason: str = "",
+        error: BaseException | None = None,
+    ) -> None:
+        """Judge a request and end its span. `reason` is such as "stop", "length" or "abort"."""
+        try:
+            if (request := self._requests.pop(id, None)) is not None:
+                self._prefilling.pop(id, None)
+                request.finish(int(output_tokens), str(reason), as_failure(error))
+        except Exception:
+            warn(_UNTRACED, self._name, traceback=True)
+
+    def step(
+        self,
+        tokens: Mapping[Any, int],
+        context_tokens: int,
+        *,
+        admitted: Mapping[Any, tuple[int, int]] = _NONE_ADMITTED,
+        preempted: Collection[Any] = (),
+    ) -> "Step":
+        """Return a `Step` that computes so many `tokens` for each request, by its id.
+
+        `context_tokens` is how many those requests have in the cache, all together. `admitted` has
+        each request that begins or resumes here: how many of its tokens were found in the cache,
+        and how many it has. `preempted` are those that the engine has put aside since the last.
+        """
+        return Step(self, tokens, context_tokens, admitted, preempted)
+
+    def _baseline(self, kind: str | None) -> Baseline | None:
+        judge = self._find_route().judge
+        return judge and judge.baseline(self._name).of_step(kind)
+
+
+def _step_spec(spec: RunSpec, kind: str) -> RunSpec:
+    described = Annotations({**spec.initial_annotations.attributes, names.STEP_KIND: kind})
+    return replace(spec, initial_annotations=described, step=kind, plan=None)
+
+
+class Step:
+    """One step of an engine, which is a run. Use `with` if it blocks, or else `begin` and `end`."""
+
+    run: Run | None = None  # once it has begun, unless it computes nothing
+    _variables: contextvars.Context | None = None
+    _token: Any = None
+    _has_ended = False
+
+    def __init__(
+        self,
+        engine: TracedEngine,
+        tokens: Mapping[Any, int],
+        context_tokens: int,
+        admitted: Mapping[Any, tuple[int, int]],
+        preempted: Collection[Any],
+    ) -> None:
+        self._engine, self._tokens, self._context_tokens = engine, tokens, context_tokens
+        self._admitted, self._preempted = admitted, preempted
+
+    @property
+    def buffer(self) -> int:
+        """The run's `otel_infer_buffer`, which is 0 if nobody wants the jobs."""
+        return 0 if self.run is None else self.run.buffer
+
+    def __enter__(self) -> Self:
+        try:
+            self._start()
+        except BaseException as error:
+            self.__exit__(None, error, None)
+            raise
+        return self
+
+    @core.retry_if_interrupted
+    def __exit__(
+        self,
+        error_type: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if self.run is not None and not self._has_ended:
+            self._stop(self.run, error)
+
+    def begin(self) -> None:
+        """Start it now, or if other steps are in flight, as soon as those have ended."""
+        in_flight = self._engine._in_flight
+        if len(in_flight) >= _MAX_STEPS_IN_FLIGHT:
+            warn("the steps of %r begin, but do not end", self._engine._name)
+            in_flight[0].end()
+        self._variables = contextvars.Context()
+        in_flight.append(self)
+        if len(in_flight) == 1:
+            self._start_next(in_flight)
+
+    def end(self, error: BaseException | None = None) -> None:
+        """End it, and any that began before it. Only the first call counts."""
+        in_flight = self._engine._in_flight
+        while self in in_flight:
+            step = in_flight.popleft()
+            if step._variables is not None:
+                step._variables.run(step.__exit__, None, error, None)
+            self._start_next(in_flight)
+
+    @staticmethod
+    def _start_next(in_flight: "deque[Step]") -> None:
+        while in_flight and (variables := in_flight[0]._variables) is not None:
+            variables.run(in_flight[0].__enter__)
+            if in_flight[0].run is not None:
+                return
+            in_flight.popleft()  # It computes nothing, and need not be ended.
+
+    def _start(self) -> None:
+        engine = self._engine
+        try:
+            now_ns = time.monotonic_ns()
+            if self._admitted or self._preempted:
+                self._admit(now_ns)
+            if not self._tokens:
+                return
+            self._work = work = self._measure_work()
+            spec = engine._prefill_spec if work.prompt else engine._decode_spec
+            shapes = ("prompt", work[:1]), ("decodes", work[2:3]), ("context", work[3:])
+            run = Run(spec, shapes, engine._source)
+            self._baseline = baseline = engine._baseline(spec.step)
+            run._size = baseline.step_fit.size(work) if baseline else 0
+            run._is_notable, run._is_blocking = not run._size, self._variables is None
+            self._token = context_api.attach(self._parent_context())
+            engine._ledger.step_began_ns, self.run = now_ns, run
+        except Exception:
+            warn(_UNTRACED, engine._name, traceback=True)
+            return
+        run.__enter__()
+
+    def _admit(self, now_ns: int) -> None:
+        requests, prefilling = self._engine._requests, self._engine._prefilling
+        for id in self._preempted:
+            if request := requests.get(id):
+                request.preempt(now_ns)
+                prefilling.pop(id, None)
+        for id, (cached, length) in self._admitted.items():
+            if request := requests.get(id):
+                request.admit(now_ns, int(cached), int(length))
+                prefilling[id] = request
+
+    def _measure_work(self) -> Work:
+        """Tell the prompt tokens from the decodes, and note whose they are."""
+        tokens, prefilling = self._tokens, self._engine._prefilling
+        self._prefills: list[tuple[EngineRequest, int, bool]] = []
+        prompt = attended = 0
+        for id in prefilling.keys() & tokens.keys() if prefilling else ():
+            if (request := prefilling.get(id)) is None:
+                continue  # Another thread has just ended it.
+            count = int(tokens[id])
+            prompt += count
+            attended += count * (request.computed + count // 2)
+            request.computed += count
+            if is_last := request.computed >= request.length:
+                prefilling.pop(id, None)
+            self._prefills.append((request, count, is_last))
+        decodes = int(sum(tokens.values())) - prompt
+        return Work(prompt, attended, decodes, int(self._context_tokens))
+
+    def _parent_context(self) -> Context:
+        """A step that serves one request belongs in its trace. Any other is a trace of its own."""
+        self._sole = None
+        if len(self._tokens) == 1:
+            self._sole = self._engine._requests.get(next(iter(self._tokens)))
+        if self._sole is not None:
+            return self._sole.step_context
+        return Context({SUPPRESS_KEY: True}) if context_api.get_value(SUPPRESS_KEY) else _NO_PARENT
+
+    def _stop(self, run: Run, error: BaseException | None) -> None:
+        engine = self._engine
+        if engine._is_remote and run._counters is not None:
+            run._counters.stop_elsewhere(0)
+        run.__exit__(None, error, None)
+        token, self._token, self._has_ended = self._token, None, True
+        if type(token) is contextvars.Token:
+            reset_variable(token)
+        elif token is not None:
+            context_api.detach(token)  # Another vendor keeps the context in its own way.
+        try:
+            self._account(run, failed=error is not None)
+        except Exception:
+            warn(_UNTRACED, engine._name, traceback=True)
+
+    def _account(self, run: Run, failed: bool) -> None:
+        """Add the step to the ledger, and teach the fit."""
+        engine, ledger, work = self._engine, self._engine._ledger, self._work
+        end_ns, usual_ns = run.end_ns, run.end_ns - run.start_ns
+        ledger.busy_ns += end_ns - ledger.step_began_ns
+        ledger.step_began_ns = 0
+        engine._steps += 1
+        if self._sole is not None:
+            self._sole.detailed |= run.detailed
+        is_lesson = work.prompt or not run._size or not engine._steps % _DECODES_PER_LESSON
+        if (baseline := self._baseline) and is_lesson and not (failed or run._is_cold):
+            is_usual = run._verdict is None and not baseline.is_slower
+            baseline.step_fit.learn(work, usual_ns, end_ns, is_usual)
+        if run._verdict is not None:
+            slow = SlowStep(run._verdict.summary, run._span_context)
+            if names.SLOW_EXCESS_NS in slow.verdict:
+                ledger.add_slow(slow, end_ns)
+                usual_ns -= slow.verdict[names.SLOW_EXCESS_NS]
+            else:
+                for request, _, _ in self._prefills:
+                    request.unjudged_step = slow
+        if work.prompt:
+            prefill_ns = max(0, usual_ns - self._decoding_ns(usual_ns))
+            ledger.prefill_ns += prefill_ns
+            for request, count, is_last in self._prefills:
+                request.add_prefill(
+                    prefill_ns * count / work.prompt, end_ns, is_last and not failed
+                )
+
+    def _decoding_ns(self, usual_ns: int) -> float:
+        """Estimate how long the step would have taken without its prompts."""
+        work, decoding = self._work, self._engine._baseline(DECODE)
+        if not work.decodes:
+            return 0
+        alone_ns = decoding.step_fit.estimate_ns(Work(0, 0, *work[2:])) if decoding else 0
+        return alone_ns or usual_ns * work.decodes / (work.decodes + work.prompt)

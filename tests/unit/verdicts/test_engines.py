@@ -1,0 +1,215 @@
+"""An engine's requests and steps, on a clock that the tests move."""
+
+from types import SimpleNamespace
+
+import pytest
+
+import otel_infer as oi
+from otel_infer import testing
+from otel_infer._adapters import engine as steps
+from otel_infer._run import engine as requests
+from otel_infer._run import spans
+from otel_infer._verdict.sampler import ProcessSampler
+from support.engines import MS, Engine
+
+CAUSE, EXPLANATION = "infer.slow.cause", "infer.slow.explanation"
+
+
+@pytest.fixture
+def start(clock, monkeypatch):
+    """Return what starts an engine. Only its slow and failed steps are detailed."""
+    faked = SimpleNamespace(monotonic_ns=lambda: clock.now, time_ns=lambda: clock.now + 10**18)
+    for module in (steps, requests, spans):
+        monkeypatch.setattr(module, "time", faked)
+    monkeypatch.setattr(ProcessSampler, "cores", lambda self: 2)
+    detail = oi.Detail(ratio=0, keep_if_slow="auto", keep_if_failed=True)
+    with testing.capture(detail=detail) as captured:
+        yield lambda **options: Engine(captured, clock, **options)
+
+
+@pytest.fixture
+def engine(start):
+    made = start()
+    made.serve(40)
+    return made
+
+
+def steps_of(engine):
+    return [span for span in engine.captured.spans if span.name == "infer m"]
+
+
+def test_a_request_has_one_span_in_its_own_trace_with_its_totals(start):
+    engine = start(noise=0, budget=100)
+    id = engine.add(prompt=250, output=3, cached=50, arrived_ns=engine.clock.now - 7 * MS)
+    engine.drain()
+    span = engine.spans()[id]
+    assert span.parent.span_id == 1
+    assert {key: value for key, value in span.attributes.items() if "slow" not in key} == {
+        "gen_ai.operation.name": "text_completion",
+        "gen_ai.provider.name": "toy",
+        "gen_ai.request.model": "m",
+        "gen_ai.response.finish_reasons": ("length",),
+        "gen_ai.usage.input_tokens": 250,
+        "gen_ai.usage.output_tokens": 3,
+        "infer.runtime.name": "toy",
+        "infer.model.version": "1",
+        "infer.queue.duration_ns": 7 * MS,
+        "infer.generation.cached_tokens": 50,
+        "infer.generation.preemptions": 0,
+        "infer.generation.first_token_ns": 67_100_000,  # the wait, and two steps of 100 tokens
+    }
+    assert span.attributes[CAUSE] == "first_run"
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("per_second", [2, 8, 16])
+def test_healthy_traffic_has_few_verdicts_and_few_spans(start, per_second):
+    engine = start()
+    engine.serve(400, per_second)
+    assert len(engine.spans()) == 400
+    assert sum(CAUSE in span.attributes for span in engine.spans().values()) < 8
+    assert len(steps_of(engine)) < engine.steps / 100
+    assert engine.captured.telemetry.findings() == []
+
+
+def test_a_request_that_waited_for_a_slot_says_queue(engine):
+    for _ in range(engine.slots):
+        engine.add(8, 40)
+    id = engine.add()
+    engine.drain()
+    assert engine.spans()[id].attributes[CAUSE] == "queue"
+
+
+def test_a_late_first_token_is_slow_however_long_the_output(start):
+    engine = start(slots=1)
+    for _ in range(5):
+        engine.add(output=100)
+        engine.drain()
+    engine.add(output=30)
+    id = engine.add(output=100)
+    engine.drain()
+    assert engine.spans()[id].attributes[EXPLANATION].startswith("Its first token took 3")
+
+
+def test_a_request_that_was_put_aside_says_preempted(engine):
+    id, other = engine.add(), engine.add(output=50)
+    for _ in range(5):
+        engine.step()
+    request = engine.preempt(id)
+    engine.drain()
+    engine.waiting.append(request)
+    engine.drain()
+    spans = engine.spans()
+    assert spans[id].attributes[CAUSE] == "preempted"
+    assert spans[id].attributes["infer.generation.preemptions"] == 1
+    assert CAUSE not in spans[other].attributes
+
+
+def test_a_long_prompt_is_blamed_by_those_that_it_held_up(engine):
+    id = engine.add()
+    engine.step()
+    engine.add(prompt=100)
+    culprit = engine.add(prompt=4000)
+    engine.drain()
+    spans = engine.spans()
+    assert spans[id].attributes[CAUSE] == "other_prefill"
+    assert "one of 4000 tokens" in spans[id].attributes[EXPLANATION]
+    assert [link.context.span_id for link in spans[id].links] == [spans[culprit].context.span_id]
+    assert spans[culprit].attributes[CAUSE] == "input_size"
+
+
+def test_a_usual_prompt_that_is_not_in_the_cache_says_cache_miss(start):
+    engine = start()
+    engine.serve(20, make=lambda: (2000, 16, 1950))
+    id = engine.add(2000, 16, cached=3)
+    engine.drain()
+    attributes = engine.spans()[id].attributes
+    assert attributes[CAUSE] == "cache_miss"
+    assert "had 3 of its prompt's 2000 tokens, against the usual 98%" in attributes[EXPLANATION]
+
+
+def test_a_long_output_says_output_length(engine):
+    id = engine.add(output=400)
+    engine.drain()
+    assert engine.spans()[id].attributes[CAUSE] == "output_length"
+
+
+@pytest.mark.usefixtures("native")
+def test_a_slow_step_gives_its_cause_to_each_of_its_requests_which_link_to_it(engine):
+    ids = engine.add(), engine.add()
+    for _ in range(5):
+        engine.step()
+    engine.captured.clear()
+    engine.step(extra_ms=900, gc=900 * MS, own_gc=900 * MS)
+    engine.drain()
+    (step,) = steps_of(engine)
+    assert step.parent is None
+    assert step.attributes["infer.input.shapes"] == "prompt[0], decodes[2], context[136]"
+    assert step.attributes["infer.step.kind"] == "decode"
+    for span in map(engine.spans().get, ids):
+        assert span.attributes[CAUSE] == "gc"
+        assert [link.context.span_id for link in span.links] == [step.context.span_id]
+
+
+def test_a_step_that_serves_one_request_is_beneath_it(engine):
+    id = engine.add()
+    for _ in range(5):
+        engine.step()
+    engine.captured.clear()
+    engine.step(extra_ms=900)
+    engine.drain()
+    (step,) = steps_of(engine)
+    assert step.parent.span_id == engine.spans()[id].context.span_id
+
+
+def test_steps_in_flight_are_timed_from_the_end_of_the_one_before(clock):
+    with testing.capture() as captured:
+        traced = Engine(captured, clock).traced
+        first, empty, second = (traced.step(one, 0) for one in ({1: 1, 2: 1}, {}, {1: 1}))
+        for step in (first, empty, second):
+            step.begin()
+        for step in (first, second, first):
+            clock.now += 16 * MS
+            step.end()
+    assert [span.end_time - span.start_time for span in captured.spans] == [16 * MS] * 2
+
+
+def test_a_request_that_is_aborted_in_the_queue_has_its_span(engine):
+    id = engine.add()
+    engine.clock.now += 500 * MS
+    engine.traced.end_request(id, 0, "abort")
+    attributes = engine.spans()[id].attributes
+    assert attributes["gen_ai.response.finish_reasons"] == ("abort",)
+    assert attributes["infer.queue.duration_ns"] == 500 * MS
+    assert "infer.generation.first_token_ns" not in attributes
+
+
+def test_a_failure_reaches_the_caller_and_marks_the_step_and_the_request(engine):
+    id = engine.add()
+    engine.captured.clear()
+    with pytest.raises(MemoryError) as raised, engine.schedule()[0]:
+        raise MemoryError
+    engine.traced.end_request(id, 0, error=raised.value)
+    assert [span.attributes["error.type"] for span in engine.captured.spans] == ["MemoryError"] * 2
+
+
+def test_a_wrong_report_is_logged_and_not_raised(engine, caplog):
+    engine.traced.add_request("a", None)
+    with engine.traced.step({"a": None}, 0) as step:
+        assert step.buffer == 0
+    assert "could not be traced" in caplog.text
+
+
+def test_requests_that_never_end_are_bounded(engine, monkeypatch):
+    monkeypatch.setattr(steps, "_MAX_REQUESTS", 4)
+    first, *_ = (engine.add() for _ in range(5))
+    assert engine.spans()[first].attributes["gen_ai.response.finish_reasons"] == ("abort",)
+
+
+@pytest.mark.once
+@pytest.mark.usefixtures("native")
+def test_steps_that_stay_slow_are_a_finding(engine):
+    engine.serve(200)
+    engine.slowdown = 1.6
+    engine.serve(150, per_second=5)
+    assert [finding.kind for finding in engine.captured.telemetry.findings()] == ["slower"]
