@@ -25,6 +25,7 @@ from otel_infer._run.run import Run
 from otel_infer._util.log import warn
 from otel_infer._util.otel_compat import SUPPRESS_KEY
 from otel_infer._verdict.baseline import Baseline
+from otel_infer._verdict.judge import Judge
 from otel_infer._verdict.steps import Work
 
 _MAX_REQUESTS: Final = 65_536
@@ -53,8 +54,8 @@ class TracedEngine:
         is_remote: bool = False,
     ) -> None:
         self._name, self._provider = traced.name, checked_name(provider, "a provider's name")
-        spec, self._source = traced._spec, None
-        self._source: JobSource | None
+        spec = traced._spec
+        self._source: JobSource | None = None
         if jobs is not None or why_no_jobs:
             spec, self._source = traced._spec_and_source(jobs or JobSource(), why_no_jobs)
         self._find_route, self._is_remote = spec.find_route, is_remote
@@ -123,8 +124,8 @@ class TracedEngine:
         return Step(self, tokens, context_tokens, admitted, preempted)
 
     def _baseline(self, kind: str | None) -> Baseline | None:
-        judge = self._find_route().judge
-        return judge and judge.baseline(self._name).of_step(kind)
+        judge: Judge | None = self._find_route().judge
+        return None if judge is None else judge.baseline(self._name).of_step(kind)
 
 
 def _step_spec(spec: RunSpec, kind: str) -> RunSpec:
