@@ -5,7 +5,7 @@ engine, and a request's part of them is how much they grew while the engine was 
 """
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, Final, Generic, NamedTuple, TypeVar
 
 from opentelemetry import context as context_api
@@ -15,8 +15,8 @@ from opentelemetry.context import Context
 from otel_infer._delivery.route import Route
 from otel_infer._model import attributes as names
 from otel_infer._run.generation import GenerationSpan
-from otel_infer._util.text import counted, duration, truncate_attribute
-from otel_infer._verdict.causes import Part
+from otel_infer._util.text import truncate_attribute
+from otel_infer._verdict.calls import slow_runs_part
 from otel_infer._verdict.requests import RequestTotals
 
 Item = TypeVar("Item")
@@ -177,9 +177,9 @@ class EngineRequest(GenerationSpan):
         totals, ledger, model = self.totals, self._ledger, str(self._model)
         links: dict[str, trace.SpanContext] = {}
         for cause, (steps, excess_ns) in self._slow.items():
-            worst = ledger.slowest[cause].since(self._admitted_ns)
-            totals.slow_steps.append(_slow_steps(cause, steps, excess_ns, worst))
-            links.update((cause, step.span) for step in worst[:1])
+            for worst in ledger.slowest[cause].since(self._admitted_ns)[:1]:
+                totals.slow_steps.append(slow_runs_part(worst.verdict, "a step", steps, excess_ns))
+                links[cause] = worst.span
         for prompt in ledger.prompts.since(self._admitted_ns) if totals.other_prefill_ns else ():
             if prompt.span is not self._span_context:
                 totals.longest_other_prompt, links["other_prefill"] = prompt
@@ -214,15 +214,3 @@ class EngineRequest(GenerationSpan):
         self._set_attributes(attributes)
         succeeded = error is None and self._finish_reason not in _UNFINISHED
         self._measure_tokens(totals.first_token_ns, totals.output_tokens, succeeded)
-
-
-def _slow_steps(cause: str, steps: int, excess_ns: float, worst: Sequence[SlowStep]) -> Part:
-    """Describe the steps of a request that were slow for one cause, quoting the slowest."""
-    clause = f"{counted(steps, 'step')} took {duration(excess_ns)} too long"
-    if not worst:
-        return Part(cause, excess_ns, clause)
-    verdict = worst[0].verdict
-    said = verdict[names.SLOW_EXPLANATION].removesuffix(".")
-    clause = f"{clause}, and one took {said}" if steps > 1 else f"a step took {said}"
-    is_ours = verdict.get(names.SLOW_OWN_WORK, False)
-    return Part(cause, excess_ns, clause, is_ours, verdict.get(names.SLOW_JOB))

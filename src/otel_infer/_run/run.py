@@ -41,7 +41,7 @@ from otel_infer._util.otel_compat import move_start
 from otel_infer._util.process import resident_bytes
 from otel_infer._util.threads import rest_if_due
 from otel_infer._verdict.calls import RunSummary
-from otel_infer._verdict.causes import Verdict
+from otel_infer._verdict.causes import Verdict, is_routine
 from otel_infer._verdict.judge import KEEPS_JOB_BASELINES, EndedRun, RecordedJobs
 from otel_infer._verdict.monitor import Monitor
 from otel_infer._verdict.traffic import JobSample
@@ -376,7 +376,7 @@ class Run(core.RunBase, JobOwner):
             self._verdict = judge.verdict(run)
         except Exception:
             warn("a run of %r could not be judged", self.model, traceback=True)
-        if self._verdict is not None and self._verdict.is_routine:
+        if self._verdict is not None and is_routine(self._verdict.of_run):
             self._routine_wait, self._verdict = self._verdict, None
         if self._verdict is not None:
             self._set_attributes(self._measured_attributes() | self._verdict.of_run)

@@ -5,6 +5,7 @@ them, and what an unusual number of runs accounts for.
 """
 
 from collections import deque
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from statistics import median_low
 from typing import Any, Final, NamedTuple
@@ -22,11 +23,20 @@ from otel_infer._verdict.baseline import (
     DurationWindow,
     Fit,
 )
-from otel_infer._verdict.causes import FIRST_RUN, UNKNOWN, Part, name_cause, verdict_attributes
+from otel_infer._verdict.causes import (
+    FIRST_RUN,
+    PAUSES,
+    UNKNOWN,
+    Part,
+    is_routine,
+    name_cause,
+    verdict_attributes,
+)
 from otel_infer._verdict.evidence import Sample
 
 # What no run is given, so that only a call's verdict can count it.
 CALL_CAUSES: Final = ("output_length", "processing", "queue")
+_MANY_RUNS: Final = 8  # A pause that holds up so many would have held up any more too.
 
 
 class RunSummary(NamedTuple):
@@ -47,6 +57,16 @@ class RunSummary(NamedTuple):
         return f"step {self.step_index} ({step})" if step else f"a run of {model[:200]!r}"
 
 
+def slow_runs_part(worst: Mapping[str, Any], label: str, runs: int, excess_ns: float) -> Part:
+    """Describe the runs of a call that were slow for one cause, quoting the `worst` verdict."""
+    cause, is_ours = worst[names.SLOW_CAUSE], worst.get(names.SLOW_OWN_WORK, False)
+    clause = f"{label} took {worst[names.SLOW_EXPLANATION].removesuffix('.')}"
+    if runs > 1:
+        clause = f"{runs} runs took {duration(excess_ns)} too long, and {clause}"
+    stretches = cause in PAUSES and runs >= _MANY_RUNS
+    return Part(cause, excess_ns, clause, is_ours, worst.get(names.SLOW_JOB), stretches)
+
+
 @dataclass(slots=True)
 class _Slowness:
     """The runs of a call that were slow for one cause."""
@@ -56,14 +76,8 @@ class _Slowness:
     excess_ns: float = 0
     runs: int = 0
 
-    def part(self, cause: str) -> Part:
-        verdict = self.worst.verdict
-        said = verdict[names.SLOW_EXPLANATION].removesuffix(".")
-        clause = f"{self.worst.label} took {said}"
-        if self.runs > 1:
-            clause = f"{self.runs} runs took {duration(self.excess_ns)} too long, and {clause}"
-        is_ours = verdict.get(names.SLOW_OWN_WORK, False)
-        return Part(cause, self.excess_ns, clause, is_ours, verdict.get(names.SLOW_JOB))
+    def part(self) -> Part:
+        return slow_runs_part(self.worst.verdict, self.worst.label, self.runs, self.excess_ns)
 
 
 @dataclass(slots=True)
@@ -145,7 +159,7 @@ class CallBaseline:
         # A generation works between every two steps, and any other call works on its inputs.
         size = max(1, totals.runs if totals.generates else totals.size)
         between_ns = max(0, duration_ns - totals.runs_ns)
-        parts = [slowness.part(cause) for cause, slowness in totals.slowness.items()]
+        parts = [slowness.part() for slowness in totals.slowness.values()]
         usual_ns, limit = self._between_runs.expect(size, between_ns)
         between, *pauses = _between_runs(counters, totals, between_ns, usual_ns)
         parts += between, *pauses
@@ -154,7 +168,7 @@ class CallBaseline:
             parts.append(more := self._more_runs(totals, typical_ns))
             typical_ns -= more.ns
         is_slow = duration_ns > max(typical_ns * MIN_LIMIT, typical_ns + MIN_EXCESS_NS)
-        reported = name_cause(parts, duration_ns - typical_ns) if is_slow else []
+        reported = name_cause(parts, duration_ns - typical_ns, typical_ns) if is_slow else []
         # The time between runs may vary widely, as with texts that are cut to one length.
         if reported and reported[0] is between and between_ns <= usual_ns * limit:
             reported = []
@@ -163,7 +177,8 @@ class CallBaseline:
             self._typical_ns.append(typical_ns)
             is_slow_between = bool(reported) and between_ns > usual_ns * limit
             self._between_runs.learn(Sample(size, between_ns, counters, None, is_slow_between))
-        return verdict_attributes(duration_ns, typical_ns, reported) if reported else {}
+        verdict = verdict_attributes(duration_ns, typical_ns, reported) if reported else {}
+        return {} if not verdict or is_routine(verdict) else verdict
 
     def _more_runs(self, totals: CallTotals, expected_ns: float) -> Part:
         usual = median_low(self._counts.usual_sizes.copy())

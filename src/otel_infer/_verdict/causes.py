@@ -5,7 +5,7 @@ have `_Attribution` take it. Causes that are measured are taken first, since par
 """
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Final, NamedTuple
 
@@ -19,6 +19,7 @@ FIRST_RUN: Final = "first_run"
 PAUSES: Final = ("compile", "gc", "gil", "overload", "cpu_wait", "cpu_throttled", "page_faults")
 
 _TIME_SLICE_NS: Final = 4_000_000  # about the longest for which Linux lets a rival have a core
+_ROUTINE_TURNS: Final = 3  # for the server's loop, an exporter and a client, say
 # The kernel divides CPU time between user and system by sampling at each tick of 4 ms.
 _SYSTEM_TIME_ERROR_NS: Final = 8_000_000
 _MIN_FAULTS: Final = 16
@@ -30,6 +31,7 @@ _SIZE_TOLERANCE: Final = 1.5  # on the time that a size accounts for
 _MIN_JOB_SLOWDOWN: Final = 2  # times a job's baseline
 _MAX_WAKING_SLOWDOWN: Final = 4  # of a job, after a pause
 MIN_REPORTED_SHARE: Final = 0.1  # of the excess
+_EXTRA_WORK: Final = ("job", "outside_jobs", "input_size", "output_length")
 _PYTHON_PAUSES: Final = ("gc", "gil")
 
 
@@ -41,6 +43,9 @@ class Part(NamedTuple):
     clause: str
     is_ours: bool = False
     job: str | None = None
+    stretches: bool = (
+        False  # whether it grows with the work, as a wait for a core does
+    )
 
 
 def _extra_time_off_core(run: Evidence) -> float:
@@ -94,7 +99,7 @@ def _overload(run: Evidence, blocked: float, waited: float, for_helpers: float) 
         f"it lost about {duration(lost)} to other runs of this process,"
         f" of which an average of {others:.1f} shared its {cores}"
     )
-    return Part("overload", lost, clause)
+    return Part("overload", lost, clause, stretches=True)
 
 
 def _cpu_wait(run: Evidence, waited: float, by_helpers: bool) -> Part:
@@ -107,19 +112,19 @@ def _cpu_wait(run: Evidence, waited: float, by_helpers: bool) -> Part:
         return Part("cpu_throttled", waited, f"{clause}, as {quota}")
     thread, is_ours = _busiest_thread(run.busy_threads)
     if max(run.busy_threads.values(), default=0) >= waited / 2:
-        return Part("cpu_wait", waited, f"{clause} while {thread} ran", is_ours)
-    return Part("cpu_wait", waited, clause)
+        return Part("cpu_wait", waited, f"{clause} while {thread} ran", is_ours, stretches=True)
+    return Part("cpu_wait", waited, clause, stretches=True)
 
 
-def _most_for_the_gil(run: Evidence) -> float:
+def _most_for_the_gil(wakings: float) -> float:
     """Bound a wait for the GIL, in which a thread wakes once in each switch interval."""
-    return run.extra("voluntary") * sys.getswitchinterval() * 1.25e9
+    return wakings * sys.getswitchinterval() * 1.25e9
 
 
 def _gil_wait_for_runs(run: Evidence, blocked: float) -> Part:
     """Estimate the wait for a GIL that other runs held. A native runtime's runs let go of it."""
     held = min(run.others_in_runs_ns, run.vitals.overlap or 0) if run.jobs_need_the_gil else 0
-    waited = min(blocked, _most_for_the_gil(run), held)
+    waited = min(blocked, _most_for_the_gil(run.extra("voluntary")), held)
     return Part(
         "gil", waited, f"the thread waited {duration(waited)} for the GIL beside other runs"
     )
@@ -127,11 +132,13 @@ def _gil_wait_for_runs(run: Evidence, blocked: float) -> Part:
 
 def _gil_wait(run: Evidence, blocked: float) -> Part:
     """Estimate how much of the blocked time was a wait for the GIL, held outside any run."""
-    by_switches = _most_for_the_gil(run)
+    longest = max(run.gil_holders.values(), default=0)
+    # A thread that was busy throughout outweighs a usual count of wakings, which may vary widely.
+    wakings = run.vitals.voluntary if longest >= 0.8 * blocked else run.extra("voluntary")
+    by_switches = _most_for_the_gil(wakings or 0)
     # On a busy machine, the thread that holds it may itself be without a core for much of the time.
     held = 4 * sum(run.gil_holders.values())
     if run.is_overloaded:  # If that is for our own runs' sake, it must have had the GIL for long.
-        longest = max(run.gil_holders.values(), default=0)
         held = 2 * longest if longest > max(blocked / 3, sys.getswitchinterval() * 1e9) else 0
     waited = min(blocked, by_switches, held)
     # A thread that came and went between two readings shows only in the process's CPU time.
@@ -211,12 +218,6 @@ class Verdict:
     def summary(self) -> dict[str, Any]:
         """Its `infer.slow.` attributes, without the run's vitals."""
         return {key: one for key, one in self.of_run.items() if key.startswith(names.SLOW_PREFIX)}
-
-    @property
-    def is_routine(self) -> bool:
-        """Whether the run only let another thread have a turn, as runs do on any machine."""
-        is_a_wait = self.cause in ("cpu_wait", "overload")
-        return is_a_wait and self.of_run[names.SLOW_EXCESS_NS] <= 1.25 * _TIME_SLICE_NS
 
 
 def _input_size(run: Evidence) -> Iterator[Part]:
@@ -383,14 +384,27 @@ def _describe_unexplained(run: Evidence, left: float) -> str:
     return f"{clause} and {'no job standing out' if run.job_times else 'no jobs to compare'}"
 
 
-def name_cause(parts: Iterable[Part], excess: float) -> list[Part]:
+def name_cause(parts: Iterable[Part], excess: float, typical_ns: float) -> list[Part]:
     """Return the parts that are worth reporting, after the one that names the cause."""
     ordered = sorted(parts, key=lambda part: -part.ns)
     named = ordered[0]
+    work = next((part for part in ordered if part.cause in _EXTRA_WORK), None)
+    # Extra work also waits for its turn. Without it, the wait would have been this much shorter.
+    if work and named.stretches and work.ns > named.ns * typical_ns / (typical_ns + work.ns):
+        named = work if work.ns >= named.ns / 4 else named
     if sum(part.ns for part in ordered if part.cause == UNKNOWN) > excess / 2:
         named = next(part for part in ordered if part.cause == UNKNOWN)
     least_ns = MIN_REPORTED_SHARE * excess
     return [named, *(part for part in ordered if part is not named and part.ns >= least_ns)]
+
+
+def is_routine(verdict: Mapping[str, Any]) -> bool:
+    """Say whether a verdict is only that other threads had their turn, as on any machine."""
+    if verdict[names.SLOW_CAUSE] not in ("cpu_wait", "overload"):
+        return False
+    excess_ns: int = verdict[names.SLOW_EXCESS_NS]
+    turns_ns: int = min(_ROUTINE_TURNS * _TIME_SLICE_NS, 2 * verdict[names.SLOW_TYPICAL_NS])
+    return excess_ns <= 1.25 * _TIME_SLICE_NS or excess_ns < turns_ns
 
 
 def verdict_attributes(
@@ -422,7 +436,7 @@ def explain(run: Evidence) -> Verdict:
     if attribution.left > 0:
         clause = _describe_unexplained(run, attribution.left)
         parts.append(Part(UNKNOWN, attribution.left, clause, run.slowed_by_us))
-    named, *_ = reported = name_cause(parts, attribution.excess)
+    named, *_ = reported = name_cause(parts, attribution.excess, run.typical_ns)
     if run.slowed_by_us and not any(part.is_ours and part.cause == UNKNOWN for part in reported):
         clause = "otel-infer also slowed it in order to time its jobs"
         reported.append(Part(UNKNOWN, 0, clause, is_ours=True))

@@ -124,7 +124,7 @@ class RequestBaseline:
         verdict: dict[str, Any] = {}
         if whole > self._whole.limit and excess_ns > _MIN_EXCESS_NS:
             typical_ns = request.duration_ns - excess_ns
-            reported = name_cause(parts, excess_ns)
+            reported = name_cause(parts, excess_ns, typical_ns)
             verdict = verdict_attributes(request.duration_ns, typical_ns, reported)
         elif first_token > self._first_token.limit and early_ns > _MIN_FIRST_TOKEN_EXCESS_NS:
             verdict = _late_first_token(request, early, early_ns)
@@ -205,7 +205,8 @@ def _output(request: RequestTotals, usual: _Usual) -> Iterator[Part]:
 
 
 def _late_first_token(request: RequestTotals, parts: list[Part], late_ns: float) -> dict[str, Any]:
-    reported, first_token_ns = name_cause(parts, late_ns), request.first_token_ns
+    first_token_ns = request.first_token_ns
+    reported = name_cause(parts, late_ns, first_token_ns - late_ns)
     said = verdict_attributes(first_token_ns, first_token_ns - late_ns, reported)
     verdict = verdict_attributes(request.duration_ns, request.duration_ns - late_ns, reported)
     sentence = f"Its first token took {said[names.SLOW_EXPLANATION]}"

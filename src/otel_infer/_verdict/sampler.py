@@ -73,6 +73,10 @@ class ThreadTime(NamedTuple):
     cpu_ns: float
     in_runs_ns: float = 0
 
+    @property
+    def outside_runs_ns(self) -> float:
+        return self.cpu_ns - self.in_runs_ns
+
 
 def _cpu_of_threads() -> dict[int, ThreadTime]:
     """Return the time of each thread that `threading` knows, by the system's id."""
@@ -99,21 +103,28 @@ class Reading(NamedTuple):
     pool: Mapping[int, tuple[int, int]] = MappingProxyType({})  # the busiest that are not Python's
     stolen_ticks: tuple[int, ...] = ()  # of each core
     at_ns: int = 0
+    busy_shares: Mapping[int, float] = MappingProxyType({})  # of each thread's time, outside runs
 
     def busy_threads(
         self, before: "Reading", start_ns: int, others_ns: float
     ) -> dict[int, ThreadTime]:
-        """Return the most CPU time that each other Python thread can have used in a run.
+        """Estimate the CPU time that each other Python thread has used in a run.
 
         `others_ns`, of all other threads, stands in for that of any which have ended.
         """
         busy: dict[int, ThreadTime] = {}
         of_workers = cpu_used_before(start_ns)
+        earlier_ns = max(0, start_ns - before.at_ns)
+        in_run = 1 - earlier_ns / max(earlier_ns + 1, self.at_ns - before.at_ns)
         for id, now in self.threads.items():
             if id != threading.get_native_id():
                 earlier = before.threads.get(id) or ThreadTime("", 0)
                 used = now.cpu_ns - max(earlier.cpu_ns, of_workers.get(id, 0))
                 outside = max(0, used - (now.in_runs_ns - earlier.in_runs_ns))
+                if id not in of_workers:  # A server's loop is also busy before the run begins.
+                    usual_ns = before.busy_shares.get(id, 0) * earlier_ns
+                    too_early = min(usual_ns, outside * (1 - in_run))
+                    used, outside = used - too_early, outside - too_early
                 used = min(used, others_ns + _TICK_NS)
                 busy[id] = ThreadTime(now.name, used, max(0, used - outside))
         if ended := before.threads.keys() - self.threads.keys():
@@ -178,9 +189,14 @@ class ProcessSampler:
         wait_ns = sum(own[1] - earlier.get(number, (0, 0))[1] for number, own in times.items())
         busiest = heapq.nlargest(_MAX_POOL_THREADS, cpu, key=cpu.__getitem__)
         now = self._read(threads, {number: times[number] for number in busiest})
-        self.reading, self._surveyed, self._native_threads = now, now, times
-
         elapsed_ns = now.at_ns - before.at_ns
+        shares = {
+            id: (one.outside_runs_ns - before.threads[id].outside_runs_ns) / elapsed_ns
+            for id, one in threads.items()
+            if id in before.threads
+        }
+        self.reading = self._surveyed = now = now._replace(busy_shares=shares)
+        self._native_threads = times
         self._wait_rates = {id: ns / elapsed_ns for id, ns in now.pool_waits(before).items()}
         last = self._totals[-1] if self._totals else Totals()
         pools = last.pool_cpu_ns + sum(cpu.values()), last.pool_wait_ns + wait_ns
@@ -191,7 +207,8 @@ class ProcessSampler:
     def _read(self, threads: dict[int, ThreadTime], pool: dict[int, tuple[int, int]]) -> Reading:
         throttled_ns = sum(map(_throttled_ns, self._files)) if self._files else None
         stolen = tuple(map(int, _STEAL.findall(_read(MACHINE_COUNTERS))))
-        return Reading(threads, throttled_ns, pool, stolen, time.monotonic_ns())
+        shares = self._surveyed.busy_shares
+        return Reading(threads, throttled_ns, pool, stolen, time.monotonic_ns(), shares)
 
     def pool_wait_ns(self, now: Reading, before: Reading, start_ns: int) -> float:
         """Estimate the longest that any of the pools' threads has had no core since that time."""

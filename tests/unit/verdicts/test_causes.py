@@ -209,6 +209,37 @@ def test_other_runs_do_not_hide_a_slow_job(service, crowded):
     assert_cause(service.call(EXTRA_NS, **crowded), "job")
 
 
+def test_a_slow_job_is_named_though_other_runs_more_than_doubled_its_time(service, crowded):
+    counts = {"cpu": 36e6, "queue_wait": 40e6, "involuntary": 9, "process_involuntary": 9}
+    run = service.call(70_000_000, **crowded | counts | {"process_cpu": 150e6})
+    assert_cause(run, "job", "'culprit'", "to other runs of this process")
+
+
+@pytest.mark.parametrize(("waited_ns", "cause"), [(11_000_000, None), (13_000_000, "cpu_wait")])
+def test_a_few_turns_of_other_threads_get_no_verdict(service, waited_ns, cause):
+    run = service.call(waited_ns, **WITHOUT_A_CORE | {"queue_wait": waited_ns})
+    assert run.get("infer.slow.cause") == cause
+
+
+@pytest.mark.parametrize(("loop_ns", "cause"), [(104_000_000, "job"), (140_000_000, "gil")])
+def test_a_loop_that_was_busy_before_the_run_has_not_held_its_gil(service, loop_ns, cause):
+    """It always works for a tenth of the time, and was last read a second before the run."""
+    now, shares = service.clock.now, {OTHER: 0.1}
+    before = Reading({OTHER: ThreadTime("loop", 0)}, 0, {}, (), now - 10**9, shares)
+    service.captured.telemetry._route.judge.sampler.reading = before
+    threads = {OTHER: ThreadTime("loop", loop_ns)}
+    service.reading = before._replace(threads=threads, at_ns=now + 46_000_000)
+    counts = {"process_cpu": 46e6, "voluntary": 30}
+    assert_cause(service.call(EXTRA_NS, **BLOCKED_BY_THE_GIL | counts), cause)
+
+
+def test_a_thread_that_held_the_gil_throughout_is_named_in_a_model_that_often_sleeps(service):
+    for _ in range(130):
+        service.call(voluntary=15)
+    service.other_thread_runs("parser", EXTRA_NS)
+    assert_cause(service.call(EXTRA_NS, **BLOCKED_BY_THE_GIL | {"voluntary": 15}), "gil")
+
+
 def test_other_runs_that_hold_the_gil_on_idle_cores_are_gil(service, crowded, monkeypatch):
     monkeypatch.setattr(ProcessSampler, "cores", lambda self: 16)
     assert_cause(service.call(EXTRA_NS, **BLOCKED_BY_THE_GIL | {"overlap": 46e6}), "gil")
