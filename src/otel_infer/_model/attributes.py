@@ -19,10 +19,12 @@ BACKEND: Final = "infer.backend"
 OPERATION_TYPE: Final = "infer.operation.type"
 OPERATION_SIZE: Final = "infer.operation.size"
 SIZE_UNKNOWN: Final = "infer.operation.size_unknown"
+OPERATION_FLOPS: Final = "infer.operation.flops"
 OPERATION_QUANTIZED: Final = "infer.operation.quantized"
 OPERATION_TYPES: Final = "infer.operation.types"
 OPERATION_SIZES: Final = "infer.operation.sizes"
 INPUT_SHAPES: Final = "infer.input.shapes"
+PACKED_SHAPES: Final = "infer.input.packed_shapes"  # of weights that a size leaves out
 OUTPUT_SHAPES: Final = "infer.output.shapes"
 
 EVENT_PREFIX: Final = "infer.event."

@@ -14,6 +14,7 @@ from otel_infer._util.text import encodable, truncate_attribute
 
 _JOB_BYTES, _OPERATION_BYTES, _VALUE_BYTES = 250, 80, 64  # rough, in memory
 _MAX_SIZE = 2**63 - 1  # OTLP's integers
+_SHAPE_KEYS = names.INPUT_SHAPES, names.OUTPUT_SHAPES, names.PACKED_SHAPES
 
 
 def size_of_values(values: Iterable[object]) -> int:
@@ -50,16 +51,23 @@ def checked_count(value: Any, what: str, maximum: float) -> int:
 
 @dataclass(frozen=True, slots=True)
 class Operation:
-    """One operator. `size` is the bytes of its inputs, weights included, and outputs."""
+    """One operator. `size` is the bytes of its inputs, weights included, and outputs.
+
+    `flops` is its arithmetic if that is known, in which a multiply-add counts as two.
+    """
 
     type: str
     size: int = 0
     quantized: bool = False
+    flops: int | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "type", checked_name(self.type, "an operation's type"))
         object.__setattr__(self, "size", checked_count(self.size, "an operation's size", _MAX_SIZE))
         object.__setattr__(self, "quantized", bool(self.quantized))
+        if self.flops is not None:
+            flops = checked_count(self.flops, "an operation's flops", _MAX_SIZE)
+            object.__setattr__(self, "flops", flops)
 
 
 # Compared by identity, so that the hot path and the exporters' caches never hash its contents.
@@ -91,6 +99,7 @@ class Job:
             if not isinstance(operation, Operation):
                 raise TypeError(f"job {name!r}: {operation!r} is not an Operation")
         checked_count(self.size, "a job's size", _MAX_SIZE)
+        checked_count(self.flops or 0, "a job's flops", _MAX_SIZE)
         cleaned = dict(BoundedAttributes(attributes=attributes)) if attributes else {}
         object.__setattr__(self, "attributes", MappingProxyType(cleaned))
         texts = (name, *(operation.type for operation in self.operations), *cleaned.values())
@@ -118,25 +127,36 @@ class Job:
         return sum(operation.size for operation in self.operations)
 
     @property
+    def flops(self) -> int | None:
+        """The sum of its operations' known flops, or None if none is known."""
+        known = [operation.flops for operation in self.operations if operation.flops is not None]
+        return sum(known) if known else None
+
+    @property
     def quantized(self) -> bool:
         """Whether any of its operations is quantized."""
         return any(operation.quantized for operation in self.operations)
 
 
-def with_shapes(job: Job, size: int, inputs: str, outputs: str) -> Job:
-    """Return a copy of a job of one operation, with this size and these shapes.
+def with_shapes(
+    job: Job, size: int | None, inputs: str, outputs: str, flops: int | None, packed: str = ""
+) -> Job:
+    """Return a copy of an unsized job of one operation, with these shapes and what they imply.
 
     A model needs hundreds for each new input, so this skips the checks that `job` has passed.
     """
     (unsized,) = job.operations
     sized, operation = object.__new__(Job), object.__new__(Operation)
-    attributes = {key: value for key, value in job.attributes.items() if key != names.SIZE_UNKNOWN}
-    for key, text in ((names.INPUT_SHAPES, inputs), (names.OUTPUT_SHAPES, outputs)):
+    attributes = dict(job.attributes.items())
+    if size is not None:
+        attributes.pop(names.SIZE_UNKNOWN, None)
+    for key, text in zip(_SHAPE_KEYS, (inputs, outputs, packed), strict=True):
         if text:
             attributes[key] = truncate_attribute(text)
     assign = object.__setattr__
     assign(operation, "type", unsized.type)
-    assign(operation, "size", min(size, _MAX_SIZE))
+    assign(operation, "size", min(size or 0, _MAX_SIZE))
+    assign(operation, "flops", flops)
     assign(operation, "quantized", unsized.quantized)
     assign(sized, "name", job.name)
     assign(sized, "backend", job.backend)
@@ -156,6 +176,8 @@ def span_attributes(job: Job, overrides: Mapping[str, Any] | None = None) -> dic
         names.OPERATION_TYPE: truncate_attribute(job.operation_type),
         names.OPERATION_SIZE: job.size,
     }
+    if (flops := job.flops) is not None:
+        attributes[names.OPERATION_FLOPS] = flops
     if job.quantized:
         attributes[names.OPERATION_QUANTIZED] = True
     if len(job.operations) > 1:

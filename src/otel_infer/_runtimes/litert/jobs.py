@@ -9,8 +9,10 @@ from typing import Any, Final, NamedTuple
 from ai_edge_litert.schema_py_generated import BuiltinOperator
 
 from otel_infer._model import attributes as names
+from otel_infer._model.flops import count, format_tensors, lite_formula
 from otel_infer._model.jobs import Job, Operation
 from otel_infer._util.caches import ShapeCache
+from otel_infer._util.text import truncate_attribute
 
 _SUBGRAPH: Final = "infer.litert.subgraph"
 _NODES: Final = "infer.litert.nodes"
@@ -74,14 +76,19 @@ class DelegateJobs:
 
     def _make_job(self, id: int) -> Job:
         job = _describe(self._probe, id)
-        nodes, sizes = job.parts or [job.node], _operation_sizes(job)
-        operations = [
-            Operation(node.type, size, any(tensor.quantized for tensor in node.tensors))
-            for node, size in zip(nodes, sizes or [0] * len(nodes), strict=True)
-        ]
-        attributes = {_SUBGRAPH: job.subgraph, _NODES: [node.number for node in nodes]}
-        if sizes is None:
+        nodes = (as_run := _nodes_as_run(job)) or job.parts or [job.node]
+        operations = [_operation(node, is_certain=as_run is not None) for node in nodes]
+        attributes: dict[str, Any] = {
+            _SUBGRAPH: job.subgraph,
+            _NODES: [node.number for node in nodes],
+        }
+        if as_run is None:
             attributes[names.SIZE_UNKNOWN] = True
+        elif any(operation.flops for operation in operations):
+            # A partition takes all its nodes' weights, which are too many to list.
+            taken = [tensor for tensor in job.node.inputs if not (job.parts and tensor.is_constant)]
+            attributes[names.INPUT_SHAPES] = _shapes(taken)
+            attributes[names.OUTPUT_SHAPES] = _shapes(job.node.outputs)
         backend = _BACKENDS.get(job.node.type, job.node.type) if job.parts else "cpu"
 
         # A node has no name of its own, so LiteRT's profiler too names it after its output.
@@ -107,12 +114,29 @@ def _node(number: int, code: int, custom_name: str, inputs: Any, outputs: Any) -
     )
 
 
-def _operation_sizes(job: _JobDescription) -> list[int] | None:
-    """Return the size of each of a job's nodes, or None unless all are certain."""
+def _operation(node: _LiteNode, is_certain: bool) -> Operation:
+    quantized = any(tensor.quantized for tensor in node.tensors)
+    if not is_certain:
+        return Operation(node.type, 0, quantized)
+    inputs, outputs = ([tensor.shape for tensor in side] for side in (node.inputs, node.outputs))
+    flops = count(lite_formula(node.type), inputs, outputs)
+    return Operation(node.type, _total_size(node.tensors), quantized, flops)
+
+
+def _shapes(tensors: Iterable[_LiteTensor]) -> str:
+    return truncate_attribute(format_tensors(("", tensor.shape) for tensor in tensors))
+
+
+def _total_size(tensors: Iterable[_LiteTensor]) -> int:
+    return sum(tensor.size for tensor in tensors)
+
+
+def _nodes_as_run(job: _JobDescription) -> list[_LiteNode] | None:
+    """Return a job's nodes with the tensors that they had, or None unless all are certain."""
     if not job.is_steady:
         return None
     if job.is_propagated:
-        return [sum(tensor.size for tensor in node.tensors) for node in job.parts or [job.node]]
+        return job.parts or [job.node]
 
     # XNNPACK keeps the shapes within a partition to itself, and LiteRT's stay as the file has them.
     boundary = {tensor.number: tensor for tensor in job.node.tensors}
@@ -126,19 +150,22 @@ def _operation_sizes(job: _JobDescription) -> list[int] | None:
     if batch is None:
         return None
 
-    def total_size(tensors: Sequence[_LiteTensor]) -> int:
-        return sum(
-            tensor.size * (batch if tensor.number in interior and _FREE in tensor.signature else 1)
+    def batched(tensors: Sequence[_LiteTensor]) -> list[_LiteTensor]:
+        return [
+            tensor._replace(size=tensor.size * batch, shape=[batch, *tensor.shape[1:]])
+            if tensor.number in interior and _FREE in tensor.signature
+            else tensor
             for tensor in tensors
-        )
+        ]
 
+    parts = [n._replace(inputs=batched(n.inputs), outputs=batched(n.outputs)) for n in job.parts]
     # These two can make a free length that is not the batch's. Their sizes then do not add up.
-    for node in job.parts:
+    for node in parts:
         if node.type in ("RESHAPE", "CONCATENATION"):
             data = node.inputs[:1] if node.type == "RESHAPE" else node.inputs
-            if total_size(data) != total_size(node.outputs):
+            if _total_size(data) != _total_size(node.outputs):
                 return None
-    return [total_size(node.tensors) for node in job.parts]
+    return parts
 
 
 def _batch_size(boundary: Iterable[_LiteTensor], interior: Iterable[_LiteTensor]) -> int | None:

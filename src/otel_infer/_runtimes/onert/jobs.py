@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, Final
 
 from otel_infer._model import attributes as names
+from otel_infer._model.flops import count, lite_formula, parse_tensors
 from otel_infer._model.jobs import Job, Operation
 
 _UNSIZED: Final = {names.SIZE_UNKNOWN: True}
@@ -48,4 +49,6 @@ def _make_job(subgraph_index: int, node: tuple[Any, ...] | None, resized: bool) 
     if resized or size < 0:
         return Job(name, backend, [Operation(op_type, 0, quantized)], _UNSIZED)
     shapes = {names.INPUT_SHAPES: inputs, names.OUTPUT_SHAPES: outputs}
-    return Job(name, backend, [Operation(op_type, size, quantized)], shapes)
+    taken, given = ([tensor.shape for tensor in parse_tensors(text)] for text in (inputs, outputs))
+    flops = count(lite_formula(op_type), taken, given)
+    return Job(name, backend, [Operation(op_type, size, quantized, flops)], shapes)

@@ -7,6 +7,7 @@ from typing import Any, Final
 from otel_infer._adapters import JobSource, open_run
 from otel_infer._model import attributes as names
 from otel_infer._model.jobs import Job, Operation, with_shapes
+from otel_infer._runtimes.onnxruntime.flops import FORMULAS, count_node
 from otel_infer._util.caches import ShapeCache
 from otel_infer._util.threads import rest_if_due
 
@@ -25,7 +26,10 @@ def node_job(
     """Make the job for one node, leaving out any attribute that is empty."""
     if provider in _ASYNC_PROVIDERS:
         attributes[names.TIME_KIND] = names.LAUNCH_TIME
-    operation = Operation(op_type, size, bool(_QUANTIZED_TYPE.search(op_type)))
+    inputs, outputs = attributes.get(names.INPUT_SHAPES), attributes.get(names.OUTPUT_SHAPES)
+    is_counted = inputs and outputs and op_type in FORMULAS
+    flops = count_node(op_type, inputs, outputs, "")[0] if is_counted else None
+    operation = Operation(op_type, size, bool(_QUANTIZED_TYPE.search(op_type)), flops)
     attributes = {key: value for key, value in attributes.items() if value}
     return Job(name, provider, [operation], attributes)
 
@@ -44,6 +48,7 @@ class StepJobs(JobSource):
         self._hook = hook
         self.session = hook.new_session(_discard_jobs)
         self._unsized: dict[int, Job] = {}
+        self._declared: dict[int, str] = {}  # the inputs of each node that has a formula
         self._by_note = ShapeCache[bytes | None, Job]()
 
     def jobs(self, ids: Sequence[int], notes: Sequence[bytes | None]) -> Sequence[Job]:
@@ -57,15 +62,21 @@ class StepJobs(JobSource):
             return self._unsized.get(id) or self._new_unsized_job(id)
         if (job := self._by_note.get(note)) is None:
             rest_if_due()
-            _, *size_and_shapes = self._hook.read_note(note)
-            job = self._by_note.put(note, with_shapes(self._job(id, None), *size_and_shapes))
+            _, size, inputs, outputs = self._hook.read_note(note)
+            unsized, flops, packed = self._job(id, None), None, ""
+            if (declared := self._declared.get(id)) is not None:
+                flops, packed = count_node(unsized.operations[0].type, inputs, outputs, declared)
+            job = with_shapes(unsized, size, inputs, outputs, flops, packed)
+            self._by_note.put(note, job)
         return job
 
     def _new_unsized_job(self, id: int) -> Job:
         """Make a node's job. A node without a name gets the one that the profiler would give it."""
-        *texts, index = self._hook.node(self.session, id)
+        *texts, index, declared = self._hook.node(self.session, id)
         name, op_type, provider = (text.decode(errors="replace") for text in texts)
         name = name or f"{op_type}_{index}"
+        if op_type in FORMULAS:
+            self._declared[id] = declared
         attributes: dict[str, object] = {names.SIZE_UNKNOWN: True}
         job = node_job(name, op_type or "unknown", provider or "unknown", 0, attributes)
         return self._unsized.setdefault(id, job)

@@ -15,13 +15,16 @@ _WORD: Final = 8
 
 
 class Offsets(NamedTuple):
-    """Where the members lie that move between versions. native/layout.h has the first five."""
+    """Where the members lie that move between versions. native/layout.h has all but the last."""
 
     session: int
     state: int
     kernels: int
     definitions: int
     provider: int
+    declared: int  # It and the next two are 0 if declared shapes cannot be read.
+    dimensions: int
+    rank: int
     terminate: int  # in a RunOptions
 
 
@@ -38,7 +41,7 @@ def address_of(bound: object) -> int:
 def install(hook: Any, table: int, onnxruntime: Any, offsets: Offsets) -> None:
     """Put the hook in place, and tell it how to reach a session's graph."""
     native_type = onnxruntime.capi.onnxruntime_pybind11_state.InferenceSession
-    hook.install(table, native_type, NATIVE_SESSION, offsets[:5])
+    hook.install(table, native_type, NATIVE_SESSION, offsets[:-1])
 
 
 class _SafeMemory:
@@ -59,6 +62,15 @@ class _SafeMemory:
             address = int.from_bytes(self.read(address + offset, _WORD), "little")
         return address
 
+    def integer(self, address: int) -> int:
+        """Return the 32-bit integer at this address, or 0."""
+        return int.from_bytes(self.read(address, 4), "little")
+
+    def is_instance(self, address: int, mangled_type: bytes) -> bool:
+        """Say whether the object at this address is of this type, by way of its vtable."""
+        name = self.follow(address, 0, -_WORD, _WORD)
+        return self.read(name, len(mangled_type) + 1) == mangled_type + b"\0"
+
     def string_equals(self, string: int, text: bytes) -> bool:
         """Say whether the `std::string` at this address holds the text."""
         if self.follow(string, _WORD) != len(text):
@@ -78,17 +90,44 @@ def _find_offset(description: str, limit: int, matches: Callable[[int], bool]) -
     raise RuntimeError(f"{description} cannot be found")
 
 
+def _find_declared_shape(memory: _SafeMemory, argument: int) -> tuple[int, int, int]:
+    """Find the way from a NodeArg of type `float[n,3]` to its shape, or return zeros.
+
+    The fixed offsets are those of the protobuf messages in native/layout.h.
+    """
+
+    def is_type(offset: int) -> bool:
+        return memory.is_instance(memory.follow(argument, offset), b"N4onnx9TypeProtoE")
+
+    def is_dimensions(offset: int) -> bool:
+        items = memory.follow(shape, offset) & ~1
+        named, fixed = (memory.follow(items, _WORD * position) for position in (1, 2))
+        found = memory.integer(named + 40), memory.integer(fixed + 40), memory.follow(fixed, 32)
+        expected = b"N4onnx26TensorShapeProto_DimensionE"
+        return memory.is_instance(fixed, expected) and found == (2, 1, 3)
+
+    try:
+        declared = _find_offset("a declared type", 256, is_type)
+        type_proto = memory.follow(argument, declared)
+        tensor, shape = memory.follow(type_proto, 32), memory.follow(type_proto, 32, 24)
+        dimensions = _find_offset("its dimensions", 48, is_dimensions)
+    except RuntimeError:
+        return 0, 0, 0
+    rank = dimensions + (_WORD if memory.follow(shape, dimensions) & 1 else -_WORD)
+    found = tuple(map(memory.integer, (type_proto + 40, tensor + 32, shape + rank)))
+    return (declared, dimensions, rank) if found == (1, 1, 2) else (0, 0, 0)
+
+
 def find_offsets(session: Any, options: Any, node_name: bytes) -> Offsets:
     """Find the offsets by searching a session on the CPU, and a RunOptions.
 
-    The session's first node must have this name, two inputs and one output.
+    The session's first node must have this name, two inputs of type `float[n,3]` and one output.
     """
     memory, bound = _SafeMemory(), address_of(getattr(session, NATIVE_SESSION))
 
     def is_session(offset: int) -> bool:
-        expected = b"N11onnxruntime16InferenceSessionE\0"
-        type_name = memory.follow(bound, offset, 0, -_WORD, _WORD)  # by way of its vtable
-        return memory.read(type_name, len(expected)) == expected
+        inner = memory.follow(bound, offset)
+        return memory.is_instance(inner, b"N11onnxruntime16InferenceSessionE")
 
     def first_node(state: int) -> int:
         return memory.follow(bound, inner, state, _KERNELS, 0, _WORD, _WORD)
@@ -110,8 +149,10 @@ def find_offsets(session: Any, options: Any, node_name: bytes) -> Offsets:
     definitions = _find_offset("a node's inputs", 1024, is_definitions)
     provider = _find_offset("a provider", 1024, is_provider)
 
+    declared = _find_declared_shape(memory, memory.follow(node, definitions, 0))
+
     before = memory.read(address_of(options), 64)
     options.terminate = True
     after = memory.read(address_of(options), 64)
     (terminate,) = [offset for offset in range(64) if before[offset] != after[offset]]
-    return Offsets(inner, state, _KERNELS, definitions, provider, terminate)
+    return Offsets(inner, state, _KERNELS, definitions, provider, *declared, terminate)

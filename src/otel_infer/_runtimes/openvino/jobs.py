@@ -6,7 +6,9 @@ from typing import Any, Final, NamedTuple
 
 from otel_infer._adapters import JobSource
 from otel_infer._model import attributes as names
+from otel_infer._model.flops import Tensor, count, format_tensors
 from otel_infer._model.jobs import Job, Operation
+from otel_infer._runtimes.openvino.flops import FORMULAS
 
 _PRIMITIVE: Final = "infer.openvino.primitive"
 _LAYERS: Final = "infer.openvino.layers"
@@ -29,6 +31,9 @@ class _RuntimeNode(NamedTuple):
     quantized: bool
     primitive: str
     layers: str
+    # Only of a node that has a size, and whose arithmetic may be counted.
+    inputs: tuple[Tensor, ...] = ()
+    outputs: tuple[Tensor, ...] = ()
 
     def job(self) -> Job:
         attributes: dict[str, Any] = {_PRIMITIVE: self.primitive}
@@ -36,7 +41,11 @@ class _RuntimeNode(NamedTuple):
             attributes[_LAYERS] = self.layers
         if self.size is None:
             attributes |= _UNSIZED
-        operation = Operation(self.type, self.size or 0, self.quantized)
+        taken, given = ([tensor.shape for tensor in side] for side in (self.inputs, self.outputs))
+        if (flops := count(FORMULAS.get(self.type), taken, given)) is not None:
+            attributes[names.INPUT_SHAPES] = format_tensors(self.inputs)
+            attributes[names.OUTPUT_SHAPES] = format_tensors(self.outputs)
+        operation = Operation(self.type, self.size or 0, self.quantized, flops)
         return Job(self.name or _UNNAMED, "cpu", [operation], attributes)
 
 
@@ -45,11 +54,17 @@ def _bytes_of(port: Any) -> int | None:
     shape, element_type = port.get_partial_shape(), port.get_element_type()
     if shape.is_dynamic:
         return None
-    if not (count := math.prod(shape.to_shape())):
+    if not (elements := math.prod(shape.to_shape())):
         return 0  # an input that is left out, which has no type
     if not element_type.is_static() or element_type.get_type_name() == "string":
         return None
-    return (count * int(element_type.bitwidth) + 7) // 8
+    return (elements * int(element_type.bitwidth) + 7) // 8
+
+
+def _tensors_of(ports: Iterable[Any]) -> tuple[Tensor, ...]:
+    """Describe the ports of a static node, but for the inputs that are left out."""
+    typed = ((port.get_element_type(), tuple(port.get_shape())) for port in ports)
+    return tuple(Tensor(type.get_type_name(), shape) for type, shape in typed if type.is_static())
 
 
 def _read_node(node: Any) -> _RuntimeNode | None:
@@ -65,7 +80,10 @@ def _read_node(node: Any) -> _RuntimeNode | None:
         and any(port.get_element_type().get_type_name() in _QUANTIZED_TYPES for port in inputs)
     )
     primitive, layers = info["primitiveType"].astype(str), info["originalLayersNames"].astype(str)
-    return _RuntimeNode(node.get_friendly_name(), op_type, size, quantized, primitive, layers)
+    read = _RuntimeNode(node.get_friendly_name(), op_type, size, quantized, primitive, layers)
+    if size is None or op_type not in FORMULAS:
+        return read
+    return read._replace(inputs=_tensors_of(inputs), outputs=_tensors_of(node.outputs()))
 
 
 class CollectorJobs(dict[int, Job], JobSource):

@@ -97,7 +97,7 @@ class InstrumentedModel:
         self.typical_ns: dict[Job, float] = {}  # of long calls, as native/fast_path.c estimates it
         self.parts: list[InstrumentedModel] = []  # submodules that are also called directly
         self.sizer = JobSizer(module)
-        self.job_table = None if hook is None else JobTable(hook)
+        self.job_table = None if hook is None else JobTable(hook, self.sizer)
         self._weight_owner: Callable[[], Any] = lambda: None
 
     def first_weight(self, module: Any) -> Any:

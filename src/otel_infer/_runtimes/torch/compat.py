@@ -118,6 +118,23 @@ def compile_ns(start_ns: int, end_ns: int) -> int:
     return round(total)
 
 
+def watching_operators(note: Callable[[str, Any, Any], None]) -> AbstractContextManager[object]:
+    """Return a block in which `note` gets each outermost operator's name, arguments and output."""
+    try:
+        from torch.utils._python_dispatch import TorchDispatchMode
+    except ImportError:
+        return nullcontext()
+
+    def dispatch(_: Any, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        output = operator(*args, **(kwargs or {}))
+        note(operator.name().partition(".")[0], args, output)
+        return output
+
+    members = {"__torch_dispatch__": dispatch, "supports_higher_order_operators": True}
+    mode: AbstractContextManager[object] = type("Watcher", (TorchDispatchMode,), members)()
+    return mode
+
+
 def backend_finder() -> Any:
     """Return PyTorch's function from a backend's name to its compiler. A pickle may refer to it."""
     from torch._dynamo import lookup_backend

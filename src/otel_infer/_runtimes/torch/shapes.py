@@ -11,9 +11,11 @@ from typing import Any, Final
 
 import torch
 
+from otel_infer._model.flops import count, format_tensors
 from otel_infer._model.jobs import Job, with_shapes
 from otel_infer._model.shapes import NamedShapes
 from otel_infer._runtimes.torch.compat import disable_torch_function
+from otel_infer._runtimes.torch.flops import layer_formula
 from otel_infer._util.caches import ShapeCache
 from otel_infer._util.interrupts import reraise_signal_exception
 from otel_infer._util.log import warn
@@ -121,9 +123,16 @@ class JobSizer:
         self.modules: dict[Job, Callable[[], Any]] = {}  # a weak reference to each job's module
         self._all_modules = [weakref.ref(module) for module in root.modules()]
         self._sized_jobs = ShapeCache[tuple[Job, Note], Job]()
+        self._counts_layers = True
         self._weight_bytes: dict[Job, int | None] = {}
         self._tensor_bytes: list[int] = []  # of every weight, to show when one is replaced
         self._latest: tuple[Any, Sequence[Job]] = None, ()  # the arguments and result of `describe`
+
+    def count_layers(self, counts: bool) -> None:
+        """Set whether layers get their flops. They must not while their operators have them."""
+        if counts != self._counts_layers:
+            self._counts_layers, self._latest = counts, (None, ())
+            self._sized_jobs.clear()
 
     def describe(self, notes: Notes, jobs: Sequence[Job]) -> Sequence[Job]:
         """Return the jobs, with sizes for the calls that have notes. It never raises."""
@@ -168,10 +177,21 @@ class JobSizer:
         if job not in (weight_bytes := self._weight_bytes):
             weight_bytes[job] = _bytes_of_weights(self.modules[job]())
         inputs, outputs = _decode(note) if isinstance(note, bytes) else note[:2]
-        if inputs is None or outputs is None or (size := weight_bytes[job]) is None:
+        if inputs is None or outputs is None:
             return self._sized_jobs.put(key, job)
-        size += sum(dtype.itemsize * math.prod(shape) for dtype, shape in inputs + outputs)
-        return self._sized_jobs.put(key, with_shapes(job, size, _format(inputs), _format(outputs)))
+        formula = layer_formula(self.modules[job]()) if self._counts_layers else None
+        flops = formula and count(formula, [t[1] for t in inputs], [t[1] for t in outputs])
+        return self._sized_jobs.put(key, sized_job(job, inputs, outputs, weight_bytes[job], flops))
+
+
+def sized_job(
+    job: Job, inputs: Tensors, outputs: Tensors, weight_bytes: int | None, flops: int | None
+) -> Job:
+    """Return a job with these tensors. If its weights are hidden, it has no size."""
+    if weight_bytes is None:
+        return job if flops is None else with_shapes(job, None, "", "", flops)
+    size = weight_bytes + sum(type.itemsize * math.prod(shape) for type, shape in inputs + outputs)
+    return with_shapes(job, size, _format(inputs), _format(outputs), flops)
 
 
 def _decode(note: bytes) -> tuple[Tensors, Tensors]:
@@ -199,7 +219,4 @@ def _bytes_of_weights(module: Any) -> int | None:
 
 
 def _format(tensors: Tensors) -> str:
-    return ", ".join(
-        f"{str(dtype).removeprefix('torch.')}[{','.join(map(str, shape))}]"
-        for dtype, shape in tensors
-    )
+    return format_tensors((str(dtype).removeprefix("torch."), shape) for dtype, shape in tensors)

@@ -6,7 +6,12 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Final
 
+import msgspec
+
 from otel_infer._model import attributes as names
+from otel_infer._model.flops import parse_tensors
+from otel_infer._model.jobs import Operation
+from otel_infer._runtimes.torch.flops import COUNTED_OPERATORS, operator_flops
 from otel_infer._tools.importers import runs
 from otel_infer._tools.importers.chrome import Allocation, Slice, as_text, without_crossing_frames
 from otel_infer._tools.importers.json_stream import restore_backslashes
@@ -150,6 +155,28 @@ def _shapes(args: dict[str, Any]) -> dict[str, str]:
     return {names.INPUT_SHAPES: ", ".join(tensors)} if tensors else {}
 
 
+def _flops(name: str, shapes: str, concrete: Any) -> int | None:
+    """Count an operator. `concrete` has the text of each argument that is a number or a list."""
+    try:
+        arguments = [msgspec.json.decode(text.lower() or "null") for text in concrete or ()]
+    except (AttributeError, TypeError, ValueError):  # such as `0.` or `inf`, which no count needs
+        arguments = []
+    try:
+        flops = operator_flops(name, [t.shape for t in parse_tensors(shapes)], (), arguments)
+    except (TypeError, OverflowError):
+        return None
+    return flops if isinstance(flops, int) else None
+
+
+def _give_flops(roots: list[TreeNode], counts: dict[TreeNode, int], jobs: JobInterner) -> None:
+    """Give their counts to the outermost operators that have one, so that none counts twice."""
+    for node in outermost(roots, counts.__contains__):
+        operation = Operation(node.name, flops=counts[node])
+        node.job = jobs.get(
+            node.name, "cpu", operation, **(node.job.attributes if node.job else {})
+        )
+
+
 def _accelerator(slices: list[Slice]) -> str:
     """Name the accelerator. Kernels have one category on all of them, but other events differ."""
     prefixes = {item.category.partition("_")[0] for item in slices}
@@ -209,6 +236,7 @@ def _nest_slices(
     jobs, on_host, on_device = JobInterner(), [], []
     by_correlation: dict[str | None, TreeNode] = {}
     by_external_id: dict[str | None, TreeNode] = {}
+    counts: dict[TreeNode, int] = {}
     hosts = {item.pid for item in slices if item.category.lower() in _ON_HOST}
     accelerator = _accelerator(slices)
     for item in slices:
@@ -234,9 +262,14 @@ def _nest_slices(
                 roles.operators.add(node)
         else:
             continue
-        node.job = jobs.get(node.name, "cpu", **_shapes(args))
+        node.job = jobs.get(node.name, "cpu", **(shapes := _shapes(args)))
+        if shapes and node.name in COUNTED_OPERATORS:
+            flops = _flops(node.name, shapes[names.INPUT_SHAPES], args.get("Concrete Inputs"))
+            if flops is not None:
+                counts[node] = flops
         on_host.append(node)
     roots = nest_by_time(without_crossing_frames(on_host, roles.frames))
+    _give_flops(roots if counts else [], counts, jobs)
     if allocations:
         threads = {(item.pid, item.tid): item.node.thread for item in slices}
         by_thread = [(threads.get(key), events) for key, events in allocations.items()]

@@ -15,6 +15,9 @@
 
 struct Node {
     std::string name, type, provider;
+    // Only of a node that may pack its weights: the declared type and shape of each input that it has.
+    // One is empty unless it is a fixed shape of two dimensions or more.
+    std::vector<std::string> declared;
 };
 
 // How many tensors a node has. It is kept apart from the names, since each step reads it.
@@ -87,6 +90,7 @@ struct Shapes {
     uint64_t bytes = 0;
 };
 
+const char *element_name(uint64_t type);
 Shapes read_note(const unsigned char *note, size_t size);
 
 // step.cc: gives the calling thread's steps their claim with no search, until it is given null.

@@ -13,6 +13,9 @@ struct Offsets {
     size_t kernels;      // of their Vector, in a SessionState
     size_t definitions;  // in a Node
     size_t provider;     // of its name, in a Node
+    size_t declared;     // of its TypeProto, in a NodeArg, or 0 if that cannot be read
+    size_t dimensions;   // of their array, in a TensorShapeProto. Newer protobufs set its lowest bit.
+    size_t rank;         // likewise
 };
 
 template <class Member> const Member &member(const void *owner, size_t offset) {
@@ -52,6 +55,27 @@ struct Definitions {
     Vector<void *> inputs;
     Vector<int> arguments;
     Vector<void *> outputs, implicit_inputs;
+};
+
+// The protobuf messages in which a graph declares a value's type.
+struct DimensionProto {
+    static constexpr uint32_t kFixed = 1;
+    const void *header[4];
+    int64_t length;
+    uint32_t kind;
+};
+
+struct TensorTypeProto {
+    const void *header[3];
+    const void *shape;
+    int32_t element;
+};
+
+struct TypeProto {
+    static constexpr uint32_t kTensor = 1;
+    const void *header[4];
+    const TensorTypeProto *tensor;
+    uint32_t kind;
 };
 
 struct KernelInfo {

@@ -98,8 +98,9 @@ PyObject *py_claim(PyObject *, PyObject *args) {
 PyObject *py_install(PyObject *, PyObject *args) {
     unsigned long long table;
     PyObject *type, *name;
-    if (!PyArg_ParseTuple(args, "KO!U(nnnnn)", &table, &PyType_Type, &type, &name, &offsets.session, &offsets.state,
-                          &offsets.kernels, &offsets.definitions, &offsets.provider))
+    if (!PyArg_ParseTuple(args, "KO!U(nnnnnnnn)", &table, &PyType_Type, &type, &name, &offsets.session, &offsets.state,
+                          &offsets.kernels, &offsets.definitions, &offsets.provider, &offsets.declared,
+                          &offsets.dimensions, &offsets.rank))
         return nullptr;
     bound_type = reinterpret_cast<PyTypeObject *>(Py_NewRef(type));
     bound_name = Py_NewRef(name);
@@ -127,7 +128,10 @@ PyObject *py_node(PyObject *, PyObject *args) {
     for (const Graph *graph = session_in(capsule)->graphs->newest(); graph != nullptr; graph = graph->older) {
         if (unsigned int index = id - graph->first_id; index < graph->nodes.size()) {
             const Node &node = graph->nodes[index];
-            return Py_BuildValue("yyyI", node.name.c_str(), node.type.c_str(), node.provider.c_str(), index);
+            std::string declared;
+            for (const std::string &text : node.declared) declared.append(text).append(";");
+            return Py_BuildValue("yyyIs", node.name.c_str(), node.type.c_str(), node.provider.c_str(), index,
+                                 declared.c_str());
         }
     }
     return PyErr_Format(PyExc_LookupError, "no node has the id %u", id);
@@ -156,7 +160,9 @@ PyMethodDef functions[] = {
     {"claim", guarded<py_claim>, METH_VARARGS,
      "claim(session, owner, buffer, terminate): record an asynchronous run until the result is freed.\n"
      "If it cannot, the result is a text that says why."},
-    {"node", py_node, METH_VARARGS, "node(session, id): its name, type and provider, and its index in its graph."},
+    {"node", guarded<py_node>, METH_VARARGS,
+     "node(session, id): its name, type and provider, its index in its graph, and its declared inputs,\n"
+     "each of which ends with a semicolon."},
     {"read_note", guarded<py_read_note>, METH_O, "read_note(note): a node's id, its size, its inputs and its outputs."},
     {nullptr, nullptr, 0, nullptr},
 };

@@ -34,6 +34,8 @@ uint64_t read_varint(const unsigned char *&at, const unsigned char *end) {
 
 }  // namespace
 
+const char *element_name(uint64_t type) { return kElementTypes[type < std::size(kElementTypes) ? type : 0].name; }
+
 // A note that outgrows its room goes on being counted, and is then not attached.
 void ShapeNote::write_varint(uint64_t number) {
     size_t size = size_;  // Writing a byte would make the compiler read the member again.

@@ -11,6 +11,8 @@ from otel_infer._model.jobs import Job
 from otel_infer._model.records import ENTRY, NO_PARENT
 from otel_infer._runtimes.hooks import NativeHook, run_trial
 from otel_infer._runtimes.torch import devices
+from otel_infer._runtimes.torch.flops import COUNTED_OPERATORS
+from otel_infer._runtimes.torch.shapes import JobSizer
 
 _OPERATOR: Final = 1 << 31  # in an id, as in native/hook.cc
 _TRIAL: Final = Path(__file__).with_name("trial.py")
@@ -34,11 +36,17 @@ HOOK: Final = NativeHook(
 class JobTable:
     """Maps the ids in the buffers of one model's runs to the jobs of modules and operators."""
 
-    def __init__(self, hook: Any) -> None:
-        self.hook = hook
+    def __init__(self, hook: Any, sizer: JobSizer) -> None:
+        self.hook, self._sizer = hook, sizer
         self.modules: list[Job] = []  # The hook fills these two.
         self.module_ids: dict[Job, int] = {}
         self._jobs: dict[str, dict[int, Job]] = {}  # by the type of device, and then by id
+        self._learnt: Sequence[Job] = ()
+
+    def learn(self, operators: Sequence[Job]) -> None:
+        """Take the counted operators of a call that was watched, for the runs that match it."""
+        self._learnt = operators
+        self._sizer.count_layers(True)
 
     def name_of(self, id: int) -> str:
         return str(self.hook.operator_name(id)) if id & _OPERATOR else self.modules[id].name
@@ -51,7 +59,18 @@ class JobTable:
                 cache[id] = devices.make_job(name := self.name_of(id), name, device, waited=False)
             else:
                 cache[id] = self.modules[id]
-        return tuple(map(cache.__getitem__, ids))
+        jobs = tuple(map(cache.__getitem__, ids))
+        return self._with_learnt(jobs) if self._learnt else jobs
+
+    def _with_learnt(self, jobs: tuple[Job, ...]) -> tuple[Job, ...]:
+        """Put the learnt operators in their places, if the run has the same ones in that order."""
+        counted = [job.name for job in jobs if job.name in COUNTED_OPERATORS]
+        differs = counted != [job.name for job in self._learnt]
+        self._sizer.count_layers(differs)
+        if differs:
+            return jobs
+        learnt = iter(self._learnt)
+        return tuple(next(learnt) if job.name in COUNTED_OPERATORS else job for job in jobs)
 
 
 class OperatorSource(JobSource):

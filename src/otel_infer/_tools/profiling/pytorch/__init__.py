@@ -9,6 +9,7 @@ from typing import Any, Final
 import torch
 
 from otel_infer._runtimes.torch import compat
+from otel_infer._runtimes.torch.operator_shapes import learning_operators
 from otel_infer._tools.profiling.loading import LoadedModel, LoadOptions, model_errors
 from otel_infer._tools.profiling.pytorch.exported import ExportedModel
 from otel_infer._tools.profiling.pytorch.pretrained import PretrainedModel
@@ -46,7 +47,7 @@ def load(options: LoadOptions) -> LoadedModel:
             with torch.inference_mode():
                 return module(*args, **kwargs)
 
-        return run
+        return learning_operators(module, run)
 
     if device.type == "cpu":
         return LoadedModel(module, source.inputs, bind, source.notes, {"operators": True})
