@@ -83,8 +83,7 @@ def test_alike_jobs_share_a_row_whose_time_ignores_a_stray_run():
     (row,) = section.blocks[0].rows
     shapes = "[4,8], [8,2] → [4,2]"
     assert list(map(text_of, row)) == [
-        "1",
-        "MatMul",
+        "1. MatMul",
         shapes,
         "2",
         "40.0 ms",

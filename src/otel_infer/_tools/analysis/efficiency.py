@@ -149,6 +149,8 @@ def _kernel_of(job: Job) -> Kernel | None:
     )
     # Biases, scales and zero points would only crowd the table.
     operands = inputs[:1] + [tensor for tensor in inputs[1:] + packed if len(tensor.shape) > 1]
+    if "conv" in job.operation_type.lower():
+        del operands[2:]  # as would a sum that is fused in
     sides = (format_tensors(("", t.shape) for t in side) for side in (operands, outputs[:1]))
     # Without its hook, ONNX Runtime does not say what weights a kernel has packed.
     lacks_weights = job.backend.endswith("ExecutionProvider") and len(operands) < 2

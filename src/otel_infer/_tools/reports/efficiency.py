@@ -18,7 +18,7 @@ from otel_infer._tools.reports.blocks import (
 from otel_infer._tools.reports.html.roofline import billions, roofline
 from otel_infer._util.text import counted
 
-_COLUMNS: Final = ("#", "Job", "Shapes", "Calls", "Time a run", "GFLOP/s", "Limit", "Of limit")
+_COLUMNS: Final = ("Job", "Shapes", "Calls", "Time a run", "GFLOP/s", "Limit", "Of limit")
 _MAX_NAME: Final = 28
 _UNRATED_NOTE: Final = (
     "A job has no limit if it ran on another device, if its size or its precision's peak is"
@@ -42,7 +42,7 @@ def efficiency_section(model: ModelEfficiency, top: int = 8) -> Section:
     if any(each.limit is None for each in shown):
         notes.append(_UNRATED_NOTE)
     blocks: list[Block] = [Table("Heaviest arithmetic", _COLUMNS, rows, notes)]
-    if svg := roofline(model, labels):
+    if svg := roofline(model, list(map(name_cell, labels))):
         blocks.append(Chart("Roofline", svg, [_CHART_NOTE]))
     return Section(f"How well {model.name} uses the machine", _summary(model), blocks)
 
@@ -72,7 +72,7 @@ def _label(each: KernelEfficiency) -> str:
     """Name a row by its job, or by their type if it has several."""
     op_type = each.kernel.operation_type
     if len(each.names) > 1 or "+" in op_type:
-        return name_cell(op_type)
+        return op_type
     (name,) = each.names
     end = name if len(name) <= _MAX_NAME else f"…{name[-_MAX_NAME:]}"
     return end if op_type in end else f"{op_type} {end}"
@@ -80,8 +80,7 @@ def _label(each: KernelEfficiency) -> str:
 
 def _row(number: int, label: str, each: KernelEfficiency) -> list[Cell]:
     return [
-        NumberCell(number, str(number)),
-        label,
+        name_cell(f"{number}. {label}"),
         each.kernel.shapes,
         NumberCell(each.calls, f"{round(each.calls, 1):g}"),
         time_cell(each.time_ns),
