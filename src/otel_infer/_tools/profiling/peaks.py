@@ -1,4 +1,4 @@
-"""Measures this machine's peak arithmetic and memory bandwidth, in about a second.
+"""Measures this machine's peak arithmetic and memory bandwidth, in a few seconds at most.
 
 A peak is the best that a large matrix multiplication reaches, on the model's number of threads.
 NumPy's BLAS gives those of float32 and float64, and the bandwidths. It has no narrower types, so
