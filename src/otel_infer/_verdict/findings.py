@@ -7,6 +7,7 @@ its finding holds already. It then asks for less, so that a model near a thresho
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from operator import attrgetter
 from statistics import fmean, median, quantiles
 from typing import Final, NamedTuple
 
@@ -126,15 +127,16 @@ def _may_be_no_fault(reference: Reference, now: Circumstances, ratio: float, hol
 
 def slower(traffic: Traffic, holds: bool) -> Advice | None:
     for step, reference in traffic.references.items():
-        runs = [run for run in traffic.runs if run.sample.step == step]
         before, fit = reference.circumstances, reference.fit
-        if not (runs and before and fit) or len(reference.ratios) < _MIN_LONG_WINDOW:
+        if not (before and fit) or len(reference.ratios) < _MIN_LONG_WINDOW:
             continue
         levels = medians_by_part(reference.ratios)
+        is_slower = max(levels[1:]) >= (1 + SLOWER) / 2 if holds else min(levels) >= SLOWER
+        if not (is_slower and (runs := [run for run in traffic.runs if run.sample.step == step])):
+            continue
         size = sorted(run.sample.size for run in runs)[len(runs) // 2]
         ratio, reference_ns = levels[-1], fit.typical(size)
-        is_slower = max(levels[1:]) >= (1 + SLOWER) / 2 if holds else min(levels) >= SLOWER
-        if not is_slower or (not holds and (ratio - 1) * reference_ns < _MIN_COST_NS):
+        if not holds and (ratio - 1) * reference_ns < _MIN_COST_NS:
             continue
         ratio = ratio if ratio >= SLOWER else max(levels)
         now = traffic.circumstances(step)
@@ -174,9 +176,15 @@ def _share_without_core(run: Observed, traffic: Traffic) -> float:
     return share
 
 
+def _may_lack_a_core(run: Observed) -> bool:
+    """Make the quick check, which spares a healthy model the rest of the rule."""
+    waited = 4 * (run.vitals.queue_wait or 0) > run.sample.duration_ns
+    return bool(waited or run.vitals.overlap or run.vitals.process_involuntary)
+
+
 def short_of_cores(traffic: Traffic, holds: bool) -> Advice | None:
     runs, process = traffic.runs, traffic.process
-    if len(runs) < _MIN_LONG_WINDOW:
+    if len(runs) < _MIN_LONG_WINDOW or not (holds or traffic.share(_may_lack_a_core) >= 0.25):
         return None
     if fmean(run.concurrency == 1 for run in runs) < MIN_BEGUN_ALONE:  # as is known only by now
         runs = [run._replace(met_by_chance=False) for run in runs]
@@ -325,6 +333,8 @@ def denormals(traffic: Traffic, holds: bool) -> Advice | None:
 
 
 def new_shapes(traffic: Traffic, holds: bool) -> Advice | None:
+    if not (holds or traffic.share(attrgetter("is_new_shape"))):
+        return None
     runs = [run for run in traffic.runs if run.sample.shapes and run.sample.step != "decode"]
     # Every shape is new while a process warms up, so it must still be so in the latest runs.
     share = fmean(run.is_new_shape for run in runs[-len(runs) // 3 :]) if runs else 0
