@@ -12,7 +12,9 @@ from support.traces import write_runs
 from support.verdicts import collection, ordinary, slow, slow_head, trace_id, write_verdicts
 
 SVG = '<svg viewBox="0 0 9 9"><circle r="4"/></svg>'
-ADVICE = Section("Advice", "", [Chart("Roofline", SVG), Listing("Try", [("<b>", ["int8"])])])
+ADVICE = Section(
+    "Advice", "Use int8.", [Chart("Roofline", SVG), Listing("Try", [("<b>", ["int8"])])]
+)
 
 
 def test_a_profiles_sections_end_the_text_and_follow_the_flame_graph(tmp_path):
@@ -22,7 +24,10 @@ def test_a_profiles_sections_end_the_text_and_follow_the_flame_graph(tmp_path):
         assert text.rstrip().endswith("int8")
         assert "Roofline" not in text
     page = analysis.render(report, "html", profile=[ADVICE])
-    places = [page.index(part) for part in ('class="flame"', SVG, "&lt;b&gt;", "Runs over time<")]
+    places = [
+        page.index(part)
+        for part in ("Use int8.", 'class="flame"', SVG, "&lt;b&gt;", "Runs over time<")
+    ]
     assert places == sorted(places)
 
 
@@ -55,9 +60,10 @@ def test_a_screen_has_the_slowest_run_of_each_cause_and_fits(tmp_path):
 
 def test_layers_share_a_row_but_for_one_that_is_far_slower(tmp_path):
     run = {f"/encoder/layer.{n}/MatMul": 900 if n == 2 else 100 for n in range(6)}
-    text = analysis.render(analysis.analyze(write_runs(tmp_path / "t.json", [run] * 3)))
+    paused = run | {"/encoder/layer.4/MatMul": 1000}
+    text = analysis.render(analysis.analyze(write_runs(tmp_path / "t.json", [run, run, paused])))
     assert re.search(r"\n/encoder/layer\.2/MatMul +900 µs", text)
-    assert re.search(r"\n/encoder/layer\.\*/MatMul ×5 +500 µs", text)
+    assert re.search(r"\n/encoder/layer\.\*/MatMul ×5 +800 µs", text)
 
 
 def test_shares_of_a_few_detailed_runs_say_so(tmp_path):

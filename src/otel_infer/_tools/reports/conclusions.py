@@ -35,6 +35,7 @@ class Consumer(NamedTuple):
     operation_type: str
     self_ns: float  # in a run
     share: float
+    median_ns: float  # of one execution
     jobs: int = 1
 
     @property
@@ -44,11 +45,11 @@ class Consumer(NamedTuple):
 
 def _consumers(model: ModelReport, rows: Sequence[Row]) -> list[Consumer]:
     runs = model.unaccounted.count if model.unaccounted else 1
-    return [Consumer(r.name, r.operation_type, r.self_ns / runs, r.share) for r in rows]
+    return [Consumer(r.name, r.operation_type, r.self_ns / runs, r.share, r.p50_ns) for r in rows]
 
 
 def _layers(rows: Sequence[LayerRow]) -> list[Consumer]:
-    return [Consumer(row.name, row.operation_type, row.mean_ns, row.share) for row in rows]
+    return [Consumer(r.name, r.operation_type, r.mean_ns, r.share, r.mean_ns) for r in rows]
 
 
 def _ranked(consumers: Sequence[Consumer]) -> list[Consumer]:
@@ -77,12 +78,13 @@ def job_groups(model: ModelReport) -> list[Consumer]:
         alike.setdefault(key, []).append(job)
     groups = []
     for (pattern, operation_type), members in alike.items():
-        # A layer that is far slower than its like is the answer, and must not hide among them.
-        limit = _MAX_LIKE_RATIO * median_low(job.self_ns for job in members)
-        groups += [job for job in members if job.self_ns > limit]
-        if len(usual := [job for job in members if job.self_ns <= limit]) > 1:
+        # A layer that is usually far slower than its like must not hide among them.
+        median_ns = median_low(job.median_ns for job in members)
+        limit = _MAX_LIKE_RATIO * median_ns
+        groups += [job for job in members if job.median_ns > limit]
+        if len(usual := [job for job in members if job.median_ns <= limit]) > 1:
             self_ns, share = sum(job.self_ns for job in usual), sum(job.share for job in usual)
-            usual = [Consumer(pattern, operation_type, self_ns, share, len(usual))]
+            usual = [Consumer(pattern, operation_type, self_ns, share, median_ns, len(usual))]
         groups += usual
     return _ranked(groups)
 
