@@ -23,6 +23,7 @@ GROUPS = (
     "onert",
     "header",
     "report",
+    "tuning",
     "stress",
     "endurance",
     "verdicts",

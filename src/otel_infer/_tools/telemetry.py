@@ -33,11 +33,15 @@ class CommandTelemetry(Telemetry):
 
     def __init__(self, settings: Settings, **readers: Callable[[Record], None]) -> None:
         super().__init__(settings, None, open_files=False)
+        self._has_files = False
         for name, reader in readers.items():
             self._destinations.add_local(name, CallbackExporter(reader))
 
     def open_files(self) -> None:
-        self._destinations.open_files(self._settings)
+        """Open the files, unless they are open."""
+        if not self._has_files:
+            self._has_files = True
+            self._destinations.open_files(self._settings)
 
     @property
     def written(self) -> list[Path]:

@@ -111,7 +111,7 @@ def test_valid_inputs_are_generated_for_every_tensor_type(tmp_path, profile):
     outputs = {f"{name}_out": declared for name, declared in inputs.items()}
     output = profile(save_model(tmp_path / "all.onnx", nodes, inputs, outputs))
     assert "with n at 1 (see --dim)" in output
-    assert re.search(r"Identity +16 ", output)
+    assert sum(len(record.jobs) for record in ProfileFile(Path("otel-infer-out")).records()) == 16
 
 
 def test_a_failing_node_is_marked_and_the_command_fails(model, http):

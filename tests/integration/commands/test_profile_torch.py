@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import otel_infer as oi
+from otel_infer import analysis
 from otel_infer._util.errors import ModelError
 from support.needs import need, need_download, need_module
 from support.pretrained import MINILM
@@ -276,7 +277,8 @@ def exported(torch, tmp_path_factory):
 def test_an_exported_program_names_its_dimensions(exported, profile, native, trust):
     printed = profile(exported, *trust)
     assert inputs_in(printed) == ["x float32[5, 4], more_y bfloat16[10, 4]"]
-    assert re.search(r"^aten::einsum +2 ", printed, re.M)
+    (model,) = analysis.analyze("otel-infer-out").models
+    assert [job.count for job in model.jobs if job.name == "aten::einsum"] == [2]
     (name,) = re.findall(r"takes x\[(\w+), 4\], more_y\[2\*\1, 4\], where \1 is 3 to 64", printed)
     swept = inputs_in(profile(exported, *trust, "--sweep", f"{name}=3,64"))
     assert swept[1] == "x float32[64, 4], more_y bfloat16[128, 4]"

@@ -83,6 +83,20 @@ def progress(description: str, total: int) -> Iterator[Callable[[int], None]]:
 
 
 @contextmanager
+def status() -> Iterator[Callable[[str], None]]:
+    """Yield a function that says what is under way. On a terminal, each text replaces the last."""
+    from rich.console import Console
+    from rich.text import Text
+
+    console = Console(stderr=True)
+    if not console.is_terminal:
+        yield lambda text: click.echo(printable(text), err=True)
+        return
+    with console.status("", refresh_per_second=2) as line:
+        yield lambda text: line.update(Text(printable(text)))
+
+
+@contextmanager
 def reading_progress(paths: Sequence[Path]) -> Iterator[Callable[[int], None]]:
     """Show progress in bytes if the profiles are large. It also turns the garbage collector off."""
     from otel_infer._tools.importers.source import resolve

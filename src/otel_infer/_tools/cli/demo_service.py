@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import textwrap
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -15,7 +16,9 @@ from onnx import TensorProto, helper, numpy_helper
 from otel_infer._model import attributes as names
 from otel_infer._model.records import Record
 from otel_infer._setup.telemetry import Telemetry
+from otel_infer._tools.analysis.breakdown import make_report
 from otel_infer._tools.analysis.samples import Samples
+from otel_infer._tools.cli import common
 from otel_infer._tools.cli.measurement import Measurement
 from otel_infer._tools.profiling.loading import LoadOptions
 from otel_infer._tools.profiling.onnxruntime import open_session
@@ -138,15 +141,22 @@ def serve(measurement: Measurement, path: Path) -> None:
         asyncio.run(service.requests_from_a_coroutine())
     finally:
         delivered = telemetry.shutdown()
-    measurement.report(samples, telemetry, settings, delivered)
+    measurement.write_page(make_report(samples), [], telemetry, settings)
+    click.echo(f"To look into the slowest request: otel-infer explain {measurement.out}")
     records.sort(key=lambda record: record.start_ns)
     click.echo("\nWhat was done to four requests, and the verdict on each one's span:")
     for description, record in zip(slow_requests, records[ordinary :: ordinary + 1], strict=False):
         attributes = record.run.attributes
-        click.echo(f"\n{description}: {attributes.get(names.SLOW_CAUSE, 'not called slow')}")
-        click.echo(printable(f"  {attributes.get(names.SLOW_EXPLANATION, '')}"))
+        cause = attributes.get(names.SLOW_CAUSE, "not called slow")
+        _print_paragraph(f"{description}: {cause}", attributes.get(names.SLOW_EXPLANATION, ""))
     click.echo(f"\nThen {_BLOCKING_REQUESTS} requests were made from a coroutine. The findings:")
     for finding in telemetry.findings():
-        click.echo(f"\n{finding.kind}:")
-        click.echo(f"  {printable(finding.explanation)}\n  {printable(finding.remedy)}")
-    click.echo(f"\nTo look into the slowest: otel-infer explain {measurement.out}")
+        _print_paragraph(f"{finding.kind}:", finding.explanation, finding.remedy)
+    measurement.check_delivered(telemetry, delivered)
+
+
+def _print_paragraph(heading: str, *sentences: object) -> None:
+    click.echo(f"\n{heading}")
+    for sentence in filter(None, sentences):
+        text, width = printable(str(sentence)), common.terminal_width()
+        click.echo(textwrap.fill(text, width, initial_indent="  ", subsequent_indent="  "))

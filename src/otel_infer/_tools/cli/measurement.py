@@ -1,15 +1,15 @@
 """The work of `profile` and `demo`: load a model, time its runs, and write the results."""
 
 import importlib
+import json
 import os
-import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Final, NamedTuple
+from typing import Any, Final
 
 import click
 
@@ -18,8 +18,11 @@ from otel_infer._exporters.exec_time import ExecTimeTable
 from otel_infer._model.records import Record
 from otel_infer._setup.settings import Settings, read_settings
 from otel_infer._tools.analysis.breakdown import make_report
+from otel_infer._tools.analysis.results import Report
 from otel_infer._tools.analysis.samples import Samples
-from otel_infer._tools.cli import common
+from otel_infer._tools.cli import advice, common
+from otel_infer._tools.cli.sweep import THREADS, Sweep
+from otel_infer._tools.profiling.contention import Contention, ContentionMeter
 from otel_infer._tools.profiling.loading import (
     RUNTIMES,
     LoadedModel,
@@ -28,14 +31,16 @@ from otel_infer._tools.profiling.loading import (
     model_errors,
     runtime_for,
 )
+from otel_infer._tools.reports.blocks import Section
 from otel_infer._tools.reports.formats import render
 from otel_infer._tools.telemetry import CommandTelemetry
+from otel_infer._tools.tuning.results import Tuning
 from otel_infer._util.environment import Sources
 from otel_infer._util.errors import ConfigurationError, ModelError, OtelInferError
 from otel_infer._util.files import check_replaceable
-from otel_infer._util.text import duration, one_line, printable
+from otel_infer._util.text import one_line, printable
 
-_MAX_BAR_WIDTH: Final = 30
+_TUNING_FILE: Final = "tuning.json"
 
 
 @contextmanager
@@ -51,37 +56,19 @@ def importing_runtime(runtime: str) -> Iterator[None]:
         ) from None
 
 
-class Sweep(NamedTuple):
-    """The value of `--sweep`: a named dimension, and the sizes at which to measure."""
+@dataclass(slots=True)
+class _Observations:
+    """What the measured runs leave for the report."""
 
-    dimension: str
-    sizes: tuple[int, ...]
+    samples: Samples = field(default_factory=Samples)
+    durations: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))  # by model
+    feeds: Mapping[str, Any] = field(default_factory=dict)  # of the latest runs
+    contention: Contention | None = None
 
-    def name_at(self, model: str, size: int) -> str:
-        """Name each size as a model of its own, so that none is called slow beside another."""
-        return f"{model} ({self.dimension}={size})"
-
-    def cases(self, model: str, dims: Mapping[str, int]) -> dict[str, Mapping[str, int]]:
-        """Return the dimensions at each size, by that size's name."""
-        if self.dimension in dims:
-            raise ConfigurationError(f"--sweep {self.dimension}: --dim fixes it too")
-        return {self.name_at(model, size): {**dims, self.dimension: size} for size in self.sizes}
-
-    def table(self, model: str, durations: Mapping[str, list[int]]) -> str:
-        """Render latency against size, from the runs' durations by their model's name."""
-        dimension = printable(self.dimension)
-        width = max(len(dimension), *(len(str(size)) for size in self.sizes))
-        rows = {
-            size: (statistics.median(times), min(times), max(times))
-            for size in self.sizes
-            if (times := durations.get(self.name_at(model, size)))
-        }
-        longest = max([1, *(median for median, _, _ in rows.values())])
-        lines = ["", f"{dimension:>{width}}  {'median':>9}  {'fastest':>9}  {'slowest':>9}"]
-        for size, row in rows.items():
-            bar = "#" * max(1, round(_MAX_BAR_WIDTH * row[0] / longest))
-            lines.append("  ".join([f"{size:>{width}}", *(f"{duration(t):>9}" for t in row), bar]))
-        return "\n".join([*lines, "", ""])
+    def add(self, record: Record) -> None:
+        self.samples.add(record)
+        if not record.is_load:
+            self.durations[record.model].append(record.end_ns - record.start_ns)
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,6 +91,8 @@ class Measurement:
     signature: str | None = None
     runtime: str | None = None
     sweep: Sweep | None = None
+    tuning_seconds: int | None = None
+    hints: Sequence[str] = ()  # printed with the names of the files
 
     def checked_settings(self) -> Settings:
         """Return the settings, or raise if the results cannot be written. Earlier ones are kept."""
@@ -130,53 +119,76 @@ class Measurement:
         return settings
 
     def run(self, path: Path) -> None:
-        """Load the model, measure it at each size, and report."""
+        """Load the model, measure it at each size, tune it if asked to, and report."""
         settings, runtime = self.checked_settings(), self.runtime or runtime_for(path)
         options = self._load_options(path, runtime, settings)
+        threads = self.sweep.threads(self.name, self.threads) if self.sweep else None
+        loads = {
+            name: options._replace(threads=count)
+            for name, count in (threads or {self.name: self.threads}).items()
+        }
         with importing_runtime(runtime):
             loader = importlib.import_module(f"otel_infer._tools.profiling.{runtime}")
-            attributes = loader.check(options) or {}
-        samples, durations = Samples(), defaultdict[str, list[int]](list)
+            attributes = loader.check(next(iter(loads.values()))) or {}
+        seen = _Observations()
+        telemetry = CommandTelemetry(settings, report=seen.add)
 
-        def add_duration(record: Record) -> None:
-            if not record.is_load:
-                durations[record.model].append(record.end_ns - record.start_ns)
+        def load(name: str) -> LoadedModel:
+            with telemetry.load(name, runtime=runtime, attributes=attributes):
+                model: LoadedModel = loader.load(loads[name])
+            return model
 
-        telemetry = CommandTelemetry(settings, report=samples.add, sweep=add_duration)
         try:
-            # A wrong --dim shows only once the model is loaded, and must not cost earlier results.
-            # So the load's span waits until the files are open.
-            with telemetry.exports_paused():
-                try:
-                    with telemetry.load(self.name, runtime=runtime, attributes=attributes):
-                        model: LoadedModel = loader.load(options)
-                except ModelError:
-                    telemetry.open_files()
-                    raise
-                try:
-                    cases = self._make_inputs(model)
-                except BaseException:
-                    telemetry.discard_pending()
-                    raise
-                telemetry.open_files()
-            for note in model.notes:
-                click.echo(printable(note))
-            for name, inputs in cases.items():
-                with self._announce(name, inputs) as advance:
-                    on_run = partial(advance, 1)
-                    task = ProfileTask(telemetry, name, attributes, self.warmup, self.runs, on_run)
-                    with model_errors(f"{path} failed to run"):
-                        model.measure(inputs.feeds, task)
+            for name in loads:
+                self._load_and_measure(name, path, partial(load, name), telemetry, attributes, seen)
         finally:
             delivered = telemetry.shutdown()
-        table = self.sweep and self.sweep.table(self.name, durations)
-        self.report(samples, telemetry, settings, delivered, table)
+        self._conclude(seen, runtime, options, telemetry, settings)
+        self.check_delivered(telemetry, delivered)
+
+    def _load_and_measure(
+        self,
+        name: str,
+        path: Path,
+        load: Callable[[], LoadedModel],
+        telemetry: CommandTelemetry,
+        attributes: dict[str, Any],
+        seen: _Observations,
+    ) -> None:
+        # A wrong --dim shows only once the model is loaded, and must not cost earlier results.
+        # So the load's span waits until the files are open.
+        with telemetry.exports_paused():
+            try:
+                model = load()
+            except ModelError:
+                telemetry.open_files()
+                raise
+            try:
+                cases = self._make_inputs(name, model)
+            except BaseException:
+                telemetry.discard_pending()
+                raise
+            telemetry.open_files()
+        for note in () if seen.feeds else model.notes:
+            click.echo(printable(note))
+        for case, inputs in cases.items():
+            with self._announce(case, inputs) as advance:
+                on_run, meter = partial(advance, 1), ContentionMeter()
+                task = ProfileTask(telemetry, case, attributes, self.warmup, self.runs, on_run)
+                with model_errors(f"{path} failed to run"):
+                    model.measure(inputs.feeds, task)
+                seen.contention = seen.contention or meter.busy()
+            seen.feeds = inputs.feeds
 
     def _load_options(self, path: Path, runtime: str, settings: Settings) -> LoadOptions:
         if self.libraries and not RUNTIMES[runtime].takes_libraries:
             raise ConfigurationError(f"--custom-ops: {RUNTIMES[runtime].title} cannot load one")
         if self.signature is not None and runtime != "litert":
             raise ConfigurationError(f"--signature is for LiteRT, not {RUNTIMES[runtime].title}")
+        # The providers of LiteRT and onert are all for the CPU.
+        devices = {name.lower().removesuffix("executionprovider") for name in self.providers}
+        if self.tuning_seconds and runtime not in ("litert", "onert") and devices - {"cpu"}:
+            raise ConfigurationError("--tune tries settings for the CPU, so it takes no --provider")
         return LoadOptions(
             path,
             self.threads,
@@ -187,14 +199,14 @@ class Measurement:
             self.signature,
         )
 
-    def _make_inputs(self, model: LoadedModel) -> dict[str, Any]:
+    def _make_inputs(self, name: str, model: LoadedModel) -> dict[str, Any]:
         """Return the `Inputs` at each size, by the name under which that size is measured."""
         from otel_infer._tools.profiling.inputs import make_inputs  # NumPy comes with a runtime.
 
         specs = list(model.inputs)
-        sizes = self.sweep.cases(self.name, self.dims) if self.sweep else {self.name: self.dims}
+        sizes = self.sweep.dims(name, self.dims) if self.sweep else {name: self.dims}
         cases = {
-            name: make_inputs(specs, dims, self.shapes, self.files) for name, dims in sizes.items()
+            case: make_inputs(specs, dims, self.shapes, self.files) for case, dims in sizes.items()
         }
         if len({inputs.description for inputs in cases.values()}) < len(cases):
             raise ConfigurationError("--sweep: some of these sizes give the same inputs")
@@ -208,25 +220,80 @@ class Measurement:
             text += f", with {' and '.join(inputs.assumptions)}"
         return common.progress(printable(text), self.runs)
 
-    def report(
+    def _tune(self, runtime: str, options: LoadOptions, seen: _Observations) -> Tuning | None:
+        if self.tuning_seconds is None:
+            return None
+        from otel_infer._tools.tuning.search import tune
+
+        with common.status() as announce:
+            tuning = tune(runtime, options, seen.feeds, self.tuning_seconds, announce)
+        common.write_text(json.dumps(tuning.as_json(), indent=2) + "\n", self.out / _TUNING_FILE)
+        return tuning
+
+    def _conclude(
         self,
-        samples: Samples,
+        seen: _Observations,
+        runtime: str,
+        options: LoadOptions,
         telemetry: CommandTelemetry,
         settings: Settings,
-        delivered: bool,
-        table: str | None = None,
     ) -> None:
-        """Write the HTML report, and print the report or else `table`. Raise if not `delivered`."""
-        report, page = make_report(samples), self.out / "report.html"
-        click.echo(table or render(report, width=common.terminal_width()), nl=False)
-        common.write_text(render(report, "html"), page)
-        stats = telemetry.stats()
+        """Print where the time went, write the page, and end with what to change."""
+        report = make_report(seen.samples)
+        # On a busy machine, a job that lost its core can look like one that is always slow.
+        changes = list(advice.from_findings(() if seen.contention else telemetry.findings()))
+        sections: list[Section] = []  # Both the page and the terminal show these.
+        if self.sweep:
+            times = self.sweep.times(self.name, seen.durations)
+            sections.append(self.sweep.section(self.name, times))
+            if self.sweep.dimension == THREADS:
+                changes += advice.from_thread_sweep(times, runtime, options)
+            elif "batch" in self.sweep.dimension.lower():
+                changes += advice.from_batch_sweep(times)
+        # The findings are left to the conclusion.
+        shown = [] if self.sweep else [replace(model, findings=[]) for model in report.models]
+        print_sections(sections, Report(shown, []))
+        if tuning := self._tune(runtime, options, seen):
+            print_sections([advice.tuning_section(tuning, with_code=False)])
+            sections.append(advice.tuning_section(tuning, with_code=True))
+            changes += advice.from_tuning(tuning)
+        contention = seen.contention or (tuning.contention if tuning else None)
+        conclusion = advice.conclusion(report.models, changes, tuning, contention)
+        self.write_page(report, [conclusion, *sections], telemetry, settings)
+        click.echo()
+        print_sections([conclusion], is_last=True)
+
+    def write_page(
+        self,
+        report: Report,
+        sections: Sequence[Section],
+        telemetry: CommandTelemetry,
+        settings: Settings,
+    ) -> None:
+        """Write the HTML report, and say where all the results are."""
+        page, stats = self.out / "report.html", telemetry.stats()
+        common.write_text(render(report, "html", profile=sections), page)
         written = [path.name for path in (*telemetry.written, page)]
+        written += [_TUNING_FILE] if self.tuning_seconds else []
         click.echo(f"Wrote {', '.join(written)} in {self.out}")
         if settings.otlp and stats["otlp"].exported:
             click.echo(f"Sent {stats['otlp'].exported} spans to {settings.otlp.address}")
-        click.echo(f"To see the report, open {page} in a browser")
+        click.echo(f"To see the whole report, open {page} in a browser")
         click.echo(f"To see the timeline, open {self.out / written[0]} at https://ui.perfetto.dev")
+        for hint in self.hints:
+            click.echo(hint)
+
+    def check_delivered(self, telemetry: CommandTelemetry, delivered: bool) -> None:
         if not delivered:
+            stats = telemetry.stats()
             lost = ", ".join(f"{s.dropped} spans for {to}" for to, s in stats.items() if s.dropped)
             raise OtelInferError(f"not delivered: {lost or self.out / 'exec_time.json'}")
+
+
+def print_sections(
+    sections: Sequence[Section], report: Report | None = None, is_last: bool = False
+) -> None:
+    """Print a report in brief, and then the sections."""
+    width = common.terminal_width()
+    text = render(report or Report([], []), width=width, brief=True, profile=sections)
+    click.echo(text.rstrip("\n") if is_last else text, nl=is_last)

@@ -13,6 +13,7 @@ from otel_infer._tools.profiling.loading import RUNTIMES
 
 _Command = Callable[..., None]
 
+_MAX_THREADS = 4096
 _SIZE = click.IntRange(0)
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _HUB_ID = re.compile(r"(?!.*(--|\.\.))(?:(?P<owner>\w[\w.-]*)/)?\w([\w.-]{0,94}\w)?", re.ASCII)
@@ -83,7 +84,7 @@ def _measurement_options(command: _Command) -> _Command:
         click.option("--runs", type=click.IntRange(1), default=20, help="Runs to measure."),
         click.option("--warmup", type=click.IntRange(0), default=3, help="Unmeasured runs first."),
         click.option(
-            "--threads", type=click.IntRange(1, 4096), help="Threads within each operator."
+            "--threads", type=click.IntRange(1, _MAX_THREADS), help="Threads within each operator."
         ),
         click.option(
             "--out",
@@ -115,7 +116,19 @@ def _measurement_options(command: _Command) -> _Command:
 @click.option(
     "--sweep",
     type=_Assignment("NAME=N,N", _Sizes()),
-    help="Measure at each of these sizes of a named dimension.",
+    help="Measure at each of these sizes of a named dimension, or numbers of `threads`.",
+)
+@click.option(
+    "--tune",
+    is_flag=True,
+    help="Try other settings, int8 and other runtimes, and say which are faster.",
+)
+@click.option(
+    "--time-limit",
+    type=click.IntRange(1, 86_400),
+    default=100,
+    metavar="SECONDS",
+    help="The most time that --tune may take.",
 )
 @_mapping_option(
     "--input",
@@ -148,18 +161,35 @@ def _measurement_options(command: _Command) -> _Command:
 @click.option("--name", help="The model's name in the results. The default is its file's.")
 @_measurement_options
 def profile(
-    model: Path, name: str | None, sweep: tuple[str, tuple[int, ...]] | None, **options: Any
+    model: Path,
+    name: str | None,
+    sweep: tuple[str, tuple[int, ...]] | None,
+    tune: bool,
+    time_limit: int,
+    **options: Any,
 ) -> None:
-    """Run a model on its runtime, and show where the time went.
+    """Run a model on its runtime, and show where the time went and what to change.
 
     MODEL is a file, a folder, or an id on Hugging Face such as google-t5/t5-small.
     """
-    from otel_infer._tools.cli.measurement import Measurement, Sweep
+    from otel_infer._tools.cli.measurement import Measurement
+    from otel_infer._tools.cli.sweep import THREADS, Sweep
 
     if sweep and not sweep[1]:
         raise click.BadParameter("it needs at least one size", param_hint="--sweep")
-    swept = Sweep(*sweep) if sweep else None
-    Measurement(name=name or _default_name(model), sweep=swept, **options).run(model)
+    if sweep and sweep[0] == THREADS and not all(1 <= n <= _MAX_THREADS for n in sweep[1]):
+        raise click.BadParameter(f"threads go from 1 to {_MAX_THREADS}", param_hint="--sweep")
+    if sweep and tune:
+        raise click.UsageError("--tune works at one size: give --dim in place of --sweep")
+    source = click.get_current_context().get_parameter_source("time_limit")
+    if not tune and source is not click.core.ParameterSource.DEFAULT:
+        raise click.UsageError("--time-limit is for --tune")
+    Measurement(
+        name=name or _default_name(model),
+        sweep=Sweep(*sweep) if sweep else None,
+        tuning_seconds=time_limit if tune else None,
+        **options,
+    ).run(model)
 
 
 def _default_name(model: Path) -> str:
@@ -176,7 +206,10 @@ def demo(verdicts: bool, **options: Any) -> None:
     """Profile a small model that is built on the spot. Needs no network."""
     from otel_infer._tools.cli.measurement import Measurement, importing_runtime
 
-    measurement = Measurement(name="demo", dims={"batch": 1}, **options)
+    hints = ["To profile a model of your own: otel-infer profile MODEL.onnx"]
+    if not options["otlp_endpoint"]:
+        hints.insert(0, "To see it in Jaeger or Tempo, add --otlp-endpoint http://localhost:4318")
+    measurement = Measurement(name="demo", dims={"batch": 1}, hints=hints, **options)
     with importing_runtime("onnxruntime"):
         from otel_infer._tools.cli.demo_service import serve, write_demo_model
     measurement.checked_settings()  # before the model is written among earlier results
@@ -186,6 +219,3 @@ def demo(verdicts: bool, **options: Any) -> None:
         serve(measurement, model)
     else:
         measurement.run(model)
-    if not measurement.otlp_endpoint:
-        click.echo("To see it in Jaeger or Tempo, add --otlp-endpoint http://localhost:4318")
-    click.echo("To profile a model of your own: otel-infer profile MODEL.onnx")

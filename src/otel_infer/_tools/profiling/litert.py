@@ -39,6 +39,12 @@ def load(options: LoadOptions) -> LoadedModel:
         hook.init_with_probe(
             interpreter.__init__, interpreter, (str(path),), settings, options.native_hooks
         )
+    return describe(interpreter, options)
+
+
+def describe(interpreter: Any, options: LoadOptions) -> LoadedModel:
+    path = options.path
+    with model_errors(f"cannot load {path}", _ERRORS):
         keys = list(interpreter.get_signature_list())
         if options.signature is not None or len(keys) > 1:
             return _load_signature(interpreter, keys, options.signature)
@@ -59,7 +65,10 @@ def load(options: LoadOptions) -> LoadedModel:
 
         return run
 
-    return LoadedModel(interpreter, list(map(_input_spec, inputs, details)), bind)
+    def outputs(result: None) -> list[Any]:
+        return [interpreter.get_tensor(one["index"]) for one in interpreter.get_output_details()]
+
+    return LoadedModel(interpreter, list(map(_input_spec, inputs, details)), bind, outputs=outputs)
 
 
 def _load_signature(interpreter: Any, keys: list[str], wanted: str | None) -> LoadedModel:

@@ -5,6 +5,9 @@ A loader is the module of this package that is named as in `RUNTIMES`. It has tw
 - `check(options)` comes first, and is not timed. It runs any trial, raises ConfigurationError for
   an option that the runtime lacks, and may return attributes for the loads and runs.
 - `load(options)` is timed. It returns a `LoadedModel`, or raises ModelError.
+
+For `--tune`, all but PyTorch's also have `describe(target, options)`, which returns the
+`LoadedModel` for a model that a program of `tuning/variants.py` has loaded.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -135,6 +138,9 @@ class LoadedModel(NamedTuple):
     options: Mapping[str, Any] = MappingProxyType({})  # for `Telemetry.instrument`
     # Makes the runs itself, where the runtime's adapter would give them no jobs.
     custom_measure: Callable[[Mapping[str, Any], ProfileTask], None] | None = None
+    # Returns the latest run's outputs, given what that run returned.
+    outputs: Callable[[Any], Any] = lambda result: result
+    precision: str | None = None  # in which it computes, if its runtime chooses that
 
     def measure(self, feeds: Mapping[str, Any], task: ProfileTask) -> None:
         if self.custom_measure is not None:

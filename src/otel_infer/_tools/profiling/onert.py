@@ -113,6 +113,11 @@ def load(options: LoadOptions) -> LoadedModel:
         raise ModelError(f"cannot load {options.path}: {problem}")
     with model_errors(f"cannot load {options.path}"):
         session = onert.infer.session(str(options.path), _backends(options))
+    return describe(session, options)
+
+
+def describe(session: Any, options: LoadOptions) -> LoadedModel:
+    with model_errors(f"cannot load {options.path}"):
         binder = _InputBinder(session)
         if not any(None in (spec.shape or ()) for spec in binder.inputs):
             binder.prepare()  # Otherwise it is compiled for the shapes that it is given.
@@ -120,4 +125,8 @@ def load(options: LoadOptions) -> LoadedModel:
         notes = _signature_notes(options.path)
     except (OSError, ValueError, LookupError, struct.error) as error:
         notes = [f"onert runs only the first subgraph. Any others are unknown: {one_line(error)}"]
-    return LoadedModel(session, binder.inputs, binder.bind, notes)
+
+    def outputs(result: None) -> list[Any]:
+        return [session.get_output(index) for index in range(session.output_size())]
+
+    return LoadedModel(session, binder.inputs, binder.bind, notes, outputs=outputs)

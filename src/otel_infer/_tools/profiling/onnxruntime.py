@@ -47,13 +47,16 @@ def check(options: LoadOptions) -> dict[str, Any]:
 
 def load(options: LoadOptions) -> LoadedModel:
     if not HOOK.status(options.native_hooks).problem:
-        session = open_session(options)
-        return LoadedModel(session, _input_specs(session, options.path), partial(_bind, session))
+        return describe(open_session(options), options)
     scratch = tempfile.TemporaryDirectory()  # It is deleted once nothing refers to it.
     session = open_session(options, Path(scratch.name))
     measure = partial(_measure_with_profiler, options, scratch, [session])
     inputs = _input_specs(session, options.path)
     return LoadedModel(None, inputs, partial(_bind, None), custom_measure=measure)
+
+
+def describe(session: Any, options: LoadOptions) -> LoadedModel:
+    return LoadedModel(session, _input_specs(session, options.path), partial(_bind, session))
 
 
 def _resolve_providers(requested: Sequence[str]) -> list[str]:

@@ -9,7 +9,7 @@ from typing import Any, Final
 import openvino
 
 from otel_infer._runtimes.openvino import hook
-from otel_infer._runtimes.openvino.requests import input_name
+from otel_infer._runtimes.openvino.requests import _precision, input_name
 from otel_infer._tools.profiling.loading import InputSpec, LoadedModel, LoadOptions
 from otel_infer._util.errors import ConfigurationError, ModelError
 from otel_infer._util.log import logger
@@ -91,7 +91,19 @@ def load(options: LoadOptions) -> LoadedModel:
         names = _dimension_names(options.path) if is_named else {}
         yield from (_input_spec(port, names, options) for port in model.inputs)
 
-    return LoadedModel(model, inputs(), bind, [_RESHAPED_NOTE] if is_dynamic else [])
+    notes = [_RESHAPED_NOTE] if is_dynamic else []
+    if (precision := _precision(model)) not in (None, "float32"):
+        notes.append(f"OpenVINO computes in {precision} on this device, so outputs are less exact.")
+    return LoadedModel(model, inputs(), bind, notes, precision=precision)
+
+
+def describe(model: Any, options: LoadOptions) -> LoadedModel:
+    def bind(feeds: Mapping[str, Any]) -> Any:
+        values = (feeds[input_name(port)] for port in model.inputs)
+        return functools.partial(model, dict(enumerate(values)))
+
+    inputs = [_input_spec(port, {}, options) for port in model.inputs]
+    return LoadedModel(model, inputs, bind, precision=_precision(model))
 
 
 def _device(options: LoadOptions) -> str:
