@@ -29,7 +29,7 @@ OLDEST := PIP_CONSTRAINT=$(abspath tests/oldest.txt) VENV=.venv-oldest
 # Nothing is compiled at install, and each of the tests' many processes would compile it all again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: wheel environments services demo test test-python-core test-services test-vendors test-sanitized test-oldest test-oldest-torch test-free-threaded lint bench clean
+.PHONY: wheel environments services demo test test-python-core test-services test-vendors test-sanitized test-oldest test-oldest-torch test-free-threaded test-gpu lint bench clean
 
 demo: $(VENV)/.package
 	$(BIN)/otel-infer demo --verdicts
@@ -75,6 +75,10 @@ test-oldest-torch: $(OLD_TORCH)/.package
 
 test-free-threaded: $(FREE_THREADED)/.package
 	CI=true $(FREE_THREADED)/bin/pytest --noconftest tests/integration/core/test_free_threading.py $(ARGS)
+
+# Not in CI, which has no GPU. Without one it fails, so that it cannot pass by skipping.
+test-gpu: $(VENV)/.torch
+	CI=true $(BIN)/pytest tests/gpu $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

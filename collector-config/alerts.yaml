@@ -7,17 +7,22 @@ groups:
       # that is new in the window counts whole, and only an older one counts by its increase.
       - record: model:infer_runs:increase10m
         expr: |
-          sum by (job, infer_model_name, infer_step_kind, error_type) (
+          sum by (job, infer_model_name, infer_step_kind, infer_time_kind, error_type) (
             (max_over_time(infer_run_duration_seconds_count[10m])
               unless last_over_time(infer_run_duration_seconds_count[1h] offset 10m))
             or increase(infer_run_duration_seconds_count[10m])
           )
+      # A slow launch may be hidden behind the device's work, unless it waited for the device.
       - record: cause:infer_run_slow:increase10m
         expr: |
           sum by (job, infer_model_name, infer_slow_cause) (
-            (max_over_time(infer_run_slow_total[10m])
-              unless last_over_time(infer_run_slow_total[1h] offset 10m))
-            or increase(infer_run_slow_total[10m])
+            (
+              (max_over_time(infer_run_slow_total[10m])
+                unless last_over_time(infer_run_slow_total[1h] offset 10m))
+              or increase(infer_run_slow_total[10m])
+            )
+            unless last_over_time(
+              infer_run_slow_total{infer_time_kind="launch", infer_slow_cause!="device"}[10m])
           )
       - record: destination:infer_spans_dropped:increase10m
         expr: |
@@ -34,11 +39,12 @@ groups:
             or increase(infer_spans_exported_total[10m])
           )
       # `> 0` leaves out an idle model, whose NaN would spoil any average that included it.
+      # A launch's time is not the model's, so it is left out too.
       - record: model:infer_run_duration_seconds:mean10m
         expr: |
-          sum by (job, infer_model_name, infer_step_kind) (
-            rate(infer_run_duration_seconds_sum{error_type=""}[10m]))
-          / (sum by (job, infer_model_name, infer_step_kind) (
+          sum by (job, infer_model_name, infer_step_kind, infer_time_kind) (
+            rate(infer_run_duration_seconds_sum{error_type="", infer_time_kind!="launch"}[10m]))
+          / (sum by (job, infer_model_name, infer_step_kind, infer_time_kind) (
             rate(infer_run_duration_seconds_count{error_type=""}[10m])) > 0)
 
       # At any load, requests overlap by chance, and a few wait behind the server's own threads.

@@ -126,3 +126,34 @@ tests:
               runbook_url: docs/troubleshooting.md#padding
       - { eval_time: 12m, alertname: InferenceFindingHolds }
       - { eval_time: 20m, alertname: InferenceRunsSlow }
+
+  - name: a launch's time raises no alert, unless the host waited for the device
+    interval: 1m
+    input_series:
+      - series: infer_run_duration_seconds_count{job="s", infer_model_name="m", infer_time_kind="launch"}
+        values: 0+100x150
+      - series: infer_run_duration_seconds_sum{job="s", infer_model_name="m", infer_time_kind="launch"}
+        values: 0+1x90 93+3x60
+      - series: infer_run_slow_total{job="s", infer_model_name="m", infer_slow_cause="gc", infer_time_kind="launch"}
+        values: 0+5x40
+      - series: infer_run_slow_total{job="s", infer_model_name="m", infer_slow_cause="device", infer_time_kind="launch"}
+        values: 0+5x40
+      - series: infer_run_duration_seconds_count{job="s", infer_model_name="timed", infer_time_kind="device"}
+        values: 0+100x150
+      - series: infer_run_duration_seconds_sum{job="s", infer_model_name="timed", infer_time_kind="device"}
+        values: 0+1x90 93+3x60
+    alert_rule_test:
+      - eval_time: 20m
+        alertname: InferenceRunsSlow
+        exp_alerts:
+          - exp_labels: { severity: warning, job: s, infer_model_name: m, infer_slow_cause: device }
+            exp_annotations:
+              summary: 5% of the runs of m in s were slow, with the cause device.
+              runbook_url: docs/troubleshooting.md#device
+      - eval_time: 110m
+        alertname: InferenceLatencyRisen
+        exp_alerts:
+          - exp_labels: { severity: warning, job: s, infer_model_name: timed, infer_time_kind: device }
+            exp_annotations:
+              summary: Runs of timed in s take 3.0 times as long as they did an hour ago.
+              runbook_url: docs/troubleshooting.md#latency-has-risen

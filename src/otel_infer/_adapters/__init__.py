@@ -8,6 +8,7 @@ from otel_infer._adapters.calls import NativeCall, TracedModel, c_table
 from otel_infer._adapters.engine import Step, TracedEngine
 from otel_infer._adapters.interface import Adapter, Host, Options
 from otel_infer._core import native
+from otel_infer._run.device import DeviceReading, DeviceRun
 from otel_infer._run.failures import error_message
 from otel_infer._run.generation import Generation
 from otel_infer._run.job_sources import JobSource, RunTimes, TimedJobs
@@ -16,6 +17,8 @@ from otel_infer._run.stage import Stage
 
 __all__ = [
     "Adapter",
+    "DeviceReading",
+    "DeviceRun",
     "Generation",
     "Host",
     "JobSource",

@@ -19,6 +19,7 @@ from otel_infer._model.jobs import Job, Operation, checked_count, checked_name
 from otel_infer._model.records import Annotations, RunSpec
 from otel_infer._model.shapes import NamedShapes, checked_shapes
 from otel_infer._run.context import current_run
+from otel_infer._run.device import DeviceRun
 from otel_infer._run.job_sources import JobSource, NoJobs, NumberedJobs
 from otel_infer._run.run import Run
 from otel_infer._util.interrupts import reraise_signal_exception
@@ -165,6 +166,12 @@ class TracedModel:
         """Return a run for one call, whose jobs are timed from Python or written to its buffer."""
         run = Run(self._spec, _find_shapes(input_shapes), jobs)
         run._target_id = id(target)
+        return run
+
+    def device_run(self, input_shapes: FindShapes | None, target: object) -> DeviceRun:
+        """Return a run for a call that is timed on its device, and ends once that has finished."""
+        run = DeviceRun(self._spec, _find_shapes(input_shapes), None)
+        run._target_id, run._is_notable = id(target), True  # The C core must not end it.
         return run
 
     def native_call(

@@ -67,6 +67,7 @@ class Host:
     memory: bool = False  # whether runs record the resident memory
     attributes: Mapping[str, Any] = field(default_factory=dict)  # that every run gets
     symptoms: SymptomsByModel = field(default_factory=SymptomsByModel)
+    device_time: bool = False  # the default of that option
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,11 +80,14 @@ class Options:
     operators: bool | None = None
     automatic: bool = False  # whether zero-code mode asks, which yields to the program
     version: str | None = None
+    device_time: bool | None = None
 
     def reject_torch_options(self, what: str) -> None:
         """Raise TypeError if an option is set that only PyTorch has."""
         if self.depth is not None or self.synchronize:
             raise TypeError(f"depth and synchronize are for PyTorch modules, not {what}")
+        if self.device_time:
+            raise TypeError(f"device_time is for PyTorch modules, not {what}")
 
 
 class Adapter(Protocol):

@@ -72,6 +72,7 @@ class MetricsRecorder(Protocol):
         error_type: str | None,
         cause: str | None,
         exemplar: trace.SpanContext,
+        time_kind: str | None,
     ) -> None: ...
 
     def count_slow(self, model: str, cause: str, exemplar: trace.SpanContext) -> None: ...

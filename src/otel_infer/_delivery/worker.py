@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, Final
 
 from otel_infer._core import native
+from otel_infer._delivery.deferred import Deferred, DeferredEnds
 from otel_infer._model.jobs import Job
 from otel_infer._util import forks, process, threads
 from otel_infer._util.interrupts import new_lock
@@ -72,6 +73,7 @@ class Worker:
         self._groups: deque[list[Deliverable]] = deque()  # out of the ring, and not yet delivered
         # By call: a function that ends the call if its work is over, which nobody may report.
         self.polls: dict[object, Callable[[], None]] = {}
+        self.deferred = DeferredEnds()
         self.room = self._jobs_waiting = 0
         self._jobs_made_before = Job._instance_count  # when the ring was last emptied
         self._lock = new_lock()
@@ -106,6 +108,12 @@ class Worker:
         else:
             _deliver(ended)
 
+    def defer(self, deferred: Deferred) -> None:
+        """Have a run or a stage ended at the first tick at which it can be."""
+        self.deferred.add(deferred)
+        if len(self.deferred) == _URGENT_RUNS:
+            self.wake()
+
     def wait(self, deadline: float) -> bool:
         """Wait until the runs that have ended so far are with their channels."""
         _call_each([*self.polls.copy().values()])
@@ -134,6 +142,7 @@ class Worker:
         # The thread must not keep their owners alive.
         self.round_callbacks, self.tick_callbacks = [], []
         self.wake()
+        self.deferred.close()
         self._deliver_all()
 
     def _work(self) -> None:
@@ -145,7 +154,7 @@ class Worker:
         while not self._is_closed:
             self._skips_rests = self._sleep(_TICK_SECONDS)
             threads.begin_work(self._rest)
-            _call_each([*self.tick_callbacks, *self.polls.copy().values()])
+            _call_each([*self.tick_callbacks, *self.polls.copy().values(), self.deferred.poll])
             ticks += 1
             if (self._skips_rests or ticks >= self.ticks_per_round) and not self._is_paused:
                 ticks = 0
@@ -157,7 +166,7 @@ class Worker:
 
     def _rest(self, seconds: float) -> None:
         if not self._skips_rests:
-            is_behind = len(self.ring) + len(self._groups) >= _BACKLOG_RUNS
+            is_behind = len(self.ring) + len(self._groups) + len(self.deferred) >= _BACKLOG_RUNS
             self._skips_rests = self._sleep(seconds / 10 if is_behind else seconds)
 
     def _sleep(self, seconds: float) -> bool:

@@ -11,6 +11,7 @@ from opentelemetry.context import Context
 from otel_infer._delivery.channel import Delivery, Exporter, Stats
 from otel_infer._model import attributes as names
 from otel_infer._model.job_cache import JobCache
+from otel_infer._model.jobs import Job
 from otel_infer._model.records import Record, RunSpec, self_times
 from otel_infer._util import forks
 from otel_infer._util.interrupts import new_lock
@@ -46,6 +47,12 @@ class _AttributeSets:
         return self._known[values]
 
 
+def _unless_host(time_kind: str | None) -> str | None:
+    """Return the value of `infer.time.kind` for a series. The host's time goes without one."""
+    return None if time_kind == names.HOST_TIME else time_kind
+
+
+_Operation = tuple[str, str, str | None]  # its backend, its type and its kind of time
 _Counts = dict[tuple[str, str], int]  # by outcome and destination
 _StatsSource = Callable[[], Mapping[str, Stats]]
 
@@ -101,9 +108,11 @@ class Instruments:
         self._meter = meter = provider.get_meter(names.SCOPE_NAME, __version__)
         self.span_totals = SpanTotals()
         self._runs = _AttributeSets(
-            names.MODEL_NAME, names.RUNTIME_NAME, names.STEP_KIND, names.ERROR_TYPE
+            names.MODEL_NAME, names.RUNTIME_NAME, names.STEP_KIND, names.ERROR_TYPE, names.TIME_KIND
         )
-        self._operations = _AttributeSets(names.MODEL_NAME, names.BACKEND, names.OPERATION_TYPE)
+        self._operations = _AttributeSets(
+            names.MODEL_NAME, names.BACKEND, names.OPERATION_TYPE, names.TIME_KIND
+        )
         self._duration = meter.create_histogram(
             "infer.run.duration",
             "s",
@@ -111,7 +120,7 @@ class Instruments:
             explicit_bucket_boundaries_advisory=[round(edge, 6) for edge in _BUCKETS],
         )
         self._failures = meter.create_counter("infer.run.failures", "{run}", "Runs that failed.")
-        self._causes = _AttributeSets(names.MODEL_NAME, names.SLOW_CAUSE)
+        self._causes = _AttributeSets(names.MODEL_NAME, names.SLOW_CAUSE, names.TIME_KIND)
         self._slow = meter.create_counter("infer.run.slow", "{run}", "Runs that were slow.")
         self._time = meter.create_counter(
             "infer.operation.time", "s", "Self time of jobs in detailed runs."
@@ -155,19 +164,23 @@ class Instruments:
         error_type: str | None,
         cause: str | None,
         exemplar: trace.SpanContext,
+        time_kind: str | None,
     ) -> None:
+        time_kind = _unless_host(time_kind)
         runtime = spec.initial_annotations.attributes.get(names.RUNTIME_NAME)
-        attributes = self._runs.of(spec.model, runtime, step, error_type)
+        attributes = self._runs.of(spec.model, runtime, step, error_type, time_kind)
         context = trace.set_span_in_context(trace.NonRecordingSpan(exemplar), Context())
         self._duration.record(duration_ns / 1e9, attributes, context)
         if error_type is not None:
             self._failures.add(1, attributes, context)
         if cause is not None:
-            self.count_slow(spec.model, cause, exemplar)
+            self.count_slow(spec.model, cause, exemplar, time_kind)
 
-    def count_slow(self, model: str, cause: str, exemplar: trace.SpanContext) -> None:
+    def count_slow(
+        self, model: str, cause: str, exemplar: trace.SpanContext, time_kind: str | None = None
+    ) -> None:
         context = trace.set_span_in_context(trace.NonRecordingSpan(exemplar), Context())
-        self._slow.add(1, self._causes.of(model, cause), context)
+        self._slow.add(1, self._causes.of(model, cause, time_kind), context)
 
     def measure_generation(
         self, described: Mapping[str, str], first_token_ns: int, token_ns: float | None
@@ -177,7 +190,7 @@ class Instruments:
         if token_ns is not None:
             self._token.record(token_ns / 1e9, attributes)
 
-    def measure_jobs(self, series: tuple[str, str, str], count: int, nanoseconds: int) -> None:
+    def measure_jobs(self, series: tuple[str | None, ...], count: int, nanoseconds: int) -> None:
         attributes = self._operations.of(*series)
         self._count.add(count, attributes)
         self._time.add(nanoseconds / 1e9, attributes)
@@ -215,21 +228,28 @@ def instruments_of(provider: metrics.MeterProvider) -> Instruments:
     return _instruments[key][1]
 
 
+def _operation_of(job: Job) -> _Operation:
+    return job.backend, job.operation_type, _unless_host(job.attributes.get(names.TIME_KIND))
+
+
 class MetricsExporter(Exporter):
     """Measures jobs. It adds up each batch first: the SDK's counters cost more than a job does."""
 
     def __init__(self, instruments: Instruments) -> None:
         self.instruments = instruments
-        self._operations = JobCache(lambda job: (job.backend, job.operation_type))
+        self._operations = JobCache(_operation_of)
 
     def span_count(self, record: Record) -> int:
         return len(record.jobs)
 
     def export(self, records: Iterable[Record], delivery: Delivery) -> None:
-        totals: dict[str, dict[tuple[str, str], list[int]]] = {}
+        totals: dict[str, dict[_Operation, list[int]]] = {}
         for record in records:
             of_model = totals.setdefault(record.model, {})
-            operations = self._operations.of(record.jobs)
+            operations = list(self._operations.of(record.jobs))
+            for index, annotations in record.annotations.items():
+                if time_kind := annotations.attributes.get(names.TIME_KIND):
+                    operations[index] = *operations[index][:2], _unless_host(str(time_kind))
             for operation, nanoseconds in zip(operations, self_times(record), strict=False):
                 total = of_model.get(operation) or of_model.setdefault(operation, [0, 0])
                 total[0] += 1

@@ -27,6 +27,8 @@ def _is_array(value: object) -> bool:
 class Symptoms(deque[tuple[int, str, Any]]):
     """The latest notes on one model, each with its time, kind and value. The C core adds some."""
 
+    last_launch_ns = 0  # when the latest run began whose time is only that of a launch
+
     def __init__(self) -> None:
         super().__init__(maxlen=_MAX_NOTES)
         self._copies: list[weakref.ref[Any]] = []

@@ -84,6 +84,13 @@ class Batch(Stage):
 
     def on_child_end(self, child: ChildOutcome) -> None:
         self._count_child(child)
+        self._keep_if_slowest(child)
+
+    def on_child_judged(self, child: ChildOutcome, has_gained_span: bool) -> None:
+        self._recount_child(child, has_gained_span)
+        self._keep_if_slowest(child)
+
+    def _keep_if_slowest(self, child: ChildOutcome) -> None:
         if self._slowest is None or child.slowness > self._slowest.slowness:
             self._slowest = child
 

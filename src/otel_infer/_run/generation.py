@@ -134,6 +134,10 @@ class Generation(GenerationSpan):
             )
         self._slow_steps += bool(child.verdict and child.role.step is not None)
 
+    def on_child_judged(self, child: ChildOutcome, has_gained_span: bool) -> None:
+        self._recount_child(child, has_gained_span)
+        self._slow_steps += bool(child.verdict and child.role.step is not None)
+
     def _recomputed(self, step: ChildOutcome) -> int:
         """Return how many tokens a decode was given, if that was all that came before it, or 0."""
         shapes = dict(step.role.shapes or ())

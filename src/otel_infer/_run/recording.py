@@ -60,6 +60,7 @@ class Recording:
         self._annotations: dict[int, Annotations] = {}
         self._clocks: dict[int, DeviceClock] = {}
         self._device_ns: dict[int, int] = {}
+        self._device_starts: dict[int, int] = {}
         self._referred_to: set[int] = set()
         self._unfinished: list[int] = []
 
@@ -127,6 +128,13 @@ class Recording:
         self.report_end(index, error)
         return True
 
+    def retime(self, index: int, start_ns: int, duration_ns: int) -> None:
+        """Give a job that has ended the times of its work on a device, in place of its launch."""
+        attributes = self.annotations_of(index).attributes
+        attributes[names.TIME_KIND] = names.DEVICE_TIME
+        attributes[names.DEVICE_NS] = self._device_ns[index] = duration_ns
+        self._device_starts[index] = start_ns
+
     def add_all(self, timed: TimedJobs, error: BaseException | None) -> int:
         """Take in jobs that were timed elsewhere, and return the index of the first."""
         fields = tuple(timed.jobs), timed.entries, tuple(timed.threads), timed.dropped
@@ -160,7 +168,8 @@ class Recording:
         for index, attributes in by_owner.items():
             self.annotations_of(index).attributes.update(attributes)
         if self._device_ns:
-            entries, is_nested = _with_durations(entries, self._device_ns), False
+            entries = _with_device_times(entries, self._device_starts, self._device_ns)
+            is_nested = False
         timed = TimedJobs(jobs, entries, threads, dropped, is_nested, {}, self._unfinished)
         timed.annotations, timed.events = self._annotations.copy(), slices
         timed.referred_to = self._referred_to.copy()
@@ -265,11 +274,14 @@ def mark_unfinished(annotations: Annotations, job: Job, model: str) -> None:
     warn("job %r was still open when its run of %r ended", job.name, model)
 
 
-def _with_durations(entries: bytes, durations: Mapping[int, int]) -> bytes:
-    """Give some entries, by index, the duration that a device's own timer reported."""
+def _with_device_times(
+    entries: bytes, starts: Mapping[int, int], durations: Mapping[int, int]
+) -> bytes:
+    """Give some entries, by index, the duration and any start that a device's timer reported."""
     changed = bytearray(entries)
     for index, duration in durations.items():
         start, _, parent, thread = ENTRY.unpack_from(entries, index * ENTRY.size)
+        start = starts.get(index, start)
         ENTRY.pack_into(changed, index * ENTRY.size, start, start + duration, parent, thread)
     return bytes(changed)
 

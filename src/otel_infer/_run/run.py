@@ -69,7 +69,7 @@ class Run(core.RunBase, JobOwner):
     _recording: Recording | None = None
     _quota: SpanQuota | None = None
     _verdict: Verdict | None = None
-    _routine_wait: Verdict | None = None  # too short to report, unless a call has many
+    _unreported: Verdict | None = None  # one that counts only toward that of its call
     _timed_jobs: TimedJobs | None = None
     _error_type: str | None = None
     _compile_ns = 0
@@ -154,6 +154,11 @@ class Run(core.RunBase, JobOwner):
         """Say that a profiler slows this run, so that nothing takes its times as ordinary."""
         self._is_slowed = self._is_notable = True
         self.set_attribute(names.PROFILED, True)
+
+    def mark_launched(self) -> None:
+        """Say that the run only queues work on a device, so that its time is not the model's."""
+        self.set_attribute(names.TIME_KIND, names.LAUNCH_TIME)
+        self._spec.symptoms.last_launch_ns = self.start_ns
 
     def mark_end_unknown(self) -> None:
         """Say that the work ended some time ago, so that the run's length is not judged."""
@@ -333,14 +338,12 @@ class Run(core.RunBase, JobOwner):
                 self._report_to_stage(*self._in_stage, shapes, failed=error is not None)
             if error is not None:
                 self._fail(error)
-            elif (event := LOAD if spec.is_load else FORWARD)._listeners:
-                event._notify(duration_ns, None)
             if spec.is_load and error is None and route.judge is not None:
                 baseline = route.judge.baseline(spec.model)
                 if not baseline.is_cold:
                     spec.symptoms.note_load()
                 baseline.is_cold = True
-            self._notify("on_run_end", Outcome(self.start_ns, self.end_ns, error))
+            self._announce_end(error)
             # A whole call that is judged answers for its runs.
             if not (self._is_withheld or (self._in_stage and self._in_stage[0].is_in_a_call)):
                 cause = self._verdict.cause if self._verdict else None
@@ -348,6 +351,11 @@ class Run(core.RunBase, JobOwner):
                 self.detailed |= self._is_rescued and self._detail_undecided
         elif error is not None and self._error_type is None:
             self._fail(error)  # A signal handler's exception came after the verdict.
+
+    def _announce_end(self, error: BaseException | None) -> None:
+        if error is None and (event := LOAD if self._spec.is_load else FORWARD)._listeners:
+            event._notify(self.end_ns - self.start_ns, None)
+        self._notify("on_run_end", Outcome(self.start_ns, self.end_ns, error))
 
     def _fail(self, error: BaseException) -> None:
         self._mark_failed(error)
@@ -371,13 +379,18 @@ class Run(core.RunBase, JobOwner):
             self._is_slowed,
             self._compile_ns,
             spec.compile_ns,
+            self._thread.id,
         )
         try:
             self._verdict = judge.verdict(run)
         except Exception:
             warn("a run of %r could not be judged", self.model, traceback=True)
-        if self._verdict is not None and is_routine(self._verdict.of_run):
-            self._routine_wait, self._verdict = self._verdict, None
+        if (verdict := self._verdict) is not None:
+            is_launch = self._time_kind == names.LAUNCH_TIME
+            if is_routine(verdict.of_run) or (is_launch and not verdict.holds_for_a_launch):
+                self._unreported, self._verdict = verdict, None
+            elif is_launch:
+                verdict.note_launch()
         if self._verdict is not None:
             self._set_attributes(self._measured_attributes() | self._verdict.of_run)
 
@@ -450,13 +463,10 @@ class Run(core.RunBase, JobOwner):
     def _report_to_stage(
         self, stage: Stage, role: RunRole, shapes: InputShapes | None, failed: bool
     ) -> None:
-        context = None if self._is_withheld else self._span_context
         role.shapes = self._shapes
         verdict = self._verdict.summary if self._verdict else {}
-        outcome = self.start_ns, self.end_ns, self.detailed, failed, verdict
-        stage.on_child_end(ChildOutcome(self.model, role, context, *outcome))
+        self._tell_stage(stage, self._as_child(role, verdict, failed))
         if (judge := self._route.judge) and self._counters and not self._is_end_unknown:
-            attributes = (self._modified or self._initial_annotations).attributes
             summary = RunSummary(
                 (self.model, role.step),
                 role.attributes.get(names.STEP_INDEX),
@@ -465,10 +475,18 @@ class Run(core.RunBase, JobOwner):
                 None
                 if self._is_slowed
                 else judge.baseline(self.model).of_step(role.step).plain.fit,
-                self._routine_wait.summary if self._routine_wait else verdict,
-                attributes.get(names.TIME_KIND) == names.LAUNCH_TIME,
+                self._unreported.summary if self._unreported else verdict,
+                self._time_kind == names.LAUNCH_TIME,
             )
             stage.add_run(summary)
+
+    def _as_child(self, role: RunRole, verdict: dict[str, Any], failed: bool) -> ChildOutcome:
+        context = None if self._is_withheld else self._span_context
+        outcome = self.start_ns, self.end_ns, self.detailed, failed, verdict
+        return ChildOutcome(self.model, role, context, *outcome)
+
+    def _tell_stage(self, stage: Stage, child: ChildOutcome) -> None:
+        stage.on_child_end(child)
 
     def _leave_context(self) -> None:
         token, self._token = self._token, None  # It holds all the caller's context variables.
@@ -658,7 +676,7 @@ class Run(core.RunBase, JobOwner):
         if route.meters is not None and (self._error_type or not self._is_end_unknown):
             outcome = duration_ns, self._error_type, self._verdict.cause if self._verdict else None
             exemplar = self._parent if self._is_withheld and self._parent else self._span_context
-            route.meters.measure_run(self._spec, self._step, *outcome, exemplar)
+            route.meters.measure_run(self._spec, self._step, *outcome, exemplar, self._time_kind)
 
     def _job_fields(self, timed: TimedJobs) -> dict[str, Any]:
         """Nest and annotate the jobs, and return the fields of `Record` that hold them."""
@@ -706,6 +724,10 @@ class Run(core.RunBase, JobOwner):
     @property
     def _step(self) -> str | None:
         return self._in_stage[1].step if self._in_stage else self._spec.step
+
+    @property
+    def _time_kind(self) -> str | None:
+        return None if self._modified is None else self._modified.attributes.get(names.TIME_KIND)
 
     @property
     def _observers(self) -> tuple[object, ...]:

@@ -25,6 +25,7 @@ from otel_infer._run.failures import as_failure
 from otel_infer._run.spans import SpanOwner
 from otel_infer._util.log import warn
 from otel_infer._verdict.calls import CALL_CAUSES, CallTotals, RunSummary
+from otel_infer._verdict.evidence import extended_to
 
 _FIRST_RUNS: Final = 3  # The caps favour so many of a stage's first runs,
 _SLOWEST_RUNS: Final = 3  # and any that is far slower than so many of its slowest.
@@ -65,17 +66,21 @@ class ChildOutcome(NamedTuple):
 def enclosing_stage() -> "Stage | None":
     """Return the open stage that the caller is in, unless it is within one of its runs."""
     stage: Stage | None = current_stage.get()
-    if stage is None or not stage._is_open or stage._enclosing_run is not current_run.get():
+    if stage is None or not stage._is_open or stage._returned_ns:
         return None
-    return stage
+    return stage if stage._enclosing_run is current_run.get() else None
 
 
 class Stage(SpanOwner):
     """A context manager for a span around runs. No tracing fault is raised from its methods.
 
     A run within it calls `assign_role` as it begins, and `on_child_end` and `add_run` as it ends.
-    A stage that is given a `model` is a whole call of that, and gets a verdict of its own.
+    A stage that is given a `model` is a whole call of that, and gets a verdict of its own. If a run
+    within it is still waiting for its device as the block ends, the worker ends both.
     """
+
+    _returned_ns = 0  # when its block ended, if it then had to wait
+    _device_end_ns = 0  # of the last run that it waited for
 
     def __init__(
         self,
@@ -93,6 +98,7 @@ class Stage(SpanOwner):
         self._span = None
         self._is_open = self._has_ended = self.detailed = False
         self.start_ns = self.end_ns = self.last_run_end_ns = 0
+        self.awaited: set[SpanOwner] = set()  # what has returned within it, and has yet to end
         self._run_count = self._dropped_children = 0
         self._largest_excesses = [0] * _SLOWEST_RUNS  # a heap
         self._enclosing_run: SpanOwner | None = current_run.get()
@@ -123,11 +129,44 @@ class Stage(SpanOwner):
         if self._attachment is not None:
             self._attachment.leave()
         self._attachment = None
+        if self._returned_ns:
+            return
+        # A failure does not wait, since its exception would keep the device's memory in use.
+        if self.awaited and as_failure(error) is None and self._process is ids.process_token:
+            self._defer()
+        else:
+            self._end(time.monotonic_ns(), as_failure(error))
+
+    def _end(self, end_ns: int, error: BaseException | None) -> None:
         try:
-            self._close(time.monotonic_ns(), as_failure(error))
+            self._close(end_ns, error)
         except Exception:
             warn(_UNTRACED, self._name, traceback=True)
         self._is_open, self._parent_context = False, None
+
+    def _defer(self) -> None:
+        if self._counters is not None:
+            self._counters.stop()
+        if self._outer is not None:
+            self._outer.awaited.add(self)
+            self._outer.detailed |= self.detailed
+        self._returned_ns = time.monotonic_ns()
+        if worker := self._route.worker:
+            worker.defer(self)
+
+    def _try_to_end(self, must_end: bool) -> bool:
+        if self.awaited and not must_end:
+            return False
+        end_ns = max(self._returned_ns, self._device_end_ns)
+        if (counters := self._counters) is not None:
+            # Runs that were queued together overlap on the host, but follow one another there.
+            runs_ns = self._totals.runs_ns if self._totals else 0
+            self._counters = extended_to(counters, max(end_ns, counters.start_ns + runs_ns))
+        self._end(end_ns, None)
+        if (outer := self._outer) is not None:
+            outer._device_end_ns = max(outer._device_end_ns, end_ns)
+            outer.awaited.discard(self)
+        return True
 
     @property
     def is_in_a_call(self) -> bool:
@@ -235,6 +274,13 @@ class Stage(SpanOwner):
         if self._outer is not None:
             self._outer.on_child_end(child._replace(context=child.context or self._span_context))
 
+    def on_child_judged(self, child: ChildOutcome, has_gained_span: bool) -> None:
+        """Take the time and the verdict of a run that had neither at `on_child_end`."""
+        self._recount_child(child, has_gained_span)
+        if self._outer is not None:
+            child = child._replace(context=child.context or self._span_context)
+            self._outer.on_child_judged(child, False)
+
     def add_run(self, run: RunSummary) -> None:
         """Add a run to the totals of each call that it is in."""
         if self._totals is not None:
@@ -252,6 +298,12 @@ class Stage(SpanOwner):
     def _next_role(self) -> RunRole:
         self._run_count += 1
         return RunRole(is_routine=self._run_count > _FIRST_RUNS)
+
+    def _recount_child(self, child: ChildOutcome, has_gained_span: bool) -> None:
+        self.detailed |= child.detailed
+        self._device_end_ns = max(self._device_end_ns, child.end_ns)
+        heapq.heappushpop(self._largest_excesses, child.verdict.get(names.SLOW_EXCESS_NS, 0))
+        self._dropped_children -= has_gained_span
 
     def _count_child(self, child: ChildOutcome) -> None:
         self.detailed |= child.detailed

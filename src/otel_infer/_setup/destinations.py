@@ -137,8 +137,13 @@ class Destinations:
         """Wait for the queues to empty, without writing the tables or reporting drops."""
         return self._wait_for(self.channels, deadline)
 
+    def _wait_for_runs(self, deadline: float) -> bool:
+        """Wait until the runs that have returned, even from a device, are with their channels."""
+        is_settled = self.worker.deferred.settle(deadline, self.worker.wake)
+        return self.worker.wait(deadline) and is_settled
+
     def _wait_for(self, channels: Iterable[Channel], deadline: float) -> bool:
-        complete = self.worker.wait(deadline)
+        complete = self._wait_for_runs(deadline)
         flushes = {channel: channel.start_flush() for channel in channels}
         delivered = [channel.wait_for(flush.mark, deadline) for channel, flush in flushes.items()]
         return complete and all(delivered)
@@ -146,7 +151,7 @@ class Destinations:
     def flush(self, deadline: float) -> bool:
         """Deliver and write all there is, and say whether nothing was lost since the last flush."""
         # Twice, so that a whole round begins after the last run, and reviews the findings.
-        results = [self.worker.wait(deadline) and self.worker.wait(deadline)]
+        results = [self._wait_for_runs(deadline) and self.worker.wait(deadline)]
         flushes = {channel: channel.start_flush() for channel in self.channels}
         # Files first, or a dead collector would use up the time that they need.
         for channel in (*self.local_channels, *self.every_run_channels):

@@ -44,6 +44,7 @@ class Settings:
     error_messages: bool = False
     short_names: bool = False
     operators: bool = False  # for a PyTorch module that is instrumented without saying
+    device_time: bool = False  # likewise
     native_hooks: bool = field(default_factory=lambda: _read_native_hooks(env.Sources()))
     flush_at_exit: bool = False  # only for `otel-infer run`, which is itself the request to write
     metrics_seconds: float | None = None  # likewise: how often it sends metrics to its endpoint
@@ -121,6 +122,7 @@ def read_settings(
         error_messages=pick("error_messages", env.boolean),
         short_names=pick("short_names", env.boolean),
         operators=pick("operators", env.boolean),
+        device_time=pick("device_time", env.boolean),
         native_hooks=_read_native_hooks(sources),
     )
     setting_of_file: dict[Path, str] = {}

@@ -166,7 +166,12 @@ class Telemetry:
         self._destinations = destinations = Destinations(settings, limits)
         if open_files:
             destinations.open_files(settings)
-        self._host = Host(self._adapter_route, settings.native_hooks, settings.operators)
+        self._host = Host(
+            self._adapter_route,
+            settings.native_hooks,
+            settings.operators,
+            device_time=settings.device_time,
+        )
 
         caps = SpanCaps(settings.max_spans_per_run, settings.max_spans_per_trace)
         self._suppressed_route, self._route = Route(resource, caps), Route(resource, caps)
@@ -237,18 +242,22 @@ class Telemetry:
         depth: int | None = None,
         synchronize: bool = False,
         operators: bool | None = None,
+        device_time: bool | None = None,
     ) -> Model:
         """Trace a model of a runtime that has an adapter, or a Hugging Face object with one.
 
         Returns the object to call. For a module, `depth` limits how far down submodules become
-        jobs, `operators` adds PyTorch's operators beneath them, and `synchronize` waits for the GPU
-        around each job of a detailed run. Instrumenting again replaces the settings. `version`
-        goes on every run, in place of a hash of the model.
+        jobs, `operators` adds PyTorch's operators beneath them, `device_time` times its work on a
+        GPU with CUDA events, and `synchronize` waits for the GPU around each job of a detailed run.
+        Instrumenting again replaces the settings. `version` goes on every run, in place of a hash
+        of the model.
         """
         name = None if name is None else checked_name(name, "a model's name")
         depth = None if depth is None else checked_count(depth, "depth", 2**31)
         version = None if version is None else checked_name(version, "a model's version")
-        options = Options(name, depth, synchronize, operators, version=version)
+        options = Options(
+            name, depth, synchronize, operators, version=version, device_time=device_time
+        )
         try:
             adapter = adapter_for(target)
             if not self._settings.disabled:

@@ -32,6 +32,7 @@ _MIN_JOB_SLOWDOWN: Final = 2  # times a job's baseline
 _MAX_WAKING_SLOWDOWN: Final = 4  # of a job, after a pause
 MIN_REPORTED_SHARE: Final = 0.1  # of the excess
 _EXTRA_WORK: Final = ("job", "outside_jobs", "input_size", "output_length")
+_GUESSES_AT_THE_WORK: Final = (UNKNOWN, "input_size", "after_idle")  # which a launch does not time
 _PYTHON_PAUSES: Final = ("gc", "gil")
 
 
@@ -187,7 +188,7 @@ def pauses(run: Evidence) -> Iterator[Part]:
     if not overload.ns:
         yield _gil_wait_for_runs(run, blocked)
     # Many kernels count stolen time as the thread's own.
-    stolen = min(run.extra("cpu"), run.stolen_ns - own_wait)
+    stolen = min(run.extra("cpu") - run.device_tail_ns, run.stolen_ns - own_wait)
     yield Part("cpu_wait", stolen, f"a hypervisor took a core away for about {duration(stolen)}")
 
 
@@ -219,6 +220,22 @@ class Verdict:
         """Its `infer.slow.` attributes, without the run's vitals."""
         return {key: one for key, one in self.of_run.items() if key.startswith(names.SLOW_PREFIX)}
 
+    @property
+    def holds_for_a_launch(self) -> bool:
+        """Whether its cause is something that held up the host, and so shows in a launch's time."""
+        return self.cause not in _GUESSES_AT_THE_WORK
+
+    def note_launch(self) -> None:
+        """Say in the explanation that its times are not the model's."""
+        said = f"{self.of_run[names.SLOW_EXPLANATION]} These are the host's times for the launch."
+        self.of_run[names.SLOW_EXPLANATION] = truncate_attribute(said)
+
+
+def _device_tail(run: Evidence) -> Iterator[Part]:
+    """Yield the time for which a device that was timed worked on alone."""
+    clause = f"its device was still working {duration(run.device_tail_ns)} after the launch"
+    yield Part("device", run.device_tail_ns, clause)
+
 
 def _input_size(run: Evidence) -> Iterator[Part]:
     """Yield the time that a larger input than usual accounts for."""
@@ -246,6 +263,7 @@ class _Attribution:
         self.take(faults(run))
         self.pauses = [part for part in self.parts if part.cause != "input_size"]
         self.gc_ns_by_job = self._place_collections()
+        self.take(_device_tail(run))
         if run.vitals.cpu is not None and run.vitals.gc is not None:
             self.take(self._other_causes())
 

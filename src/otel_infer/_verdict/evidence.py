@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from operator import attrgetter
 from statistics import median_low
-from typing import Final, NamedTuple
+from typing import Final, NamedTuple, cast
 
 from otel_infer._core import core
 from otel_infer._core.fallback import Vitals
@@ -19,6 +19,43 @@ _FULL_CORES: Final = 0.65
 _OVERLAP: Final = Vitals._fields.index("overlap")
 _DURATION: Final = attrgetter("duration_ns")
 _SIZE: Final = attrgetter("size")
+
+
+class DeviceCounters:
+    """The counters of a run or a call whose device went on working after the host had returned.
+
+    That time counts as the thread's own, as if it had spun, so that no pause is seen in it.
+    """
+
+    __slots__ = ("_host", "end_ns", "start_ns", "tail_ns")
+
+    def __init__(self, host: core.RunCounters, end_ns: int) -> None:
+        self._host, self.start_ns, self.end_ns = host, host.start_ns, end_ns
+        self.tail_ns = end_ns - host.end_ns
+
+    def stop(self) -> None:
+        """Do nothing, since the host's counters have stopped."""
+
+    def figures(self) -> tuple[int | None, int | None, int]:
+        return self._host.figures()
+
+    def collections(self) -> list[tuple[int, int]]:
+        return self._host.collections()
+
+    def counts(self) -> Vitals:
+        host, tail_ns = Vitals(*self._host.counts()), self.tail_ns
+        return host._replace(
+            cpu=None if host.cpu is None else host.cpu + tail_ns,
+            process_cpu=None if host.process_cpu is None else host.process_cpu + tail_ns,
+            blocks_loop=host.blocks_loop and 2 * tail_ns < self.end_ns - self.start_ns,
+        )
+
+
+def extended_to(counters: core.RunCounters, end_ns: int) -> core.RunCounters:
+    """Return counters that last until a device had finished, if that was after they stopped."""
+    if end_ns <= counters.end_ns:
+        return counters
+    return cast(core.RunCounters, DeviceCounters(counters, end_ns))
 
 
 class Sample(NamedTuple):
@@ -73,6 +110,7 @@ class Evidence:
     helpers: float = 0  # how many other threads work in an ordinary run
     cores: float = math.inf  # that the thread may use
     compile_ns: int = 0
+    device_tail_ns: int = 0  # for which its device worked on after the host had returned
     throttled_ns: int | None = None
     stolen_ns: float = 0  # by a hypervisor, at about that time
     pool_wait_ns: float = 0  # the longest that a native thread had no core, at about that time

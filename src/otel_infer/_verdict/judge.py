@@ -23,7 +23,14 @@ from otel_infer._verdict.baseline import (
 )
 from otel_infer._verdict.calls import CallBaseline
 from otel_infer._verdict.causes import PAUSES, Verdict
-from otel_infer._verdict.evidence import Evidence, JobTime, Sample, UsualRuns, fills_cores
+from otel_infer._verdict.evidence import (
+    DeviceCounters,
+    Evidence,
+    JobTime,
+    Sample,
+    UsualRuns,
+    fills_cores,
+)
 from otel_infer._verdict.findings import Finding
 from otel_infer._verdict.monitor import Monitor
 from otel_infer._verdict.requests import RequestBaseline
@@ -115,6 +122,8 @@ class EvidenceBuilder:
         run = Evidence(self._duration_ns, typical_ns, self._vitals, usual, usual_ns, self._shapes)
         run.compile_ns, run.collections = self._compile_ns, self._counters.collections()
         run.helpers = runs.helpers
+        if isinstance(self._counters, DeviceCounters):
+            run.device_tail_ns = self._counters.tail_ns
         run.has_unusual_denormals = bool(self._vitals.denormals) and not runs.have_denormals
         if model.is_idle(self._gap_ns) and not model.after_idle.is_harmless:
             run.idle_ns = self._gap_ns
@@ -129,7 +138,9 @@ class EvidenceBuilder:
             run.proportional_ns = typical_ns * longer
         return run
 
-    def add_process(self, run: Evidence, sampler: ProcessSampler, before: Reading) -> None:
+    def add_process(
+        self, run: Evidence, sampler: ProcessSampler, before: Reading, thread_id: int
+    ) -> None:
         """Add what other threads and the quota did since `before`.
 
         The new reading also keeps what slowed this run from being held against the next.
@@ -145,7 +156,8 @@ class EvidenceBuilder:
                 run.throttled_ns = now.throttled_ns - before.throttled_ns
         if vitals.cpu is not None and vitals.process_cpu is not None:
             others_ns = vitals.process_cpu - vitals.cpu
-            self._add_threads(run, now.busy_threads(before, self._counters.start_ns, others_ns))
+            busy = now.busy_threads(before, self._counters.start_ns, others_ns, thread_id)
+            self._add_threads(run, busy)
 
     def _add_threads(self, run: Evidence, threads: dict[int, ThreadTime]) -> None:
         """Add the other Python threads' CPU time, and the part of it that may have held the GIL."""
@@ -209,6 +221,7 @@ class EndedRun(NamedTuple):
     slowed: bool  # by us, in order to time its jobs
     compile_ns: int  # as the runtime noted
     find_compile_ns: Callable[[int, int], int] | None
+    thread_id: int
 
     @property
     def duration_ns(self) -> int:
@@ -391,7 +404,7 @@ class Judge:
         evidence.is_new_shape = is_new and not model.new_shape.is_harmless
         if run.jobs is not None and not run.slowed:
             builder.add_jobs(evidence, model.nearest_job_shares(run.size), run.jobs)
-        builder.add_process(evidence, self.sampler, run.before)
+        builder.add_process(evidence, self.sampler, run.before, run.thread_id)
         return builder.conclude(evidence)
 
 

@@ -132,7 +132,7 @@ class Monitor:
         for step in {run.sample.step for run in new}:
             reference = self._references.setdefault(step, Reference())
             own = [run for run in new if run.sample.step == step]
-            reference.compare([None if run.met_by_chance else run.sample for run in own])
+            reference.compare([run.sample if self._shows_speed(run) else None for run in own])
         for step, reference in self._references.items():
             baseline.of_step(step).is_slower = reference.level(3 * SHORT_WINDOW // 2) >= SLOWER
             if self._observed and reference.wants_snapshot(has_new_jobs):
@@ -143,6 +143,11 @@ class Monitor:
                 rest_if_due()
                 advice[kind] = rule(traffic, kind in self.kinds)
             self._update(advice, now)
+
+    def _shows_speed(self, run: Observed) -> bool:
+        """Say whether a run's time is the model's own, and not a launch's or on a shared core."""
+        is_launch = run.sample.counters.start_ns <= self.symptoms.last_launch_ns
+        return not (is_launch or run.met_by_chance)
 
     def end_findings(self) -> None:
         """End every finding, as for a model that is no longer run."""

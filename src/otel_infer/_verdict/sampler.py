@@ -106,7 +106,7 @@ class Reading(NamedTuple):
     busy_shares: Mapping[int, float] = MappingProxyType({})  # of each thread's time, outside runs
 
     def busy_threads(
-        self, before: "Reading", start_ns: int, others_ns: float
+        self, before: "Reading", start_ns: int, others_ns: float, own_id: int
     ) -> dict[int, ThreadTime]:
         """Estimate the CPU time that each other Python thread has used in a run.
 
@@ -117,7 +117,7 @@ class Reading(NamedTuple):
         earlier_ns = max(0, start_ns - before.at_ns)
         in_run = 1 - earlier_ns / max(earlier_ns + 1, self.at_ns - before.at_ns)
         for id, now in self.threads.items():
-            if id != threading.get_native_id():
+            if id not in (own_id, threading.get_native_id()):  # A worker may be judging it.
                 earlier = before.threads.get(id) or ThreadTime("", 0)
                 used = now.cpu_ns - max(earlier.cpu_ns, of_workers.get(id, 0))
                 outside = max(0, used - (now.in_runs_ns - earlier.in_runs_ns))

@@ -39,6 +39,8 @@ def instrument(
     """
     if options.operators and options.synchronize:
         raise TypeError("synchronize cannot wait for each operator: pass it or operators, not both")
+    if options.device_time and (options.operators or options.synchronize):
+        raise TypeError("device_time times only runs and modules: drop operators and synchronize")
     if not _check_support():
         return
     by_default = host.operators and not options.synchronize

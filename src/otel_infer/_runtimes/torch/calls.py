@@ -14,11 +14,11 @@ from typing import Any, Final
 
 import torch
 
-from otel_infer._adapters import Host, Options, Run, TracedModel
+from otel_infer._adapters import DeviceRun, Host, Options, Run, TracedModel
 from otel_infer._model import attributes as names
 from otel_infer._model.jobs import Job
 from otel_infer._model.symptoms import MASK_NAME, MIN_MASK_TOKENS
-from otel_infer._runtimes.torch import compat, devices, inspection
+from otel_infer._runtimes.torch import compat, cuda, devices, inspection
 from otel_infer._runtimes.torch.compat import (
     SLOT,
     current_callback,
@@ -78,6 +78,9 @@ class InstrumentedModel:
         """`hook` is the operator hook's native module, or None to record only modules."""
         self.host, self.name = host, name
         self.synchronize, self.automatic = options.synchronize, options.automatic
+        by_default = host.device_time and not (options.synchronize or options.operators)
+        self.device_time = by_default if options.device_time is None else options.device_time
+        self._gpus: dict[Any, set[int]] = {}  # by the device of its first weight
         self.input_names = frozenset(declared_names(module))
         self.traced = TracedModel(
             host,
@@ -108,6 +111,14 @@ class InstrumentedModel:
             self._weight_owner = weakref.ref(owner)
         return first_tensor(owner._parameters.values())
 
+    def gpus(self, module: Any, device: Any) -> set[int]:
+        """Return the indexes of the GPUs that hold its weights, and of that of its input."""
+        first = first_device((self.first_weight(module),), CPU)
+        if first not in self._gpus:
+            held = {weight.device for weight in module.parameters()}
+            self._gpus[first] = {one.index for one in held if one.type == "cuda"}
+        return self._gpus[first] | {device.index}
+
     def add_site(self, interceptor: "Interceptor", path: str, operation_type: str) -> None:
         modules, module = self.sizer.modules, interceptor.module
         site = CallSite(path, operation_type, lambda job: modules.update({job: module}))
@@ -124,6 +135,7 @@ class OutermostCall:
         "device",
         "ended",
         "fast_path",
+        "gpus",
         "may_train",
         "model",
         "notes",
@@ -135,6 +147,7 @@ class OutermostCall:
     )
     run: Run
     sink: Run | OperatorSource  # where its jobs are begun and ended
+    gpus: set[int]  # on which it is timed, if its run is a `DeviceRun`
 
     def __init__(self, model: InstrumentedModel | None) -> None:
         self.model = model
@@ -253,13 +266,36 @@ def _call_on_device(
     """Make the outermost call, and say on its run whether the time includes the device's work."""
     if not devices.is_asynchronous(outer.device):
         return _call_within(outer, callback, call, args, kwargs)
+    if isinstance(outer.run, DeviceRun):
+        return _call_between_events(outer.run, outer, callback, call, args, kwargs)
     waited = False
     try:
         output = _call_within(outer, callback, call, args, kwargs)
         waited = outer.synchronizes and devices.wait_for(outer.device)
         return output
     finally:
-        outer.run.set_attribute(names.TIME_KIND, devices.time_kind(outer.device, waited))
+        if waited:
+            outer.run.set_attribute(names.TIME_KIND, names.SYNCHRONIZED_TIME)
+        else:
+            outer.run.mark_launched()
+
+
+@never_compiled
+def _call_between_events(
+    run: DeviceRun, outer: OutermostCall, callback: object, call: Call, args: Args, kwargs: Kwargs
+) -> Any:
+    """Make the outermost call, and leave its run with a timer only if both ends were marked."""
+    timer, is_timed = cuda.EventTimer(), False
+    try:
+        if run.can_wait and timer.start(outer.gpus):
+            run.timer = timer
+        output = _call_within(outer, callback, call, args, kwargs)
+        is_timed = run.timer is not None and timer.stop()
+        return output
+    finally:
+        if not is_timed:
+            run.timer = None
+            timer.release()
 
 
 def _prepare_jobs(outer: OutermostCall, model: InstrumentedModel) -> None:
@@ -320,8 +356,12 @@ def _prepare(
             for name, shape in shapes or ():
                 if name == MASK_NAME and len(shape) == 2 and shape[0] * shape[1] >= MIN_MASK_TOKENS:
                     inspection.note_mask(model.traced.symptoms, args, kwargs)
-            outer.run = model.traced.run(lambda: shapes, jobs=operators, target=module)
-            outer.sink = operators or outer.run
+            if model.device_time and outer.device is not CPU and cuda.can_time(outer.device):
+                outer.gpus = model.gpus(module, outer.device)
+                outer.run = outer.sink = model.traced.device_run(lambda: shapes, module)
+            else:
+                outer.run = model.traced.run(lambda: shapes, jobs=operators, target=module)
+                outer.sink = operators or outer.run
     except Exception:
         warn("a call of %s could not be traced", type(module).__name__, traceback=True)
         return OutermostCall(None)
@@ -382,6 +422,25 @@ def _device_of_call(module: Any, args: Args, default: Any) -> Any:
         return default
 
 
+@never_compiled
+def _call_job_between_events(
+    run: DeviceRun,
+    timer: cuda.EventTimer,
+    job: Job,
+    device: Any,
+    call: Call,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    start = timer.start_job(device)
+    try:
+        return call(*args, **kwargs)
+    finally:
+        if start is not None:
+            timer.stop_job(device, start, run.index_of(job))
+
+
 def call_as_job(
     outer: OutermostCall,
     site: CallSite,
@@ -392,12 +451,14 @@ def call_as_job(
     module: Any = None,
 ) -> Any:
     """Make the call as a job of the outermost call's run."""
-    job, waited = site.cpu_job, False
+    job, waited, run = site.cpu_job, False, outer.run
     if device is not CPU:
         # Without this wait, the job would be charged for work queued before it.
         waited = outer.synchronizes and devices.is_asynchronous(device) and devices.wait_for(device)
         job = site.job(device, waited)
-    run, sink, inputs = outer.run, outer.sink, None
+        if isinstance(run, DeviceRun) and run.detailed and isinstance(run.timer, cuda.EventTimer):
+            call = partial(_call_job_between_events, run, run.timer, job, device, call)
+    sink, inputs = outer.sink, None
     if (notes := outer.notes) is not None and module is not None:
         inputs = tensors_in((args, kwargs)) if run.detailed else None
         index = next(outer.call_indexes)

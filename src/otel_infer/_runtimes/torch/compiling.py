@@ -9,7 +9,7 @@ import torch
 from otel_infer._adapters import Host, TracedModel, open_run
 from otel_infer._runtimes.torch import calls, compat
 from otel_infer._runtimes.torch.calls import Call, CallSite, OutermostCall, call_as_job, outermost
-from otel_infer._runtimes.torch.devices import CPU, first_device
+from otel_infer._runtimes.torch.devices import CPU, first_device, is_asynchronous
 from otel_infer._runtimes.torch.shapes import shapes_of
 from otel_infer._util.log import warn
 
@@ -72,6 +72,8 @@ def _time_subgraph(traced: TracedModel, site: CallSite, device: Any, compiled: C
             outer = OutermostCall(None)
             outer.run = outer.sink = traced.run(lambda: shapes_of(args, {}, ()))
             with outer.run:
+                if is_asynchronous(device):
+                    outer.run.mark_launched()
                 return call_as_job(outer, site, device, compiled, args, {})
         if outer is None or outer.model is None or outer.run is not run:
             outer = OutermostCall(None)  # The run is the caller's own.
