@@ -15,12 +15,13 @@ from otel_infer import testing
 from otel_infer._adapters import Generation, Options, Stage
 from otel_infer._delivery import deferred
 from otel_infer._run import batch, generation, spans, stage
-from otel_infer._verdict.sampler import ProcessSampler
+from otel_infer._verdict.sampler import ProcessSampler, Reading, ThreadTime
 from support.batches import ticket_of
+from support.needs import need_module
 
 torch = pytest.importorskip("torch")
 
-from otel_infer._runtimes.torch import cuda  # noqa: E402
+from otel_infer._runtimes.torch import calls, cuda  # noqa: E402
 from support.simulated_cuda import Kernel, SimulatedCuda, Stream, on_gpu  # noqa: E402
 
 MS = 1_000_000
@@ -375,3 +376,28 @@ def test_a_batch_that_returns_before_its_run_lasts_as_long_and_has_its_verdict(s
     service.stream.is_busy = False
     assert length(service.captured.span("batch m")) == 60 * MS
     assert service.captured.span("batched m").attributes[CAUSE] == "device"
+
+
+def test_a_run_that_the_worker_judges_is_not_its_own_rival():
+    caller, rival = 2**30, 2**30 + 1
+    now = Reading({id: ThreadTime(str(id), 50 * MS) for id in (caller, rival)}, None)
+    assert list(now.busy_threads(Reading({}, None), 0, 50 * MS, caller)) == [rival]
+
+
+@pytest.mark.once
+def test_the_steps_of_a_real_generation(captured, gpu, monkeypatch):
+    transformers = need_module("transformers", "transformers")
+    config = transformers.GPT2Config(
+        n_layer=1, n_embd=8, n_head=1, vocab_size=16, eos_token_id=None, bos_token_id=None
+    )
+    model = transformers.GPT2LMHeadModel(config).eval()
+    monkeypatch.setattr(calls, "first_device", lambda *_: X.device)
+    captured.telemetry.instrument(model, name="m", depth=1, device_time=True)
+    gpu.streams[0].is_busy = True
+    model.generate(torch.ones(1, 4, dtype=torch.long), max_new_tokens=3)
+    gpu.streams[0].is_busy = False
+    whole = captured.span("generate m")
+    steps = [span for span in captured.spans if span.parent == whole.context]
+    assert [step.attributes[KIND] for step in steps] == ["device"] * 3
+    assert whole.attributes["gen_ai.usage.output_tokens"] == 3
+    assert whole.end_time >= steps[-1].end_time

@@ -33,7 +33,7 @@ class _EventPool:
         try:
             return self.free.pop()
         except IndexError:
-            self.made.append(event := torch.cuda.Event(enable_timing=True))  # type: ignore[no-untyped-call]
+            self.made.append(event := torch.cuda.Event(enable_timing=True))
             return event
 
 
