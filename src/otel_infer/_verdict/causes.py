@@ -44,9 +44,7 @@ class Part(NamedTuple):
     clause: str
     is_ours: bool = False
     job: str | None = None
-    stretches: bool = (
-        False  # whether it grows with the work, as a wait for a core does
-    )
+    stretches: bool = False  # whether it grows with the work, as a wait for a core does
 
 
 def _extra_time_off_core(run: Evidence) -> float:
