@@ -48,6 +48,11 @@ def inputs_in(printed):
     return re.findall(r"^Inputs of .*?: (.*)$", printed, re.M)
 
 
+def executions_of(name):
+    (model,) = analysis.analyze("otel-infer-out").models
+    return sum(job.count for job in model.jobs if job.name == name)
+
+
 def saved(transformers, class_name, folder="model", **settings):
     cls = getattr(transformers, class_name)
     model = cls(cls.config_class(**settings))
@@ -277,8 +282,7 @@ def exported(torch, tmp_path_factory):
 def test_an_exported_program_names_its_dimensions(exported, profile, native, trust):
     printed = profile(exported, *trust)
     assert inputs_in(printed) == ["x float32[5, 4], more_y bfloat16[10, 4]"]
-    (model,) = analysis.analyze("otel-infer-out").models
-    assert [job.count for job in model.jobs if job.name == "aten::einsum"] == [2]
+    assert executions_of("aten::einsum") == 2
     (name,) = re.findall(r"takes x\[(\w+), 4\], more_y\[2\*\1, 4\], where \1 is 3 to 64", printed)
     swept = inputs_in(profile(exported, *trust, "--sweep", f"{name}=3,64"))
     assert swept[1] == "x float32[64, 4], more_y bfloat16[128, 4]"
@@ -457,4 +461,5 @@ def test_a_library_gives_a_program_its_operators(torch, exported, profile, nativ
         profile(file)
     with pytest.raises(oi.ConfigurationError, match=r"--custom-ops: cannot load same\.cpp: .*ELF"):
         profile(file, "--custom-ops", "same.cpp")
-    assert re.search(r"^profiled::same +2 ", profile(file, "--custom-ops", "same.so"), re.M)
+    profile(file, "--custom-ops", "same.so")
+    assert executions_of("profiled::same") == 2
