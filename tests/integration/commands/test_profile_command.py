@@ -81,7 +81,10 @@ def test_demo_builds_its_model_and_says_how_to_view_the_result(tmp_path):
     slices = load_slices(tmp_path / "otel-infer-out" / "trace.json")
     assert [row["name"] for row in slices if not row["depth"]] == ["load demo"] + ["infer demo"] * 3
     assert re.search(r" Conv +\d", result.stdout)
-    assert "Where the time goes" in (tmp_path / "otel-infer-out" / "report.html").read_text()
+    assert re.search(r"How well demo uses the machine: [\d.]+ GFLOP a run", result.stdout)
+    page = (tmp_path / "otel-infer-out" / "report.html").read_text()
+    assert "Where the time goes" in page
+    assert "Roofline" in page
     assert "otel-infer-out/trace.json at https://ui.perfetto.dev" in result.stdout
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from otel_infer._tools.importers.files import ProfileFile
 from support.processes import DATA
-from support.profiles import JAEGER, NOW, SAMPLES, otlp, otlp_span, read_records
+from support.profiles import JAEGER, NOW, ORT_SESSION, SAMPLES, otlp, otlp_span, read_records
 
 STRING_OR_INTEGER = re.compile(rb'"(?:[^"\\]|\\.)*"|(?<![\d.eE+-])(-?\d+)(?![\d.eE])')
 
@@ -67,3 +67,10 @@ def test_our_own_trace_keeps_a_users_float(save):
     next(event for event in events if event.get("cat") == "run")["args"]["temperature"] = 1.0
     runs = [record.run.attributes for record in read_records(save(events))]
     assert [repr(run["temperature"]) for run in runs if "temperature" in run] == ["1.0"]
+
+
+def test_a_point_in_a_size_that_is_text_changes_nothing(save):
+    content = ORT_SESSION.read_bytes()
+    pointed, count = re.subn(rb'(_size" ?: ?"\d+)"', rb'\1.0"', content)
+    assert count
+    assert contents(save(pointed)) == contents(save(content))

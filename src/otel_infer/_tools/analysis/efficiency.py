@@ -15,6 +15,7 @@ from otel_infer._model.records import Record
 
 # The peaks are measured briefly, so a job can pass one by this much and merely be at the limit.
 _TOLERANCE: Final = 1.25
+_MIN_HEAVY_FLOPS: Final = 200_000  # Less takes a core about as long as calling the kernel does.
 _HOST_BACKENDS: Final = ("cpu", "xnnpack", "ruy", "dnnl")
 # Each precision's bits, and what the runtimes call it. A type with no name is LiteRT's or onert's.
 _PRECISIONS: Final = {
@@ -131,11 +132,11 @@ class Efficiency:
             model.kernels[kernel].call_ns.append(statistics.fmean(times))
 
     def assess(self, measure_peaks: MeasurePeaks) -> list[ModelEfficiency]:
-        """Rate each model that has known arithmetic. Peaks are measured only if they are needed."""
+        """Rate each model that has a heavy job. Peaks are measured only if they are needed."""
         return [
             _assess(name, model, measure_peaks)
             for name, model in self._models.items()
-            if model.kernels
+            if any(kernel.flops >= _MIN_HEAVY_FLOPS for kernel in model.kernels)
         ]
 
 

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import textwrap
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Final
@@ -93,21 +94,31 @@ class _DemoService:
         self._session = telemetry.instrument(session, name=measurement.name)
         self._images = np.random.default_rng(0).random((8 * _BATCH_SIZE, 3, 96, 96), np.float32)
 
-    def request(
-        self, images: int = _BATCH_SIZE, boxes: int = 1, background: Callable[[], object] = int
-    ) -> None:
-        """Run the model. Another thread calls `background` from the moment that it begins."""
-        feeds = {"image": self._images[:images], "most": np.array([boxes])}
-        started = threading.Event()
-        thread = threading.Thread(target=lambda: started.wait() and background(), name="parser")
-        thread.start()
+    def request(self, images: int = _BATCH_SIZE, boxes: int = 1) -> None:
+        self._session.run(None, {"image": self._images[:images], "most": np.array([boxes])})
+
+    def request_beside(self, background: Callable[[], object]) -> None:
+        """Make a request while another thread calls `background`.
+
+        That thread may get no core until the run is over, and then the request is made again.
+        """
+        started, is_working = threading.Event(), threading.Event()
+
+        def work() -> None:
+            started.wait()
+            is_working.set()
+            background()
+
+        (thread := threading.Thread(target=work, name="parser")).start()
         started.set()
-        self._session.run(None, feeds)
+        self.request()
+        while not is_working.is_set():
+            self.request()
         thread.join()
 
     def request_during_gc(self) -> None:
         heap: list[list[int]] = [[] for _ in range(500_000)]
-        self.request(background=gc.collect)
+        self.request_beside(gc.collect)
         del heap
 
     async def requests_from_a_coroutine(self) -> None:
@@ -127,17 +138,17 @@ def serve(measurement: Measurement, path: Path) -> None:
                 images=8 * _BATCH_SIZE
             ),
             "A garbage collection": service.request_during_gc,
-            "A busy Python thread": lambda: service.request(
-                background=lambda: sum(range(4_000_000))
-            ),
+            "A busy Python thread": lambda: service.request_beside(lambda: sum(range(4_000_000))),
             "Thousands of boxes to keep": lambda: service.request(boxes=BOXES),
         }
         ordinary = max(measurement.runs, _MIN_BASELINE_RUNS)
         click.echo(f"Serving {measurement.name}: {ordinary} ordinary requests before each slow one")
-        for slow_request in slow_requests.values():
+        ends_ns = {}
+        for description, slow_request in slow_requests.items():
             for _ in range(ordinary):
                 service.request()
             slow_request()
+            ends_ns[description] = time.monotonic_ns()
         asyncio.run(service.requests_from_a_coroutine())
     finally:
         delivered = telemetry.shutdown()
@@ -145,8 +156,8 @@ def serve(measurement: Measurement, path: Path) -> None:
     click.echo(f"To look into the slowest request: otel-infer explain {measurement.out}")
     records.sort(key=lambda record: record.start_ns)
     click.echo("\nWhat was done to four requests, and the verdict on each one's span:")
-    for description, record in zip(slow_requests, records[ordinary :: ordinary + 1], strict=False):
-        attributes = record.run.attributes
+    for description, end_ns in ends_ns.items():
+        attributes = [one for one in records if one.start_ns < end_ns][-1].run.attributes
         cause = attributes.get(names.SLOW_CAUSE, "not called slow")
         _print_paragraph(f"{description}: {cause}", attributes.get(names.SLOW_EXPLANATION, ""))
     click.echo(f"\nThen {_BLOCKING_REQUESTS} requests were made from a coroutine. The findings:")

@@ -18,6 +18,7 @@ from otel_infer._exporters.exec_time import ExecTimeTable
 from otel_infer._model.records import Record
 from otel_infer._setup.settings import Settings, read_settings
 from otel_infer._tools.analysis.breakdown import make_report
+from otel_infer._tools.analysis.efficiency import Efficiency
 from otel_infer._tools.analysis.results import Report
 from otel_infer._tools.analysis.samples import Samples
 from otel_infer._tools.cli import advice, common
@@ -32,6 +33,7 @@ from otel_infer._tools.profiling.loading import (
     runtime_for,
 )
 from otel_infer._tools.reports.blocks import Section
+from otel_infer._tools.reports.efficiency import efficiency_section
 from otel_infer._tools.reports.formats import render
 from otel_infer._tools.telemetry import CommandTelemetry
 from otel_infer._tools.tuning.results import Tuning
@@ -40,6 +42,7 @@ from otel_infer._util.errors import ConfigurationError, ModelError, OtelInferErr
 from otel_infer._util.files import check_replaceable
 from otel_infer._util.text import one_line, printable
 
+_TERMINAL_ROWS: Final = 4
 _TUNING_FILE: Final = "tuning.json"
 
 
@@ -61,12 +64,14 @@ class _Observations:
     """What the measured runs leave for the report."""
 
     samples: Samples = field(default_factory=Samples)
+    efficiency: Efficiency = field(default_factory=Efficiency)
     durations: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))  # by model
     feeds: Mapping[str, Any] = field(default_factory=dict)  # of the latest runs
     contention: Contention | None = None
 
     def add(self, record: Record) -> None:
         self.samples.add(record)
+        self.efficiency.add(record)
         if not record.is_load:
             self.durations[record.model].append(record.end_ns - record.start_ns)
 
@@ -239,6 +244,8 @@ class Measurement:
         settings: Settings,
     ) -> None:
         """Print where the time went, write the page, and end with what to change."""
+        from otel_infer._tools.profiling.peaks import measure_peaks  # It needs NumPy.
+
         report = make_report(seen.samples)
         # On a busy machine, a job that lost its core can look like one that is always slow.
         changes = list(advice.from_findings(() if seen.contention else telemetry.findings()))
@@ -252,7 +259,10 @@ class Measurement:
                 changes += advice.from_batch_sweep(times)
         # The findings are left to the conclusion.
         shown = [] if self.sweep else [replace(model, findings=[]) for model in report.models]
-        print_sections(sections, Report(shown, []))
+        rated = seen.efficiency.assess(measure_peaks)
+        briefly = [efficiency_section(one, _TERMINAL_ROWS) for one in rated if not self.sweep]
+        print_sections([*sections, *briefly], Report(shown, []))
+        sections += map(efficiency_section, rated)
         if tuning := self._tune(runtime, options, seen):
             print_sections([advice.tuning_section(tuning, with_code=False)])
             sections.append(advice.tuning_section(tuning, with_code=True))

@@ -15,6 +15,7 @@ from otel_infer._model import attributes as names
 from otel_infer._model.jobs import Job
 from otel_infer._model.records import NO_PARENT
 from otel_infer._runtimes.onnxruntime.jobs import node_job
+from otel_infer._tools.importers.values import parse_int
 from otel_infer._util.threads import Thread
 
 NODE_SUFFIX: Final = "_kernel_time"
@@ -137,7 +138,10 @@ def _shapes(raw: bytes) -> str:
 
 def _memory(provider: str, allocated: str | int, peak: str | int) -> dict[str, int]:
     device = provider.removesuffix("ExecutionProvider").lower() or "unknown"
-    sizes = {names.ALLOCATED_PREFIX + device: int(allocated), names.PEAK_PREFIX + device: int(peak)}
+    sizes = {
+        names.ALLOCATED_PREFIX + device: parse_int(allocated, "a node's memory"),
+        names.PEAK_PREFIX + device: parse_int(peak, "a node's peak memory"),
+    }
     return {name: size for name, size in sizes.items() if 0 < size < 2**63}
 
 
@@ -178,7 +182,7 @@ class ProfileReader:
     ) -> Job:
         op_type = op_type or "unknown"
         self._has_subgraphs |= op_type in _HAS_SUBGRAPH
-        size = max(sum(map(int, sizes)), 0)
+        size = max(sum(parse_int(one, "a node's size") for one in sizes), 0)
         attributes: dict[str, object] = {
             names.INPUT_SHAPES: _shapes(shapes[0]),
             names.OUTPUT_SHAPES: _shapes(shapes[1]),
