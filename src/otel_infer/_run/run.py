@@ -639,9 +639,8 @@ class Run(core.RunBase, JobOwner):
     def _sample_jobs(self, timed: TimedJobs) -> None:
         """Show an ordinary run's jobs to the monitor, which has their shares but no names."""
         is_ordinary = not (self._verdict or self._error_type or self._is_slowed or timed.dropped)
-        if is_ordinary and timed.jobs and (monitor := self._monitor) is not None:
-            duration_ns = self.end_ns - self.start_ns
-            monitor.note_jobs(JobSample(timed.jobs, timed.ids, timed.entries, duration_ns))
+        if is_ordinary and timed.jobs and self._counters and (monitor := self._monitor):
+            monitor.note_jobs(JobSample(timed.jobs, timed.ids, timed.entries, self._counters))
 
     def _read_deferred_jobs(self) -> None:
         if self.detailed and self._timed_jobs is None and self._source is not None:

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Final, NamedTuple
 
+from otel_infer._core.fallback import Vitals
 from otel_infer._model import attributes as names
 from otel_infer._util.process import WORKER_PREFIX
 from otel_infer._util.text import counted, duration, truncate_attribute
@@ -69,6 +70,12 @@ def _own_wait(run: Evidence, off_core: float) -> float:
     if vitals.voluntary == 0 and (vitals.queue_wait is not None or vitals.involuntary):
         return off_core
     return min(off_core, run.extra("queue_wait"))
+
+
+def most_time_without_core(vitals: Vitals) -> float:
+    """Bound the time for which a run's thread, or a helper that it waited for, had no core."""
+    preemptions = (vitals.process_involuntary or 0) - (vitals.involuntary or 0)
+    return (vitals.queue_wait or 0) + max(0, preemptions) * _TIME_SLICE_NS
 
 
 def _helper_wait(run: Evidence, blocked: float) -> float:

@@ -11,10 +11,12 @@ from operator import attrgetter
 from statistics import fmean, median, quantiles
 from typing import Final, NamedTuple
 
+from otel_infer._core.fallback import Vitals
 from otel_infer._model import symptoms
 from otel_infer._model.jobs import Job
 from otel_infer._util.text import counted, duration
 from otel_infer._verdict.baseline import RECENT_RUNS
+from otel_infer._verdict.causes import most_time_without_core
 from otel_infer._verdict.evidence import cpu_of_others, fills_cores
 from otel_infer._verdict.reference import SLOWER, Circumstances, Reference
 from otel_infer._verdict.traffic import (
@@ -292,10 +294,11 @@ def _slow_beside_peers(sample: JobSample) -> dict[str, tuple[int, float]]:
     by_type: dict[str, list[tuple[Job, int]]] = {}
     for job, took_ns in sample.leaves():
         by_type.setdefault(job.operation_type, []).append((job, took_ns))
-    found = {}
+    duration_ns = sample.counters.end_ns - sample.counters.start_ns
+    lost_ns, found = most_time_without_core(Vitals(*sample.counters.counts())), {}
     for peers in by_type.values():
         for job, took_ns in peers:
-            if took_ns < 0.1 * sample.duration_ns or not job.size:
+            if took_ns < 0.1 * duration_ns or not job.size:
                 continue
             others = [(one, ns) for one, ns in peers if one is not job and one.size]
             if alike := [ns for one, ns in others if one.size == job.size]:
@@ -303,7 +306,7 @@ def _slow_beside_peers(sample: JobSample) -> dict[str, tuple[int, float]]:
             else:  # The time for each byte varies far more, so it must exceed that of them all.
                 scaled = [ns * job.size / one.size for one, ns in others]
                 usual_ns, limit = max(scaled) if scaled[2:] else took_ns, 8
-            if took_ns > limit * usual_ns and took_ns - usual_ns > _MIN_COST_NS:
+            if took_ns - lost_ns > limit * usual_ns and took_ns - usual_ns > _MIN_COST_NS:
                 found[job.name] = took_ns, usual_ns
     return found
 

@@ -7,6 +7,7 @@ from itertools import pairwise
 from statistics import median
 from typing import Any, Final, NamedTuple
 
+from otel_infer._core import core
 from otel_infer._core.fallback import Vitals
 from otel_infer._model.jobs import Job
 from otel_infer._model.records import ENTRY
@@ -46,7 +47,7 @@ class JobSample(NamedTuple):
     jobs: Sequence[Job]
     ids: Sequence[int]  # in its buffer, if it had one
     entries: bytes
-    duration_ns: int
+    counters: core.RunCounters
 
     def names_by_key(self) -> dict[int, str]:
         """Return the jobs' names, by the keys under which `JobShares` has them."""

@@ -282,6 +282,11 @@ def test_denormals_takes_both_the_flag_and_a_job_slower_than_its_like(service):
     assert not service.serve(40)
 
 
+@pytest.mark.parametrize("held_up", [{"queue_wait": 0.85}, {"process_involuntary": 12 / 56e6}])
+def test_a_job_that_keeps_losing_its_core_is_not_denormals(service, held_up):
+    assert "denormals" not in service.serve(80, (2, 50, 2, 2), denormals=1, **held_up)
+
+
 @pytest.mark.parametrize(("first_time", "kinds"), [(8, {"new_shapes"}), (2, set())])
 def test_new_shapes_holds_only_if_they_are_slower(service, first_time, kinds):
     lengths = random.Random(0).sample(range(500, 900), 180)

@@ -113,7 +113,7 @@ class CompiledModelTracer:
         self, host: Host, name: str, model: Any, state: CompiledModelState, version: str | None
     ) -> None:
         status = HOOK.status(host.native_hooks)
-        if precision := _precision(model):
+        if precision := precision_of(model):
             host = replace(host, attributes={**host.attributes, names.RUNTIME_PRECISION: precision})
         self.traced = TracedModel(
             host,
@@ -154,7 +154,7 @@ def _threads(model: Any) -> int | None:
         return None
 
 
-def _precision(model: Any) -> str | None:
+def precision_of(model: Any) -> str | None:
     """Return the type that floats are computed in, or None if they keep the model's own."""
     try:
         return _PRECISIONS.get(model.get_property("INFERENCE_PRECISION_HINT").get_type_name())

@@ -9,7 +9,7 @@ from typing import Any, Final
 import openvino
 
 from otel_infer._runtimes.openvino import hook
-from otel_infer._runtimes.openvino.requests import _precision, input_name
+from otel_infer._runtimes.openvino.requests import input_name, precision_of
 from otel_infer._tools.profiling.loading import InputSpec, LoadedModel, LoadOptions
 from otel_infer._util.errors import ConfigurationError, ModelError
 from otel_infer._util.log import logger
@@ -92,7 +92,7 @@ def load(options: LoadOptions) -> LoadedModel:
         yield from (_input_spec(port, names, options) for port in model.inputs)
 
     notes = [_RESHAPED_NOTE] if is_dynamic else []
-    if (precision := _precision(model)) not in (None, "float32"):
+    if (precision := precision_of(model)) not in (None, "float32"):
         notes.append(f"OpenVINO computes in {precision} on this device, so outputs are less exact.")
     return LoadedModel(model, inputs(), bind, notes, precision=precision)
 
@@ -103,7 +103,7 @@ def describe(model: Any, options: LoadOptions) -> LoadedModel:
         return functools.partial(model, dict(enumerate(values)))
 
     inputs = [_input_spec(port, {}, options) for port in model.inputs]
-    return LoadedModel(model, inputs, bind, precision=_precision(model))
+    return LoadedModel(model, inputs, bind, precision=precision_of(model))
 
 
 def _device(options: LoadOptions) -> str:
