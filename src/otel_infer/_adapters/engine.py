@@ -98,11 +98,17 @@ class TracedEngine:
         output_tokens: int,
         reason: str = "",
         error: BaseException | None = None,
+        *,
+        sequences: int = 1,
     ) -> None:
-        """Judge a request and end its span. `reason` is such as "stop", "length" or "abort"."""
+        """Judge a request and end its span. `reason` is such as "stop", "length" or "abort".
+
+        `output_tokens` are those of all its `sequences`, which were written side by side.
+        """
         try:
             if (request := self._requests.pop(id, None)) is not None:
                 self._prefilling.pop(id, None)
+                request.sequences = max(1, int(sequences))
                 request.finish(int(output_tokens), str(reason), as_failure(error))
         except Exception:
             warn(_UNTRACED, self._name, traceback=True)
@@ -114,14 +120,16 @@ class TracedEngine:
         *,
         admitted: Mapping[Any, tuple[int, int]] = _NONE_ADMITTED,
         preempted: Collection[Any] = (),
+        jobs: JobSource | None = None,
     ) -> "Step":
         """Return a `Step` that computes so many `tokens` for each request, by its id.
 
         `context_tokens` is how many those requests have in the cache, all together. `admitted` has
         each request that begins or resumes here: how many of its tokens were found in the cache,
         and how many it has. `preempted` are those that the engine has put aside since the last.
+        `jobs` is a source for this step alone.
         """
-        return Step(self, tokens, context_tokens, admitted, preempted)
+        return Step(self, tokens, context_tokens, admitted, preempted, jobs or self._source)
 
     def _baseline(self, kind: str | None) -> Baseline | None:
         judge: Judge | None = self._find_route().judge
@@ -148,9 +156,10 @@ class Step:
         context_tokens: int,
         admitted: Mapping[Any, tuple[int, int]],
         preempted: Collection[Any],
+        source: JobSource | None,
     ) -> None:
         self._engine, self._tokens, self._context_tokens = engine, tokens, context_tokens
-        self._admitted, self._preempted = admitted, preempted
+        self._admitted, self._preempted, self._source = admitted, preempted, source
 
     @property
     def buffer(self) -> int:
@@ -214,7 +223,7 @@ class Step:
             self._work = work = self._measure_work()
             spec = engine._prefill_spec if work.prompt else engine._decode_spec
             shapes = ("prompt", work[:1]), ("decodes", work[2:3]), ("context", work[3:])
-            run = Run(spec, shapes, engine._source)
+            run = Run(spec, shapes, self._source)
             self._baseline = baseline = engine._baseline(spec.step)
             run._size = baseline.step_fit.size(work) if baseline else 0
             run._is_notable, run._is_blocking = not run._size, self._variables is None
@@ -288,7 +297,8 @@ class Step:
         if self._sole is not None:
             self._sole.detailed |= run.detailed
         is_lesson = work.prompt or not run._size or not engine._steps % _DECODES_PER_LESSON
-        if (baseline := self._baseline) and is_lesson and not (failed or run._is_cold):
+        is_misleading = failed or run._is_cold or run._is_end_unknown
+        if (baseline := self._baseline) and is_lesson and not is_misleading:
             is_usual = run._verdict is None and not baseline.is_slower
             baseline.step_fit.learn(work, usual_ns, end_ns, is_usual)
         if run._verdict is not None:

@@ -4,6 +4,7 @@ A step costs the same however many requests it has. The `Ledger` keeps running t
 engine, and a request's part of them is how much they grew while the engine was running it.
 """
 
+import math
 import time
 from collections.abc import Callable, Mapping
 from typing import Any, Final, Generic, NamedTuple, TypeVar
@@ -101,6 +102,7 @@ class EngineRequest(GenerationSpan):
         self._ledger, self.totals = ledger, RequestTotals(prompt_tokens)
         self._totals = self._outer = self._enclosing_run = None
         self.computed = self.length = 0  # It is in prefill until these are equal.
+        self.sequences = 1
         self.unjudged_step: SlowStep | None = None  # a slow one with no typical time
         self._admitted_ns = self._preempted_at_ns = 0
         self._running_since: _Reading | None = None
@@ -213,4 +215,5 @@ class EngineRequest(GenerationSpan):
             attributes[names.SLOW_STEPS] = sum(steps for steps, _ in self._slow.values())
         self._set_attributes(attributes)
         succeeded = error is None and self._finish_reason not in _UNFINISHED
-        self._measure_tokens(totals.first_token_ns, totals.output_tokens, succeeded)
+        length = math.ceil(totals.output_tokens / self.sequences)
+        self._measure_tokens(totals.first_token_ns, length, succeeded)

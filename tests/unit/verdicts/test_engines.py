@@ -174,6 +174,18 @@ def test_steps_in_flight_are_timed_from_the_end_of_the_one_before(clock):
     assert [span.end_time - span.start_time for span in captured.spans] == [16 * MS] * 2
 
 
+def test_a_step_whose_end_is_unknown_teaches_the_fit_nothing(engine, monkeypatch):
+    lessons = []
+    fit = engine.traced._baseline("prefill").step_fit
+    monkeypatch.setattr(type(fit), "learn", lambda *lesson: lessons.append(lesson))
+    for is_known in (True, False):
+        engine.add()
+        with engine.schedule()[0] as step:
+            if not is_known:
+                step.run.mark_end_unknown()
+    assert len(lessons) == 1
+
+
 def test_a_request_that_is_aborted_in_the_queue_has_its_span(engine):
     id = engine.add()
     engine.clock.now += 500 * MS
