@@ -139,6 +139,7 @@ class OutermostCall:
         "may_train",
         "model",
         "notes",
+        "root",
         "run",
         "sink",
         "skips_jobs",
@@ -152,6 +153,7 @@ class OutermostCall:
     def __init__(self, model: InstrumentedModel | None) -> None:
         self.model = model
         self.device = CPU
+        self.root: Interceptor | None = None  # in an engine's step, its model's, which is no job
         self.notes: Notes | None = None  # of its calls' shapes, if it takes jobs
         self.call_indexes = itertools.count()  # of the calls that are jobs
         self.depth = 0  # of the calls that Python has intercepted
@@ -184,6 +186,8 @@ class Interceptor:
         outer = outermost.get()
         if outer is None or outer.ended:
             return call_outermost(module, self.model, call, args, kwargs)
+        if self is outer.root:
+            return call(*args, **kwargs)
         if outer.depth >= _MAX_DEPTH:
             return _call_untraced(call, args, kwargs)
         site = None if outer.model is None else outer.model.sites.get(self)
