@@ -2,6 +2,7 @@
 
 import heapq
 import time
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import Token
 from dataclasses import dataclass, field
@@ -29,6 +30,7 @@ from otel_infer._verdict.evidence import extended_to
 
 _FIRST_RUNS: Final = 3  # The caps favour so many of a stage's first runs,
 _SLOWEST_RUNS: Final = 3  # and any that is far slower than so many of its slowest.
+_MAX_EARLY_STAGES: Final = 64
 _UNTRACED: Final = "%r could not be traced"
 
 
@@ -81,6 +83,8 @@ class Stage(SpanOwner):
 
     _returned_ns = 0  # when its block ended, if it then had to wait
     _device_end_ns = 0  # of the last run that it waited for
+    # The latest that were recorded within it before it was detailed, which the files then lack.
+    _early_stages: "deque[Stage] | None" = None
 
     def __init__(
         self,
@@ -190,6 +194,10 @@ class Stage(SpanOwner):
                     return
             self._open(context_api.get_current(), start_ns)
             self._close(end_ns, as_failure(error))
+            if outer is not None and not self.detailed and self._route.local_channels:
+                outer._early_stages = outer._early_stages or deque(maxlen=_MAX_EARLY_STAGES)
+                outer._early_stages.append(self)
+                self._outer = None  # Or the two would wait for the garbage collector.
         except Exception:
             warn(_UNTRACED, self._name, traceback=True)
 
@@ -251,6 +259,10 @@ class Stage(SpanOwner):
             self._is_delivered = True
             if self._logs_verdict:
                 self._log_verdict()
+            for early in (self._early_stages or ()) if self.detailed else ():
+                record = early._as_record("")._replace(detailed=True)
+                for channel in self._route.local_channels:
+                    channel.put(record)
             # Having no model marks a span that the tables and the reports pass over.
             self._route.submit(self._as_record(""), self._sampled)
 

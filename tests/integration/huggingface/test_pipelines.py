@@ -1,5 +1,6 @@
 """Pipelines and sentence models: their models are found and named, and the rest is timed."""
 
+import json
 import pickle
 import re
 import sys
@@ -7,6 +8,7 @@ import threading
 
 import pytest
 
+import otel_infer as oi
 from support.generations import check_generation, tiny_gpt2
 from support.needs import need_module
 from support.pretrained import GPT2, MINILM, downloaded
@@ -72,6 +74,19 @@ def test_a_pipeline_in_a_streamers_thread_stays_in_the_requests_trace(captured, 
         (thread := threading.Thread(target=pipe, args=("The dog",), kwargs=settings)).start()
         thread.join()
     assert outline(captured, "m")[:4] == ["request", "  pipeline", "    preprocess", "    generate"]
+
+
+@pytest.mark.parametrize("ratio", [0, 1])
+def test_a_chrome_trace_has_all_of_a_detailed_call(configure, http, pipeline, tmp_path, ratio):
+    detail = oi.Detail(ratio=ratio, per_second=1)
+    telemetry = configure(chrome_trace=tmp_path / "trace.json", detail=detail, **http.settings)
+    telemetry.instrument(pipeline("feature-extraction", MINILM), name="m", depth=0)("a fox")
+    telemetry.shutdown()
+    events = json.loads((tmp_path / "trace.json").read_text())
+    whole = ["infer m", "pipeline m", "postprocess m", "preprocess m"]
+    drawn = [event["name"] for event in events if event["name"].endswith(" m")]
+    assert sorted(drawn) == (whole if ratio else [])
+    assert sorted(span.name for span in http.spans) == whole
 
 
 def test_a_failure_in_tokenising_is_marked_and_reaches_the_caller(captured, pipeline):
