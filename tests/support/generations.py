@@ -11,6 +11,17 @@ def tiny_gpt2(layers=1):
     return GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=63, eos_token_id=63)).eval()
 
 
+def tiny_llama():
+    """A model with random weights that supports continuous batching, and never stops by itself."""
+    import torch
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    config = LlamaConfig(**sizes, vocab_size=64, num_hidden_layers=1, eos_token_id=None)
+    return LlamaForCausalLM(config).eval()
+
+
 def steps_of(spans):
     key = "infer.step.index"
     return {span.attributes[key]: span for span in spans if key in span.attributes}

@@ -9,7 +9,7 @@ from typing import Any, Final
 import wrapt
 
 from otel_infer._adapters import Host, Options
-from otel_infer._runtimes.huggingface import introspection, patching, stages
+from otel_infer._runtimes.huggingface import batching, introspection, patching, stages
 from otel_infer._runtimes.huggingface.introspection import is_module, is_optimum, is_pipeline
 from otel_infer._runtimes.huggingface.patching import Args, Call, Kwargs, TracedObject
 from otel_infer._util.log import warn
@@ -71,7 +71,9 @@ def _instrument_model(host: Host, model: Any, options: Options, name: str) -> No
     else:
         raise TypeError(f"cannot instrument a pipeline of a {type(model).__qualname__}")
     if generator is not None and not (options.automatic and patching.is_traced_manually(generator)):
-        stages.wrap_generate(TracedObject(generator, host, name, options.automatic))
+        traced = TracedObject(generator, host, name, options.automatic, options.version)
+        stages.wrap_generate(traced)
+        batching.patch_managers()
 
 
 def _instrument_sentence_model(
@@ -118,7 +120,7 @@ def uninstrument(target: Any) -> None:
 def instrument_all(host: Host) -> Callable[[], None]:
     """Instrument each object as it is first used, and return a function that undoes this."""
 
-    def auto_instrument(target: Any, entry_class: type) -> None:
+    def auto_instrument(target: Any, entry_class: type | None) -> None:
         instrument(host, target, Options(automatic=True), entry_class)
 
     def undo() -> None:
@@ -131,6 +133,7 @@ def instrument_all(host: Host) -> Callable[[], None]:
         wrapt.register_post_import_hook(functools.partial(_patch_entry, class_name, method), module)
     streamers = "transformers.generation.streamers"
     wrapt.register_post_import_hook(lambda _: stages.patch_streamers(), streamers)
+    batching.patch_managers()
     return undo
 
 

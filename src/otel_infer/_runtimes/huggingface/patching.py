@@ -22,7 +22,7 @@ Kwargs = dict[str, Any]
 Wrapper = Callable[["TracedObject", Call, Args, Kwargs], Any]
 
 # In zero-code mode, this is given each untraced object, and the class of the method being called.
-auto_instrument: Callable[[Any, type], None] | None = None
+auto_instrument: Callable[[Any, type | None], None] | None = None
 
 _registry: Final[dict[int, "TracedObject"]] = {}  # by the id of the object
 _patched: Final[weakref.WeakKeyDictionary[type, set[str]]] = weakref.WeakKeyDictionary()
@@ -33,8 +33,10 @@ _lock: Final = new_lock()
 class TracedObject:
     """The wrappers of one object's methods. It replaces any earlier ones, and holds no model."""
 
-    def __init__(self, target: Any, host: Host, name: str, automatic: bool) -> None:
-        self.host, self.name, self.automatic = host, name, automatic
+    def __init__(
+        self, target: Any, host: Host, name: str, automatic: bool, version: str | None = None
+    ) -> None:
+        self.host, self.name, self.automatic, self.version = host, name, automatic, version
         self.wrappers: dict[tuple[type, str], Wrapper] = {}
         self._class = type(target)
         self._finalizer = weakref.ref(target, functools.partial(_registry.pop, id(target)))
@@ -46,6 +48,20 @@ class TracedObject:
         if owner is not None:
             _patch(owner, method)
             self.wrappers[owner, method] = wrapper
+
+
+def find(target: object) -> TracedObject | None:
+    return _registry.get(id(target))
+
+
+def find_or_instrument(target: object, entry_class: type | None = None) -> TracedObject | None:
+    """Return an object's wrappers. In zero-code mode, one that has none is instrumented first."""
+    if (instrument := auto_instrument) and id(target) not in _registry:
+        try:
+            instrument(target, entry_class)
+        except Exception:
+            warn("a %s could not be instrumented", type(target).__name__, traceback=True)
+    return find(target)
 
 
 def is_traced_manually(target: object) -> bool:
@@ -86,13 +102,9 @@ def _make_dispatcher(owner: type, name: str, method: Call) -> Call:
     def dispatch(*args: Any, **kwargs: Any) -> Any:
         if is_compiling() or not args:
             return method(*args, **kwargs)
-        instrument = auto_instrument
-        if instrument and id(args[0]) not in _registry and key in _entry_methods:
-            try:
-                instrument(args[0], owner)
-            except Exception:
-                warn("a %s could not be instrumented", type(args[0]).__name__, traceback=True)
         traced = _registry.get(id(args[0]))
+        if traced is None and key in _entry_methods:
+            traced = find_or_instrument(args[0], owner)
         if traced is None or (wrapper := traced.wrappers.get(key)) is None:
             return method(*args, **kwargs)
         return wrapper(traced, method, args, kwargs)

@@ -15,11 +15,11 @@ from opentelemetry import trace
 from opentelemetry.context import Context
 
 from otel_infer._adapters import Generation, Stage
-from otel_infer._runtimes.huggingface import introspection
+from otel_infer._runtimes.huggingface import compat, introspection
 from otel_infer._runtimes.huggingface.patching import Args, Call, Kwargs, TracedObject, Wrapper
 from otel_infer._util.log import warn
 
-_PROVIDER: Final = "huggingface.transformers"
+PROVIDER: Final = "huggingface.transformers"
 
 # The context in which each streamer was made, and a weak reference that removes the entry.
 # By id, since a subclass's `__hash__` and `__eq__` may fail, or take one streamer for another.
@@ -96,11 +96,13 @@ def _new_generation(traced: TracedObject, model: Any, kwargs: Kwargs) -> Generat
         # Within a module's call the steps are that run's jobs.
         if is_within_a_call():
             return None
+        if kwargs.get("cache_implementation") == "paged" and compat.is_recognised():
+            return None  # Each of its prompts is a request to the engine, with a span of its own.
         decoders, encoder = {"": model}, introspection.encoder_of(model)
     context = _streamer_context(kwargs)
     encoder_ids = [] if encoder is None else [id(encoder)]
     decoder_ids = list(map(id, decoders.values()))
-    return Generation(traced.name, _PROVIDER, traced.host.route, context, encoder_ids, decoder_ids)
+    return Generation(traced.name, PROVIDER, traced.host.route, context, encoder_ids, decoder_ids)
 
 
 def _generate_and_decode(traced: TracedObject, method: Call, args: Args, kwargs: Kwargs) -> Any:
