@@ -207,6 +207,16 @@ def test_cancelled_requests_end_whether_they_run_or_wait(captured, model):
     assert requests(captured, OUTPUT, REASONS) == [(3, 0, ("abort",)), (4, 2, ("abort",))]
 
 
+def test_a_request_that_is_cancelled_before_it_forks_ends_at_once(captured, model):
+    manager = model.init_continuous_batching(**configs(sequences=2))
+    manager.cancel_request(manager.add_request(PROMPTS[0]))
+    manager.add_request(PROMPTS[1])
+    with held_at_step(model, manager, 1):
+        found = requests(captured, OUTPUT, REASONS)
+    manager.stop()
+    assert found == [(4, 0, ("abort",))]
+
+
 def test_a_hard_stop_ends_the_requests_that_are_left(captured, model):
     manager = model.init_continuous_batching(**configs())
     manager.add_request(PROMPTS[0])

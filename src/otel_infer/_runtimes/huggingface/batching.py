@@ -153,9 +153,12 @@ class _Tracer:
                     engine.end_request(request.id, *outcome, sequences=request.sequences)
 
     def _written(self, states: Iterable[Any]) -> Iterator[tuple[str, int]]:
+        """Yield what each sequence has written, and nothing for those yet to be forked from it."""
         for state in states:
-            if request := self._requests.get(id := compat.id_of(state)):
+            id, *unforked = compat.submission(state).ids
+            if request := self._requests.get(id):
                 yield id, compat.length_of(state) - request.prompt_tokens
+                yield from ((child, 0) for child in unforked)
 
     # A span ends before its result is delivered, so that it is there when the caller has that.
     def _deliver(self, _: TracedObject, method: Call, args: Args, kwargs: Kwargs) -> Any:
