@@ -138,7 +138,8 @@ class TracedEngine:
 
 def _step_spec(spec: RunSpec, kind: str) -> RunSpec:
     described = Annotations({**spec.initial_annotations.attributes, names.STEP_KIND: kind})
-    return replace(spec, initial_annotations=described, step=kind, plan=None)
+    # A call of `generate` sizes its steps in another way, and so must not share their baselines.
+    return replace(spec, initial_annotations=described, step=f"engine {kind}", plan=None)
 
 
 class Step:
@@ -319,7 +320,7 @@ class Step:
 
     def _decoding_ns(self, usual_ns: int) -> float:
         """Estimate how long the step would have taken without its prompts."""
-        work, decoding = self._work, self._engine._baseline(DECODE)
+        work, decoding = self._work, self._engine._baseline(self._engine._decode_spec.step)
         if not work.decodes:
             return 0
         alone_ns = decoding.step_fit.estimate_ns(Work(0, 0, *work[2:])) if decoding else 0

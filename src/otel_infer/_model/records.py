@@ -199,7 +199,7 @@ class RunSpec:
     compile_ns: Callable[[int, int], int] | None = None
     symptoms: Symptoms = field(default_factory=Symptoms)
     pool_process: int = 0  # the id of the process that made its threads, if that was at its load
-    step: str | None = None  # their kind, if they are the steps of an engine
+    step: str | None = None  # the name of their baseline, if they are an engine's steps
     plan: Any = None  # a `Plan`, by which the C core starts and ends the ordinary runs
 
 

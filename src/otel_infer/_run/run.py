@@ -368,7 +368,7 @@ class Run(core.RunBase, JobOwner):
             return
         run = EndedRun(
             spec.model,
-            self._step,
+            self._in_stage[1].step if self._in_stage else spec.step,
             self._counters,
             shapes,
             self._size if spec.step else shapes.size if shapes else 1,
@@ -673,9 +673,10 @@ class Run(core.RunBase, JobOwner):
         if not self._is_judged:
             route.policy.learn(self.model, duration_ns)
         if route.meters is not None and (self._error_type or not self._is_end_unknown):
+            step = (self._modified or self._initial_annotations).attributes.get(names.STEP_KIND)
             outcome = duration_ns, self._error_type, self._verdict.cause if self._verdict else None
             exemplar = self._parent if self._is_withheld and self._parent else self._span_context
-            route.meters.measure_run(self._spec, self._step, *outcome, exemplar, self._time_kind)
+            route.meters.measure_run(self._spec, step, *outcome, exemplar, self._time_kind)
 
     def _job_fields(self, timed: TimedJobs) -> dict[str, Any]:
         """Nest and annotate the jobs, and return the fields of `Record` that hold them."""
@@ -719,10 +720,6 @@ class Run(core.RunBase, JobOwner):
     @property
     def _initial_annotations(self) -> Annotations:  # type: ignore[override]
         return self._spec.initial_annotations
-
-    @property
-    def _step(self) -> str | None:
-        return self._in_stage[1].step if self._in_stage else self._spec.step
 
     @property
     def _time_kind(self) -> str | None:

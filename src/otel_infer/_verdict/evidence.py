@@ -70,6 +70,10 @@ class Sample(NamedTuple):
     step: str | None = None
 
     @property
+    def is_decode(self) -> bool:
+        return self.step is not None and self.step.endswith("decode")
+
+    @property
     def is_shared(self) -> bool:
         """Whether other runs were under way for over a tenth of it."""
         return 10 * (self.counters.counts()[_OVERLAP] or 0) > self.duration_ns

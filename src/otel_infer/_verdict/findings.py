@@ -338,7 +338,7 @@ def denormals(traffic: Traffic, holds: bool) -> Advice | None:
 def new_shapes(traffic: Traffic, holds: bool) -> Advice | None:
     if not (holds or traffic.share(attrgetter("is_new_shape"))):
         return None
-    runs = [run for run in traffic.runs if run.sample.shapes and run.sample.step != "decode"]
+    runs = [run for run in traffic.runs if run.sample.shapes and not run.sample.is_decode]
     # Every shape is new while a process warms up, so it must still be so in the latest runs.
     share = fmean(run.is_new_shape for run in runs[-len(runs) // 3 :]) if runs else 0
     if len(traffic.runs) < _MIN_LONG_WINDOW or share < (0.3 if holds else 0.5):
@@ -391,7 +391,7 @@ def no_kv_cache(traffic: Traffic, holds: bool) -> Advice | None:
 def padding(traffic: Traffic, holds: bool) -> Advice | None:
     masks = traffic.symptoms.get(symptoms.PADDING, [])
     # A generation reads one mask for many steps.
-    batches = sum(run.sample.step != "decode" for run in traffic.latest)
+    batches = sum(not run.sample.is_decode for run in traffic.latest)
     if not masks or len(masks) < max(1 if holds else 4, batches / (8 if holds else 3)):
         return None
     real, tokens = (fmean(column) for column in zip(*masks, strict=True))

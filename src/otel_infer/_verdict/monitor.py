@@ -164,7 +164,7 @@ class Monitor:
         observed = []
         for sample in list(filter(self._is_wanted, new))[-2 * RECENT_RUNS :]:
             # Each decode's context is one longer, which no runtime takes for a new shape.
-            is_new = sample.step != "decode" and self._is_new(sample.shapes)
+            is_new = not sample.is_decode and self._is_new(sample.shapes)
             counters = sample.counters
             vitals, concurrency = Vitals(*counters.counts()), counters.figures()[2]
             self._began_alone.append(concurrency == 1)
@@ -177,11 +177,11 @@ class Monitor:
 
     def _is_wanted(self, sample: Sample) -> bool:
         """Take a few decodes for each prefill, or one generation would pass for a lasting state."""
-        if sample.step == "prefill":
-            self._decodes_wanted = _DECODES_PER_PREFILL
-        elif sample.step == "decode":
+        if sample.is_decode:
             self._decodes_wanted -= 1
             return self._decodes_wanted >= 0
+        if sample.step is not None:
+            self._decodes_wanted = _DECODES_PER_PREFILL
         return True
 
     def _is_new(self, shapes: InputShapes | None) -> bool:

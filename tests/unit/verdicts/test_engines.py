@@ -6,6 +6,7 @@ import pytest
 
 import otel_infer as oi
 from otel_infer import testing
+from otel_infer._adapters import Generation, TracedModel
 from otel_infer._adapters import engine as steps
 from otel_infer._run import engine as requests
 from otel_infer._run import spans
@@ -225,3 +226,15 @@ def test_steps_that_stay_slow_are_a_finding(engine):
     engine.slowdown = 1.6
     engine.serve(150, per_second=5)
     assert [finding.kind for finding in engine.captured.telemetry.findings()] == ["slower"]
+
+
+def test_a_call_of_generate_is_not_compared_with_an_engines_steps(engine):
+    host = engine.captured.telemetry._host
+    model = TracedModel(host, "m", "toy")
+    engine.captured.clear()
+    with Generation("m", "toy", host.route, None, (), [id(model)]) as generation:
+        generation.begin_decoding(1)
+        for _ in range(3):
+            with model.run(lambda: {"ids": (1, 1)}, target=model):
+                engine.clock.now += 200 * MS
+    assert [span.attributes[CAUSE] for span in steps_of(engine) if CAUSE in span.attributes] == []
