@@ -8,6 +8,8 @@ SANITIZED := .cache/sanitized
 VENDORS := $(patsubst %,.cache/vendors/%/.installed,ddtrace logfire phoenix traceloop)
 FREE_THREADED := $(abspath .cache/python3.14t)
 OLD_TORCH := $(abspath .cache/torch2.5)
+LLAMA := $(abspath .cache/llama)
+LLAMA_PYTHON := PYTHONPATH=$(abspath src) $(LLAMA)/bin/python
 TOOLCHAIN := $(abspath .cache/manylinux)
 MACHINE := $(shell uname -m)
 WHEEL_CC := $(TOOLCHAIN)/bin/$(MACHINE)-conda-linux-gnu-
@@ -29,7 +31,7 @@ OLDEST := PIP_CONSTRAINT=$(abspath tests/oldest.txt) VENV=.venv-oldest
 # Nothing is compiled at install, and each of the tests' many processes would compile it all again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: wheel environments services demo test test-python-core test-services test-vendors test-sanitized test-oldest test-oldest-torch test-free-threaded test-gpu lint bench clean
+.PHONY: wheel environments services demo test test-python-core test-services test-vendors test-sanitized test-oldest test-oldest-torch test-free-threaded test-llama test-gpu lint bench bench-llama clean
 
 demo: $(VENV)/.package
 	$(BIN)/otel-infer demo --verdicts
@@ -80,6 +82,9 @@ test-free-threaded: $(FREE_THREADED)/.package
 test-gpu: $(VENV)/.torch
 	CI=true $(BIN)/pytest tests/gpu $(ARGS)
 
+test-llama: $(VENV)/.package $(LLAMA)/.installed
+	$(LLAMA_PYTHON) -m pytest tests/llama $(ARGS)
+
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -88,6 +93,9 @@ lint: $(VENV)/.lint
 
 bench: $(VENV)/.test $(VENV)/.torch $(SERVICES)/prometheus
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-llama: $(VENV)/.package $(LLAMA)/.installed
+	$(LLAMA_PYTHON) -m benchmarks llama
 
 # Built from the source distribution, so nothing that was built in place gets in. auditwheel
 # refuses a wheel that needs anything newer than its tag.
@@ -101,7 +109,7 @@ wheel: $(VENV)/.wheel $(TOOLCHAIN)/.installed
 
 services: $(SERVICES)/otelcol $(SERVICES)/jaeger $(SERVICES)/prometheus $(SERVICES)/traceql/parse.js
 
-environments: $(VENV)/.test $(TOOLCHAIN)/.installed $(VENV)/.torch $(VENDORS) $(OLD_TORCH)/.package $(FREE_THREADED)/.package
+environments: $(VENV)/.test $(TOOLCHAIN)/.installed $(VENV)/.torch $(VENDORS) $(OLD_TORCH)/.package $(FREE_THREADED)/.package $(LLAMA)/.installed
 	$(OLDEST) $(MAKE) .venv-oldest/.test
 
 clean:
@@ -150,6 +158,14 @@ $(OLD_TORCH)/.package: $(PACKAGE)
 	test -d $(OLD_TORCH) || micromamba create -q -y -p $(OLD_TORCH) -c conda-forge python=3.11 pytorch-cpu=2.5 pip
 	$(OLD_TORCH)/bin/python $(PIP_INSTALL) --editable . pytest pytest-timeout hypothesis trustme \
 	  'torch==2.5.*' 'transformers<5' 'sentence-transformers==5.1.*' 'peft<0.18' 'optimum-onnx[onnxruntime]'
+	touch $@
+
+# From conda-forge, since PyPI's takes ten minutes to compile. Its Python is of the same version as
+# the main one, so that they can share our native parts.
+$(LLAMA)/.installed: pyproject.toml | $(VENV)/.uv
+	test -d $(LLAMA) || micromamba create -q -y -p $(LLAMA) -c conda-forge llama-cpp-python=0.3.16 \
+	  'llama.cpp=*=cpu*' python=$$($(BIN)/python -c 'import sys; print("%d.%d" % sys.version_info[:2])')
+	$(BIN)/uv pip install --quiet --python $(LLAMA) --requirements pyproject.toml --group llama
 	touch $@
 
 # Without grpcio, which has no wheel for it.

@@ -48,6 +48,7 @@ extensions = [
 if HAS_HOOKS:
     hooks = (
         "litert._delegate",
+        "llama_cpp._node_hook",
         "onert._observer_hook",
         "onnxruntime._step_hook",
         "openvino._collector",

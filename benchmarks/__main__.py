@@ -21,6 +21,7 @@ GROUPS = (
     "openvino",
     "litert",
     "onert",
+    "llama",
     "header",
     "report",
     "tuning",

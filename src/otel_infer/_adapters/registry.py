@@ -124,6 +124,12 @@ _BUILT_IN: Final = (
         has_hook=True,
     ),
     Registration(
+        "llama_cpp",
+        "llama_cpp.Llama",
+        "otel_infer._runtimes.llama_cpp.adapter",
+        has_hook=True,
+    ),
+    Registration(
         "torch",
         "torch.nn.Module",
         "otel_infer._runtimes.torch.adapter",

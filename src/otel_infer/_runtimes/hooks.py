@@ -1,7 +1,7 @@
 """What the runtimes' native hooks share: loading one, and trying it in a process of its own.
 
 A hook relies on a runtime's private layout, so it is installed only once its trial has passed.
-The packages for ONNX Runtime, OpenVINO, LiteRT and onert all have these parts:
+The packages for ONNX Runtime, OpenVINO, LiteRT, onert and llama.cpp all have these parts:
 
     adapter.py   the functions of an `Adapter`, the traced methods, and `HOOK` for `doctor`
     hook.py      `HOOK`, and whatever must be done for it as the runtime creates a model

@@ -18,6 +18,8 @@ PACKAGE = Path(oi.__file__).parent
 
 @pytest.mark.parametrize("entry", registry(), ids=lambda entry: entry.runtime)
 def test_each_adapter_has_the_interface(entry):
+    if entry.runtime == "llama_cpp":
+        pytest.importorskip(entry.runtime, reason="llama.cpp has an environment of its own")
     need_module(entry.runtime, entry.runtime)
     adapter, wanted = entry.load(), [name for name in vars(Adapter) if not name.startswith("_")]
     assert [name for name in wanted if callable(getattr(adapter, name))] == wanted != []

@@ -64,7 +64,12 @@ def a_model_for_onert(folder, request):
     models.write(folder / "model.tflite", models.dense())
 
 
+def llama_cpp(folder, request):
+    pytest.skip("llama.cpp has an environment of its own")
+
+
 ASSUMED = {
+    "llama-cpp.md": llama_cpp,
     "README.md": a_session,
     "production.md": a_session,
     "troubleshooting.md": an_onnx_file,

@@ -15,7 +15,15 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-OWN_RUNTIMES = ("transformers", "onnxruntime", "openvino", "ai_edge_litert", "onert", "torch")
+OWN_RUNTIMES = (
+    "transformers",
+    "onnxruntime",
+    "openvino",
+    "ai_edge_litert",
+    "onert",
+    "llama_cpp",
+    "torch",
+)
 _MAX_WAIT_SECONDS = 10
 
 _instrumenting: list[int] = []  # the threads that are setting a runtime up

@@ -152,6 +152,9 @@ def _where_the_time_goes(models: Sequence[ModelReport]) -> str:
     if len(models) != 1 or not (runs := models[0].runs):
         return ""
     sentence = f"A run takes {duration(runs.p50_ns)}"
+    if (generations := models[0].generations) and generations.steps:
+        steps = (f"a {step.name} takes {duration(step.p50_ns)}" for step in generations.steps)
+        sentence = f"A{', '.join(steps)[1:]}"
     if types := models[0].operation_types:
         sentence += f", and {types[0].share:.0%} of the time goes in {types[0].name[:60]}"
     return f"{sentence}."
@@ -162,6 +165,7 @@ def conclusion(
     advice: Sequence[Advice],
     tuning: Tuning | None,
     contention: Contention | None,
+    is_tunable: bool,
 ) -> Section:
     """Sum a profile up."""
     summary, notes, blocks = _where_the_time_goes(models), [], list[Table | Listing]()
@@ -169,7 +173,9 @@ def conclusion(
         summary = "The machine is busy, so these times are too long."
         evidence = Prose(f"{contention.describe()} Measure again when it is quiet.")
         blocks.append(Table("Other work on the machine", (), (), [evidence]))
-    if tuning is None:
+    if tuning is None and not is_tunable:
+        notes.append("`profile --sweep threads=1,2,4` times other numbers of threads.")
+    elif tuning is None:
         notes.append("`profile --tune` times other threads, int8 and other runtimes.")
     elif not tuning.faster():
         was_measured = any(not outcome.problem for outcome in tuning.outcomes)

@@ -15,7 +15,9 @@ import click
 
 from otel_infer._delivery.detail import EVERY_RUN
 from otel_infer._exporters.exec_time import ExecTimeTable
+from otel_infer._model import attributes as names
 from otel_infer._model.records import Record
+from otel_infer._run.generation import DECODE
 from otel_infer._setup.settings import Settings, read_settings
 from otel_infer._tools.analysis.breakdown import make_report
 from otel_infer._tools.analysis.efficiency import Efficiency
@@ -72,8 +74,11 @@ class _Observations:
     def add(self, record: Record) -> None:
         self.samples.add(record)
         self.efficiency.add(record)
-        if not record.is_load:
-            self.durations[record.model].append(record.end_ns - record.start_ns)
+        if record.model and not record.is_load:
+            durations, duration_ns = self.durations[record.model], record.end_ns - record.start_ns
+            if durations and record.run.attributes.get(names.STEP_KIND) == DECODE:
+                duration_ns += durations.pop()  # A generation counts whole.
+            durations.append(duration_ns)
 
 
 @dataclass(frozen=True, slots=True)
@@ -190,6 +195,9 @@ class Measurement:
             raise ConfigurationError(f"--custom-ops: {RUNTIMES[runtime].title} cannot load one")
         if self.signature is not None and runtime != "litert":
             raise ConfigurationError(f"--signature is for LiteRT, not {RUNTIMES[runtime].title}")
+        if self.tuning_seconds and not RUNTIMES[runtime].is_tunable:
+            title = RUNTIMES[runtime].title
+            raise ConfigurationError(f"--tune has no variants for {title}: try --sweep threads=1,2")
         # The providers of LiteRT and onert are all for the CPU.
         devices = {name.lower().removesuffix("executionprovider") for name in self.providers}
         if self.tuning_seconds and runtime not in ("litert", "onert") and devices - {"cpu"}:
@@ -268,7 +276,8 @@ class Measurement:
             sections.append(advice.tuning_section(tuning, with_code=True))
             changes += advice.from_tuning(tuning)
         contention = seen.contention or (tuning.contention if tuning else None)
-        conclusion = advice.conclusion(report.models, changes, tuning, contention)
+        is_tunable = RUNTIMES[runtime].is_tunable
+        conclusion = advice.conclusion(report.models, changes, tuning, contention, is_tunable)
         self.write_page(report, [conclusion, *sections], telemetry, settings)
         click.echo()
         print_sections([conclusion], is_last=True)

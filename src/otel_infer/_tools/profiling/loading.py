@@ -6,7 +6,7 @@ A loader is the module of this package that is named as in `RUNTIMES`. It has tw
   an option that the runtime lacks, and may return attributes for the loads and runs.
 - `load(options)` is timed. It returns a `LoadedModel`, or raises ModelError.
 
-For `--tune`, all but PyTorch's also have `describe(target, options)`, which returns the
+For `--tune`, all but PyTorch's and llama.cpp's have `describe(target, options)`, which returns the
 `LoadedModel` for a model that a program of `tuning/variants.py` has loaded.
 """
 
@@ -70,6 +70,7 @@ class RuntimeInfo(NamedTuple):
     extra: str  # of otel-infer, which installs it
     suffixes: tuple[str, ...]
     takes_libraries: bool = False  # of custom operators
+    is_tunable: bool = True
 
 
 # A file whose suffix is not here goes to ONNX Runtime.
@@ -78,6 +79,7 @@ RUNTIMES: Final = {
     "openvino": RuntimeInfo("OpenVINO", "openvino", (".xml",)),
     "litert": RuntimeInfo("LiteRT", "litert", (".tflite",)),
     "onert": RuntimeInfo("onert", "onert", (".circle",)),
+    "llama_cpp": RuntimeInfo("llama-cpp-python", "llama-cpp", (".gguf",), is_tunable=False),
     "pytorch": RuntimeInfo("PyTorch", "torch", (".pt2",), takes_libraries=True),
 }
 

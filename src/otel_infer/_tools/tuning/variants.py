@@ -161,6 +161,11 @@ def _onert(variant: Variant, options: LoadOptions, shapes: Shapes) -> Iterator[s
     yield f"session = onert.infer.session(path, {_literal(backends)})"
 
 
+def _llama_cpp(variant: Variant, options: LoadOptions, shapes: Shapes) -> Iterator[str]:
+    count = variant.threads
+    yield f"llama = llama_cpp.Llama(path, n_threads={count}, n_threads_batch={count})"
+
+
 def _pytorch(variant: Variant, options: LoadOptions, shapes: Shapes) -> Iterator[str]:
     if not variant.spinning:
         yield 'import os; os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # before importing torch'
@@ -181,6 +186,7 @@ _PROGRAMS: Final = {
     "openvino": _openvino,
     "litert": _litert,
     "onert": _onert,
+    "llama_cpp": _llama_cpp,
     "pytorch": _pytorch,
 }
 

@@ -1,0 +1,1 @@
+"""The adapter for llama.cpp, through llama-cpp-python."""
