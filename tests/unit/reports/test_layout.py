@@ -3,11 +3,14 @@
 import re
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from otel_infer import analysis
-from otel_infer._tools.reports.blocks import Chart, Listing, Section
-from support.request_traces import Spans, verdict
+from otel_infer._tools.reports import formats
+from otel_infer._tools.reports.blocks import Chart, Listing, Section, Table, count_cell
+from support.request_traces import MS, Spans, verdict
 from support.traces import write_runs
 from support.verdicts import collection, ordinary, slow, slow_head, trace_id, write_verdicts
 
@@ -29,6 +32,14 @@ def test_a_profiles_sections_end_the_text_and_follow_the_flame_graph(tmp_path):
         for part in ("Use int8.", 'class="flame"', SVG, "&lt;b&gt;", "Runs over time<")
     ]
     assert places == sorted(places)
+
+
+def test_a_sweeps_sections_come_before_its_models_and_are_in_none(tmp_path):
+    report = report_of(tmp_path, [ordinary(model="one"), ordinary(model="two")])
+    before, _, models = analysis.render(report, "html", profile=[ADVICE]).partition("<article")
+    assert "Use int8." in before
+    assert "<code>int8</code>" in before
+    assert "int8" not in models
 
 
 def test_a_brief_report_takes_half_a_screen(tmp_path):
@@ -86,6 +97,31 @@ def test_many_shapes_become_ranges_that_count_every_run(tmp_path):
     ]
 
 
+def test_ranges_count_the_shapes_that_the_table_of_shapes_pools(tmp_path):
+    report = report_of(
+        tmp_path, [ordinary(f"ids[1,{n}]", n, detailed=False) for n in range(1, 257)]
+    )
+    text = analysis.render(report)
+    assert re.search(r"\n3 to 8 +6 +33.0 ms .*\n9 to 32 +24 +123 ms ", text)
+    assert "other shapes" not in text
+    assert "every_shape" not in analysis.render(report, "json")
+
+
+@settings(max_examples=30)
+@given(
+    st.lists(
+        st.tuples(st.text("a[語\x1b", max_size=40), st.integers(0, 10**9)), min_size=1, max_size=4
+    )
+)
+def test_a_table_looks_the_same_whether_or_not_rich_lays_it_out(rows):
+    cells = [[name, count_cell(number), name[:3]] for name, number in rows]
+    sections = [Section("m", "", [Table("Jobs", ("job", "runs", "type"), cells)])]
+    padded = formats._terminal_text(sections, 90)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(formats, "_padded_table", lambda table, width: None)
+        assert padded == formats._terminal_text(sections, 90)
+
+
 def test_a_size_is_the_product_of_the_dimensions_that_vary(tmp_path):
     report = report_of(tmp_path, [ordinary("x[1,3,8]"), ordinary("x[4,3,16]", 5)] * 3)
     sentence = "A run of x[a,3,b] averages 6.00 ms where a×b is 8, and 30.0 ms where it is 64."
@@ -119,6 +155,9 @@ def test_the_sizes_of_prefill_are_apart_from_decode(tmp_path):
     spans = Spans()
     for prompt in (8, 64) * 3:
         spans.generation(prompt, prefill=5 * prompt)
+    for length in range(20):  # With a mask, each decode step has a shape of its own.
+        step = {"infer.step.kind": "decode", "infer.input.shapes": f"ids[1,1], mask[1,{length}]"}
+        spans.run(None, 0, 20, step)
     page = analysis.render(analysis.analyze(spans.write(tmp_path / "t.json")), "html")
     assert "input_ids[1,n] (prefill) averages 40.0 ms where n is 8, and 320 ms where" in page
     assert page.count('r="2.5"') == 6
@@ -133,3 +172,16 @@ def test_a_generation_leads_with_its_tokens_and_its_slow_calls(tmp_path):
         assert "the first token takes 100 ms, and each later one 20.0 ms." in text
         assert "1 whole call was judged slow, and lost time to queue_wait (50.0 ms)." in text
     assert text.index("time to first token") < text.index("Where the time goes")
+
+
+def test_an_engines_model_is_summed_up_and_ranked_by_its_generations(tmp_path):
+    spans = Spans()
+    spans.run(None, 0, 10, model="embedder")
+    for _ in range(3):
+        spans.add(None, "generate llm", 0, 900, {"infer.generation.first_token_ns": 70 * MS})
+    text = analysis.render(analysis.analyze(spans.write(tmp_path / "t.json")))
+    assert re.search(r" generations  first token p50 .*\n─+\nllm +3 +70.0 ms\nembedder ", text)
+    assert "\nllm: 3 generations, mean 900 ms, p50 900 ms," in text
+    spans.run(None, 0, 500, model="llm")  # Of an engine's steps, only a slow one has a span.
+    text = analysis.render(analysis.analyze(spans.write(tmp_path / "t.json")))
+    assert "\nllm: 3 generations; 1 run, mean 500 ms," in text

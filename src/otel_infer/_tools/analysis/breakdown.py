@@ -21,6 +21,7 @@ from otel_infer._tools.analysis.results import (
     ModelReport,
     Report,
     Row,
+    ShapeTime,
     Timeline,
     Totals,
 )
@@ -148,15 +149,17 @@ def _device_time(model: ModelSamples, whole: int) -> DeviceTime:
     return DeviceTime(busy_ns, busy_ns / (whole or 1), _ranked(rows, work.busy_ns(launcher), whole))
 
 
-def _by_input_shape(log: RunLog, whole: int) -> list[Row]:
-    """Make a row for each shape, commonest first. They can be endless, so the rarest share one."""
+def _durations_by_shape(log: RunLog) -> dict[str, list[int]]:
     durations: dict[str, list[int]] = {}
     for run, group in enumerate(log.peer_groups):
         if run not in log.errors:
             step = f"{group.step}: " if group.step and group.input_shapes else ""
             durations.setdefault(step + group.input_shapes, []).append(log.durations[run])
-    if not any(durations):
-        return []
+    return durations if any(durations) else {}
+
+
+def _by_input_shape(durations: Mapping[str, list[int]], whole: int) -> list[Row]:
+    """Make a row for each shape, commonest first. They can be endless, so the rarest share one."""
     shapes = sorted(durations.items(), key=lambda item: (-len(item[1]), -sum(item[1])))
     if len(rest := shapes[_MAX_SHAPES:]) > 1:
         pooled = [time for _, times in rest for time in times]
@@ -238,12 +241,14 @@ def _model_report(
     baselines = BaselineFinder(model.log)
     outliers = baselines.outliers()
     slow = slow_runs.why_slow(baselines, outliers)
+    shapes = _durations_by_shape(model.log)
     return ModelReport(
         name=name,
         findings=model.log.findings(),
         slow_by_cause=slow_runs.by_cause(model.log.slow.values()),
         notes=list(slow_runs.notes_on(model.log, slow)),
-        input_shapes=_by_input_shape(model.log, sum(model.durations)),
+        input_shapes=_by_input_shape(shapes, sum(model.durations)),
+        every_shape=[ShapeTime(shape, len(times), sum(times)) for shape, times in shapes.items()],
         runs=row(name, model.durations, sum(model.durations), model.failures.total()),
         loads=row(name, model.loads, sum(model.loads)),
         unaccounted=row(UNACCOUNTED, list(model.unaccounted.values()), whole),
@@ -267,16 +272,22 @@ def _model_report(
     )
 
 
+def _total_ns(model: ModelReport) -> int:
+    """Return the time of a model's runs, or of its generations if the files lack most steps."""
+    rows = model.runs, model.generations and model.generations.latency("generation")
+    return max((row.total_ns for row in rows if row), default=0)
+
+
 def make_report(samples: Samples, charted: bool = True) -> Report:
     """Make the report. `charted` adds the timeline, which takes time and only HTML shows."""
     calls = generations.calls_by_model(samples)
     # A serving engine's model has generations and no runs.
     every = {name: ModelSamples(name) for name in calls} | samples.models
-    models = sorted(every.items(), key=lambda item: (-sum(item[1].durations), item[0]))
     reports = [
-        _model_report(name, model, calls.get(name, ()), len(models), charted)
-        for name, model in models
+        _model_report(name, model, calls.get(name, ()), len(every), charted)
+        for name, model in every.items()
     ]
+    reports.sort(key=lambda model: (-_total_ns(model), model.name))
     # Totals cannot be pooled, and benchmark_app gives all its reports the same name.
     uses = Counter([*every, *(totals.model for totals in samples.totals.values())])
     for path, totals in samples.totals.items():

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from statistics import NormalDist, fmean
 from typing import Final, Literal
 
+from otel_infer._tools.analysis.generations import calls_by_model
 from otel_infer._tools.analysis.grouping import (
     ComparisonSide,
     Series,
@@ -249,15 +250,20 @@ def make_comparison(before: Samples, after: Samples, limit: float | None) -> Com
             f"no model is in both: the first has {listed[0]}; the second {listed[1]}"
         )
     warnings = [*before.warnings, *after.warnings]
-    always_fails = False
+    # Of a serving engine's model, the files may have only generations.
+    without_runs = sorted(calls_by_model(after).keys() - after.models.keys())
+    warnings += [
+        f"{name}: it has no runs, and whole generations are not compared" for name in without_runs
+    ]
+    is_unjudged = bool(without_runs)
     for name in sorted(old.keys() ^ new.keys()):
         side, other = ("before", before) if name in new else ("after", after)
         if name in other.models and other.models[name].failures:
             warnings.append(f"{name}: every run fails {side}")
-            always_fails |= side == "after"
+            is_unjudged |= side == "after"
         else:
             warnings.append(f"{name}: {'new' if name in new else 'gone'}")
     models = [_compare(name, old[name], new[name], limit, warnings) for name in new if name in old]
     changes = [change for model in models for change in (model.run, *model.jobs)]
-    inconclusive = always_fails or any(change.verdict == "too few runs" for change in changes)
+    inconclusive = is_unjudged or any(change.verdict == "too few runs" for change in changes)
     return Comparison(models, warnings, any(c.over_limit for c in changes), inconclusive)

@@ -310,6 +310,18 @@ class Generations:
     failures: int
     steps_left_out: int  # that were taken, and are not in the files
 
+    def latency(self, name: str) -> Row | None:
+        return next((row for row in self.latencies if row.name == name), None)
+
+
+@dataclass(frozen=True, slots=True)
+class ShapeTime:
+    """The successful runs at one input shape, which is named as in `input_shapes`."""
+
+    name: str
+    count: int
+    total_ns: int
+
 
 @dataclass(frozen=True, slots=True)
 class ModelReport:
@@ -342,6 +354,8 @@ class ModelReport:
     memory: Memory | None = None
     generations: Generations | None = None
     slow_calls: list[CauseGroup] = field(default_factory=list)  # whose `model` is the span's name
+    # For ranges of size, and not in JSON. `input_shapes` pools the rarest.
+    every_shape: list[ShapeTime] = field(default_factory=list, repr=False)
 
 
 @dataclass(frozen=True, slots=True)

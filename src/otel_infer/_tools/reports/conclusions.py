@@ -42,6 +42,10 @@ class Consumer(NamedTuple):
     def label(self) -> str:
         return name_cell(self.name if self.jobs == 1 else f"{self.name} ×{self.jobs}")
 
+    @property
+    def in_words(self) -> str:
+        return "work outside jobs" if self.name == UNACCOUNTED else self.label
+
 
 def _consumers(model: ModelReport, rows: Sequence[Row]) -> list[Consumer]:
     runs = model.unaccounted.count if model.unaccounted else 1
@@ -144,8 +148,16 @@ def _listed(parts: Sequence[str]) -> str:
 
 def _largest(consumers: Sequence[Consumer]) -> str:
     named = [consumers[0], *(c for c in consumers[1:_MAX_NAMED] if c.share >= _MIN_NAMED_SHARE)]
-    labels = ("work outside jobs" if c.name == UNACCOUNTED else c.label for c in named)
-    return _listed([f"{label} ({c.share:.0%})" for label, c in zip(labels, named, strict=True)])
+    return _listed([f"{c.in_words} ({c.share:.0%})" for c in named])
+
+
+def heaviest(model: ModelReport) -> Consumer | None:
+    """Return what takes the most time on the device, if there is one, or else on the host."""
+    return next(iter(launchers(model) or operator_types(model) or job_groups(model)), None)
+
+
+def _generation_row(model: ModelReport, name: str) -> Row | None:
+    return model.generations.latency(name) if model.generations else None
 
 
 def time_sentences(model: ModelReport) -> Iterator[str]:
@@ -165,9 +177,8 @@ def time_sentences(model: ModelReport) -> Iterator[str]:
 
 
 def generation_sentences(model: ModelReport) -> Iterator[str]:
-    rows = {row.name: row for row in model.generations.latencies} if model.generations else {}
-    if first := rows.get("first token"):
-        later = rows.get("later token")
+    if first := _generation_row(model, "first token"):
+        later = _generation_row(model, "later token")
         rest = f", and each later one {duration(later.p50_ns)}" if later else ""
         yield f"At the median, the first token takes {duration(first.p50_ns)}{rest}."
 
@@ -190,7 +201,7 @@ def _slow_sentences(model: ModelReport) -> Iterator[str]:
 
 
 def _size_sentences(model: ModelReport) -> Iterator[str]:
-    sizes = group_by_size(model.input_shapes)
+    sizes = group_by_size(model.every_shape)
     if sizes and len(ranges := [r for r in sizes.ranges if r.runs >= _MIN_RUNS_IN_RANGE]) > 1:
         first, *_, last = ranges
         yield (
@@ -223,19 +234,20 @@ def overview_table(models: Sequence[ModelReport], top: int | None) -> Table:
     def counts(numbers: Iterator[int]) -> list[Cell]:
         return [count_cell(number) if number else "" for number in numbers]
 
-    def heaviest(model: ModelReport) -> str:
-        consumers = launchers(model) or operator_types(model) or job_groups(model)
-        return _largest(consumers[:1]) if consumers else ""
+    def generations(name: str) -> list[Row | None]:
+        return [_generation_row(model, name) for model in shown]
 
     columns: dict[str, Sequence[Cell]] = {
         "runs": counts(model.runs.count if model.runs else 0 for model in shown),
         "total": [time_cell(model.runs.total_ns) if model.runs else "" for model in shown],
         "p50": [time_cell(model.runs.p50_ns) if model.runs else "" for model in shown],
         "p99": [time_cell(model.runs.p99_ns) if model.runs else "" for model in shown],
+        "generations": counts(row.count if row else 0 for row in generations("generation")),
+        "first token p50": [time_cell(r.p50_ns) if r else "" for r in generations("first token")],
         "slow": counts(_count(slow_groups(model)) for model in shown),
         "slow calls": counts(_count(_but_first(model.slow_calls)) for model in shown),
         "failed": counts(sum(model.failures.values()) for model in shown),
-        "most time in": list(map(heaviest, shown)),
+        "most time in": [_largest([one]) if one else "" for one in map(heaviest, shown)],
         "findings": [
             ", ".join(row.kind + " (ended)" * row.has_ended for row in model.findings)
             for model in shown

@@ -9,6 +9,7 @@ from typing import Any, Final
 
 import msgspec
 from rich import box
+from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
@@ -21,6 +22,7 @@ from otel_infer._tools.reports.layout import report_sections
 from otel_infer._util.text import markdown_cell, printable
 
 _MAX_CHARS: Final = 160  # A GPU kernel's name can run to thousands of characters.
+_GAP: Final = "  "  # between columns
 _REPORT_FORMATS: Final = ("table", "json", "markdown", "csv", "html")
 _OTHER_FORMATS: Final = _REPORT_FORMATS[:3]
 _SLOW_RUN_COLUMNS: Final = (
@@ -37,13 +39,26 @@ _CSV_COLUMNS: Final = (
 )
 
 
-def _truncated(text: str) -> Text:
-    return Text(printable(text if len(text) <= _MAX_CHARS else text[:_MAX_CHARS] + "..."))
+def _truncated(text: str) -> str:
+    return printable(text if len(text) <= _MAX_CHARS else text[:_MAX_CHARS] + "...")
 
 
-def _rich_table(table: Table) -> RichTable:
+def _padded_table(table: Table, width: int) -> str | None:
+    """Write a table as Rich does, in a small part of its time, or return None if it must fold."""
+    rows = [[_truncated(text_of(cell)) for cell in row] for row in (table.columns, *table.rows)]
+    columns, rule = [], -len(_GAP)
+    for position, cells in enumerate(zip(*rows, strict=True)):
+        widest = max(map(cell_len, cells))
+        pad = str.rjust if table.is_numeric(position) else str.ljust
+        columns.append([pad(cell, widest + len(cell) - cell_len(cell)) for cell in cells])
+        rule += widest + len(_GAP)
+    head, *body = map(_GAP.join, zip(*columns, strict=True))
+    return "\n".join((head, "─" * rule, *body, "")) if rule <= width else None
+
+
+def _folded_table(table: Table) -> RichTable:
     result = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
-    for position, column in enumerate(map(_truncated, table.columns)):
+    for position, column in enumerate(map(Text, map(_truncated, table.columns))):
         if table.is_numeric(position):
             result.add_column(column, justify="right", no_wrap=True)
         elif isinstance(table.rows[0][position], IdCell):
@@ -51,7 +66,7 @@ def _rich_table(table: Table) -> RichTable:
         else:
             result.add_column(column, overflow="fold", min_width=len(column))
     for row in table.rows:
-        result.add_row(*(_truncated(text_of(cell)) for cell in row))
+        result.add_row(*(Text(_truncated(text_of(cell))) for cell in row))
     return result
 
 
@@ -76,8 +91,10 @@ def _terminal_text(sections: Iterable[Section], width: int) -> str:
                 for heading, lines in block.lists:
                     text.write(f"{printable(heading)}\n")
                     text.writelines(_line(line, width, "  ") for line in lines)
+            elif block.rows and (padded := _padded_table(block, console.width)):
+                text.write(padded)
             elif block.rows:
-                console.print(_rich_table(block))
+                console.print(_folded_table(block))
             text.writelines(_line(note, width) for note in (*block.notes, ""))
     return "".join(f"{line.rstrip()}\n" for line in text.getvalue().split("\n")[:-1])
 
@@ -126,7 +143,7 @@ def render(
 def _json(result: Report | Comparison | Explanation) -> str:
     plain: object = result
     if isinstance(result, Report):
-        keys = [field.name for field in dataclasses.fields(ModelReport) if field.name != "timeline"]
+        keys = [field.name for field in dataclasses.fields(ModelReport) if field.repr]
         models = [{key: getattr(model, key) for key in keys} for model in result.models]
         plain = {"models": models, "warnings": result.warnings}
     return msgspec.json.format(msgspec.json.encode(plain)).decode() + "\n"

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from itertools import count, groupby
 from typing import Final, NamedTuple
 
-from otel_infer._tools.analysis.results import Row
+from otel_infer._tools.analysis.results import ShapeTime
+from otel_infer._tools.analysis.run_log import DECODE
 from otel_infer._util.text import ATTRIBUTE_BYTES
 
 # With these limits, any size fits in a float.
@@ -70,21 +71,24 @@ class Sizes(NamedTuple):
     axis: SizeAxis
     ranges: list[SizeRange]
     by_shapes: dict[str, int]  # each size, by the input shapes as a run has them
-    others: list[Row]  # the rows whose size is not known
+    others: list[ShapeTime]  # the rows whose size is not known
 
 
 def _letters(number: int) -> list[str]:
     return ["n"] if number == 1 else [chr(ord("a") + index) for index in range(number)]
 
 
-def _size_axis(rows: Sequence[Row]) -> SizeAxis | None:
-    """Pick the input with the most shapes, in the commonest layout whose shapes vary."""
-    runs, seen = Counter[_Layout](), dict[_Layout, list[list[tuple[int, ...]]]]()
+def _size_axis(rows: Sequence[ShapeTime]) -> SizeAxis | None:
+    """Pick the input with the most shapes, in the commonest layout whose shapes vary.
+
+    Decode steps are left out. They outnumber the prefills, and all take about as long.
+    """
+    runs, seen = Counter[_Layout](), dict[_Layout, set[tuple[tuple[int, ...], ...]]]()
     for row in rows:
         layout, shapes = _parse(row.name)
-        runs[layout] += row.count
-        if shapes not in seen.setdefault(layout, []):
-            seen[layout].append(shapes)
+        if layout.step != DECODE:
+            runs[layout] += row.count
+            seen.setdefault(layout, set()).add(tuple(shapes))
     if not (varying := [layout for layout in seen if len(seen[layout]) > 1]):
         return None
     layout = max(varying, key=runs.__getitem__)
@@ -98,13 +102,13 @@ def _size_axis(rows: Sequence[Row]) -> SizeAxis | None:
     return SizeAxis(f"{layout.inputs[position][0]}[{dimensions}]{step}", layout, position, axes)
 
 
-def _range(members: Sequence[tuple[int, Row]]) -> SizeRange:
+def _range(members: Sequence[tuple[int, ShapeTime]]) -> SizeRange:
     runs, total_ns = sum(r.count for _, r in members), sum(r.total_ns for _, r in members)
     mean_size = sum(size * row.count for size, row in members) / runs
     return SizeRange(members[0][0], members[-1][0], runs, total_ns, mean_size)
 
 
-def group_by_size(rows: Sequence[Row], most: int = MAX_RANGES) -> Sizes | None:
+def group_by_size(rows: Sequence[ShapeTime], most: int = MAX_RANGES) -> Sizes | None:
     """Group input shapes' rows into at most `most` ranges, or return None if no size varies."""
     if (axis := _size_axis(rows)) is None:
         return None
@@ -113,7 +117,7 @@ def group_by_size(rows: Sequence[Row], most: int = MAX_RANGES) -> Sizes | None:
     # The ranges end at powers of two, and each spans as few doublings as will do.
     for doublings in count():
 
-        def bucket(pair: tuple[int, Row], doublings: int = doublings) -> int:
+        def bucket(pair: tuple[int, ShapeTime], doublings: int = doublings) -> int:
             return max(0, pair[0] - 1).bit_length() // doublings if doublings else pair[0]
 
         if len(groups := [list(group) for _, group in groupby(known, bucket)]) <= most:

@@ -88,7 +88,7 @@ def _sizes_table(sizes: Sizes) -> Table:
 
 def latency_table(model: ModelReport, top: int) -> Table:
     """Tabulate latency by input shape, or by ranges of size if the shapes are many."""
-    if len(model.input_shapes) > MAX_RANGES and (sizes := group_by_size(model.input_shapes)):
+    if len(model.input_shapes) > MAX_RANGES and (sizes := group_by_size(model.every_shape)):
         return _sizes_table(sizes)
     return shapes_table(model, top)
 
@@ -157,6 +157,11 @@ def _memory_tables(model: ModelReport, top: int | None) -> Iterator[Table]:
         yield Table("Peak memory", ("device", "in use"), rows)
 
 
+def _percentiles(row: Row) -> list[str]:
+    times = {"mean": row.mean_ns, "p50": row.p50_ns, "p95": row.p95_ns, "p99": row.p99_ns}
+    return [f"{name} {duration(time)}" for name, time in times.items()]
+
+
 def summary(model: ModelReport) -> str:
     if totals := model.totals:
         over = f" over {counted(totals.iterations, 'iteration')}" if totals.iterations else ""
@@ -164,14 +169,17 @@ def summary(model: ModelReport) -> str:
             f"totals from {totals.tool}{over}, {counted(len(totals.layers), 'layer')} that add up "
             f"to {duration(totals.mean_ns)} an inference"
         )
-    # A serving engine's model has generations and no runs.
-    parts = ["generations, without their runs" if model.generations else "no successful run"]
-    if runs := model.runs:
-        times = {"mean": runs.mean_ns, "p50": runs.p50_ns, "p95": runs.p95_ns, "p99": runs.p99_ns}
-        parts = [counted(runs.count)]
+    # A serving engine's model has generations, and few runs or none.
+    whole = model.generations.latency("generation") if model.generations else None
+    parts = ["no successful generation" if model.generations else "no successful run"]
+    if whole and not model.runs:
+        parts = [counted(whole.count, "generation"), *_percentiles(whole)]
+    elif runs := model.runs:
+        parts = [f"{counted(whole.count, 'generation')}; " if whole else ""]
+        parts[0] += counted(runs.count)
         if model.unaccounted and model.unaccounted.count < runs.count:
             parts[0] += f" ({model.unaccounted.count} with jobs)"
-        parts += [f"{name} {duration(time)}" for name, time in times.items()]
+        parts += _percentiles(runs)
     if model.loads:
         parts.append(f"loaded in {duration(model.loads.mean_ns)}")
     parts += [f"{count} failed with {error}" for error, count in model.failures.items()]

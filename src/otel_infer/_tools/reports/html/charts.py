@@ -194,6 +194,6 @@ class SizeChart:
 
 
 def size_chart(model: ModelReport) -> SizeChart | None:
-    if (sizes := group_by_size(model.input_shapes, _MAX_SIZE_RANGES)) is None:
+    if (sizes := group_by_size(model.every_shape, _MAX_SIZE_RANGES)) is None:
         return None
     return SizeChart(sizes, [found.run for found in model.timeline.runs] if model.timeline else [])

@@ -11,7 +11,7 @@ import jinja2
 
 from otel_infer._tools.analysis.results import Report
 from otel_infer._tools.reports import conclusions, tables
-from otel_infer._tools.reports.blocks import Section
+from otel_infer._tools.reports.blocks import Prose, Section
 from otel_infer._tools.reports.generations import call_tables
 from otel_infer._tools.reports.html import charts, flame
 from otel_infer._util.text import counted, duration, printable
@@ -40,6 +40,7 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.filters.update(duration=duration, counted=counted)
+    environment.tests["prose"] = lambda text: isinstance(text, Prose)
     environment.globals.update(
         charts=charts, conclusions=conclusions, flame=flame, tables=tables, call_tables=call_tables
     )
