@@ -18,6 +18,21 @@ _MAX_FLOPS: Final = 2**63 - 1  # OTLP's integers
 _TENSOR: Final = re.compile(r"([^\[, ][^\[,]{0,40})?\[([-\d,]{0,400})\]")
 _LENGTH: Final = re.compile(r"-?\d+")
 
+# Each precision's bits, the narrowest first, and what the runtimes and their profilers call it.
+PRECISIONS: Final = {
+    "int8": (8, ("int8", "uint8", "i8", "u8")),
+    "bfloat16": (16, ("bfloat16", "bf16")),
+    "float16": (16, ("float16", "f16", "half", "mlfloat16")),
+    "float32": (32, ("float32", "float", "f32")),
+    "float64": (64, ("float64", "double", "f64")),
+}
+_BY_SPELLING: Final = {one: name for name, (_, known) in PRECISIONS.items() for one in known}
+
+
+def precision_of(type: str) -> str | None:
+    """Return our name for a runtime's type of element, if it is among `PRECISIONS`."""
+    return _BY_SPELLING.get(type.lower())
+
 
 class Tensor(NamedTuple):
     type: str  # of its elements, in the runtime's own words

@@ -67,11 +67,13 @@ def test_minilm_end_to_end(step_hook, minilm_onnx, receiver, tmp_path):
 
 
 def test_without_the_hook_it_says_that_the_profiler_slowed_the_runs(model, http):
-    options = ("--runs", 2, "--otlp-endpoint", http.endpoint)
+    options = ("--runs", 2, "--threads", 1, "--otlp-endpoint", http.endpoint)
     result = cli("profile", model, *options, env={"OTEL_INFER_NATIVE_HOOKS": "false"})
     assert tree(http.spans) == ["load tiny", *["infer tiny", "  ok", "  boom"] * 2]
     runs = [span for span in http.spans if span.name == "infer tiny"]
     assert [span.attributes["infer.time.profiled"] for span in runs] == [True] * 2
+    assert runs[0].attributes["infer.runtime.threads"] == 1
+    assert runs[0].attributes.keys() >= {"infer.model.version", "infer.runtime.version"}
     assert "include the profiler's work" in result.stderr
     assert "a profiler slowed 2 of 2 runs" in cli("report", "otel-infer-out").stderr
 
@@ -80,11 +82,12 @@ def test_demo_builds_its_model_and_says_how_to_view_the_result(tmp_path):
     result = cli("demo", "--runs", 3)
     slices = load_slices(tmp_path / "otel-infer-out" / "trace.json")
     assert [row["name"] for row in slices if not row["depth"]] == ["load demo"] + ["infer demo"] * 3
-    assert re.search(r" Conv +\d", result.stdout)
+    jobs = [job for record in ProfileFile(Path("otel-infer-out")).records() for job in record.jobs]
+    assert [job.operation_type for job in jobs].count("Conv") == 9
     assert re.search(r"How well demo uses the machine: [\d.]+ GFLOP a run", result.stdout)
     page = (tmp_path / "otel-infer-out" / "report.html").read_text()
     assert "Where the time goes" in page
-    assert "Roofline" in page
+    assert "Heaviest arithmetic" in page  # Whether a job gets a limit depends on its speed.
     assert "otel-infer-out/trace.json at https://ui.perfetto.dev" in result.stdout
 
 

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import sys
 from pathlib import Path
 
 import click
@@ -18,7 +17,7 @@ from otel_infer._tools.tuning import search, variants
 from otel_infer._tools.tuning.results import Timing
 from otel_infer._tools.tuning.variants import Variant
 from support import dense_models, litert_models
-from support.needs import need, need_module
+from support.needs import need_module
 from support.processes import python
 
 # What a user has around the lines that are advised.
@@ -201,7 +200,8 @@ def test_the_conclusion_comes_last_and_has_the_findings(model, profile, monkeypa
 
 
 def test_a_busy_machine_is_in_the_conclusion_and_on_the_page(model, profile, monkeypatch):
-    need(sys.platform == "linux", "Linux")
+    if not Path("/proc/self/schedstat").exists():
+        pytest.skip("this kernel does not say how long a thread waits for a core")
     read, readings = contention._read_counters, []
 
     def with_other_work(pids, cores):

@@ -46,8 +46,8 @@ def test_the_example_in_the_docs_runs(hook):
 
 def test_profile_takes_a_tflite_file(hook):
     Path("net.tflite").write_bytes(models.mobilenet(64, 0.25, batch=-1))
-    printed = cli("profile", "net.tflite", "--provider", "cpu", "--shape", "image=2,64,64,3").stdout
-    assert "DEPTHWISE_CONV_2D" in printed
+    cli("profile", "net.tflite", "--provider", "cpu", "--shape", "image=2,64,64,3")
+    assert "DEPTHWISE_CONV_2D" in Path("otel-infer-out/exec_time.json").read_text()
 
 
 @pytest.mark.once

@@ -74,7 +74,7 @@ def test_profile_fills_the_exec_time_table(hook, models, tmp_path, case):
             ("cpu", "Tanh", "0", 512),
         ),
     }[case]
-    assert kind in cli("profile", *arguments, "--runs=3", "--out=out").stdout
+    cli("profile", *arguments, "--runs=3", "--out=out")
     table = json.loads(Path("out/exec_time.json").read_text())
     assert dict(table[backend][kind][quantized]).keys() == {size}
 

@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+from otel_infer import analysis
+from otel_infer._runtimes import versions
 from otel_infer._tools.profiling.loading import LoadOptions
 from otel_infer._util.errors import ModelError
 from support import openvino_models as models
@@ -43,7 +45,11 @@ def test_doctor_says_that_the_collector_works(ov):
 
 @pytest.mark.once
 def test_profile_takes_an_ir_file(ov, file):
-    assert "FullyConnected" in cli("profile", file, "--runs", 3, "--threads", 1).stdout
+    cli("profile", file, "--runs", 3, "--threads", 1)
+    (model,) = analysis.compare("otel-infer-out", "otel-infer-out").models
+    assert "FullyConnected" in [change.name for change in model.operation_types]
+    version = versions.of_files(file, file.with_suffix(".bin"))
+    assert analysis.SetupRow("model version", version, version) in model.setup
 
 
 @pytest.mark.once

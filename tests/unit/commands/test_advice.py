@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from otel_infer import analysis
 from otel_infer._tools.cli import advice
 from otel_infer._tools.profiling.contention import Contention
 from otel_infer._tools.profiling.loading import LoadOptions
@@ -12,6 +13,7 @@ from otel_infer._tools.tuning import variants
 from otel_infer._tools.tuning.results import Outcome, Timing, Tuning
 from otel_infer._tools.tuning.variants import Variant
 from support.needs import need_module
+from support.request_traces import Spans
 
 OPTIONS = LoadOptions(Path("m.onnx"), None, (), True)
 
@@ -77,6 +79,38 @@ def test_a_sweep_advises_the_fewest_threads_that_none_beats():
             ["options.intra_op_num_threads = 2"],
         )
     ]
+
+
+def test_a_page_opens_with_the_best_change_and_its_cost():
+    tuning = Tuning(outcome("control", 1), [outcome("int8", 2, 0.2)])
+    changes = list(advice.from_tuning(tuning))
+    summary = advice.conclusion([], changes, tuning, None, True, for_page=True).summary
+    assert summary.startswith(
+        "int8: 2.00× as fast. 500 µs against 1.00 ms. The outputs differ by 20%"
+    )
+
+
+def test_a_sweeps_line_changes_nothing_but_the_threads():
+    options = OPTIONS._replace(providers=("cpu",))
+    (one,) = advice.from_thread_sweep({1: [20] * 8, 2: [10] * 8}, "litert", options)
+    (line,) = one.code
+    assert "num_threads=2" in line
+    assert "WITHOUT_DEFAULT_DELEGATES" in line
+
+
+@pytest.mark.parametrize(
+    ("busy", "expected"),
+    [
+        (9, "90% of the time goes in CONV_2D×30+ADD×30."),
+        (1, "90% of the time goes in work outside jobs."),
+    ],
+)
+def test_the_conclusion_names_what_takes_the_most_time(tmp_path, busy, expected):
+    spans, kind = Spans(), "+".join(["CONV_2D", "ADD"] * 30)
+    own = {"infer.model.name": "m", "infer.operation.type": kind}
+    spans.add(spans.run(None, 0, 10, job=None), "partition", 0, busy, own)
+    models = analysis.analyze(spans.write(tmp_path / "t.json")).models
+    assert advice.conclusion(models, [], None, None, True).summary.endswith(expected)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Rating jobs against given peaks, and showing that."""
 
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 import otel_infer as oi
 from otel_infer._model.records import ENTRY, Annotations, Record
 from otel_infer._tools.analysis.efficiency import Efficiency, Peaks
+from otel_infer._tools.profiling import peaks_probe
 from otel_infer._tools.reports.blocks import text_of
 from otel_infer._tools.reports.efficiency import efficiency_section
 
@@ -100,6 +102,13 @@ def test_a_name_stays_text_in_the_chart():
     assert chart.find("g/title").text.startswith("MatMul </g><script>\\x00& [4,8]")
 
 
+def test_dots_that_cover_each_other_share_a_label():
+    alike = [(job(10**9 + n, MB), 30 * MS - n) for n in range(2)]
+    (model,) = assessed([*alike, (job(10**7, MB), 2 * MS)])
+    chart = ElementTree.fromstring(efficiency_section(model).blocks[1].svg)
+    assert [text.text for text in chart.findall("text")[-2:]] == ["1, 2", "3"]
+
+
 def test_without_peaks_there_are_rates_but_no_chart():
     (model,) = assessed([(job(10**9, MB), 20 * MS)], peaks=None)
     (table,) = efficiency_section(model).blocks
@@ -109,3 +118,10 @@ def test_without_peaks_there_are_rates_but_no_chart():
 def test_limits_that_were_measured_on_a_busy_machine_say_so():
     (model,) = assessed([(job(10**9, MB), 20 * MS)], peaks=PEAKS._replace(is_disturbed=True))
     assert "busy" in efficiency_section(model).summary
+
+
+def test_a_peak_is_never_taken_from_a_first_call_alone(monkeypatch):
+    monkeypatch.setattr(
+        peaks_probe, "time", SimpleNamespace(perf_counter=iter([0, 0, 9, 9, 10]).__next__)
+    )
+    assert peaks_probe.fastest_seconds(lambda: None, 0.1) == 1

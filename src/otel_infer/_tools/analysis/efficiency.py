@@ -8,7 +8,7 @@ from math import prod
 from typing import Final, NamedTuple
 
 from otel_infer._model import attributes as names
-from otel_infer._model.flops import Tensor, format_tensors, parse_tensors
+from otel_infer._model.flops import PRECISIONS, Tensor, format_tensors, parse_tensors, precision_of
 from otel_infer._model.job_cache import JobCache
 from otel_infer._model.jobs import Job
 from otel_infer._model.records import Record
@@ -17,15 +17,6 @@ from otel_infer._model.records import Record
 _TOLERANCE: Final = 1.25
 _MIN_HEAVY_FLOPS: Final = 200_000  # Less takes a core about as long as calling the kernel does.
 _HOST_BACKENDS: Final = ("cpu", "xnnpack", "ruy", "dnnl")
-# Each precision's bits, and what the runtimes call it. A type with no name is LiteRT's or onert's.
-_PRECISIONS: Final = {
-    "int8": (8, ("int8", "uint8", "i8", "u8")),
-    "bfloat16": (16, ("bfloat16", "bf16")),
-    "float16": (16, ("float16", "f16")),
-    "float32": (32, ("float32", "float", "f32", "")),
-    "float64": (64, ("float64", "double", "f64")),
-}
-_BITS: Final = {name: bits for bits, spellings in _PRECISIONS.values() for name in spellings}
 
 
 class Peaks(NamedTuple):
@@ -155,8 +146,8 @@ def _kernel_of(job: Job) -> Kernel | None:
     sides = (format_tensors(("", t.shape) for t in side) for side in (operands, outputs[:1]))
     # Without its hook, ONNX Runtime does not say what weights a kernel has packed.
     lacks_weights = job.backend.endswith("ExecutionProvider") and len(operands) < 2
-    is_sized = job.size and not lacks_weights and all(tensor.type in _BITS for tensor in packed)
-    packed_bits = sum(prod(tensor.shape) * _BITS.get(tensor.type, 0) for tensor in packed)
+    is_sized = job.size and not lacks_weights and all(map(_bits, packed))
+    packed_bits = sum(prod(tensor.shape) * _bits(tensor) for tensor in packed)
     return Kernel(
         job.operation_type,
         " → ".join(filter(None, sides)),
@@ -166,12 +157,21 @@ def _kernel_of(job: Job) -> Kernel | None:
     )
 
 
+def _tensor_precision(tensor: Tensor) -> str | None:
+    return precision_of(tensor.type or "float32")  # LiteRT and onert give no types.
+
+
+def _bits(tensor: Tensor) -> int:
+    """Return the size of a tensor's elements, or 0 if it is unknown."""
+    return PRECISIONS[name][0] if (name := _tensor_precision(tensor)) else 0
+
+
 def _precision(job: Job, tensors: Sequence[Tensor]) -> str | None:
     """Return the narrowest of these tensors' precisions, which is what a job on the host used."""
     if job.backend.lower().removesuffix("executionprovider") not in _HOST_BACKENDS:
         return None
-    types = {"int8"} if job.quantized else {tensor.type for tensor in tensors}
-    return next((name for name, (_, known) in _PRECISIONS.items() if types & set(known)), None)
+    used = {"int8"} if job.quantized else set(map(_tensor_precision, tensors))
+    return next((name for name in PRECISIONS if name in used), None)
 
 
 def _assess(name: str, model: _ModelRuns, measure_peaks: MeasurePeaks) -> ModelEfficiency:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Final
 
 from otel_infer._model import attributes as names
+from otel_infer._model.flops import precision_of
 from otel_infer._model.jobs import Job
 from otel_infer._tools.analysis.run_log import whole_number
 
@@ -16,13 +17,6 @@ _FACTS: Final = {
     "runtime version": names.RUNTIME_VERSION,
     "threads": names.RUNTIME_THREADS,
     PRECISION: names.RUNTIME_PRECISION,
-}
-# As the runtimes and their profilers spell them, in lower case.
-_FLOAT_TYPES: Final = {
-    **dict.fromkeys(("float", "float32", "f32"), "float32"),
-    **dict.fromkeys(("half", "float16", "mlfloat16", "f16"), "float16"),
-    **dict.fromkeys(("bfloat16", "bf16"), "bfloat16"),
-    **dict.fromkeys(("double", "float64", "f64"), "float64"),
 }
 _TYPE: Final = re.compile(r"\b(\w+)\[")
 _MAX_VALUES: Final = 4
@@ -61,7 +55,7 @@ class Setup:
 
     def facts(self) -> dict[str, str]:
         """Describe each fact. Where no run says its precision, that is told from the jobs."""
-        floats = {_FLOAT_TYPES.get(name.lower(), "") for name in self._job_types} - {""}
+        floats = {name for name in map(precision_of, self._job_types) if name and "float" in name}
         precision = _listed(self._values[PRECISION], "or") or _listed(floats, "and")
         if self._is_quantized:
             precision = f"quantised, with {precision}" if precision else "quantised"

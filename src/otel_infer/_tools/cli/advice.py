@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Final, NamedTuple
 
 from otel_infer._tools.analysis.results import ModelReport
@@ -17,6 +18,7 @@ from otel_infer._tools.reports.blocks import (
     Table,
     time_cell,
 )
+from otel_infer._tools.reports.conclusions import heaviest
 from otel_infer._tools.tuning import variants
 from otel_infer._tools.tuning.results import MIN_NOISE, MIN_ROUNDS, ROUNDING, Outcome, Tuning
 from otel_infer._util.text import counted, duration
@@ -53,12 +55,11 @@ def from_thread_sweep(
     medians = {count: statistics.median(runs) for count, runs in times.items()}
     if beaten := [count for count in times if _is_faster(times[best], times[count])]:
         others = " and ".join(f"{duration(medians[count])} with {count}" for count in beaten)
-        base = variants.Variant(runtime)
-        options = options._replace(providers=())
+        base = variants.Variant.given(runtime, options)
         yield Advice(
             f"Use {counted(best, 'thread')}",
             f"A run takes {duration(medians[best])}, against {others}.",
-            variants.code(variants.Variant(runtime, threads=best), base, options, {}),
+            variants.code(replace(base, threads=best), base, options, {}),
         )
 
 
@@ -155,8 +156,8 @@ def _where_the_time_goes(models: Sequence[ModelReport]) -> str:
     if (generations := models[0].generations) and generations.steps:
         steps = (f"a {step.name} takes {duration(step.p50_ns)}" for step in generations.steps)
         sentence = f"A{', '.join(steps)[1:]}"
-    if types := models[0].operation_types:
-        sentence += f", and {types[0].share:.0%} of the time goes in {types[0].name[:60]}"
+    if most := heaviest(models[0]):
+        sentence += f", and {most.share:.0%} of the time goes in {most.in_words}"
     return f"{sentence}."
 
 
@@ -166,9 +167,12 @@ def conclusion(
     tuning: Tuning | None,
     contention: Contention | None,
     is_tunable: bool,
+    for_page: bool = False,
 ) -> Section:
-    """Sum a profile up."""
+    """Sum a profile up. A page opens with the summary, beside its own words on where time goes."""
     summary, notes, blocks = _where_the_time_goes(models), [], list[Table | Listing]()
+    if for_page:
+        summary = f"{advice[0].change}. {advice[0].evidence}" if advice else ""
     if contention:
         summary = "The machine is busy, so these times are too long."
         evidence = Prose(f"{contention.describe()} Measure again when it is quiet.")

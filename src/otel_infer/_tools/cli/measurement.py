@@ -34,6 +34,7 @@ from otel_infer._tools.profiling.loading import (
     model_errors,
     runtime_for,
 )
+from otel_infer._tools.profiling.peaks import measure_peaks
 from otel_infer._tools.reports.blocks import Section
 from otel_infer._tools.reports.efficiency import efficiency_section
 from otel_infer._tools.reports.formats import render
@@ -252,8 +253,6 @@ class Measurement:
         settings: Settings,
     ) -> None:
         """Print where the time went, write the page, and end with what to change."""
-        from otel_infer._tools.profiling.peaks import measure_peaks  # It needs NumPy.
-
         report = make_report(seen.samples)
         # On a busy machine, a job that lost its core can look like one that is always slow.
         changes = list(advice.from_findings(() if seen.contention else telemetry.findings()))
@@ -277,10 +276,12 @@ class Measurement:
             changes += advice.from_tuning(tuning)
         contention = seen.contention or (tuning.contention if tuning else None)
         is_tunable = RUNTIMES[runtime].is_tunable
-        conclusion = advice.conclusion(report.models, changes, tuning, contention, is_tunable)
-        self.write_page(report, [conclusion, *sections], telemetry, settings)
+        conclusion = partial(
+            advice.conclusion, report.models, changes, tuning, contention, is_tunable
+        )
+        self.write_page(report, [conclusion(for_page=True), *sections], telemetry, settings)
         click.echo()
-        print_sections([conclusion], is_last=True)
+        print_sections([conclusion()], is_last=True)
 
     def write_page(
         self,

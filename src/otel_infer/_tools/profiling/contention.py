@@ -15,6 +15,13 @@ _MIN_OTHER_CORES: Final = 0.25
 _MIN_SECONDS: Final = 0.3  # The machine's CPU time is counted in ticks of 10 ms.
 
 
+def usable_cores() -> set[int]:
+    """Return the numbers of the logical cores on which this process may run."""
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
+
+
 class Contention(NamedTuple):
     waiting: float  # the share of the time in which a thread was ready, but had no core
     other_cores: float  # that other processes used, or that the hypervisor took
@@ -65,7 +72,7 @@ class ContentionMeter:
 
     def __init__(self, helpers: Sequence[int] = ()) -> None:
         self._pids = [os.getpid(), *helpers]
-        self._cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
+        self._cores = usable_cores()
         self._start = self._read()
 
     def _read(self) -> _Counters | None:

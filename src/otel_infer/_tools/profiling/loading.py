@@ -21,6 +21,7 @@ from opentelemetry import context as context_api
 
 from otel_infer._adapters import Options
 from otel_infer._adapters.registry import adapter_for
+from otel_infer._runtimes import versions
 from otel_infer._tools.telemetry import CommandTelemetry
 from otel_infer._util.errors import ConfigurationError, ModelError, OtelInferError
 from otel_infer._util.otel_compat import suppress_instrumentation
@@ -93,6 +94,13 @@ def runtime_for(path: Path) -> str:
         raise ConfigurationError(f"{path} is a folder: name the model's file")
     matches = (name for name, info in RUNTIMES.items() if path.suffix.lower() in info.suffixes)
     return next(matches, "onnxruntime")
+
+
+def version_of(path: Path) -> str | None:
+    """Return the version that an adapter gives an ONNX or OpenVINO model in this file."""
+    if path.suffix.lower() == ".xml":
+        return versions.of_files(path, path.with_suffix(".bin"))
+    return versions.of_files(path, f"{path}.data", f"{path}_data")
 
 
 @dataclass(frozen=True, slots=True)

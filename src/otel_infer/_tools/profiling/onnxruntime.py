@@ -23,6 +23,7 @@ from otel_infer._tools.profiling.loading import (
     LoadOptions,
     ProfileTask,
     model_errors,
+    version_of,
 )
 from otel_infer._util.errors import ConfigurationError, ModelError
 from otel_infer._util.log import logger, warn
@@ -232,7 +233,14 @@ def _measure_with_profiler(
     """Measure in batches, with a new session for each, since a profiler's room is limited."""
     why = HOOK.status(options.native_hooks).problem
     logger.warning("these times include the profiler's work, for want of the step hook: %s", why)
-    model = TracedModel(task.telemetry.host(task.attributes), task.name, RUNTIME)
+    model = TracedModel(
+        task.telemetry.host(task.attributes),
+        task.name,
+        RUNTIME,
+        version=version_of(options.path),
+        runtime_version=onnxruntime.__version__,
+        threads=options.threads,
+    )
     reader = onnxruntime_events.ProfileReader()
     remaining, batch = task.runs, _RUNS_IN_FIRST_SESSION
     while batch := min(batch, remaining):

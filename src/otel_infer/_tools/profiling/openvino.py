@@ -8,9 +8,10 @@ from typing import Any, Final
 
 import openvino
 
+from otel_infer._model.attributes import MODEL_VERSION
 from otel_infer._runtimes.openvino import hook
 from otel_infer._runtimes.openvino.requests import input_name, precision_of
-from otel_infer._tools.profiling.loading import InputSpec, LoadedModel, LoadOptions
+from otel_infer._tools.profiling.loading import InputSpec, LoadedModel, LoadOptions, version_of
 from otel_infer._util.errors import ConfigurationError, ModelError
 from otel_infer._util.log import logger
 from otel_infer._util.text import one_line
@@ -30,10 +31,16 @@ def _dimension_names(path: Path) -> dict[str, list[str]]:
     return {arg.name: [dim.dim_param for dim in arg.type.tensor_type.shape.dim] for arg in inputs}
 
 
-def check(options: LoadOptions) -> None:
+def check(options: LoadOptions) -> dict[str, Any]:
     hook.attach_and_patch(options.native_hooks)
     if options.path.suffix.lower() == ".onnx":
         importlib.import_module("onnx")  # so that its absence is reported as that of an extra
+    _check_device(options)
+    # The model is compiled from memory, so its adapter knows no file to make a version of.
+    return {MODEL_VERSION: version} if (version := version_of(options.path)) else {}
+
+
+def _check_device(options: LoadOptions) -> None:
     if len(options.providers) > 1:
         raise ConfigurationError("OpenVINO takes one --provider, such as CPU or AUTO:GPU,CPU")
     if (device := _device(options)) == "CPU":

@@ -14,10 +14,10 @@ from functools import cache
 from typing import Any, Final
 
 import msgspec
-import psutil
 
 from otel_infer._tools.analysis.efficiency import Peaks
 from otel_infer._tools.profiling import peaks_probe
+from otel_infer._tools.profiling.contention import usable_cores
 from otel_infer._tools.profiling.peaks_probe import WIDTH, product_rate, rows_for
 from otel_infer._util.log import logger
 from otel_infer._util.text import one_line
@@ -36,7 +36,7 @@ def measure_peaks(runtime: str, threads: int | None, precisions: Collection[str]
 
     Each figure is measured once in a process. If NumPy cannot be timed, warn and return None.
     """
-    cores = _usable_cores()
+    cores = len(usable_cores())
     threads = min(threads or (1 if runtime == "litert" else cores), cores)
     if (blas := _blas_peaks(threads, "float64" in precisions)) is None:
         return None
@@ -47,11 +47,6 @@ def measure_peaks(runtime: str, threads: int | None, precisions: Collection[str]
             # A processor that lacks a narrow type can still compute in float32.
             arithmetic[precision] = max(best, blas.arithmetic["float32"] * (precision != "float64"))
     return blas._replace(arithmetic=arithmetic)
-
-
-def _usable_cores() -> int:
-    process = psutil.Process()
-    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
 
 
 @cache

@@ -25,14 +25,17 @@ def rows_for(threads: int) -> int:
 
 
 def fastest_seconds(call: Callable[[], object], seconds: float) -> float:
-    """Repeat a call for about this long, and return its least time, which others disturb least."""
+    """Repeat a call for about this long, and return its least time, which others disturb least.
+
+    It is always made twice, since the first call may compile a kernel or start threads.
+    """
     least, deadline = math.inf, time.perf_counter() + seconds
-    for _ in range(100_000):
+    for made in range(1, 100_000):
         start = time.perf_counter()
         call()
         end = time.perf_counter()
         least = min(least, end - start)
-        if end > deadline:
+        if end > deadline and made > 1:
             break
     return least
 

@@ -5,13 +5,13 @@ A worker executes those very lines, so the code that is advised is the code that
 
 import importlib.util
 import json
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Final, Self
 
 import psutil
 
+from otel_infer._tools.profiling.contention import usable_cores
 from otel_infer._tools.profiling.loading import RUNTIMES, LoadOptions
 from otel_infer._util.text import counted
 
@@ -60,8 +60,7 @@ class Variant:
 
 
 def _thread_counts() -> list[int]:
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    logical = allowed or 1
+    logical = len(usable_cores())
     physical = min(logical, psutil.cpu_count(logical=False) or logical)
     return sorted({logical, physical, physical // 2, physical // 4, 1} - {0}, reverse=True)
 

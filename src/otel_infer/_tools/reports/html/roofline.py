@@ -1,7 +1,7 @@
 """Draws a roofline: each job's FLOP/s against its FLOPs a byte, under the machine's limits."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from html import escape
 from typing import Final
 
@@ -10,6 +10,7 @@ from otel_infer._util.text import printable
 
 _WIDTH, _HEIGHT = 720, 340
 _LEFT, _RIGHT, _TOP, _BOTTOM = 60, _WIDTH - 12, 12, _HEIGHT - 44  # of the plot
+_CLOSE: Final = 26  # pixels, within which a dot could cover another's number
 _LIMIT: Final = 'stroke="var(--text)" stroke-width="1.5"'
 _DOT: Final = 'fill="var(--usual)" stroke="var(--page)"'
 _GRID: Final = 'stroke="var(--line)"'
@@ -68,11 +69,13 @@ def roofline(model: ModelEfficiency, labels: Sequence[str]) -> str:
     lowest = x.low * model.roofs[0].bandwidth * 2  # so that each slope starts at the left edge
     y = _LogAxis([*(each.rate for each in rated.values()), lowest, *peaks.values()], _BOTTOM, _TOP)
     longest = max(each.time_ns for each in rated.values())
+    places = {index: (x(_intensity(each)), y(each.rate)) for index, each in rated.items()}
     dots = (
-        _dot(each, x, y, longest, index + 1, labels[index] if index < len(labels) else None)
+        _dot(each, *places[index], longest, labels[index] if index < len(labels) else None)
         for index, each in reversed(rated.items())  # The heaviest is drawn on top.
     )
-    return _svg([*_grid(x, y), *_limits(model, x, y), *dots])
+    numbers = _numbers({index + 1: place for index, place in places.items() if index < len(labels)})
+    return _svg([*_grid(x, y), *_limits(model, x, y), *dots, *numbers])
 
 
 def _svg(parts: Iterable[str]) -> str:
@@ -109,16 +112,24 @@ def _limits(model: ModelEfficiency, x: _LogAxis, y: _LogAxis) -> Iterator[str]:
         yield _text(_LEFT, left, label, "start", 'dx="14" dy="-6"', angle)
 
 
-def _dot(
-    each: KernelEfficiency, x: _LogAxis, y: _LogAxis, longest: float, number: int, label: str | None
-) -> str:
-    """Draw a job, with its number if it has a row in the table."""
-    left, top = x(_intensity(each)), y(each.rate)
-    radius = (3 if label is None else 7) + 5 * math.sqrt(each.time_ns / longest)
+def _numbers(places: Mapping[int, tuple[float, float]]) -> Iterator[str]:
+    """Write each row's number under its dot. Dots that are close together share a label."""
+    groups: list[list[int]] = []
+    for number, place in places.items():
+        if near := [g for g in groups if any(math.dist(place, places[n]) < _CLOSE for n in g)]:
+            near[0].append(number)
+        else:
+            groups.append([number])
+    for group in groups:
+        lefts, tops = zip(*(places[number] for number in group), strict=True)
+        yield _text(sum(lefts) / len(group), max(tops) + 21, ", ".join(map(str, group)), "middle")
+
+
+def _dot(each: KernelEfficiency, left: float, top: float, longest: float, label: str | None) -> str:
+    radius = 3 + 5 * math.sqrt(each.time_ns / longest)
     title = (
         f"{label or each.kernel.operation_type[:80]} {each.kernel.shapes}:"
         f" {billions(each.rate)} GFLOP/s, {each.share:.0%} of the limit of {each.limit}"
     )
     circle = f'<circle cx="{left}" cy="{top}" r="{radius:.1f}" {_DOT}/>'
-    digits = _text(left, top + 4, str(number), "middle", 'fill="var(--page)" font-size="11"')
-    return f"<g><title>{escape(printable(title))}</title>{circle}{digits if label else ''}</g>"
+    return f"<g><title>{escape(printable(title))}</title>{circle}</g>"
