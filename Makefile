@@ -6,6 +6,7 @@ PACKAGE := pyproject.toml setup.py $(shell find src -path '*/native/*' -o -name 
 SERVICES := .cache/services
 SANITIZED := .cache/sanitized
 VENDORS := $(patsubst %,.cache/vendors/%/.installed,ddtrace logfire phoenix traceloop)
+VLLM := .cache/vllm
 FREE_THREADED := $(abspath .cache/python3.14t)
 OLD_TORCH := $(abspath .cache/torch2.5)
 LLAMA := $(abspath .cache/llama)
@@ -31,7 +32,7 @@ OLDEST := PIP_CONSTRAINT=$(abspath tests/oldest.txt) VENV=.venv-oldest
 # Nothing is compiled at install, and each of the tests' many processes would compile it all again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: wheel environments services demo test test-python-core test-services test-vendors test-sanitized test-oldest test-oldest-torch test-free-threaded test-llama test-gpu lint bench bench-llama clean
+.PHONY: wheel environments services demo test test-python-core test-services test-vendors test-sanitized test-oldest test-oldest-torch test-free-threaded test-llama test-vllm test-gpu lint bench bench-llama clean
 
 demo: $(VENV)/.package
 	$(BIN)/otel-infer demo --verdicts
@@ -53,6 +54,9 @@ test-services: $(VENV)/.test services
 
 test-vendors: $(VENV)/.test $(VENDORS)
 	$(BIN)/pytest tests/vendors $(ARGS)
+
+test-vllm: $(VLLM)/.installed
+	PYTHONPATH=$(abspath src) $(VLLM)/bin/pytest tests/vllm_engine $(ARGS)
 
 # A copy of the package, with its native parts built under AddressSanitizer and UBSan. The hooks
 # that are built to crash are left out, since the sanitizer would report that first. It also hides
@@ -91,7 +95,7 @@ lint: $(VENV)/.lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.test $(VENV)/.torch $(SERVICES)/prometheus
+bench: $(VENV)/.test $(VENV)/.torch $(VLLM)/.installed $(SERVICES)/prometheus
 	$(BIN)/python -m benchmarks $(ARGS)
 
 bench-llama: $(VENV)/.package $(LLAMA)/.installed
@@ -109,7 +113,7 @@ wheel: $(VENV)/.wheel $(TOOLCHAIN)/.installed
 
 services: $(SERVICES)/otelcol $(SERVICES)/jaeger $(SERVICES)/prometheus $(SERVICES)/traceql/parse.js
 
-environments: $(VENV)/.test $(TOOLCHAIN)/.installed $(VENV)/.torch $(VENDORS) $(OLD_TORCH)/.package $(FREE_THREADED)/.package $(LLAMA)/.installed
+environments: $(VENV)/.test $(TOOLCHAIN)/.installed $(VENV)/.torch $(VENDORS) $(OLD_TORCH)/.package $(FREE_THREADED)/.package $(LLAMA)/.installed $(VLLM)/.installed
 	$(OLDEST) $(MAKE) .venv-oldest/.test
 
 clean:
@@ -151,6 +155,14 @@ $(VENV)/.torch: $(VENV)/.test | $(VENV)/.uv
 $(VENDORS): .cache/vendors/%/.installed: pyproject.toml | $(VENV)/.uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
 	$(BIN)/uv pip install --quiet --python $(@D) --requirements pyproject.toml --group $*
+	touch $@
+
+# Only what vLLM imports without a GPU, and the PyTorch that uv has fetched for the other tests.
+# The tests supply ours from src, where vLLM finds the plugin's entry point in the egg-info.
+$(VLLM)/.installed: pyproject.toml | $(VENV)/.uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) --requirements pyproject.toml --group vllm
+	$(BIN)/uv pip install --quiet --python $(@D) --no-deps vllm==0.33.0
 	touch $@
 
 # PyTorch is named to pip too, which would otherwise upgrade it for another package's sake.

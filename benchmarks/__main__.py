@@ -22,6 +22,7 @@ GROUPS = (
     "litert",
     "onert",
     "llama",
+    "vllm_engine",
     "header",
     "report",
     "tuning",

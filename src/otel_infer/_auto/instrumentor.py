@@ -19,7 +19,7 @@ from otel_infer._delivery.detail import BUDGETED, with_defaults
 from otel_infer._delivery.worker import Worker
 from otel_infer._setup.routing import global_meters, global_provider
 from otel_infer._setup.settings import FILE_SETTINGS, Settings, read_settings, sdk_disabled
-from otel_infer._setup.telemetry import start_telemetry
+from otel_infer._setup.telemetry import Telemetry, start_telemetry
 from otel_infer._util import environment as env
 from otel_infer._util import forks, process
 from otel_infer._util.environment import Sources
@@ -97,8 +97,8 @@ class AutoTracer:
 
     def __init__(self, writes_tables: bool) -> None:
         self._writes_tables = writes_tables
-        self._host: Host | None = None
-        self._cleanups: list[Callable[[], object]] = []
+        self._telemetry: Telemetry | None = None
+        self._undos: list[tuple[str, Callable[[], object]]] = []  # each with its runtime
         self._instrumented: set[str] = set()
         self._stopped = sdk_disabled()
         self._after_fork()
@@ -115,10 +115,9 @@ class AutoTracer:
             self._instrumented.add(runtime)
         for entry in (entry for entry in registry() if entry.runtime == runtime):
             try:
-                with self._lock:
-                    host = self._host = self._host or self._configure()
-                # Without the lock, since this waits for the hook's trial.
-                self._cleanups.append(entry.load().instrument_all(host))
+                if (host := self.host()) is not None:
+                    # Without the lock, since this waits for the hook's trial.
+                    self._undos.append((runtime, entry.load().instrument_all(host)))
             except Exception as error:
                 reraise_signal_exception()
                 is_ours = isinstance(error, OtelInferError)
@@ -126,13 +125,35 @@ class AutoTracer:
                     "otel-infer cannot trace %s: %s", runtime, error, exc_info=not is_ours
                 )
 
+    def host(self) -> Host | None:
+        """Return the host for an adapter, setting the telemetry up first, or None if it is off."""
+        with self._lock:
+            if self._stopped:
+                return None
+            self._telemetry = self._telemetry or self._configure()
+            return self._telemetry._host
+
+    def exclude(self, *runtimes: str) -> None:
+        """Stop tracing these runtimes' models, and do not start when one of them is imported."""
+        with self._lock:
+            self._instrumented.update(runtimes)
+            for item in [item for item in reversed(self._undos) if item[0] in runtimes]:
+                self._undos.remove(item)
+                item[1]()
+
+    def flush(self, seconds: float) -> None:
+        if self._telemetry is not None:
+            self._telemetry.flush(seconds)
+
     def stop(self) -> None:
         with self._lock:
             self._stopped = True
-            while self._cleanups:
-                self._cleanups.pop()()
+            while self._undos:
+                self._undos.pop()[1]()
+            if self._telemetry is not None:
+                self._telemetry.shutdown()
 
-    def _configure(self) -> Host:
+    def _configure(self) -> Telemetry:
         provider = global_provider()
         settings = read_settings({}, provider is not None, Sources())
         detail = settings.detail
@@ -148,11 +169,10 @@ class AutoTracer:
         if self._writes_tables:
             settings = dataclasses.replace(settings, metrics_seconds=_metrics_seconds(settings))
         telemetry = start_telemetry(settings, provider)
-        self._cleanups.append(telemetry.shutdown)
         if any(_destination_warnings(settings)):
             worker = telemetry._destinations.worker
             worker.round_callbacks.append(_DestinationCheck(worker, settings).warn_if_due)
-        return telemetry._host
+        return telemetry
 
 
 _active: Final[dict[str, AutoTracer]] = {}  # A dict, for its atomic `setdefault`.
@@ -163,6 +183,17 @@ def auto_tracer(writes_tables: bool) -> AutoTracer:
     return _active.get("tracer") or _active.setdefault("tracer", AutoTracer(writes_tables))
 
 
+def running_tracer() -> AutoTracer | None:
+    return _active.get("tracer")
+
+
+def tracer_without_command() -> AutoTracer:
+    """Return the process's tracer, for a program that `otel-infer run` has not started."""
+    if os.environ.get("OTEL_INFER_CHROME_TRACE"):
+        begin_command(afresh=False)
+    return auto_tracer(writes_tables=False)
+
+
 class Instrumentor:
     """The entry point that `opentelemetry-instrument` loads.
 
@@ -170,9 +201,7 @@ class Instrumentor:
     """
 
     def instrument(self, **options: object) -> None:
-        if os.environ.get("OTEL_INFER_CHROME_TRACE"):
-            begin_command(afresh=False)
-        tracer = auto_tracer(writes_tables=False)
+        tracer = tracer_without_command()
 
         def on_import(runtime: str, module: object) -> None:
             tracer.instrument(runtime)

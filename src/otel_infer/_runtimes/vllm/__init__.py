@@ -1,0 +1,1 @@
+"""vLLM, whose requests and steps are traced from its scheduler."""
