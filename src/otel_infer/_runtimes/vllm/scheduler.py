@@ -34,7 +34,7 @@ class TracedScheduler:
             is_remote=compat.has_remote_workers(scheduler),
         )
         self._scheduler = scheduler
-        self._in_flight: deque[tuple[object, Step]] = deque(maxlen=_MAX_STEPS_IN_FLIGHT)
+        self._in_flight: deque[tuple[object, Step]] = deque()
         self._is_attached = True
         add, schedule, update, free = (getattr(scheduler, n) for n in compat.SCHEDULER_METHODS)
         wrappers: tuple[object, ...] = (
@@ -118,12 +118,11 @@ class TracedScheduler:
         if tokens or preempted:
             step = self._engine.step(tokens, context, admitted=admitted, preempted=preempted)
             self._in_flight.append((output, step))
+            if len(self._in_flight) > _MAX_STEPS_IN_FLIGHT:
+                raise LookupError("its steps do not end in the order in which they began")
             step.begin()
 
     def _end_step(self, output: Any) -> None:
         in_flight = self._in_flight
-        if any(scheduled is output for scheduled, _ in in_flight):
-            scheduled = None
-            while scheduled is not output:
-                scheduled, step = in_flight.popleft()
-                step.end()
+        if in_flight and in_flight[0][0] is output:  # One that computes nothing is not among them.
+            in_flight.popleft()[1].end()
