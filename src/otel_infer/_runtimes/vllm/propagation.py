@@ -52,7 +52,7 @@ def _patch_inputs(cls: Any, method: str) -> None:
 
     def with_headers(call: Any, instance: object, args: Any, kwargs: Any) -> Any:
         try:
-            (request,) = (*args, *kwargs.values())
+            request = args[0] if args else kwargs["request"]
             headers = dict(getattr(request, compat.HEADERS) or _withheld.get() or ())
             if not headers:
                 _W3C.inject(headers)
