@@ -3,10 +3,10 @@
 import contextvars
 import time
 from collections import deque
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from types import MappingProxyType, TracebackType
-from typing import Any, Final, Self
+from typing import Any, Final, NamedTuple, Self
 
 from opentelemetry import context as context_api
 from opentelemetry.context import Context
@@ -23,17 +23,24 @@ from otel_infer._run.generation import DECODE, PREFILL
 from otel_infer._run.job_sources import JobSource
 from otel_infer._run.run import Run
 from otel_infer._util.log import warn
-from otel_infer._util.otel_compat import SUPPRESS_KEY
+from otel_infer._util.otel_compat import SUPPRESS_KEY, context_layout
 from otel_infer._verdict.baseline import Baseline
 from otel_infer._verdict.judge import Judge
 from otel_infer._verdict.steps import Work
 
 _MAX_REQUESTS: Final = 65_536
 _MAX_STEPS_IN_FLIGHT: Final = 64
-_DECODES_PER_LESSON: Final = 8  # One decode is much like the last.
+_DECODES_PER_ESTIMATE: Final = 8  # One decode is much like the last.
 _NONE_ADMITTED: Final[Mapping[Any, tuple[int, int]]] = MappingProxyType({})
 _NO_PARENT: Final = Context()
+_SUPPRESSED: Final = Context({SUPPRESS_KEY: True})
 _UNTRACED: Final = "a step or a request of %r could not be traced"
+
+
+class _Estimate(NamedTuple):
+    work: Work
+    size: int
+    baseline: Baseline | None
 
 
 class TracedEngine:
@@ -66,7 +73,11 @@ class TracedEngine:
         self._requests: dict[Hashable, EngineRequest] = {}
         self._prefilling: dict[Hashable, EngineRequest] = {}
         self._in_flight: deque[Step] = deque()
-        self._steps = 0
+        self._last: _Estimate | None = None  # if it was of a decode
+        layout = context_layout()
+        self._attach: Callable[[Context], object] = (
+            layout.variable.set if layout else context_api.attach
+        )
 
     def add_request(
         self,
@@ -147,6 +158,9 @@ class Step:
 
     run: Run | None = None  # once it has begun, unless it computes nothing
     _variables: contextvars.Context | None = None
+    _own: _Estimate | None = None  # unless it takes that of the decode before it
+    _prefills: Sequence[tuple[EngineRequest, int, bool]] = ()  # their tokens, and if the last
+    _sole: EngineRequest | None = None
     _token: Any = None
     _has_ended = False
 
@@ -214,26 +228,52 @@ class Step:
             in_flight.popleft()  # It computes nothing, and need not be ended.
 
     def _start(self) -> None:
-        engine = self._engine
+        engine, tokens = self._engine, self._tokens
         try:
             now_ns = time.monotonic_ns()
             if self._admitted or self._preempted:
                 self._admit(now_ns)
-            if not self._tokens:
+            if not tokens:
                 return
-            self._work = work = self._measure_work()
-            spec = engine._prefill_spec if work.prompt else engine._decode_spec
-            shapes = ("prompt", work[:1]), ("decodes", work[2:3]), ("context", work[3:])
+            total, context, last = (
+                int(sum(tokens.values())),
+                int(self._context_tokens),
+                engine._last,
+            )
+            # A model leaves the caches cold, so every call that a decode is spared counts.
+            if (
+                last is not None
+                and total == last.work.decodes
+                and 0 <= context - last.work.context < _DECODES_PER_ESTIMATE * total
+                and not engine._prefilling
+            ):
+                spec, size, prompt = engine._decode_spec, last.size, 0
+            else:
+                spec, size, prompt = self._estimate(total, context)
+            shapes = ("prompt", (prompt,)), ("decodes", (total - prompt,)), ("context", (context,))
             run = Run(spec, shapes, self._source)
-            self._baseline = baseline = engine._baseline(spec.step)
-            run._size = baseline.step_fit.size(work) if baseline else 0
-            run._is_notable, run._is_blocking = not run._size, self._variables is None
-            self._token = context_api.attach(self._parent_context())
+            run._size, run._is_notable, run._is_blocking = size, not size, self._variables is None
+            # A step that serves one request belongs in its trace. Any other is a trace of its own.
+            if len(tokens) == 1 and (sole := engine._requests.get(next(iter(tokens)))):
+                self._sole, self._token = sole, engine._attach(sole.step_context)
+            elif self._variables is None:
+                is_suppressed = context_api.get_value(SUPPRESS_KEY)
+                self._token = engine._attach(_SUPPRESSED if is_suppressed else _NO_PARENT)
             engine._ledger.step_began_ns, self.run = now_ns, run
         except Exception:
             warn(_UNTRACED, engine._name, traceback=True)
             return
         run.__enter__()
+
+    def _estimate(self, total: int, context: int) -> tuple[RunSpec, int, int]:
+        """Return the step's spec, its size, and how many of its tokens are of prompts."""
+        engine = self._engine
+        work = self._measure_work(total, context)
+        spec = engine._prefill_spec if work.prompt else engine._decode_spec
+        baseline = engine._baseline(spec.step)
+        self._own = own = _Estimate(work, baseline.step_fit.size(work) if baseline else 0, baseline)
+        engine._last = own if own.size and not work.prompt else None
+        return spec, own.size, work.prompt
 
     def _admit(self, now_ns: int) -> None:
         requests, prefilling = self._engine._requests, self._engine._prefilling
@@ -246,10 +286,10 @@ class Step:
                 request.admit(now_ns, int(cached), int(length))
                 prefilling[id] = request
 
-    def _measure_work(self) -> Work:
+    def _measure_work(self, total: int, context: int) -> Work:
         """Tell the prompt tokens from the decodes, and note whose they are."""
         tokens, prefilling = self._tokens, self._engine._prefilling
-        self._prefills: list[tuple[EngineRequest, int, bool]] = []
+        self._prefills = prefills = list[tuple[EngineRequest, int, bool]]()
         prompt = attended = 0
         for id in prefilling.keys() & tokens.keys() if prefilling else ():
             if (request := prefilling.get(id)) is None:
@@ -260,21 +300,11 @@ class Step:
             request.computed += count
             if is_last := request.computed >= request.length:
                 prefilling.pop(id, None)
-            self._prefills.append((request, count, is_last))
-        decodes = int(sum(tokens.values())) - prompt
-        return Work(prompt, attended, decodes, int(self._context_tokens))
-
-    def _parent_context(self) -> Context:
-        """A step that serves one request belongs in its trace. Any other is a trace of its own."""
-        self._sole = None
-        if len(self._tokens) == 1:
-            self._sole = self._engine._requests.get(next(iter(self._tokens)))
-        if self._sole is not None:
-            return self._sole.step_context
-        return Context({SUPPRESS_KEY: True}) if context_api.get_value(SUPPRESS_KEY) else _NO_PARENT
+            prefills.append((request, count, is_last))
+        return Work(prompt, attended, total - prompt, context)
 
     def _stop(self, run: Run, error: BaseException | None) -> None:
-        engine = self._engine
+        engine, ledger = self._engine, self._engine._ledger
         if engine._is_remote and run._counters is not None:
             run._counters.stop_elsewhere(0)
         run.__exit__(None, error, None)
@@ -283,44 +313,45 @@ class Step:
             reset_variable(token)
         elif token is not None:
             context_api.detach(token)  # Another vendor keeps the context in its own way.
+        ledger.busy_ns += max(0, run.end_ns - ledger.step_began_ns)
+        ledger.step_began_ns = 0
+        if run.detailed and self._sole is not None:
+            self._sole.detailed = True
         try:
-            self._account(run, failed=error is not None)
+            excess_ns = 0 if run._verdict is None else self._note_slow(run._verdict.summary, run)
+            if self._own is not None:
+                self._learn(self._own, run, excess_ns, failed=error is not None)
         except Exception:
             warn(_UNTRACED, engine._name, traceback=True)
 
-    def _account(self, run: Run, failed: bool) -> None:
-        """Add the step to the ledger, and teach the fit."""
-        engine, ledger, work = self._engine, self._engine._ledger, self._work
-        end_ns, usual_ns = run.end_ns, run.end_ns - run.start_ns
-        ledger.busy_ns += end_ns - ledger.step_began_ns
-        ledger.step_began_ns = 0
-        engine._steps += 1
-        if self._sole is not None:
-            self._sole.detailed |= run.detailed
-        is_lesson = work.prompt or not run._size or not engine._steps % _DECODES_PER_LESSON
-        is_misleading = failed or run._is_cold or run._is_end_unknown
-        if (baseline := self._baseline) and is_lesson and not is_misleading:
-            is_usual = run._verdict is None and not baseline.is_slower
-            baseline.step_fit.learn(work, usual_ns, end_ns, is_usual)
-        if run._verdict is not None:
-            slow = SlowStep(run._verdict.summary, run._span_context)
-            if names.SLOW_EXCESS_NS in slow.verdict:
-                ledger.add_slow(slow, end_ns)
-                usual_ns -= slow.verdict[names.SLOW_EXCESS_NS]
-            else:
-                for request, _, _ in self._prefills:
-                    request.unjudged_step = slow
-        if work.prompt:
-            prefill_ns = max(0, usual_ns - self._decoding_ns(usual_ns))
-            ledger.prefill_ns += prefill_ns
-            for request, count, is_last in self._prefills:
-                request.add_prefill(
-                    prefill_ns * count / work.prompt, end_ns, is_last and not failed
-                )
+    def _note_slow(self, verdict: Mapping[str, Any], run: Run) -> int:
+        """Add a slow step to the ledger, and return its excess."""
+        slow = SlowStep(verdict, run._span_context)
+        if excess_ns := int(verdict.get(names.SLOW_EXCESS_NS, 0)):
+            self._engine._ledger.add_slow(slow, run.end_ns)
+        else:
+            for request, _, _ in self._prefills:
+                request.unjudged_step = slow
+        return excess_ns
 
-    def _decoding_ns(self, usual_ns: int) -> float:
+    def _learn(self, estimate: _Estimate, run: Run, excess_ns: int, failed: bool) -> None:
+        """Teach the fit, and share the time of the step's prompts out among their requests."""
+        work, _, baseline = estimate
+        duration_ns = run.end_ns - run.start_ns
+        if baseline and not (failed or run._is_cold or run._is_end_unknown):
+            is_usual = run._verdict is None and not baseline.is_slower
+            baseline.step_fit.learn(work, duration_ns, run.end_ns, is_usual)
+        if work.prompt:
+            usual_ns = duration_ns - excess_ns
+            prefill_ns = max(0, usual_ns - self._decoding_ns(work, usual_ns))
+            self._engine._ledger.prefill_ns += prefill_ns
+            for request, count, is_last in self._prefills:
+                share_ns = prefill_ns * count / work.prompt
+                request.add_prefill(share_ns, run.end_ns, is_last and not failed)
+
+    def _decoding_ns(self, work: Work, usual_ns: int) -> float:
         """Estimate how long the step would have taken without its prompts."""
-        work, decoding = self._work, self._engine._baseline(self._engine._decode_spec.step)
+        decoding = self._engine._baseline(self._engine._decode_spec.step)
         if not work.decodes:
             return 0
         alone_ns = decoding.step_fit.estimate_ns(Work(0, 0, *work[2:])) if decoding else 0

@@ -140,7 +140,7 @@ class _LlamaTracer:
         """Call a method that runs graphs, and wait until they have ended."""
         context, args = llama.ctx, (llama, *args)
         if run is not None and context and (buffer := run.buffer):
-            call = run.discard_jobs, method, args, kwargs
+            call = run.detailed, run.discard_jobs, method, args, kwargs
             result = self._hook.call(self._timer, context, buffer, *call)
         else:
             result = method(*args, **kwargs)
@@ -168,7 +168,8 @@ class _LlamaTracer:
         try:
             while True:
                 item = self._work_on(request, items.send, sent)
-                if finished := _finish_reason(item):  # Its reader may never ask for another.
+                # Its reader may never ask for another.
+                if not is_endless and (finished := _finish_reason(item)):
                     self._end(request, finished)
                 sent = yield item
         except StopIteration:

@@ -137,7 +137,7 @@ def main(llama_cpp: Any, core: Any, hook: Any) -> list[Any]:
     context, buffer = model.new_context(), core.Buffer()
     problems: list[str] = []
     logits = model.decode(context)  # So the hook meets a graph that is reused.
-    recording = hook.new_timer(), context, buffer.handle(), problems.append
+    recording = hook.new_timer(), context, buffer.handle(), True, problems.append
     if (
         hook.call(*recording, model.decode, (context,), {}) != logits
         or model.decode(context) != logits

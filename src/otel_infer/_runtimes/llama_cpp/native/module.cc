@@ -34,13 +34,14 @@ PyObject *py_new_timer(PyObject *, PyObject *) {
 PyObject *py_call(PyObject *, PyObject *args) {
     PyObject *capsule, *on_lost, *function, *call_args, *call_kwargs;
     unsigned long long context, buffer;
-    if (!PyArg_ParseTuple(args, "OKKOOO!O!", &capsule, &context, &buffer, &on_lost, &function, &PyTuple_Type,
-                          &call_args, &PyDict_Type, &call_kwargs))
+    int with_shapes;
+    if (!PyArg_ParseTuple(args, "OKKpOOO!O!", &capsule, &context, &buffer, &with_shapes, &on_lost, &function,
+                          &PyTuple_Type, &call_args, &PyDict_Type, &call_kwargs))
         return nullptr;
     NodeTimer *timer = timer_in(capsule);
     if (timer == nullptr) return nullptr;
     if (timer->is_attached()) return PyObject_Call(function, call_args, call_kwargs);
-    timer->attach(reinterpret_cast<void *>(context), buffer);
+    timer->attach(reinterpret_cast<void *>(context), buffer, with_shapes);
     PyObject *result = PyObject_Call(function, call_args, call_kwargs);
     PyObject *type, *error, *traceback;
     PyErr_Fetch(&type, &error, &traceback);
@@ -91,8 +92,8 @@ PyMethodDef functions[] = {
     {"install", py_install, METH_VARARGS, "install(table, library, layout): find llama.cpp's functions."},
     {"new_timer", guarded<py_new_timer>, METH_NOARGS, "What times the nodes of one context."},
     {"call", guarded<py_call>, METH_VARARGS,
-     "call(timer, context, buffer, on_lost, function, given, keywords): call the function, and record\n"
-     "the nodes that the context runs. `on_lost` is told why, if they cannot be used."},
+     "call(timer, context, buffer, with_shapes, on_lost, function, given, keywords): call the function, and\n"
+     "record the nodes that the context runs. `on_lost` is told why, if they cannot be used."},
     {"detach", guarded<py_detach>, METH_O, "detach(timer): let go of a context that is about to be freed."},
     {"read_note", py_read_note, METH_O,
      "read_note(note): whether a MUL was fused with the node, and then the type, shape, size and\n"

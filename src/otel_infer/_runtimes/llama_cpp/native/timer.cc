@@ -44,7 +44,7 @@ template <class Function> ggml::Callback<Function> &callback_in(void *context, P
 
 }  // namespace
 
-void NodeTimer::attach(void *context, otel_infer_buffer buffer) {
+void NodeTimer::attach(void *context, otel_infer_buffer buffer, bool with_shapes) {
     problem.clear();
     if (callback_in<ggml::EvalCallback>(context, layout.eval_callback).function != nullptr) {
         problem = "the application has set its own cb_eval";
@@ -62,7 +62,7 @@ void NodeTimer::attach(void *context, otel_infer_buffer buffer) {
             return;
         }
     }
-    context_ = context, buffer_ = buffer;
+    context_ = context, buffer_ = buffer, with_shapes_ = with_shapes;
     listed_.clear();
     next_ = job_count_ = 0, layer_ = kNoLayer, layer_mark_ = OTEL_INFER_OUTERMOST;
     is_on_cpu_ = true, is_lost_ = false;
@@ -135,7 +135,7 @@ void NodeTimer::advance() {
     }
     end();
     for (const Listed &work : listed_)
-        if (work.node != nullptr) write_note(work);
+        if (with_shapes_ && work.node != nullptr) write_note(work);
     listed_.clear(), next_ = 0;
 }
 

@@ -31,7 +31,7 @@ struct Note {
 class NodeTimer {
 public:
     // Sets the context's callbacks, unless `problem` then says why not.
-    void attach(void *context, otel_infer_buffer buffer);
+    void attach(void *context, otel_infer_buffer buffer, bool with_shapes);
     // Puts the application's callbacks back. It can be repeated.
     void detach();
     bool is_attached() const { return context_ != nullptr; }
@@ -70,5 +70,5 @@ private:
     size_t next_ = 0, job_count_ = 0;
     otel_infer_mark mark_ = 0, layer_mark_ = 0;  // 0 unless one is open
     int layer_ = 0;
-    bool is_on_cpu_ = true, is_lost_ = false;
+    bool is_on_cpu_ = true, is_lost_ = false, with_shapes_ = false;
 };
