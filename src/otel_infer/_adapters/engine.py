@@ -206,26 +206,25 @@ class Step:
             warn("the steps of %r begin, but do not end", self._engine._name)
             in_flight[0].end()
         self._variables = contextvars.Context()
-        in_flight.append(self)
-        if len(in_flight) == 1:
-            self._start_next(in_flight)
+        if in_flight:
+            in_flight.append(self)
+        else:
+            self._variables.run(self._start)
+            if self.run is not None:  # One that computes nothing need not be ended.
+                in_flight.append(self)
 
     def end(self, error: BaseException | None = None) -> None:
         """End it, and any that began before it. Only the first call counts."""
         in_flight = self._engine._in_flight
         while self in in_flight:
             step = in_flight.popleft()
-            if step._variables is not None:
-                step._variables.run(step.__exit__, None, error, None)
-            self._start_next(in_flight)
-
-    @staticmethod
-    def _start_next(in_flight: "deque[Step]") -> None:
-        while in_flight and (variables := in_flight[0]._variables) is not None:
-            variables.run(in_flight[0].__enter__)
-            if in_flight[0].run is not None:
-                return
-            in_flight.popleft()  # It computes nothing, and need not be ended.
+            if step._variables is not None and step.run is not None:
+                step._variables.run(step._stop, step.run, error)
+            while in_flight and (variables := in_flight[0]._variables) is not None:
+                variables.run(in_flight[0]._start)
+                if in_flight[0].run is not None:
+                    break
+                in_flight.popleft()
 
     def _start(self) -> None:
         engine, tokens = self._engine, self._tokens

@@ -44,6 +44,9 @@ typedef struct {
     uint32_t (*register_job)(const char *name, const char *backend,
                              const otel_infer_operation *operations, uint32_t count);
     void (*note)(otel_infer_buffer buffer, otel_infer_mark mark, const void *bytes, uint32_t size);
+    otel_infer_mark (*begin_at)(otel_infer_buffer buffer, uint32_t job, otel_infer_mark parent,
+                                int64_t start_ns);
+    void (*end_at)(otel_infer_mark mark, int failed, int64_t end_ns);
 } otel_infer_api;
 
 #if defined(__linux__) && defined(__GNUC__)
@@ -119,6 +122,21 @@ static inline void otel_infer_end(otel_infer_mark mark)
 static inline void otel_infer_fail(otel_infer_mark mark)
 {
     otel_infer_close_(mark, 1);
+}
+
+/* These two write a job afterwards, from times that the runtime has read from CLOCK_MONOTONIC. */
+static inline otel_infer_mark otel_infer_begin_at(otel_infer_buffer buffer, uint32_t job,
+                                                  otel_infer_mark parent, int64_t start_ns)
+{
+    const otel_infer_api *table = buffer ? OTEL_INFER_TABLE() : 0;
+    return table ? table->begin_at(buffer, job, parent, start_ns) : OTEL_INFER_DROPPED;
+}
+
+static inline void otel_infer_end_at(otel_infer_mark mark, int64_t end_ns)
+{
+    const otel_infer_api *table = mark > OTEL_INFER_DROPPED ? OTEL_INFER_TABLE() : 0;
+    if (table)
+        table->end_at(mark, 0, end_ns);
 }
 
 #ifdef __cplusplus

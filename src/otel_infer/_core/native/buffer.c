@@ -218,7 +218,8 @@ static int is_in_buffer(otel_infer_buffer buffer, otel_infer_mark mark)
            && SLOT_OF(mark) < LOAD(chunks[index].count);
 }
 
-static otel_infer_mark begin(otel_infer_buffer buffer, uint32_t job, otel_infer_mark parent)
+/* A time of 0 is now, which is read last. */
+static otel_infer_mark begin_at(otel_infer_buffer buffer, uint32_t job, otel_infer_mark parent, int64_t start_ns)
 {
     if (!VALUE(buffer) || VALUE(buffer) > MAX_BUFFERS)
         return OTEL_INFER_DROPPED;
@@ -235,17 +236,27 @@ static otel_infer_mark begin(otel_infer_buffer buffer, uint32_t job, otel_infer_
     slot->job = job;
     slot->parent = has_parent ? parent : OTEL_INFER_OUTERMOST;
     STORE(slot->ended, 0);
-    slot->start = now();
+    slot->start = start_ns ? start_ns : now();
     STORE(chunks[index].count, count + 1);
     return index << 8 | count;
 }
 
-static void end(otel_infer_mark mark, int failed)
+static otel_infer_mark begin(otel_infer_buffer buffer, uint32_t job, otel_infer_mark parent)
+{
+    return begin_at(buffer, job, parent, 0);
+}
+
+static void end_at(otel_infer_mark mark, int failed, int64_t end_ns)
 {
     if (CHUNK_OF(mark)) {
-        STORE(chunks[CHUNK_OF(mark)].slots[SLOT_OF(mark)].ended, now() * 2 + (failed != 0));
+        STORE(chunks[CHUNK_OF(mark)].slots[SLOT_OF(mark)].ended, (end_ns ? end_ns : now()) * 2 + (failed != 0));
         unpin(CHUNK_OF(mark));
     }
+}
+
+static void end(otel_infer_mark mark, int failed)
+{
+    end_at(mark, failed, 0);
 }
 
 static void note(otel_infer_buffer buffer, otel_infer_mark mark, const void *bytes, uint32_t size)
@@ -271,7 +282,7 @@ static otel_infer_buffer current(void)
 }
 
 const otel_infer_api buffer_api = {
-    OTEL_INFER_API_VERSION, sizeof(otel_infer_api), begin, end, current, register_job, note,
+    OTEL_INFER_API_VERSION, sizeof(otel_infer_api), begin, end, current, register_job, note, begin_at, end_at,
 };
 
 otel_infer_buffer buffer_make_current(otel_infer_buffer buffer)

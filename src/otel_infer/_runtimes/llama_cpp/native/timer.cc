@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <ctime>
 #include <string_view>
 #include <utility>
 
@@ -31,6 +32,12 @@ int layer_of(std::string_view name) {
     int layer = 0;
     if (dash != stem.npos && std::from_chars(stem.begin() + dash + 1, stem.end(), layer).ec == std::errc()) return layer;
     return stem.empty() || stem.size() < name.size() || stem.rfind("node_", 0) == 0 ? kSameLayer : kNoLayer;
+}
+
+int64_t now_ns() {
+    timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec * int64_t{1000000000} + time.tv_nsec;
 }
 
 uint32_t register_job(const char *name, const char *backend, const char *type) {
@@ -65,7 +72,7 @@ void NodeTimer::attach(void *context, otel_infer_buffer buffer, bool with_shapes
     context_ = context, buffer_ = buffer, with_shapes_ = with_shapes;
     listed_.clear();
     next_ = job_count_ = 0, layer_ = kNoLayer, layer_mark_ = OTEL_INFER_OUTERMOST;
-    is_on_cpu_ = true, is_lost_ = false;
+    is_on_cpu_ = true, is_lost_ = has_begun_ = false;
     their_abort_ = callback_in<ggml::AbortCallback>(context, layout.abort_callback);
     library.set_abort_callback(context, on_abort, this);
     set_eval_callback({on_eval, this});
@@ -77,8 +84,7 @@ void NodeTimer::detach() {
     if (callback_in<ggml::AbortCallback>(context_, layout.abort_callback).function == on_abort)
         library.set_abort_callback(context_, their_abort_.function, their_abort_.data);
     context_ = nullptr;
-    end();
-    otel_infer_end(layer_mark_);
+    otel_infer_end_at(layer_mark_, part_end_ns_);
     if (is_lost_ || !listed_.empty()) problem = "llama.cpp did not run as many nodes as its graph predicts";
 }
 
@@ -122,7 +128,8 @@ bool NodeTimer::list(const Tensor *node) {
     }
     const KnownJob &job = job_of(node, is_on_cpu_ ? kCpu : kBlas);
     listed_.push_back({node, nullptr, job.id, job.layer_id, job.layer, 0});
-    if (mark_ == 0) begin(listed_.back());  // Nothing is called as a part begins.
+    // Nothing is called as a part begins.
+    if (!std::exchange(has_begun_, true)) listed_.back().start_ns = now_ns();
     return !is_on_cpu_;
 }
 
@@ -130,13 +137,19 @@ bool NodeTimer::list(const Tensor *node) {
 void NodeTimer::advance() {
     if (is_lost_ |= listed_.empty(); is_lost_) return;
     if (++next_ < listed_.size()) {
-        if (Listed &work = listed_[next_]; work.node != nullptr && work.mark == 0) begin(work);
+        if (Listed &work = listed_[next_]; work.node != nullptr && work.start_ns == 0) work.start_ns = now_ns();
         return;
     }
-    end();
-    for (const Listed &work : listed_)
-        if (with_shapes_ && work.node != nullptr) write_note(work);
-    listed_.clear(), next_ = 0;
+    part_end_ns_ = now_ns();
+    otel_infer_mark mark = 0;
+    for (const Listed &work : listed_) {
+        if (work.node == nullptr) continue;
+        otel_infer_end_at(mark, work.start_ns);
+        mark = begin(work);
+        if (with_shapes_) write_note(work, mark);
+    }
+    otel_infer_end_at(mark, part_end_ns_);
+    listed_.clear(), next_ = 0, has_begun_ = false;
 }
 
 const NodeTimer::KnownJob &NodeTimer::job_of(const Tensor *node, const char *backend) {
@@ -151,20 +164,16 @@ const NodeTimer::KnownJob &NodeTimer::job_of(const Tensor *node, const char *bac
     return job;
 }
 
-void NodeTimer::begin(Listed &work) {
-    end();
+otel_infer_mark NodeTimer::begin(const Listed &work) {
     if (work.layer != kSameLayer && work.layer != layer_) {
-        otel_infer_end(layer_mark_);
-        layer_ = work.layer;
-        layer_mark_ = layer_ < 0 ? OTEL_INFER_OUTERMOST : otel_infer_begin(buffer_, work.layer_id, OTEL_INFER_OUTERMOST);
+        otel_infer_end_at(layer_mark_, work.start_ns);
+        layer_ = work.layer, layer_mark_ = OTEL_INFER_OUTERMOST;
+        if (layer_ >= 0) layer_mark_ = otel_infer_begin_at(buffer_, work.layer_id, OTEL_INFER_OUTERMOST, work.start_ns);
     }
-    mark_ = work.mark = otel_infer_begin(buffer_, work.id, layer_mark_);
+    return otel_infer_begin_at(buffer_, work.id, layer_mark_, work.start_ns);
 }
 
-void NodeTimer::end() { otel_infer_end(std::exchange(mark_, 0)); }
-
-// The core takes a note for a job that has ended, as long as its run has not.
-void NodeTimer::write_note(const Listed &work) {
+void NodeTimer::write_note(const Listed &work, otel_infer_mark mark) {
     Note note;
     note.job = work.id, note.is_fused = work.fused != nullptr;
     size_t count = 0;
@@ -176,5 +185,5 @@ void NodeTimer::write_note(const Listed &work) {
     for (const Tensor *source : work.node->sources)
         if (source != nullptr) add(source);
     if (work.fused != nullptr) add(work.fused->sources[work.fused->sources[0] == work.node]);
-    otel_infer_note(buffer_, work.mark, &note, offsetof(Note, tensors) + count * sizeof(Note::Tensor));
+    otel_infer_note(buffer_, mark, &note, offsetof(Note, tensors) + count * sizeof(Note::Tensor));
 }

@@ -3,7 +3,7 @@
 // The scheduler lists each part of a graph to the eval callback, just before it computes that part.
 // The CPU backend then calls the abort callback after each node, on the calling thread, but does
 // not say which node that was. So the list is followed, and the two counts must agree at the end.
-// Each node leaves the processor's caches cold, so all that can be is done before or after the part.
+// Each node leaves the processor's caches cold, so only the clock is read between two of them.
 #pragma once
 
 #define PY_SSIZE_T_CLEAN
@@ -43,7 +43,7 @@ private:
         const ggml::Tensor *node, *fused;  // A view has no node, since it is no job.
         uint32_t id, layer_id;
         int layer;
-        otel_infer_mark mark;
+        int64_t start_ns;
     };
     struct KnownJob {
         std::string name;
@@ -58,9 +58,8 @@ private:
     bool list(const ggml::Tensor *node);
     void advance();
     const KnownJob &job_of(const ggml::Tensor *node, const char *backend);
-    void begin(Listed &work);
-    void end();
-    void write_note(const Listed &work);
+    otel_infer_mark begin(const Listed &work);
+    void write_note(const Listed &work, otel_infer_mark mark);
 
     void *context_ = nullptr, *cpu_ = nullptr;
     ggml::Callback<ggml::AbortCallback> their_abort_{};
@@ -68,7 +67,8 @@ private:
     std::vector<Listed> listed_;   // the part that is being computed
     std::vector<KnownJob> known_;  // by their order in the latest call, which the next one repeats
     size_t next_ = 0, job_count_ = 0;
-    otel_infer_mark mark_ = 0, layer_mark_ = 0;  // 0 unless one is open
+    otel_infer_mark layer_mark_ = 0;  // 0 unless one is open
+    int64_t part_end_ns_ = 0;
     int layer_ = 0;
-    bool is_on_cpu_ = true, is_lost_ = false, with_shapes_ = false;
+    bool is_on_cpu_ = true, is_lost_ = false, has_begun_ = false, with_shapes_ = false;
 };
