@@ -1,11 +1,14 @@
 """The entry point: a version that it does not know, a bad variable, and the time to shut down."""
 
 import os
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
 from otel_infer._auto import instrumentor, vllm_plugin
-from otel_infer._runtimes.vllm import compat
+from otel_infer._runtimes.vllm import compat, patching
+from otel_infer._runtimes.vllm.scheduler import TracedScheduler
 
 
 @pytest.fixture(autouse=True)
@@ -37,3 +40,14 @@ def test_the_engines_process_gets_time_to_send_its_spans(asked, given):
     from vllm.v1.engine.utils import get_engine_process_shutdown_timeout
 
     assert get_engine_process_shutdown_timeout(asked, asked) == given
+
+
+@pytest.mark.parametrize(
+    ("error", "ended"), [(MemoryError, "end_all"), (KeyboardInterrupt, "end_steps")]
+)
+def test_an_interruption_ends_the_steps_and_a_failure_their_requests_too(error, ended):
+    traced = Mock(spec=TracedScheduler)
+    core = SimpleNamespace(scheduler=SimpleNamespace(_otel_infer=traced))
+    with pytest.raises(error):
+        patching._reporting_failure(Mock(side_effect=error))(core)
+    assert [name for name, *_ in traced.method_calls] == [ended]

@@ -63,9 +63,11 @@ def _reporting_failure(step: Callable[..., Any]) -> Callable[..., Any]:
     def wrapper(core: Any, /, *args: Any, **kwargs: Any) -> Any:
         try:
             return step(core, *args, **kwargs)
-        except Exception as error:
+        except BaseException as error:
             if (traced := tracer_of(compat.scheduler_of(core))) is not None:
-                traced.end_all(error)
+                # After an interruption the requests may go on, but the step gets no output.
+                end = traced.end_all if isinstance(error, Exception) else traced.end_steps
+                end(error)
             raise
 
     return wrapper

@@ -54,18 +54,18 @@ class TracedScheduler:
         for name, ours in self._members.items():
             if members.get(name) is ours:
                 del members[name]
-        self._end_steps(None)
+        self.end_steps(None)
 
     def end_all(self, error: BaseException | None = None) -> None:
         """End every step and request, because the engine has failed or is shutting down."""
-        self._end_steps(error)
+        self.end_steps(error)
         try:
             for id, written in compat.read_progress(self._scheduler):
                 self._engine.end_request(id, written, "abort" if error is None else "error", error)
         except Exception:
             self._give_up()
 
-    def _end_steps(self, error: BaseException | None) -> None:
+    def end_steps(self, error: BaseException | None) -> None:
         while self._in_flight:
             self._in_flight.popleft()[1].end(error)
 
