@@ -3,7 +3,7 @@
 import contextvars
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from types import MappingProxyType, TracebackType
 from typing import Any, Final, NamedTuple, Self
@@ -13,10 +13,10 @@ from opentelemetry.context import Context
 
 from otel_infer._adapters.calls import Jobs, TracedModel
 from otel_infer._core import core
+from otel_infer._delivery.route import Route
 from otel_infer._model import attributes as names
 from otel_infer._model.jobs import checked_name
 from otel_infer._model.records import Annotations, RunSpec
-from otel_infer._run.context import reset_variable
 from otel_infer._run.engine import EngineRequest, Ledger, SlowStep
 from otel_infer._run.failures import as_failure
 from otel_infer._run.generation import DECODE, PREFILL
@@ -29,6 +29,7 @@ from otel_infer._verdict.judge import Judge
 from otel_infer._verdict.steps import Work
 
 _MAX_REQUESTS: Final = 65_536
+_ABANDONED_NS: Final = 3600 * 10**9  # An older request may give up its place to a new one.
 _MAX_STEPS_IN_FLIGHT: Final = 64
 _DECODES_PER_ESTIMATE: Final = 8  # One decode is much like the last.
 _NONE_ADMITTED: Final[Mapping[Any, tuple[int, int]]] = MappingProxyType({})
@@ -75,9 +76,7 @@ class TracedEngine:
         self._in_flight: deque[Step] = deque()
         self._last: _Estimate | None = None  # if it was of a decode
         layout = context_layout()
-        self._attach: Callable[[Context], object] = (
-            layout.variable.set if layout else context_api.attach
-        )
+        self._current = layout.variable if layout else None  # unless another vendor keeps it
 
     def add_request(
         self,
@@ -93,10 +92,12 @@ class TracedEngine:
         """
         try:
             self.end_request(id, 0, "abort")
-            if len(self._requests) >= _MAX_REQUESTS:
-                warn("over %d requests to %r have not ended", _MAX_REQUESTS, self._name)
-                self.end_request(next(iter(self._requests)), 0, "abort")
-            described = self._name, self._provider, self._find_route
+            if len(self._requests) >= _MAX_REQUESTS and not self._make_room():
+                return
+            find_route = self._find_route
+            if context is not None and context_api.get_value(SUPPRESS_KEY, context):
+                find_route = self._find_suppressed_route
+            described = self._name, self._provider, find_route
             request = EngineRequest(self._ledger, *described, context, int(prompt_tokens))
             request.open(min(int(arrived_ns), time.monotonic_ns()), self._described)
             self._requests[id] = request
@@ -119,7 +120,7 @@ class TracedEngine:
         try:
             if (request := self._requests.pop(id, None)) is not None:
                 self._prefilling.pop(id, None)
-                request.sequences = max(1, int(sequences))
+                request.totals.sequences = max(1, int(sequences))
                 request.finish(int(output_tokens), str(reason), as_failure(error))
         except Exception:
             warn(_UNTRACED, self._name, traceback=True)
@@ -142,6 +143,22 @@ class TracedEngine:
         """
         return Step(self, tokens, context_tokens, admitted, preempted, jobs or self._source)
 
+    def _make_room(self) -> bool:
+        """End the oldest request if it was abandoned. In a large batch, it is the next to run."""
+        warn("%r has %d open requests, so some are not traced", self._name, _MAX_REQUESTS)
+        id, oldest = next(iter(self._requests.items()))
+        if is_abandoned := time.monotonic_ns() - oldest.start_ns > _ABANDONED_NS:
+            self.end_request(id, 0, "abort")
+        return is_abandoned
+
+    def _find_suppressed_route(self) -> Route:
+        token = context_api.attach(_SUPPRESSED)
+        try:
+            route: Route = self._find_route()
+            return route
+        finally:
+            context_api.detach(token)
+
     def _baseline(self, kind: str | None) -> Baseline | None:
         judge: Judge | None = self._find_route().judge
         return None if judge is None else judge.baseline(self._name).of_step(kind)
@@ -160,8 +177,11 @@ class Step:
     _variables: contextvars.Context | None = None
     _own: _Estimate | None = None  # unless it takes that of the decode before it
     _prefills: Sequence[tuple[EngineRequest, int, bool]] = ()  # their tokens, and if the last
+    _untraced: Sequence[Hashable] = ()  # of those that it admits
     _sole: EngineRequest | None = None
-    _token: Any = None
+    # What restores the caller's context. A signal's exception could lose a token of our own.
+    _outer: Context | None = None
+    _vendors_token: Any = None
     _has_ended = False
 
     def __init__(
@@ -253,12 +273,17 @@ class Step:
             run = Run(spec, shapes, self._source)
             run._size, run._is_notable, run._is_blocking = size, not size, self._variables is None
             # A step that serves one request belongs in its trace. Any other is a trace of its own.
+            inner = None
             if len(tokens) == 1 and (sole := engine._requests.get(next(iter(tokens)))):
-                self._sole, self._token = sole, engine._attach(sole.step_context)
+                self._sole, inner = sole, sole.step_context
             elif self._variables is None:
-                is_suppressed = context_api.get_value(SUPPRESS_KEY)
-                self._token = engine._attach(_SUPPRESSED if is_suppressed else _NO_PARENT)
+                inner = _SUPPRESSED if context_api.get_value(SUPPRESS_KEY) else _NO_PARENT
+            if inner is not None and engine._current is None:
+                self._vendors_token = context_api.attach(inner)
             engine._ledger.step_began_ns, self.run = now_ns, run
+            if inner is not None and engine._current is not None:
+                self._outer = engine._current.get()
+                engine._current.set(inner)
         except Exception:
             warn(_UNTRACED, engine._name, traceback=True)
             return
@@ -280,10 +305,13 @@ class Step:
             if request := requests.get(id):
                 request.preempt(now_ns)
                 prefilling.pop(id, None)
+        self._untraced = untraced = list[Hashable]()
         for id, (cached, length) in self._admitted.items():
             if request := requests.get(id):
                 request.admit(now_ns, int(cached), int(length))
                 prefilling[id] = request
+            else:
+                untraced.append(id)
 
     def _measure_work(self, total: int, context: int) -> Work:
         """Tell the prompt tokens from the decodes, and note whose they are."""
@@ -300,6 +328,11 @@ class Step:
             if is_last := request.computed >= request.length:
                 prefilling.pop(id, None)
             prefills.append((request, count, is_last))
+        # A request that is not traced, or was aborted with its step in flight, still has a prompt.
+        for id in self._untraced:
+            count = int(tokens.get(id, 0))
+            prompt += count
+            attended += count * (int(self._admitted[id][0]) + count // 2)
         return Work(prompt, attended, total - prompt, context)
 
     def _stop(self, run: Run, error: BaseException | None) -> None:
@@ -307,13 +340,13 @@ class Step:
         if engine._is_remote and run._counters is not None:
             run._counters.stop_elsewhere(0)
         run.__exit__(None, error, None)
-        token, self._token, self._has_ended = self._token, None, True
-        if type(token) is contextvars.Token:
-            reset_variable(token)
-        elif token is not None:
-            context_api.detach(token)  # Another vendor keeps the context in its own way.
+        if self._outer is not None and engine._current is not None:
+            engine._current.set(self._outer)
+        elif (token := self._vendors_token) is not None:
+            self._vendors_token = None
+            context_api.detach(token)
         ledger.busy_ns += max(0, run.end_ns - ledger.step_began_ns)
-        ledger.step_began_ns = 0
+        ledger.step_began_ns, self._outer, self._has_ended = 0, None, True
         if run.detailed and self._sole is not None:
             self._sole.detailed = True
         try:
@@ -340,18 +373,18 @@ class Step:
         if baseline and not (failed or run._is_cold or run._is_end_unknown):
             is_usual = run._verdict is None and not baseline.is_slower
             baseline.step_fit.learn(work, duration_ns, run.end_ns, is_usual)
-        if work.prompt:
+        if work.prompt or self._prefills:  # A prompt that was wholly cached has no tokens here.
             usual_ns = duration_ns - excess_ns
             prefill_ns = max(0, usual_ns - self._decoding_ns(work, usual_ns))
             self._engine._ledger.prefill_ns += prefill_ns
             for request, count, is_last in self._prefills:
-                share_ns = prefill_ns * count / work.prompt
-                request.add_prefill(share_ns, run.end_ns, is_last and not failed)
+                share_ns = prefill_ns * count / max(1, work.prompt)
+                request.add_prefill(count, share_ns, run.end_ns, is_last and not failed)
 
     def _decoding_ns(self, work: Work, usual_ns: int) -> float:
         """Estimate how long the step would have taken without its prompts."""
         decoding = self._engine._baseline(self._engine._decode_spec.step)
-        if not work.decodes:
-            return 0
+        if not (work.decodes and work.prompt):
+            return usual_ns if work.decodes else 0
         alone_ns = decoding.step_fit.estimate_ns(Work(0, 0, *work[2:])) if decoding else 0
         return alone_ns or usual_ns * work.decodes / (work.decodes + work.prompt)

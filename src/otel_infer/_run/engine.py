@@ -4,7 +4,6 @@ A step costs the same however many requests it has. The `Ledger` keeps running t
 engine, and a request's part of them is how much they grew while the engine was running it.
 """
 
-import math
 import time
 from collections.abc import Callable, Mapping
 from typing import Any, Final, Generic, NamedTuple, TypeVar
@@ -102,7 +101,7 @@ class EngineRequest(GenerationSpan):
         self._ledger, self.totals = ledger, RequestTotals(prompt_tokens)
         self._totals = self._outer = self._enclosing_run = None
         self.computed = self.length = 0  # It is in prefill until these are equal.
-        self.sequences = 1
+        self._lost = 0  # how many of its tokens it had when it was put aside
         self.unjudged_step: SlowStep | None = None  # a slow one with no typical time
         self._admitted_ns = self._preempted_at_ns = 0
         self._running_since: _Reading | None = None
@@ -134,20 +133,24 @@ class EngineRequest(GenerationSpan):
         if self._running_since is not None:
             self._take_share(now_ns)
             self._preempted_at_ns = now_ns
+            self._lost = max(self._lost, self.computed)
             self.totals.preemptions += 1
 
-    def add_prefill(self, prefill_ns: float, end_ns: int, is_last: bool) -> None:
-        """Add its share of a step that computed some of its prompt."""
+    def add_prefill(self, count: int, prefill_ns: float, end_ns: int, is_last: bool) -> None:
+        """Add its share of a step that computed the last `count` of its `computed` tokens."""
         totals = self.totals
         self._own_prefill_ns += prefill_ns
-        if totals.preemptions:
-            totals.preempted_ns += prefill_ns
-        else:
-            totals.prefill_ns += prefill_ns
+        # If it was put aside in the middle of its prompt, the rest of that is no repeated work.
+        new = 0 if totals.first_token_ns else min(count, max(0, self.computed - self._lost))
+        new_ns = prefill_ns * new / count if count else prefill_ns
+        totals.prefill_ns += new_ns
+        totals.preempted_ns += prefill_ns - new_ns
         prompt = _Prompt(self.length, self._span_context)
         self._ledger.prompts.add(end_ns, self._own_prefill_ns, prompt)
         if is_last and not totals.first_token_ns:
             totals.first_token_ns = end_ns - self.start_ns
+            totals.early_preemptions = totals.preemptions
+            totals.early_preempted_ns = totals.preempted_ns
 
     def _take_share(self, now_ns: int) -> None:
         """Take its part of what the ledger has added up since it was last admitted."""
@@ -189,7 +192,8 @@ class EngineRequest(GenerationSpan):
         step = self.unjudged_step
         is_complete = not (failed or step or self._finish_reason in _UNFINISHED)
         verdict = judge.request_baseline(model).verdict(totals, is_complete)
-        if step is not None and not verdict:
+        is_the_steps = not verdict
+        if step is not None and is_the_steps:
             said = truncate_attribute(f"Its prefill: {step.verdict[names.SLOW_EXPLANATION]}")
             verdict = {**step.verdict, names.SLOW_EXPLANATION: said}
             links[verdict[names.SLOW_CAUSE]] = step.span
@@ -197,7 +201,7 @@ class EngineRequest(GenerationSpan):
             cause = verdict[names.SLOW_CAUSE]
             if cause in links:
                 self.span.add_link(links[cause])
-            self._set_verdict(verdict, is_counted=cause in self._slow or step is not None)
+            self._set_verdict(verdict, is_counted=cause in self._slow or is_the_steps)
         self.detailed |= failed or bool(verdict)
 
     def _on_close(self, error: BaseException | None) -> None:
@@ -215,5 +219,4 @@ class EngineRequest(GenerationSpan):
             attributes[names.SLOW_STEPS] = sum(steps for steps, _ in self._slow.values())
         self._set_attributes(attributes)
         succeeded = error is None and self._finish_reason not in _UNFINISHED
-        length = math.ceil(totals.output_tokens / self.sequences)
-        self._measure_tokens(totals.first_token_ns, length, succeeded)
+        self._measure_tokens(totals.first_token_ns, totals.output_length, succeeded)

@@ -4,6 +4,7 @@ Each cause takes the time by which one of those totals exceeds that of a usual r
 left is how long this request would typically have taken.
 """
 
+import math
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -36,7 +37,8 @@ class RequestTotals:
 
     prompt_tokens: int
     cached_tokens: int = 0
-    output_tokens: int = 0
+    output_tokens: int = 0  # of all its sequences
+    sequences: int = 1
     preemptions: int = 0
     duration_ns: int = 0
     first_token_ns: int = 0
@@ -48,6 +50,14 @@ class RequestTotals:
     idle_ns: float = 0  # between steps
     slow_steps: list[Part] = field(default_factory=list)  # their excess, by cause
     longest_other_prompt: int = 0  # in tokens
+    # As they were at its first token.
+    early_preemptions: int = 0
+    early_preempted_ns: float = 0
+
+    @property
+    def output_length(self) -> int:
+        """The tokens of one sequence, on which its time depends, as they are written together."""
+        return math.ceil(self.output_tokens / self.sequences)
 
     @property
     def decode_ns(self) -> float:
@@ -66,7 +76,7 @@ class _Usual(NamedTuple):
     cached_tokens: float
     computed_tokens: float
     prompt_tokens: float
-    output_tokens: float
+    output_length: float
 
 
 class _Spread:
@@ -110,14 +120,15 @@ class RequestBaseline:
     def verdict(self, request: RequestTotals, is_complete: bool) -> dict[str, Any]:
         """Judge a request, and learn from it if it ran to its end. Return the attributes."""
         has_long_prompt = self._prompts.is_larger_than_usual(request.prompt_tokens)
-        has_long_output = self._outputs.is_larger_than_usual(request.output_tokens)
-        parts = [*request.slow_steps, *_preempted(request)]
+        has_long_output = self._outputs.is_larger_than_usual(request.output_length)
+        parts = [*request.slow_steps, *_preempted(request.preemptions, request.preempted_ns)]
         if (usual := self._usual) is not None:
             parts += _waits(request, usual)
             parts += _prefill(request, usual, has_long_prompt)
             parts += _output(request, usual) if has_long_output else ()
         excess_ns = sum(part.ns for part in parts)
         early = [part for part in parts if part.cause in _BEFORE_FIRST_TOKEN]
+        early += _preempted(request.early_preemptions, request.early_preempted_ns)
         early_ns = sum(part.ns for part in early) if request.first_token_ns else 0
         whole = _slowdown(request.duration_ns, excess_ns)
         first_token = _slowdown(request.first_token_ns, early_ns)
@@ -130,7 +141,7 @@ class RequestBaseline:
             verdict = _late_first_token(request, early, early_ns)
         if is_complete:
             self._prompts.learn(request.prompt_tokens, 0, False, has_long_prompt, False)
-            self._outputs.learn(request.output_tokens, 0, False, has_long_output, False)
+            self._outputs.learn(request.output_length, 0, False, has_long_output, False)
             self._whole.learn(whole, bool(verdict))
             self._first_token.learn(first_token, bool(verdict))
             self._learn(request)
@@ -140,7 +151,7 @@ class RequestBaseline:
         own_ns = max(1, request.prefill_ns + request.decode_ns)
         prompt, cached = request.prompt_tokens, request.cached_tokens
         waits = request.queue_ns, request.other_prefill_ns / own_ns, request.idle_ns / own_ns
-        tokens = cached / max(1, prompt), cached, prompt - cached, prompt, request.output_tokens
+        tokens = cached / max(1, prompt), cached, prompt - cached, prompt, request.output_length
         self._latest.append(_Usual(*waits, *tokens))
         self._unfitted += 1
         # The worker refits, unless each request still matters or they come too fast for it.
@@ -152,13 +163,13 @@ def _slowdown(duration_ns: int, excess_ns: float) -> float:
     return max(1, duration_ns / max(1, duration_ns - excess_ns))
 
 
-def _preempted(request: RequestTotals) -> Iterator[Part]:
-    if request.preemptions:
+def _preempted(times: int, preempted_ns: float) -> Iterator[Part]:
+    if times:
         clause = (
-            f"the engine put it aside {counted(request.preemptions, 'time')}, and waiting and"
-            f" computing its context again took {duration(request.preempted_ns)}"
+            f"the engine put it aside {counted(times, 'time')}, and waiting and"
+            f" computing its context again took {duration(preempted_ns)}"
         )
-        yield Part("preempted", request.preempted_ns, clause)
+        yield Part("preempted", preempted_ns, clause)
 
 
 def _waits(request: RequestTotals, usual: _Usual) -> Iterator[Part]:
@@ -199,9 +210,9 @@ def _prefill(request: RequestTotals, usual: _Usual, is_long: bool) -> Iterator[P
 
 
 def _output(request: RequestTotals, usual: _Usual) -> Iterator[Part]:
-    written = request.output_tokens
-    clause = f"it wrote {counted(written, 'token')} against the usual {usual.output_tokens}"
-    yield Part("output_length", request.decode_ns * (1 - usual.output_tokens / written), clause)
+    written = request.output_length
+    clause = f"it wrote {counted(written, 'token')} against the usual {usual.output_length}"
+    yield Part("output_length", request.decode_ns * (1 - usual.output_length / written), clause)
 
 
 def _late_first_token(request: RequestTotals, parts: list[Part], late_ns: float) -> dict[str, Any]:

@@ -16,6 +16,7 @@ import otel_infer as oi
 from otel_infer._core import core
 from otel_infer._run.context import current_run
 from otel_infer._util.interrupts import new_lock
+from otel_infer.adapters import TracedEngine, TracedModel
 from support.inference import infer
 
 JOB = oi.Job("a")
@@ -78,6 +79,23 @@ def test_at_every_point_of_a_run_the_counts_stay_exact(traced):
     assert len({span.span_id for span in spans}) == len(spans)
     assert runs >= {f"{run.span.get_span_context().span_id:016x}" for run in began}
     assert all(stats.pending == 0 for stats in traced.telemetry.stats().values())
+
+
+@pytest.mark.usefixtures("clock")  # so that no step is slow, and takes another path
+def test_at_every_point_of_an_engines_step_the_context_is_restored(configure):
+    def action():
+        with engine.step({"a": 1}, 8):
+            pass
+
+    host = configure(detail=oi.Detail(ratio=0))._host
+    engine, count = TracedEngine(TracedModel(host, "m", "toy"), "toy"), 1
+    engine.add_request("a", 8)
+    while interrupted_at(count, action):
+        assert not trace.get_current_span().get_span_context().is_valid, count
+        assert current_run.get() is None, count
+        assert not engine._ledger.step_began_ns, count
+        count += 1
+    assert count > 10
 
 
 def raise_and_forget(number, frame):

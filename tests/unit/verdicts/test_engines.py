@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 import pytest
+from opentelemetry import context as context_api
 
 import otel_infer as oi
 from otel_infer import testing
@@ -10,6 +11,7 @@ from otel_infer._adapters import Generation, TracedModel
 from otel_infer._adapters import engine as steps
 from otel_infer._run import engine as requests
 from otel_infer._run import spans
+from otel_infer._util.otel_compat import SUPPRESS_KEY
 from otel_infer._verdict.sampler import ProcessSampler
 from support.engines import MS, Engine
 
@@ -104,6 +106,71 @@ def test_a_request_that_was_put_aside_says_preempted(engine):
     assert spans[id].attributes[CAUSE] == "preempted"
     assert spans[id].attributes["infer.generation.preemptions"] == 1
     assert CAUSE not in spans[other].attributes
+
+
+def test_the_rest_of_a_prompt_that_was_put_aside_is_not_called_repeated_work(start):
+    engine = start(noise=0, budget=100)
+    engine.serve(5, per_second=0.01, make=lambda: (1000, 2))
+    id = engine.add(1000, 2)
+    engine.step()
+    request = engine.preempt(id)
+    engine.step()
+    engine.waiting.append(request)
+    engine.drain()
+    attributes = engine.spans()[id].attributes
+    assert attributes["infer.generation.preemptions"] == 1
+    assert CAUSE not in attributes
+
+
+def test_a_first_token_that_a_preemption_delayed_is_slow_however_long_the_output(start):
+    engine = start(noise=0, budget=50)
+    engine.serve(4, per_second=0.01, make=lambda: (100, 100))
+    id = engine.add(100, 100)
+    engine.step()
+    request = engine.preempt(id)
+    engine.step(extra_ms=300)
+    engine.waiting.append(request)
+    engine.drain()
+    attributes = engine.spans()[id].attributes
+    assert attributes[CAUSE] == "preempted"
+    assert attributes[EXPLANATION].startswith("Its first token took 3")
+
+
+def test_the_prompt_of_a_request_that_was_aborted_in_flight_still_holds_up_others(engine):
+    engine.budget, id = 5000, engine.add()
+    engine.step()
+    engine.traced.end_request(engine.add(prompt=4000), 0, "abort")
+    engine.drain()
+    assert engine.spans()[id].attributes[CAUSE] == "other_prefill"
+
+
+def test_a_prompt_that_is_wholly_cached_has_a_first_token(engine):
+    engine.traced.add_request("a", 8)
+    with engine.traced.step({"a": 0}, 8, admitted={"a": (8, 8)}):
+        engine.clock.now += MS
+    engine.captured.clear()
+    engine.traced.end_request("a", 1, "length")
+    assert engine.captured.span("generate m").attributes["infer.generation.first_token_ns"] == MS
+
+
+def test_sequences_that_are_written_side_by_side_are_no_long_output(engine):
+    id = engine.add(output=20)
+    for _ in range(19):
+        engine.step()
+    engine.traced.end_request(id, 19 * 32, "stop", sequences=32)
+    attributes = engine.spans()[id].attributes
+    assert attributes["gen_ai.usage.output_tokens"] == 19 * 32
+    assert CAUSE not in attributes
+
+
+def test_a_request_whose_own_context_is_suppressed_has_no_span(start):
+    engine = start()
+    engine.traced.add_request("a", 8, context=context_api.set_value(SUPPRESS_KEY, True))
+    with engine.traced.step({"a": 8}, 0, admitted={"a": (0, 8)}):
+        pass
+    engine.traced.end_request("a", 1, "length")
+    assert not engine.captured.spans
+    assert not context_api.get_value(SUPPRESS_KEY)
 
 
 def test_a_long_prompt_is_blamed_by_those_that_it_held_up(engine):
@@ -213,9 +280,22 @@ def test_a_wrong_report_is_logged_and_not_raised(engine, caplog):
     assert "could not be traced" in caplog.text
 
 
-def test_requests_that_never_end_are_bounded(engine, monkeypatch):
+def test_a_batch_past_the_limit_has_no_request_falsely_aborted(start, monkeypatch, caplog):
     monkeypatch.setattr(steps, "_MAX_REQUESTS", 4)
-    first, *_ = (engine.add() for _ in range(5))
+    engine = start()
+    ids = [engine.add() for _ in range(5)]
+    engine.drain()
+    spans = engine.spans()
+    reasons = {id: spans[id].attributes["gen_ai.response.finish_reasons"] for id in ids[:4]}
+    assert reasons == dict.fromkeys(spans, ("length",))
+    assert "some are not traced" in caplog.text
+
+
+def test_requests_that_never_end_give_up_their_places(engine, monkeypatch):
+    monkeypatch.setattr(steps, "_MAX_REQUESTS", 4)
+    first, *_ = (engine.add() for _ in range(4))
+    engine.clock.advance(3601)
+    engine.add()
     assert engine.spans()[first].attributes["gen_ai.response.finish_reasons"] == ("abort",)
 
 
