@@ -1,4 +1,4 @@
-# Prometheus rules for otel-infer's metrics. docs/dashboard.md describes them.
+# Prometheus rules for otel-infer's metrics. docs/viewing.md describes them.
 # Put the address of your copy of the manual in place of `docs/` in each runbook_url.
 groups:
   - name: otel-infer

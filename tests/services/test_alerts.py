@@ -27,7 +27,7 @@ def test_each_alert_fires_when_it_should_and_only_then():
 
 
 def test_each_alert_is_documented_and_its_runbook_exists():
-    assert [name for name in ALERTS if name not in (ROOT / "docs/dashboard.md").read_text()] == []
+    assert [name for name in ALERTS if name not in (ROOT / "docs/viewing.md").read_text()] == []
     section = (ROOT / "docs/verdicts.md").read_text().split("\n## Causes\n")[1].split("\n## ")[0]
     causes = re.findall(r"^\| `(\w+)`", section, re.M)
     assert {"gc", "unknown"} < set(causes)

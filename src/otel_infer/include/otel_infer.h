@@ -2,7 +2,7 @@
  *
  * This header is all that the runtime needs: there is nothing to link, and no call needs Python or
  * the GIL, takes a lock, or can fail. Any thread may make any call. While nobody is tracing, each
- * is one branch. docs/adapters.md has an example.
+ * is one branch. docs/own-runtime.md has an example.
  */
 #ifndef OTEL_INFER_H
 #define OTEL_INFER_H

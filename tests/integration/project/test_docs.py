@@ -71,6 +71,7 @@ def llama_cpp(folder, request):
 ASSUMED = {
     "llama-cpp.md": llama_cpp,
     "README.md": a_session,
+    "getting-started.md": a_session,
     "production.md": a_session,
     "troubleshooting.md": an_onnx_file,
     "pytorch.md": pytorch,
@@ -81,7 +82,7 @@ ASSUMED = {
 }
 SLOW = {"pytorch.md", "huggingface.md", "openvino.md", "litert.md", "onert.md"}
 IN_THE_TRACE = {
-    "README.md": ["infer mobilenet", "conv1"],
+    "own-runtime.md": ["infer mobilenet", "conv1"],
     "pytorch.md": ["infer mlp", "ReLU", "subgraph 0"],
     "huggingface.md": [f"{span} {GPT2}" for span in ("pipeline", "generate", "infer")],
     "openvino.md": ["infer classifier", "Softmax"],
@@ -118,9 +119,16 @@ def test_the_own_runtime_example_writes_its_files_and_report(tmp_path):
     assert "toy-runtime|cpu|toy|Run|" in (tmp_path / "summary.md").read_text()
 
 
-def test_the_commands_of_getting_started_run(tmp_path):
+def test_getting_started_reaches_a_verdict_and_its_commands_run(tmp_path):
     need_onnx()
-    page = (ROOT / "docs" / "getting-started.md").read_text()
-    for line in "".join(re.findall(r"^```sh\n(.*?)^```", page, re.M | re.S)).splitlines():
-        cli(*line.split()[1:], cwd=tmp_path)
+    page = ROOT / "docs" / "getting-started.md"
+    reshape_model(tmp_path / "model.onnx")
+    a_request = 'session.run(None, {"x": [1.0, 2.0], "shape": [2]})'
+    (tmp_path / "page.py").write_text("\n".join([*examples_in(page), a_request]))
+    run_program("project/run_examples.py", "page.py", "session", cwd=tmp_path)
+    shell = "".join(code for label, code in fences_in(page.read_text()) if label == "sh")
+    install, *commands = shell.splitlines()
+    assert install == "pip install ."
+    outputs = [cli(*command.split()[1:], cwd=tmp_path) for command in commands]
+    assert "first_run" in outputs[0].stdout
     assert '"infer demo"' in (tmp_path / "spans.json").read_text()
