@@ -24,7 +24,7 @@ def serve(configure, clock):
     telemetry = configure(detail=oi.Detail(ratio=0))
     maintain = take_over_upkeep(telemetry)
 
-    def run(*times, tokens=16, model="m", jobs=JOBS, profiled=False, **counts):
+    def run(*times, tokens=16, model="m", jobs=JOBS, profiled=False, is_a_round=True, **counts):
         clock.counts = counts
         with telemetry.run(model, input_shapes=[(1, tokens)]) as one:
             for job, seconds in zip(
@@ -35,7 +35,8 @@ def serve(configure, clock):
                 one.record(job, start, clock.now)
             if profiled:
                 one.mark_profiled()
-        maintain()
+        if is_a_round:
+            maintain()
         found = one._mutable_annotations().attributes
         return {k.removeprefix("infer.slow."): v for k, v in found.items() if ".slow." in k}
 
@@ -257,9 +258,10 @@ def test_memory_is_bounded_under_endless_shapes_names_and_models(serve, monkeypa
     numbers = iter(range(1, 10**9))
 
     def used_after(runs):
-        for _ in range(runs):
-            serve(MS, tokens=next(numbers), jobs=[oi.Job(str(next(numbers))) for _ in range(4)])
-            serve(MS, model=str(next(numbers)))
+        for number in range(1, runs + 1):
+            jobs = [oi.Job(str(next(numbers))) for _ in range(4)]
+            serve(MS, tokens=next(numbers), jobs=jobs, is_a_round=False)
+            serve(MS, model=str(next(numbers)), is_a_round=number % 32 == 0)
         gc.collect()
         return tracemalloc.get_traced_memory()[0]
 
