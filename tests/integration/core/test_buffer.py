@@ -51,5 +51,6 @@ def test_the_buffer(build, case):
 
 @pytest.mark.once
 def test_steps_find_their_own_run_among_those_that_share_options(build):
-    sources = DRIVERS / "claim_cases.cc", HOOK / "claims.cc", HOOK / "graphs.cc"
+    hook = (HOOK / name for name in ("claims.cc", "graphs.cc", "shapes.cc"))
+    sources = DRIVERS / "claim_cases.cc", *hook
     assert run(*build("c++", *sources)).stderr == ""
