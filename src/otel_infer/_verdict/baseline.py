@@ -21,6 +21,7 @@ WINDOW: Final = 128
 RECENT_RUNS: Final = 192  # from which findings are drawn
 _MIN_RUNS: Final = 16
 _MIN_RUNS_ALONE: Final = 24
+_FITS_IN_A_BACKLOG: Final = 32  # A shorter one would leave a fit that hid the slow runs after it.
 _MAX_RUNS_BETWEEN_FITS: Final = 64
 _SLOW_RUNS_BETWEEN_FITS: Final = 8
 _OVERDUE_RUNS: Final = 32
@@ -128,7 +129,7 @@ class DurationWindow:
         self.fit: Fit | None = None
         self.usual = UsualRuns([])  # as of that fit
         self._samples: deque[Sample] = deque(maxlen=WINDOW)
-        self._runs_to_fit = _MIN_RUNS
+        self._runs_to_fit, self._fits_to_skip = _MIN_RUNS, 0
 
     def add(self, sample: Sample) -> None:
         self._samples.append(sample)
@@ -174,9 +175,12 @@ class DurationWindow:
         samples = list(self._samples.copy())
         # Runs that overlap slow one another. While enough do not, those show the model's own time.
         alone = [sample for sample in samples if not sample.is_shared]
-        if (
-            fit := _fit(samples := alone if len(alone) >= _MIN_RUNS_ALONE else samples)
-        ) is not None:
+        if len(alone) >= _MIN_RUNS_ALONE:
+            samples, self._fits_to_skip = alone, _FITS_IN_A_BACKLOG
+        elif self._fits_to_skip:
+            self._fits_to_skip -= 1
+            return
+        if (fit := _fit(samples)) is not None:
             self.usual, self.fit = UsualRuns(samples), fit
 
 

@@ -364,3 +364,19 @@ def test_a_long_unused_shape_is_judged_afresh(serve):
     for _ in range(300):
         serve(1 * MS, tokens=2)
     assert serve(8 * MS)["cause"] == "input_size"
+
+
+@pytest.mark.parametrize("backlog", [130, 160])
+def test_a_backlog_of_overlapping_runs_hides_no_slow_run_after_it(serve, backlog):
+    warm(serve, 200)
+    for _ in range(backlog):
+        serve(100 * MS, overlap=10**9)
+    assert warm(serve, 4) == [None] * 4
+    assert serve(60 * MS)
+
+
+def test_runs_that_always_overlap_become_the_baseline_in_the_end(serve):
+    warm(serve, 200)
+    for _ in range(600):
+        verdict = serve(100 * MS, overlap=10**9)
+    assert not verdict
