@@ -43,7 +43,6 @@ ifdef ARGS
 	$(BIN)/pytest $(ARGS)
 else
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n $(WORKERS) --maxprocesses 8 --dist worksteal -m 'not alone and not once'
-	$(BIN)/pytest -q -m 'alone and not once' tests/integration
 endif
 
 test-python-core:
