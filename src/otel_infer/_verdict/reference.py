@@ -106,11 +106,15 @@ class Reference:
     def wants_snapshot(self, has_jobs: bool) -> bool:
         """Say whether the present circumstances should be noted as those of the reference."""
         noted = self.circumstances
-        if noted is not None and max(self.level(), self.level(8)) > _STEADY:
-            return False
         is_due = self._steady_ns - self._snapshot_ns > _SNAPSHOT_INTERVAL_NS
-        is_lacking = noted is None or (has_jobs and not noted.shares)
-        if is_due or is_lacking or len(self._samples) < _FULL_RUNS:
+        if noted is not None and has_jobs and not noted.shares:
+            # Waiting for a steadier moment could leave a slowdown with no job to name.
+            is_wanted = self.level() < SLOWER
+        else:
+            is_wanted = noted is None or (
+                (is_due or len(self._samples) < _FULL_RUNS)
+                and max(self.level(), self.level(8)) <= _STEADY
+            )
+        if is_wanted:
             self._snapshot_ns = self._steady_ns
-            return True
-        return False
+        return is_wanted

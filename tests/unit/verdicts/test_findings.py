@@ -106,6 +106,15 @@ def test_slower_names_the_job_that_moved_and_ends_when_it_is_back(service, caplo
     assert {record.levelno for record in caplog.records} == {logging.WARNING}
 
 
+def test_slower_names_the_job_though_the_runs_before_were_never_steady(service):
+    with service.telemetry._destinations.worker.paused():
+        for _ in range(100):
+            service.call()
+        service.telemetry._route.judge.maintain()  # The first review comes before any job's name.
+    service.serve(40, (2.3,) * 4)
+    assert "the job 'c' takes" in service.serve(200, (2, 2, 8, 2))["slower"].explanation
+
+
 def test_slower_at_mixed_lengths_says_that_all_jobs_moved_alike(service):
     service.serve(400, vary=mixed_lengths())
     found = service.serve(200, vary=mixed_lengths(1.8))["slower"]
