@@ -56,13 +56,13 @@ def test_too_few_runs_or_none_that_succeed_are_inconclusive(tmp_path):
     assert inconclusive(*[ordinary(model="other", failed=True)] * 20)
 
 
-def test_a_model_with_only_generations_does_not_pass_unnoticed(tmp_path):
+def test_a_model_whose_generations_gave_no_token_does_not_pass_unnoticed(tmp_path):
     spans = Spans()
     for _ in range(30):
         spans.run(None, 0, 10)
     path = spans.write(tmp_path / "t.json")
     assert not analysis.compare(path, path).inconclusive
-    spans.add(None, "generate llm", 0, 900, {"infer.generation.first_token_ns": 1})
+    spans.add(None, "generate llm", 0, 900, {"infer.generation.steps": 0})
     found = analysis.compare(spans.write(path), path)
     assert found.inconclusive
-    assert found.warnings == ["llm: it has no runs, and whole generations are not compared"]
+    assert found.warnings == ["llm: it has no runs, and no generation gave a token"]

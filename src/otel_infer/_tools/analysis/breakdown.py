@@ -213,6 +213,15 @@ def _generations(
     )
 
 
+def _notes_on_kept_runs(model: ModelSamples) -> list[str]:
+    if not (kept := len(model.kept_runs)):
+        return []
+    return [
+        f"{kept} of these {len(model.durations)} runs were exported only because they were slow,"
+        " so the runs' percentiles are higher than the service's."
+    ]
+
+
 def _model_report(
     name: str, model: ModelSamples, calls: Sequence[LoggedSpan], models: int, charted: bool
 ) -> ModelReport:
@@ -246,7 +255,7 @@ def _model_report(
         name=name,
         findings=model.log.findings(),
         slow_by_cause=slow_runs.by_cause(model.log.slow.values()),
-        notes=list(slow_runs.notes_on(model.log, slow)),
+        notes=[*slow_runs.notes_on(model.log, slow), *_notes_on_kept_runs(model)],
         input_shapes=_by_input_shape(shapes, sum(model.durations)),
         every_shape=[ShapeTime(shape, len(times), sum(times)) for shape, times in shapes.items()],
         runs=row(name, model.durations, sum(model.durations), model.failures.total()),

@@ -5,14 +5,15 @@ import math
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Container, Sequence
-from dataclasses import dataclass, field
-from statistics import NormalDist, fmean
+from dataclasses import dataclass, field, replace
+from statistics import NormalDist, fmean, median
 from typing import Final, Literal
 
 from otel_infer._tools.analysis.generations import calls_by_model
 from otel_infer._tools.analysis.grouping import (
     ComparisonSide,
     Series,
+    add_generations,
     input_shape_warnings,
     side_of_runs,
     side_of_totals,
@@ -27,6 +28,7 @@ _ALL_JOBS: Final = "(all jobs)"
 _ALPHA: Final = 0.01  # the significance level
 _MIN_CHANGE: Final = 0.03  # Many runs make any drift significant.
 _LARGE_SHARE: Final = 0.02  # of the run; smaller jobs cannot fail `--fail-over`
+_MAX_PROMPT_RATIO: Final = 1.25
 _ChangeVerdict = Literal["slower", "faster", "new", "gone", "same", "too few runs", "untested"]
 
 
@@ -98,8 +100,9 @@ class Change:
 class ModelComparison:
     """One model's changes, in order of their effect on the run.
 
-    Only `run` and `jobs` can be over the limit. A side that has only totals names its tool, and
-    `run` is then the time in all jobs.
+    Only `run`, `jobs` and `generations` can be over the limit. A side that has only totals names
+    its tool, and `run` is then the time in all jobs. Where a side has generations and no ordinary
+    runs, `run` is the first of `generations`, and the counts are of those.
     """
 
     name: str
@@ -112,6 +115,7 @@ class ModelComparison:
     totals_before: str = ""
     totals_after: str = ""
     setup: list[SetupRow] = field(default_factory=list)
+    generations: list[Change] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)
@@ -189,7 +193,50 @@ def _comparable(before: Series, after: Series) -> tuple[Series, Series]:
     return old, new
 
 
+def _warn_if_too_few(name: str, test: _SeriesTest, what: str, warnings: list[str]) -> None:
+    if test.too_few:
+        needed = next(n for n in itertools.count(2) if _has_power(n, n, len(test.shared), _ALPHA))
+        few, other = min(test.too_few)
+        warnings.append(
+            f"{name}: too few {what} to judge ({few} and {other}); it takes {needed} of each"
+        )
+
+
+def _compare_generations(
+    name: str, old: ComparisonSide, new: ComparisonSide, limit: float | None, warnings: list[str]
+) -> tuple[list[Change], _SeriesTest]:
+    test = _SeriesTest(old.generations, new.generations, True)
+    over_limit = _over_limit(old.generations, new.generations, test.shared, limit)
+    if test.shared and old.prompts and new.prompts:
+        before, after = median(old.prompts), median(new.prompts)
+        if max(before, after) > _MAX_PROMPT_RATIO * min(before, after):
+            warnings.append(
+                f"{name}: the prompts differ, so the times may too: {before:g} tokens before, and"
+                f" {after:g} after"
+            )
+    return [test.change(measure, measure in over_limit) for measure in test.shared], test
+
+
 def _compare(
+    name: str, old: ComparisonSide, new: ComparisonSide, limit: float | None, warnings: list[str]
+) -> ModelComparison | None:
+    """Compare a model's runs and its generations. Return None if the sides share neither."""
+    generations, test = _compare_generations(name, old, new, limit, warnings)
+    has_runs = all(side.durations or side.tool for side in (old, new))
+    if has_runs and not (generations and (old.has_only_slow_runs or new.has_only_slow_runs)):
+        # A few generations have many steps, which can be judged in their place.
+        tested = [change for change in generations if change.verdict != "too few runs"]
+        return replace(_compare_runs(name, old, new, limit, warnings), generations=tested)
+    if not generations:
+        return None
+    _warn_if_too_few(name, test, "generations", warnings)
+    whole = generations[0]
+    before, after = (len(side.generations[whole.name]) for side in (old, new))
+    setup = compare_setups(old.setup, new.setup)
+    return ModelComparison(name, before, after, whole, [], setup=setup, generations=generations)
+
+
+def _compare_runs(
     name: str, old: ComparisonSide, new: ComparisonSide, limit: float | None, warnings: list[str]
 ) -> ModelComparison:
     tool = old.tool or new.tool
@@ -208,12 +255,10 @@ def _compare(
     test = _SeriesTest(before, after, not tool)
     large = [j for j in test.shared if any(s[j] >= _LARGE_SHARE * s[whole] for s in test.typical)]
     over_limit = _over_limit(before, after, [job for job in large if job != UNACCOUNTED], limit)
-    if test.too_few:
-        needed = next(n for n in itertools.count(2) if _has_power(n, n, len(test.shared), _ALPHA))
-        few, other = min(test.too_few)
-        warnings.append(
-            f"{name}: too few runs to judge ({few} and {other}); it takes {needed} of each"
-        )
+    _warn_if_too_few(name, test, "runs", warnings)
+    for side, when in ((old, "before"), (new, "after")):
+        if side.has_only_slow_runs:
+            warnings.append(f"{name}: only its slow runs were exported {when}")
     if new.failures * old.runs > old.failures * new.runs:
         warnings.append(f"{name}: more runs fail, {old.failures} before and {new.failures} after")
     warnings += [f"{name}: {warning}" for warning in input_shape_warnings(old, new)]
@@ -237,6 +282,11 @@ def _compare(
 
 def _sides(samples: Samples) -> dict[str, ComparisonSide]:
     sides = {name: side_of_runs(model) for name, model in samples.models.items() if model.durations}
+    for name, calls in calls_by_model(samples).items():
+        side = sides.get(name) or ComparisonSide()
+        add_generations(side, calls)
+        if side.generations:
+            sides[name] = side
     return sides | {totals.model: side_of_totals(totals) for totals in samples.totals.values()}
 
 
@@ -250,12 +300,9 @@ def make_comparison(before: Samples, after: Samples, limit: float | None) -> Com
             f"no model is in both: the first has {listed[0]}; the second {listed[1]}"
         )
     warnings = [*before.warnings, *after.warnings]
-    # Of a serving engine's model, the files may have only generations.
-    without_runs = sorted(calls_by_model(after).keys() - after.models.keys())
-    warnings += [
-        f"{name}: it has no runs, and whole generations are not compared" for name in without_runs
-    ]
-    is_unjudged = bool(without_runs)
+    untimed = sorted(calls_by_model(after).keys() - after.models.keys() - new.keys())
+    warnings += [f"{name}: it has no runs, and no generation gave a token" for name in untimed]
+    is_unjudged = bool(untimed)
     for name in sorted(old.keys() ^ new.keys()):
         side, other = ("before", before) if name in new else ("after", after)
         if name in other.models and other.models[name].failures:
@@ -263,7 +310,13 @@ def make_comparison(before: Samples, after: Samples, limit: float | None) -> Com
             is_unjudged |= side == "after"
         else:
             warnings.append(f"{name}: {'new' if name in new else 'gone'}")
-    models = [_compare(name, old[name], new[name], limit, warnings) for name in new if name in old]
-    changes = [change for model in models for change in (model.run, *model.jobs)]
+    models = []
+    for name in filter(old.__contains__, new):
+        if (model := _compare(name, old[name], new[name], limit, warnings)) is None:
+            warnings.append(f"{name}: one side has only runs, and the other only generations")
+            is_unjudged = True
+        else:
+            models.append(model)
+    changes = [change for one in models for change in (one.run, *one.jobs, *one.generations)]
     inconclusive = is_unjudged or any(change.verdict == "too few runs" for change in changes)
     return Comparison(models, warnings, any(c.over_limit for c in changes), inconclusive)

@@ -2,15 +2,17 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from operator import add
 from typing import Final
 
 from otel_infer._tools.analysis.device import ON_DEVICE, JobKey, labels
+from otel_infer._tools.analysis.generations import generation_times
 from otel_infer._tools.analysis.run_log import UNACCOUNTED
 from otel_infer._tools.analysis.samples import ModelSamples
+from otel_infer._tools.analysis.span_log import LoggedSpan
 from otel_infer._tools.importers.totals import LayerTotals
 
 _MIXED: Final = "several kinds in one job"
@@ -40,6 +42,8 @@ _HEAVY: Final = tuple(_WORDS)[:4]
 _WORD: Final = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 # In these, "linear" is the way of quantising, and no layer.
 _LINEAR_METHOD: Final = re.compile(r"QLinear(?=[A-Z])|(?<=uantize)Linear|(?<=upsample_)linear")
+# Not a generation's whole time, which depends on how much the model chose to write.
+_MEASURES: Final = {"later token": "(each later token)", "first token": "(time to first token)"}
 Series = dict[str, list[float]]
 _ON_HOST: Final = "(on the host)"
 _DIMENSIONS: Final = re.compile(r"\[[\d,]*\]")
@@ -89,6 +93,9 @@ class ComparisonSide:
     job_shapes: dict[JobKey, set[str]] = field(default_factory=dict)
     rules: list[str] = field(default_factory=list)
     setup: dict[str, str] = field(default_factory=dict)
+    has_only_slow_runs: bool = False
+    generations: Series = field(default_factory=dict)
+    prompts: list[int] = field(default_factory=list)  # the generations' input tokens
 
 
 def side_of_totals(totals: LayerTotals) -> ComparisonSide:
@@ -103,22 +110,32 @@ def side_of_totals(totals: LayerTotals) -> ComparisonSide:
 
 
 def side_of_runs(model: ModelSamples) -> ComparisonSide:
-    """Group jobs by name alone, so that one that moved to another backend is still the same."""
-    log, keys = model.log, model.keys
-    succeeded = (run for run in range(len(log)) if run not in log.errors)
+    """Group jobs by name alone, so that one that moved to another backend is still the same.
+
+    What was exported only for being slow is left out, unless there is nothing else.
+    """
+    log, keys, kept = model.log, model.keys, model.kept_runs
+    succeeded = [run for run in range(len(log)) if run not in log.errors]
+    fair = [run for run in range(len(succeeded)) if run not in kept]
+    runs = fair or range(len(succeeded))
+    left_out = model.kept_jobs if fair else set()
+    unaccounted = {run: ns for run, ns in model.unaccounted.items() if run not in left_out}
     side = ComparisonSide(
-        runs=len(model.durations),
+        runs=len(runs),
         failures=model.failures.total(),
-        durations=list(model.durations),
-        in_jobs=[model.durations[run] - ns for run, ns in model.unaccounted.items()],
-        shapes=Counter(log.peer_groups[run].input_shapes for run in succeeded),
+        durations=[model.durations[run] for run in runs],
+        has_only_slow_runs=bool(kept) and not fair,
+        in_jobs=[model.durations[run] - ns for run, ns in unaccounted.items()],
+        shapes=Counter(log.peer_groups[succeeded[run]].input_shapes for run in runs),
         job_shapes=model.job_shapes,
         rules=sorted({rule for rule in log.rules if rule}),
         setup=model.setup.facts(),
     )
-    names, indexes = labels(keys), {run: index for index, run in enumerate(model.unaccounted)}
+    names, indexes = labels(keys), {run: index for index, run in enumerate(unaccounted)}
     kinds = {op_type: kind_of_type(op_type) for op_type in {key.operation_type for key in keys}}
     for (numbers, _), rows in model.layouts.items():
+        if left_out.issuperset(rows.runs):
+            continue
         launchers = rows.launches.launchers if rows.launches else {}
         sums: tuple[Series, ...] = {}, {}, {}
         for position, number in enumerate(numbers):
@@ -137,11 +154,20 @@ def side_of_runs(model: ModelSamples) -> ComparisonSide:
             for group, summed in layout_sums.items():
                 in_each_run = series.get(group) or series.setdefault(group, [0] * len(indexes))
                 for run, time in zip(rows.runs, summed, strict=True):
-                    in_each_run[indexes[run]] = time
+                    if run in indexes:
+                        in_each_run[indexes[run]] = time
     for series in (side.jobs, side.types, side.kinds):
         if series:
-            series[UNACCOUNTED] = list(model.unaccounted.values())
+            series[UNACCOUNTED] = list(unaccounted.values())
     return side
+
+
+def add_generations(side: ComparisonSide, calls: Sequence[LoggedSpan]) -> None:
+    times = generation_times(calls)
+    side.generations = {
+        label: list(times[measure]) for measure, label in _MEASURES.items() if measure in times
+    }
+    side.prompts = [call.input_tokens for call in calls if call.input_tokens]
 
 
 def _shape_shares(shapes: Counter[str]) -> dict[tuple[str, ...], float]:

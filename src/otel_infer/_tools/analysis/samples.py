@@ -105,6 +105,10 @@ class ModelSamples:
         self.unaccounted: dict[int, int] = {}  # for the runs that have jobs, by their index
         self.layouts: dict[Layout, Columns] = {}
         self.profiled = 0  # how many of the runs a profiler slowed
+        # The runs whose jobs, or whose very spans, were exported only because they were slow.
+        self.kept_jobs: set[int] = set()
+        self._kept_spans: set[int] = set()
+        self._has_plain_runs = False
         self.loads = _int64_array()
         self.failures: Counter[str] = Counter()
         self.job_failures: Counter[JobKey] = Counter()
@@ -118,6 +122,11 @@ class ModelSamples:
     @property
     def keys(self) -> list[JobKey]:
         return list(self._numbers.by_key)
+
+    @property
+    def kept_runs(self) -> set[int]:
+        """The runs that are in the files only because they were slow, and so are no fair sample."""
+        return self._kept_spans if self._has_plain_runs else self.kept_jobs | self._kept_spans
 
     def add(self, record: Record, prompt_tokens: int = 0) -> None:
         """Add a run or a load. `prompt_tokens` are those of the generation that it is a step of."""
@@ -137,6 +146,7 @@ class ModelSamples:
     def _add_run(self, record: Record) -> JobTimes | None:
         run, duration = len(self.durations), record.end_ns - record.start_ns
         self.durations.append(duration)
+        self._note_if_kept(run, record)
         self.setup.add_run(record.run.attributes)
         self.profiled += names.PROFILED in record.run.attributes
         for annotations in (record.run, *record.annotations.values()):
@@ -170,6 +180,15 @@ class ModelSamples:
         rows.self_times.extend(job_times)
         rows.runs.append(run)
         return times
+
+    def _note_if_kept(self, run: int, record: Record) -> None:
+        kept = record.run.attributes.get(names.KEPT)
+        if kept == names.KEPT_SPAN or names.UNSAMPLED in record.run.attributes:
+            self._kept_spans.add(run)
+        if kept:
+            self.kept_jobs.add(run)
+        elif not record.jobs and names.DETAILED not in record.run.attributes:
+            self._has_plain_runs = True
 
     def _add_events(self, attributes: Mapping[str, object]) -> None:
         for key, value in attributes.items():

@@ -80,6 +80,14 @@ def _setup_tables(model: ModelComparison) -> list[Table]:
 
 
 def _comparison_section(model: ModelComparison, top: int) -> Section:
+    tokens = (
+        [_changes_table("Generations", "latency of", model.generations, 0)]
+        if model.generations
+        else []
+    )
+    if model.run in model.generations:
+        summary = f"{model.runs_before} generations before, {model.runs_after} after"
+        return Section(model.name, summary, [*_setup_tables(model), *tokens])
     changed, unmatched = _changed(model.jobs), _unmatched_share(model.jobs)
     shown = [job for index, job in enumerate(changed) if index < top or job.over_limit]
     title = "Changes, by effect on the run"
@@ -100,7 +108,7 @@ def _comparison_section(model: ModelComparison, top: int) -> Section:
     if differences := [row.name for row in model.setup if row.differs]:
         summary += f"; the sides differ in {', '.join(differences)}"
     tables = [*grouped, by_name] if names_differ else [by_name, *grouped]
-    return Section(model.name, summary, [*_setup_tables(model), *tables])
+    return Section(model.name, summary, [*_setup_tables(model), *tokens, *tables])
 
 
 def comparison_sections(comparison: Comparison, top: int) -> list[Section]:
