@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <memory>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "layout.h"
@@ -76,7 +77,8 @@ public:
     void begin(uint32_t id);
     void add_tensors(const ort::Context &, size_t node_index, size_t first, size_t count);
     void end_inputs();
-    void attach(otel_infer_buffer, otel_infer_mark) const;
+    // It is empty if it has outgrown its room.
+    std::string_view bytes() const { return {reinterpret_cast<const char *>(bytes_), size_ <= sizeof bytes_ ? size_ : 0}; }
 
 private:
     void write_varint(uint64_t number);

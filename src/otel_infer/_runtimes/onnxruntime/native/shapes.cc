@@ -36,7 +36,7 @@ uint64_t read_varint(const unsigned char *&at, const unsigned char *end) {
 
 const char *element_name(uint64_t type) { return kElementTypes[type < std::size(kElementTypes) ? type : 0].name; }
 
-// A note that outgrows its room goes on being counted, and is then not attached.
+// A note that outgrows its room goes on being counted.
 void ShapeNote::write_varint(uint64_t number) {
     size_t size = size_;  // Writing a byte would make the compiler read the member again.
     do {
@@ -66,10 +66,6 @@ void ShapeNote::add_tensors(const ort::Context &context, size_t node_index, size
         write_varint(value.tensor->rank);
         for (size_t axis = 0; axis < value.tensor->rank; axis++) write_varint(value.tensor->dimensions[axis]);
     }
-}
-
-void ShapeNote::attach(otel_infer_buffer buffer, otel_infer_mark mark) const {
-    if (size_ <= sizeof bytes_) otel_infer_note(buffer, mark, bytes_, size_);
 }
 
 Shapes read_note(const unsigned char *at, size_t size) {

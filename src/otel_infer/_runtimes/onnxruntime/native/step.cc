@@ -1,4 +1,9 @@
 // Stands in for onnxruntime::LaunchKernelStep::Execute, which every node goes through.
+#include <time.h>
+
+#include <cstring>
+#include <utility>
+
 #include "hook.h"
 
 namespace {
@@ -6,11 +11,50 @@ namespace {
 std::atomic<void *> original;
 ort::Offsets offsets;
 
+int64_t now_ns() {
+    timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec * int64_t{1000000000} + time.tv_nsec;
+}
+
+// The nodes of a blocking call that have ended, and are not yet in its buffer. A large node leaves
+// the caches cold, so writing many at once costs far less than writing each as it ends.
+class EndedNodes {
+public:
+    void add(otel_infer_buffer buffer, uint32_t id, int64_t start_ns, int64_t end_ns, std::string_view note) {
+        if (used_ + sizeof(Header) + note.size() > sizeof bytes_) write(buffer);
+        Header header{start_ns, end_ns, id, static_cast<uint32_t>(note.size())};
+        std::memcpy(bytes_ + used_, &header, sizeof header);
+        std::memcpy(bytes_ + used_ + sizeof header, note.data(), note.size());
+        used_ += sizeof header + note.size();
+    }
+
+    void write(otel_infer_buffer buffer) {
+        Header node;
+        for (size_t at = 0; at < used_; at += sizeof node + node.note_size) {
+            std::memcpy(&node, bytes_ + at, sizeof node);
+            otel_infer_mark mark = otel_infer_begin_at(buffer, node.id, OTEL_INFER_OUTERMOST, node.start_ns);
+            if (node.note_size) otel_infer_note(buffer, mark, bytes_ + at + sizeof node, node.note_size);
+            otel_infer_end_at(mark, node.end_ns);
+        }
+        used_ = 0;
+    }
+
+private:
+    struct Header {
+        int64_t start_ns, end_ns;
+        uint32_t id, note_size;
+    };
+    size_t used_;
+    char bytes_[4096];
+};
+
 // What a thread's steps share. It is one variable, since each look-up costs a call.
 struct ThreadState {
     class NodeTimer *innermost;
     Claim *claim;  // of the blocking call that this thread is in
     const Graph *graph;
+    EndedNodes ended;  // of that call
 };
 
 thread_local ThreadState thread_state;
@@ -35,27 +79,44 @@ public:
         if (nested_) outer_->body_ = graph;
         if (is_direct) thread_.graph = graph;
         if (graph == nullptr || node_ >= graph->nodes.size()) return;
-        uint32_t id = graph->first_id + static_cast<uint32_t>(node_);
-        mark_ = otel_infer_begin(claim_->buffer, id, nested_ ? outer_->mark_ : OTEL_INFER_OUTERMOST);
-        if (mark_ == OTEL_INFER_DROPPED) return;
+        id_ = graph->first_id + static_cast<uint32_t>(node_);
+        if (is_direct) start_ns_ = now_ns();
+        else mark_ = otel_infer_begin(claim_->buffer, id_, nested_ ? outer_->mark() : OTEL_INFER_OUTERMOST);
+        if (!is_recorded()) return;
         arity_ = graph->arities[node_];
-        note_.begin(id);
+        note_.begin(id_);
         note_.add_tensors(context, node_, 0, arity_.inputs);  // Running the node may free them.
         note_.end_inputs();
     }
 
     ~NodeTimer() {
         if (claim_ == nullptr) return;
-        if (mark_ != OTEL_INFER_DROPPED) {
+        if (is_recorded()) {
             if (!failed) note_.add_tensors(context_, node_, arity_.inputs + arity_.implicit_inputs, arity_.outputs);
-            note_.attach(claim_->buffer, mark_);
-            (failed ? otel_infer_fail : otel_infer_end)(mark_);
+            std::string_view note = note_.bytes();
+            if (start_ns_ && !failed && thread_.claim == claim_) {
+                thread_.ended.add(claim_->buffer, id_, start_ns_, now_ns(), note);
+            } else {
+                if (!note.empty()) otel_infer_note(claim_->buffer, mark(), note.data(), note.size());
+                (failed ? otel_infer_fail : otel_infer_end)(mark());
+            }
         }
         thread_.innermost = outer_;
         if (is_counted_) claim_->users--;
     }
 
 private:
+    bool is_recorded() const { return start_ns_ || mark_ != OTEL_INFER_DROPPED; }
+
+    // Returns its mark, once it has been begun in the buffer after the nodes before it.
+    otel_infer_mark mark() {
+        if (start_ns_) {
+            if (thread_.claim == claim_) thread_.ended.write(claim_->buffer);
+            mark_ = otel_infer_begin_at(claim_->buffer, id_, OTEL_INFER_OUTERMOST, std::exchange(start_ns_, 0));
+        }
+        return mark_;
+    }
+
     // Searches for this step's claim. A node that calls its own session again gets none.
     Claim *find_claim() const {
         Claim *claim = use_claim(context_.state, terminate_, &context_);
@@ -73,6 +134,8 @@ private:
     Claim *claim_;
     const Graph *body_ = nullptr;
     otel_infer_mark mark_ = OTEL_INFER_DROPPED;
+    int64_t start_ns_ = 0;  // of a direct step, until it has a mark
+    uint32_t id_ = 0;
     Arity arity_{};
     ShapeNote note_;
 };
@@ -89,6 +152,7 @@ ort::Status timed_execute(ort::Step *step, ort::Context *context, size_t stream,
 }  // namespace
 
 void set_thread_claim(Claim *claim) {
+    if (thread_state.claim != nullptr) thread_state.ended.write(thread_state.claim->buffer);
     thread_state.claim = claim;
     thread_state.graph = nullptr;
 }
