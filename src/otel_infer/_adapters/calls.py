@@ -206,8 +206,8 @@ class TracedModel:
         """Wrap a method so that each call is a native call. An ordinary run executes no Python.
 
         `call` is called in its place, with the buffer and then the arguments. `feed` names an
-        argument that is a dict of NumPy arrays by `input_names`. Where there is no such dict,
-        `input_shapes` is called with the arguments.
+        argument that is a dict with a NumPy array for each of `input_names`. Where there is no
+        such dict, `input_shapes` is called with the arguments.
         """
         spec, source = self._spec_and_source(jobs, why_no_jobs)
         position = -1 if feed is None else list(inspect.signature(method).parameters).index(feed)

@@ -75,10 +75,11 @@ static void note_mask(TracedFunction *self, PyObject *feed)
     Py_XDECREF(note);
 }
 
-/* Reads the shapes in a plain dict of the model's own names and contiguous arrays. Otherwise NULL, with no error. */
+/* Reads the shapes in a plain dict that has a contiguous array for each input. Otherwise NULL, with no error. */
 static PyObject *shapes_of_feed(TracedFunction *self, PyObject *feed)
 {
-    PyObject *shapes = feed != NULL && PyDict_CheckExact(feed) ? PyTuple_New(PyDict_GET_SIZE(feed)) : NULL;
+    int is_whole = feed != NULL && PyDict_CheckExact(feed) && PyDict_GET_SIZE(feed) == PySet_GET_SIZE(self->inputs);
+    PyObject *shapes = is_whole ? PyTuple_New(PyDict_GET_SIZE(feed)) : NULL;
     PyObject *name, *array;
     Py_ssize_t found = 0;
     for (Py_ssize_t at = 0; shapes != NULL && found < PyTuple_GET_SIZE(shapes) && PyDict_Next(feed, &at, &name, &array);) {

@@ -125,6 +125,7 @@ class _InferenceSessionTracer:
         self._hook, self._offsets = status.module, status.layout
         self._jobs: Any = self._hook and StepJobs(self._hook)
         self._why_no_jobs = HOOK.why_no_jobs(status)
+        self._required_inputs = [declared.name for declared in session.get_inputs()]
         inputs = (*session.get_inputs(), *session.get_overridable_initializers())
         self._input_names = frozenset(declared.name for declared in inputs)
         self.is_profiling = bool(settings.enable_profiling)
@@ -137,7 +138,7 @@ class _InferenceSessionTracer:
             self._model.wrap,
             input_shapes=read_shapes,
             feed="input_feed" if name == "run" and read_shapes else None,
-            input_names=self._input_names,
+            input_names=self._required_inputs,
         )
         if self._hook is None:
             return wrap(call, why_no_jobs=self._why_no_jobs)

@@ -18,7 +18,7 @@ from typing import Any, Final, NamedTuple
 import numpy as np
 import openvino
 
-from otel_infer._adapters import Host, Options, TracedModel, subclassing
+from otel_infer._adapters import Host, Options, TracedModel, open_run, subclassing
 from otel_infer._model import attributes as names
 from otel_infer._model.symptoms import Symptoms
 from otel_infer._runtimes import versions
@@ -55,18 +55,18 @@ class InputShapeReader:
 
     def __init__(self, model: Any, symptoms: Symptoms) -> None:
         ports, self._note = model.inputs, symptoms.note_inputs
-        self._names = [input_name(port) for port in ports]
-        self._name_set = set(self._names)
-        self._by_key: dict[object, str] = dict(enumerate(self._names))
-        for port, name in zip(ports, self._names, strict=True):
+        self.names = [input_name(port) for port in ports]
+        self._name_set = set(self.names)
+        self._by_key: dict[object, str] = dict(enumerate(self.names))
+        for port, name in zip(ports, self.names, strict=True):
             self._by_key |= dict.fromkeys(port.get_names(), name)
 
     def shapes(self, inputs: Any, request: Any) -> dict[str, Any]:
         """Return each input's shape. One that the call leaves out keeps the request's tensor."""
-        if type(inputs) is np.ndarray and len(self._names) == 1:
-            passed = {self._names[0]: inputs}
+        if type(inputs) is np.ndarray and len(self.names) == 1:
+            passed = {self.names[0]: inputs}
         elif type(inputs) is dict and inputs.keys() == self._name_set:
-            passed = {name: inputs[name] for name in self._names}
+            passed = {name: inputs[name] for name in self.names}
         else:
             passed = {
                 self._by_key[key] if isinstance(key, (str, int)) else input_name(key): value
@@ -77,7 +77,7 @@ class InputShapeReader:
             name: _shape_of(passed[name])
             if name in passed
             else request.get_input_tensor(index).shape
-            for index, name in enumerate(self._names)
+            for index, name in enumerate(self.names)
         }
 
     def _pairs(self, inputs: Any) -> Any:
@@ -89,7 +89,7 @@ class InputShapeReader:
         if not isinstance(inputs, (list, tuple)):
             return ((0, inputs),)
         # For a model with one input, OpenVINO takes a list of plain values as that input.
-        if isinstance(inputs, list) and len(self._names) == 1 and not hasattr(inputs[0], "shape"):
+        if isinstance(inputs, list) and len(self.names) == 1 and not hasattr(inputs[0], "shape"):
             return ((0, inputs),)
         return enumerate(inputs)
 
@@ -137,6 +137,18 @@ class CompiledModelTracer:
             except Exception:
                 warn("the nodes of %r could not be read", name, traceback=True)
                 self.why_no_jobs = "OpenVINO's runtime model could not be read"
+        reader = self.inputs
+        wrap = functools.partial(
+            self.traced.wrap,
+            _Request.infer,
+            lambda request, inputs, *_, **__: reader.shapes(inputs, request),
+            feed="inputs",
+            input_names=reader.names,
+        )
+        self.infer = self.infer_without_jobs = wrap(why_no_jobs=self.why_no_jobs or _NO_HANDLE)
+        if self.jobs is not None:
+            claimed = functools.partial(_infer_with_claim, self.collector)
+            self.infer = wrap(call=claimed, jobs=self.jobs)
 
 
 def _version(path: str | None) -> str | None:
@@ -169,10 +181,39 @@ def _why_not_on_cpu(model: Any) -> str:
     return "" if devices == "CPU" else f"it runs on {devices}, and only the CPU reports its nodes"
 
 
-class _RequestCall:
-    """One inference of one request, as a run.
+def _why_not_its_jobs(
+    outcome: tuple[int, int], error: BaseException | None, is_contested: bool = False
+) -> str:
+    """Say why what a claim recorded may not be its call's, or return nothing if it surely is."""
+    inferences, ended_ns = outcome
+    if is_contested or (isinstance(error, RuntimeError) and _BUSY in str(error)):
+        return _CONTESTED
+    if inferences:
+        return "" if inferences == 1 and ended_ns else _CONTESTED
+    # Another call's inference could still write to the buffer.
+    return _NOT_SEEN if error is None else _NOT_BEGUN
 
-    First `prepare` it. Then enter or begin `native`, and `claim`. Before that ends, `release`.
+
+def _infer_with_claim(collector: Any, buffer: int, request: Any, *args: Any, **kwargs: Any) -> Any:
+    """Make a blocking inference. It is claimed even with no buffer, lest another call take it."""
+    claim = failure = None
+    try:
+        claim = collector.claim(request._otel_infer_slots[0].handle, buffer)
+        return _Request.infer(request, *args, **kwargs)
+    except BaseException as error:
+        failure = error
+        raise
+    finally:
+        why = _NO_ROOM if claim is None else _why_not_its_jobs(collector.outcome(claim), failure)
+        claim = failure = None  # A traceback keeps this frame.
+        if why and (run := open_run()) is not None:
+            run.discard_jobs(why)
+
+
+class _RequestCall:
+    """One asynchronous inference of one request, as a run.
+
+    First `prepare` it, then begin `native` and `claim`, and last `end` it.
     """
 
     is_contested = False  # whether it may have run on another request than the one it claimed
@@ -206,24 +247,21 @@ class _RequestCall:
         inferences, ended_ns = self._collector.outcome(claim)
         return bool(ended_ns) if inferences == 1 else None
 
-    def release(self, error: BaseException | None) -> None:
+    def _release(self, error: BaseException | None) -> None:
         """Give up the claim, and discard the jobs unless they are surely this call's."""
         if (claim := self._claim) is None:
             return
-        inferences, ended_ns = self._collector.outcome(claim)
-        is_shared = self.is_contested or (isinstance(error, RuntimeError) and _BUSY in str(error))
-        if inferences == 1 and ended_ns and not is_shared:
-            self._ended_ns = ended_ns
-        elif inferences or is_shared:
-            self.native.discard_jobs(_CONTESTED)
-        else:  # Another call's inference could still write to the buffer.
-            self.native.discard_jobs(_NOT_SEEN if error is None else _NOT_BEGUN)
+        outcome = self._collector.outcome(claim)
+        if why := _why_not_its_jobs(outcome, error, self.is_contested):
+            self.native.discard_jobs(why)
+        else:
+            self._ended_ns = outcome[1]
         self._claim = None  # Last, so that another thread that ends the call cannot skip the check.
 
     def end(self, error: BaseException | None, is_late: bool) -> None:
         """End the run of an asynchronous call. Only the first time counts."""
         try:
-            self.release(error)
+            self._release(error)
             if is_late and not self._ended_ns and not self._has_been_ended:
                 self.native.run.mark_end_unknown()
             self._has_been_ended = True
@@ -338,17 +376,8 @@ class _TracedRequest:
         _end_if_over(slot, self)
         if (tracer := self._otel_infer_tracing.tracer) is None:
             return _Request.infer(self, inputs, *args, **kwargs)
-        call = _RequestCall()
-        call.prepare(tracer, slot.handle, self, inputs)
-        with call.native:
-            try:
-                call.claim()
-                result = _Request.infer(self, inputs, *args, **kwargs)
-                call.release(None)
-            except BaseException as error:
-                call.release(error)
-                raise
-        return result
+        infer = tracer.infer if slot.handle else tracer.infer_without_jobs
+        return infer(self, inputs, *args, **kwargs)
 
     def start_async(self: Any, inputs: Any = None, *args: Any, **kwargs: Any) -> Any:
         (slot,) = self._otel_infer_slots
