@@ -67,9 +67,8 @@ static inline Py_ssize_t open_entry(Recorder *self, PyObject *job, int scoped)
 static inline Py_ssize_t find_open(Recorder *self, PyObject *job)
 {
     Py_ssize_t thread = calling_thread(self);
-    Py_ssize_t problem = thread < 0 ? FAILED : check_recordable(self, job);
-    if (problem)
-        return problem;
+    if (thread < 0)
+        return FAILED;
     Py_ssize_t elsewhere = NOT_RECORDED;
     for (Py_ssize_t at = self->open_count - 1; at >= 0; at--) {
         int32_t index = self->open[at].index;
@@ -82,6 +81,10 @@ static inline Py_ssize_t find_open(Recorder *self, PyObject *job)
     }
     if (elsewhere >= 0)
         return elsewhere;
+    /* Only now, since the job's work has left its object out of the caches. */
+    Py_ssize_t problem = check_recordable(self, job);
+    if (problem)
+        return problem;
     if (self->dropped_open == 0)
         return misuse(self, "unmatched", job);
     self->dropped_open--;

@@ -78,6 +78,7 @@ current_callback: Final[Callable[[], object]] = getattr(
 )
 
 
+_is_jit_tracing: Final[Callable[[], bool]] = getattr(torch._C, "_is_tracing", torch.jit.is_tracing)
 _fx: Final = getattr(torch.fx, "_symbolic_trace", None)
 _is_fx_tracing: Final[Callable[[], bool]] = getattr(
     _fx, "_get_is_fx_tracing", lambda: getattr(_fx, "_is_fx_tracing_flag", False)
@@ -89,7 +90,7 @@ _backward_pass_id: Final[Callable[[], int]] = getattr(
 
 def is_inference() -> bool:
     """Return False for a call that only builds a graph, or that a backward pass makes again."""
-    is_capturing = torch.compiler.is_compiling() or torch.jit.is_tracing() or _is_fx_tracing()
+    is_capturing = torch.compiler.is_compiling() or _is_jit_tracing() or _is_fx_tracing()
     return not is_capturing and _backward_pass_id() == -1
 
 

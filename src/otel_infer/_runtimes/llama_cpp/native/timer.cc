@@ -2,14 +2,15 @@
 
 #include <algorithm>
 #include <charconv>
+#include <cstring>
 #include <ctime>
 #include <string_view>
-#include <utility>
 
 namespace {
 
 using ggml::Tensor;
 constexpr int kNoLayer = -1, kSameLayer = -2;
+constexpr int64_t kView = -1;  // in place of a start, since a view is no job
 constexpr char kCpu[] = "CPU", kBlas[] = "BLAS";
 
 enum class Kind : char { kUnknown, kView, kNorm, kMul, kOther };
@@ -70,9 +71,9 @@ void NodeTimer::attach(void *context, otel_infer_buffer buffer, bool with_shapes
         }
     }
     context_ = context, buffer_ = buffer, with_shapes_ = with_shapes;
-    listed_.clear();
+    listed_.clear(), starts_.clear();
     next_ = job_count_ = 0, layer_ = kNoLayer, layer_mark_ = OTEL_INFER_OUTERMOST;
-    is_on_cpu_ = true, is_lost_ = has_begun_ = false;
+    is_on_cpu_ = true, is_lost_ = false;
     their_abort_ = callback_in<ggml::AbortCallback>(context, layout.abort_callback);
     library.set_abort_callback(context, on_abort, this);
     set_eval_callback({on_eval, this});
@@ -85,7 +86,7 @@ void NodeTimer::detach() {
         library.set_abort_callback(context_, their_abort_.function, their_abort_.data);
     context_ = nullptr;
     otel_infer_end_at(layer_mark_, part_end_ns_);
-    if (is_lost_ || !listed_.empty()) problem = "llama.cpp did not run as many nodes as its graph predicts";
+    if (is_lost_ || !starts_.empty()) problem = "llama.cpp did not run as many nodes as its graph predicts";
 }
 
 // The context hands its callback to the scheduler only when it builds a graph, not when it reuses one.
@@ -119,44 +120,45 @@ bool NodeTimer::list(const Tensor *node) {
         is_on_cpu_ = library.split_count(scheduler) == 1 || library.backend_of(scheduler, node) == cpu_;
     }
     if ((is_view && !(is_on_cpu_ && layout.views_are_run)) || (layout.compute_flag & ~node->flags)) return false;
-    if ((is_lost_ = next_ != 0 || (!is_on_cpu_ && !listed_.empty()))) return false;
-    if (is_view) return listed_.emplace_back(), false;
-    if (layout.fuses_norms && kind == Kind::kMul && !listed_.empty()) {
+    if ((is_lost_ = next_ != 0 || (!is_on_cpu_ && !starts_.empty()))) return false;
+    if (is_view) return starts_.push_back(kView), false;
+    if (layout.fuses_norms && kind == Kind::kMul && !starts_.empty() && starts_.back() != kView) {
         const Tensor *last = listed_.back().node;
-        if (last != nullptr && kind_of(last) == Kind::kNorm && (node->sources[0] == last || node->sources[1] == last))
+        if (kind_of(last) == Kind::kNorm && (node->sources[0] == last || node->sources[1] == last))
             return listed_.back().fused = node, false;
     }
     const KnownJob &job = job_of(node, is_on_cpu_ ? kCpu : kBlas);
-    listed_.push_back({node, nullptr, job.id, job.layer_id, job.layer, 0});
-    // Nothing is called as a part begins.
-    if (!std::exchange(has_begun_, true)) listed_.back().start_ns = now_ns();
+    listed_.push_back({node, nullptr, job.id, job.layer_id, job.layer});
+    starts_.push_back(listed_.size() == 1 ? now_ns() : 0);  // Nothing is called as a part begins.
     return !is_on_cpu_;
 }
 
 // A job lasts through the views after it, since its threads are waited for only after this call.
 void NodeTimer::advance() {
-    if (is_lost_ |= listed_.empty(); is_lost_) return;
-    if (++next_ < listed_.size()) {
-        if (Listed &work = listed_[next_]; work.node != nullptr && work.start_ns == 0) work.start_ns = now_ns();
+    if (is_lost_ |= starts_.empty(); is_lost_) return;
+    if (++next_ < starts_.size()) {
+        if (starts_[next_] == 0) starts_[next_] = now_ns();
         return;
     }
     part_end_ns_ = now_ns();
     otel_infer_mark mark = 0;
-    for (const Listed &work : listed_) {
-        if (work.node == nullptr) continue;
-        otel_infer_end_at(mark, work.start_ns);
-        mark = begin(work);
-        if (with_shapes_) write_note(work, mark);
+    const Listed *work = listed_.data();
+    for (int64_t start_ns : starts_) {
+        if (start_ns == kView) continue;
+        otel_infer_end_at(mark, start_ns);
+        mark = begin(*work, start_ns);
+        if (with_shapes_) write_note(*work, mark);
+        work++;
     }
     otel_infer_end_at(mark, part_end_ns_);
-    listed_.clear(), next_ = 0, has_begun_ = false;
+    listed_.clear(), starts_.clear(), next_ = 0;
 }
 
 const NodeTimer::KnownJob &NodeTimer::job_of(const Tensor *node, const char *backend) {
     if (job_count_ == known_.size()) known_.emplace_back();
     KnownJob &job = known_[job_count_++];
     const char *name = library.name_of(node), *operation = library.operation_of(node);
-    if (job.operation != operation || job.backend != backend || job.name != name) {
+    if (job.operation != operation || job.backend != backend || std::strcmp(job.name.c_str(), name) != 0) {
         int layer = layer_of(name);
         uint32_t layer_id = layer < 0 ? 0 : register_job(("layer " + std::to_string(layer)).c_str(), kCpu, "Layer");
         job = {name, operation, backend, register_job(name, backend, operation), layer_id, layer};
@@ -164,13 +166,13 @@ const NodeTimer::KnownJob &NodeTimer::job_of(const Tensor *node, const char *bac
     return job;
 }
 
-otel_infer_mark NodeTimer::begin(const Listed &work) {
+otel_infer_mark NodeTimer::begin(const Listed &work, int64_t start_ns) {
     if (work.layer != kSameLayer && work.layer != layer_) {
-        otel_infer_end_at(layer_mark_, work.start_ns);
+        otel_infer_end_at(layer_mark_, start_ns);
         layer_ = work.layer, layer_mark_ = OTEL_INFER_OUTERMOST;
-        if (layer_ >= 0) layer_mark_ = otel_infer_begin_at(buffer_, work.layer_id, OTEL_INFER_OUTERMOST, work.start_ns);
+        if (layer_ >= 0) layer_mark_ = otel_infer_begin_at(buffer_, work.layer_id, OTEL_INFER_OUTERMOST, start_ns);
     }
-    return otel_infer_begin_at(buffer_, work.id, layer_mark_, work.start_ns);
+    return otel_infer_begin_at(buffer_, work.id, layer_mark_, start_ns);
 }
 
 void NodeTimer::write_note(const Listed &work, otel_infer_mark mark) {

@@ -40,10 +40,9 @@ public:
 
 private:
     struct Listed {
-        const ggml::Tensor *node, *fused;  // A view has no node, since it is no job.
+        const ggml::Tensor *node, *fused;
         uint32_t id, layer_id;
         int layer;
-        int64_t start_ns;
     };
     struct KnownJob {
         std::string name;
@@ -58,17 +57,18 @@ private:
     bool list(const ggml::Tensor *node);
     void advance();
     const KnownJob &job_of(const ggml::Tensor *node, const char *backend);
-    otel_infer_mark begin(const Listed &work);
+    otel_infer_mark begin(const Listed &work, int64_t start_ns);
     void write_note(const Listed &work, otel_infer_mark mark);
 
     void *context_ = nullptr, *cpu_ = nullptr;
     ggml::Callback<ggml::AbortCallback> their_abort_{};
     otel_infer_buffer buffer_ = 0;
-    std::vector<Listed> listed_;   // the part that is being computed
+    std::vector<Listed> listed_;   // the jobs of the part that is being computed
+    std::vector<int64_t> starts_;  // of that part's nodes. It is all that is touched as they run.
     std::vector<KnownJob> known_;  // by their order in the latest call, which the next one repeats
     size_t next_ = 0, job_count_ = 0;
     otel_infer_mark layer_mark_ = 0;  // 0 unless one is open
     int64_t part_end_ns_ = 0;
     int layer_ = 0;
-    bool is_on_cpu_ = true, is_lost_ = false, has_begun_ = false, with_shapes_ = false;
+    bool is_on_cpu_ = true, is_lost_ = false, with_shapes_ = false;
 };
