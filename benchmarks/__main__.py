@@ -41,9 +41,8 @@ def main(groups: list[str]) -> int:
     os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1", no_proxy="127.0.0.1")
     os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", OPENVINO_TELEMETRY_OPTOUT="1")
     print(f"Python {platform.python_version()}, {core.NAME}, {os.cpu_count()} cores\n")
-    print(
-        "| Measure | Cost | Against | Ratio | Target |\n| --- | --- | --- | --- | --- |", flush=True
-    )
+    print("| Measure | Cost | Against | Ratio | Middle half | Target |")
+    print("| --- " * 6 + "|", flush=True)
     missed = 0
     with running_receiver() as receiver:
         for group in groups or GROUPS:

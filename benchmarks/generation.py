@@ -37,7 +37,7 @@ def _cost(receiver: Receiver) -> Result:
     if ours.job_spans < ours.requests * _TOKENS:
         raise SystemExit("not every step has its span: the measurement is void")
     measure = f"{_TOKENS} tokens of distilgpt2, the default"
-    return Result(measure, costs[0], HAND_WRITTEN, costs[1], 1.03)
+    return Result(measure, costs[0], HAND_WRITTEN, costs[1], 1.015)
 
 
 def _growth(receiver: Receiver) -> Result:

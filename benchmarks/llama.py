@@ -13,7 +13,7 @@ from benchmarks.receiver import Receiver
 from benchmarks.service import Service
 
 _PROMPT = list(range(1000, 1016))
-_DECODES, _ROUNDS = 8, 80
+_DECODES, _ROUNDS = 8, 240
 
 
 def _decode_ns(generate: Any, llama: Any, outputs: set[tuple[int, ...]]) -> float:

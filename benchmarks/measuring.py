@@ -42,8 +42,12 @@ class Result:
     unit: str = "ns"
 
     @property
+    def ratios(self) -> list[float]:
+        return [a / b for a, b in zip(self.ours, self.rival, strict=True)]
+
+    @property
     def ratio(self) -> float:
-        return statistics.median(a / b for a, b in zip(self.ours, self.rival, strict=True))
+        return statistics.median(self.ratios)
 
     @property
     def met(self) -> bool | None:

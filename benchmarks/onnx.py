@@ -17,7 +17,15 @@ from onnx import TensorProto, helper
 import otel_infer as oi
 from benchmarks.measuring import Result
 from benchmarks.receiver import Receiver
-from benchmarks.service import DEFAULT, EVERY_RUN, HAND_WRITTEN, Service, alternate, main_rows
+from benchmarks.service import (
+    DEFAULT,
+    EVERY_RUN,
+    HAND_WRITTEN,
+    WITH_METERS,
+    Service,
+    alternate,
+    main_rows,
+)
 from otel_infer import testing
 
 _BARE_RUN = onnxruntime.InferenceSession.run
@@ -52,10 +60,18 @@ def _checked(session: Any, run: Callable[..., Any], feeds: list[Any]) -> Callabl
 
 @contextmanager
 def _pair(
-    receiver: Receiver, session: Any, feeds: list[Any], nodes: int, settings: dict[str, Any]
+    receiver: Receiver,
+    session: Any,
+    feeds: list[Any],
+    nodes: int,
+    settings: dict[str, Any],
+    has_meters: bool = False,
 ) -> Iterator[tuple[Service, Service]]:
     """One session serves both rivals, since two differ by where their weights lie in memory."""
-    with Service(receiver, settings) as ours, Service(receiver) as theirs:
+    with (
+        Service(receiver, settings, has_meters) as ours,
+        Service(receiver, None, has_meters) as theirs,
+    ):
         ours.call = _checked(session, type(ours.telemetry.instrument(session)).run, feeds)
         theirs.call = _checked(session, _BARE_RUN, feeds)
         yield ours, theirs
@@ -133,9 +149,10 @@ def _uncovered(session: Any) -> Result:
 
 
 def results(receiver: Receiver) -> Iterator[Result]:
-    session, targets = load_session(), {DEFAULT: (1.01, 1.02), EVERY_RUN: (1.03, 1.03)}
+    name, session = "ONNX Runtime MiniLM", load_session()
     pair = partial(_pair, receiver, session, [feeds_of(16)], MINILM_NODES)
-    yield from main_rows("ONNX Runtime MiniLM", pair, receiver, 256, targets)
+    yield from main_rows(name, pair, 256, {DEFAULT: 1, WITH_METERS: 1.01, EVERY_RUN: 1.02})
+    yield from main_rows(name, pair, 256, {DEFAULT: 1.02, EVERY_RUN: 1.03}, threads=8)
     mixed = list(map(feeds_of, random.Random(0).sample(range(4, 68), 64)))
     for way, settings in ((DEFAULT, {}), (EVERY_RUN, {"detail": oi.Detail()})):
         with _pair(receiver, session, mixed, MINILM_NODES, settings) as services:

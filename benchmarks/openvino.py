@@ -1,18 +1,18 @@
 """MiniLM on OpenVINO, on one thread."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from huggingface_hub import hf_hub_download
 
-import otel_infer as oi
 from benchmarks.measuring import Result
 from benchmarks.onnx import feeds_of
 from benchmarks.receiver import Receiver
-from benchmarks.service import HAND_WRITTEN, Service, alternate
+from benchmarks.service import DEFAULT, EVERY_RUN, WITH_METERS, Service, main_rows
 from otel_infer._runtimes.openvino import early
 
-_BLOCKS = 9
 _MINILM_NODES = 100  # or more, by the version's optimiser
 
 
@@ -25,9 +25,10 @@ def _load_request() -> Any:
     return openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
 
 
-def _measure(
-    receiver: Receiver, request: Any, settings: dict[str, Any], runs: int
-) -> tuple[list[float], list[float]]:
+@contextmanager
+def _pair(
+    receiver: Receiver, request: Any, settings: dict[str, Any], has_meters: bool = False
+) -> Iterator[tuple[Service, Service]]:
     """One request serves both rivals. For the rival's calls, the plugin reports no node to us."""
     bare, feeds = type(request).infer, feeds_of(16)
     expected = bare(request, feeds)[0].tobytes()
@@ -39,25 +40,21 @@ def _measure(
 
         return call
 
-    with Service(receiver, settings) as ours, Service(receiver) as theirs:
+    with (
+        Service(receiver, settings, has_meters) as ours,
+        Service(receiver, None, has_meters) as theirs,
+    ):
         ours.call = checked(type(ours.telemetry.instrument(request)).infer)
         theirs.call = checked(bare)
-        costs = alternate(ours, theirs, _BLOCKS, runs)
+        yield ours, theirs
         ours.telemetry.uninstrument(request)
     receiver.expect(ours.spans + theirs.spans)
-    if "otlp_endpoint" in settings and ours.job_spans < _BLOCKS * runs * _MINILM_NODES:
-        raise SystemExit("not every run has its nodes: the measurement is void")
-    return costs
+    # The first run is always kept.
+    if ours.job_spans < _MINILM_NODES * (ours.requests if "detail" in settings else 1):
+        raise SystemExit("runs lack their nodes: the measurement is void")
 
 
 def results(receiver: Receiver) -> Iterator[Result]:
-    request = _load_request()
-    looking_back = oi.Detail(keep_if_slow="auto", keep_if_failed=True)
-    cases = (
-        # First, since it checks that the nodes are being recorded.
-        ("every node of every run, sent directly", {"otlp_endpoint": receiver.endpoint}, 100, None),
-        ("every run recorded, slow and failed runs kept", {"detail": looking_back}, 200, 1.04),
-    )
-    for case, settings, runs, at_most in cases:
-        ours, rival = _measure(receiver, request, settings, runs)
-        yield Result(f"OpenVINO MiniLM, {case}", ours, HAND_WRITTEN, rival, at_most)
+    pair = partial(_pair, receiver, _load_request())
+    targets = {DEFAULT: 1, WITH_METERS: 1.01, EVERY_RUN: None}
+    yield from main_rows("OpenVINO MiniLM", pair, 256, targets)

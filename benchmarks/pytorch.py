@@ -89,9 +89,12 @@ def _checked(model: Any, bare: Any) -> Callable[[], None]:
 
 @contextmanager
 def _pair(
-    receiver: Receiver, model: Any, settings: dict[str, Any]
+    receiver: Receiver, model: Any, settings: dict[str, Any], has_meters: bool = False
 ) -> Iterator[tuple[Service, Service]]:
-    with Service(receiver, settings) as ours, Service(receiver) as theirs:
+    with (
+        Service(receiver, settings, has_meters) as ours,
+        Service(receiver, None, has_meters) as theirs,
+    ):
         traced = _Rival(model, ours.telemetry)
         ours.call, theirs.call = _checked(traced.model, model), _checked(_Rival(model).model, model)
         yield ours, theirs
@@ -110,7 +113,7 @@ def _with_operators(receiver: Receiver, model: Any) -> Result:
     if ours.job_spans < 2 * _count_calls(model):  # The first run is always kept.
         raise SystemExit("no run has its operators: the measurement is void")
     measure = "PyTorch MiniLM, modules and operators recorded, slow and failed runs sent"
-    return Result(measure, costs[0], HAND_WRITTEN, costs[1], 1.06)
+    return Result(measure, costs[0], HAND_WRITTEN, costs[1], 1.04)
 
 
 def _under_the_profiler(receiver: Receiver, model: Any) -> Result:
@@ -128,10 +131,8 @@ def _under_the_profiler(receiver: Receiver, model: Any) -> Result:
 
 def results(receiver: Receiver) -> Iterator[Result]:
     model = load_model()
-    pair, targets = (
-        partial(_pair, receiver, model),
-        {DEFAULT: (1.03, 1.03), EVERY_RUN: (1.06, 1.06)},
-    )
-    yield from main_rows("PyTorch MiniLM", pair, receiver, 128, targets)
+    name, pair = "PyTorch MiniLM", partial(_pair, receiver, model)
+    yield from main_rows(name, pair, 128, {DEFAULT: 1.02, EVERY_RUN: 1.04})
+    yield from main_rows(name, pair, 128, {DEFAULT: 1.03, EVERY_RUN: 1.06}, threads=8)
     yield _with_operators(receiver, model)
     yield _under_the_profiler(receiver, model)

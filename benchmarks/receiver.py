@@ -21,9 +21,10 @@ class _Counting(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers["Content-Length"]))
         if self.path.startswith("/refuse"):
             self._reply(b"", 503)
-        else:
+            return
+        if self.path != "/v1/metrics":
             self.bodies.append(body)
-            self._reply(b"")
+        self._reply(b"")
 
     def do_GET(self) -> None:
         spans = 0

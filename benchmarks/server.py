@@ -21,6 +21,7 @@ from urllib.parse import urlencode
 import psutil
 import uvicorn
 from fastapi import FastAPI
+from opentelemetry import trace
 from opentelemetry.exporter.otlp.proto.http.metric_exporter import OTLPMetricExporter
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.instrumentation.fastapi import FastAPIInstrumentor
@@ -51,12 +52,14 @@ class App:
         return list(map(asdict, self.telemetry.findings()))
 
 
-def _serve(make: Callable[[oi.Telemetry], App], listener: socket.socket, endpoint: str) -> None:
-    provider = TracerProvider()
+def _serve(
+    make: Callable[[Any], App], is_traced: bool, listener: socket.socket, endpoint: str
+) -> None:
+    trace.set_tracer_provider(provider := TracerProvider())
     provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(f"{endpoint}/v1/traces")))
     exporter = OTLPMetricExporter(f"{endpoint}/v1/metrics")
     meters = MeterProvider([PeriodicExportingMetricReader(exporter, METRICS_SECONDS * 1000)])
-    app, api = make(oi.configure(tracer_provider=provider, meter_provider=meters)), FastAPI()
+    app, api = make(oi.configure(meter_provider=meters) if is_traced else None), FastAPI()
     if app.forks and os.fork():
         os.wait()
     for name in dir(app):
@@ -173,13 +176,14 @@ class Service:
 
 
 @contextmanager
-def running(make: Callable[[oi.Telemetry], App]) -> Iterator[Service]:
+def running(make: Callable[[Any], App], is_traced: bool = True) -> Iterator[Service]:
+    """Start a service. `make` is given its `Telemetry`, or None if it is not traced."""
     collector = ThreadingHTTPServer(("127.0.0.1", 0), _Collecting)
     collector.bodies = {"/v1/traces": [], "/v1/metrics": []}
     threading.Thread(target=collector.serve_forever, daemon=True).start()
     with collector, socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        arguments = make, listener, f"http://127.0.0.1:{collector.server_port}"
+        arguments = make, is_traced, listener, f"http://127.0.0.1:{collector.server_port}"
         server = multiprocessing.get_context("spawn").Process(target=_serve, args=arguments)
         server.start()
         service = Service(listener.getsockname()[1], collector.bodies)

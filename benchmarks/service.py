@@ -7,7 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any, Self
 
-from opentelemetry.sdk.trace import SpanProcessor
+from opentelemetry.exporter.otlp.proto.http.metric_exporter import OTLPMetricExporter
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
 
 import otel_infer as oi
 from benchmarks.measuring import Result
@@ -16,10 +18,10 @@ from benchmarks.spans import stock_provider
 
 HAND_WRITTEN = "a hand-written span"
 DEFAULT, EVERY_RUN = "the default", "every job of every run sent"
+WITH_METERS = "the default, with a meter provider on both sides"
 LOOKING_BACK = {"detail": oi.Detail(keep_if_slow="auto", keep_if_failed=True, per_second=1)}
 # These use up the budget's first burst and fill the baseline, as a service's first seconds do.
 _WARM_UP_REQUESTS = 130
-_THREADS = 8
 
 
 class Service:
@@ -31,19 +33,23 @@ class Service:
     may_drop = False
 
     def __init__(
-        self, receiver: Receiver, settings: dict[str, Any] | None = None, is_stock: bool = True
+        self, receiver: Receiver, settings: dict[str, Any] | None = None, has_meters: bool = False
     ) -> None:
-        self._is_stock = is_stock
         self._stack, self._requests = ExitStack(), list[None]()
         before = set(threading.enumerate())
         self._provider = stock_provider(receiver, self._stack)
         (self._worker,) = set(threading.enumerate()) - before
-        if not is_stock:
-            self._provider.add_span_processor(SpanProcessor())
+        meters = None
+        if has_meters:
+            exporter = OTLPMetricExporter(f"{receiver.endpoint}/v1/metrics")
+            meters = MeterProvider([PeriodicExportingMetricReader(exporter)])
+            self._stack.callback(meters.shutdown)
         self._tracer = self._provider.get_tracer("service")
         self.telemetry: Any = None
         if settings is not None:
-            configured = oi.configure(tracer_provider=self._provider, **settings)
+            configured = oi.configure(
+                tracer_provider=self._provider, meter_provider=meters, **settings
+            )
             self.telemetry = self._stack.enter_context(configured)
 
     def __enter__(self) -> Self:
@@ -79,8 +85,8 @@ class Service:
     def spans(self) -> int:
         """How many must have arrived."""
         own = self.telemetry.stats() if self.telemetry else {}
-        exported = sum(destination.exported for destination in own.values())
-        return (1 if self.telemetry and self._is_stock else 2) * self.requests + exported
+        exported = sum(own[destination].exported for destination in own.keys() - {"metrics"})
+        return (1 if self.telemetry else 2) * self.requests + exported
 
     @property
     def job_spans(self) -> int:
@@ -124,17 +130,18 @@ def alternate(
     return our_costs[1:], rival_costs[1:]
 
 
-# From our settings: our service and the rival, whose spans and outputs it checks afterwards.
-Pair = Callable[[dict[str, Any]], AbstractContextManager[tuple[Service, Service]]]
+# From our settings, and whether both sides have a meter provider: our service and the rival, whose
+# spans and outputs it checks afterwards.
+Pair = Callable[[dict[str, Any], bool], AbstractContextManager[tuple[Service, Service]]]
 
 
 def main_rows(
-    name: str, pair: Pair, receiver: Receiver, runs: int, targets: dict[str, tuple[float, float]]
+    name: str, pair: Pair, runs: int, targets: dict[str, float | None], threads: int = 1
 ) -> Iterator[Result]:
-    """The ways to export jobs that have targets: with one thread calling, and with several."""
-    ways = {DEFAULT: {}, EVERY_RUN: {"detail": oi.Detail()}}
-    for place, (threads, case) in enumerate(((1, ""), (_THREADS, f", {_THREADS} threads"))):
-        for way, at_most in targets.items():
-            with pair(ways[way]) as services:
-                ours, rival = alternate(*services, 9, runs, threads)
-            yield Result(f"{name}, {way}{case}", ours, HAND_WRITTEN, rival, at_most[place])
+    """A row for each of the ways to export that `targets` names."""
+    for way, at_most in targets.items():
+        settings = {"detail": oi.Detail()} if way == EVERY_RUN else {}
+        with pair(settings, way == WITH_METERS) as services:
+            ours, rival = alternate(*services, 9, runs, threads)
+        case = f", {threads} threads" if threads > 1 else ""
+        yield Result(f"{name}, {way}{case}", ours, HAND_WRITTEN, rival, at_most)

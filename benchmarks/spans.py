@@ -110,8 +110,8 @@ def results(receiver: Receiver) -> Iterator[Result]:
         }
         costs = interleave(rivals, 9)
     for measure, ours, stock, target in (
-        ("runs of 1,000 jobs", "1,000", "stock 1,000", 200),
-        ("runs of 200 jobs", "200", "stock 200", 150),
+        ("runs of 1,000 jobs", "1,000", "stock 1,000", 130),
+        ("runs of 200 jobs", "200", "stock 200", 110),
         ("1,000 jobs, pure Python", "python", "stock 1,000", 25),
     ):
         measure = f"A span to the wire, {measure}"

@@ -13,6 +13,16 @@ def _amount(values: list[float], unit: str) -> str:
     return duration(middle) if unit == "ns" else f"{middle:,.0f} {unit}"
 
 
+def _spread(result: Result) -> str:
+    """The range of the middle half of the rounds' ratios."""
+    if len(ratios := result.ratios) < 3:
+        return ""
+    low, _, high = statistics.quantiles(ratios, method="inclusive")
+    return (
+        f"{1 / high:.0f} to {1 / low:.0f}" if result.times_cheaper else f"{low:.3f} to {high:.3f}"
+    )
+
+
 def _row(result: Result) -> str:
     ratio, target = (
         f"{result.ratio:.3f}×",
@@ -22,7 +32,8 @@ def _row(result: Result) -> str:
         ratio, target = f"{1 / result.ratio:.0f}× cheaper", f"{result.times_cheaper}×"
     verdict = {True: " met", False: " **missed**", None: ""}[result.met]
     rival = f"{result.rival_name}, {_amount(result.rival, result.unit)}"
-    cells = (result.measure, _amount(result.ours, result.unit), rival, ratio, target + verdict)
+    ours = _amount(result.ours, result.unit)
+    cells = (result.measure, ours, rival, ratio, _spread(result), target + verdict)
     return f"| {' | '.join(cells)} |"
 
 
