@@ -13,7 +13,6 @@ from opentelemetry.context import Context
 
 from otel_infer._adapters.calls import Jobs, TracedModel
 from otel_infer._core import core
-from otel_infer._delivery.route import Route
 from otel_infer._model import attributes as names
 from otel_infer._model.jobs import checked_name
 from otel_infer._model.records import Annotations, RunSpec
@@ -23,7 +22,7 @@ from otel_infer._run.generation import DECODE, PREFILL
 from otel_infer._run.job_sources import JobSource
 from otel_infer._run.run import Run
 from otel_infer._util.log import warn
-from otel_infer._util.otel_compat import SUPPRESS_KEY, context_layout
+from otel_infer._util.otel_compat import SUPPRESS_KEY
 from otel_infer._verdict.baseline import Baseline
 from otel_infer._verdict.judge import Judge
 from otel_infer._verdict.steps import Work
@@ -75,8 +74,6 @@ class TracedEngine:
         self._prefilling: dict[Hashable, EngineRequest] = {}
         self._in_flight: deque[Step] = deque()
         self._last: _Estimate | None = None  # if it was of a decode
-        layout = context_layout()
-        self._current = layout.variable if layout else None  # unless another vendor keeps it
 
     def add_request(
         self,
@@ -94,10 +91,7 @@ class TracedEngine:
             self.end_request(id, 0, "abort")
             if len(self._requests) >= _MAX_REQUESTS and not self._make_room():
                 return
-            find_route = self._find_route
-            if context is not None and context_api.get_value(SUPPRESS_KEY, context):
-                find_route = self._find_suppressed_route
-            described = self._name, self._provider, find_route
+            described = self._name, self._provider, self._find_route
             request = EngineRequest(self._ledger, *described, context, int(prompt_tokens))
             request.open(min(int(arrived_ns), time.monotonic_ns()), self._described)
             self._requests[id] = request
@@ -151,16 +145,8 @@ class TracedEngine:
             self.end_request(id, 0, "abort")
         return is_abandoned
 
-    def _find_suppressed_route(self) -> Route:
-        token = context_api.attach(_SUPPRESSED)
-        try:
-            route: Route = self._find_route()
-            return route
-        finally:
-            context_api.detach(token)
-
     def _baseline(self, kind: str | None) -> Baseline | None:
-        judge: Judge | None = self._find_route().judge
+        judge: Judge | None = self._find_route(None).judge
         return None if judge is None else judge.baseline(self._name).of_step(kind)
 
 
@@ -179,9 +165,6 @@ class Step:
     _prefills: Sequence[tuple[EngineRequest, int, bool]] = ()  # their tokens, and if the last
     _untraced: Sequence[Hashable] = ()  # of those that it admits
     _sole: EngineRequest | None = None
-    # What restores the caller's context. A signal's exception could lose a token of our own.
-    _outer: Context | None = None
-    _vendors_token: Any = None
     _has_ended = False
 
     def __init__(
@@ -273,17 +256,12 @@ class Step:
             run = Run(spec, shapes, self._source)
             run._size, run._is_notable, run._is_blocking = size, not size, self._variables is None
             # A step that serves one request belongs in its trace. Any other is a trace of its own.
-            inner = None
             if len(tokens) == 1 and (sole := engine._requests.get(next(iter(tokens)))):
-                self._sole, inner = sole, sole.step_context
+                self._sole, run._outer_context = sole, sole.step_context
             elif self._variables is None:
-                inner = _SUPPRESSED if context_api.get_value(SUPPRESS_KEY) else _NO_PARENT
-            if inner is not None and engine._current is None:
-                self._vendors_token = context_api.attach(inner)
+                is_suppressed = context_api.get_value(SUPPRESS_KEY)
+                run._outer_context = _SUPPRESSED if is_suppressed else _NO_PARENT
             engine._ledger.step_began_ns, self.run = now_ns, run
-            if inner is not None and engine._current is not None:
-                self._outer = engine._current.get()
-                engine._current.set(inner)
         except Exception:
             warn(_UNTRACED, engine._name, traceback=True)
             return
@@ -340,13 +318,8 @@ class Step:
         if engine._is_remote and run._counters is not None:
             run._counters.stop_elsewhere(0)
         run.__exit__(None, error, None)
-        if self._outer is not None and engine._current is not None:
-            engine._current.set(self._outer)
-        elif (token := self._vendors_token) is not None:
-            self._vendors_token = None
-            context_api.detach(token)
         ledger.busy_ns += max(0, run.end_ns - ledger.step_began_ns)
-        ledger.step_began_ns, self._outer, self._has_ended = 0, None, True
+        ledger.step_began_ns, self._has_ended = 0, True
         if run.detailed and self._sole is not None:
             self._sole.detailed = True
         try:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Any, Final, Protocol
 
-from otel_infer._delivery.route import Route
+from otel_infer._delivery.route import FindRoute
 from otel_infer._model.symptoms import SymptomsByModel
 from otel_infer._util.log import warn
 from otel_infer._util.text import encodable
@@ -60,7 +60,7 @@ class ModelNames:
 class Host:
     """One `Telemetry`, as an adapter sees it."""
 
-    route: Callable[[], Route]
+    route: FindRoute
     native_hooks: bool  # whether a hook into the runtime's private layout may be used
     operators: bool  # the default of that option
     names: ModelNames = field(default_factory=ModelNames)

@@ -71,7 +71,7 @@ class MetricsRecorder(Protocol):
         duration_ns: int,
         error_type: str | None,
         cause: str | None,
-        exemplar: trace.SpanContext,
+        exemplar: trace.SpanContext | None,
         time_kind: str | None,
     ) -> None: ...
 
@@ -177,3 +177,7 @@ class Route:
             channel.put(record)
         for channel in self.every_run_channels:
             channel.put(record)
+
+
+# Returns the route for work in a context, or given None in the current one.
+FindRoute = Callable[[Context | None], Route]

@@ -29,6 +29,7 @@ _TOKEN_BUCKETS: Final = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5
 _MAX_SERIES: Final = 500
 _GENERATION_KEYS: Final = (names.GEN_AI_OPERATION, names.GEN_AI_PROVIDER, names.GEN_AI_MODEL)
 _OTHER: Final = "_OTHER"
+_NO_EXEMPLAR: Final = trace.set_span_in_context(trace.INVALID_SPAN, Context())
 
 
 class _AttributeSets:
@@ -50,6 +51,13 @@ class _AttributeSets:
 def _unless_host(time_kind: str | None) -> str | None:
     """Return the value of `infer.time.kind` for a series. The host's time goes without one."""
     return None if time_kind == names.HOST_TIME else time_kind
+
+
+def _context_of(exemplar: trace.SpanContext | None) -> Context:
+    """Return the context to record in. The SDK would replace an empty one with the current one."""
+    if exemplar is None:
+        return _NO_EXEMPLAR
+    return trace.set_span_in_context(trace.NonRecordingSpan(exemplar), _NO_EXEMPLAR)
 
 
 _Operation = tuple[str, str, str | None]  # its backend, its type and its kind of time
@@ -163,13 +171,13 @@ class Instruments:
         duration_ns: int,
         error_type: str | None,
         cause: str | None,
-        exemplar: trace.SpanContext,
+        exemplar: trace.SpanContext | None,
         time_kind: str | None,
     ) -> None:
         time_kind = _unless_host(time_kind)
         runtime = spec.initial_annotations.attributes.get(names.RUNTIME_NAME)
         attributes = self._runs.of(spec.model, runtime, step, error_type, time_kind)
-        context = trace.set_span_in_context(trace.NonRecordingSpan(exemplar), Context())
+        context = _context_of(exemplar)
         self._duration.record(duration_ns / 1e9, attributes, context)
         if error_type is not None:
             self._failures.add(1, attributes, context)
@@ -177,10 +185,13 @@ class Instruments:
             self.count_slow(spec.model, cause, exemplar, time_kind)
 
     def count_slow(
-        self, model: str, cause: str, exemplar: trace.SpanContext, time_kind: str | None = None
+        self,
+        model: str,
+        cause: str,
+        exemplar: trace.SpanContext | None,
+        time_kind: str | None = None,
     ) -> None:
-        context = trace.set_span_in_context(trace.NonRecordingSpan(exemplar), Context())
-        self._slow.add(1, self._causes.of(model, cause, time_kind), context)
+        self._slow.add(1, self._causes.of(model, cause, time_kind), _context_of(exemplar))
 
     def measure_generation(
         self, described: Mapping[str, str], first_token_ns: int, token_ns: float | None

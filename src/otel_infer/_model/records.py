@@ -188,7 +188,7 @@ class RunSpec:
 
     model: str
     initial_annotations: Annotations  # what each run's span starts with
-    find_route: Callable[[], Any]
+    find_route: Callable[[Context | None], Any]
     is_load: bool = False
     memory: bool = False
     # True where job times must be asked for beforehand, and slow the run.

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ from opentelemetry import context as context_api
 from opentelemetry import trace
 from opentelemetry.context import Context
 
-from otel_infer._delivery.route import Route
+from otel_infer._delivery.route import FindRoute
 from otel_infer._model import attributes as names
 from otel_infer._model import ids
 from otel_infer._run.stage import ChildOutcome, RunRole, Stage
@@ -55,7 +55,7 @@ class Batch(Stage):
     It starts a trace of its own, which links to the requests. Each of those gets a span in return.
     """
 
-    def __init__(self, tickets: Iterable[Ticket], find_route: Callable[[], Route]) -> None:
+    def __init__(self, tickets: Iterable[Ticket], find_route: FindRoute) -> None:
         tickets = list(tickets)
         for ticket in tickets:
             if not isinstance(ticket, Ticket):

@@ -5,14 +5,14 @@ engine, and a request's part of them is how much they grew while the engine was 
 """
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, Final, Generic, NamedTuple, TypeVar
 
 from opentelemetry import context as context_api
 from opentelemetry import trace
 from opentelemetry.context import Context
 
-from otel_infer._delivery.route import Route
+from otel_infer._delivery.route import FindRoute
 from otel_infer._model import attributes as names
 from otel_infer._run.generation import GenerationSpan
 from otel_infer._util.text import truncate_attribute
@@ -93,7 +93,7 @@ class EngineRequest(GenerationSpan):
         ledger: Ledger,
         model: str,
         provider: str,
-        find_route: Callable[[], Route],
+        find_route: FindRoute,
         context: Context | None,
         prompt_tokens: int,
     ) -> None:

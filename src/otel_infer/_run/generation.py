@@ -1,12 +1,12 @@
 """The stage for one call of `generate`, which labels its runs as steps and counts its tokens."""
 
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any, Final
 
 from opentelemetry.context import Context
 
-from otel_infer._delivery.route import Route
+from otel_infer._delivery.route import FindRoute
 from otel_infer._model import attributes as names
 from otel_infer._model.shapes import Shape
 from otel_infer._model.symptoms import NO_KV_CACHE
@@ -22,7 +22,7 @@ class GenerationSpan(Stage):
     """What the span of a call of `generate` has in common with that of an engine's request."""
 
     def __init__(
-        self, model: str, provider: str, find_route: Callable[[], Route], context: Context | None
+        self, model: str, provider: str, find_route: FindRoute, context: Context | None
     ) -> None:
         super().__init__(f"generate {model}", find_route, context, model)
         self._metric_attributes = {
@@ -53,7 +53,7 @@ class Generation(GenerationSpan):
         self,
         model: str,
         provider: str,
-        find_route: Callable[[], Route],
+        find_route: FindRoute,
         context: Context | None,
         encoders: Collection[int],
         decoders: Collection[int],

@@ -171,12 +171,15 @@ class Run(core.RunBase, JobOwner):
         """Make the run's span current, choose whether it is detailed, and start its clock."""
         spec = self._spec
         try:
-            route, stage = spec.find_route(), enclosing_stage()
+            current = context_api.get_current()
+            # An engine gives its step a context, to keep it out of the caller's trace.
+            context = current if self._outer_context is None else self._outer_context
+            route, stage = spec.find_route(context), enclosing_stage()
             if spec.memory:
                 self.set_attribute(names.MEMORY_BEFORE, resident_bytes())
             self._outer_run = current_run.get()
             outer = stage or self._outer_run
-            now_ns = self._place_in_trace(route, context_api.get_current(), outer)
+            now_ns = self._place_in_trace(route, context, outer)
             if spec.step and (self._parent is None or self._parent.trace_flags.sampled):
                 self._withhold_span(self._parent or INVALID_SPAN_CONTEXT, now_ns)
             elif stage is None or spec.is_load or spec.step:
@@ -185,7 +188,7 @@ class Run(core.RunBase, JobOwner):
                 self._start_within(stage, now_ns)
             self._is_open = True
             self._choose_detail(route)
-            self._attachment = ContextAttachment(self.span, context_api.get_current())
+            self._attachment = ContextAttachment(self.span, current, context)
             self._attachment.enter()
             self._token = current_run.set(self)
             self._open_buffer()
@@ -450,6 +453,7 @@ class Run(core.RunBase, JobOwner):
         job_share = caps.NOTABLE_JOBS if is_worst else caps.SLOW_JOBS
         if self._is_withheld and self._parent and self._route.take_span(self._parent, span_share):
             self._release_span()
+            self.set_attribute(names.KEPT, names.KEPT_SPAN)
         if self._quota is not None and not self._is_withheld:
             self._quota.share = max(self._quota.share, job_share)
 
@@ -457,8 +461,11 @@ class Run(core.RunBase, JobOwner):
         """Leave an engine's step without a span unless it is worth a look. It makes very many."""
         if not (failed or self.detailed or self._verdict):
             self._withhold_span(self._parent or INVALID_SPAN_CONTEXT, self.start_ns)
-        elif self._is_withheld:
+            return
+        if self._is_withheld:
             self._release_span()
+        if self._detail_undecided or not self.detailed:
+            self.set_attribute(names.KEPT, names.KEPT_SPAN)
 
     def _report_to_stage(
         self, stage: Stage, role: RunRole, shapes: InputShapes | None, failed: bool
@@ -574,6 +581,8 @@ class Run(core.RunBase, JobOwner):
             quota, (count, dropped) = self._get_quota(), self._count_jobs()
             if self._detail_undecided:
                 quota.limit = route.max_kept_jobs
+                if names.KEPT not in self._mutable_annotations().attributes:
+                    attributes[names.KEPT] = names.KEPT_JOBS
             route.grant_spans(self._span_context, quota, count)
             spans = min(count, quota.limit)
             route.policy.charge(
@@ -632,9 +641,12 @@ class Run(core.RunBase, JobOwner):
                 if as_grouped is None:
                     run._deliver()
         if route.needs_every_run and not spec.is_load:
-            for run in (self, *(run for run in others if not run._is_delivered)):
+            group = [self, *(run for run in others if not run._is_delivered)]
+            # An exemplar doubles what the SDK does, so the longest run stands for its group.
+            longest = max(group, key=lambda run: run.end_ns - run.start_ns)
+            for run in group:
                 rest_if_due()
-                run._measure()
+                run._measure(is_exemplar=run is longest)
 
     def _sample_jobs(self, timed: TimedJobs) -> None:
         """Show an ordinary run's jobs to the monitor, which has their shares but no names."""
@@ -667,7 +679,7 @@ class Run(core.RunBase, JobOwner):
         times = self.start_ns, self.end_ns, self.wall_offset_ns
         return *identity, *times, figures, self._shapes, jobs
 
-    def _measure(self) -> None:
+    def _measure(self, is_exemplar: bool) -> None:
         """Add the run to the metrics, and to the p99 unless `_judge` has."""
         route, duration_ns = self._route, self.end_ns - self.start_ns
         if not self._is_judged:
@@ -675,7 +687,9 @@ class Run(core.RunBase, JobOwner):
         if route.meters is not None and (self._error_type or not self._is_end_unknown):
             step = (self._modified or self._initial_annotations).attributes.get(names.STEP_KIND)
             outcome = duration_ns, self._error_type, self._verdict.cause if self._verdict else None
-            exemplar = self._parent if self._is_withheld and self._parent else self._span_context
+            exemplar = None
+            if is_exemplar:
+                exemplar = (self._is_withheld and self._parent) or self._span_context
             route.meters.measure_run(self._spec, step, *outcome, exemplar, self._time_kind)
 
     def _job_fields(self, timed: TimedJobs) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import heapq
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextvars import Token
 from dataclasses import dataclass, field
 from typing import Any, Final, NamedTuple, Self
@@ -15,7 +15,7 @@ from opentelemetry.context import Context
 from otel_infer._core import core
 from otel_infer._core.fallback import NO_RUN, Vitals
 from otel_infer._delivery.caps import ROUTINE_SPANS
-from otel_infer._delivery.route import Route
+from otel_infer._delivery.route import FindRoute
 from otel_infer._model import attributes as names
 from otel_infer._model import ids
 from otel_infer._model.records import Annotations
@@ -25,6 +25,7 @@ from otel_infer._run.context import ContextAttachment, current_run, current_stag
 from otel_infer._run.failures import as_failure
 from otel_infer._run.spans import SpanOwner
 from otel_infer._util.log import warn
+from otel_infer._util.otel_compat import SUPPRESS_KEY
 from otel_infer._verdict.calls import CALL_CAUSES, CallTotals, RunSummary
 from otel_infer._verdict.evidence import extended_to
 
@@ -89,7 +90,7 @@ class Stage(SpanOwner):
     def __init__(
         self,
         name: str,
-        find_route: Callable[[], Route],
+        find_route: FindRoute,
         context: Context | None = None,
         model: str | None = None,
     ) -> None:
@@ -203,7 +204,8 @@ class Stage(SpanOwner):
 
     def _open(self, outer_context: Context, start_ns: int | None) -> None:
         context = outer_context if self._parent_context is None else self._parent_context
-        route = self._find_route()
+        # Suppressing either the caller's context or the one that it was given leaves it untraced.
+        route = self._find_route(context if context.get(SUPPRESS_KEY) else outer_context)
         now_ns = self._place_in_trace(route, context, self._outer or self._enclosing_run)
         self._start_span(now_ns if start_ns is None else start_ns)
         self.detailed |= route.policy.picks_every_run

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Final, Self, TypeVar
 
 from opentelemetry import context as context_api
 from opentelemetry import trace
+from opentelemetry.context import Context
 
 from otel_infer._adapters import Host, Options
 from otel_infer._adapters.registry import adapter_for, prepare_runtimes
@@ -296,11 +297,11 @@ class Telemetry:
         symptoms = self._host.symptoms.of(model)
         return RunSpec(model, known, self._current_route, is_load, memory, symptoms=symptoms)
 
-    def _adapter_route(self) -> Route:
-        is_suppressed = context_api.get_value(otel_compat.SUPPRESS_KEY)
+    def _adapter_route(self, context: Context | None) -> Route:
+        is_suppressed = context_api.get_value(otel_compat.SUPPRESS_KEY, context)
         return self._suppressed_route if is_suppressed else self._current_route()
 
-    def _current_route(self) -> Route:
+    def _current_route(self, _: Context | None = None) -> Route:
         if not core.guards_hold(self._route.guards):
             self._reroute()
         return self._route

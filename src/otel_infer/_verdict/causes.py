@@ -72,10 +72,14 @@ def _own_wait(run: Evidence, off_core: float) -> float:
     return min(off_core, run.extra("queue_wait"))
 
 
+def _most_lost_by_helpers(vitals: Vitals) -> float:
+    """Bound the time that other threads lost, as a time slice for each of their preemptions."""
+    return max(0, (vitals.process_involuntary or 0) - (vitals.involuntary or 0)) * _TIME_SLICE_NS
+
+
 def most_time_without_core(vitals: Vitals) -> float:
     """Bound the time for which a run's thread, or a helper that it waited for, had no core."""
-    preemptions = (vitals.process_involuntary or 0) - (vitals.involuntary or 0)
-    return (vitals.queue_wait or 0) + max(0, preemptions) * _TIME_SLICE_NS
+    return (vitals.queue_wait or 0) + _most_lost_by_helpers(vitals)
 
 
 def _helper_wait(run: Evidence, blocked: float) -> float:
@@ -83,9 +87,7 @@ def _helper_wait(run: Evidence, blocked: float) -> float:
 
     A thread that waits for a helper spins or sleeps, so its own run queue shows nothing.
     """
-    vitals = run.vitals
-    preemptions = (vitals.process_involuntary or 0) - (vitals.involuntary or 0)
-    spun = min(run.extra("cpu"), preemptions * _TIME_SLICE_NS)
+    spun = min(run.extra("cpu"), _most_lost_by_helpers(run.vitals))
     return max(0, min(run.pool_wait_ns, spun + blocked)) if run.helpers else 0
 
 

@@ -168,12 +168,14 @@ class Monitor:
             counters = sample.counters
             vitals, concurrency = Vitals(*counters.counts()), counters.figures()[2]
             self._began_alone.append(concurrency == 1)
-            has_room = sum(self._began_alone) >= MIN_BEGUN_ALONE * len(self._began_alone)
-            observed.append(
-                Observed(sample, vitals, concurrency, is_new, has_room and sample.is_shared)
-            )
+            by_chance = bool(vitals.overlap) and sample.is_shared and self._has_room()
+            observed.append(Observed(sample, vitals, concurrency, is_new, by_chance))
         self._observed.extend(observed)
         return observed
+
+    def _has_room(self) -> bool:
+        """Say whether runs often begin with none under way."""
+        return sum(self._began_alone) >= MIN_BEGUN_ALONE * len(self._began_alone)
 
     def _is_wanted(self, sample: Sample) -> bool:
         """Take a few decodes for each prefill, or one generation would pass for a lasting state."""

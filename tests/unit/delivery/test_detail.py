@@ -47,6 +47,13 @@ def test_slow_and_failed_runs_are_kept_after_the_fact(infer):
     ]
 
 
+@pytest.mark.parametrize(("ratio", "kept"), [(0, "jobs"), (1, None)])
+def test_a_slow_run_says_that_it_was_kept_unless_it_was_picked(infer, ratio, kept):
+    with testing.capture(oi.Detail(ratio, keep_if_slow=10)) as captured:
+        infer(captured.telemetry, 11)
+    assert captured.span("infer m").attributes.get("infer.run.kept") == kept
+
+
 def test_a_failure_alone_is_not_kept_unless_asked(infer):
     with testing.capture(oi.Detail(keep_if_slow=10)) as captured:
         assert [infer(captured.telemetry, s, KeyError()) for s in (0, 11)] == [False, True]

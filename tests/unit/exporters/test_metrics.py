@@ -49,6 +49,28 @@ def test_every_run_is_measured_even_by_a_provider_set_later(configure, meters, r
     assert values(reader, "infer.run.failures") == {("m", "KeyError"): 1}
 
 
+def test_the_longest_of_a_rounds_ordinary_runs_is_their_exemplar(
+    native, configure, meters, reader, http
+):
+    telemetry = configure(meter_provider=meters, **http.settings, detail=oi.Detail(ratio=0))
+    for _ in range(40):
+        infer(telemetry, 0)
+    telemetry.flush()
+    reader.get_metrics_data()
+    runs = [telemetry.run("m") for _ in range(20)]
+    with telemetry._destinations.worker.paused():
+        for run in runs:
+            with run:
+                pass
+    telemetry.flush()
+    longest = max((run for run in runs if not run._is_judged), key=lambda r: r.end_ns - r.start_ns)
+    exemplars = {one.span_id for one in points(reader, "infer.run.duration")["m",].exemplars}
+    ordinary = {run.span.get_span_context().span_id for run in runs if not run._is_judged}
+    assert exemplars
+    assert exemplars & ordinary <= {longest.span.get_span_context().span_id}
+    assert telemetry.shutdown()
+
+
 def test_operators_get_their_count_and_self_time(configure, meters, reader):
     telemetry = configure(meter_provider=meters)
     for _ in range(2):

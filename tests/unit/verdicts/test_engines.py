@@ -318,3 +318,11 @@ def test_a_call_of_generate_is_not_compared_with_an_engines_steps(engine):
             with model.run(lambda: {"ids": (1, 1)}, target=model):
                 engine.clock.now += 200 * MS
     assert [span.attributes[CAUSE] for span in steps_of(engine) if CAUSE in span.attributes] == []
+
+
+def test_a_step_says_that_it_has_a_span_only_for_being_slow(engine):
+    engine.add()
+    engine.step()
+    engine.step(extra_ms=500)
+    engine.drain()
+    assert {step.attributes["infer.run.kept"] for step in steps_of(engine)} == {"span"}

@@ -254,7 +254,7 @@ static int restore_context(Run *self, PyObject *plan)
 /* Starts a run as `Run._start` would. 0 if it is left for Python to start. */
 static int start_by_plan(Run *self, PyObject *plan)
 {
-    PyObject *outer_context = context_value(PLAN(CONTEXT));
+    PyObject *outer_context = IS_SET(self->outer_context) ? self->outer_context : context_value(PLAN(CONTEXT));
     int is_plain = outer_context == Py_None
                    || (Py_IS_TYPE(outer_context, (PyTypeObject *)PLAN(CONTEXT_TYPE))
                        && !PyDict_GetItem(outer_context, PLAN(SUPPRESS_KEY)));
