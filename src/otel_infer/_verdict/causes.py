@@ -20,6 +20,7 @@ FIRST_RUN: Final = "first_run"
 PAUSES: Final = ("compile", "gc", "gil", "overload", "cpu_wait", "cpu_throttled", "page_faults")
 
 _TIME_SLICE_NS: Final = 4_000_000  # about the longest for which Linux lets a rival have a core
+_BUSY_THROUGHOUT: Final = 0.8  # of the time for which a run was blocked
 _ROUTINE_TURNS: Final = 3  # for the server's loop, an exporter and a client, say
 # The kernel divides CPU time between user and system by sampling at each tick of 4 ms.
 _SYSTEM_TIME_ERROR_NS: Final = 8_000_000
@@ -142,7 +143,9 @@ def _gil_wait(run: Evidence, blocked: float) -> Part:
     """Estimate how much of the blocked time was a wait for the GIL, held outside any run."""
     longest = max(run.gil_holders.values(), default=0)
     # A thread that was busy throughout outweighs a usual count of wakings, which may vary widely.
-    wakings = run.vitals.voluntary if longest >= 0.8 * blocked else run.extra("voluntary")
+    wakings = (
+        run.vitals.voluntary if longest >= _BUSY_THROUGHOUT * blocked else run.extra("voluntary")
+    )
     by_switches = _most_for_the_gil(wakings or 0)
     # On a busy machine, the thread that holds it may itself be without a core for much of the time.
     held = 4 * sum(run.gil_holders.values())
@@ -164,6 +167,17 @@ def _gil_wait(run: Evidence, blocked: float) -> Part:
     return Part("gil", waited, clause, is_ours)
 
 
+def _blocked_in_a_launch(run: Evidence, blocked: float) -> float:
+    """Return the blocked time that one launch holds, and that is left for the device.
+
+    Other threads take the GIL whenever the host waits, so only one that kept it says otherwise.
+    """
+    if max(run.gil_holders.values(), default=0) >= _BUSY_THROUGHOUT * blocked:
+        return 0
+    excesses = [job.own_ns - job.share * run.usual_ns for job in run.job_times if job.is_launch]
+    return min(blocked, max([0, *excesses]))
+
+
 def pauses(run: Evidence) -> Iterator[Part]:
     """Yield the times for which the run was held up, with the surest first."""
     if run.compile_ns:
@@ -181,6 +195,7 @@ def pauses(run: Evidence) -> Iterator[Part]:
         clause = f"Python's garbage collector held it up for {duration(collected)}{where}"
         yield Part("gc", collected, clause)
     blocked, waited = max(0, blocked - others_gc), min(waited, waited + blocked - others_gc)
+    blocked -= _blocked_in_a_launch(run, blocked)
 
     if vitals.queue_wait is not None and vitals.gc is not None:
         yield (named := _gil_wait(run, blocked))

@@ -295,6 +295,14 @@ def test_a_job_that_was_only_launched_is_not_blamed(service):
     assert service.job("culprit")["infer.job.pause.cause"] == "device"
 
 
+@pytest.mark.parametrize(("busy", "cause"), [(0.25, "device"), (1, "gil")])
+def test_a_thread_that_runs_during_a_wait_for_the_device_is_not_its_cause(service, busy, cause):
+    service.jobs = list(map(launched, JOBS))
+    service.other_thread_runs("loop", busy * EXTRA_NS)
+    counts = {"cpu": 6e6, "process_cpu": 6e6 + busy * EXTRA_NS, "voluntary": 24}
+    assert_cause(service.call(EXTRA_NS, **counts), cause)
+
+
 def test_time_before_the_first_launch_is_not_the_devices(service):
     service.jobs = list(map(launched, JOBS))
     assert_cause(service.call(before_ns=EXTRA_NS), "outside_jobs")
