@@ -125,6 +125,9 @@ API: int  # the address of otel_infer.h's table
 class Buffer:
     """What a native hook writes one run's jobs to. Raises MemoryError if too many are open."""
 
+    def __init__(self, is_throttled: bool = False, /) -> None:
+        """A throttled one drops nested jobs after thousands, if they average under 2 µs."""
+
     def handle(self) -> int:
         """Return its `otel_infer_buffer`, or 0 once it is closed."""
 
@@ -165,6 +168,3 @@ def thread_ids() -> list[int]:
 
 def thread_cpu(id: int, /) -> tuple[int, int]:
     """Return a thread's CPU time, which is 0 once it has ended, and how much of it was in runs."""
-
-def threads_running_now(ids: tuple[int, ...], /) -> set[int]:
-    """Return those of the first few threads that go on running while the caller holds the GIL."""

@@ -27,11 +27,14 @@ class Plan(NamedTuple):
     route: Route
     model: object  # the baseline of the whole model
     baseline: object  # the same, or that of its kind of step
+    note_run: object  # appends to that baseline's `unlearned`
+    job_shares: object
     sampler: object  # of the process's counters
     budget: object  # the array of the token bucket by which runs are picked
     unsampled_budget: object
     worker: object
     ring: object
+    put_in_ring: object
     sampling: tuple[int | None, ...]  # the highest sampled trace id, for each kind of parent
     exports_runs: bool
     exports_jobs: bool
@@ -40,6 +43,7 @@ class Plan(NamedTuple):
     has_tail_rules: bool
     keeps_unsampled: bool
     always_records: bool  # even a run that will not be detailed, for the jobs' baseline
+    is_throttled: bool
     is_step: bool  # of an engine, which gets a span only if it is detailed
     process: object
     # The rest is the same in every plan, and spares the C core any import.
@@ -67,6 +71,7 @@ def make_plan(spec: RunSpec, route: Route) -> Plan | None:
     if (layout := _context_layout()) is None:
         return None
     baseline = judge.baseline(spec.model)
+    own = baseline.of_step(spec.step)
     guards = (
         (route, "is_current", True),
         (judge.models, spec.model, baseline),
@@ -78,12 +83,15 @@ def make_plan(spec: RunSpec, route: Route) -> Plan | None:
         guards=guards,
         route=route,
         model=baseline,
-        baseline=baseline.of_step(spec.step),
+        baseline=own,
+        note_run=own.unlearned.append,
+        job_shares=own.job_shares,
         sampler=judge.sampler,
         budget=route.policy.budget(spec.model).picked.fields,
         unsampled_budget=route.policy.budget(spec.model, sampled=False).picked.fields,
         worker=worker,
         ring=worker.ring,
+        put_in_ring=worker.ring.append,
         sampling=bounds,
         exports_runs=bool(route.run_channels),
         exports_jobs=bool(route.job_channels),
@@ -92,6 +100,7 @@ def make_plan(spec: RunSpec, route: Route) -> Plan | None:
         has_tail_rules=route.policy.has_tail_rules,
         keeps_unsampled=route.keeps_unsampled,
         always_records=spec.jobs_are_cheap,
+        is_throttled=route.is_throttled,
         is_step=spec.step is not None,
         process=ids.process_token,
         context=layout.variable,

@@ -253,7 +253,7 @@ class Run(core.RunBase, JobOwner):
             return
         if self.takes_jobs and source.has_buffer:
             try:
-                self._buffer = native.Buffer()
+                self._buffer = native.Buffer(self._route.is_throttled)
             except MemoryError as error:
                 warn("the jobs of a run of %r cannot be recorded: %s", self.model, error)
                 self.discard_jobs("too many runs were being recorded at once")
@@ -383,6 +383,7 @@ class Run(core.RunBase, JobOwner):
             self._compile_ns,
             spec.compile_ns,
             self._thread.id,
+            self.detailed or (self._detail_undecided and self._route.policy.can_keep(spec.model)),
         )
         try:
             self._verdict = judge.verdict(run)
@@ -642,7 +643,7 @@ class Run(core.RunBase, JobOwner):
                     run._deliver()
         if route.needs_every_run and not spec.is_load:
             group = [self, *(run for run in others if not run._is_delivered)]
-            # An exemplar doubles what the SDK does, so the longest run stands for its group.
+            # An exemplar adds to the SDK's work, so the longest run stands for its group.
             longest = max(group, key=lambda run: run.end_ns - run.start_ns)
             for run in group:
                 rest_if_due()

@@ -121,6 +121,7 @@ def route_through(
         limits=limits,
         policy=DetailPolicy(with_defaults(settings.detail, detail), spans_per_run),
         max_kept_jobs=_REPLAYED_SPANS_PER_RUN if is_default_replay else sys.maxsize,
+        has_default_detail=is_default,
         run_channels=run_channels,
         job_channels=job_channels,
     )

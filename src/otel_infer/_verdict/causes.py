@@ -149,8 +149,10 @@ def _gil_wait(run: Evidence, blocked: float) -> Part:
     by_switches = _most_for_the_gil(wakings or 0)
     # On a busy machine, the thread that holds it may itself be without a core for much of the time.
     held = 4 * sum(run.gil_holders.values())
-    if run.is_overloaded:  # If that is for our own runs' sake, it must have had the GIL for long.
-        held = 2 * longest if longest > max(blocked / 3, sys.getswitchinterval() * 1e9) else 0
+    if run.is_overloaded:
+        # Any thread that awaits a core then looks like a holder, so one of them must stand out.
+        others = sum(run.gil_holders.values()) - longest
+        held = 2 * longest * (longest > max(blocked / 3, 2 * others, sys.getswitchinterval() * 1e9))
     waited = min(blocked, by_switches, held)
     # A thread that came and went between two readings shows only in the process's CPU time.
     seen = sum(run.busy_threads.values()) + run.helpers * run.usual_ns

@@ -34,13 +34,14 @@ from otel_infer._verdict.evidence import (
 from otel_infer._verdict.findings import Finding
 from otel_infer._verdict.monitor import Monitor
 from otel_infer._verdict.requests import RequestBaseline
-from otel_infer._verdict.sampler import ProcessSampler, Reading, ThreadTime
+from otel_infer._verdict.sampler import GilProbe, ProcessSampler, Reading, ThreadTime
 
 Kept = TypeVar("Kept")
 
 _MIN_COMPILE_CPU_NS: Final = 50_000_000
 _MIN_COMPILE_NS: Final = 1_000_000
 _MIN_GIL_WAIT: Final = 0.05  # of a run, below which no thread is probed
+_OVERLOAD_LASTS_NS: Final = 1_000_000_000  # for which one look at the process answers for others
 _COUNTER_ATTRIBUTES: Final = {
     "gc": names.GC_NS,
     "voluntary": names.VOLUNTARY_SWITCHES,
@@ -138,8 +139,20 @@ class EvidenceBuilder:
             run.proportional_ns = typical_ns * longer
         return run
 
+    def add_cores(self, run: Evidence, sampler: ProcessSampler) -> None:
+        """Add how many cores the process has, and whether its runs filled them."""
+        if (vitals := self._vitals).process_involuntary or vitals.overlap:
+            run.cores = sampler.cores()
+            is_full = fills_cores(vitals, self._duration_ns, run.cores)
+            run.is_overloaded = is_full and bool(vitals.overlap)
+
     def add_process(
-        self, run: Evidence, sampler: ProcessSampler, before: Reading, thread_id: int
+        self,
+        run: Evidence,
+        sampler: ProcessSampler,
+        before: Reading,
+        thread_id: int,
+        probe: GilProbe,
     ) -> None:
         """Add what other threads and the quota did since `before`.
 
@@ -148,29 +161,20 @@ class EvidenceBuilder:
         vitals, now = self._vitals, sampler.refresh()
         run.stolen_ns = sampler.unusual_steal_ns(now, before)
         run.pool_wait_ns = sampler.pool_wait_ns(now, before, self._counters.start_ns)
-        if vitals.process_involuntary or vitals.overlap:
-            run.cores = sampler.cores()
-            is_full = fills_cores(vitals, self._duration_ns, run.cores)
-            run.is_overloaded = is_full and bool(vitals.overlap)
-            if now.throttled_ns is not None and before.throttled_ns is not None:
-                run.throttled_ns = now.throttled_ns - before.throttled_ns
+        is_preempted = vitals.process_involuntary or vitals.overlap
+        if is_preempted and now.throttled_ns is not None and before.throttled_ns is not None:
+            run.throttled_ns = now.throttled_ns - before.throttled_ns
         if vitals.cpu is not None and vitals.process_cpu is not None:
             others_ns = vitals.process_cpu - vitals.cpu
             busy = now.busy_threads(before, self._counters.start_ns, others_ns, thread_id)
-            self._add_threads(run, busy)
+            self._add_threads(run, busy, probe)
 
-    def _add_threads(self, run: Evidence, threads: dict[int, ThreadTime]) -> None:
+    def _add_threads(self, run: Evidence, threads: dict[int, ThreadTime], probe: GilProbe) -> None:
         """Add the other Python threads' CPU time, and the part of it that may have held the GIL."""
-        least_ns, vitals = _MIN_GIL_WAIT * self._duration_ns, self._vitals
-        blocked_ns = self._duration_ns - (vitals.cpu or 0) - (vitals.queue_wait or 0)
-        suspects = [id for id in threads if min(threads[id].cpu_ns, blocked_ns) > least_ns]
-        suspects.sort(key=lambda id: -threads[id].cpu_ns)
-        # We hold the GIL now, so a thread that is running does its work without it.
-        without_gil = native.threads_running_now(tuple(suspects)) if suspects else set()
         for id, (name, cpu_ns, in_runs_ns) in threads.items():
             run.busy_threads[name] = run.busy_threads.get(name, 0) + cpu_ns
             run.others_in_runs_ns += in_runs_ns
-            if id not in without_gil:
+            if cpu_ns > in_runs_ns and not probe.has_run(id):
                 run.gil_holders[name] = run.gil_holders.get(name, 0) + cpu_ns - in_runs_ns
 
     def add_jobs(
@@ -222,6 +226,7 @@ class EndedRun(NamedTuple):
     compile_ns: int  # as the runtime noted
     find_compile_ns: Callable[[int, int], int] | None
     thread_id: int
+    may_get_job_spans: bool
 
     @property
     def duration_ns(self) -> int:
@@ -238,6 +243,7 @@ class Judge:
         self._calls: dict[str, CallBaseline] = {}
         self._requests: dict[str, RequestBaseline] = {}
         self._evicted: set[int] = set()
+        self._overloaded_until_ns = 0
         if native is not None and native.on_collection not in gc.callbacks:
             gc.callbacks.append(native.on_collection)
         forks.call_in_child(self._after_fork)
@@ -325,6 +331,7 @@ class Judge:
 
     def _compare(self, run: EndedRun, model: Baseline, gap_ns: int) -> Verdict | None:
         """Judge a run that the quick check could not pass as ordinary, and learn from it."""
+        probe = GilProbe(self._may_have_waited_for_gil(run))
         model.learn_noted()
         size, duration_ns = run.size, run.duration_ns
         is_new = not run.failed and model.note_shapes(run.shapes, duration_ns)
@@ -333,9 +340,9 @@ class Judge:
         verdict, is_rare = None, False
         if (fit := basis.fit) is not None:
             is_rare = run.shapes is not None and model.is_larger_than_usual(size)
-            verdict = self._explain_if_slow(run, model, basis, fit, gap_ns, is_rare, is_new)
+            verdict = self._explain_if_slow(run, model, basis, fit, gap_ns, is_rare, is_new, probe)
         else:
-            verdict = self._explain_if_early_outlier(run, model, gap_ns, is_new)
+            verdict = self._explain_if_early_outlier(run, model, gap_ns, is_new, probe)
         if not run.failed:
             slow, paused = verdict is not None, verdict is not None and verdict.cause in PAUSES
             model.learn(size, gap_ns, slow, is_rare, is_new and fit is not None)
@@ -355,6 +362,7 @@ class Judge:
         gap_ns: int,
         is_rare: bool,
         is_new: bool,
+        probe: GilProbe,
     ) -> Verdict | None:
         size, duration_ns = run.size, run.duration_ns
         typical_ns = sized_ns = fit.typical(size)
@@ -374,11 +382,11 @@ class Judge:
 
         evidence = builder.compare(model, basis.usual, typical_ns, sized_ns, is_rare)
         evidence.slowed_by_us = slowed_by_us
-        verdict = self._conclude(builder, evidence, run, model, is_new)
+        verdict = self._conclude(builder, evidence, run, model, is_new, probe)
         return verdict if is_slow or verdict.cause in PAUSES else None
 
     def _explain_if_early_outlier(
-        self, run: EndedRun, model: Baseline, gap_ns: int, is_new: bool
+        self, run: EndedRun, model: Baseline, gap_ns: int, is_new: bool, probe: GilProbe
     ) -> Verdict | None:
         """Judge a run that has no baseline, if it compiled or is far over the few before it."""
         may_compile = run.compile_ns or run.find_compile_ns
@@ -391,7 +399,7 @@ class Judge:
         typical_ns = typical_of(earlier, size)
         evidence = builder.compare(model, UsualRuns(earlier), typical_ns, typical_ns, False)
         evidence.earlier_runs = len(earlier)
-        return self._conclude(builder, evidence, run, model, is_new)
+        return self._conclude(builder, evidence, run, model, is_new, probe)
 
     def _conclude(
         self,
@@ -400,12 +408,31 @@ class Judge:
         run: EndedRun,
         model: Baseline,
         is_new: bool,
+        probe: GilProbe,
     ) -> Verdict:
         evidence.is_new_shape = is_new and not model.new_shape.is_harmless
+        builder.add_cores(evidence, self.sampler)
+        if self._is_in_known_overload(run) and evidence.only_lacked_a_core:
+            return builder.conclude(evidence)
         if run.jobs is not None and not run.slowed:
             builder.add_jobs(evidence, model.nearest_job_shares(run.size), run.jobs)
-        builder.add_process(evidence, self.sampler, run.before, run.thread_id)
-        return builder.conclude(evidence)
+        builder.add_process(evidence, self.sampler, run.before, run.thread_id, probe)
+        verdict = builder.conclude(evidence)
+        lasts = verdict.cause == "overload" and "short_of_cores" in self.monitor(run.model).kinds
+        self._overloaded_until_ns = run.counters.end_ns + _OVERLOAD_LASTS_NS if lasts else 0
+        return verdict
+
+    def _is_in_known_overload(self, run: EndedRun) -> bool:
+        """Say whether a run can be judged from its own counters, as one of many that are alike.
+
+        Reading the process for each of them would take more from cores that are short already.
+        """
+        return run.counters.end_ns < self._overloaded_until_ns and not run.may_get_job_spans
+
+    def _may_have_waited_for_gil(self, run: EndedRun) -> bool:
+        cpu_ns, queue_wait_ns, _ = run.counters.figures()
+        blocked_ns = run.duration_ns - (cpu_ns or 0) - (queue_wait_ns or 0)
+        return blocked_ns > _MIN_GIL_WAIT * run.duration_ns and not self._is_in_known_overload(run)
 
 
 def _named(baselines: dict[str, Kept], name: str, make: Callable[[], Kept]) -> Kept:

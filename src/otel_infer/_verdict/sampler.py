@@ -31,6 +31,8 @@ _STEAL_TICK_NS: Final = 10_000_000
 _STEAL: Final = re.compile(rb"^cpu\d+(?: \d+){7} (\d+)", re.M)
 _MAX_THREADS: Final = 512  # gevent lists every greenlet.
 _MAX_POOL_THREADS: Final = 16  # that a slow run reads
+_MAX_PROBED_THREADS: Final = 64
+_HANDOVER_NS: Final = 50_000  # more than a thread needs to give up the GIL and go to sleep
 _MAX_TOTALS: Final = 256
 
 
@@ -141,6 +143,25 @@ class Reading(NamedTuple):
         """Return the most time that a hypervisor has taken from any one core since then."""
         pairs = zip(self.stolen_ticks, before.stolen_ticks, strict=False)
         return _STEAL_TICK_NS * max((now - earlier for now, earlier in pairs), default=0)
+
+
+class GilProbe:
+    """Tells which threads work without the GIL, since they run while the caller holds it.
+
+    Start it as soon as a run has ended. A thread that comes to need the GIL then stands still.
+    """
+
+    def __init__(self, is_needed: bool) -> None:
+        self._began = time.monotonic()
+        threads = threading.enumerate()[:_MAX_PROBED_THREADS] if is_needed and _IS_READABLE else []
+        ids = (thread.native_id for thread in threads)
+        self._cpu_ns = {id: native.thread_cpu(id)[0] for id in ids if id}
+
+    def has_run(self, id: int) -> bool:
+        """Say whether a thread has run since then, unless it may have been given the GIL."""
+        if id not in self._cpu_ns or time.monotonic() - self._began > sys.getswitchinterval() / 2:
+            return False
+        return native.thread_cpu(id)[0] - self._cpu_ns[id] > _HANDOVER_NS
 
 
 class Totals(NamedTuple):

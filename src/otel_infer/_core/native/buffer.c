@@ -21,6 +21,11 @@
 #define SLOTS 169 /* so that a chunk is a page */
 /* A long loop must leave room for the jobs that come after it, and for other runs. */
 #define FOR_NESTED_JOBS(limit) ((limit) / 4 * 3)
+/* A throttled buffer takes a burst of nested jobs, and more only while they are worth their cost. */
+#define BURST_CHUNKS 32
+#define MIN_MEAN_JOB_NS 2000
+#define LACKS_OUTERMOST (1u << 31) /* a flag beside the count of dropped jobs */
+#define CACHE_LINE 64
 
 #define LOAD(atomic) atomic_load_explicit(&(atomic), memory_order_acquire)
 #define STORE(atomic, value) atomic_store_explicit(&(atomic), value, memory_order_release)
@@ -59,6 +64,7 @@ typedef struct {
 typedef struct {
     _Alignas(64) _Atomic uint64_t newest_chunk[LISTS];
     _Atomic uint64_t dropped;
+    _Atomic int64_t throttled_since; /* 0 if it is not throttled */
 } Buffer;
 
 /* Hands out indexes from 1, the last returned first, as its memory is the warmest. */
@@ -147,6 +153,21 @@ static uint32_t current_chunk(const Writer *writer, otel_infer_buffer buffer, ui
     return 0;
 }
 
+/* The clock of Python's time.monotonic_ns(). */
+static int64_t now(void)
+{
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return (int64_t)time.tv_sec * 1000000000 + time.tv_nsec;
+}
+
+/* Says whether nested jobs may start the chunk at this place in a buffer's list. */
+static int takes_nested_jobs(otel_infer_buffer buffer, uint32_t list, uint32_t place)
+{
+    int64_t since = list == JOBS && place >= BURST_CHUNKS ? LOAD(buffers[VALUE(buffer)].throttled_since) : 0;
+    return place < FOR_NESTED_JOBS(CHUNKS_PER_BUFFER) && !(since && now() - since < (int64_t)place * SLOTS * MIN_MEAN_JOB_NS);
+}
+
 /* Adds a chunk to a buffer's list, and returns it pinned. 0 if there is no room. */
 static uint32_t new_chunk(const Writer *writer, otel_infer_buffer buffer, uint32_t list, int nested)
 {
@@ -156,6 +177,9 @@ static uint32_t new_chunk(const Writer *writer, otel_infer_buffer buffer, uint32
     if (!index)
         return 0;
     Chunk *chunk = &chunks[index];
+    /* Its memory is cold, and each pin would wait for one line of it. */
+    for (size_t at = 0; at < sizeof *chunk; at += CACHE_LINE)
+        __builtin_prefetch((char *)chunk + at, 1);
     STORE(chunk->count, 0);
     STORE(chunk->thread, writer->thread);
     STORE(chunk->list, list);
@@ -164,7 +188,7 @@ static uint32_t new_chunk(const Writer *writer, otel_infer_buffer buffer, uint32
     _Atomic uint64_t *head = &buffers[VALUE(buffer)].newest_chunk[list];
     for (uint64_t newest = LOAD(*head); GENERATION(newest) == GENERATION(buffer);) {
         uint32_t place = VALUE(newest) ? LOAD(chunks[VALUE(newest)].position) + 1 : 0;
-        if (place >= (nested ? FOR_NESTED_JOBS(CHUNKS_PER_BUFFER) : CHUNKS_PER_BUFFER))
+        if (nested ? !takes_nested_jobs(buffer, list, place) : place >= CHUNKS_PER_BUFFER)
             break;
         STORE(chunk->position, place);
         STORE(chunk->older, VALUE(newest));
@@ -189,22 +213,14 @@ static uint32_t writable_chunk(otel_infer_buffer buffer, uint32_t list, uint32_t
 }
 
 /* Counts a job that is not recorded. */
-static otel_infer_mark drop(otel_infer_buffer buffer)
+static otel_infer_mark drop(otel_infer_buffer buffer, otel_infer_mark parent)
 {
     _Atomic uint64_t *count = &buffers[VALUE(buffer)].dropped;
-    uint64_t before = LOAD(*count);
-    while (GENERATION(before) == GENERATION(buffer) && VALUE(before) < UINT32_MAX
-           && !atomic_compare_exchange_weak(count, &before, before + 1)) {
+    uint64_t before = LOAD(*count), flag = parent == OTEL_INFER_OUTERMOST ? LACKS_OUTERMOST : 0;
+    while (GENERATION(before) == GENERATION(buffer) && (VALUE(before) + 1) % LACKS_OUTERMOST
+           && !atomic_compare_exchange_weak(count, &before, (before + 1) | flag)) {
     }
     return OTEL_INFER_DROPPED;
-}
-
-/* The clock of Python's time.monotonic_ns(). */
-static int64_t now(void)
-{
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return (int64_t)time.tv_sec * 1000000000 + time.tv_nsec;
 }
 
 #define CHUNK_OF(mark) ((mark) >> 8)
@@ -226,10 +242,10 @@ static otel_infer_mark begin_at(otel_infer_buffer buffer, uint32_t job, otel_inf
     Buffer *state = &buffers[VALUE(buffer)];
     /* After one drop, the room that is left is for outermost jobs. */
     if (GENERATION(LOAD(state->newest_chunk[JOBS])) != GENERATION(buffer) || (parent && VALUE(LOAD(state->dropped))))
-        return drop(buffer);
+        return drop(buffer, parent);
     uint32_t index = writable_chunk(buffer, JOBS, SLOTS - 1, parent != OTEL_INFER_OUTERMOST);
     if (!index)
-        return drop(buffer);
+        return drop(buffer, parent);
     uint32_t count = LOAD(chunks[index].count);
     int has_parent = is_in_buffer(buffer, parent);
     Slot *slot = &chunks[index].slots[count];
@@ -308,6 +324,11 @@ otel_infer_buffer buffer_open(void)
     return index ? TAGGED(GENERATION(LOAD(buffers[index].newest_chunk[JOBS])), index) : 0;
 }
 
+void buffer_throttle(otel_infer_buffer buffer)
+{
+    STORE(buffers[VALUE(buffer)].throttled_since, now());
+}
+
 Contents buffer_close(otel_infer_buffer buffer)
 {
     Buffer *state = &buffers[VALUE(buffer)];
@@ -317,7 +338,9 @@ Contents buffer_close(otel_infer_buffer buffer)
     for (uint32_t at = contents.newest_notes; at; at = LOAD(chunks[at].older))
         chunks[at].count_at_close = LOAD(chunks[at].count);
     contents.newest_chunk = VALUE(atomic_exchange(&state->newest_chunk[JOBS], renewed));
-    contents.dropped = VALUE(atomic_exchange(&state->dropped, renewed));
+    uint32_t dropped = VALUE(atomic_exchange(&state->dropped, renewed));
+    contents.dropped = dropped % LACKS_OUTERMOST, contents.lacks_outermost = dropped >= LACKS_OUTERMOST;
+    STORE(state->throttled_since, 0);
     pool_put(&buffer_pool, VALUE(buffer));
     /* Newest first, so that no job is counted without a parent that its own thread began. */
     for (uint32_t at = contents.newest_chunk; at; at = LOAD(chunks[at].older))

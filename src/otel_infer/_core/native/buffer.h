@@ -21,6 +21,7 @@ typedef struct {
     uint32_t newest_chunk, newest_notes;
     uint32_t count;
     uint32_t dropped;
+    int lacks_outermost; /* If not, each dropped job's time is still within one that it holds. */
     int64_t closed_at;
 } Contents;
 
@@ -46,6 +47,8 @@ const Description *registered_job(uint32_t id); /* NULL if there is none */
 
 /* Opens a buffer, or returns 0 if too many are open. */
 otel_infer_buffer buffer_open(void);
+/* Has a new buffer drop nested jobs once thousands have come, if recording them slows the run much. */
+void buffer_throttle(otel_infer_buffer buffer);
 /* Sets what `otel_infer_current` gives the calling thread, and returns what it gave before. */
 otel_infer_buffer buffer_make_current(otel_infer_buffer buffer);
 /* Closes a buffer, even while writers are at work. Call it once, and later `buffer_recycle`. */

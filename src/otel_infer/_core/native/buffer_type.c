@@ -1,14 +1,22 @@
 /* A run's native buffer as a Python object, which gives its memory back when it is freed. */
 #include "core.h"
 
-static PyObject *Buffer_new(PyTypeObject *type, PyObject *Py_UNUSED(args), PyObject *Py_UNUSED(keywords))
+PyObject *new_buffer(int is_throttled)
 {
-    Buffer *self = (Buffer *)type->tp_alloc(type, 0);
+    Buffer *self = (Buffer *)BufferType.tp_alloc(&BufferType, 0);
     if (self != NULL && (self->handle = buffer_open()) == 0) {
         Py_CLEAR(self);
         PyErr_SetString(PyExc_MemoryError, "too many runs are being recorded at once");
+    } else if (self != NULL && is_throttled) {
+        buffer_throttle(self->handle);
     }
     return (PyObject *)self;
+}
+
+static PyObject *Buffer_new(PyTypeObject *Py_UNUSED(type), PyObject *args, PyObject *Py_UNUSED(keywords))
+{
+    int is_throttled = 0;
+    return PyArg_ParseTuple(args, "|p", &is_throttled) ? new_buffer(is_throttled) : NULL;
 }
 
 Contents buffer_contents(PyObject *buffer)

@@ -41,6 +41,7 @@ static inline Entry entry_at(PyObject *entries, Py_ssize_t index)
     return entry;
 }
 
+PyObject *new_buffer(int is_throttled);
 /* Closes a Buffer if it is still open, and returns what it holds. */
 Contents buffer_contents(PyObject *buffer);
 /* Copies the contents to one block, for PyMem_Free: the entries, then their jobs' ids, then their outcomes. */
@@ -68,7 +69,6 @@ PyObject *on_collection(PyObject *module, PyObject *const *arguments, Py_ssize_t
 PyObject *read_counters(PyObject *module, PyObject *path);
 PyObject *thread_cpu(PyObject *module, PyObject *id);
 PyObject *thread_ids(PyObject *module, PyObject *none);
-PyObject *threads_running_now(PyObject *module, PyObject *ids);
 PyObject *retry_if_interrupted(PyObject *module, PyObject *method);
 PyObject *encode_otlp(PyObject *module, PyObject *args);
 PyObject *encode_chrome(PyObject *module, PyObject *args);

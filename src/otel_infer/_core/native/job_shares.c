@@ -77,7 +77,7 @@ static int read_recorder(Recorder *recorder, Timeline *run)
 #ifdef __linux__
 static int read_buffer(Contents contents, Timeline *run)
 {
-    Py_ssize_t count = contents.dropped ? 0 : contents.count;
+    Py_ssize_t count = contents.lacks_outermost ? 0 : contents.count;
     uint32_t *ids = NULL;
     Entry *entries = count ? buffer_copy(contents, &ids, NULL) : NULL;
     if ((count && entries == NULL) || (run->items = new_items(count)) == NULL) {
@@ -127,7 +127,7 @@ static int find_self_times(Timeline run, int64_t start, int64_t end)
     return 0;
 }
 
-/* Fills a timeline, which stays empty if any job was dropped. Call `free_items` even if it fails. */
+/* Fills a timeline, which stays empty if drops have left gaps in it. Call `free_items` even if it fails. */
 static int read_run(PyObject *source, int64_t start, int64_t end, Timeline *run)
 {
     int failed = -1;

@@ -16,7 +16,6 @@ static PyMethodDef functions[] = {
     {"read_counters", read_counters, METH_O, NULL},
     {"thread_cpu", thread_cpu, METH_O, NULL},
     {"thread_ids", thread_ids, METH_NOARGS, NULL},
-    {"threads_running_now", threads_running_now, METH_O, NULL},
 #endif
     {NULL, NULL, 0, NULL},
 };

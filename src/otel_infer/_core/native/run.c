@@ -12,11 +12,13 @@
 #define SAMPLED 1 /* W3C's flags */
 #define RANDOM_TRACE_ID 2
 #define RUNS_THAT_WAKE_THE_WORKER 512
+#define RUNS_PER_FOLD 8 /* into the jobs' shares */
 
 /* The fields of `Plan`, in _run/plan.py. */
 enum {
-    GUARDS, ROUTE, MODEL, BASELINE, SAMPLER, BUDGET, UNSAMPLED_BUDGET, WORKER, RING, SAMPLING, EXPORTS_RUNS,
-    EXPORTS_JOBS, STORES_JOBS, NEEDS_EVERY_RUN, HAS_TAIL_RULES, KEEPS_UNSAMPLED, ALWAYS_RECORDS, IS_STEP, PROCESS,
+    GUARDS, ROUTE, MODEL, BASELINE, NOTE_RUN, JOB_SHARES, SAMPLER, BUDGET, UNSAMPLED_BUDGET, WORKER, RING,
+    PUT_IN_RING, SAMPLING, EXPORTS_RUNS, EXPORTS_JOBS, STORES_JOBS, NEEDS_EVERY_RUN, HAS_TAIL_RULES,
+    KEEPS_UNSAMPLED, ALWAYS_RECORDS, IS_THROTTLED, IS_STEP, PROCESS,
     CONTEXT, CONTEXT_TYPE, SPAN_KEY, SUPPRESS_KEY, PARENT_TYPES, PARENT_FIELD, START_FIELD, RUN_SPAN_TYPE,
     CURRENT_RUN, CURRENT_STAGE, GETRANDBITS, CURRENT_THREAD, PLAN_FIELDS
 };
@@ -27,7 +29,7 @@ enum { TIMES, MIN_NS, LARGEST, KNOTS };                             /* in _verdi
 /* The attributes of Python objects that this file uses by name. */
 #define NAMES(X)                                                                                   \
     X(_start) X(_end) X(_get_recording) X(_repair_context) X(_warn_of_reentry) X(_run) X(plan)       \
-    X(limits) X(unlearned) X(ended_ns) X(job_shares) X(reading) X(room) X(wake) X(append)          \
+    X(limits) X(ended_ns) X(reading) X(room) X(wake)                                               \
     X(has_buffer) X(registered) X(late) X(is_slower)
 
 static struct {
@@ -72,8 +74,34 @@ static long long read_count(PyObject *owner, PyObject *name)
     return Py_MAX(number, 0);
 }
 
+/* A model leaves the caches cold. Objects that are asked for together cost hardly more than one does. */
+static void prefetch(PyObject *const *objects, Py_ssize_t count)
+{
+#ifdef __GNUC__
+    for (Py_ssize_t at = 0; at < count; at++)
+        __builtin_prefetch(objects[at]);
+#else
+    (void)objects, (void)count;
+#endif
+}
+
+static void prefetch_items(PyObject *tuple)
+{
+    if (PyTuple_Check(tuple))
+        prefetch(PySequence_Fast_ITEMS(tuple), PyTuple_GET_SIZE(tuple));
+}
+
+static void prefetch_plan(PyObject *plan)
+{
+    prefetch((PyObject **)&names, sizeof names / sizeof(PyObject *));
+    prefetch_items(plan);
+}
+
 static int all_guards_hold(PyObject *guards)
 {
+    prefetch_items(guards);
+    for (Py_ssize_t at = 0; at < PyTuple_GET_SIZE(guards); at++)
+        prefetch_items(PyTuple_GET_ITEM(guards, at));
     for (Py_ssize_t at = 0; at < PyTuple_GET_SIZE(guards); at++) {
         PyObject *guard = PyTuple_GET_ITEM(guards, at);
         if (!PyTuple_Check(guard) || PyTuple_GET_SIZE(guard) != 3)
@@ -215,20 +243,20 @@ static int make_context(Run *self, PyObject *plan, PyObject *outer_context)
            && PyDict_SetItem(self->inner_context, PLAN(SPAN_KEY), self->span) == 0;
 }
 
-static int open_buffer(Run *self)
+static int open_buffer(Run *self, PyObject *plan)
 {
 #ifdef __linux__
     if (!IS_SET(self->source))
         return 1;
     otel_infer_buffer handle = 0;
     if (self->takes_jobs && read_flag(self->source, names.has_buffer)) {
-        if (!set_member(&self->buffer, BufferType.tp_new(&BufferType, NULL, NULL)))
+        if (!set_member(&self->buffer, new_buffer(PLAN(IS_THROTTLED) == Py_True)))
             return 0;
         handle = read_flag(self->source, names.registered) ? ((Buffer *)self->buffer)->handle : 0;
     }
     return !self->is_blocking || set_member(&self->outer_buffer, PyLong_FromUnsignedLongLong(buffer_make_current(handle)));
 #else
-    (void)self;
+    (void)self, (void)plan;
     return 1;
 #endif
 }
@@ -254,6 +282,7 @@ static int restore_context(Run *self, PyObject *plan)
 /* Starts a run as `Run._start` would. 0 if it is left for Python to start. */
 static int start_by_plan(Run *self, PyObject *plan)
 {
+    prefetch_plan(plan);
     PyObject *outer_context = IS_SET(self->outer_context) ? self->outer_context : context_value(PLAN(CONTEXT));
     int is_plain = outer_context == Py_None
                    || (Py_IS_TYPE(outer_context, (PyTypeObject *)PLAN(CONTEXT_TYPE))
@@ -274,7 +303,7 @@ static int start_by_plan(Run *self, PyObject *plan)
     self->detail_undecided |= PLAN(KEEPS_UNSAMPLED) == Py_True && !self->detailed && !(self->trace_flags & SAMPLED);
     self->takes_jobs = self->detailed || self->detail_undecided || PLAN(ALWAYS_RECORDS) == Py_True;
     self->wall_offset_ns = wall_offset();
-    if (!open_buffer(self) || !set_member(&self->context_token, PyContextVar_Set(PLAN(CONTEXT), self->inner_context))
+    if (!open_buffer(self, plan) || !set_member(&self->context_token, PyContextVar_Set(PLAN(CONTEXT), self->inner_context))
         || !set_member(&self->run_token, PyContextVar_Set(PLAN(CURRENT_RUN), (PyObject *)self))
         || !set_member(&self->counters, start_counters(self->is_blocking ? OUTERMOST_RUN : DETACHED_RUN))) {
         PyErr_Clear();
@@ -312,32 +341,32 @@ static int is_ordinary(Run *self, PyObject *plan, double size)
     return 1;
 }
 
-/* Does what `Baseline.note_ordinary` does. The jobs of one run in four are enough for their shares. */
-static int update_baseline(Run *self, PyObject *model, PyObject *baseline, double size)
+/* Does what `Baseline.note_ordinary` does. The jobs of a few runs are enough for their shares. */
+static int update_baseline(Run *self, PyObject *plan, double size)
 {
-    long long gap_ns = Py_MAX(0, self->start_ns - read_count(model, names.ended_ns));
-    PyObject *sample = self->size ? Py_BuildValue("LOL", self->size, self->counters, gap_ns)
-                                  : Py_BuildValue("OOL", self->shapes, self->counters, gap_ns);
-    PyObject *unlearned = PyObject_GetAttr(baseline, names.unlearned), *end = PyLong_FromLongLong(self->end_ns);
-    int done = sample && unlearned && end && PyObject_SetAttr(model, names.ended_ns, end) == 0
-               && succeeded(PyObject_CallMethodOneArg(unlearned, names.append, sample));
+    PyObject *gap = PyLong_FromLongLong(Py_MAX(0, self->start_ns - read_count(PLAN(MODEL), names.ended_ns)));
+    PyObject *inputs = self->size ? PyLong_FromLongLong(self->size) : Py_NewRef(self->shapes);
+    PyObject *sample = gap && inputs ? PyTuple_Pack(3, inputs, self->counters, gap) : NULL;
+    PyObject *end = PyLong_FromLongLong(self->end_ns);
+    int done = sample && end && PyObject_SetAttr(PLAN(MODEL), names.ended_ns, end) == 0
+               && succeeded(PyObject_CallOneArg(PLAN(NOTE_RUN), sample));
+    Py_XDECREF(gap);
+    Py_XDECREF(inputs);
     Py_XDECREF(sample);
-    Py_XDECREF(unlearned);
     Py_XDECREF(end);
     PyObject *jobs = IS_SET(self->buffer) ? self->buffer : self->recorder;
     if (!done || !IS_SET(jobs))
         return done;
-    int octave;
-    (void)frexp(size, &octave);
-    PyObject *tables = PyObject_GetAttr(baseline, names.job_shares), *key = PyLong_FromLong(octave);
-    PyObject *shares = tables && key ? PyObject_GetItem(tables, key) : NULL;
+    long octave = 0;
+    for (uint64_t rest = (uint64_t)size; rest; rest >>= 1)
+        octave++;
+    PyObject *key = PyLong_FromLong(octave), *shares = key ? PyObject_GetItem(PLAN(JOB_SHARES), key) : NULL;
     /* A wait for a core falls in one job or another, so such a run says less. */
     int has_waited = 10 * ((RunCounters *)self->counters)->counters[QUEUE_WAIT] > self->end_ns - self->start_ns;
-    unsigned one_in = (has_waited ? 4 : 1) * (read_flag(baseline, names.is_slower) ? 1 : 4);
+    unsigned one_in = (has_waited ? 4 : 1) * (read_flag(PLAN(BASELINE), names.is_slower) ? 1 : RUNS_PER_FOLD);
     int is_chosen = PyLong_AsUnsignedLongLongMask(self->span_id) % one_in == 0;
     done = shares != NULL && Py_IS_TYPE(shares, &JobSharesType)
            && learn_shares(shares, jobs, self->start_ns, self->end_ns, is_chosen) == 0;
-    Py_XDECREF(tables);
     Py_XDECREF(key);
     Py_XDECREF(shares);
     return done;
@@ -360,13 +389,13 @@ static int end_if_ordinary(Run *self, PyObject *plan)
     double size = self->size ? (double)self->size : count_elements(self->shapes);
     if (!is_ordinary(self, plan, size))
         return 0;
-    if (!update_baseline(self, PLAN(MODEL), PLAN(BASELINE), size))
+    if (!update_baseline(self, plan, size))
         PyErr_Clear();
     if (PLAN(IS_STEP) == Py_True && !self->detailed)
         self->trace_flags = 0;
     int is_wanted = self->detailed || PLAN(NEEDS_EVERY_RUN) == Py_True
                     || (PLAN(EXPORTS_RUNS) == Py_True && self->trace_flags & SAMPLED);
-    if (is_wanted && !succeeded(PyObject_CallMethodOneArg(PLAN(RING), names.append, (PyObject *)self)))
+    if (is_wanted && !succeeded(PyObject_CallOneArg(PLAN(PUT_IN_RING), (PyObject *)self)))
         return 0;
     self->is_open = 0;
     if (IS_SET(self->recorder))
@@ -400,6 +429,7 @@ int end_run(Run *self, PyObject *error)
     PyObject *plan = self->plan;
     if (!IS_SET(plan) || !self->is_open)
         return end_in_python(self, error);
+    prefetch_plan(plan);
     /* The jobs first, so that one that is left open ends within the run. */
 #ifdef __linux__
     if (IS_SET(self->buffer))

@@ -7,8 +7,6 @@
 #include <unistd.h>
 
 #define MAX_FILE_BYTES (1 << 20)
-#define MAX_PROBED_THREADS 8
-#define PROBE_NS 60000
 
 /* Reads a small file. It keeps the GIL, which a busy thread would not give back for 5 ms. No file stays
  * open, since a program that closes all its descriptors would leave us holding one of its own. */
@@ -66,25 +64,5 @@ PyObject *thread_cpu(PyObject *Py_UNUSED(module), PyObject *argument)
         return NULL;
     int64_t cpu = cpu_of_thread(id);
     return Py_BuildValue("LL", (long long)cpu, (long long)cpu_in_runs((unsigned long)id, cpu));
-}
-
-/* It spins, because a sleep could lose the core for a whole time slice with the GIL in hand. */
-PyObject *threads_running_now(PyObject *Py_UNUSED(module), PyObject *ids)
-{
-    if (!PyTuple_Check(ids))
-        return PyErr_Format(PyExc_TypeError, "expected a tuple");
-    Py_ssize_t count = Py_MIN(PyTuple_GET_SIZE(ids), MAX_PROBED_THREADS);
-    int64_t before[MAX_PROBED_THREADS];
-    for (Py_ssize_t at = 0; at < count; at++)
-        before[at] = cpu_of_thread(PyLong_AsLong(PyTuple_GET_ITEM(ids, at)));
-    for (int64_t until = now_ns() + PROBE_NS; count && now_ns() < until;)
-        continue;
-    PyObject *running = PyErr_Occurred() ? NULL : PySet_New(NULL);
-    for (Py_ssize_t at = 0; running != NULL && at < count; at++) {
-        PyObject *id = PyTuple_GET_ITEM(ids, at);
-        if (cpu_of_thread(PyLong_AsLong(id)) - before[at] > PROBE_NS / 2 && PySet_Add(running, id) < 0)
-            Py_CLEAR(running);
-    }
-    return running;
 }
 #endif

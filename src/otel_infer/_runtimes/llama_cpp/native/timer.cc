@@ -3,8 +3,9 @@
 #include <algorithm>
 #include <charconv>
 #include <cstring>
-#include <ctime>
 #include <string_view>
+
+#include "../../clock.h"
 
 namespace {
 
@@ -33,12 +34,6 @@ int layer_of(std::string_view name) {
     int layer = 0;
     if (dash != stem.npos && std::from_chars(stem.begin() + dash + 1, stem.end(), layer).ec == std::errc()) return layer;
     return stem.empty() || stem.size() < name.size() || stem.rfind("node_", 0) == 0 ? kSameLayer : kNoLayer;
-}
-
-int64_t now_ns() {
-    timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec * int64_t{1000000000} + time.tv_nsec;
 }
 
 uint32_t register_job(const char *name, const char *backend, const char *type) {

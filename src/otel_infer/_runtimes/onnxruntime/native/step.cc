@@ -1,9 +1,8 @@
 // Stands in for onnxruntime::LaunchKernelStep::Execute, which every node goes through.
-#include <time.h>
-
 #include <cstring>
 #include <utility>
 
+#include "../../clock.h"
 #include "hook.h"
 
 namespace {
@@ -11,14 +10,8 @@ namespace {
 std::atomic<void *> original;
 ort::Offsets offsets;
 
-int64_t now_ns() {
-    timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec * int64_t{1000000000} + time.tv_nsec;
-}
-
 // The nodes of a blocking call that have ended, and are not yet in its buffer. A large node leaves
-// the caches cold, so writing many at once costs far less than writing each as it ends.
+// the caches cold, so they are written many at once.
 class EndedNodes {
 public:
     void add(otel_infer_buffer buffer, uint32_t id, int64_t start_ns, int64_t end_ns, std::string_view note) {
@@ -47,6 +40,7 @@ private:
     };
     size_t used_;
     char bytes_[4096];
+    static_assert(sizeof(Header) + OTEL_INFER_LONGEST_NOTE <= sizeof bytes_);
 };
 
 // What a thread's steps share. It is one variable, since each look-up costs a call.

@@ -1,6 +1,5 @@
 // Hands a run's buffer from the thread that starts a request to the thread that runs it.
-#include <time.h>
-
+#include "../../clock.h"
 #include "collector.h"
 
 namespace {
@@ -57,8 +56,6 @@ Lease lease_claim(Handle request) {
 
 void end_lease(Lease lease) {
     if (lease.claim == nullptr) return;
-    timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
     int64_t expected = -lease.generation;
-    lease.claim->ended.compare_exchange_strong(expected, now.tv_sec * 1000000000LL + now.tv_nsec);
+    lease.claim->ended.compare_exchange_strong(expected, now_ns());
 }
