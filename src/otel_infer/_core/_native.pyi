@@ -14,7 +14,7 @@ from otel_infer._core.fallback import encode_chrome as encode_chrome
 from otel_infer._core.fallback import encode_otlp as encode_otlp
 from otel_infer._core.fallback import guards_hold as guards_hold
 from otel_infer._model.jobs import Job
-from otel_infer._model.records import RunSpec
+from otel_infer._model.records import GroupedJobs, GroupedRun, RunSpec
 from otel_infer._model.shapes import NamedShapes
 from otel_infer._model.symptoms import Symptoms
 from otel_infer._util.threads import Thread
@@ -27,7 +27,7 @@ NAME: str
 def retry_if_interrupted(method: _Method, /) -> _Method:
     """Wrap a method so that, if it raises, it is called once more before the exception goes on."""
 
-def is_within_limit(limits: bytes, size: int, duration_ns: int, /) -> bool:
+def is_within_limit(limits: bytes, size: int, duration_ns: int, work_ns: float, /) -> bool:
     """Say whether a run is surely not slow, by the limits that its baseline has published."""
 
 class RunBase:
@@ -72,6 +72,8 @@ class RunBase:
     def __exit__(self, type: object, error: BaseException | None, traceback: object, /) -> None: ...
     def begin(self, job: Job, /) -> None: ...
     def end(self, job: Job, /) -> None: ...
+    def _as_grouped(self, jobs: GroupedJobs | None, /) -> GroupedRun:
+        """Return its part of a shared record. The fallback groups no runs, and lacks this."""
 
 class TracedFunction:
     """A method of which each call is a run. The run's buffer may come before the arguments."""
@@ -143,6 +145,9 @@ class Buffer:
         for each job (1 if it failed, 2 if it was left open), and whether each lies in its parent.
         Unless they are `split`, the notes are one key, which runs with the same jobs share.
         """
+
+def encode_run(run: GroupedRun, fields: tuple[bytes, tuple[bytes, ...]], /) -> bytes:
+    """Encode a run's span, given its shared fields and its figures' keys, of which any may be b""."""
 
 def are_buffers_scarce() -> bool:
     """Say whether so much of the buffers' memory is in use that none should wait to be read."""

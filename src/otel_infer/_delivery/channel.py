@@ -137,6 +137,8 @@ class Channel:
         spans = exporter.span_count(record)
         if record.dropped_jobs or record.capped_jobs:
             lost, capped = exporter.lost_count(record), exporter.capped_count(record)
+            if capped:  # The caps would have left out as many more, had they been recorded.
+                lost, capped = 0, capped + lost
         if not (spans or lost or capped):
             return
         size = record.size_in_memory + (self._job_memory.estimate(record) if record.jobs else 0)

@@ -88,14 +88,10 @@ class _TokenBucket:
         empty_at = math.inf if per_second == 0 else -math.inf
         self.fields = array("d", [0, empty_at, interval, capacity, math.inf])
 
-    @property
-    def has_token(self) -> bool:
-        return time.monotonic() >= self.fields[_EMPTY_AT] + self.fields[_INTERVAL]
-
     def take(self) -> bool:
-        if not self.has_token:
-            return False
         fields, now = self.fields, time.monotonic()
+        if now < fields[_EMPTY_AT] + fields[_INTERVAL]:
+            return False
         fields[_EMPTY_AT] = max(fields[_EMPTY_AT], now - fields[_CAPACITY]) + fields[_INTERVAL]
         return True
 
@@ -182,10 +178,6 @@ class DetailPolicy:
         if detail.keep_if_slow == "auto":
             return has_verdict
         return not (failed and self.learns_durations) and self.budget(model).is_slow(duration_ns)
-
-    def can_keep(self, model: str) -> bool:
-        """Say whether there is a token for a sampled run that should be kept."""
-        return self.budget(model).kept.has_token
 
     def take_keep_token(self, model: str, sampled: bool) -> bool:
         """Take a token for a run that should be kept, and return whether there was one."""

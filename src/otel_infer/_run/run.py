@@ -13,7 +13,7 @@ import operator
 from collections.abc import Callable, Hashable
 from contextvars import Token
 from numbers import Real
-from typing import Any, Final, Self, cast
+from typing import Any, Final, Self
 
 from opentelemetry import context as context_api
 from opentelemetry.trace import INVALID_SPAN_CONTEXT
@@ -383,7 +383,6 @@ class Run(core.RunBase, JobOwner):
             self._compile_ns,
             spec.compile_ns,
             self._thread.id,
-            self.detailed or (self._detail_undecided and self._route.policy.can_keep(spec.model)),
         )
         try:
             self._verdict = judge.verdict(run)
@@ -632,7 +631,10 @@ class Run(core.RunBase, JobOwner):
             lacks_jobs = (
                 names.JOBS_MISSING in self._mutable_annotations().attributes and self.detailed
             )
-            grouped = [None if lacks_jobs else run._as_grouped() for run in others]
+            grouped = [
+                None if lacks_jobs else run._with_jobs() if run.detailed else run._as_grouped(None)
+                for run in others
+            ]
             fields["grouped"], self._timed_jobs = list(filter(None, grouped)), None
             record = self._as_record(spec.model, spec.is_load, **fields)
             if (monitor := self._monitor) is not None:
@@ -659,26 +661,22 @@ class Run(core.RunBase, JobOwner):
         if self.detailed and self._timed_jobs is None and self._source is not None:
             self._timed_jobs, self._buffer = self._read_source(self._source), None
 
-    def _as_grouped(self) -> GroupedRun | None:
-        """Return the run's part of a shared record, or None if it needs a record of its own."""
-        jobs = None
-        if self.detailed:
-            rest_if_due()
-            self._read_deferred_jobs()
-            if (timed := self._timed_jobs) is not None:
-                count, route = len(timed.jobs), self._route
-                self._quota = SpanQuota()
-                route.caps.grant(self._trace_id, self._quota, count)
-                is_unusual = timed.failures or timed.unfinished or timed.dropped or self._modified
-                if is_unusual or not timed.is_nested or self._quota.granted < count:
-                    return None
-                route.policy.charge(self._spec.model, True, count, kept=False)
-                self._sample_jobs(timed)
-                jobs, self._timed_jobs = (timed.jobs, timed.entries, timed.threads), None
-        identity = self._trace_id, self._span_id, self._trace_flags, self._parent
-        figures = self._figures(cast(core.RunCounters, self._counters))
-        times = self.start_ns, self.end_ns, self.wall_offset_ns
-        return *identity, *times, figures, self._shapes, jobs
+    def _with_jobs(self) -> GroupedRun | None:
+        """Return a detailed run's part of a shared record, or None if it needs one of its own."""
+        rest_if_due()
+        self._read_deferred_jobs()
+        if (timed := self._timed_jobs) is None:
+            return self._as_grouped(None)
+        count, route = len(timed.jobs), self._route
+        self._quota = SpanQuota()
+        route.caps.grant(self._trace_id, self._quota, count)
+        is_unusual = timed.failures or timed.unfinished or timed.dropped or self._modified
+        if is_unusual or not timed.is_nested or self._quota.granted < count:
+            return None
+        route.policy.charge(self._spec.model, True, count, kept=False)
+        self._sample_jobs(timed)
+        self._timed_jobs = None
+        return self._as_grouped((timed.jobs, timed.entries, timed.threads))
 
     def _measure(self, is_exemplar: bool) -> None:
         """Add the run to the metrics, and to the p99 unless `_judge` has."""

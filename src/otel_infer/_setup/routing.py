@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 # Replayed spans are encoded in Python, which holds up requests, so the default makes few of them.
 _REPLAYED_SPANS_PER_RUN: Final = 16
+_THROTTLED_JOBS: Final = 5400  # that even a throttled buffer takes
 
 Provider = TypeVar("Provider")
 
@@ -108,6 +109,8 @@ def route_through(
         detail = BUDGETED if job_channels else detail
         is_default_replay = bool(job_channels) and not run_channels and is_default
     spans_per_run = _REPLAYED_SPANS_PER_RUN if is_default_replay else SPANS_PER_RUN
+    has_files = settings.chrome_trace or settings.exec_time or settings.summary
+    keeps_every_job = has_files or settings.max_spans_per_run > _THROTTLED_JOBS
     return replace(
         before,
         error_messages=settings.error_messages,
@@ -121,7 +124,7 @@ def route_through(
         limits=limits,
         policy=DetailPolicy(with_defaults(settings.detail, detail), spans_per_run),
         max_kept_jobs=_REPLAYED_SPANS_PER_RUN if is_default_replay else sys.maxsize,
-        has_default_detail=is_default,
+        is_throttled=is_default and not keeps_every_job,
         run_channels=run_channels,
         job_channels=job_channels,
     )

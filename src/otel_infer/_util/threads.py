@@ -13,7 +13,7 @@ from typing import Final, NamedTuple
 from otel_infer._util import forks
 from otel_infer._util.process import is_on_foreign_hub
 
-_WORK_SECONDS: Final = 0.0004
+_WORK_SECONDS: Final = 0.0008
 _REST_SECONDS: Final = 0.01
 _POLL_SECONDS: Final = 0.01  # gevent's queues wake nobody on another thread.
 

@@ -216,6 +216,7 @@ class Baseline:
         self.runs = 0
         self.is_cold = True
         self.is_slower = False  # than its reference. The jobs' shares must then follow quickly.
+        self.is_short_of_cores = False  # by its finding
         self.ended_ns = 0
         self.plain = DurationWindow()
         self.slowed = DurationWindow()  # of the runs that we slowed in order to time their jobs
@@ -291,8 +292,15 @@ class Baseline:
         """Tell the C core up to which size, and under which duration, a run is surely ordinary."""
         if (fit := self.plain.fit) is not None and self.usual_sizes:
             knots = chain.from_iterable(zip(fit.sizes, fit.durations, strict=True))
-            fields = MIN_LIMIT, MIN_EXCESS_NS, self._largest_usual_size(), *knots
+            # While cores are short, a wait for one is part of the usual spread, and no pause.
+            if_waiting = fit.limit if self.is_short_of_cores else MIN_LIMIT
+            fields = MIN_LIMIT, if_waiting, MIN_EXCESS_NS, self._largest_usual_size(), *knots
             self.limits = array("d", fields).tobytes()
+
+    def set_short_of_cores(self, is_short: bool) -> None:
+        if is_short != self.is_short_of_cores:
+            self.is_short_of_cores = is_short
+            self.publish_limits()
 
     def _largest_usual_size(self) -> float:
         # Not from the very largest, or one input just under the bar would raise it by half.

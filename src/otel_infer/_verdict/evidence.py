@@ -127,12 +127,6 @@ class Evidence:
     lead: JobTime | None = None  # the time before the first job
     jobs_need_the_gil: bool = True
 
-    @property
-    def only_lacked_a_core(self) -> bool:
-        """Whether other runs filled the cores, and this one did hardly more work than usual."""
-        extra_ns = self.extra("cpu") + self.extra("gc")
-        return self.is_overloaded and 5 * extra_ns < self.duration_ns - self.typical_ns
-
     def extra(self, counter: str) -> float:
         """Return by how much a counter exceeded the usual, or 0 if that is not known."""
         own, usual = getattr(self.vitals, counter), getattr(self.usual, counter)

@@ -35,6 +35,7 @@ _MAX_WANDERING: Final = 1.5
 _MAX_WANDERING_NS: Final = 60 * 10**9
 _MIN_CONTEXT: Final = 32
 _MAX_JOBS_NAMED: Final = 3
+_MAX_WAIT_FOR_JOBS: Final = 0.1  # of a run, beyond which no job is named
 
 
 @dataclass(frozen=True, slots=True)
@@ -143,6 +144,9 @@ def slower(traffic: Traffic, holds: bool) -> Advice | None:
         ratio = ratio if ratio >= SLOWER else max(levels)
         now = traffic.circumstances(step)
         old, new = (one.shares.get(size.bit_length()) for one in (before, now))
+        # A wait for a core falls in any job, and says nothing of that one.
+        waits = median(1 - run.unqueued_ns / run.duration_ns for run in runs)
+        new = None if waits > _MAX_WAIT_FOR_JOBS else new
         clauses = _moved_jobs(old, new, ratio, reference_ns) if old and new else []
         changes = list(_changes(before, now))
         if not (clauses or changes) and _may_be_no_fault(reference, now, min(levels), holds):
@@ -189,7 +193,7 @@ def short_of_cores(traffic: Traffic, holds: bool) -> Advice | None:
     if len(runs) < _MIN_LONG_WINDOW or not (holds or traffic.share(_may_lack_a_core) >= 0.25):
         return None
     if fmean(run.concurrency == 1 for run in runs) < MIN_BEGUN_ALONE:  # as is known only by now
-        runs = [run._replace(met_by_chance=False) for run in runs]
+        runs = [run._replace(met_by_chance=False) if run.met_by_chance else run for run in runs]
     shares = (None if run.met_by_chance else _share_without_core(run, traffic) for run in runs)
     levels, counted_runs = medians_by_part(shares), [run for run in runs if not run.met_by_chance]
     last = counted_runs[-len(runs) // 3 :] or runs

@@ -41,7 +41,6 @@ Kept = TypeVar("Kept")
 _MIN_COMPILE_CPU_NS: Final = 50_000_000
 _MIN_COMPILE_NS: Final = 1_000_000
 _MIN_GIL_WAIT: Final = 0.05  # of a run, below which no thread is probed
-_OVERLOAD_LASTS_NS: Final = 1_000_000_000  # for which one look at the process answers for others
 _COUNTER_ATTRIBUTES: Final = {
     "gc": names.GC_NS,
     "voluntary": names.VOLUNTARY_SWITCHES,
@@ -139,13 +138,6 @@ class EvidenceBuilder:
             run.proportional_ns = typical_ns * longer
         return run
 
-    def add_cores(self, run: Evidence, sampler: ProcessSampler) -> None:
-        """Add how many cores the process has, and whether its runs filled them."""
-        if (vitals := self._vitals).process_involuntary or vitals.overlap:
-            run.cores = sampler.cores()
-            is_full = fills_cores(vitals, self._duration_ns, run.cores)
-            run.is_overloaded = is_full and bool(vitals.overlap)
-
     def add_process(
         self,
         run: Evidence,
@@ -161,9 +153,12 @@ class EvidenceBuilder:
         vitals, now = self._vitals, sampler.refresh()
         run.stolen_ns = sampler.unusual_steal_ns(now, before)
         run.pool_wait_ns = sampler.pool_wait_ns(now, before, self._counters.start_ns)
-        is_preempted = vitals.process_involuntary or vitals.overlap
-        if is_preempted and now.throttled_ns is not None and before.throttled_ns is not None:
-            run.throttled_ns = now.throttled_ns - before.throttled_ns
+        if vitals.process_involuntary or vitals.overlap:
+            run.cores = sampler.cores()
+            is_full = fills_cores(vitals, self._duration_ns, run.cores)
+            run.is_overloaded = is_full and bool(vitals.overlap)
+            if now.throttled_ns is not None and before.throttled_ns is not None:
+                run.throttled_ns = now.throttled_ns - before.throttled_ns
         if vitals.cpu is not None and vitals.process_cpu is not None:
             others_ns = vitals.process_cpu - vitals.cpu
             busy = now.busy_threads(before, self._counters.start_ns, others_ns, thread_id)
@@ -226,11 +221,22 @@ class EndedRun(NamedTuple):
     compile_ns: int  # as the runtime noted
     find_compile_ns: Callable[[int, int], int] | None
     thread_id: int
-    may_get_job_spans: bool
 
     @property
     def duration_ns(self) -> int:
         return self.counters.end_ns - self.counters.start_ns
+
+    @property
+    def blocked_ns(self) -> int:
+        """The time for which its thread neither ran nor waited for a core."""
+        cpu_ns, queue_wait_ns, _ = self.counters.figures()
+        return self.duration_ns - (cpu_ns or 0) - (queue_wait_ns or 0)
+
+    @property
+    def work_ns(self) -> float:
+        """Its thread's CPU time, with that of any garbage collections meanwhile."""
+        vitals = Vitals(*self.counters.counts())
+        return self.duration_ns if vitals.cpu is None else vitals.cpu + (vitals.gc or 0)
 
 
 class Judge:
@@ -243,7 +249,6 @@ class Judge:
         self._calls: dict[str, CallBaseline] = {}
         self._requests: dict[str, RequestBaseline] = {}
         self._evicted: set[int] = set()
-        self._overloaded_until_ns = 0
         if native is not None and native.on_collection not in gc.callbacks:
             gc.callbacks.append(native.on_collection)
         forks.call_in_child(self._after_fork)
@@ -320,7 +325,8 @@ class Judge:
 
         verdict = None
         is_plain = not (run.failed or run.slowed)
-        if is_plain and core.is_within_limit(model.limits, size, end_ns - start_ns):
+        work_ns = run.work_ns if model.is_short_of_cores else end_ns - start_ns
+        if is_plain and core.is_within_limit(model.limits, size, end_ns - start_ns, work_ns):
             model.note_ordinary(shapes.named if shapes else size, counters, gap_ns)
         else:
             verdict = self._compare(run, model, gap_ns)
@@ -331,7 +337,7 @@ class Judge:
 
     def _compare(self, run: EndedRun, model: Baseline, gap_ns: int) -> Verdict | None:
         """Judge a run that the quick check could not pass as ordinary, and learn from it."""
-        probe = GilProbe(self._may_have_waited_for_gil(run))
+        probe = GilProbe(run.blocked_ns > _MIN_GIL_WAIT * run.duration_ns)
         model.learn_noted()
         size, duration_ns = run.size, run.duration_ns
         is_new = not run.failed and model.note_shapes(run.shapes, duration_ns)
@@ -411,28 +417,10 @@ class Judge:
         probe: GilProbe,
     ) -> Verdict:
         evidence.is_new_shape = is_new and not model.new_shape.is_harmless
-        builder.add_cores(evidence, self.sampler)
-        if self._is_in_known_overload(run) and evidence.only_lacked_a_core:
-            return builder.conclude(evidence)
         if run.jobs is not None and not run.slowed:
             builder.add_jobs(evidence, model.nearest_job_shares(run.size), run.jobs)
         builder.add_process(evidence, self.sampler, run.before, run.thread_id, probe)
-        verdict = builder.conclude(evidence)
-        lasts = verdict.cause == "overload" and "short_of_cores" in self.monitor(run.model).kinds
-        self._overloaded_until_ns = run.counters.end_ns + _OVERLOAD_LASTS_NS if lasts else 0
-        return verdict
-
-    def _is_in_known_overload(self, run: EndedRun) -> bool:
-        """Say whether a run can be judged from its own counters, as one of many that are alike.
-
-        Reading the process for each of them would take more from cores that are short already.
-        """
-        return run.counters.end_ns < self._overloaded_until_ns and not run.may_get_job_spans
-
-    def _may_have_waited_for_gil(self, run: EndedRun) -> bool:
-        cpu_ns, queue_wait_ns, _ = run.counters.figures()
-        blocked_ns = run.duration_ns - (cpu_ns or 0) - (queue_wait_ns or 0)
-        return blocked_ns > _MIN_GIL_WAIT * run.duration_ns and not self._is_in_known_overload(run)
+        return builder.conclude(evidence)
 
 
 def _named(baselines: dict[str, Kept], name: str, make: Callable[[], Kept]) -> Kept:

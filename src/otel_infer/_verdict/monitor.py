@@ -143,6 +143,8 @@ class Monitor:
                 rest_if_due()
                 advice[kind] = rule(traffic, kind in self.kinds)
             self._update(advice, now)
+        for step in self._references:
+            baseline.of_step(step).set_short_of_cores("short_of_cores" in self.kinds)
 
     def _shows_speed(self, run: Observed) -> bool:
         """Say whether a run's time is the model's own, and not a launch's or on a shared core."""

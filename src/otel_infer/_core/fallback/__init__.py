@@ -134,7 +134,7 @@ def guards_hold(guards: tuple[Guard, ...], /) -> bool:
     return True
 
 
-def is_within_limit(limits: bytes, size: int, duration_ns: int, /) -> bool:
+def is_within_limit(limits: bytes, size: int, duration_ns: int, work_ns: float, /) -> bool:
     return False
 
 

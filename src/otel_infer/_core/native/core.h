@@ -21,6 +21,8 @@ enum {
     CPU, SYSTEM, QUEUE_WAIT, VOLUNTARY, INVOLUNTARY, MINOR_FAULTS, MAJOR_FAULTS, OWN_GC, DENORMALS, BLOCKS_LOOP,
     FIRST_OF_PROCESS, GC = FIRST_OF_PROCESS, PROCESS_CPU, PROCESS_INVOLUNTARY, OVERLAP, COUNTERS
 };
+enum { TRACE_ID, SPAN_ID, IS_REMOTE, TRACE_FLAGS, TRACE_STATE, IS_VALID, SPAN_CONTEXT_FIELDS };
+#define UNKNOWN (-1) /* a count that could not be read */
 enum { NO_RUN, NESTED_RUN, OUTERMOST_RUN, DETACHED_RUN }; /* what is being timed, as in _core/fallback */
 
 typedef struct {
@@ -33,6 +35,11 @@ typedef struct {
     int kind, concurrency;
     char is_in_loop, times_thread;
 } RunCounters;
+
+static inline PyObject *count_or_none(int64_t count)
+{
+    return count == UNKNOWN ? Py_NewRef(Py_None) : PyLong_FromLongLong(count);
+}
 
 static inline Entry entry_at(PyObject *entries, Py_ssize_t index)
 {
@@ -71,6 +78,7 @@ PyObject *thread_cpu(PyObject *module, PyObject *id);
 PyObject *thread_ids(PyObject *module, PyObject *none);
 PyObject *retry_if_interrupted(PyObject *module, PyObject *method);
 PyObject *encode_otlp(PyObject *module, PyObject *args);
+PyObject *encode_run(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
 PyObject *encode_chrome(PyObject *module, PyObject *args);
 
 #endif

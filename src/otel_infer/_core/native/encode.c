@@ -1,4 +1,4 @@
-/* Encodes a run's jobs, by filling ids and times in between bytes that an exporter prepared. */
+/* Encodes runs and their jobs, by filling ids and times in between bytes that an exporter prepared. */
 #include "core.h"
 
 #include <string.h>
@@ -75,14 +75,18 @@ static inline char *put_microseconds(char *out, uint64_t nanoseconds)
     return out;
 }
 
+static inline char *put_varint(char *out, uint64_t number)
+{
+    for (; number > 0x7F; number >>= 7)
+        *out++ = (char)(number | 0x80);
+    *out++ = (char)number;
+    return out;
+}
+
 static char *write_otlp(char *out, const Span *span)
 {
     size_t size = span->common.size + 2 * 10 + 2 * 9 + span->part.size + span->per_thread.size;
-    *out++ = '\x12';
-    for (; size > 0x7F; size >>= 7)
-        *out++ = (char)(size | 0x80);
-    *out++ = (char)size;
-    out = put(out, span->common);
+    out = put(put_varint(PUT_LITERAL(out, "\x12"), size), span->common);
     out = put_big_endian(PUT_LITERAL(out, "\x12\x08"), span->span_id);
     out = put_big_endian(PUT_LITERAL(out, "\x22\x08"), span->parent_id);
     out = put_little_endian(PUT_LITERAL(out, "\x39"), span->start);
@@ -175,4 +179,58 @@ PyObject *encode_otlp(PyObject *Py_UNUSED(module), PyObject *args)
 PyObject *encode_chrome(PyObject *Py_UNUSED(module), PyObject *args)
 {
     return encode(args, write_chrome);
+}
+
+#define FIGURES 4 /* RUN_FIGURES, in _model/attributes.py */
+#define MAX_KEY_BYTES 64
+#define REMOTENESS_KNOWN 0x100
+#define REMOTE 0x200
+
+/* Writes an attribute whose value is a count, unless its encoded key is empty or the count is None. */
+static char *put_figure(char *out, Text key, PyObject *figure)
+{
+    if (!key.size || key.size > MAX_KEY_BYTES || figure == Py_None)
+        return out;
+    char *pair = out + 2, *value = PUT_LITERAL(put(pair, key), "\x12?\x18");
+    char *end = put_varint(value, PyLong_AsUnsignedLongLongMask(figure));
+    out[0] = '\x4A', out[1] = (char)(end - pair), value[-2] = (char)(end - value + 1);
+    return end;
+}
+
+/* Does what `_ids_and_times` in _exporters/otlp/encoder.py does, for a `GroupedRun`, and adds the rest. */
+PyObject *encode_run(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py_ssize_t count)
+{
+    PyObject *trace_id, *parent, *figures[FIGURES], *fields, *keys[FIGURES], *unused;
+    unsigned long long span_id, flags, start, end, offset;
+    if (count != 2)
+        return PyErr_Format(PyExc_TypeError, "expected a run and its fields");
+    if (!PyArg_Parse(arguments[0], "(O!KKOKKK(OOOO)OO)", &PyLong_Type, &trace_id, &span_id, &flags, &parent, &start, &end,
+                     &offset, figures, figures + 1, figures + 2, figures + 3, &unused, &unused)
+        || !PyArg_Parse(arguments[1], "(S(SSSS))", &fields, keys, keys + 1, keys + 2, keys + 3))
+        return NULL;
+    char own[128 + FIGURES * (MAX_KEY_BYTES + 16)], header[16];
+    PyObject *shift = PyLong_FromLong(64), *high = shift ? PyNumber_Rshift(trace_id, shift) : NULL;
+    char *out = put_big_endian(PUT_LITERAL(own, "\x0a\x10"), high ? PyLong_AsUnsignedLongLongMask(high) : 0);
+    Py_XDECREF(shift);
+    Py_XDECREF(high);
+    out = put_big_endian(out, PyLong_AsUnsignedLongLongMask(trace_id));
+    out = put_big_endian(PUT_LITERAL(out, "\x12\x08"), span_id);
+    out = put_little_endian(PUT_LITERAL(out, "\x39"), start + offset);
+    out = put_little_endian(PUT_LITERAL(out, "\x41"), end + offset);
+    flags = (flags & 0xFF) | REMOTENESS_KNOWN;
+    if (PyTuple_Check(parent) && PyTuple_GET_SIZE(parent) == SPAN_CONTEXT_FIELDS) {
+        out = put_big_endian(PUT_LITERAL(out, "\x22\x08"), PyLong_AsUnsignedLongLongMask(PyTuple_GET_ITEM(parent, SPAN_ID)));
+        flags |= PyTuple_GET_ITEM(parent, IS_REMOTE) == Py_True ? REMOTE : 0;
+    }
+    out = put_little_endian(PUT_LITERAL(out, "\x85\x01"), flags) - 4; /* It has 32 bits. */
+    Text before = {own, (size_t)(out - own)}, shared = text_of(fields);
+    for (int at = 0; at < FIGURES; at++)
+        out = put_figure(out, text_of(keys[at]), figures[at]);
+    Text after = {own + before.size, (size_t)(out - own) - before.size};
+    size_t size = before.size + shared.size + after.size;
+    Text head = {header, (size_t)(put_varint(PUT_LITERAL(header, "\x12"), size) - header)};
+    PyObject *span = PyErr_Occurred() ? NULL : PyBytes_FromStringAndSize(NULL, (Py_ssize_t)(head.size + size));
+    if (span != NULL)
+        put(put(put(put(PyBytes_AS_STRING(span), head), before), shared), after);
+    return span;
 }

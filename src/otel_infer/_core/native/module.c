@@ -3,6 +3,7 @@
 
 static PyMethodDef functions[] = {
     {"encode_otlp", encode_otlp, METH_VARARGS, NULL},
+    {"encode_run", (PyCFunction)(void (*)(void))encode_run, METH_FASTCALL, NULL},
     {"encode_chrome", encode_chrome, METH_VARARGS, NULL},
     {"retry_if_interrupted", retry_if_interrupted, METH_O, NULL},
     {"guards_hold", guards_hold, METH_O, NULL},

@@ -22,9 +22,8 @@ enum {
     CONTEXT, CONTEXT_TYPE, SPAN_KEY, SUPPRESS_KEY, PARENT_TYPES, PARENT_FIELD, START_FIELD, RUN_SPAN_TYPE,
     CURRENT_RUN, CURRENT_STAGE, GETRANDBITS, CURRENT_THREAD, PLAN_FIELDS
 };
-enum { TRACE_ID, SPAN_ID, IS_REMOTE, TRACE_FLAGS, TRACE_STATE, IS_VALID, SPAN_CONTEXT_FIELDS };
 enum { RATIO, EMPTY_AT, INTERVAL, CAPACITY, SLOW_NS, BUDGET_FIELDS }; /* in _delivery/detail.py */
-enum { TIMES, MIN_NS, LARGEST, KNOTS };                             /* in _verdict/baseline.py */
+enum { TIMES, TIMES_IF_WAITING, MIN_NS, LARGEST, KNOTS };           /* in _verdict/baseline.py */
 
 /* The attributes of Python objects that this file uses by name. */
 #define NAMES(X)                                                                                   \
@@ -125,7 +124,7 @@ PyObject *guards_hold(PyObject *Py_UNUSED(module), PyObject *guards)
 }
 
 /* Finds the typical duration for a size, as `Fit.typical` does, and checks the limit for that. */
-static int is_under_limit(PyObject *limits, double size, double duration)
+static int is_under_limit(PyObject *limits, double size, double duration, double work)
 {
     Py_ssize_t count = PyBytes_Check(limits) ? PyBytes_GET_SIZE(limits) / (Py_ssize_t)sizeof(double) : 0;
     if (count < KNOTS + 2)
@@ -137,16 +136,17 @@ static int is_under_limit(PyObject *limits, double size, double duration)
     double typical = size > knot[0]           ? knot[1] * size / knot[0]
                      : knot == fields + KNOTS ? knot[1]
                                              : knot[-1] + (size - knot[-2]) / (knot[0] - knot[-2]) * (knot[1] - knot[-1]);
-    return size <= fields[LARGEST] && duration <= Py_MAX(typical * fields[TIMES], typical + fields[MIN_NS]);
+    double times = fields[work <= typical ? TIMES_IF_WAITING : TIMES];
+    return size <= fields[LARGEST] && duration <= Py_MAX(typical * times, typical + fields[MIN_NS]);
 }
 
 PyObject *is_within_limit(PyObject *Py_UNUSED(module), PyObject *args)
 {
     PyObject *limits;
-    double size, duration;
-    if (!PyArg_ParseTuple(args, "Odd", &limits, &size, &duration))
+    double size, duration, work;
+    if (!PyArg_ParseTuple(args, "Oddd", &limits, &size, &duration, &work))
         return NULL;
-    return PyBool_FromLong(is_under_limit(limits, size, duration));
+    return PyBool_FromLong(is_under_limit(limits, size, duration, work));
 }
 
 /* Counts the inputs' elements, as `input_shapes` does. */
@@ -323,8 +323,10 @@ static int start_by_plan(Run *self, PyObject *plan)
 static int is_ordinary(Run *self, PyObject *plan, double size)
 {
     double duration = (double)(self->end_ns - self->start_ns);
+    const int64_t *counters = ((RunCounters *)self->counters)->counters;
+    double work = counters[CPU] == UNKNOWN ? duration : (double)(counters[CPU] + counters[GC]);
     PyObject *limits = PyObject_GetAttr(PLAN(BASELINE), names.limits);
-    int is_quick = limits != NULL && is_under_limit(limits, size, duration)
+    int is_quick = limits != NULL && is_under_limit(limits, size, duration, work)
                    && duration <= budget_of(PLAN(BUDGET))[SLOW_NS];
     Py_XDECREF(limits);
     if (!is_quick || self->is_notable || PyObject_Size(PLAN(RING)) >= read_count(PLAN(WORKER), names.room))
@@ -497,6 +499,24 @@ static PyObject *Run_end(Run *self, PyObject *job)
     return recorder != NULL ? Recorder_end(recorder, job) : PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
+/* Makes a `GroupedRun`, with the figures that `Run._measured_attributes` would give. */
+static PyObject *Run_as_grouped(Run *self, PyObject *jobs)
+{
+    if (!IS_SET(self->counters) || !Py_IS_TYPE(self->counters, &RunCountersType))
+        return PyErr_Format(PyExc_TypeError, "expected a run that the C core has ended");
+    RunCounters *counters = (RunCounters *)self->counters;
+    long long age = UNKNOWN;
+    if (IS_SET(self->parent_start) && PyLong_CheckExact(self->parent_start)) {
+        uint64_t unix_ns = (uint64_t)(self->start_ns + self->wall_offset_ns);
+        age = (long long)(unix_ns - PyLong_AsUnsignedLongLongMask(self->parent_start));
+        age = Py_MAX(0, age);
+    }
+    return Py_BuildValue("OOiOLLL(NNiN)OO", self->trace_id, self->span_id, self->trace_flags, self->parent, self->start_ns,
+                         self->end_ns, self->wall_offset_ns, count_or_none(counters->counters[CPU]),
+                         count_or_none(counters->counters[QUEUE_WAIT]), counters->concurrency, count_or_none(age),
+                         self->shapes, jobs);
+}
+
 Run *new_run(PyTypeObject *type, PyObject *spec, PyObject *shapes, PyObject *source)
 {
     Run *self = (Run *)type->tp_alloc(type, 0);
@@ -542,6 +562,7 @@ static PyMethodDef run_methods[] = {
     {"__exit__", (PyCFunction)(void (*)(void))Run_exit, METH_FASTCALL, NULL},
     {"begin", (PyCFunction)Run_begin, METH_O, NULL},
     {"end", (PyCFunction)Run_end, METH_O, NULL},
+    {"_as_grouped", (PyCFunction)Run_as_grouped, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };
 

@@ -9,7 +9,7 @@ import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import chain, groupby, starmap
+from itertools import chain, groupby, repeat, starmap
 from typing import Any, Final
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
@@ -18,7 +18,7 @@ from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans, ScopeSpans, Sp
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.trace import SpanContext, TraceState
 
-from otel_infer._core import core
+from otel_infer._core import core, native
 from otel_infer._core.fallback.encode import varint
 from otel_infer._delivery.caps import kept_entries
 from otel_infer._exporters.otlp.settings import MAX_REQUEST_BYTES
@@ -26,7 +26,7 @@ from otel_infer._model import attributes as names
 from otel_infer._model.job_cache import JobCache, encode_annotated
 from otel_infer._model.jobs import span_attributes
 from otel_infer._model.limits import Limits
-from otel_infer._model.records import Annotations, Record
+from otel_infer._model.records import Annotations, GroupedRun, Record
 from otel_infer._model.shapes import NamedShapes, input_shapes
 from otel_infer._util.text import encodable
 from otel_infer._util.threads import Thread, rest_if_due
@@ -128,21 +128,20 @@ class OtlpEncoder:
 
     def _grouped_pieces(self, record: Record, room: int) -> Iterator[Encoded]:
         shared = [item for item in record.run.attributes.items() if item[0] not in _PER_RUN_KEYS]
-        described = record.name, tuple(shared)
-        for run in record.grouped:
-            trace_id, span_id, flags, parent, start, end, offset, figures, shapes, jobs = run
-            state = parent.trace_state if parent else None
-            times = start + offset, end + offset
-            span = _ids_and_times(trace_id, span_id, flags, parent, *times, state)
-            fields, keys = self._grouped_fields(described, shapes)
-            span += fields
-            for key, figure in zip(keys, figures, strict=True):
-                if key and figure is not None:
-                    span += _figure_field(key, figure)
-            yield Encoded(_field_header(b"\x12", len(span)) + span, 1)
+        described, spans = (record.name, tuple(shared)), []
+        for (shapes, state), alike in groupby(record.grouped, _shapes_and_state):
+            fields = self._grouped_fields(described, shapes, state)
+            spans += map(native.encode_run, alike, repeat(fields))
+        if len(body := b"".join(spans)) <= room:
+            yield Encoded(body, len(spans))
+        else:
+            yield from map(Encoded, spans, repeat(1))
+        for trace_id, span_id, flags, parent, _, _, offset, _, _, jobs in record.grouped:
             if jobs is not None:
                 rest_if_due()
-                common = self._common_to_jobs(record.model, trace_id, flags, state)
+                common = self._common_to_jobs(
+                    record.model, trace_id, flags, parent and parent.trace_state
+                )
                 prepared = self._job_cache.of(jobs[0])
                 yield from _job_pieces(prepared, *jobs[1:], common, span_id, offset, room)
 
@@ -152,8 +151,8 @@ class OtlpEncoder:
         return b"\x0a\x10" + trace_id.to_bytes(16) + rest
 
     def _make_grouped_fields(
-        self, described: Any, shapes: NamedShapes | None
-    ) -> tuple[bytes, tuple[str, ...]]:
+        self, described: Any, shapes: NamedShapes | None, state: str
+    ) -> tuple[bytes, tuple[bytes, ...]]:
         """Encode a run but for its ids, times and figures, and name those that the limits allow."""
         name, attributes = described
         attributes = {**dict(attributes), **dict.fromkeys(names.RUN_FIGURES, 0)}
@@ -161,8 +160,10 @@ class OtlpEncoder:
             attributes[names.INPUT_SHAPES] = measured.text
         annotations = self._limits.apply(Annotations(attributes), attributes)
         allowed = annotations.attributes
-        keys = tuple("" if allowed.pop(key, None) is None else key for key in names.RUN_FIGURES)
-        return _run_fields(name, annotations), keys
+        keys = tuple(
+            b"" if allowed.pop(key, None) is None else field for key, field in _FIGURE_KEYS.items()
+        )
+        return Span(trace_state=state).SerializeToString() + _run_fields(name, annotations), keys
 
     def _pieces(self, record: Record, room: int) -> Iterator[Encoded]:
         """Yield a record's spans, parents first, in pieces of a request's `spans` field."""
@@ -188,8 +189,12 @@ class OtlpEncoder:
             prepared = tuple(part if i in kept else None for i, part in enumerate(prepared))
         run, offset = record.span_context, record.wall_offset_ns
         common = self._common_to_jobs(record.model, run.trace_id, run.trace_flags, run.trace_state)
-        entries, threads = record.entries, record.threads
-        yield from _job_pieces(prepared, entries, threads, common, run.span_id, offset, room)
+        timed, has_gaps = (record.entries, record.threads), kept is not None
+        yield from _job_pieces(prepared, *timed, common, run.span_id, offset, room, has_gaps)
+
+
+def _shapes_and_state(run: GroupedRun) -> tuple[NamedShapes | None, str]:
+    return run[-2], "" if run[3] is None else _state_header(run[3].trace_state)
 
 
 def _job_pieces(
@@ -200,6 +205,7 @@ def _job_pieces(
     span_id: int,
     offset_ns: int,
     room: int,
+    has_gaps: bool = False,
 ) -> Iterator[Encoded]:
     """Encode the jobs whose `prepared` fields are not None, halving any piece that is too large."""
     per_thread = tuple(map(_thread_fields, threads))
@@ -209,8 +215,7 @@ def _job_pieces(
         parts = prepared[first : first + count]
         body = core.encode_otlp(entries, first, parts, per_thread, common, span_id, offset_ns)
         if len(body) <= room or len(parts) == 1:
-            left_out = 0 if all(parts) else parts.count(None)  # `all` is the quicker.
-            yield Encoded(body, len(parts) - left_out)
+            yield Encoded(body, len(parts) - parts.count(None) if has_gaps else len(parts))
         else:
             half = len(parts) // 2
             waiting += (first + half, len(parts) - half), (first, half)
