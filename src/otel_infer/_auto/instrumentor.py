@@ -76,7 +76,7 @@ class _DestinationCheck:
         self._is_done = False
         process.call_first_at_exit(self._warn)
 
-    def warn_if_due(self) -> None:
+    def warn_if_due(self, is_urgent: bool) -> None:
         self._due = self._due or time.monotonic() + _GRACE_SECONDS
         if time.monotonic() >= self._due:
             self._warn()

@@ -61,7 +61,7 @@ class Worker:
     def __init__(self) -> None:
         # Inference leaves the caches cold, so a round's cost depends little on how much it does.
         self.ticks_per_round = 5
-        self.round_callbacks: list[Callable[[], None]] = []
+        self.round_callbacks: list[Callable[[bool], None]] = []  # told if somebody waits
         self.tick_callbacks: list[Callable[[], None]] = []
         self._is_closed = self._is_paused = False
         self._after_fork()
@@ -93,7 +93,8 @@ class Worker:
                 if self._thread is None and (thread := process.start_worker("runs", self._work)):
                     self.room, self._thread = _MAX_RUNS, thread
                     # This run may end before a tick.
-                    _call_each([*self.tick_callbacks, *self.round_callbacks])
+                    _call_each(self.tick_callbacks)
+                    _call_each(self.round_callbacks, True)
 
     def put(self, ended: Deliverable, jobs: int = 0) -> None:
         """Add a run that holds so many jobs to the ring, or deliver it now if there is no room."""
@@ -158,7 +159,7 @@ class Worker:
             ticks += 1
             if (self._skips_rests or ticks >= self.ticks_per_round) and not self._is_paused:
                 ticks = 0
-                _call_each(self.round_callbacks)
+                _call_each(self.round_callbacks, self._skips_rests)
                 self._deliver_all()
             elif len(self.ring) >= _BACKLOG_RUNS and not self._is_paused:
                 self._deliver_all()
@@ -201,10 +202,10 @@ class Worker:
             self.wake()  # A rest may have used up the call of a waiter that came meanwhile.
 
 
-def _call_each(functions: list[Callable[[], None]]) -> None:
+def _call_each(functions: list[Any], *arguments: object) -> None:
     for function in functions:
         try:
-            function()
+            function(*arguments)
         except Exception:
             warn("the worker's upkeep failed", traceback=True)
 

@@ -13,6 +13,7 @@ from otel_infer._model import ids
 from otel_infer._model.records import RunSpec
 from otel_infer._run.context import current_run, current_stage
 from otel_infer._run.events import FORWARD
+from otel_infer._run.recording import recorder_arguments
 from otel_infer._run.spans import RunSpan
 from otel_infer._util.otel_compat import SUPPRESS_KEY, Guard, context_layout
 from otel_infer._util.threads import Thread, current_thread
@@ -45,6 +46,7 @@ class Plan(NamedTuple):
     always_records: bool  # even a run that will not be detailed, for the jobs' baseline
     is_throttled: bool
     is_step: bool  # of an engine, which gets a span only if it is detailed
+    recorder: tuple[Any, ...]  # the arguments for one
     process: object
     # The rest is the same in every plan, and spares the C core any import.
     context: ContextVar[Context]
@@ -102,6 +104,7 @@ def make_plan(spec: RunSpec, route: Route) -> Plan | None:
         always_records=spec.jobs_are_cheap,
         is_throttled=route.is_throttled,
         is_step=spec.step is not None,
+        recorder=recorder_arguments(route),
         process=ids.process_token,
         context=layout.variable,
         context_type=Context,

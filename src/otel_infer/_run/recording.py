@@ -1,7 +1,7 @@
 """Records the jobs and events of one run, and makes a job's span current while it is open."""
 
 from collections.abc import Callable, Mapping
-from contextvars import ContextVar, Token
+from contextvars import Token
 from itertools import starmap
 from operator import attrgetter
 from typing import Any, Final
@@ -32,6 +32,12 @@ _MAX_EVENT_SLICES: Final = 2**15
 _BACKEND: Final = attrgetter("backend")
 
 
+def recorder_arguments(route: Route) -> tuple[Any, ...]:
+    """Return what a run's `Recorder` is made from, by Python or by the C core."""
+    slices = _MAX_EVENT_SLICES if route.draws_events else 0
+    return Job, MAX_JOBS_PER_RUN, slices, current_thread, route.misuse.report
+
+
 class Recording:
     """The jobs and events of one run, each known by the index of its entry.
 
@@ -41,17 +47,13 @@ class Recording:
 
     def __init__(
         self,
+        recorder: core.Recorder,
         route: Route,
         quota: SpanQuota,
-        draws_events: bool,
         backends: Mapping[str, Backend],
         notify: Callable[..., None] | None,
     ) -> None:
-        self.scope: ContextVar[int] = ContextVar("otel_infer.job")
-        slices = _MAX_EVENT_SLICES if draws_events else 0
-        self.recorder = core.Recorder(
-            Job, MAX_JOBS_PER_RUN, slices, self.scope, current_thread, route.misuse.report
-        )
+        self.recorder = recorder
         self.events = RunEvents(self.recorder)
         self._route = route
         self._backends = backends
@@ -246,7 +248,7 @@ class JobScope:
         parent = run.span if is_outside_run else None
         if self._index >= 0:
             recording = run._get_recording()
-            self._tokens.append(recording.scope.set(self._index))
+            self._tokens.append(recording.recorder.scope.set(self._index))
             if run.detailed or run._detail_undecided:
                 self._span = JobSpan(run, self._index)
             # If the job may get no span, one started inside it must be the child of one that will.

@@ -33,7 +33,14 @@ from otel_infer._run.events import FORWARD, LOAD
 from otel_infer._run.failures import as_failure, mark_failed
 from otel_infer._run.job_sources import JobSource, TimedJobs
 from otel_infer._run.plan import make_plan
-from otel_infer._run.recording import JobOwner, JobScope, Recording, mark_unfinished, nest
+from otel_infer._run.recording import (
+    JobOwner,
+    JobScope,
+    Recording,
+    mark_unfinished,
+    nest,
+    recorder_arguments,
+)
 from otel_infer._run.stage import ChildOutcome, RunRole, Stage, enclosing_stage
 from otel_infer._util.interrupts import ENTERING_IS_EXPOSED, reraise_signal_exception
 from otel_infer._util.log import warn
@@ -311,8 +318,8 @@ class Run(core.RunBase, JobOwner):
         # The jobs first, so that one that is left open ends within the run.
         if self._buffer is not None:
             self._buffer.close()
-        if self._recording is not None:
-            self._recording.close_all(error, self.model)
+        if self._recorder is not None:
+            self._get_recording().close_all(error, self.model)
         counters = self._counters or core.RunCounters(NO_RUN)  # A signal may have come first.
         counters.stop()
         self.end_ns = counters.end_ns
@@ -764,11 +771,12 @@ class Run(core.RunBase, JobOwner):
         """Return the recording, which is made when first needed, perhaps by two threads at once."""
         if (recording := self._recording) is None:
             route = self._route
-            draws = route.draws_events and (self.detailed or self._detail_undecided)
+            made = self._recorder or core.Recorder(*recorder_arguments(route))
+            self._recorder = recorder = self._recorder or made  # The C core also makes them.
             notify = self._notify if route.observers and not self._spec.is_load else None
             # Synchronising would slow any but a detailed run for nothing.
             backends = route.backends if self.detailed else {}
-            new = Recording(route, self._get_quota(), draws, backends, notify)
+            new = Recording(recorder, route, self._get_quota(), backends, notify)
             if not self._is_open:
                 new.finish(self.start_ns, self.end_ns, detailed=False)
             recording = vars(self).setdefault("_recording", new)

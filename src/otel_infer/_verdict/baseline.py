@@ -279,6 +279,12 @@ class Baseline:
                 self.plain.add(sample)
                 self.recent.append(sample)
 
+    @property
+    def can_wait(self) -> bool:
+        """Whether it is unused or well learned, and the runs since would fit twice in the queue."""
+        is_settled = self.runs == 0 or (self.runs >= WINDOW and not self.plain.needs_fit)
+        return is_settled and 2 * len(self.unlearned) < RECENT_RUNS
+
     def catch_up(self) -> None:
         """Learn from the runs that were only noted, and renew the fits that are due."""
         self.learn_noted()

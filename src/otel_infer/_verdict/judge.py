@@ -50,6 +50,7 @@ _COUNTER_ATTRIBUTES: Final = {
 }
 KEEPS_JOB_BASELINES: Final = native is not None
 
+_ROUNDS_PER_REVIEW: Final = 3  # at most
 _MAX_MODELS: Final = 256
 _MAX_EVICTED: Final = 16384
 # What a fit's limit is multiplied by, and the least excess in nanoseconds that makes a run slow.
@@ -249,6 +250,7 @@ class Judge:
         self._calls: dict[str, CallBaseline] = {}
         self._requests: dict[str, RequestBaseline] = {}
         self._evicted: set[int] = set()
+        self._rounds = 0
         if native is not None and native.on_collection not in gc.callbacks:
             gc.callbacks.append(native.on_collection)
         forks.call_in_child(self._after_fork)
@@ -277,11 +279,16 @@ class Judge:
     def findings(self) -> list[Finding]:
         return [one for monitor in list(self.monitors.values()) for one in monitor.findings]
 
-    def maintain(self) -> None:
+    def maintain(self, is_urgent: bool = True) -> None:
         """Sample the process, learn from the runs since the last time, and review the findings."""
         self.sampler.survey_if_due()
+        self._rounds += 1
         for name, baseline in list(self.models.items()):
-            for each in (baseline, *baseline.steps.copy().values()):
+            kinds = baseline, *baseline.steps.copy().values()
+            # A review costs about the same however few runs it has, so those wait for more.
+            if not is_urgent and self._rounds % _ROUNDS_PER_REVIEW and all(k.can_wait for k in kinds):
+                continue
+            for each in kinds:
                 each.catch_up()
             if monitor := self.monitors.get(name):
                 monitor.review(baseline, self.sampler)

@@ -32,12 +32,11 @@ def core(request):
 
 class Driver:
     def __init__(self, core, capacity=12):
-        self.misuse, self.scope, self.start = [], ContextVar("scope"), time.monotonic_ns()
+        self.misuse, self.start = [], time.monotonic_ns()
         self.recorder = core.Recorder(
             oi.Job,
             capacity,
             2,
-            self.scope,
             current_thread,
             lambda *m: self.misuse.append(m),
         )
@@ -46,7 +45,7 @@ class Driver:
         recorder = self.recorder
         if method == "scoped":
             if (index := recorder.open(argument, True)) >= 0:
-                self.scope.set(index)
+                self.recorder.scope.set(index)
             return index
         if method == "add":
             job, length, parent = argument

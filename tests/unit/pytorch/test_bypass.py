@@ -155,10 +155,12 @@ def test_the_fast_path_times_a_call_and_leaks_nothing_whatever_fails(rig, fault,
 
         return act
 
-    jobs, typical_ns = {rig.interceptor: job}, {}
+    sites = sys.modules[rig.slot_class.__module__].Sites(
+        ((weakref.ref(rig.module), rig.interceptor, job),)
+    )
     steps = (step("begin"), step("end"), step("fail"), notes, itertools.count(), is_picked, True)
     of_torch = (step("callback"), step("mode", False), Tensor, Tensor, UserDict)
-    fast_path = (jobs, typical_ns, *steps, *of_torch)
+    fast_path = (sites, *steps, *of_torch)
     rig.outermost.set(SimpleNamespace(skips_jobs=False, fast_path=fast_path))
     vars(rig.module).update(_parameters={}, _call_impl=step("call", output))
 
@@ -171,7 +173,6 @@ def test_the_fast_path_times_a_call_and_leaks_nothing_whatever_fails(rig, fault,
 
     def counts():
         notes.clear()
-        typical_ns.clear()  # A call that lost its core counts as slow, and leaves its job here.
         gc.collect()
         return [sys.getrefcount(item) for item in (job, output, x, rig.module, rig.interceptor)]
 

@@ -34,7 +34,6 @@ class Recorder:
         job_type: type[Job],
         capacity: int,
         slice_capacity: int,
-        scope: ContextVar[int],
         current_thread: Callable[[], Thread],
         on_misuse: Callable[[str, object], None],
         /,
@@ -44,7 +43,7 @@ class Recorder:
         self._slice_capacity = slice_capacity
         self._timings: list[list[Any]] = []
         self._earliest_start, self._latest_end = 2**63 - 1, _STILL_OPEN
-        self._scope = scope
+        self.scope: ContextVar[int] = ContextVar("otel_infer.job")  # the innermost scoped entry
         self._current_thread = current_thread
         self._on_misuse = on_misuse
         self._lock = new_lock()
@@ -297,7 +296,7 @@ class Recorder:
         return self._threads.setdefault(thread, len(self._threads))
 
     def _innermost(self, thread: int) -> int:
-        scoped = self._scope.get(NO_PARENT)
+        scoped = self.scope.get(NO_PARENT)
         # A task can outlive the job that started it.
         while scoped >= 0 and scoped not in self._open:
             scoped = self._entries[scoped][_PARENT]

@@ -1,6 +1,8 @@
 /* Records the jobs that Python begins and ends, and takes in those of a native buffer. */
 #include "recorder.h"
 
+#include <structmember.h>
+
 static Py_ssize_t misuse(Recorder *self, const char *kind, PyObject *job)
 {
     PyObject *result = PyObject_CallFunction(self->on_misuse, "sO", kind, job);
@@ -332,16 +334,15 @@ static PyObject *Recorder_finish(Recorder *self, PyObject *args)
 
 static PyObject *Recorder_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords))
 {
-    PyObject *job_type, *scope, *current_thread, *on_misuse;
+    PyObject *job_type, *current_thread, *on_misuse;
     int capacity, slice_capacity;
-    if (!PyArg_ParseTuple(args, "O!iiO!OO", &PyType_Type, &job_type, &capacity, &slice_capacity,
-                          &PyContextVar_Type, &scope, &current_thread, &on_misuse))
+    if (!PyArg_ParseTuple(args, "O!iiOO", &PyType_Type, &job_type, &capacity, &slice_capacity, &current_thread,
+                          &on_misuse))
         return NULL;
     Recorder *self = (Recorder *)type->tp_alloc(type, 0);
     if (self == NULL)
         return NULL;
     self->job_type = (PyTypeObject *)Py_NewRef(job_type);
-    self->scope = Py_NewRef(scope);
     self->current_thread = Py_NewRef(current_thread);
     self->on_misuse = Py_NewRef(on_misuse);
     self->capacity = capacity;
@@ -350,7 +351,7 @@ static PyObject *Recorder_new(PyTypeObject *type, PyObject *args, PyObject *Py_U
     self->latest_end = INT64_MIN;
     self->is_nested = 1;
     if ((self->jobs = PyList_New(0)) == NULL || (self->events = PyList_New(0)) == NULL
-        || (self->threads = PyDict_New()) == NULL)
+        || (self->threads = PyDict_New()) == NULL || (self->scope = PyContextVar_New("otel_infer.job", NULL)) == NULL)
         Py_CLEAR(self);
     return (PyObject *)self;
 }
@@ -404,6 +405,11 @@ static PyMethodDef methods[] = {
     {NULL, NULL, 0, NULL},
 };
 
+static PyMemberDef members[] = {
+    {"scope", T_OBJECT, offsetof(Recorder, scope), READONLY, NULL},
+    {NULL, 0, 0, 0, NULL},
+};
+
 PyTypeObject RecorderType = {
     PyVarObject_HEAD_INIT(NULL, 0)
     .tp_name = "otel_infer._core._native.Recorder",
@@ -413,4 +419,5 @@ PyTypeObject RecorderType = {
     .tp_traverse = (traverseproc)Recorder_traverse,
     .tp_dealloc = (destructor)Recorder_dealloc,
     .tp_methods = methods,
+    .tp_members = members,
 };

@@ -18,7 +18,7 @@
 enum {
     GUARDS, ROUTE, MODEL, BASELINE, NOTE_RUN, JOB_SHARES, SAMPLER, BUDGET, UNSAMPLED_BUDGET, WORKER, RING,
     PUT_IN_RING, SAMPLING, EXPORTS_RUNS, EXPORTS_JOBS, STORES_JOBS, NEEDS_EVERY_RUN, HAS_TAIL_RULES,
-    KEEPS_UNSAMPLED, ALWAYS_RECORDS, IS_THROTTLED, IS_STEP, PROCESS,
+    KEEPS_UNSAMPLED, ALWAYS_RECORDS, IS_THROTTLED, IS_STEP, RECORDER, PROCESS,
     CONTEXT, CONTEXT_TYPE, SPAN_KEY, SUPPRESS_KEY, PARENT_TYPES, PARENT_FIELD, START_FIELD, RUN_SPAN_TYPE,
     CURRENT_RUN, CURRENT_STAGE, GETRANDBITS, CURRENT_THREAD, PLAN_FIELDS
 };
@@ -478,9 +478,18 @@ static PyObject *Run_exit(Run *self, PyObject *const *arguments, Py_ssize_t coun
     return end_run(self, count > 1 ? arguments[1] : Py_None) ? Py_NewRef(Py_None) : NULL;
 }
 
-/* Returns the recorder, which Python makes on first use. NULL if nobody wants jobs, or on an error. */
+/* Returns the recorder, which is made on first use. NULL if nobody wants jobs, or on an error. */
 static Recorder *recorder_of(Run *self)
 {
+    if (self->takes_jobs && !IS_SET(self->recorder) && IS_SET(self->plan) && self->is_open) {
+        PyObject *made = RecorderType.tp_new(&RecorderType, PyTuple_GET_ITEM(self->plan, RECORDER), NULL);
+        if (made == NULL)
+            PyErr_Clear();
+        else if (IS_SET(self->recorder)) /* by a thread that an allocation let in */
+            Py_DECREF(made);
+        else
+            set_member(&self->recorder, made);
+    }
     if (!self->takes_jobs
         || (!IS_SET(self->recorder) && !succeeded(PyObject_CallMethodNoArgs((PyObject *)self, names._get_recording))))
         return NULL;

@@ -135,6 +135,7 @@ def _attach(module: Any, model: InstrumentedModel, depth: int | None) -> None:
             interceptor.users.add(model)
             _update_idle(interceptor)
         root = slot.interceptor_of(module)
+        model.index_sites(root)
         root.bypassable = False
         previous, root.model = root.model, model
         if previous is not None:

@@ -4,17 +4,19 @@ The outermost call becomes a run, and those within it become its jobs. All of th
 request's path, where each Python call costs microseconds, since the model leaves the caches cold.
 """
 
+import importlib
 import itertools
 import weakref
 from collections import UserDict
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, Final
 
 import torch
 
-from otel_infer._adapters import DeviceRun, Host, Options, Run, TracedModel
+from otel_infer._adapters import DeviceRun, Host, Options, Run, TracedModel, native
 from otel_infer._model import attributes as names
 from otel_infer._model.jobs import Job
 from otel_infer._model.symptoms import MASK_NAME, MIN_MASK_TOKENS
@@ -44,6 +46,11 @@ Kwargs = dict[str, Any]
 _C_GLOBALS: Final = current_callback, may_have_mode, torch.Tensor, torch.nn.Parameter, UserDict
 _MAX_DEPTH: Final = 24  # Each call that Python intercepts uses up the program's recursion limit.
 _has_warned_of_training = False
+
+bypass: Any = None  # the native module, if it was built
+if native is not None:
+    with suppress(ImportError):
+        bypass = importlib.import_module("otel_infer._runtimes.torch._bypass")
 
 # In zero-code mode, this instruments a module and returns its model.
 auto_instrument: "Callable[[Any], InstrumentedModel] | None" = None
@@ -96,8 +103,7 @@ class InstrumentedModel:
         )
         self.mode_dependent = inspection.first_mode_dependent(module)
         self.sites: dict[Interceptor, CallSite] = {}
-        self.cpu_jobs: dict[Interceptor, Job] = {}  # each site's, with one cache miss less
-        self.typical_ns: dict[Job, float] = {}  # of long calls, as native/fast_path.c estimates it
+        self.fast_sites: object = None  # those of its submodules, for native/fast_path.c
         self.parts: list[InstrumentedModel] = []  # submodules that are also called directly
         self.sizer = JobSizer(module)
         self.job_table = None if hook is None else JobTable(hook, self.sizer)
@@ -122,7 +128,13 @@ class InstrumentedModel:
     def add_site(self, interceptor: "Interceptor", path: str, operation_type: str) -> None:
         modules, module = self.sizer.modules, interceptor.module
         site = CallSite(path, operation_type, lambda job: modules.update({job: module}))
-        self.sites[interceptor], self.cpu_jobs[interceptor] = site, site.cpu_job
+        self.sites[interceptor] = site
+
+    def index_sites(self, root: "Interceptor") -> None:
+        """Give the fast path each site but the model's own, which in an engine's step is no job."""
+        if bypass is not None:
+            sites = [(one.module, one, site.cpu_job) for one, site in self.sites.items()]
+            self.fast_sites = bypass.Sites(tuple(site for site in sites if site[1] is not root))
 
 
 class OutermostCall:
@@ -312,7 +324,7 @@ def _prepare_jobs(outer: OutermostCall, model: InstrumentedModel) -> None:
         if outer.device is CPU:
             sink, is_picked = outer.sink, run.detailed
             # In the order of the enum in native/fast_path.c.
-            timing = model.cpu_jobs, model.typical_ns, sink.begin, sink.end, partial(_fail, sink)
+            timing = model.fast_sites, sink.begin, sink.end, partial(_fail, sink)
             noting = notes, outer.call_indexes, is_picked
             checks_devices = is_picked or may_use_accelerator()
             outer.fast_path = *timing, *noting, checks_devices, *_C_GLOBALS

@@ -6,6 +6,7 @@ running: `never_compiled` exempts a function's own frame, and `swap_callback(Non
 Neither imports Dynamo, which takes seconds.
 """
 
+import functools
 import sys
 import time
 from collections.abc import Callable
@@ -102,10 +103,15 @@ def is_control_flow(error: BaseException) -> bool:
 _accelerator: Final[Callable[[], object]] = getattr(torch._C, "_get_accelerator", object)
 
 
+@functools.lru_cache(maxsize=1)
+def _has_other_accelerator(modules_imported: int) -> bool:
+    """Look for a device other than CUDA's. Only an import brings one, so the answer is cached."""
+    return str(_accelerator()) not in ("cpu", "cuda") or "torch_xla" in sys.modules
+
+
 def may_use_accelerator() -> bool:
     """Return False if no tensor of this process can be on a device that computes."""
-    has_other = str(_accelerator()) not in ("cpu", "cuda") or "torch_xla" in sys.modules
-    return bool(has_other or torch.cuda.is_initialized())
+    return _has_other_accelerator(len(sys.modules)) or bool(torch.cuda.is_initialized())
 
 
 def compile_ns(start_ns: int, end_ns: int) -> int:

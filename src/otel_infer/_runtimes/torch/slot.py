@@ -10,20 +10,17 @@ second answer None, the call would fail. So the property stays for good, an inte
 its module's life, and `bypassable` never turns true again.
 """
 
-import importlib
 import inspect
 import sys
 import weakref
-from contextlib import suppress
 from functools import partial
 from types import MethodType
 from typing import Any, Final
 
 import torch
 
-from otel_infer._adapters import native
 from otel_infer._runtimes.torch import compat
-from otel_infer._runtimes.torch.calls import Interceptor, outermost
+from otel_infer._runtimes.torch.calls import Interceptor, bypass, outermost
 from otel_infer._runtimes.torch.compat import MODULE_CALL, SLOT, instance_dict, is_inlining
 
 _DEFAULT_KEY: Final = 0  # of the interceptor for modules that have none. No object has this id.
@@ -101,7 +98,5 @@ def _delete(module: Any) -> None:
 
 
 _property = property(_read, _write, _delete)
-if native is not None:
-    with suppress(ImportError):
-        _bypass = importlib.import_module("otel_infer._runtimes.torch._bypass")
-        _property = _bypass.Slot(_read, _write, _delete, SLOT, interceptors, outermost, MODULE_CALL)
+if bypass is not None:
+    _property = bypass.Slot(_read, _write, _delete, SLOT, interceptors, outermost, MODULE_CALL)

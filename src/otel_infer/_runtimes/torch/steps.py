@@ -49,7 +49,6 @@ def call_as_step(module: Any, make_step: Callable[..., Step], call: Call, wait: 
     try:
         if (model := _instrumented(module)) is not None:
             outer.model, outer.root = model, slot.interceptors[id(module)]
-            model.cpu_jobs.pop(outer.root, None)  # Or the fast path would make a job of it.
             outer.device = devices.first_device((model.first_weight(module),), devices.CPU)
             if model.job_table is not None:
                 operators = OperatorSource(model.job_table, outer.device)

@@ -93,14 +93,17 @@ static PyObject *interceptor_of(State *state, PyObject *module)
     return lookup(state->interceptors, default_key);
 }
 
-static PyObject *bind_interceptor(State *state, PyObject *module, PyObject *interceptor, PyObject *outer)
+/* Returns the callable for a call that can take the fast path, None for any other, or NULL on an error. */
+static PyObject *fast_call_of(State *state, PyObject *module, PyObject *outer)
 {
     PyObject *fast_path = outer == Py_None ? Py_NewRef(outer) : field_of(outer, &fast_path_field);
-    PyObject *stored = fast_path == NULL ? NULL : stored_in(state, module);
-    PyObject *call = stored == NULL         ? NULL
-                     : fast_path == Py_None ? PyMethod_New(interceptor, module)
-                                            : new_fast_call(fast_path, interceptor, module, stored);
-    Py_XDECREF(fast_path);
+    if (fast_path == NULL || fast_path == Py_None)
+        return fast_path;
+    Site *site = site_in(fast_path, module);
+    int is_fast = site != NULL && is_read_by_module_call(state);
+    PyObject *stored = is_fast ? stored_in(state, module) : NULL;
+    PyObject *call = !is_fast ? Py_NewRef(Py_None) : stored == NULL ? NULL : new_fast_call(fast_path, site, module, stored);
+    Py_DECREF(fast_path);
     Py_XDECREF(stored);
     return call;
 }
@@ -116,7 +119,7 @@ static PyObject *read_slot(PyObject *self, PyObject *module, PyObject *intercept
         return PyProperty_Type.tp_descr_get(self, module, NULL);
     int idle = read_flag(interceptor, &idle_field);
     if (idle != 1)
-        return idle < 0 ? NULL : bind_interceptor(state, module, interceptor, outer);
+        return idle < 0 ? NULL : PyMethod_New(interceptor, module);
     PyObject *stored = stored_in(state, module);
     if (stored != Py_None)
         return stored;
@@ -131,10 +134,13 @@ static PyObject *Slot_get(PyObject *self, PyObject *module, PyObject *type)
     PyObject *outer;
     if (PyContextVar_Get(state_of(self)->outermost, Py_None, &outer) < 0)
         return NULL;
-    PyObject *interceptor = interceptor_of(state_of(self), module);
-    PyObject *result = interceptor == NULL ? NULL : read_slot(self, module, interceptor, outer);
+    PyObject *result = fast_call_of(state_of(self), module, outer);
+    if (result == Py_None) {
+        PyObject *interceptor = interceptor_of(state_of(self), module);
+        Py_SETREF(result, interceptor == NULL ? NULL : read_slot(self, module, interceptor, outer));
+        Py_XDECREF(interceptor);
+    }
     Py_DECREF(outer);
-    Py_XDECREF(interceptor);
     return result;
 }
 
@@ -176,7 +182,7 @@ PyMODINIT_FUNC PyInit__bypass(void)
         !(call_impl_name = PyUnicode_InternFromString("_call_impl")))
         return NULL;
     PyObject *module = PyModule_Create(&definition);
-    if (module != NULL && PyModule_AddType(module, &SlotType) < 0)
+    if (module != NULL && (PyModule_AddType(module, &SlotType) < 0 || PyModule_AddType(module, &SitesType) < 0))
         Py_CLEAR(module);
     return module;
 }

@@ -10,7 +10,7 @@
 
 /* The items of the `state` tuple, which `_prepare_jobs` in calls.py makes for each run. */
 enum {
-    JOBS, TYPICAL_NS, BEGIN, END, FAIL, NOTES, CALL_INDEXES, IS_PICKED, CHECKS_DEVICES, CURRENT_CALLBACK,
+    SITES, BEGIN, END, FAIL, NOTES, CALL_INDEXES, IS_PICKED, CHECKS_DEVICES, CURRENT_CALLBACK,
     HAS_MODE, TENSOR, PARAMETER, USER_DICT, STATE_SIZE
 };
 enum { MAX_WORDS = 1024, MAX_ITEMS = 256, MAX_LEVELS = 4 }; /* The last two are as in shapes.py. */
@@ -28,7 +28,8 @@ typedef struct {
 typedef struct {
     PyObject_HEAD
     vectorcallfunc call;
-    PyObject *state, *interceptor, *module, *stored;
+    PyObject *state, *module, *stored;
+    Site *site; /* which `state` keeps alive */
 } FastCall;
 
 static PyObject *parameters_name, *is_cpu_name, *call_impl_name, *dtype_name, *shape_name;
@@ -163,16 +164,12 @@ static int64_t now_ns(void)
 
 /* Says whether a call is long, and longer than its module's typical one. That estimate falls at once
  * and rises slowly, so that slow calls do not become typical. */
-static int is_slow(PyObject *state, PyObject *job, double duration_ns)
+static int is_slow(Site *site, double duration_ns)
 {
     if (duration_ns < LONG_CALL_NS)
         return 0;
-    PyObject *cached = PyDict_GetItem(PyTuple_GET_ITEM(state, TYPICAL_NS), job);
-    double typical_ns = cached != NULL && PyFloat_CheckExact(cached) ? PyFloat_AS_DOUBLE(cached) : LONG_CALL_NS / 2;
-    PyObject *next = PyFloat_FromDouble(Py_MIN(duration_ns, typical_ns * 1.1));
-    if (next == NULL || PyDict_SetItem(PyTuple_GET_ITEM(state, TYPICAL_NS), job, next) < 0)
-        PyErr_Clear();
-    Py_XDECREF(next);
+    double typical_ns = site->typical_ns ? site->typical_ns : LONG_CALL_NS / 2;
+    site->typical_ns = Py_MIN(duration_ns, typical_ns * 1.1);
     return duration_ns > typical_ns * 1.25;
 }
 
@@ -191,10 +188,11 @@ static void fail(PyObject *state, PyObject *job)
 
 /* Makes the call as a job. A picked run notes the shapes of every call. Any other may yet be kept
  * for being slow, and notes those of its slow calls, as they return. */
-static PyObject *call_as_job(PyObject *state, PyObject *job, PyObject *module, PyObject *call, PyObject *const *args,
+static PyObject *call_as_job(PyObject *state, Site *site, PyObject *module, PyObject *call, PyObject *const *args,
                              size_t count, PyObject *keywords)
 {
-    PyObject *notes = PyTuple_GET_ITEM(state, NOTES), *output = NULL;
+    PyObject *notes = PyTuple_GET_ITEM(state, NOTES), *job = site->job, *output = NULL;
+    enter_site(PyTuple_GET_ITEM(state, SITES), site);
     Py_ssize_t total = PyVectorcall_NARGS(count) + (keywords == NULL ? 0 : PyTuple_GET_SIZE(keywords));
     int is_picked = PyTuple_GET_ITEM(state, IS_PICKED) == Py_True;
     PyObject *note = is_picked ? note_of(state, args, total, MAX_LEVELS - 2, 0) : NULL;
@@ -207,7 +205,7 @@ static PyObject *call_as_job(PyObject *state, PyObject *job, PyObject *module, P
         fail(state, job);
     else if (!notify(state, END, job))
         Py_CLEAR(output);
-    if (output != NULL && !is_picked && is_slow(state, job, (double)(now_ns() - start_ns)))
+    if (output != NULL && !is_picked && is_slow(site, (double)(now_ns() - start_ns)))
         note = note_of(state, args, total, MAX_LEVELS - 2, 1);
     if (output != NULL && note != NULL && index != NULL && PyDict_GET_SIZE(notes) < MAX_NOTES) {
         PyBytes_ConcatAndDel(&note, note_of(state, &output, 1, MAX_LEVELS, 0));
@@ -226,29 +224,25 @@ static PyObject *call_as_job(PyObject *state, PyObject *job, PyObject *module, P
 static PyObject *FastCall_call(PyObject *bound, PyObject *const *args, size_t count, PyObject *keywords)
 {
     FastCall *self = (FastCall *)bound;
-    PyObject *state = self->state, *module = self->module, *interceptor = self->interceptor, *stored = self->stored;
+    PyObject *state = self->state, *module = self->module, *stored = self->stored;
     int is_fast = is_same(PyObject_CallNoArgs(PyTuple_GET_ITEM(state, CURRENT_CALLBACK)), Py_None);
     if (is_fast == 1 && PyTuple_GET_ITEM(state, CHECKS_DEVICES) == Py_True)
         is_fast = runs_on_cpu(state, module, args, PyVectorcall_NARGS(count));
-    PyObject *job = is_fast == 1 ? PyDict_GetItemWithError(PyTuple_GET_ITEM(state, JOBS), interceptor) : NULL;
-    if (PyErr_Occurred())
+    if (is_fast < 0)
         return NULL;
-    Py_XINCREF(job);
-    PyObject *call = job == NULL         ? PyMethod_New(interceptor, module)
+    PyObject *call = !is_fast            ? PyMethod_New(self->site->interceptor, module)
                      : stored == Py_None ? PyObject_GetAttr(module, call_impl_name)
                                          : Py_NewRef(stored);
-    PyObject *output = call == NULL  ? NULL
-                       : job == NULL ? PyObject_Vectorcall(call, args, count, keywords)
-                                     : call_as_job(state, job, module, call, args, count, keywords);
+    PyObject *output = call == NULL ? NULL
+                       : is_fast    ? call_as_job(state, self->site, module, call, args, count, keywords)
+                                    : PyObject_Vectorcall(call, args, count, keywords);
     Py_XDECREF(call);
-    Py_XDECREF(job);
     return output;
 }
 
 static void FastCall_dealloc(FastCall *self)
 {
     Py_DECREF(self->state);
-    Py_DECREF(self->interceptor);
     Py_DECREF(self->module);
     Py_DECREF(self->stored);
     PyObject_Free(self);
@@ -264,16 +258,19 @@ static PyTypeObject FastCallType = {
     .tp_dealloc = (destructor)FastCall_dealloc,
 };
 
-PyObject *new_fast_call(PyObject *state, PyObject *interceptor, PyObject *module, PyObject *stored)
+Site *site_in(PyObject *state, PyObject *module)
 {
-    if (!PyTuple_Check(state) || PyTuple_GET_SIZE(state) != STATE_SIZE || !PyDict_Check(PyTuple_GET_ITEM(state, JOBS))
-        || !PyDict_Check(PyTuple_GET_ITEM(state, TYPICAL_NS)) || !PyDict_Check(PyTuple_GET_ITEM(state, NOTES))
-        || !PyIter_Check(PyTuple_GET_ITEM(state, CALL_INDEXES)))
-        return PyErr_Format(PyExc_TypeError, "expected the state of the fast path");
+    int is_valid = PyTuple_Check(state) && PyTuple_GET_SIZE(state) == STATE_SIZE
+                   && Py_IS_TYPE(PyTuple_GET_ITEM(state, SITES), &SitesType) && PyDict_Check(PyTuple_GET_ITEM(state, NOTES))
+                   && PyIter_Check(PyTuple_GET_ITEM(state, CALL_INDEXES));
+    return is_valid ? find_site(PyTuple_GET_ITEM(state, SITES), module) : NULL;
+}
+
+PyObject *new_fast_call(PyObject *state, Site *site, PyObject *module, PyObject *stored)
+{
     FastCall *self = PyObject_New(FastCall, &FastCallType);
     if (self != NULL)
-        *self = (FastCall){self->ob_base, FastCall_call, Py_NewRef(state), Py_NewRef(interceptor), Py_NewRef(module),
-                            Py_NewRef(stored)};
+        *self = (FastCall){self->ob_base, FastCall_call, Py_NewRef(state), Py_NewRef(module), Py_NewRef(stored), site};
     return (PyObject *)self;
 }
 
