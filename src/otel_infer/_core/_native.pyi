@@ -65,6 +65,8 @@ class RunBase:
     _buffer: Buffer | None
     _outer_buffer: int | None  # the handle to make current again
     _recorder: Recorder | None
+    _in_stage: Any  # the stage, and the role that it gave the run
+    _implicit_shapes: NamedShapes | None  # that role's
     def __new__(
         cls, spec: RunSpec, shapes: NamedShapes | None = None, source: Any = None, /
     ) -> Self: ...
@@ -72,7 +74,7 @@ class RunBase:
     def __exit__(self, type: object, error: BaseException | None, traceback: object, /) -> None: ...
     def begin(self, job: Job, /) -> None: ...
     def end(self, job: Job, /) -> None: ...
-    def _as_grouped(self, jobs: GroupedJobs | None, /) -> GroupedRun:
+    def _as_grouped(self, step_index: int | None, jobs: GroupedJobs | None, /) -> GroupedRun:
         """Return its part of a shared record. The fallback groups no runs, and lacks this."""
 
 class TracedFunction:

@@ -35,7 +35,7 @@ GroupedRun = tuple[
     int,  # start
     int,  # end
     int,  # the wall clock's offset
-    tuple[int | None, ...],  # the values of `RUN_FIGURES`
+    tuple[int | None, ...],  # the values of `RUN_FIGURES`, and then its index among a call's steps
     NamedShapes | None,
     GroupedJobs | None,
 ]

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from opentelemetry.context import Context
 
@@ -17,6 +17,7 @@ from otel_infer._run.recording import recorder_arguments
 from otel_infer._run.spans import RunSpan
 from otel_infer._util.otel_compat import SUPPRESS_KEY, Guard, context_layout
 from otel_infer._util.threads import Thread, current_thread
+from otel_infer._verdict.baseline import Baseline
 
 _context_layout = functools.cache(context_layout)
 
@@ -26,7 +27,7 @@ class Plan(NamedTuple):
 
     guards: tuple[Guard, ...]  # While these hold, the rest is right.
     route: Route
-    model: object  # the baseline of the whole model
+    model: Baseline  # the baseline of the whole model
     baseline: object  # the same, or that of its kind of step
     note_run: object  # appends to that baseline's `unlearned`
     job_shares: object
@@ -46,6 +47,7 @@ class Plan(NamedTuple):
     always_records: bool  # even a run that will not be detailed, for the jobs' baseline
     is_throttled: bool
     is_step: bool  # of an engine, which gets a span only if it is detailed
+    steps: dict[str, Any]  # a plan for each kind of step that a stage has made of its runs
     recorder: tuple[Any, ...]  # the arguments for one
     process: object
     # The rest is the same in every plan, and spares the C core any import.
@@ -61,6 +63,16 @@ class Plan(NamedTuple):
     current_stage: ContextVar[Any]
     getrandbits: Callable[[int], int]
     current_thread: Callable[[], Thread]
+
+    def of_step(self, kind: str | None) -> "Plan":
+        """Return the plan for the runs that a stage has made steps of this kind."""
+        if kind is None:
+            return self
+        if (plan := self.steps.get(kind)) is None:
+            own = self.model.of_step(kind)
+            fields = {"note_run": own.unlearned.append, "job_shares": own.job_shares}
+            plan = self.steps[kind] = self._replace(baseline=own, steps={}, **fields)
+        return cast(Plan, plan)
 
 
 def make_plan(spec: RunSpec, route: Route) -> Plan | None:
@@ -104,6 +116,7 @@ def make_plan(spec: RunSpec, route: Route) -> Plan | None:
         always_records=spec.jobs_are_cheap,
         is_throttled=route.is_throttled,
         is_step=spec.step is not None,
+        steps={},
         recorder=recorder_arguments(route),
         process=ids.process_token,
         context=layout.variable,

@@ -4,19 +4,19 @@ A run goes through three steps, which this file gives in order. `_start` makes i
 starts its clock. `_end` stops the clock, judges the run, restores the context and puts the run in
 the ring. `_deliver`, on the worker, makes its record and its metrics.
 
-The C core starts and ends an ordinary run by itself, so that only `_deliver` is executed. If a
-signal handler's exception cuts `_start` or `_end` short, the core calls `_end` with it. The order
-of their statements therefore matters.
+The C core starts and ends an ordinary run by itself, so that only `_deliver` is executed, and within
+a stage `_join_stage` and `_leave_stage`. If a signal handler's exception cuts any of these short,
+the core calls `_end` with it. The order of their statements therefore matters.
 """
 
 import operator
 from collections.abc import Callable, Hashable
 from contextvars import Token
 from numbers import Real
-from typing import Any, Final, Self
+from typing import Any, Final, Self, cast
 
 from opentelemetry import context as context_api
-from opentelemetry.trace import INVALID_SPAN_CONTEXT
+from opentelemetry.trace import INVALID_SPAN_CONTEXT, SpanContext
 
 from otel_infer._core import core, native
 from otel_infer._core.fallback import DETACHED_RUN, NESTED_RUN, NO_RUN, OUTERMOST_RUN
@@ -32,7 +32,7 @@ from otel_infer._run.context import ContextAttachment, current_run, repair_conte
 from otel_infer._run.events import FORWARD, LOAD
 from otel_infer._run.failures import as_failure, mark_failed
 from otel_infer._run.job_sources import JobSource, TimedJobs
-from otel_infer._run.plan import make_plan
+from otel_infer._run.plan import Plan, make_plan
 from otel_infer._run.recording import (
     JobOwner,
     JobScope,
@@ -55,6 +55,7 @@ from otel_infer._verdict.traffic import JobSample
 
 _UNTRACED: Final = "a run of %r could not be traced"
 _SAMPLED: Final = 1  # W3C's flag
+_STEP_KEYS: Final = (names.STEP_KIND, names.STEP_INDEX)  # which a group's record can hold
 _make_current: Final[Callable[[int], int]] = getattr(native, "make_current", int)
 
 
@@ -67,9 +68,10 @@ class Run(core.RunBase, JobOwner):
     """
 
     _route: Route
+    _in_stage: tuple[Stage, RunRole] | None
     _source: JobSource | None
     # The core holds what every run has. These are set only for those that need them.
-    _in_stage: tuple[Stage, RunRole] | None = None
+    _role: RunRole | None = None  # if the C core started it in a stage, until its span shows that
     _attachment: ContextAttachment | None = None
     _token: Token[Any] | None = None
     _outer_run: "Run | None" = None
@@ -217,19 +219,56 @@ class Run(core.RunBase, JobOwner):
 
     def _start_within(self, stage: Stage, now_ns: int) -> None:
         """Start the span of a run in a stage, or withhold it if the trace is too full."""
-        role, parent = stage.assign_role(self._target_id), self._parent
-        self._in_stage = stage, role
+        if self._in_stage is None:
+            self._take_role(stage, self._route, self._parent)
+        role, self._role = cast(tuple[Stage, RunRole], self._in_stage)[1], None
         self._set_attributes(role.attributes)
-        share = caps.ROUTINE_SPANS if role.is_routine else 1.0
-        if parent is not None and not self._route.take_span(parent, share) and role.is_routine:
-            self._quota = SpanQuota(share=0)
-            self._withhold_span(parent, now_ns)
+        if self._parent is not None and not self._get_quota().share:
+            self._withhold_span(self._parent, now_ns)
             return
-        self._quota = SpanQuota(share=caps.ROUTINE_JOBS if role.is_routine else caps.NOTABLE_JOBS)
         self._start_span(now_ns)
         self._is_open = True
         for link in role.links:
             self.span.add_link(link)
+
+    def _take_role(self, stage: Stage, route: Route, parent: SpanContext | None) -> RunRole:
+        """Get its role in a stage, and its quota, whose share is 0 if the trace is too full."""
+        role = stage.assign_role(self._target_id)
+        if role.is_routine:
+            has_span = parent is None or route.take_span(parent, caps.ROUTINE_SPANS)
+            self._quota = SpanQuota(share=caps.ROUTINE_JOBS if has_span else 0)
+        else:
+            if parent is not None:
+                route.take_span(parent, 1.0)
+            self._quota = SpanQuota(share=caps.NOTABLE_JOBS)
+        self._in_stage = stage, role
+        return role
+
+    def _join_stage(self, plan: Plan, stage: Stage, span: object) -> Plan | None:
+        """Return the plan by which the C core can start a run in a stage, or None if it cannot.
+
+        `span` is the current one.
+        """
+        try:
+            is_direct = span is stage._span and stage is enclosing_stage()
+            if not is_direct or stage._route is not plan.route or plan.is_step:
+                return None
+            self._parent, self.wall_offset_ns = stage._span_context, stage.wall_offset_ns
+            self._parent_start = stage.start_ns + stage.wall_offset_ns
+            self._role = role = self._take_role(stage, plan.route, self._parent)
+            self._implicit_shapes = role.implicit_shapes or None
+            is_plain = not role.links and self._get_quota().share
+            return plan.of_step(role.step) if is_plain else None
+        except Exception:
+            reraise_signal_exception()
+            warn(_UNTRACED, self.model, traceback=True)
+            return None
+
+    def _show_role(self) -> None:
+        """Set the attributes of its role, which a run that shares a record is spared."""
+        if (role := self._role) is not None:
+            self._set_attributes(role.attributes)
+            self._role = None
 
     def _choose_detail(self, route: Route) -> None:
         """Decide whether the jobs are recorded, and renew the plan for the model's later runs."""
@@ -284,6 +323,7 @@ class Run(core.RunBase, JobOwner):
         try:
             if self._is_open:
                 self._stop_clock(error)
+                self._show_role()
                 self._judge(error)
         except Exception:
             warn(_UNTRACED, self.model, traceback=True)
@@ -345,7 +385,7 @@ class Run(core.RunBase, JobOwner):
             if spec.step:
                 self._choose_step_span(failed=error is not None)
             if self._in_stage:
-                self._report_to_stage(*self._in_stage, shapes, failed=error is not None)
+                self._report_to_stage(shapes.size if shapes else 1, failed=error is not None)
             if error is not None:
                 self._fail(error)
             if spec.is_load and error is None and route.judge is not None:
@@ -474,9 +514,16 @@ class Run(core.RunBase, JobOwner):
         if self._detail_undecided or not self.detailed:
             self.set_attribute(names.KEPT, names.KEPT_SPAN)
 
-    def _report_to_stage(
-        self, stage: Stage, role: RunRole, shapes: InputShapes | None, failed: bool
-    ) -> None:
+    def _leave_stage(self, size: int) -> None:
+        """Called by the C core as it ends an ordinary run in a stage."""
+        try:
+            self._report_to_stage(size, failed=False)
+        except Exception:
+            reraise_signal_exception()
+            warn(_UNTRACED, self.model, traceback=True)
+
+    def _report_to_stage(self, size: int, failed: bool) -> None:
+        stage, role = cast(tuple[Stage, RunRole], self._in_stage)
         role.shapes = self._shapes
         verdict = self._verdict.summary if self._verdict else {}
         self._tell_stage(stage, self._as_child(role, verdict, failed))
@@ -484,7 +531,7 @@ class Run(core.RunBase, JobOwner):
             summary = RunSummary(
                 (self.model, role.step),
                 role.attributes.get(names.STEP_INDEX),
-                shapes.size if shapes else 1,
+                size,
                 self._counters,
                 None
                 if self._is_slowed
@@ -613,6 +660,8 @@ class Run(core.RunBase, JobOwner):
         """Group the runs of one model that the C core ended, and that nobody has changed."""
         route = self._route
         is_plain = self._plan is not None and self._modified is None and not self._is_judged
+        if self._role is not None and self._role.attributes.keys() - _STEP_KEYS:
+            return None
         if not (is_plain and self._trace_flags & _SAMPLED) or route.every_run_channels:
             return None
         # A group's one record cannot be split among channels, or have its jobs renamed.
@@ -628,6 +677,7 @@ class Run(core.RunBase, JobOwner):
         if self._is_delivered or self._process is not ids.process_token:
             return
         self._is_delivered, route, spec = True, self._route, self._spec
+        self._show_role()
         if self._logs_verdict:
             self._log_verdict()
         if self._is_wanted:
@@ -638,10 +688,7 @@ class Run(core.RunBase, JobOwner):
             lacks_jobs = (
                 names.JOBS_MISSING in self._mutable_annotations().attributes and self.detailed
             )
-            grouped = [
-                None if lacks_jobs else run._with_jobs() if run.detailed else run._as_grouped(None)
-                for run in others
-            ]
+            grouped = [None if lacks_jobs else run._share_record() for run in others]
             fields["grouped"], self._timed_jobs = list(filter(None, grouped)), None
             record = self._as_record(spec.model, spec.is_load, **fields)
             if (monitor := self._monitor) is not None:
@@ -668,12 +715,16 @@ class Run(core.RunBase, JobOwner):
         if self.detailed and self._timed_jobs is None and self._source is not None:
             self._timed_jobs, self._buffer = self._read_source(self._source), None
 
-    def _with_jobs(self) -> GroupedRun | None:
-        """Return a detailed run's part of a shared record, or None if it needs one of its own."""
+    def _share_record(self) -> GroupedRun | None:
+        """Return the run's part of a shared record, or None if it needs a record of its own."""
+        if not self.detailed:
+            return self._as_grouped(
+                self._role and self._role.attributes.get(names.STEP_INDEX), None
+            )
         rest_if_due()
         self._read_deferred_jobs()
         if (timed := self._timed_jobs) is None:
-            return self._as_grouped(None)
+            return self._as_grouped(None, None)
         count, route = len(timed.jobs), self._route
         self._quota = SpanQuota()
         route.caps.grant(self._trace_id, self._quota, count)
@@ -683,7 +734,7 @@ class Run(core.RunBase, JobOwner):
         route.policy.charge(self._spec.model, True, count, kept=False)
         self._sample_jobs(timed)
         self._timed_jobs = None
-        return self._as_grouped((timed.jobs, timed.entries, timed.threads))
+        return self._as_grouped(None, (timed.jobs, timed.entries, timed.threads))
 
     def _measure(self, is_exemplar: bool) -> None:
         """Add the run to the metrics, and to the p99 unless `_judge` has."""
@@ -691,7 +742,8 @@ class Run(core.RunBase, JobOwner):
         if not self._is_judged:
             route.policy.learn(self.model, duration_ns)
         if route.meters is not None and (self._error_type or not self._is_end_unknown):
-            step = (self._modified or self._initial_annotations).attributes.get(names.STEP_KIND)
+            described = self._role or self._modified or self._initial_annotations
+            step = described.attributes.get(names.STEP_KIND)
             outcome = duration_ns, self._error_type, self._verdict.cause if self._verdict else None
             exemplar = None
             if is_exemplar:

@@ -286,7 +286,11 @@ class Judge:
         for name, baseline in list(self.models.items()):
             kinds = baseline, *baseline.steps.copy().values()
             # A review costs about the same however few runs it has, so those wait for more.
-            if not is_urgent and self._rounds % _ROUNDS_PER_REVIEW and all(k.can_wait for k in kinds):
+            if (
+                not is_urgent
+                and self._rounds % _ROUNDS_PER_REVIEW
+                and all(k.can_wait for k in kinds)
+            ):
                 continue
             for each in kinds:
                 each.catch_up()

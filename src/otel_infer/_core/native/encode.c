@@ -181,7 +181,7 @@ PyObject *encode_chrome(PyObject *Py_UNUSED(module), PyObject *args)
     return encode(args, write_chrome);
 }
 
-#define FIGURES 4 /* RUN_FIGURES, in _model/attributes.py */
+#define FIGURES 5 /* in a `GroupedRun` */
 #define MAX_KEY_BYTES 64
 #define REMOTENESS_KNOWN 0x100
 #define REMOTE 0x200
@@ -204,9 +204,9 @@ PyObject *encode_run(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py
     unsigned long long span_id, flags, start, end, offset;
     if (count != 2)
         return PyErr_Format(PyExc_TypeError, "expected a run and its fields");
-    if (!PyArg_Parse(arguments[0], "(O!KKOKKK(OOOO)OO)", &PyLong_Type, &trace_id, &span_id, &flags, &parent, &start, &end,
-                     &offset, figures, figures + 1, figures + 2, figures + 3, &unused, &unused)
-        || !PyArg_Parse(arguments[1], "(S(SSSS))", &fields, keys, keys + 1, keys + 2, keys + 3))
+    if (!PyArg_Parse(arguments[0], "(O!KKOKKK(OOOOO)OO)", &PyLong_Type, &trace_id, &span_id, &flags, &parent, &start, &end,
+                     &offset, figures, figures + 1, figures + 2, figures + 3, figures + 4, &unused, &unused)
+        || !PyArg_Parse(arguments[1], "(S(SSSSS))", &fields, keys, keys + 1, keys + 2, keys + 3, keys + 4))
         return NULL;
     char own[128 + FIGURES * (MAX_KEY_BYTES + 16)], header[16];
     PyObject *shift = PyLong_FromLong(64), *high = shift ? PyNumber_Rshift(trace_id, shift) : NULL;

@@ -18,7 +18,7 @@
 enum {
     GUARDS, ROUTE, MODEL, BASELINE, NOTE_RUN, JOB_SHARES, SAMPLER, BUDGET, UNSAMPLED_BUDGET, WORKER, RING,
     PUT_IN_RING, SAMPLING, EXPORTS_RUNS, EXPORTS_JOBS, STORES_JOBS, NEEDS_EVERY_RUN, HAS_TAIL_RULES,
-    KEEPS_UNSAMPLED, ALWAYS_RECORDS, IS_THROTTLED, IS_STEP, RECORDER, PROCESS,
+    KEEPS_UNSAMPLED, ALWAYS_RECORDS, IS_THROTTLED, IS_STEP, STEPS, RECORDER, PROCESS,
     CONTEXT, CONTEXT_TYPE, SPAN_KEY, SUPPRESS_KEY, PARENT_TYPES, PARENT_FIELD, START_FIELD, RUN_SPAN_TYPE,
     CURRENT_RUN, CURRENT_STAGE, GETRANDBITS, CURRENT_THREAD, PLAN_FIELDS
 };
@@ -28,7 +28,7 @@ enum { TIMES, TIMES_IF_WAITING, MIN_NS, LARGEST, KNOTS };           /* in _verdi
 /* The attributes of Python objects that this file uses by name. */
 #define NAMES(X)                                                                                   \
     X(_start) X(_end) X(_get_recording) X(_repair_context) X(_warn_of_reentry) X(_run) X(plan)       \
-    X(limits) X(ended_ns) X(reading) X(room) X(wake)                                               \
+    X(_join_stage) X(_leave_stage) X(limits) X(ended_ns) X(reading) X(room) X(wake)                \
     X(has_buffer) X(registered) X(late) X(is_slower)
 
 static struct {
@@ -176,7 +176,7 @@ static long long wall_offset(void)
 static int place_in_trace(Run *self, PyObject *plan, PyObject *context)
 {
     PyObject *span = context == Py_None ? NULL : PyDict_GetItem(context, PLAN(SPAN_KEY));
-    if (span != NULL
+    if (span != NULL && !IS_SET(self->in_stage) /* Joining a stage has found the parent. */
         && (PySequence_Contains(PLAN(PARENT_TYPES), (PyObject *)Py_TYPE(span)) != 1
             || !set_member(&self->parent, PyObject_GetAttr(span, PLAN(PARENT_FIELD))) || !PyTuple_Check(self->parent)
             || PyTuple_GET_SIZE(self->parent) != SPAN_CONTEXT_FIELDS))
@@ -279,17 +279,32 @@ static int restore_context(Run *self, PyObject *plan)
     return is_restored;
 }
 
-/* Starts a run as `Run._start` would. 0 if it is left for Python to start. */
-static int start_by_plan(Run *self, PyObject *plan)
+/* Returns the plan by which a run can be started here, with a new reference, or else None.
+ * Returns NULL if a signal handler has raised. */
+static PyObject *find_plan(Run *self, PyObject **outer_context)
 {
+    PyObject *plan = PyObject_GetAttr(self->spec, names.plan);
+    if (plan == NULL || !PyTuple_Check(plan) || PyTuple_GET_SIZE(plan) != PLAN_FIELDS) {
+        Py_XDECREF(plan);
+        return PyErr_Clear(), Py_NewRef(Py_None);
+    }
     prefetch_plan(plan);
-    PyObject *outer_context = IS_SET(self->outer_context) ? self->outer_context : context_value(PLAN(CONTEXT));
-    int is_plain = outer_context == Py_None
-                   || (Py_IS_TYPE(outer_context, (PyTypeObject *)PLAN(CONTEXT_TYPE))
-                       && !PyDict_GetItem(outer_context, PLAN(SUPPRESS_KEY)));
-    if (!is_plain || context_value(PLAN(CURRENT_RUN)) != Py_None || context_value(PLAN(CURRENT_STAGE)) != Py_None
-        || !all_guards_hold(PLAN(GUARDS)))
-        return 0;
+    PyObject *context = *outer_context = IS_SET(self->outer_context) ? self->outer_context : context_value(PLAN(CONTEXT));
+    int is_plain = context == Py_None
+                   || (Py_IS_TYPE(context, (PyTypeObject *)PLAN(CONTEXT_TYPE)) && !PyDict_GetItem(context, PLAN(SUPPRESS_KEY)));
+    PyObject *stage = context_value(PLAN(CURRENT_STAGE));
+    if (!is_plain || context_value(PLAN(CURRENT_RUN)) != Py_None || !all_guards_hold(PLAN(GUARDS))) {
+        Py_SETREF(plan, Py_NewRef(Py_None));
+    } else if (stage != Py_None) {
+        PyObject *span = context == Py_None ? NULL : PyDict_GetItem(context, PLAN(SPAN_KEY));
+        Py_SETREF(plan, PyObject_CallMethodObjArgs((PyObject *)self, names._join_stage, plan, stage, span ? span : Py_None, NULL));
+    }
+    return plan;
+}
+
+/* Starts a run as `Run._start` would. 0 if it is left for Python to start. */
+static int start_by_plan(Run *self, PyObject *plan, PyObject *outer_context)
+{
     set_member(&self->outer_context, Py_NewRef(outer_context));
     if (!place_in_trace(self, plan, outer_context) || !make_context(self, plan, outer_context)
         || !set_member(&self->thread, PyObject_CallNoArgs(PLAN(CURRENT_THREAD)))
@@ -302,7 +317,8 @@ static int start_by_plan(Run *self, PyObject *plan)
     }
     self->detail_undecided |= PLAN(KEEPS_UNSAMPLED) == Py_True && !self->detailed && !(self->trace_flags & SAMPLED);
     self->takes_jobs = self->detailed || self->detail_undecided || PLAN(ALWAYS_RECORDS) == Py_True;
-    self->wall_offset_ns = wall_offset();
+    if (!IS_SET(self->in_stage))
+        self->wall_offset_ns = wall_offset();
     if (!open_buffer(self, plan) || !set_member(&self->context_token, PyContextVar_Set(PLAN(CONTEXT), self->inner_context))
         || !set_member(&self->run_token, PyContextVar_Set(PLAN(CURRENT_RUN), (PyObject *)self))
         || !set_member(&self->counters, start_counters(self->is_blocking ? OUTERMOST_RUN : DETACHED_RUN))) {
@@ -329,6 +345,8 @@ static int is_ordinary(Run *self, PyObject *plan, double size)
     int is_quick = limits != NULL && is_under_limit(limits, size, duration, work)
                    && duration <= budget_of(PLAN(BUDGET))[SLOW_NS];
     Py_XDECREF(limits);
+    if (IS_SET(self->in_stage) && self->detailed)
+        return 0; /* Its jobs take their part of the trace's cap before later runs do. */
     if (!is_quick || self->is_notable || PyObject_Size(PLAN(RING)) >= read_count(PLAN(WORKER), names.room))
         return 0;
     if (IS_SET(self->recorder)) {
@@ -344,10 +362,10 @@ static int is_ordinary(Run *self, PyObject *plan, double size)
 }
 
 /* Does what `Baseline.note_ordinary` does. The jobs of a few runs are enough for their shares. */
-static int update_baseline(Run *self, PyObject *plan, double size)
+static void update_baseline(Run *self, PyObject *plan, PyObject *shapes, double size)
 {
     PyObject *gap = PyLong_FromLongLong(Py_MAX(0, self->start_ns - read_count(PLAN(MODEL), names.ended_ns)));
-    PyObject *inputs = self->size ? PyLong_FromLongLong(self->size) : Py_NewRef(self->shapes);
+    PyObject *inputs = self->size ? PyLong_FromLongLong(self->size) : Py_NewRef(shapes);
     PyObject *sample = gap && inputs ? PyTuple_Pack(3, inputs, self->counters, gap) : NULL;
     PyObject *end = PyLong_FromLongLong(self->end_ns);
     int done = sample && end && PyObject_SetAttr(PLAN(MODEL), names.ended_ns, end) == 0
@@ -358,7 +376,7 @@ static int update_baseline(Run *self, PyObject *plan, double size)
     Py_XDECREF(end);
     PyObject *jobs = IS_SET(self->buffer) ? self->buffer : self->recorder;
     if (!done || !IS_SET(jobs))
-        return done;
+        return;
     long octave = 0;
     for (uint64_t rest = (uint64_t)size; rest; rest >>= 1)
         octave++;
@@ -367,11 +385,10 @@ static int update_baseline(Run *self, PyObject *plan, double size)
     int has_waited = 10 * ((RunCounters *)self->counters)->counters[QUEUE_WAIT] > self->end_ns - self->start_ns;
     unsigned one_in = (has_waited ? 4 : 1) * (read_flag(PLAN(BASELINE), names.is_slower) ? 1 : RUNS_PER_FOLD);
     int is_chosen = PyLong_AsUnsignedLongLongMask(self->span_id) % one_in == 0;
-    done = shares != NULL && Py_IS_TYPE(shares, &JobSharesType)
-           && learn_shares(shares, jobs, self->start_ns, self->end_ns, is_chosen) == 0;
+    if (shares != NULL && Py_IS_TYPE(shares, &JobSharesType))
+        learn_shares(shares, jobs, self->start_ns, self->end_ns, is_chosen);
     Py_XDECREF(key);
     Py_XDECREF(shares);
-    return done;
 }
 
 /* The run is not detailed, so its jobs need not wait in the ring with it. None is open. */
@@ -385,14 +402,37 @@ static void discard_jobs(Recorder *recorder)
         PyErr_Clear();
 }
 
-/* Ends an ordinary run, and puts it in the ring. 0 if the run is left for Python to end. */
+/* Returns the shapes of its inputs, and of all else that its time depends on. */
+static PyObject *judged_shapes(Run *self)
+{
+    if (!IS_SET(self->implicit_shapes))
+        return Py_NewRef(self->shapes);
+    return IS_SET(self->shapes) ? PySequence_Concat(self->shapes, self->implicit_shapes) : Py_NewRef(self->implicit_shapes);
+}
+
+static PyObject *leave_stage(Run *self, double size)
+{
+    PyObject *number = PyLong_FromDouble(size);
+    PyObject *result = number == NULL ? NULL : PyObject_CallMethodOneArg((PyObject *)self, names._leave_stage, number);
+    Py_XDECREF(number);
+    return result;
+}
+
+/* Ends an ordinary run, and puts it in the ring. 0 if the run is left for Python to end, and -1 if a signal
+ * handler has raised. */
 static int end_if_ordinary(Run *self, PyObject *plan)
 {
-    double size = self->size ? (double)self->size : count_elements(self->shapes);
-    if (!is_ordinary(self, plan, size))
+    PyObject *shapes = judged_shapes(self);
+    double size = self->size || shapes == NULL ? (double)self->size : count_elements(shapes);
+    int is_ending = shapes != NULL && is_ordinary(self, plan, size);
+    if (is_ending)
+        update_baseline(self, plan, shapes, size);
+    Py_XDECREF(shapes);
+    PyErr_Clear();
+    if (!is_ending)
         return 0;
-    if (!update_baseline(self, plan, size))
-        PyErr_Clear();
+    if (IS_SET(self->in_stage) && !succeeded(leave_stage(self, size)))
+        return -1;
     if (PLAN(IS_STEP) == Py_True && !self->detailed)
         self->trace_flags = 0;
     int is_wanted = self->detailed || PLAN(NEEDS_EVERY_RUN) == Py_True
@@ -408,6 +448,7 @@ static int end_if_ordinary(Run *self, PyObject *plan)
     UNSET(self->outer_context);
     UNSET(self->inner_context);
     UNSET(self->describe_jobs);
+    UNSET(self->in_stage);
     if (PyObject_Size(PLAN(RING)) == RUNS_THAT_WAKE_THE_WORKER)
         succeeded(PyObject_CallMethodNoArgs(PLAN(WORKER), names.wake));
     return 1;
@@ -442,13 +483,14 @@ int end_run(Run *self, PyObject *error)
         stop_counters((RunCounters *)self->counters);
         self->end_ns = ((RunCounters *)self->counters)->end_ns;
     }
-    if (!restore_context(self, plan)
-        && !succeeded(PyObject_CallMethodNoArgs((PyObject *)self, names._repair_context))) {
+    int is_interrupted = !restore_context(self, plan)
+                         && !succeeded(PyObject_CallMethodNoArgs((PyObject *)self, names._repair_context));
+    int has_ended = is_interrupted ? -1 : may_be_ordinary ? end_if_ordinary(self, plan) : 0;
+    if (has_ended < 0) {
         PyObject *interruption = caught();
         end_in_python(self, interruption);
         return raise_again(interruption) != NULL;
     }
-    int has_ended = may_be_ordinary && end_if_ordinary(self, plan);
     PyErr_Clear();
     return has_ended || end_in_python(self, error);
 }
@@ -457,11 +499,11 @@ int start_run(Run *self)
 {
     if (self->entered++ || self->start_ns)
         return succeeded(PyObject_CallMethodNoArgs((PyObject *)self, names._warn_of_reentry));
-    PyObject *plan = PyObject_GetAttr(self->spec, names.plan);
-    int has_started = plan && PyTuple_Check(plan) && PyTuple_GET_SIZE(plan) == PLAN_FIELDS && start_by_plan(self, plan);
-    Py_XDECREF(plan);
-    PyErr_Clear();
-    if (has_started || succeeded(PyObject_CallMethodNoArgs((PyObject *)self, names._start)))
+    PyObject *outer_context = NULL, *plan = find_plan(self, &outer_context);
+    int has_started = IS_SET(plan) && start_by_plan(self, plan, outer_context);
+    if (plan != NULL)
+        PyErr_Clear();
+    if (succeeded(plan) && (has_started || succeeded(PyObject_CallMethodNoArgs((PyObject *)self, names._start))))
         return 1;
     PyObject *interruption = caught();
     end_in_python(self, interruption);
@@ -509,9 +551,9 @@ static PyObject *Run_end(Run *self, PyObject *job)
 }
 
 /* Makes a `GroupedRun`, with the figures that `Run._measured_attributes` would give. */
-static PyObject *Run_as_grouped(Run *self, PyObject *jobs)
+static PyObject *Run_as_grouped(Run *self, PyObject *const *arguments, Py_ssize_t count)
 {
-    if (!IS_SET(self->counters) || !Py_IS_TYPE(self->counters, &RunCountersType))
+    if (count != 2 || !IS_SET(self->counters) || !Py_IS_TYPE(self->counters, &RunCountersType))
         return PyErr_Format(PyExc_TypeError, "expected a run that the C core has ended");
     RunCounters *counters = (RunCounters *)self->counters;
     long long age = UNKNOWN;
@@ -520,10 +562,10 @@ static PyObject *Run_as_grouped(Run *self, PyObject *jobs)
         age = (long long)(unix_ns - PyLong_AsUnsignedLongLongMask(self->parent_start));
         age = Py_MAX(0, age);
     }
-    return Py_BuildValue("OOiOLLL(NNiN)OO", self->trace_id, self->span_id, self->trace_flags, self->parent, self->start_ns,
+    return Py_BuildValue("OOiOLLL(NNiNO)OO", self->trace_id, self->span_id, self->trace_flags, self->parent, self->start_ns,
                          self->end_ns, self->wall_offset_ns, count_or_none(counters->counters[CPU]),
                          count_or_none(counters->counters[QUEUE_WAIT]), counters->concurrency, count_or_none(age),
-                         self->shapes, jobs);
+                         arguments[0], self->shapes, arguments[1]);
 }
 
 Run *new_run(PyTypeObject *type, PyObject *spec, PyObject *shapes, PyObject *source)
@@ -571,7 +613,7 @@ static PyMethodDef run_methods[] = {
     {"__exit__", (PyCFunction)(void (*)(void))Run_exit, METH_FASTCALL, NULL},
     {"begin", (PyCFunction)Run_begin, METH_O, NULL},
     {"end", (PyCFunction)Run_end, METH_O, NULL},
-    {"_as_grouped", (PyCFunction)Run_as_grouped, METH_O, NULL},
+    {"_as_grouped", (PyCFunction)(void (*)(void))Run_as_grouped, METH_FASTCALL, NULL},
     {NULL, NULL, 0, NULL},
 };
 

@@ -17,7 +17,7 @@
     X(spec) X(shapes) X(source) X(plan) X(route) X(process) X(thread) X(outer_context)             \
     X(inner_context) X(parent) X(trace_id) X(span_id) X(span) X(counters) X(reading) X(buffer)     \
     X(outer_buffer) X(recorder) X(context_token) X(run_token) X(describe_jobs)             \
-    X(parent_start)
+    X(parent_start) X(in_stage) X(implicit_shapes)
 
 typedef struct {
     PyObject_HEAD

@@ -34,7 +34,8 @@ from otel_infer._version import __version__
 
 _ADDED_TO_EACH_JOB: Final = 2  # attributes: the model and the thread
 # The runs that are grouped with a record share all its attributes but these.
-_PER_RUN_KEYS: Final = (*names.RUN_FIGURES, names.INPUT_SHAPES, names.JOBS_DROPPED)
+_FIGURES: Final = (*names.RUN_FIGURES, names.STEP_INDEX)
+_PER_RUN_KEYS: Final = (*_FIGURES, names.INPUT_SHAPES, names.JOBS_DROPPED)
 _JOBS_PER_PIECE: Final = 4096
 _REMOTENESS_KNOWN: Final = 0x100
 _REMOTE: Final = 0x200
@@ -42,7 +43,7 @@ _MAX_CACHED_CHARACTERS: Final = 256
 _UINT64: Final = 2**64 - 1
 # Each after its tag: trace id, span id, start, end and flags.
 _IDS_AND_TIMES: Final = struct.Struct("<2s16s2s8scQcQ2sI")
-_FIGURE_KEYS: Final = {key: KeyValue(key=key).SerializeToString() for key in names.RUN_FIGURES}
+_FIGURE_KEYS: Final = {key: KeyValue(key=key).SerializeToString() for key in _FIGURES}
 _SCOPE: Final = ScopeSpans(
     scope=InstrumentationScope(name=names.SCOPE_NAME, version=__version__)
 ).SerializeToString()
@@ -155,7 +156,9 @@ class OtlpEncoder:
     ) -> tuple[bytes, tuple[bytes, ...]]:
         """Encode a run but for its ids, times and figures, and name those that the limits allow."""
         name, attributes = described
-        attributes = {**dict(attributes), **dict.fromkeys(names.RUN_FIGURES, 0)}
+        attributes = dict(attributes)
+        figures = _FIGURES if names.STEP_KIND in attributes else names.RUN_FIGURES
+        attributes |= dict.fromkeys(figures, 0)
         if measured := shapes and input_shapes(shapes):
             attributes[names.INPUT_SHAPES] = measured.text
         annotations = self._limits.apply(Annotations(attributes), attributes)
