@@ -6,7 +6,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "buffer.h"
@@ -26,6 +28,14 @@ typedef struct {
 static _Atomic otel_infer_buffer shared;
 static _Atomic int stop;
 static _Atomic uint32_t written;
+
+static int64_t fake_ns; /* the time, once a case has set it */
+
+int clock_gettime(clockid_t clock, struct timespec *time)
+{
+    *time = (struct timespec){fake_ns / 1000000000, fake_ns % 1000000000};
+    return fake_ns ? 0 : (int)syscall(SYS_clock_gettime, clock, time);
+}
 
 static Read close_and_read(otel_infer_buffer buffer)
 {
@@ -159,6 +169,26 @@ static void a_long_loop_leaves_room_for_what_follows(void)
         assert(read.jobs[at] == 10);
 }
 
+/* Returns how many jobs a throttled buffer holds of a loop, in which each takes at least so long. */
+static uint32_t kept_of_a_loop(int64_t each_ns)
+{
+    otel_infer_buffer buffer = buffer_open();
+    buffer_throttle(buffer);
+    otel_infer_mark loop = buffer_api.begin(buffer, 7, OUTERMOST);
+    for (int n = 0; n < 20000; n++)
+        buffer_api.end(buffer_api.begin(buffer, 8, loop), 0), fake_ns += each_ns;
+    buffer_api.end(loop, 0);
+    Contents contents = close_and_read(buffer).contents;
+    assert(contents.count + contents.dropped == 20001 && !contents.lacks_outermost);
+    return contents.count;
+}
+
+static void a_throttled_buffer_drops_only_tiny_jobs(void)
+{
+    fake_ns = 1;
+    assert(kept_of_a_loop(1900) == 32 * 169 && kept_of_a_loop(2100) == 20001);
+}
+
 static void memory_is_reused_and_open_buffers_are_bounded(void)
 {
     otel_infer_mark first = 0;
@@ -284,6 +314,7 @@ int main(int count, char **arguments)
     CASE(threads_lose_and_cross_nothing)
     CASE(late_writers_reach_no_other_run_and_leak_nothing)
     CASE(a_long_loop_leaves_room_for_what_follows)
+    CASE(a_throttled_buffer_drops_only_tiny_jobs)
     CASE(memory_is_reused_and_open_buffers_are_bounded)
     CASE(odd_use_does_no_harm)
     CASE(a_parent_on_another_thread_is_read_before_its_child)

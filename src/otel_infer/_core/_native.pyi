@@ -149,7 +149,7 @@ class Buffer:
         """
 
 def encode_run(run: GroupedRun, fields: tuple[bytes, tuple[bytes, ...]], /) -> bytes:
-    """Encode a run's span, given its shared fields and its figures' keys, of which any may be b""."""
+    """Encode a run's span, given its shared fields and the key of each figure, or no bytes."""
 
 def are_buffers_scarce() -> bool:
     """Say whether so much of the buffers' memory is in use that none should wait to be read."""

@@ -70,8 +70,9 @@ class Plan(NamedTuple):
             return self
         if (plan := self.steps.get(kind)) is None:
             own = self.model.of_step(kind)
-            fields = {"note_run": own.unlearned.append, "job_shares": own.job_shares}
-            plan = self.steps[kind] = self._replace(baseline=own, steps={}, **fields)
+            plan = self.steps[kind] = self._replace(
+                baseline=own, note_run=own.unlearned.append, job_shares=own.job_shares, steps={}
+            )
         return cast(Plan, plan)
 
 

@@ -4,9 +4,9 @@ A run goes through three steps, which this file gives in order. `_start` makes i
 starts its clock. `_end` stops the clock, judges the run, restores the context and puts the run in
 the ring. `_deliver`, on the worker, makes its record and its metrics.
 
-The C core starts and ends an ordinary run by itself, so that only `_deliver` is executed, and within
-a stage `_join_stage` and `_leave_stage`. If a signal handler's exception cuts any of these short,
-the core calls `_end` with it. The order of their statements therefore matters.
+The C core starts and ends an ordinary run by itself, so that only `_deliver` is executed, and
+within a stage `_join_stage` and `_leave_stage`. If a signal handler's exception cuts a start or an
+end short, the core calls `_end` with it. The order of the statements therefore matters.
 """
 
 import operator
@@ -718,9 +718,8 @@ class Run(core.RunBase, JobOwner):
     def _share_record(self) -> GroupedRun | None:
         """Return the run's part of a shared record, or None if it needs a record of its own."""
         if not self.detailed:
-            return self._as_grouped(
-                self._role and self._role.attributes.get(names.STEP_INDEX), None
-            )
+            step_index = self._role.attributes.get(names.STEP_INDEX) if self._role else None
+            return self._as_grouped(step_index, None)
         rest_if_due()
         self._read_deferred_jobs()
         if (timed := self._timed_jobs) is None:

@@ -281,9 +281,8 @@ class Baseline:
 
     @property
     def can_wait(self) -> bool:
-        """Whether it is unused or well learned, and the runs since would fit twice in the queue."""
-        is_settled = self.runs == 0 or (self.runs >= WINDOW and not self.plain.needs_fit)
-        return is_settled and 2 * len(self.unlearned) < RECENT_RUNS
+        """Whether the runs that are only noted are few, beside those that it has learned from."""
+        return len(self.unlearned) <= min(self.runs, RECENT_RUNS // 2) and not self.plain.needs_fit
 
     def catch_up(self) -> None:
         """Learn from the runs that were only noted, and renew the fits that are due."""

@@ -454,6 +454,13 @@ def forked_session(traffic: Traffic, holds: bool) -> Advice | None:
     )
 
 
+def may_be_building(traffic: Traffic) -> bool:
+    """Say whether the latest runs could lead to one of the findings that need a long window."""
+    is_slower = any(reference.level() >= SLOWER for reference in traffic.references.values())
+    shares = traffic.share(_may_lack_a_core), traffic.share(attrgetter("is_new_shape"))
+    return is_slower or max(shares) >= 0.25
+
+
 RULES: Final[Mapping[str, Callable[[Traffic, bool], Advice | None]]] = {
     "slower": slower,
     "short_of_cores": short_of_cores,

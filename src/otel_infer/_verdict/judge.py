@@ -285,16 +285,14 @@ class Judge:
         self._rounds += 1
         for name, baseline in list(self.models.items()):
             kinds = baseline, *baseline.steps.copy().values()
+            monitor = self.monitors.get(name)
             # A review costs about the same however few runs it has, so those wait for more.
-            if (
-                not is_urgent
-                and self._rounds % _ROUNDS_PER_REVIEW
-                and all(k.can_wait for k in kinds)
-            ):
+            is_due = is_urgent or self._rounds % _ROUNDS_PER_REVIEW == 0
+            if not is_due and monitor and monitor.is_quiet and all(one.can_wait for one in kinds):
                 continue
             for each in kinds:
                 each.catch_up()
-            if monitor := self.monitors.get(name):
+            if monitor:
                 monitor.review(baseline, self.sampler)
         for call in list(self._calls.values()):
             call.catch_up()

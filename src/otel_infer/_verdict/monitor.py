@@ -21,7 +21,7 @@ from otel_infer._util.text import printable, truncate_attribute
 from otel_infer._util.threads import rest_if_due
 from otel_infer._verdict.baseline import RECENT_RUNS, Baseline
 from otel_infer._verdict.evidence import Sample
-from otel_infer._verdict.findings import RULES, Advice, Finding
+from otel_infer._verdict.findings import RULES, Advice, Finding, may_be_building
 from otel_infer._verdict.reference import SLOWER, Circumstances, Reference
 from otel_infer._verdict.sampler import ProcessSampler
 from otel_infer._verdict.traffic import (
@@ -78,6 +78,7 @@ class Monitor:
         self.findings: tuple[Finding, ...] = ()
         self.kinds: tuple[str, ...] = ()
         self._reviewed_at, self._has_new_jobs = 0.0, False
+        self.is_quiet = True  # whether the latest runs show no sign of a finding that takes long
         self._events_due: dict[object, float] = {}
 
     @property
@@ -143,6 +144,7 @@ class Monitor:
                 rest_if_due()
                 advice[kind] = rule(traffic, kind in self.kinds)
             self._update(advice, now)
+            self.is_quiet = not (self.kinds or may_be_building(traffic))
         for step in self._references:
             baseline.of_step(step).set_short_of_cores("short_of_cores" in self.kinds)
 

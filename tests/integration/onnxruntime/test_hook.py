@@ -19,6 +19,7 @@ from otel_infer import testing
 from support.models import reshape_model, save_model
 from support.needs import need
 from support.processes import DATA, run_program
+from support.providers import stock_provider
 from support.sessions import each_way, feeds, open_session, plainly, tokens, with_vectors
 from support.spans import from_sdk, tree
 
@@ -165,6 +166,18 @@ def test_a_branch_that_is_taken_late_has_its_names(looping):
         "  if infer.operation.type=If",
         "    cos infer.operation.type=Cos",
     ]
+
+
+def test_by_default_a_long_loops_unsent_nodes_are_counted_and_fail_no_flush(
+    configure, http, looping
+):
+    with stock_provider(http) as provider:
+        telemetry = configure(tracer_provider=provider)
+        plainly(telemetry.instrument(open_session(looping)), loop_feeds(300_000))
+        assert telemetry.flush(100)
+    (run,) = [span for span in http.spans if not span.parent_id]
+    assert [span.name for span in http.spans if span.parent_id == run.span_id] == ["loop", "if"]
+    assert len(http.spans) - 1 + run.attributes["infer.jobs.dropped"] == 300_003
 
 
 def test_a_long_loop_leaves_the_main_graph_whole(configure, http, looping):

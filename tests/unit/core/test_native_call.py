@@ -10,6 +10,7 @@ import time
 import weakref
 from array import array
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 
 import pytest
 from hypothesis import given
@@ -20,9 +21,11 @@ from opentelemetry.sdk.trace import sampling
 import otel_infer as oi
 from otel_infer._delivery import worker
 from otel_infer._run import run as run_module
+from otel_infer._run.generation import Generation
 from otel_infer._util.interrupts import ENTERING_IS_EXPOSED
-from otel_infer._verdict import baseline
+from otel_infer._verdict import baseline, calls
 from otel_infer._verdict.baseline import Fit
+from otel_infer.adapters import TracedModel
 from support.native_calls import our_calls_in, warm
 from support.providers import stock_provider
 from support.spans import tree, unchanging
@@ -113,6 +116,64 @@ def test_its_spans_are_those_of_the_python_path(http, configure, inside, ratio, 
     assert natively == serve(False)
 
 
+@pytest.mark.parametrize("ratio", [0, 1])
+@pytest.mark.parametrize("cap", [8000, 10], ids=["with room", "in a full trace"])
+@pytest.mark.parametrize("inside", [lambda *_: None, annotate, time_jobs, fail])
+def test_a_generations_steps_are_those_of_the_python_path(
+    http, configure, inside, cap, ratio, monkeypatch
+):
+    def generate(telemetry, model, tracer):
+        runs = [model.run(lambda: {"ids": (1, 1)}, target=model) for _ in range(12)]
+        with Generation("m", "toy", telemetry._host.route, None, [], [id(model)]) as whole:
+            whole.count_input(1, 5)
+            whole.begin_decoding(1)
+            for run in runs:
+                with contextlib.suppress(KeyError), run:
+                    if run is runs[4]:
+                        inside(run, tracer)
+        return runs
+
+    def serve():
+        with stock_provider(http) as provider:
+            settings = {"detail": oi.Detail(ratio), "max_spans_per_trace": cap}
+            telemetry = configure(tracer_provider=provider, **settings)
+            given = telemetry, TracedModel(telemetry._host, "m", "toy"), provider.get_tracer("app")
+            warm(telemetry, lambda: generate(*given))
+            provider.force_flush()
+            http.bodies.clear()
+            runs = generate(*given)
+        spans = sorted(http.spans, key=lambda span: span.start)
+        described = [unchanging(span.attributes) for span in spans if span.name != "generate m"]
+        return runs[3], tree(spans), described
+
+    monkeypatch.setattr(calls, "MIN_EXCESS_NS", 10**12)
+    step, *natively = serve()
+    assert (step._plan is not None, step._is_judged) == (True, bool(ratio))
+    monkeypatch.setattr(run_module, "make_plan", lambda spec, route: None)
+    assert natively == [*serve()[1:]]
+
+
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_runs_that_share_a_record_keep_their_own_ids_and_state(http, configure, is_remote):
+    telemetry = configure(**http.settings, detail=oi.Detail(ratio=0))
+    warm(telemetry)
+    http.bodies.clear()
+    flags, states = trace.TraceFlags(1), ["", "a=1", "a=1", "b=2"]
+    with telemetry._destinations.worker.paused():
+        for number, state in enumerate(states, 1):
+            ids = 2**128 - number, 2**64 - number
+            state = trace.TraceState.from_header([state])
+            parent = trace.NonRecordingSpan(trace.SpanContext(*ids, is_remote, flags, state))
+            with trace.use_span(parent), telemetry.run("m"):
+                pass
+    assert telemetry.flush()
+    sent = [span.raw for span in http.spans]
+    assert [(one.trace_id, one.parent_span_id, one.trace_state, one.flags) for one in sent] == [
+        ((2**128 - n).to_bytes(16), (2**64 - n).to_bytes(8), state, 0x101 | 0x200 * is_remote)
+        for n, state in enumerate(states, 1)
+    ]
+
+
 def test_a_timed_event_reaches_the_span(http, configure):
     telemetry = configure(**http.settings, detail=oi.Detail(ratio=0))
     warm(telemetry)
@@ -166,11 +227,12 @@ def test_a_slow_run_gets_its_verdict_and_keeps_its_jobs(http, configure, monkeyp
 @given(st.lists(st.tuples(st.integers(1, 999), st.integers(1, 10**7)), min_size=1), st.data())
 def test_its_limit_is_that_of_the_fit(native, knots, data):
     sizes, durations = map(list, zip(*sorted(dict(knots).items()), strict=True))
-    limits = array("d", [2, 1000, 1500, *(n for knot in sorted(dict(knots).items()) for n in knot)])
+    limits = array("d", [2, 3, 1000, 1500, *chain(*sorted(dict(knots).items()))])
     size = data.draw(st.integers(1, 2000))
     typical = Fit(sizes, durations).typical(size)
-    most = max(2 * typical, typical + 1000)
-    answers = [native.is_within_limit(limits.tobytes(), size, most + n) for n in (-1, 1)]
+    times, work = data.draw(st.sampled_from([(2, typical + 1), (3, typical - 1)]))
+    most = max(times * typical, typical + 1000)
+    answers = [native.is_within_limit(limits.tobytes(), size, most + n, work) for n in (-1, 1)]
     assert answers == [size <= 1500, False]
 
 
@@ -222,7 +284,7 @@ def test_it_keeps_to_the_budget_and_the_ratio(http, configure):
 
 def test_it_takes_tokens_from_the_same_bucket_as_python(http, configure):
     def is_detailed(in_python):
-        with telemetry.batch([]) if in_python else contextlib.nullcontext():
+        with telemetry.run("outer") if in_python else contextlib.nullcontext():
             with telemetry.run("m") as run:
                 assert (run._plan is None) == in_python
         return run.detailed

@@ -29,4 +29,4 @@ def test_adapters_touch_no_private_member_of_the_layers_below():
     ]
     ours = private_members(below, of_self=True)
     assert {"_recorder", "_destinations"} <= ours, "the search finds nothing"
-    assert private_members(adapters, of_self=False) & ours == set()
+    assert private_members(adapters, of_self=False) & ours <= {"_replace"}  # a named tuple's

@@ -96,7 +96,7 @@ def test_misuse_is_refused(slot_class, rig):
     with pytest.raises(AttributeError, match="__dict__"):
         type(rig.module).slot.__get__(1)
     rig.outermost.set(1)
-    with pytest.raises(AttributeError, match="skips_jobs"):
+    with pytest.raises(AttributeError, match="fast_path"):
         module_call(rig.module)
 
 
@@ -188,6 +188,20 @@ def test_the_fast_path_times_a_call_and_leaks_nothing_whatever_fails(rig, fault,
     for _ in range(100):
         call()
     assert counts() == before
+
+
+def test_a_module_at_the_address_of_a_dead_one_does_not_get_its_job(rig):
+    dead = type(rig.module)()
+    address, table = id(dead), sys.modules[rig.slot_class.__module__].Sites
+    sites = table(((weakref.ref(dead), rig.interceptor, object()),))
+    fast_path = sites, *[None] * 3, {}, itertools.count(), *[None] * 7
+    rig.outermost.set(SimpleNamespace(skips_jobs=False, fast_path=fast_path))
+    assert type(module_call(dead)).__name__ == "FastCall"
+    del dead
+    later = [type(rig.module)() for _ in range(100)]
+    if address not in map(id, later):
+        pytest.skip("this allocator does not reuse an address at once")
+    assert [module_call(module) for module in later] == [None] * 100
 
 
 def test_a_slot_in_a_cycle_is_collected(slot_class):

@@ -7,7 +7,7 @@ import pytest
 
 import otel_infer as oi
 from otel_infer import testing
-from otel_infer._verdict.sampler import ProcessSampler, Reading, ThreadTime
+from otel_infer._verdict.sampler import GilProbe, ProcessSampler, Reading, ThreadTime
 from support.clock import take_over_upkeep
 
 MS = 1e-3
@@ -165,8 +165,8 @@ def test_a_job_that_sleeps_beside_a_busy_thread_did_not_wait_for_the_gil(service
     assert_cause(service.call(EXTRA_NS, **BLOCKED_BY_THE_GIL | {"voluntary": 1}), "job")
 
 
-def test_a_thread_that_is_seen_to_run_without_the_gil_did_not_hold_it(service, native, monkeypatch):
-    monkeypatch.setattr(native, "threads_running_now", set, raising=False)
+def test_a_thread_that_is_seen_to_run_without_the_gil_did_not_hold_it(service, monkeypatch):
+    monkeypatch.setattr(GilProbe, "has_run", lambda self, id: id == OTHER)
     service.other_thread_runs("hasher", EXTRA_NS)
     assert_cause(service.call(EXTRA_NS, **BLOCKED_BY_THE_GIL), "job")
 
@@ -203,6 +203,12 @@ def test_other_runs_are_not_blamed_for_cores_that_other_processes_have(service, 
 def test_other_runs_do_not_hide_a_thread_that_holds_the_gil(service, crowded):
     service.other_thread_runs("parser", EXTRA_NS)
     assert_cause(service.call(EXTRA_NS, **BLOCKED_BY_THE_GIL | crowded), "gil", "'parser'")
+
+
+def test_threads_that_share_crowded_cores_alike_did_not_hold_the_gil(service, crowded):
+    """Each works outside any run, as in a tokenizer, and has no core as the run ends."""
+    service.reading = Reading({OTHER + n: ThreadTime(f"pool {n}", 15e6) for n in range(4)}, 0)
+    assert_cause(service.call(EXTRA_NS, **BLOCKED_BY_THE_GIL | crowded), "overload")
 
 
 def test_other_runs_do_not_hide_a_slow_job(service, crowded):

@@ -13,6 +13,7 @@ from otel_infer._verdict import judge, monitor
 from otel_infer._verdict.baseline import DurationWindow
 from otel_infer._verdict.sampler import ProcessSampler, Totals
 from otel_infer.adapters import TracedModel
+from support.clock import take_over_upkeep
 
 pytestmark = pytest.mark.once
 
@@ -264,6 +265,43 @@ def test_short_of_cores_says_who_has_them(service, threads, counts, totals, who,
     assert remedy in found.remedy
     service.totals = Totals()
     assert not service.serve(200)
+
+
+def waiting_for(milliseconds):
+    """Return the arguments of a run that has no core for so long, in its third job."""
+    cpu = 8 / (8 + milliseconds)
+    counts = {"cpu": cpu, "process_cpu": cpu, "queue_wait": 1 - cpu}
+    return {"times": (2, 2, 2 + milliseconds, 2), **counts}
+
+
+def test_while_cores_are_short_only_an_unusual_wait_gets_a_verdict(service):
+    def cause(**arguments):
+        service.telemetry.flush()
+        service.captured.clear()
+        service.call(**arguments)
+        return service.captured.span("infer m").attributes.get("infer.slow.cause")
+
+    chance = random.Random(0)
+    assert "short_of_cores" in service.serve(600, vary=lambda: waiting_for(chance.uniform(2, 26)))
+    assert cause(**waiting_for(36)) is None
+    assert cause(**waiting_for(90)) == "cpu_wait"
+    assert cause(times=(2, 2, 38, 2), gc=0.8, own_gc=0.8) == "gc"
+
+
+def test_slower_names_no_job_for_the_waits_that_fall_in_it(service):
+    service.serve(300)
+    assert "job" not in service.serve(200, **waiting_for(8))["slower"].explanation
+
+
+@pytest.mark.parametrize("lasting", [{"times": (2, 2, 7, 2)}, waiting_for(4)], ids=["job", "wait"])
+def test_a_finding_begins_within_200_runs_with_no_flush(service, lasting):
+    service.serve(300)
+    maintain = take_over_upkeep(service.telemetry)
+    for _ in range(6):  # rounds of the worker's
+        for _ in range(33):
+            service.call(**lasting)
+        maintain(False)
+    assert service.telemetry.findings()
 
 
 @pytest.mark.parametrize("process_cpu", [1, 2], ids=["on idle cores", "that only wait"])

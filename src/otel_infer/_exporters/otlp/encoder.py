@@ -129,7 +129,7 @@ class OtlpEncoder:
 
     def _grouped_pieces(self, record: Record, room: int) -> Iterator[Encoded]:
         shared = [item for item in record.run.attributes.items() if item[0] not in _PER_RUN_KEYS]
-        described, spans = (record.name, tuple(shared)), []
+        described, spans = (record.name, tuple(shared)), list[bytes]()
         for (shapes, state), alike in groupby(record.grouped, _shapes_and_state):
             fields = self._grouped_fields(described, shapes, state)
             spans += map(native.encode_run, alike, repeat(fields))
