@@ -59,7 +59,8 @@ PyObject *start_counters(int kind);
 void stop_counters(RunCounters *counters);
 /* Returns how much of a thread's CPU time so far, which is `cpu`, it has spent within runs. */
 int64_t cpu_in_runs(unsigned long id, int64_t cpu);
-void read_text(const char *path, char *text, size_t room, int may_be_long);
+/* Reads the calling thread's times on a core and in the run queue. The text is empty if it cannot. */
+void read_own_schedstat(char *text, size_t room);
 /* Folds a run into a JobShares. Once that has learned from enough runs, it does so only if the run `is_chosen`. */
 int learn_shares(PyObject *shares, PyObject *source, int64_t start, int64_t end, int is_chosen);
 int intern_function_names(void);

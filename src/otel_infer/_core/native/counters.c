@@ -3,7 +3,6 @@
 
 #ifdef __linux__
 #include <sys/resource.h>
-#include <unistd.h>
 #endif
 #ifdef HAVE_FORK
 #include <pthread.h>
@@ -137,27 +136,13 @@ PyObject *on_collection(PyObject *Py_UNUSED(module), PyObject *const *arguments,
 }
 
 #ifdef __linux__
-/* Returns the path of this thread's schedstat. Each part of a path is looked up, so it has the fewest. */
-static const char *schedstat_path(void)
-{
-    static _Thread_local char path[48];
-    static _Thread_local unsigned forks;
-    if (!path[0] || forks != under_way.forks) {
-        char link[32] = ""; /* It has the thread's id as /proc knows it, which is not so in every namespace. */
-        const char *id = readlink("/proc/thread-self", link, sizeof link - 1) > 0 ? strrchr(link, '/') : NULL;
-        snprintf(path, sizeof path, "/proc%s/schedstat", id == NULL ? "/thread-self" : id);
-        forks = under_way.forks;
-    }
-    return path;
-}
-
 /* Returns the thread's time on the run queue. That grows only with a switch, so most calls read no file. */
 static int64_t queue_wait(int64_t switches, int64_t cpu)
 {
     static _Thread_local int64_t last_switches = UNKNOWN, last_cpu, wait;
     if (switches != last_switches || cpu < last_cpu) { /* A forked child's counters start again. */
         char text[96], *rest;
-        read_text(schedstat_path(), text, sizeof text, 0);
+        read_own_schedstat(text, sizeof text);
         (void)strtoll(text, &rest, 10);
         wait = strtoll(rest, &rest, 10);
         if (strtoll(rest, NULL, 10) == 0) /* A kernel that does not count gives zeros. */

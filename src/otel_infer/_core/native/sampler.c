@@ -8,13 +8,12 @@
 
 #define MAX_FILE_BYTES (1 << 20)
 
-/* Reads a small file. It keeps the GIL, which a busy thread would not give back for 5 ms. No file stays
- * open, since a program that closes all its descriptors would leave us holding one of its own. */
-void read_text(const char *path, char *text, size_t room, int may_be_long)
+/* Reads a small file. It keeps the GIL, which a busy thread would not give back for 5 ms. */
+static void read_text(const char *path, char *text, size_t room)
 {
     int file = open(path, O_RDONLY | O_CLOEXEC);
     size_t size = 0;
-    for (ssize_t more; file >= 0 && (!size || may_be_long) && (more = read(file, text + size, room - 1 - size)) > 0;)
+    for (ssize_t more; file >= 0 && (more = read(file, text + size, room - 1 - size)) > 0;)
         size += (size_t)more;
     if (file >= 0)
         close(file);
@@ -27,7 +26,7 @@ PyObject *read_counters(PyObject *Py_UNUSED(module), PyObject *path)
     const char *name = PyBytes_AsString(path);
     if (name == NULL)
         return NULL;
-    read_text(name, text, sizeof text, 1);
+    read_text(name, text, sizeof text);
     return PyBytes_FromString(text);
 }
 
