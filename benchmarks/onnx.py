@@ -118,8 +118,7 @@ def _long_loop(receiver: Receiver) -> Result:
     with Service(receiver, {}) as traced, Service(receiver) as theirs:
         traced.call = _checked(session, type(traced.telemetry.instrument(session)).run, [feeds])
         theirs.call = _checked(session, _BARE_RUN, [feeds])
-        traced.may_drop = True  # The run has more jobs than its buffer holds.
-        ours, rival = alternate(traced, theirs, 5, 8, warm_up=1)
+        ours, rival = alternate(traced, theirs, 9, 8, warm_up=1)
     receiver.expect(traced.spans + theirs.spans)
     return Result(
         "ONNX Runtime, a Loop of 500,000 tiny nodes, the default", ours, HAND_WRITTEN, rival

@@ -10,6 +10,7 @@ from typing import Any, Self
 from opentelemetry.exporter.otlp.proto.http.metric_exporter import OTLPMetricExporter
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
+from opentelemetry.sdk.trace import SpanProcessor
 
 import otel_infer as oi
 from benchmarks.measuring import Result
@@ -22,6 +23,7 @@ WITH_METERS = "the default, with a meter provider on both sides"
 LOOKING_BACK = {"detail": oi.Detail(keep_if_slow="auto", keep_if_failed=True, per_second=1)}
 # These use up the budget's first burst and fill the baseline, as a service's first seconds do.
 _WARM_UP_REQUESTS = 130
+_ROUNDS = 21  # A full garbage collection falls on one side in about one of ten.
 
 
 class Service:
@@ -30,15 +32,20 @@ class Service:
     """
 
     call: Callable[[], object]
-    may_drop = False
 
     def __init__(
-        self, receiver: Receiver, settings: dict[str, Any] | None = None, has_meters: bool = False
+        self,
+        receiver: Receiver,
+        settings: dict[str, Any] | None = None,
+        has_meters: bool = False,
+        is_stock: bool = True,
     ) -> None:
         self._stack, self._requests = ExitStack(), list[None]()
         before = set(threading.enumerate())
         self._provider = stock_provider(receiver, self._stack)
         (self._worker,) = set(threading.enumerate()) - before
+        if not is_stock:
+            self._provider.add_span_processor(SpanProcessor())
         meters = None
         if has_meters:
             exporter = OTLPMetricExporter(f"{receiver.endpoint}/v1/metrics")
@@ -69,7 +76,7 @@ class Service:
                 self.call()
 
     def flush(self) -> None:
-        is_whole = self.telemetry is None or self.telemetry.flush(60) or self.may_drop
+        is_whole = self.telemetry is None or self.telemetry.flush(60)
         if not (is_whole and self._provider.force_flush()):
             raise SystemExit("spans were dropped: the measurement is void")
 
@@ -142,6 +149,6 @@ def main_rows(
     for way, at_most in targets.items():
         settings = {"detail": oi.Detail()} if way == EVERY_RUN else {}
         with pair(settings, way == WITH_METERS) as services:
-            ours, rival = alternate(*services, 9, runs, threads)
+            ours, rival = alternate(*services, _ROUNDS, runs, threads)
         case = f", {threads} threads" if threads > 1 else ""
         yield Result(f"{name}, {way}{case}", ours, HAND_WRITTEN, rival, at_most)

@@ -1,12 +1,14 @@
-"""The slowest requests of a real FastAPI service: MiniLM with default threads, at mixed lengths.
+"""The slowest requests to MiniLM, with default threads and mixed lengths, in a loop and in FastAPI.
 
 Each side has the machine to itself in turn, so that no export of one's can delay the other.
 """
 
+import multiprocessing
 import random
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -16,7 +18,7 @@ from opentelemetry.sdk.trace import SpanProcessor
 from benchmarks.measuring import Result
 from benchmarks.receiver import Receiver
 from benchmarks.server import App, running
-from benchmarks.service import HAND_WRITTEN
+from benchmarks.service import HAND_WRITTEN, Service
 
 _WARM_UP, _ROUNDS = 200, 5
 _SHARE = 0.02
@@ -60,17 +62,14 @@ class _Embedding(App):
             self._call(length)
 
 
-def _tails(make: Callable[[Any], App], is_traced: bool, requests: int) -> tuple[float, float]:
+def _tails(serve: Callable[[int], object], requests: int) -> tuple[float, float]:
     """Return the mean time of the slowest, and the same once lengths are evened out."""
     chance, times = random.Random(1), list[tuple[int, int]]()
-    with running(make, is_traced) as service:
-        for _ in range(_WARM_UP + requests):
-            length = min(60, 3 + int(chance.lognormvariate(0, 0.7) * 14))
-            started = time.perf_counter_ns()
-            service.get("embed", length=length)
-            times.append((length, time.perf_counter_ns() - started))
-        if is_traced and len(service.traces()) < requests * 0.9:
-            raise SystemExit("requests lack their runs: the measurement is void")
+    for _ in range(_WARM_UP + requests):
+        length = min(60, 3 + int(chance.lognormvariate(0, 0.7) * 14))
+        started = time.perf_counter_ns()
+        serve(length)
+        times.append((length, time.perf_counter_ns() - started))
     times = times[_WARM_UP:]
     usual = {n: statistics.median(ns for m, ns in times if m == n) for n in {n for n, _ in times}}
     typical = statistics.median(ns for _, ns in times)
@@ -78,17 +77,51 @@ def _tails(make: Callable[[Any], App], is_traced: bool, requests: int) -> tuple[
     return tuple(statistics.mean(sorted(one)[-int(_SHARE * len(one)) :]) for one in (plain, scaled))
 
 
+def _in_fastapi(load: Load, is_stock: bool, requests: int, is_traced: bool) -> tuple[float, float]:
+    with running(partial(_Embedding, load, is_stock), is_traced) as service:
+        tails = _tails(lambda length: service.get("embed", length=length), requests)
+        if is_traced and len(service.traces()) < requests * 0.9:
+            raise SystemExit("requests lack their runs: the measurement is void")
+    return tails
+
+
+def _loop(receiver: Receiver, is_stock: bool, is_traced: bool) -> tuple[float, float]:
+    session, call = _onnxruntime()
+    with Service(receiver, {} if is_traced else None, is_stock=is_stock) as service:
+        if is_traced:
+            service.telemetry.instrument(session)
+
+        def serve(length: int) -> None:
+            service.call = partial(call, length)
+            service.request()
+
+        tails = _tails(serve, 3000)
+        service.flush()
+    receiver.expect(service.spans)
+    return tails
+
+
+def _in_a_loop(receiver: Receiver, is_stock: bool, is_traced: bool) -> tuple[float, float]:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_loop, receiver, is_stock, is_traced).result()
+
+
 def results(receiver: Receiver) -> Iterator[Result]:
-    for name, load, is_stock, requests, at_most in (
-        ("ONNX Runtime", _onnxruntime, True, 1500, 1.05),
-        ("sentence-transformers", _sentence_transformers, True, 1000, 1.05),
-        ("ONNX Runtime with a custom processor", _onnxruntime, False, 1500, 1.15),
+    custom = "ONNX Runtime with a custom processor"
+    for name, measure, at_most in (
+        ("A loop on ONNX Runtime", partial(_in_a_loop, receiver, True), 1.05),
+        (f"A loop on {custom}", partial(_in_a_loop, receiver, False), 1.15),
+        ("FastAPI on ONNX Runtime", partial(_in_fastapi, _onnxruntime, True, 1500), 1.05),
+        (
+            "FastAPI on sentence-transformers",
+            partial(_in_fastapi, _sentence_transformers, True, 1000),
+            1.05,
+        ),
+        (f"FastAPI on {custom}", partial(_in_fastapi, _onnxruntime, False, 1500), 1.15),
     ):
         found: dict[bool, list[tuple[float, float]]] = {True: [], False: []}
         for is_traced in ([True, False, False, True] * _ROUNDS)[: 2 * _ROUNDS]:
-            found[is_traced].append(
-                _tails(partial(_Embedding, load, is_stock), is_traced, requests)
-            )
-        for place, measure in enumerate(("the slowest 2%", "the 2% slowest for their length")):
+            found[is_traced].append(measure(is_traced))
+        for place, which in enumerate(("the slowest 2%", "the 2% slowest for their length")):
             ours, rival = ([one[place] for one in found[side]] for side in (True, False))
-            yield Result(f"FastAPI on {name}, {measure}", ours, HAND_WRITTEN, rival, at_most)
+            yield Result(f"{name}, {which}", ours, HAND_WRITTEN, rival, at_most)

@@ -64,14 +64,14 @@ class SpanSampler(Protocol):
 class MetricsRecorder(Protocol):
     """Records the metrics of runs and generations."""
 
-    def measure_run(
+    def measure_runs(
         self,
         spec: RunSpec,
         step: str | None,
-        duration_ns: int,
+        durations_ns: Sequence[int],
         error_type: str | None,
         cause: str | None,
-        exemplar: trace.SpanContext | None,
+        exemplar: trace.SpanContext,
         time_kind: str | None,
     ) -> None: ...
 

@@ -1,7 +1,7 @@
 """Records the metrics of runs, jobs and our own spans, through the OpenTelemetry API."""
 
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from operator import add
 from typing import Final
 
@@ -15,6 +15,7 @@ from otel_infer._model.jobs import Job
 from otel_infer._model.records import Record, RunSpec, self_times
 from otel_infer._util import forks
 from otel_infer._util.interrupts import new_lock
+from otel_infer._util.threads import rest_if_due
 from otel_infer._verdict.judge import Judge
 from otel_infer._version import __version__
 
@@ -164,21 +165,25 @@ class Instruments:
             "infer.spans.dropped", [lambda _: self._observe("dropped")], "{span}"
         )
 
-    def measure_run(
+    def measure_runs(
         self,
         spec: RunSpec,
         step: str | None,
-        duration_ns: int,
+        durations_ns: Sequence[int],
         error_type: str | None,
         cause: str | None,
-        exemplar: trace.SpanContext | None,
+        exemplar: trace.SpanContext,
         time_kind: str | None,
     ) -> None:
+        """Record runs that differ only in their durations. `exemplar` is the longest one's span."""
         time_kind = _unless_host(time_kind)
         runtime = spec.initial_annotations.attributes.get(names.RUNTIME_NAME)
         attributes = self._runs.of(spec.model, runtime, step, error_type, time_kind)
-        context = _context_of(exemplar)
-        self._duration.record(duration_ns / 1e9, attributes, context)
+        *others, longest_ns = sorted(durations_ns)
+        for duration_ns in others:
+            rest_if_due()
+            self._duration.record(duration_ns / 1e9, attributes, _NO_EXEMPLAR)
+        self._duration.record(longest_ns / 1e9, attributes, context := _context_of(exemplar))
         if error_type is not None:
             self._failures.add(1, attributes, context)
         if cause is not None:

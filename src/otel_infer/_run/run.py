@@ -698,12 +698,7 @@ class Run(core.RunBase, JobOwner):
                 if as_grouped is None:
                     run._deliver()
         if route.needs_every_run and not spec.is_load:
-            group = [self, *(run for run in others if not run._is_delivered)]
-            # An exemplar adds to the SDK's work, so the longest run stands for its group.
-            longest = max(group, key=lambda run: run.end_ns - run.start_ns)
-            for run in group:
-                rest_if_due()
-                run._measure(is_exemplar=run is longest)
+            self._measure([self, *(run for run in others if not run._is_delivered)])
 
     def _sample_jobs(self, timed: TimedJobs) -> None:
         """Show an ordinary run's jobs to the monitor, which has their shares but no names."""
@@ -735,19 +730,18 @@ class Run(core.RunBase, JobOwner):
         self._timed_jobs = None
         return self._as_grouped(None, (timed.jobs, timed.entries, timed.threads))
 
-    def _measure(self, is_exemplar: bool) -> None:
-        """Add the run to the metrics, and to the p99 unless `_judge` has."""
-        route, duration_ns = self._route, self.end_ns - self.start_ns
-        if not self._is_judged:
-            route.policy.learn(self.model, duration_ns)
+    def _measure(self, group: "list[Run]") -> None:
+        """Add a group, which it leads, to the metrics, and to the p99 unless `_judge` has."""
+        route, durations = self._route, [run.end_ns - run.start_ns for run in group]
+        if route.policy.learns_durations and not self._is_judged:
+            for duration_ns in durations:
+                route.policy.learn(self.model, duration_ns)
         if route.meters is not None and (self._error_type or not self._is_end_unknown):
-            described = self._role or self._modified or self._initial_annotations
-            step = described.attributes.get(names.STEP_KIND)
-            outcome = duration_ns, self._error_type, self._verdict.cause if self._verdict else None
-            exemplar = None
-            if is_exemplar:
-                exemplar = (self._is_withheld and self._parent) or self._span_context
-            route.meters.measure_run(self._spec, step, *outcome, exemplar, self._time_kind)
+            step = (self._modified or self._initial_annotations).attributes.get(names.STEP_KIND)
+            outcome = durations, self._error_type, self._verdict.cause if self._verdict else None
+            longest = group[durations.index(max(durations))]
+            exemplar = (longest._is_withheld and longest._parent) or longest._span_context
+            route.meters.measure_runs(self._spec, step, *outcome, exemplar, self._time_kind)
 
     def _job_fields(self, timed: TimedJobs) -> dict[str, Any]:
         """Nest and annotate the jobs, and return the fields of `Record` that hold them."""

@@ -26,13 +26,11 @@ from otel_infer._verdict.baseline import (
 from otel_infer._verdict.causes import (
     FIRST_RUN,
     PAUSES,
-    UNKNOWN,
-    Part,
     is_routine,
     name_cause,
     verdict_attributes,
 )
-from otel_infer._verdict.evidence import Sample
+from otel_infer._verdict.evidence import UNKNOWN, Part, Sample
 
 # What no run is given, so that only a call's verdict can count it.
 CALL_CAUSES: Final = ("output_length", "processing", "queue")

@@ -1,4 +1,4 @@
-"""The measurements of one slow run, and of the ordinary runs that it is compared with."""
+"""The measurements of one slow run, of the ordinary runs, and of each cause's part in it."""
 
 import math
 from bisect import bisect_left
@@ -12,6 +12,7 @@ from otel_infer._core import core
 from otel_infer._core.fallback import Vitals
 from otel_infer._model.shapes import InputShapes
 
+UNKNOWN: Final = "unknown"
 _RUNS_COMPARED: Final = 7
 _RUNS_AVERAGED: Final = 32
 _MIN_HELPERS: Final = 0.25
@@ -131,6 +132,17 @@ class Evidence:
         """Return by how much a counter exceeded the usual, or 0 if that is not known."""
         own, usual = getattr(self.vitals, counter), getattr(self.usual, counter)
         return 0 if own is None or usual is None else max(0, own - usual)
+
+
+class Part(NamedTuple):
+    """The most time that one cause can account for, and the evidence in words."""
+
+    cause: str
+    ns: float
+    clause: str
+    is_ours: bool = False
+    job: str | None = None
+    stretches: bool = False  # whether it grows with the work, as a wait for a core does
 
 
 def cpu_of_others(vitals: Vitals) -> float:

@@ -16,8 +16,8 @@ from otel_infer._model import symptoms
 from otel_infer._model.jobs import Job
 from otel_infer._util.text import counted, duration
 from otel_infer._verdict.baseline import RECENT_RUNS
-from otel_infer._verdict.causes import most_time_without_core
 from otel_infer._verdict.evidence import cpu_of_others, fills_cores
+from otel_infer._verdict.pauses import most_time_without_core
 from otel_infer._verdict.reference import SLOWER, Circumstances, Reference
 from otel_infer._verdict.traffic import (
     MIN_BEGUN_ALONE,

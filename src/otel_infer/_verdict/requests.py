@@ -20,7 +20,8 @@ from otel_infer._verdict.baseline import (
     Baseline,
     limit_for,
 )
-from otel_infer._verdict.causes import UNKNOWN, Part, name_cause, verdict_attributes
+from otel_infer._verdict.causes import name_cause, verdict_attributes
+from otel_infer._verdict.evidence import UNKNOWN, Part
 
 _MIN_REQUESTS: Final = 3  # before any is compared with the usual
 _REQUESTS_BETWEEN_FITS: Final = 16

@@ -8,23 +8,27 @@ from support.request_traces import MS, Spans
 PICKED = {"infer.detailed": True}
 
 
-def write_engine(path, step=20, prompt=8, slow_steps=0):
+def write_engine(path, step=20, prompt=8, slow_steps=0, count=30, failed=0, steps=0):
     spans = Spans()
     figures = {
         "gen_ai.usage.input_tokens": prompt,
         "gen_ai.usage.output_tokens": 11,
         "infer.generation.first_token_ns": 100 * MS,
     }
-    for number in range(30):
+    for _ in range(failed):
+        spans.add(None, "generate m", 0, 5, figures)["status"] = {"code": 2}
+    for _ in range(steps):
+        spans.run(None, 0, 10, PICKED)
+    for number in range(count):
         spans.add(None, "generate m", 0, 100 + 10 * step + number % 3, figures)
     for _ in range(slow_steps):
         spans.run(None, 0, 10 * slow_steps, {"infer.run.kept": "span"}, job=None)
     return spans.write(path)
 
 
-def write_runs(path, kept, plain=0):
+def write_runs(path, kept, plain=0, picked=30):
     spans = Spans()
-    for _ in range(30):
+    for _ in range(picked):
         spans.run(None, 0, 10, PICKED)
     for _ in range(plain):
         spans.run(None, 0, 10, job=None)
@@ -55,6 +59,27 @@ def test_longer_prompts_are_pointed_out(tmp_path):
     before, after = write_engine(tmp_path / "a.json"), write_engine(tmp_path / "b.json", prompt=80)
     (warning,) = analysis.compare(before, after).warnings
     assert warning.endswith("8 tokens before, and 80 after")
+
+
+@pytest.mark.parametrize(
+    ("after", "warning", "inconclusive"),
+    [
+        ({"failed": 5}, "more generations fail, 0 before and 5 after", False),
+        ({"failed": 5, "count": 0}, "every generation fails after", True),
+        ({"count": 2}, "too few generations to judge", False),
+    ],
+)
+def test_what_generations_cannot_show_is_said(tmp_path, after, warning, inconclusive):
+    before = write_engine(tmp_path / "a.json", steps=30, count=8)
+    found = analysis.compare(before, write_engine(tmp_path / "b.json", steps=30, **after))
+    assert any(warning in said for said in found.warnings), found.warnings
+    assert found.inconclusive == inconclusive
+
+
+def test_it_says_why_it_compares_no_jobs(tmp_path):
+    before = write_runs(tmp_path / "a.json", kept=0, plain=30)
+    found = analysis.compare(before, write_runs(tmp_path / "b.json", kept=3, plain=30, picked=0))
+    assert "m: only its slow runs have jobs after, so none is compared" in found.warnings
 
 
 def test_runs_cannot_be_compared_with_generations(tmp_path):

@@ -204,9 +204,13 @@ def _warn_if_too_few(name: str, test: _SeriesTest, what: str, warnings: list[str
 
 def _compare_generations(
     name: str, old: ComparisonSide, new: ComparisonSide, limit: float | None, warnings: list[str]
-) -> tuple[list[Change], _SeriesTest]:
+) -> list[Change]:
     test = _SeriesTest(old.generations, new.generations, True)
     over_limit = _over_limit(old.generations, new.generations, test.shared, limit)
+    _warn_if_too_few(name, test, "generations", warnings)
+    failed = old.failed_generations, new.failed_generations
+    if failed[1] * old.generation_count > failed[0] * new.generation_count:
+        warnings.append(f"{name}: more generations fail, {failed[0]} before and {failed[1]} after")
     if test.shared and old.prompts and new.prompts:
         before, after = median(old.prompts), median(new.prompts)
         if max(before, after) > _MAX_PROMPT_RATIO * min(before, after):
@@ -214,14 +218,14 @@ def _compare_generations(
                 f"{name}: the prompts differ, so the times may too: {before:g} tokens before, and"
                 f" {after:g} after"
             )
-    return [test.change(measure, measure in over_limit) for measure in test.shared], test
+    return [test.change(measure, measure in over_limit) for measure in test.shared]
 
 
 def _compare(
     name: str, old: ComparisonSide, new: ComparisonSide, limit: float | None, warnings: list[str]
 ) -> ModelComparison | None:
     """Compare a model's runs and its generations. Return None if the sides share neither."""
-    generations, test = _compare_generations(name, old, new, limit, warnings)
+    generations = _compare_generations(name, old, new, limit, warnings)
     has_runs = all(side.durations or side.tool for side in (old, new))
     if has_runs and not (generations and (old.has_only_slow_runs or new.has_only_slow_runs)):
         # A few generations have many steps, which can be judged in their place.
@@ -229,7 +233,6 @@ def _compare(
         return replace(_compare_runs(name, old, new, limit, warnings), generations=tested)
     if not generations:
         return None
-    _warn_if_too_few(name, test, "generations", warnings)
     whole = generations[0]
     before, after = (len(side.generations[whole.name]) for side in (old, new))
     setup = compare_setups(old.setup, new.setup)
@@ -259,6 +262,8 @@ def _compare_runs(
     for side, when in ((old, "before"), (new, "after")):
         if side.has_only_slow_runs:
             warnings.append(f"{name}: only its slow runs were exported {when}")
+        elif side.has_only_slow_jobs:
+            warnings.append(f"{name}: only its slow runs have jobs {when}, so none is compared")
     if new.failures * old.runs > old.failures * new.runs:
         warnings.append(f"{name}: more runs fail, {old.failures} before and {new.failures} after")
     warnings += [f"{name}: {warning}" for warning in input_shape_warnings(old, new)]
@@ -312,6 +317,9 @@ def make_comparison(before: Samples, after: Samples, limit: float | None) -> Com
             warnings.append(f"{name}: {'new' if name in new else 'gone'}")
     models = []
     for name in filter(old.__contains__, new):
+        if 0 < new[name].generation_count == new[name].failed_generations:
+            warnings.append(f"{name}: every generation fails after")
+            is_unjudged = True
         if (model := _compare(name, old[name], new[name], limit, warnings)) is None:
             warnings.append(f"{name}: one side has only runs, and the other only generations")
             is_unjudged = True

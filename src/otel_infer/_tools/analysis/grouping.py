@@ -94,7 +94,10 @@ class ComparisonSide:
     rules: list[str] = field(default_factory=list)
     setup: dict[str, str] = field(default_factory=dict)
     has_only_slow_runs: bool = False
+    has_only_slow_jobs: bool = False
     generations: Series = field(default_factory=dict)
+    generation_count: int = 0
+    failed_generations: int = 0
     prompts: list[int] = field(default_factory=list)  # the generations' input tokens
 
 
@@ -125,6 +128,7 @@ def side_of_runs(model: ModelSamples) -> ComparisonSide:
         failures=model.failures.total(),
         durations=[model.durations[run] for run in runs],
         has_only_slow_runs=bool(kept) and not fair,
+        has_only_slow_jobs=bool(model.unaccounted) and not unaccounted,
         in_jobs=[model.durations[run] - ns for run, ns in unaccounted.items()],
         shapes=Counter(log.peer_groups[succeeded[run]].input_shapes for run in runs),
         job_shapes=model.job_shapes,
@@ -167,6 +171,8 @@ def add_generations(side: ComparisonSide, calls: Sequence[LoggedSpan]) -> None:
     side.generations = {
         label: list(times[measure]) for measure, label in _MEASURES.items() if measure in times
     }
+    failed = [bool(call.error) for call in calls if call.kind == "generate"]
+    side.generation_count, side.failed_generations = len(failed), sum(failed)
     side.prompts = [call.input_tokens for call in calls if call.input_tokens]
 
 

@@ -10,7 +10,8 @@ import openvino
 
 from otel_infer._model.attributes import MODEL_VERSION
 from otel_infer._runtimes.openvino import hook
-from otel_infer._runtimes.openvino.requests import input_name, precision_of
+from otel_infer._runtimes.openvino.inputs import input_name
+from otel_infer._runtimes.openvino.requests import precision_of
 from otel_infer._tools.profiling.loading import InputSpec, LoadedModel, LoadOptions, version_of
 from otel_infer._util.errors import ConfigurationError, ModelError
 from otel_infer._util.log import logger
