@@ -189,6 +189,25 @@ static void a_throttled_buffer_drops_only_tiny_jobs(void)
     assert(kept_of_a_loop(1900) == 32 * 169 && kept_of_a_loop(2100) == 20001);
 }
 
+static void *write_nested(void *parent)
+{
+    buffer_api.end(buffer_api.begin(shared, 2, *(otel_infer_mark *)parent), 0);
+    return NULL;
+}
+
+static void a_throttled_buffer_takes_a_few_jobs_from_each_of_many_threads(void)
+{
+    fake_ns = 1;
+    buffer_throttle(shared = buffer_open());
+    otel_infer_mark outer = buffer_api.begin(shared, 1, OUTERMOST);
+    for (int n = 0; n < 48; n++) {
+        pthread_t thread;
+        assert(pthread_create(&thread, NULL, write_nested, &outer) == 0 && pthread_join(thread, NULL) == 0);
+    }
+    buffer_api.end(outer, 0);
+    assert(close_and_read(shared).contents.count == 49);
+}
+
 static void memory_is_reused_and_open_buffers_are_bounded(void)
 {
     otel_infer_mark first = 0;
@@ -315,6 +334,7 @@ int main(int count, char **arguments)
     CASE(late_writers_reach_no_other_run_and_leak_nothing)
     CASE(a_long_loop_leaves_room_for_what_follows)
     CASE(a_throttled_buffer_drops_only_tiny_jobs)
+    CASE(a_throttled_buffer_takes_a_few_jobs_from_each_of_many_threads)
     CASE(memory_is_reused_and_open_buffers_are_bounded)
     CASE(odd_use_does_no_harm)
     CASE(a_parent_on_another_thread_is_read_before_its_child)

@@ -104,7 +104,7 @@ class Route:
     limits: Limits = field(default_factory=Limits)
     policy: DetailPolicy = field(default_factory=lambda: DetailPolicy(EVERY_RUN))
     max_kept_jobs: int = sys.maxsize  # the job spans of a run that is kept, and not picked
-    is_throttled: bool = False  # whether a long loop's tiny jobs may go unrecorded
+    throttles_jobs: bool = False  # whether a long loop's tiny jobs may go unrecorded
     # These take sampled runs: the first their spans, if we make them, and the second their jobs.
     run_channels: Sequence[Channel] = ()
     job_channels: Sequence[Channel] = ()

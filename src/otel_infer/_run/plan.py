@@ -45,7 +45,7 @@ class Plan(NamedTuple):
     has_tail_rules: bool
     keeps_unsampled: bool
     always_records: bool  # even a run that will not be detailed, for the jobs' baseline
-    is_throttled: bool
+    throttles_jobs: bool
     is_step: bool  # of an engine, which gets a span only if it is detailed
     steps: dict[str, Any]  # a plan for each kind of step that a stage has made of its runs
     recorder: tuple[Any, ...]  # the arguments for one
@@ -115,7 +115,7 @@ def make_plan(spec: RunSpec, route: Route) -> Plan | None:
         has_tail_rules=route.policy.has_tail_rules,
         keeps_unsampled=route.keeps_unsampled,
         always_records=spec.jobs_are_cheap,
-        is_throttled=route.is_throttled,
+        throttles_jobs=route.throttles_jobs,
         is_step=spec.step is not None,
         steps={},
         recorder=recorder_arguments(route),

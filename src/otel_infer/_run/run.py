@@ -16,6 +16,7 @@ from numbers import Real
 from typing import Any, Final, Self, cast
 
 from opentelemetry import context as context_api
+from opentelemetry.context import Context
 from opentelemetry.trace import INVALID_SPAN_CONTEXT, SpanContext
 
 from otel_infer._core import core, native
@@ -85,7 +86,7 @@ class Run(core.RunBase, JobOwner):
     _first_native_entry = 0  # where the buffer's jobs begin among the recorder's
     _is_cold = False  # the first since its model was loaded
     _is_slowed = False  # by a profiler or by its own detail
-    _is_end_unknown = _is_judged = _is_finalized = False
+    _is_end_unknown = _is_judged = _is_reported = _is_finalized = False
 
     if ENTERING_IS_EXPOSED:
 
@@ -244,12 +245,13 @@ class Run(core.RunBase, JobOwner):
         self._in_stage = stage, role
         return role
 
-    def _join_stage(self, plan: Plan, stage: Stage, span: object) -> Plan | None:
+    def _join_stage(self, plan: Plan, stage: Stage, context: Context | None) -> Plan | None:
         """Return the plan by which the C core can start a run in a stage, or None if it cannot.
 
-        `span` is the current one.
+        It may have taken its role even so, which `_start` then keeps.
         """
         try:
+            span = None if context is None else context.get(plan.span_key)
             is_direct = span is stage._span and stage is enclosing_stage()
             if not is_direct or stage._route is not plan.route or plan.is_step:
                 return None
@@ -299,7 +301,7 @@ class Run(core.RunBase, JobOwner):
             return
         if self.takes_jobs and source.has_buffer:
             try:
-                self._buffer = native.Buffer(self._route.is_throttled)
+                self._buffer = native.Buffer(self._route.throttles_jobs and not self._observers)
             except MemoryError as error:
                 warn("the jobs of a run of %r cannot be recorded: %s", self.model, error)
                 self.discard_jobs("too many runs were being recorded at once")
@@ -523,6 +525,9 @@ class Run(core.RunBase, JobOwner):
             warn(_UNTRACED, self.model, traceback=True)
 
     def _report_to_stage(self, size: int, failed: bool) -> None:
+        if self._is_reported:
+            return  # A signal's exception cut the C core's report short.
+        self._is_reported = True
         stage, role = cast(tuple[Stage, RunRole], self._in_stage)
         role.shapes = self._shapes
         verdict = self._verdict.summary if self._verdict else {}
@@ -660,7 +665,8 @@ class Run(core.RunBase, JobOwner):
         """Group the runs of one model that the C core ended, and that nobody has changed."""
         route = self._route
         is_plain = self._plan is not None and self._modified is None and not self._is_judged
-        if self._role is not None and self._role.attributes.keys() - _STEP_KEYS:
+        of_role = {} if self._role is None else self._role.attributes
+        if of_role and of_role.keys() - _STEP_KEYS:
             return None
         if not (is_plain and self._trace_flags & _SAMPLED) or route.every_run_channels:
             return None
@@ -670,7 +676,8 @@ class Run(core.RunBase, JobOwner):
             or route.local_channels
             or route.rename_jobs
         )
-        return None if self.detailed and is_split else (id(self._plan), self.detailed)
+        key = id(self._plan), self.detailed, of_role.get(names.STEP_KIND)
+        return None if self.detailed and is_split else key
 
     def _deliver(self, *others: "Run") -> None:
         """Submit the run's record, with the `others` of its group in it, and measure them all."""

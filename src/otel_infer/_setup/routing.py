@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 # Replayed spans are encoded in Python, which holds up requests, so the default makes few of them.
 _REPLAYED_SPANS_PER_RUN: Final = 16
-_THROTTLED_JOBS: Final = 5400  # that even a throttled buffer takes
+_THROTTLED_JOBS: Final = 5400  # that even a throttled buffer takes: BURST_CHUNKS in buffer.c
 
 Provider = TypeVar("Provider")
 
@@ -124,7 +124,7 @@ def route_through(
         limits=limits,
         policy=DetailPolicy(with_defaults(settings.detail, detail), spans_per_run),
         max_kept_jobs=_REPLAYED_SPANS_PER_RUN if is_default_replay else sys.maxsize,
-        is_throttled=is_default and not keeps_every_job,
+        throttles_jobs=is_default and not keeps_every_job,
         run_channels=run_channels,
         job_channels=job_channels,
     )

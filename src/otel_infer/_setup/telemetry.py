@@ -395,7 +395,7 @@ class Telemetry:
         return {**self._destinations.stats(), "recorder": Stats(dropped=self._route.misuse.count)}
 
     def findings(self) -> list[Finding]:
-        """Return the findings that hold, as of the last `flush` or of about a second ago."""
+        """Return the findings that hold, as of the last `flush` or of a few seconds ago."""
         return [] if self._route.judge is None else self._route.judge.findings()
 
     def flush(self, timeout: float | None = _FLUSH_SECONDS) -> bool:

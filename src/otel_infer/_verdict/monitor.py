@@ -128,6 +128,7 @@ class Monitor:
         if not (new or has_new_jobs):
             if now - self._reviewed_at > _IDLE_SECONDS:
                 self.end_findings()
+                self._update_limits(baseline)
             return
         self._reviewed_at = now
         for step in {run.sample.step for run in new}:
@@ -145,6 +146,9 @@ class Monitor:
                 advice[kind] = rule(traffic, kind in self.kinds)
             self._update(advice, now)
             self.is_quiet = not (self.kinds or may_be_building(traffic))
+        self._update_limits(baseline)
+
+    def _update_limits(self, baseline: Baseline) -> None:
         for step in self._references:
             baseline.of_step(step).set_short_of_cores("short_of_cores" in self.kinds)
 

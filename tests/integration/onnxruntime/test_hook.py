@@ -180,6 +180,20 @@ def test_by_default_a_long_loops_unsent_nodes_are_counted_and_fail_no_flush(
     assert len(http.spans) - 1 + run.attributes["infer.jobs.dropped"] == 300_003
 
 
+def test_an_observer_hears_of_every_node_of_a_long_loop(configure, http, looping):
+    class Counter(oi.ExecutionObserver):
+        ended = 0
+
+        def on_job_end(self, run, job, outcome):
+            self.ended += 1
+
+    with stock_provider(http) as provider:
+        telemetry = configure(tracer_provider=provider)
+        telemetry.add_observer(counter := Counter())
+        plainly(telemetry.instrument(open_session(looping)), loop_feeds(20_000))
+    assert counter.ended == 20_003
+
+
 def test_a_long_loop_leaves_the_main_graph_whole(configure, http, looping):
     telemetry = configure(
         **http.settings,

@@ -295,6 +295,15 @@ def test_an_exception_wherever_a_signal_can_land_leaves_nothing_set(captured, un
     assert number > 10
 
 
+def test_a_model_that_calls_itself_has_a_job_for_each_call(captured, native):
+    class Tree(nn.Module):
+        def forward(self, x, depth):
+            return self(x, depth - 1) + 1 if depth else x
+
+    captured.telemetry.instrument(Tree())(torch.ones(1), 40)
+    assert len(captured.spans) == 41
+
+
 def test_a_deep_recursion_keeps_the_programs_recursion_limit(captured):
     class Tree(nn.Module):
         def forward(self, x, depth):

@@ -22,6 +22,7 @@ import otel_infer as oi
 from otel_infer._delivery import worker
 from otel_infer._run import run as run_module
 from otel_infer._run.generation import Generation
+from otel_infer._run.stage import Stage
 from otel_infer._util.interrupts import ENTERING_IS_EXPOSED
 from otel_infer._verdict import baseline, calls
 from otel_infer._verdict.baseline import Fit
@@ -172,6 +173,67 @@ def test_runs_that_share_a_record_keep_their_own_ids_and_state(http, configure, 
         ((2**128 - n).to_bytes(16), (2**64 - n).to_bytes(8), state, 0x101 | 0x200 * is_remote)
         for n, state in enumerate(states, 1)
     ]
+
+
+@contextlib.contextmanager
+def on_calling(name, action):
+    """Act as a finalizer or a signal's handler would, just as a function of that name begins."""
+
+    def watch(frame, happening, _):
+        if happening == "call" and frame.f_code.co_name == name:
+            sys.setprofile(None)
+            action()
+
+    sys.setprofile(watch)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
+
+
+def test_the_context_may_be_freed_while_a_run_joins_its_stage(http, configure):
+    telemetry = configure(**http.settings)
+    warm(telemetry)
+    with Stage("whole", telemetry._host.route):
+        token = context.attach(baggage.set_baggage("tenant", "a"))
+        with on_calling("_join_stage", lambda: context.detach(token)), telemetry.run("m") as run:
+            assert baggage.get_baggage("tenant") == "a"
+    assert run._plan is not None
+
+
+def test_a_run_that_is_interrupted_as_it_leaves_its_stage_counts_once(http, configure):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    telemetry = configure(**http.settings, detail=oi.Detail(ratio=0))
+    warm(telemetry)
+    with Stage("whole", telemetry._host.route) as stage:
+        stage.on_child_end = (heard := []).append
+        with pytest.raises(KeyboardInterrupt), on_calling("add_run", interrupt), telemetry.run("m"):
+            pass
+        assert trace.get_current_span() is stage.span
+    assert len(heard) == 1
+
+
+def test_steps_within_another_stage_keep_their_kinds(http, configure):
+    telemetry = configure(**http.settings, detail=oi.Detail(ratio=0))
+    model, route = TracedModel(telemetry._host, "m", "toy"), telemetry._host.route
+
+    def call():
+        with model.run(target=model):
+            pass
+
+    warm(telemetry, call)
+    http.bodies.clear()
+    with telemetry._destinations.worker.paused():
+        with Generation("g", "toy", route, None, [], [id(model)]) as whole, Stage("part", route):
+            whole.begin_decoding(1)
+            call()
+            call()
+        call()
+    assert telemetry.flush()
+    runs = sorted((span for span in http.spans if span.name == "infer m"), key=lambda s: s.start)
+    assert [run.attributes.get("infer.step.kind") for run in runs] == ["prefill", "decode", None]
 
 
 def test_a_timed_event_reaches_the_span(http, configure):

@@ -65,6 +65,7 @@ typedef struct {
     _Alignas(64) _Atomic uint64_t newest_chunk[LISTS];
     _Atomic uint64_t dropped;
     _Atomic int64_t throttled_since; /* 0 if it is not throttled */
+    _Atomic uint32_t filled_chunks;
 } Buffer;
 
 /* Hands out indexes from 1, the last returned first, as its memory is the warmest. */
@@ -161,11 +162,12 @@ static int64_t now(void)
     return (int64_t)time.tv_sec * 1000000000 + time.tv_nsec;
 }
 
-/* Says whether nested jobs may start the chunk at this place in a buffer's list. */
-static int takes_nested_jobs(otel_infer_buffer buffer, uint32_t list, uint32_t place)
+/* Counts a chunk that nested jobs have filled, and says whether they come too fast to get another. */
+static int is_over_rate(otel_infer_buffer buffer)
 {
-    int64_t since = list == JOBS && place >= BURST_CHUNKS ? LOAD(buffers[VALUE(buffer)].throttled_since) : 0;
-    return place < FOR_NESTED_JOBS(CHUNKS_PER_BUFFER) && !(since && now() - since < (int64_t)place * SLOTS * MIN_MEAN_JOB_NS);
+    Buffer *state = &buffers[VALUE(buffer)];
+    int64_t since = LOAD(state->throttled_since), filled = since ? atomic_fetch_add(&state->filled_chunks, 1) + 1 : 0;
+    return filled >= BURST_CHUNKS && now() - since < filled * SLOTS * MIN_MEAN_JOB_NS;
 }
 
 /* Adds a chunk to a buffer's list, and returns it pinned. 0 if there is no room. */
@@ -188,7 +190,7 @@ static uint32_t new_chunk(const Writer *writer, otel_infer_buffer buffer, uint32
     _Atomic uint64_t *head = &buffers[VALUE(buffer)].newest_chunk[list];
     for (uint64_t newest = LOAD(*head); GENERATION(newest) == GENERATION(buffer);) {
         uint32_t place = VALUE(newest) ? LOAD(chunks[VALUE(newest)].position) + 1 : 0;
-        if (nested ? !takes_nested_jobs(buffer, list, place) : place >= CHUNKS_PER_BUFFER)
+        if (place >= (nested ? FOR_NESTED_JOBS(CHUNKS_PER_BUFFER) : CHUNKS_PER_BUFFER))
             break;
         STORE(chunk->position, place);
         STORE(chunk->older, VALUE(newest));
@@ -207,6 +209,9 @@ static uint32_t writable_chunk(otel_infer_buffer buffer, uint32_t list, uint32_t
     if (!writer->thread)
         writer->thread = (uint32_t)syscall(SYS_gettid);
     uint32_t index = current_chunk(writer, buffer, list, max_count);
+    if (!index && nested && list == JOBS && is_writers_chunk(writer, writer->latest_chunk[list], buffer, list)
+        && is_over_rate(buffer))
+        return 0;
     if (index || (index = new_chunk(writer, buffer, list, nested)))
         writer->latest_chunk[list] = index;
     return index;
@@ -326,6 +331,7 @@ otel_infer_buffer buffer_open(void)
 
 void buffer_throttle(otel_infer_buffer buffer)
 {
+    STORE(buffers[VALUE(buffer)].filled_chunks, 0);
     STORE(buffers[VALUE(buffer)].throttled_since, now());
 }
 

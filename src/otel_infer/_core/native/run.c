@@ -18,7 +18,7 @@
 enum {
     GUARDS, ROUTE, MODEL, BASELINE, NOTE_RUN, JOB_SHARES, SAMPLER, BUDGET, UNSAMPLED_BUDGET, WORKER, RING,
     PUT_IN_RING, SAMPLING, EXPORTS_RUNS, EXPORTS_JOBS, STORES_JOBS, NEEDS_EVERY_RUN, HAS_TAIL_RULES,
-    KEEPS_UNSAMPLED, ALWAYS_RECORDS, IS_THROTTLED, IS_STEP, STEPS, RECORDER, PROCESS,
+    KEEPS_UNSAMPLED, ALWAYS_RECORDS, THROTTLES_JOBS, IS_STEP, STEPS, RECORDER, PROCESS,
     CONTEXT, CONTEXT_TYPE, SPAN_KEY, SUPPRESS_KEY, PARENT_TYPES, PARENT_FIELD, START_FIELD, RUN_SPAN_TYPE,
     CURRENT_RUN, CURRENT_STAGE, GETRANDBITS, CURRENT_THREAD, PLAN_FIELDS
 };
@@ -250,7 +250,7 @@ static int open_buffer(Run *self, PyObject *plan)
         return 1;
     otel_infer_buffer handle = 0;
     if (self->takes_jobs && read_flag(self->source, names.has_buffer)) {
-        if (!set_member(&self->buffer, new_buffer(PLAN(IS_THROTTLED) == Py_True)))
+        if (!set_member(&self->buffer, new_buffer(PLAN(THROTTLES_JOBS) == Py_True)))
             return 0;
         handle = read_flag(self->source, names.registered) ? ((Buffer *)self->buffer)->handle : 0;
     }
@@ -279,8 +279,8 @@ static int restore_context(Run *self, PyObject *plan)
     return is_restored;
 }
 
-/* Returns the plan by which a run can be started here, with a new reference, or else None.
- * Returns NULL if a signal handler has raised. */
+/* Returns the plan by which a run can be started here, or else None, or NULL if a signal handler has raised.
+ * That and any `outer_context` are new references. */
 static PyObject *find_plan(Run *self, PyObject **outer_context)
 {
     PyObject *plan = PyObject_GetAttr(self->spec, names.plan);
@@ -289,16 +289,17 @@ static PyObject *find_plan(Run *self, PyObject **outer_context)
         return PyErr_Clear(), Py_NewRef(Py_None);
     }
     prefetch_plan(plan);
-    PyObject *context = *outer_context = IS_SET(self->outer_context) ? self->outer_context : context_value(PLAN(CONTEXT));
+    /* Any call can run a finalizer that changes the thread's context, so these are owned. */
+    PyObject *context = Py_NewRef(IS_SET(self->outer_context) ? self->outer_context : context_value(PLAN(CONTEXT)));
+    PyObject *stage = Py_NewRef(context_value(PLAN(CURRENT_STAGE)));
     int is_plain = context == Py_None
                    || (Py_IS_TYPE(context, (PyTypeObject *)PLAN(CONTEXT_TYPE)) && !PyDict_GetItem(context, PLAN(SUPPRESS_KEY)));
-    PyObject *stage = context_value(PLAN(CURRENT_STAGE));
-    if (!is_plain || context_value(PLAN(CURRENT_RUN)) != Py_None || !all_guards_hold(PLAN(GUARDS))) {
+    if (!is_plain || context_value(PLAN(CURRENT_RUN)) != Py_None || !all_guards_hold(PLAN(GUARDS)))
         Py_SETREF(plan, Py_NewRef(Py_None));
-    } else if (stage != Py_None) {
-        PyObject *span = context == Py_None ? NULL : PyDict_GetItem(context, PLAN(SPAN_KEY));
-        Py_SETREF(plan, PyObject_CallMethodObjArgs((PyObject *)self, names._join_stage, plan, stage, span ? span : Py_None, NULL));
-    }
+    else if (stage != Py_None)
+        Py_SETREF(plan, PyObject_CallMethodObjArgs((PyObject *)self, names._join_stage, plan, stage, context, NULL));
+    Py_DECREF(stage);
+    *outer_context = context;
     return plan;
 }
 
@@ -501,6 +502,7 @@ int start_run(Run *self)
         return succeeded(PyObject_CallMethodNoArgs((PyObject *)self, names._warn_of_reentry));
     PyObject *outer_context = NULL, *plan = find_plan(self, &outer_context);
     int has_started = IS_SET(plan) && start_by_plan(self, plan, outer_context);
+    Py_XDECREF(outer_context);
     if (plan != NULL)
         PyErr_Clear();
     if (succeeded(plan) && (has_started || succeeded(PyObject_CallMethodNoArgs((PyObject *)self, names._start))))

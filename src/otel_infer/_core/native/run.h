@@ -40,7 +40,8 @@ static inline int succeeded(PyObject *result)
     return result != NULL;
 }
 
-/* Returns a context variable's value or None, as a reference borrowed from the thread's context. */
+/* Returns a context variable's value or None, as a reference borrowed from the thread's context.
+ * It is valid only until something allocates or calls Python. */
 static inline PyObject *context_value(PyObject *variable)
 {
     PyObject *value = NULL;

@@ -103,7 +103,7 @@ class InstrumentedModel:
         )
         self.mode_dependent = inspection.first_mode_dependent(module)
         self.sites: dict[Interceptor, CallSite] = {}
-        self.fast_sites: object = None  # those of its submodules, for native/fast_path.c
+        self.fast_sites = self.fast_sites_of_step = None  # for native/fast_path.c
         self.parts: list[InstrumentedModel] = []  # submodules that are also called directly
         self.sizer = JobSizer(module)
         self.job_table = None if hook is None else JobTable(hook, self.sizer)
@@ -131,10 +131,11 @@ class InstrumentedModel:
         self.sites[interceptor] = site
 
     def index_sites(self, root: "Interceptor") -> None:
-        """Give the fast path each site but the model's own, which in an engine's step is no job."""
+        """Give the fast path its sites. In an engine's step, the model's own is no job."""
         if bypass is not None:
             sites = [(one.module, one, site.cpu_job) for one, site in self.sites.items()]
-            self.fast_sites = bypass.Sites(tuple(site for site in sites if site[1] is not root))
+            self.fast_sites = bypass.Sites(tuple(sites))
+            self.fast_sites_of_step = bypass.Sites(tuple(s for s in sites if s[1] is not root))
 
 
 class OutermostCall:
@@ -324,7 +325,8 @@ def _prepare_jobs(outer: OutermostCall, model: InstrumentedModel) -> None:
         if outer.device is CPU:
             sink, is_picked = outer.sink, run.detailed
             # In the order of the enum in native/fast_path.c.
-            timing = model.fast_sites, sink.begin, sink.end, partial(_fail, sink)
+            sites = model.fast_sites if outer.root is None else model.fast_sites_of_step
+            timing = sites, sink.begin, sink.end, partial(_fail, sink)
             noting = notes, outer.call_indexes, is_picked
             checks_devices = is_picked or may_use_accelerator()
             outer.fast_path = *timing, *noting, checks_devices, *_C_GLOBALS
