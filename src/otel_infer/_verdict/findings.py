@@ -182,15 +182,20 @@ def _share_without_core(run: Observed, traffic: Traffic) -> float:
     return share
 
 
-def _may_lack_a_core(run: Observed) -> bool:
+def _may_lack_cores(traffic: Traffic) -> bool:
     """Make the quick check, which spares a healthy model the rest of the rule."""
-    waited = 4 * (run.vitals.queue_wait or 0) > run.sample.duration_ns
-    return bool(waited or run.vitals.overlap or run.vitals.process_involuntary)
+    has_pool = (traffic.deployment.threads or 1) > 1
+
+    def may_lack_one(run: Observed) -> object:
+        waited = 4 * (run.vitals.queue_wait or 0) > run.sample.duration_ns
+        return waited or run.vitals.overlap or (has_pool and run.vitals.process_involuntary)
+
+    return traffic.share(may_lack_one) >= 0.25
 
 
 def short_of_cores(traffic: Traffic, holds: bool) -> Advice | None:
     runs, process = traffic.runs, traffic.process
-    if len(runs) < _MIN_LONG_WINDOW or not (holds or traffic.share(_may_lack_a_core) >= 0.25):
+    if len(runs) < _MIN_LONG_WINDOW or not (holds or _may_lack_cores(traffic)):
         return None
     if fmean(run.concurrency == 1 for run in runs) < MIN_BEGUN_ALONE:  # as is known only by now
         runs = [run._replace(met_by_chance=False) if run.met_by_chance else run for run in runs]
@@ -457,8 +462,8 @@ def forked_session(traffic: Traffic, holds: bool) -> Advice | None:
 def may_be_building(traffic: Traffic) -> bool:
     """Say whether the latest runs could lead to one of the findings that need a long window."""
     is_slower = any(reference.level() >= SLOWER for reference in traffic.references.values())
-    shares = traffic.share(_may_lack_a_core), traffic.share(attrgetter("is_new_shape"))
-    return is_slower or max(shares) >= 0.25
+    has_new_shapes = traffic.share(attrgetter("is_new_shape")) >= 0.25
+    return is_slower or has_new_shapes or _may_lack_cores(traffic)
 
 
 RULES: Final[Mapping[str, Callable[[Traffic, bool], Advice | None]]] = {

@@ -50,7 +50,6 @@ _COUNTER_ATTRIBUTES: Final = {
 }
 KEEPS_JOB_BASELINES: Final = native is not None
 
-_ROUNDS_PER_REVIEW: Final = 3  # at most
 _MAX_MODELS: Final = 256
 _MAX_EVICTED: Final = 16384
 # What a fit's limit is multiplied by, and the least excess in nanoseconds that makes a run slow.
@@ -250,7 +249,6 @@ class Judge:
         self._calls: dict[str, CallBaseline] = {}
         self._requests: dict[str, RequestBaseline] = {}
         self._evicted: set[int] = set()
-        self._rounds = 0
         if native is not None and native.on_collection not in gc.callbacks:
             gc.callbacks.append(native.on_collection)
         forks.call_in_child(self._after_fork)
@@ -282,13 +280,11 @@ class Judge:
     def maintain(self, is_urgent: bool = True) -> None:
         """Sample the process, learn from the runs since the last time, and review the findings."""
         self.sampler.survey_if_due()
-        self._rounds += 1
         for name, baseline in list(self.models.items()):
             kinds = baseline, *baseline.steps.copy().values()
             monitor = self.monitors.get(name)
             # A review costs about the same however few runs it has, so those wait for more.
-            is_due = is_urgent or self._rounds % _ROUNDS_PER_REVIEW == 0
-            if not is_due and monitor and monitor.is_quiet and all(one.can_wait for one in kinds):
+            if not is_urgent and monitor and monitor.can_wait and all(k.can_wait for k in kinds):
                 continue
             for each in kinds:
                 each.catch_up()

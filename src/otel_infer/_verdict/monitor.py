@@ -40,6 +40,7 @@ _MAX_SHAPES: Final = 1024  # about as many as a runtime keeps kernels for
 _DECODES_PER_PREFILL: Final = 3
 _JOB_SAMPLES: Final = 3
 _MAX_SAMPLED_JOBS: Final = 5000
+_SECONDS_BETWEEN_REVIEWS: Final = 2.5  # of a quiet model
 _IDLE_SECONDS: Final = 3600.0  # without a run, after which a model has no findings
 # A finding that comes back soon must stay away for longer each time before it ends again.
 _FIRST_HOLD_SECONDS: Final = 30.0
@@ -78,13 +79,18 @@ class Monitor:
         self.findings: tuple[Finding, ...] = ()
         self.kinds: tuple[str, ...] = ()
         self._reviewed_at, self._has_new_jobs = 0.0, False
-        self.is_quiet = True  # whether the latest runs show no sign of a finding that takes long
+        self._is_quiet = True  # whether the latest runs show no sign of a finding that takes long
         self._events_due: dict[object, float] = {}
 
     @property
     def kinds_seen(self) -> list[str]:
         """The kinds of all the findings that have ever held."""
         return list(self._states)
+
+    @property
+    def can_wait(self) -> bool:
+        """Whether its next review can be left for a later round."""
+        return self._is_quiet and time.monotonic() - self._reviewed_at < _SECONDS_BETWEEN_REVIEWS
 
     def adopt(self, spec: RunSpec) -> None:
         """Take note of what an adapter says of the model that now runs under this name."""
@@ -145,7 +151,7 @@ class Monitor:
                 rest_if_due()
                 advice[kind] = rule(traffic, kind in self.kinds)
             self._update(advice, now)
-            self.is_quiet = not (self.kinds or may_be_building(traffic))
+            self._is_quiet = not (self.kinds or may_be_building(traffic))
         self._update_limits(baseline)
 
     def _update_limits(self, baseline: Baseline) -> None:
