@@ -35,7 +35,6 @@ _MAX_WANDERING: Final = 1.5
 _MAX_WANDERING_NS: Final = 60 * 10**9
 _MIN_CONTEXT: Final = 32
 _MAX_JOBS_NAMED: Final = 3
-_MAX_WAIT_FOR_JOBS: Final = 0.1  # of a run, beyond which no job is named
 
 
 @dataclass(frozen=True, slots=True)
@@ -128,6 +127,12 @@ def _may_be_no_fault(reference: Reference, now: Circumstances, ratio: float, hol
     return not holds and ratio < _MAX_WANDERING and reference.slower_for_ns < _MAX_WANDERING_NS
 
 
+def _share_in_run_queue(runs: list[Observed]) -> float:
+    """Return the usual share of a run that is a wait for a core, in those that count for speed."""
+    shares = [1 - run.unqueued_ns / run.duration_ns for run in runs if not run.met_by_chance]
+    return median(shares or [0])
+
+
 def slower(traffic: Traffic, holds: bool) -> Advice | None:
     for step, reference in traffic.references.items():
         before, fit = reference.circumstances, reference.fit
@@ -145,8 +150,8 @@ def slower(traffic: Traffic, holds: bool) -> Advice | None:
         now = traffic.circumstances(step)
         old, new = (one.shares.get(size.bit_length()) for one in (before, now))
         # A wait for a core falls in any job, and says nothing of that one.
-        waits = median(1 - run.unqueued_ns / run.duration_ns for run in runs)
-        new = None if waits > _MAX_WAIT_FOR_JOBS else new
+        if 2 * _share_in_run_queue(runs) > 1 - 1 / ratio:
+            new = None
         clauses = _moved_jobs(old, new, ratio, reference_ns) if old and new else []
         changes = list(_changes(before, now))
         if not (clauses or changes) and _may_be_no_fault(reference, now, min(levels), holds):

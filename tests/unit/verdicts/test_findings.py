@@ -293,6 +293,12 @@ def test_slower_names_no_job_for_the_waits_that_fall_in_it(service):
     assert "job" not in service.serve(200, **waiting_for(8))["slower"].explanation
 
 
+def test_slower_names_a_job_whose_runs_also_wait_a_little(service):
+    service.serve(300)
+    found = service.serve(200, (2, 2, 18, 2), cpu=0.8, queue_wait=0.2)["slower"]
+    assert "the job 'c' takes" in found.explanation
+
+
 @pytest.mark.parametrize("lasting", [{"times": (2, 2, 7, 2)}, waiting_for(4)], ids=["job", "wait"])
 def test_a_finding_begins_within_200_runs_with_no_flush(service, lasting):
     service.serve(300)
