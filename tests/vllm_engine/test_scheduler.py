@@ -132,6 +132,7 @@ def test_a_scheduler_that_cannot_be_read_is_left_with_one_warning(traffic, monke
     monkeypatch.setattr(compat, "read_step", lambda scheduler, output: output.renamed)
     assert len(generate(traffic)) == 4
     assert caplog.text.count("stopped tracing vLLM") == 1
+    assert [span.attributes["infer.time.unfinished"] for span in traffic.captured.spans] == [True]
 
 
 def test_a_failure_reaches_the_caller_and_marks_the_step_and_its_request(tmp_path, captured):

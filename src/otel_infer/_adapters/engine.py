@@ -95,6 +95,8 @@ class TracedEngine:
             request = EngineRequest(self._ledger, *described, context, int(prompt_tokens))
             request.open(min(int(arrived_ns), time.monotonic_ns()), self._described)
             self._requests[id] = request
+            if (worker := request._route.worker) is not None:
+                worker.engines.add(self)
         except Exception:
             warn(_UNTRACED, self._name, traceback=True)
 
@@ -118,6 +120,16 @@ class TracedEngine:
                 request.finish(int(output_tokens), str(reason), as_failure(error))
         except Exception:
             warn(_UNTRACED, self._name, traceback=True)
+
+    def end_open_requests(self) -> None:
+        """End every request as unfinished, because tracing stops. Shutting down calls this."""
+        for id in self._requests.copy():
+            try:
+                if (request := self._requests.pop(id, None)) is not None:
+                    self._prefilling.pop(id, None)
+                    request.abandon()
+            except Exception:
+                warn(_UNTRACED, self._name, traceback=True)
 
     def step(
         self,

@@ -4,6 +4,7 @@ import queue
 import sys
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
@@ -73,6 +74,7 @@ class Worker:
         self._groups: deque[list[Deliverable]] = deque()  # out of the ring, and not yet delivered
         # By call: a function that ends the call if its work is over, which nobody may report.
         self.polls: dict[object, Callable[[], None]] = {}
+        self.engines: weakref.WeakSet[Any] = weakref.WeakSet()  # that may have requests open
         self.deferred = DeferredEnds()
         self.room = self._jobs_waiting = 0
         self._jobs_made_before = Job._instance_count  # when the ring was last emptied
@@ -136,6 +138,10 @@ class Worker:
         finally:
             self._deliver_all()
             self.room, self._is_paused = room, False
+
+    def end_open_requests(self) -> None:
+        """End the engines' requests that nobody else will end in time for the last flush."""
+        _call_each([engine.end_open_requests for engine in self.engines.copy()])
 
     def close(self) -> None:
         """Stop. Call it once the channels are closed, which then count the rest as dropped."""

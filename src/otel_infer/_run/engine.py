@@ -107,7 +107,7 @@ class EngineRequest(GenerationSpan):
         self._running_since: _Reading | None = None
         self._own_prefill_ns = 0.0  # since then
         self._slow: dict[str, tuple[int, float]] = {}
-        self._finish_reason = ""
+        self._finish_reason, self._is_abandoned = "", False
 
     def open(self, arrived_ns: int, attributes: Mapping[str, Any]) -> None:
         self._initial_annotations.attributes.update(attributes)
@@ -176,6 +176,15 @@ class EngineRequest(GenerationSpan):
         self._finish_reason = reason
         self._close(now_ns, error)
 
+    def abandon(self) -> None:
+        """End its span before the engine has ended it, so with no count of its output."""
+        self._is_abandoned = True
+        self.finish(0, "", None)
+
+    @property
+    def _is_cut_short(self) -> bool:
+        return self._is_abandoned or self._finish_reason in _UNFINISHED
+
     def _judge(self, failed: bool) -> None:
         if (judge := self._route.judge) is None:
             return
@@ -190,7 +199,7 @@ class EngineRequest(GenerationSpan):
                 totals.longest_other_prompt, links["other_prefill"] = prompt
                 break
         step = self.unjudged_step
-        is_complete = not (failed or step or self._finish_reason in _UNFINISHED)
+        is_complete = not (failed or step or self._is_cut_short)
         verdict = judge.request_baseline(model).verdict(totals, is_complete)
         is_the_steps = not verdict
         if step is not None and is_the_steps:
@@ -213,10 +222,13 @@ class EngineRequest(GenerationSpan):
             names.CACHED_TOKENS: totals.cached_tokens,
             names.PREEMPTIONS: totals.preemptions,
         }
+        if self._is_abandoned:
+            del attributes[names.OUTPUT_TOKENS]
+            attributes[names.UNFINISHED] = True
         if self._finish_reason:
             attributes[names.FINISH_REASONS] = (self._finish_reason,)
         if self._slow:
             attributes[names.SLOW_STEPS] = sum(steps for steps, _ in self._slow.values())
         self._set_attributes(attributes)
-        succeeded = error is None and self._finish_reason not in _UNFINISHED
+        succeeded = error is None and not self._is_cut_short
         self._measure_tokens(totals.first_token_ns, totals.output_length, succeeded)

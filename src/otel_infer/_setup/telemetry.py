@@ -408,6 +408,7 @@ class Telemetry:
     def shutdown(self, timeout: float | None = _FLUSH_SECONDS) -> bool:
         """Flush, then stop. What is not delivered by then, or comes later, counts as dropped."""
         deadline = _deadline(timeout)
+        self._destinations.worker.end_open_requests()
         delivered = self._destinations.flush(deadline)
         return self._close(deadline) and delivered
 
@@ -437,6 +438,7 @@ class Telemetry:
         return emptied
 
     def _flush_at_exit(self, deadline: float) -> None:
+        self._destinations.worker.end_open_requests()
         if self._settings.flush_at_exit:
             self._destinations.flush(deadline)
         else:

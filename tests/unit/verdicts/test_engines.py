@@ -41,6 +41,18 @@ def steps_of(engine):
     return [span for span in engine.captured.spans if span.name == "infer m"]
 
 
+def test_a_request_that_is_open_at_shutdown_gets_an_unfinished_span(http):
+    with oi.configure(**http.settings) as telemetry:
+        engine = steps.TracedEngine(TracedModel(telemetry._host, "m", "toy"), "toy")
+        engine.add_request("a", 4)
+        with engine.step({"a": 4}, 0, admitted={"a": (0, 4)}):
+            pass
+    engine.end_request("a", 1, "stop")
+    (request,) = [span.attributes for span in http.spans if span.name == "generate m"]
+    assert request["infer.time.unfinished"]
+    assert "gen_ai.usage.output_tokens" not in request
+
+
 def test_a_request_has_one_span_in_its_own_trace_with_its_totals(start):
     engine = start(noise=0, budget=100)
     id = engine.add(prompt=250, output=3, cached=50, arrived_ns=engine.clock.now - 7 * MS)

@@ -55,6 +55,7 @@ class TracedScheduler:
             if members.get(name) is ours:
                 del members[name]
         self.end_steps(None)
+        self._engine.end_open_requests()
 
     def end_all(self, error: BaseException | None = None) -> None:
         """End every step and request, because the engine has failed or is shutting down."""
