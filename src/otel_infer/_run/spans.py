@@ -27,7 +27,21 @@ from otel_infer._verdict.causes import FIRST_RUN
 P = ParamSpec("P")
 _Attributes = Mapping[str, Any] | None
 _TRACE_FLAGS: Final = tuple(map(trace.TraceFlags, range(4)))
+_CLOCK_TRIES: Final = 3
+_MAX_CLOCK_GAP_NS: Final = 10_000
 _verdict_logger: Final = logging.getLogger("otel_infer.verdicts")
+
+
+def _read_clocks() -> tuple[int, int]:
+    """Return the wall and monotonic times. A pause between the two would shift the span.
+
+    Reading the wall clock first keeps the span inside a parent that is timed by that clock.
+    """
+    for _ in range(_CLOCK_TRIES):
+        before_ns, wall_ns, now_ns = time.monotonic_ns(), time.time_ns(), time.monotonic_ns()
+        if now_ns - before_ns < _MAX_CLOCK_GAP_NS:
+            break
+    return wall_ns, now_ns
 
 
 class SpanOwner(Deliverable):
@@ -100,8 +114,7 @@ class SpanOwner(Deliverable):
         self._parent_start = (
             start if type(start := getattr(span, "start_time", None)) is int else None
         )
-        # Reading the wall clock first keeps the span inside a parent timed by that clock.
-        wall_ns, now_ns = time.time_ns(), time.monotonic_ns()
+        wall_ns, now_ns = _read_clocks()
         is_nested = outer is not None and outer._is_open
         self.wall_offset_ns = outer.wall_offset_ns if outer and is_nested else wall_ns - now_ns
         if route.worker is not None:

@@ -12,6 +12,8 @@
 #define SAMPLED 1 /* W3C's flags */
 #define RANDOM_TRACE_ID 2
 #define RUNS_THAT_WAKE_THE_WORKER 512
+#define CLOCK_TRIES 3
+#define MAX_CLOCK_GAP_NS 10000
 #define RUNS_PER_FOLD 8 /* into the jobs' shares */
 
 /* The fields of `Plan`, in _run/plan.py. */
@@ -164,12 +166,17 @@ static double count_elements(PyObject *shapes)
     return Py_MAX(size, 1);
 }
 
-/* The wall clock is read first, which keeps the span inside a parent that is timed by that clock. */
+/* Does what `_read_clocks` in _run/spans.py does, and returns the difference. */
 static long long wall_offset(void)
 {
-    struct timespec wall;
-    timespec_get(&wall, TIME_UTC);
-    return (long long)wall.tv_sec * 1000000000 + wall.tv_nsec - now_ns();
+    for (int tries = 1;; tries++) {
+        struct timespec wall;
+        int64_t before = now_ns();
+        timespec_get(&wall, TIME_UTC);
+        int64_t now = now_ns();
+        if (now - before < MAX_CLOCK_GAP_NS || tries == CLOCK_TRIES)
+            return (long long)wall.tv_sec * 1000000000 + wall.tv_nsec - now;
+    }
 }
 
 /* Finds the parent, makes the ids and samples. 0 if the current span is of a kind that is not known. */
