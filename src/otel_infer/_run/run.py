@@ -235,13 +235,10 @@ class Run(core.RunBase, JobOwner):
     def _take_role(self, stage: Stage, route: Route, parent: SpanContext | None) -> RunRole:
         """Get its role in a stage, and its quota, whose share is 0 if the trace is too full."""
         role = stage.assign_role(self._target_id)
-        if role.is_routine:
-            has_span = parent is None or route.take_span(parent, caps.ROUTINE_SPANS)
-            self._quota = SpanQuota(share=caps.ROUTINE_JOBS if has_span else 0)
-        else:
-            if parent is not None:
-                route.take_span(parent, 1.0)
-            self._quota = SpanQuota(share=caps.NOTABLE_JOBS)
+        span_share = caps.ROUTINE_SPANS if role.is_routine else 1.0
+        job_share = caps.ROUTINE_JOBS if role.is_routine else caps.NOTABLE_JOBS
+        is_full = parent is not None and not route.take_span(parent, span_share)
+        self._quota = SpanQuota(share=0 if is_full and role.is_routine else job_share)
         self._in_stage = stage, role
         return role
 
