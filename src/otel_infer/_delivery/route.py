@@ -104,7 +104,7 @@ class Route:
     limits: Limits = field(default_factory=Limits)
     policy: DetailPolicy = field(default_factory=lambda: DetailPolicy(EVERY_RUN))
     max_kept_jobs: int = sys.maxsize  # the job spans of a run that is kept, and not picked
-    throttles_jobs: bool = False  # whether a long loop's tiny jobs may go unrecorded
+    sends_few_jobs: bool = False  # as by default, and no more than a throttled buffer holds
     # These take sampled runs: the first their spans, if we make them, and the second their jobs.
     run_channels: Sequence[Channel] = ()
     job_channels: Sequence[Channel] = ()
@@ -130,6 +130,11 @@ class Route:
     @property
     def keeps_unsampled(self) -> bool:
         return self.policy.keeps_unsampled and bool(self.job_channels)
+
+    @property
+    def throttles_jobs(self) -> bool:
+        """Whether a long loop's tiny jobs may go unrecorded. Files and metrics count them all."""
+        return self.sends_few_jobs and not (self.local_channels or self.every_run_channels)
 
     def wants_jobs(self, spec: RunSpec, sampled: bool) -> bool | None:
         """Decide whether a run is detailed. None means record its jobs, and decide at its end."""

@@ -109,8 +109,6 @@ def route_through(
         detail = BUDGETED if job_channels else detail
         is_default_replay = bool(job_channels) and not run_channels and is_default
     spans_per_run = _REPLAYED_SPANS_PER_RUN if is_default_replay else SPANS_PER_RUN
-    has_files = settings.chrome_trace or settings.exec_time or settings.summary
-    keeps_every_job = has_files or settings.max_spans_per_run > _THROTTLED_JOBS
     return replace(
         before,
         error_messages=settings.error_messages,
@@ -124,7 +122,7 @@ def route_through(
         limits=limits,
         policy=DetailPolicy(with_defaults(settings.detail, detail), spans_per_run),
         max_kept_jobs=_REPLAYED_SPANS_PER_RUN if is_default_replay else sys.maxsize,
-        throttles_jobs=is_default and not keeps_every_job,
+        sends_few_jobs=is_default and settings.max_spans_per_run <= _THROTTLED_JOBS,
         run_channels=run_channels,
         job_channels=job_channels,
     )

@@ -13,6 +13,8 @@ import numpy as np
 import onnxruntime as ort
 import pytest
 from onnx import TensorProto, helper
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
 import otel_infer as oi
 from otel_infer import testing
@@ -192,6 +194,17 @@ def test_an_observer_hears_of_every_node_of_a_long_loop(configure, http, looping
         telemetry.add_observer(counter := Counter())
         plainly(telemetry.instrument(open_session(looping)), loop_feeds(20_000))
     assert counter.ended == 20_003
+
+
+def test_the_metrics_count_every_node_of_a_long_loop(configure, http, looping):
+    meters = MeterProvider([reader := InMemoryMetricReader()])
+    with stock_provider(http) as provider:
+        telemetry = configure(tracer_provider=provider, meter_provider=meters)
+        plainly(telemetry.instrument(open_session(looping)), loop_feeds(20_000))
+        telemetry.flush(100)
+    (scope,) = reader.get_metrics_data().resource_metrics[0].scope_metrics
+    (counts,) = [one.data for one in scope.metrics if one.name == "infer.operation.count"]
+    assert sum(point.value for point in counts.data_points) == 20_003
 
 
 def test_a_long_loop_leaves_the_main_graph_whole(configure, http, looping):
