@@ -58,6 +58,15 @@ class HttpTransport:
         session.trust_env = False
         if certificate := settings.client_certificate:
             session.cert = (str(certificate), str(settings.client_key or certificate))
+        self._blank: requests.PreparedRequest | None = None
+
+    def _prepare(self, body: bytes | memoryview) -> requests.PreparedRequest:
+        """Copy a blank request, since preparing one is a quarter of the cost of sending it."""
+        if self._blank is None or self._session.cookies or "Cookie" in self._blank.headers:
+            self._blank = self._session.prepare_request(requests.Request("POST", self._url))
+        request = self._blank.copy()
+        request.prepare_body(cast(bytes, body), None)
+        return request
 
     def send(self, body: bytes | memoryview, timeout: float) -> Accepted | Refused:
         if self._settings.protocol == HTTP_JSON:
@@ -66,8 +75,8 @@ class HttpTransport:
             body = zlib.compress(body, level=1, wbits=bits)
         try:
             # Following a redirect can turn the POST into a GET, whose 200 would pass for success.
-            with self._session.post(
-                self._url, cast(bytes, body), timeout=timeout, allow_redirects=False, stream=True
+            with self._session.send(
+                self._prepare(body), timeout=timeout, allow_redirects=False, stream=True
             ) as response:
                 answer = _read_body(response, time.monotonic() + timeout)
         except (OSError, urllib3.exceptions.HTTPError) as error:
