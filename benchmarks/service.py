@@ -40,7 +40,7 @@ class Service:
         has_meters: bool = False,
         is_stock: bool = True,
     ) -> None:
-        self._stack, self._requests, self._is_stock = ExitStack(), list[None](), is_stock
+        self._stack, self._requests = ExitStack(), list[None]()
         before = set(threading.enumerate())
         self._provider = stock_provider(receiver, self._stack)
         (self._worker,) = set(threading.enumerate()) - before
@@ -93,8 +93,7 @@ class Service:
         """How many must have arrived."""
         own = self.telemetry.stats() if self.telemetry else {}
         exported = sum(own[destination].exported for destination in own.keys() - {"metrics"})
-        owns_runs = self.telemetry is not None and self._is_stock
-        return (1 if owns_runs else 2) * self.requests + exported
+        return (2 if self.telemetry is None else 1) * self.requests + exported
 
     @property
     def job_spans(self) -> int:

@@ -97,6 +97,7 @@ class Route:
     # Exactly one of these is set: the application's tracer, or the sampler for spans of our own.
     tracer: trace.Tracer | None = field(default_factory=trace.NoOpTracer)
     sampler: SpanSampler | None = None
+    divert: Callable[[trace.Span], None] | None = None  # to be given each of the tracer's spans
     guards: tuple[Guard, ...] = ()  # Once one fails, the route must be chosen again.
     is_current: bool = True
     # Not under a tracer like ddtrace's, to which any parent that it did not make is remote.

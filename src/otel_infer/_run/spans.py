@@ -139,6 +139,8 @@ class SpanOwner(Deliverable):
             self._span = cast(trace.Tracer, self._route.tracer).start_span(
                 self._name, self._outer_context, attributes=attributes, start_time=start_unix_ns
             )
+            if (divert := self._route.divert) is not None:
+                divert(self._span)
         except Exception:
             warn("the tracer provider could not start a run's span", traceback=True)
             self._span = trace.NonRecordingSpan(parent)

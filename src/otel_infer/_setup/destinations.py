@@ -103,7 +103,7 @@ class Destinations:
 
     def stock_channels(
         self, targets: Mapping[object, tuple[OtlpSettings, float]], limits: Limits
-    ) -> list[Channel]:
+    ) -> dict[object, Channel]:
         """Return a channel that sends where each of a provider's exporters does."""
         from otel_infer._exporters.otlp.exporter import OtlpExporter
 
@@ -114,7 +114,7 @@ class Destinations:
             linger = min(max(0.0, delay - _ROUND_SECONDS), _MAX_LINGER_SECONDS)
             return OtlpExporter(replace(target, max_request_bytes=max_bytes), limits, linger)
 
-        return [self.provider_channel(key, partial(make, *targets[key])) for key in targets]
+        return {key: self.provider_channel(key, partial(make, *targets[key])) for key in targets}
 
     def flush_for_provider(self, exporter: object, deadline: float) -> bool:
         """Deliver what would have been in the queue of the processor that has this exporter."""

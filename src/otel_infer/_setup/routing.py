@@ -75,8 +75,9 @@ def route_through(
 ) -> Route:
     """Choose a route for the application's provider, or None, keeping the rest of `before`."""
     from otel_infer._exporters.replay import sdk_tracer_in
+    from otel_infer._setup.diversion import Diversion
     from otel_infer._setup.providers import OwnSampler, limits_of, private_provider
-    from otel_infer._setup.stock import inspect_provider
+    from otel_infer._setup.stock import find_stock_processors
 
     tracer = None if provider is None else provider.get_tracer(names.SCOPE_NAME, __version__)
     # A provider that wraps the SDK's may show its limits and resource only in its tracers.
@@ -85,7 +86,7 @@ def route_through(
     destinations.set_limits(limits)
 
     # A run's span is our own if we have a sampler for it, and otherwise the tracer's.
-    sampler, guards = None, tuple(otel_compat.guard_processors(sdk_tracer))
+    sampler, divert, guards = None, None, tuple(otel_compat.guard_processors(sdk_tracer))
     run_channels: Sequence[Channel] = ()
     direct: Sequence[Channel] = [destinations.otlp] if destinations.otlp else ()
     if provider is None:
@@ -94,10 +95,14 @@ def route_through(
     elif sdk_tracer is not None:
         # Once we have shut down, the provider must get the runs' spans again.
         flush = destinations.flush_for_provider
-        stock = None if destinations.closed else inspect_provider(provider, tracer, flush)
+        stock = None if destinations.closed else find_stock_processors(provider, tracer, flush)
         if stock is not None:
-            sampler, guards = OwnSampler(sdk_tracer.sampler), stock.guards
-            run_channels = destinations.stock_channels(stock.targets, limits)
+            channels, guards = destinations.stock_channels(stock.targets, limits), stock.guards
+            if stock.is_provider_stock:
+                sampler, run_channels = OwnSampler(sdk_tracer.sampler), list(channels.values())
+            else:
+                replaced = {key: channels[exporter] for key, exporter in stock.exporters.items()}
+                divert = Diversion(sdk_tracer.span_processor, replaced, destinations.worker)
 
     # Jobs go to an endpoint of ours, else where a stock provider sends, else through its tracer.
     detail, is_default_replay = settings.default_detail, False
@@ -117,6 +122,7 @@ def route_through(
         provider=provider if hasattr(provider, "resource") else sdk_tracer,
         tracer=tracer if sampler is None else None,
         sampler=sampler,
+        divert=divert,
         guards=guards,
         jobs_can_be_parents=bool(sampler or sdk_tracer) or is_no_op,
         limits=limits,

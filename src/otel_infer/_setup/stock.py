@@ -1,6 +1,7 @@
-"""Recognises a provider in which no Python code could look at a span, and reads where it sends.
+"""Recognises a provider's stock processors, which only batch and export, and reads where they send.
 
-Such a provider's spans need never be objects: we encode them, and send them to the same place.
+We encode our spans for those ourselves. If no other Python code could look at a span, the provider
+is stock too, and they need never be objects.
 """
 
 import functools
@@ -29,10 +30,12 @@ _HOOK_ATTRIBUTE: Final = "_otel_infer_flush_hook"  # on a processor
 FlushCallback = Callable[[object, float], bool]  # takes the provider's exporter, and a deadline
 
 
-class StockProvider(NamedTuple):
-    # For each of the provider's exporters: where it sends, and how many seconds a span may wait.
+class StockProcessors(NamedTuple):
+    # For each one's exporter: where it sends, and how many seconds a span may wait.
     targets: dict[Any, tuple[OtlpSettings, float]]
-    guards: tuple[Guard, ...]  # They fail once it may no longer be stock.
+    exporters: dict[int, Any]  # by the processor's id
+    is_provider_stock: bool
+    guards: tuple[Guard, ...]  # They fail once any of that may no longer be so.
 
 
 class _FlushHook:
@@ -61,31 +64,39 @@ class _FlushHook:
         return all(delivered)
 
 
-def inspect_provider(provider: Any, tracer: Any, flush: FlushCallback) -> StockProvider | None:
-    """Describe a stock provider and have its processors call `flush`. Return None on any doubt."""
+def find_stock_processors(
+    provider: Any, tracer: Any, flush: FlushCallback
+) -> StockProcessors | None:
+    """Describe a provider's stock processors and have them call `flush`. None on any doubt."""
     if not (
         type(provider) is TracerProvider
         and type(tracer) is Tracer
-        and type(tracer.id_generator) is RandomIdGenerator
         and type(tracer.span_processor) is SynchronousMultiSpanProcessor
-        and otel_compat.sampling_bounds(tracer.sampler)
         and (guards := otel_compat.guard_tracer(tracer))
     ):
         return None
     # The guard first, since another thread may add a processor meanwhile.
-    targets, guards = {}, guards + otel_compat.guard_processors(tracer)
+    targets, exporters, guards = {}, {}, guards + otel_compat.guard_processors(tracer)
     processors = otel_compat.processors_in(tracer.span_processor)
     for processor in processors:
         is_batching = type(processor) is BatchSpanProcessor
         processor_guards = otel_compat.guard_batching(processor) if is_batching else []
-        if not processor_guards or (target := _settings_of(processor.span_exporter)) is None:
-            return None
-        targets[processor.span_exporter] = target, otel_compat.batch_delay(processor)
-        guards += processor_guards
-    for processor in processors:
-        hook = vars(processor).get(_HOOK_ATTRIBUTE) or _FlushHook(processor)
-        hook.flushes.add(weakref.WeakMethod(flush, hook.flushes.discard))
-    return StockProvider(targets, tuple(guards)) if targets else None
+        if processor_guards and (target := _settings_of(processor.span_exporter)):
+            exporters[id(processor)] = processor.span_exporter
+            targets[processor.span_exporter] = target, otel_compat.batch_delay(processor)
+            guards += processor_guards
+            hook = vars(processor).get(_HOOK_ATTRIBUTE) or _FlushHook(processor)
+            hook.flushes.add(weakref.WeakMethod(flush, hook.flushes.discard))
+    is_plain = len(exporters) == len(processors) and otel_compat.sampling_bounds(tracer.sampler)
+    id_guards = (
+        is_plain
+        and type(tracer.id_generator) is RandomIdGenerator
+        and (
+            otel_compat.guard_methods(tracer.id_generator, "generate_trace_id", "generate_span_id")
+        )
+    )
+    guards += id_guards or []
+    return StockProcessors(targets, exporters, bool(id_guards), tuple(guards)) if targets else None
 
 
 def _settings_of(exporter: Any) -> OtlpSettings | None:

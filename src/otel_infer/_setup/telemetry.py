@@ -430,7 +430,7 @@ class Telemetry:
         self._send_metrics(deadline)
         self._stop_sending_metrics()
         termination.forget(self._flush_before_death)
-        if self._provider is not None and self._route.sampler is not None:
+        if self._provider is not None and (self._route.sampler or self._route.divert):
             self._provider_guards = (otel_compat.NEVER_HOLDS,)
             self._change_route(guards=self._provider_guards)
         if self._span_totals is not None:

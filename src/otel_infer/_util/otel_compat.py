@@ -70,6 +70,12 @@ def move_start(span: trace.Span, given_ns: int, wanted_ns: int) -> None:
         state["_start_time"] = wanted_ns
 
 
+def replace_processor(span: trace.Span, expected: object, substitute: object) -> None:
+    """Have one of the SDK's spans end in another processor, if it has the expected one."""
+    if (state := getattr(span, "__dict__", {})).get("_span_processor") is expected:
+        state["_span_processor"] = substitute
+
+
 def span_limits_of(provider: object) -> Any:
     return getattr(provider, "_span_limits", None)
 
@@ -139,7 +145,6 @@ def guard_tracer(tracer: Any) -> list[Guard]:
 
     parts = [
         guard_methods(tracer, "start_span"),
-        guard_methods(tracer.id_generator, "generate_trace_id", "generate_span_id"),
         guard_methods(tracer.span_processor, "on_start", "_on_ending", "on_end"),
         guard_methods(getattr(sdk, "_Span", sdk.Span), "start", "end"),
     ]

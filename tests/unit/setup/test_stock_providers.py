@@ -8,10 +8,13 @@ import pytest
 import requests
 import wrapt
 from opentelemetry.exporter.otlp.proto.http import Compression
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import SpanLimits, SpanProcessor, Tracer, TracerProvider, sampling
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
+from opentelemetry.sdk.util.instrumentation import InstrumentationScope
+from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode, TraceFlags
 
 import otel_infer as oi
 from otel_infer._util import otel_compat
@@ -47,14 +50,17 @@ def test_the_receiver_gets_the_same_spans_as_by_replay(configure, receiver, limi
     def events(span):
         return [(event.name, len(event.attributes)) for event in span.raw.events]
 
-    def received(*processors):
+    kind = exporter_class(receiver)
+
+    def received(*processors, exporter=kind):
         receiver.bodies.clear()
         resource = Resource({"service.name": "shop"})
-        with stock_provider(receiver, resource=resource, span_limits=limits) as provider:
+        settings = {"resource": resource, "span_limits": limits}
+        with stock_provider(None, exporter_to(receiver, exporter), **settings) as provider:
             for processor in processors:
                 provider.add_span_processor(processor)
             telemetry = configure(tracer_provider=provider, detail=oi.Detail())
-            assert serve(telemetry, provider) == bool(processors)
+            assert serve(telemetry, provider) == (bool(processors) or exporter is not kind)
             with contextlib.suppress(KeyError), telemetry.run("n", attributes={"k": [1]}) as run:
                 run.span.add_event("seen", {"at": 1})
                 run.begin(JOB)
@@ -73,7 +79,64 @@ def test_the_receiver_gets_the_same_spans_as_by_replay(configure, receiver, limi
             for s in spans
         ]
 
-    assert received() == received(Watching())
+    assert received() == received(Watching()) == received(exporter=subclass_of(kind))
+
+
+class Changing(SpanProcessor):
+    def __init__(self, change):
+        self.on_end = lambda span: span.name == "infer m" and change(span)
+
+
+UNSAMPLED = SpanContext(1, 2, False, TraceFlags(0))
+CHANGES = {
+    "nothing": lambda span: None,
+    "redacts": lambda span: setattr(span, "_attributes", {"kept": ("a", "b")}),
+    "renames": lambda span: setattr(span, "_name", "other"),
+    "drops": lambda span: setattr(span, "_context", UNSAMPLED),
+    "fails": lambda span: setattr(span, "_status", Status(StatusCode.ERROR, "why")),
+    "kind": lambda span: setattr(span, "_kind", SpanKind.CLIENT),
+    "scope": lambda span: setattr(span, "_instrumentation_scope", InstrumentationScope("mine")),
+    "resource": lambda span: setattr(span, "_resource", Resource({"service.name": "other"})),
+}
+
+
+@pytest.mark.parametrize("is_first", [True, False])
+@pytest.mark.parametrize("change", CHANGES)
+def test_what_a_processor_does_to_a_run_arrives_as_from_the_sdk(configure, http, change, is_first):
+    def received(exporter):
+        http.bodies.clear()
+        processors = [BatchSpanProcessor(exporter), Changing(CHANGES[change])]
+        with stock_provider(span_limits=SpanLimits(max_span_attributes=3)) as provider:
+            for processor in reversed(processors) if is_first else processors:
+                provider.add_span_processor(processor)
+            telemetry = configure(tracer_provider=provider, detail=oi.Detail(ratio=0))
+            with provider.get_tracer("app").start_as_current_span("request"), telemetry.run("m"):
+                pass
+        spans = [
+            (
+                *(scope.scope, resource.resource, span.name, span.kind, span.status),
+                *(span.dropped_attributes_count, [pair.key for pair in span.attributes]),
+            )
+            for body in http.bodies
+            for resource in ExportTraceServiceRequest.FromString(body).resource_spans
+            for scope in resource.scope_spans
+            for span in scope.spans
+        ]
+        return sorted(spans, key=lambda span: span[2]), telemetry.stats()["provider"].exported
+
+    by_the_sdk, count = received(exporter_to(http, subclass_of(exporter_class(http))))
+    assert count == 0
+    is_ours = change not in ("kind", "scope") and not (change == "drops" and is_first)
+    assert received(exporter_to(http)) == (by_the_sdk, is_ours)
+
+
+def test_a_run_that_outlasts_our_shutdown_goes_to_the_provider(configure, http):
+    with stock_provider(http) as provider:
+        provider.add_span_processor(Watching())
+        telemetry = configure(tracer_provider=provider, detail=oi.Detail(ratio=0))
+        with telemetry.run("m"):
+            assert telemetry.shutdown()
+    assert [span.name for span in http.spans] == ["infer m"]
 
 
 def test_its_force_flush_and_its_shutdown_deliver_ours(configure, receiver):
