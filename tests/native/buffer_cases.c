@@ -128,6 +128,9 @@ static void *write_until_stopped(void *unused)
         otel_infer_buffer buffer = shared;
         for (int n = 0; n < 20; n++)
             write_pair(buffer, job_of(buffer));
+        uint32_t job = job_of(buffer), notes[] = {job, job};
+        otel_infer_ended_job ended[] = {{1, 2, job, sizeof job}, {2, 3, job, 0}, {3, 4, job, sizeof job}};
+        buffer_api.add(buffer, ended, 3, notes);
         written++;
     }
     return unused;

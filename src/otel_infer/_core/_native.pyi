@@ -27,8 +27,15 @@ NAME: str
 def retry_if_interrupted(method: _Method, /) -> _Method:
     """Wrap a method so that, if it raises, it is called once more before the exception goes on."""
 
-def is_within_limit(limits: bytes, size: int, duration_ns: int, work_ns: float, /) -> bool:
-    """Say whether a run is surely not slow, by the limits that its baseline has published."""
+class BaselineBase:
+    """The part of a model's baseline that an ordinary run reads and writes."""
+
+    limits: bytes | None
+    ended_ns: int  # when the latest run did
+    is_slower: bool  # than its reference. The jobs' shares must then follow quickly.
+
+    def is_within_limit(self, size: int, duration_ns: int, work_ns: float, /) -> bool:
+        """Say whether a run is surely not slow, by the limits that have been published."""
 
 class RunBase:
     """Starts and ends a run by its spec's plan, or else by the subclass's `_start` and `_end`."""

@@ -203,7 +203,7 @@ class SlowRunTally:
         self.ordinary_runs += not slow
 
 
-class Baseline:
+class Baseline(core.BaselineBase):
     """All that is learned about one model.
 
     For an ordinary run, the C core reads `limits`, and adds to `unlearned` and `job_shares`.
@@ -215,9 +215,7 @@ class Baseline:
         self.first: Sample | None = None
         self.runs = 0
         self.is_cold = True
-        self.is_slower = False  # than its reference. The jobs' shares must then follow quickly.
         self.is_short_of_cores = False  # by its finding
-        self.ended_ns = 0
         self.plain = DurationWindow()
         self.slowed = DurationWindow()  # of the runs that we slowed in order to time their jobs
         self.new_shape, self.after_idle = SlowRunTally(), SlowRunTally()
@@ -229,7 +227,6 @@ class Baseline:
         self.steps: dict[str, Baseline] = {}
         self.step_fit = StepFit()  # which gives an engine's steps their sizes
         self._shapes: dict[int, int] = {}  # the first duration of each, until it comes again
-        self.limits = b""
         # Each ordinary run's shapes, or its size if they do not give it, its counters and its gap.
         self.unlearned: deque[tuple[NamedShapes | int | None, core.RunCounters, int]]
         self.unlearned = deque(maxlen=RECENT_RUNS)

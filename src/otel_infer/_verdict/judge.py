@@ -331,7 +331,7 @@ class Judge:
         verdict = None
         is_plain = not (run.failed or run.slowed)
         work_ns = run.work_ns if model.is_short_of_cores else end_ns - start_ns
-        if is_plain and core.is_within_limit(model.limits, size, end_ns - start_ns, work_ns):
+        if is_plain and model.is_within_limit(size, end_ns - start_ns, work_ns):
             model.note_ordinary(shapes.named if shapes else size, counters, gap_ns)
         else:
             verdict = self._compare(run, model, gap_ns)

@@ -36,6 +36,11 @@ typedef struct {
 } otel_infer_operation;
 
 typedef struct {
+    int64_t start_ns, end_ns;
+    uint32_t job, note_size;
+} otel_infer_ended_job;
+
+typedef struct {
     uint32_t version;
     uint32_t size;
     otel_infer_mark (*begin)(otel_infer_buffer buffer, uint32_t job, otel_infer_mark parent);
@@ -47,6 +52,8 @@ typedef struct {
     otel_infer_mark (*begin_at)(otel_infer_buffer buffer, uint32_t job, otel_infer_mark parent,
                                 int64_t start_ns);
     void (*end_at)(otel_infer_mark mark, int failed, int64_t end_ns);
+    void (*add)(otel_infer_buffer buffer, const otel_infer_ended_job *jobs, uint32_t count,
+                const void *notes);
 } otel_infer_api;
 
 #if defined(__linux__) && defined(__GNUC__)
@@ -137,6 +144,16 @@ static inline void otel_infer_end_at(otel_infer_mark mark, int64_t end_ns)
     const otel_infer_api *table = mark > OTEL_INFER_DROPPED ? OTEL_INFER_TABLE() : 0;
     if (table)
         table->end_at(mark, 0, end_ns);
+}
+
+/* Writes many outermost jobs that have ended, for less than it costs to write each. `notes` has
+ * their notes end to end. */
+static inline void otel_infer_add(otel_infer_buffer buffer, const otel_infer_ended_job *jobs,
+                                  uint32_t count, const void *notes)
+{
+    const otel_infer_api *table = buffer ? OTEL_INFER_TABLE() : 0;
+    if (table)
+        table->add(buffer, jobs, count, notes);
 }
 
 #ifdef __cplusplus

@@ -1,11 +1,14 @@
 """The native buffer, as Python reads it."""
 
 import ctypes
+import struct
 import sys
 import threading
 import time
 
 import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
 
 from otel_infer._model.records import ENTRY
 
@@ -23,6 +26,13 @@ class Table(ctypes.Structure):
             "note",
             ctypes.CFUNCTYPE(
                 None, ctypes.c_uint64, ctypes.c_uint32, ctypes.c_char_p, ctypes.c_uint32
+            ),
+        ),
+        ("timed", ctypes.c_void_p * 2),
+        (
+            "add",
+            ctypes.CFUNCTYPE(
+                None, ctypes.c_uint64, ctypes.c_char_p, ctypes.c_uint32, ctypes.c_char_p
             ),
         ),
     )
@@ -54,6 +64,23 @@ def test_python_reads_what_threads_wrote_through_the_table_without_the_gil(c_cor
     assert [entry[2:] for entry in entries] == [(-1, 0), (0, 0), (-1, 1), (2, 1)]
     assert threads == (threading.get_native_id(), other.native_id)
     assert all(before <= start <= end <= time.monotonic_ns() for start, end, _, _ in entries)
+
+
+@given(st.lists(st.sampled_from([0, 1, 30, 4000, 4001]), max_size=400))
+@example([30] * 400)
+def test_jobs_that_are_added_at_once_keep_their_times_and_notes(c_core, sizes):
+    add, buffer = Table.from_address(c_core.API).add, c_core.Buffer()
+    notes = [bytes([n % 256]) * size for n, size in enumerate(sizes)]
+    jobs = b"".join(struct.pack("qqII", n + 1, n + 2, n, size) for n, size in enumerate(sizes))
+    arguments = buffer.handle(), jobs, len(sizes), b"".join(notes)
+    add(*arguments)
+    assert buffer.close() == (len(sizes), 0)
+    add(*arguments)
+    ids, found, packed, _, failed, _ = buffer.read(0, 1000)
+    assert memoryview(ids).cast("I").tolist() == list(range(len(sizes)))
+    assert list(found) == [note if 0 < len(note) <= 4000 else None for note in notes]
+    assert list(ENTRY.iter_unpack(packed)) == [(n + 1, n + 2, -1, 0) for n in range(len(sizes))]
+    assert not any(failed)
 
 
 def test_a_buffer_that_is_freed_serves_again(c_core):

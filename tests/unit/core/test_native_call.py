@@ -294,7 +294,9 @@ def test_its_limit_is_that_of_the_fit(native, knots, data):
     typical = Fit(sizes, durations).typical(size)
     times, work = data.draw(st.sampled_from([(2, typical + 1), (3, typical - 1)]))
     most = max(times * typical, typical + 1000)
-    answers = [native.is_within_limit(limits.tobytes(), size, most + n, work) for n in (-1, 1)]
+    baseline = native.BaselineBase()
+    baseline.limits = limits.tobytes()
+    answers = [baseline.is_within_limit(size, most + n, work) for n in (-1, 1)]
     assert answers == [size <= 1500, False]
 
 

@@ -134,8 +134,11 @@ def guards_hold(guards: tuple[Guard, ...], /) -> bool:
     return True
 
 
-def is_within_limit(limits: bytes, size: int, duration_ns: int, work_ns: float, /) -> bool:
-    return False
+class BaselineBase:
+    ended_ns, is_slower = 0, False
+
+    def is_within_limit(self, size: int, duration_ns: int, work_ns: float, /) -> bool:
+        return False
 
 
 def retry_if_interrupted(method: Callable[..., Any], /) -> Callable[..., Any]:

@@ -239,14 +239,19 @@ static int is_in_buffer(otel_infer_buffer buffer, otel_infer_mark mark)
            && SLOT_OF(mark) < LOAD(chunks[index].count);
 }
 
+static int is_open(otel_infer_buffer buffer)
+{
+    return VALUE(buffer) && VALUE(buffer) <= MAX_BUFFERS
+           && GENERATION(LOAD(buffers[VALUE(buffer)].newest_chunk[JOBS])) == GENERATION(buffer);
+}
+
 /* A time of 0 is now, which is read last. */
 static otel_infer_mark begin_at(otel_infer_buffer buffer, uint32_t job, otel_infer_mark parent, int64_t start_ns)
 {
-    if (!VALUE(buffer) || VALUE(buffer) > MAX_BUFFERS)
+    if (!is_open(buffer))
         return OTEL_INFER_DROPPED;
-    Buffer *state = &buffers[VALUE(buffer)];
     /* After one drop, the room that is left is for outermost jobs. */
-    if (GENERATION(LOAD(state->newest_chunk[JOBS])) != GENERATION(buffer) || (parent && VALUE(LOAD(state->dropped))))
+    if (parent && VALUE(LOAD(buffers[VALUE(buffer)].dropped)))
         return drop(buffer, parent);
     uint32_t index = writable_chunk(buffer, JOBS, SLOTS - 1, parent != OTEL_INFER_OUTERMOST);
     if (!index)
@@ -280,21 +285,64 @@ static void end(otel_infer_mark mark, int failed)
     end_at(mark, failed, 0);
 }
 
+/* Returns the highest count at which a chunk has room for a note of this size. */
+static uint32_t max_count_for_note(uint32_t size)
+{
+    return (uint32_t)(sizeof chunks->notes - sizeof(NoteHeader)) - size;
+}
+
+static void append_note(Chunk *chunk, NoteHeader header, const void *bytes)
+{
+    uint32_t used = LOAD(chunk->count);
+    memcpy(chunk->notes + used, &header, sizeof header);
+    memcpy(chunk->notes + used + sizeof header, bytes, header.size);
+    STORE(chunk->count, used + (uint32_t)sizeof header + header.size);
+}
+
 static void note(otel_infer_buffer buffer, otel_infer_mark mark, const void *bytes, uint32_t size)
 {
     if (size > OTEL_INFER_LONGEST_NOTE || !is_in_buffer(buffer, mark))
         return;
-    NoteHeader header = {mark, size};
     int nested = chunks[CHUNK_OF(mark)].slots[SLOT_OF(mark)].parent != OTEL_INFER_OUTERMOST;
-    uint32_t length = (uint32_t)sizeof header + size;
-    uint32_t index = writable_chunk(buffer, NOTES, (uint32_t)sizeof chunks->notes - length, nested);
-    if (!index)
-        return;
-    uint32_t used = LOAD(chunks[index].count);
-    memcpy(chunks[index].notes + used, &header, sizeof header);
-    memcpy(chunks[index].notes + used + sizeof header, bytes, size);
-    STORE(chunks[index].count, used + length);
-    unpin(index);
+    uint32_t index = writable_chunk(buffer, NOTES, max_count_for_note(size), nested);
+    if (index) {
+        append_note(&chunks[index], (NoteHeader){mark, size}, bytes);
+        unpin(index);
+    }
+}
+
+/* Returns the chunk that the caller has pinned, or if that is full or 0, what `writable_chunk` does. */
+static uint32_t keep_or_renew(uint32_t pinned, otel_infer_buffer buffer, uint32_t list, uint32_t max_count)
+{
+    if (pinned && LOAD(chunks[pinned].count) <= max_count)
+        return pinned;
+    if (pinned)
+        unpin(pinned);
+    return writable_chunk(buffer, list, max_count, 0);
+}
+
+static void add(otel_infer_buffer buffer, const otel_infer_ended_job *jobs, uint32_t count, const void *notes)
+{
+    uint32_t of_jobs = 0, of_notes = 0;
+    size_t note_at = 0;
+    for (uint32_t at = 0; at < count && is_open(buffer); note_at += jobs[at++].note_size) {
+        if (!(of_jobs = keep_or_renew(of_jobs, buffer, JOBS, SLOTS - 1))) {
+            drop(buffer, OTEL_INFER_OUTERMOST);
+            continue;
+        }
+        uint32_t used = LOAD(chunks[of_jobs].count), size = jobs[at].note_size;
+        Slot *slot = &chunks[of_jobs].slots[used];
+        slot->job = jobs[at].job, slot->parent = OTEL_INFER_OUTERMOST, slot->start = jobs[at].start_ns;
+        STORE(slot->ended, jobs[at].end_ns * 2);
+        STORE(chunks[of_jobs].count, used + 1);
+        if (size && size <= OTEL_INFER_LONGEST_NOTE
+            && (of_notes = keep_or_renew(of_notes, buffer, NOTES, max_count_for_note(size))))
+            append_note(&chunks[of_notes], (NoteHeader){of_jobs << 8 | used, size}, (const char *)notes + note_at);
+    }
+    if (of_jobs)
+        unpin(of_jobs);
+    if (of_notes)
+        unpin(of_notes);
 }
 
 static otel_infer_buffer current(void)
@@ -303,7 +351,7 @@ static otel_infer_buffer current(void)
 }
 
 const otel_infer_api buffer_api = {
-    OTEL_INFER_API_VERSION, sizeof(otel_infer_api), begin, end, current, register_job, note, begin_at, end_at,
+    OTEL_INFER_API_VERSION, sizeof(otel_infer_api), begin, end, current, register_job, note, begin_at, end_at, add,
 };
 
 otel_infer_buffer buffer_make_current(otel_infer_buffer buffer)

@@ -7,7 +7,7 @@
 
 #include "buffer.h"
 
-extern PyTypeObject BufferType, JobSharesType, RecorderType, RunBaseType, RunCountersType,
+extern PyTypeObject BaselineBaseType, BufferType, JobSharesType, RecorderType, RunBaseType, RunCountersType,
     StopwatchType, TracedFunctionType;
 
 typedef struct {
@@ -15,6 +15,13 @@ typedef struct {
     otel_infer_buffer handle; /* 0 once closed */
     Contents contents;
 } Buffer;
+
+typedef struct {
+    PyObject_HEAD
+    PyObject *limits;
+    long long ended_ns;
+    char is_slower;
+} Baseline;
 
 /* The fields of `Vitals`, in _core/fallback. */
 enum {
@@ -61,6 +68,8 @@ void stop_counters(RunCounters *counters);
 int64_t cpu_in_runs(unsigned long id, int64_t cpu);
 /* Reads the calling thread's times on a core and in the run queue. The text is empty if it cannot. */
 void read_own_schedstat(char *text, size_t room);
+/* Says whether a run is surely not slow. `work` is its time on a core and in garbage collections. */
+int is_within_limit(const Baseline *baseline, double size, double duration, double work);
 /* Folds a run into a JobShares. Once that has learned from enough runs, it does so only if the run `is_chosen`. */
 int learn_shares(PyObject *shares, PyObject *source, int64_t start, int64_t end, int is_chosen);
 int intern_function_names(void);
@@ -70,7 +79,6 @@ int prepare_counters(void);
 PyObject *are_buffers_scarce(PyObject *module, PyObject *none);
 PyObject *catch_sigterm(PyObject *module, PyObject *finish);
 PyObject *guards_hold(PyObject *module, PyObject *guards);
-PyObject *is_within_limit(PyObject *module, PyObject *args);
 PyObject *make_current(PyObject *module, PyObject *handle);
 PyObject *describe_job(PyObject *module, PyObject *id);
 PyObject *on_collection(PyObject *module, PyObject *const *arguments, Py_ssize_t count);

@@ -7,7 +7,6 @@ static PyMethodDef functions[] = {
     {"encode_chrome", encode_chrome, METH_VARARGS, NULL},
     {"retry_if_interrupted", retry_if_interrupted, METH_O, NULL},
     {"guards_hold", guards_hold, METH_O, NULL},
-    {"is_within_limit", is_within_limit, METH_VARARGS, NULL},
     {"on_collection", (PyCFunction)(void (*)(void))on_collection, METH_FASTCALL, NULL},
 #ifdef __linux__
     {"are_buffers_scarce", are_buffers_scarce, METH_NOARGS, NULL},
@@ -50,6 +49,7 @@ PyMODINIT_FUNC PyInit__native(void)
     if (PyModule_AddType(module, &RecorderType) < 0 || PyModule_AddType(module, &StopwatchType) < 0
         || PyModule_AddType(module, &RunCountersType) < 0 || PyModule_AddType(module, &JobSharesType) < 0
         || PyModule_AddType(module, &RunBaseType) < 0 || PyModule_AddType(module, &TracedFunctionType) < 0
+        || PyModule_AddType(module, &BaselineBaseType) < 0
         || intern_run_names() < 0 || intern_function_names() < 0 || prepare_counters() < 0 || add_buffer(module) < 0
         || PyModule_AddStringConstant(module, "NAME", "C core") < 0)
         Py_CLEAR(module);

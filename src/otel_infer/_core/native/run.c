@@ -25,13 +25,11 @@ enum {
     CURRENT_RUN, CURRENT_STAGE, GETRANDBITS, CURRENT_THREAD, PLAN_FIELDS
 };
 enum { RATIO, EMPTY_AT, INTERVAL, CAPACITY, SLOW_NS, BUDGET_FIELDS }; /* in _delivery/detail.py */
-enum { TIMES, TIMES_IF_WAITING, MIN_NS, LARGEST, KNOTS };           /* in _verdict/baseline.py */
 
 /* The attributes of Python objects that this file uses by name. */
 #define NAMES(X)                                                                                   \
     X(_start) X(_end) X(_get_recording) X(_repair_context) X(_warn_of_reentry) X(_run) X(plan)       \
-    X(_join_stage) X(_leave_stage) X(limits) X(ended_ns) X(reading) X(room) X(wake)                \
-    X(has_buffer) X(registered) X(late) X(is_slower)
+    X(_join_stage) X(_leave_stage) X(reading) X(room) X(wake) X(has_buffer) X(registered) X(late)
 
 static struct {
     NAMES(DECLARE)
@@ -123,32 +121,6 @@ static int all_guards_hold(PyObject *guards)
 PyObject *guards_hold(PyObject *Py_UNUSED(module), PyObject *guards)
 {
     return PyBool_FromLong(PyTuple_Check(guards) && all_guards_hold(guards));
-}
-
-/* Finds the typical duration for a size, as `Fit.typical` does, and checks the limit for that. */
-static int is_under_limit(PyObject *limits, double size, double duration, double work)
-{
-    Py_ssize_t count = PyBytes_Check(limits) ? PyBytes_GET_SIZE(limits) / (Py_ssize_t)sizeof(double) : 0;
-    if (count < KNOTS + 2)
-        return 0;
-    const double *fields = (const double *)(const void *)PyBytes_AS_STRING(limits);
-    const double *knot = fields + KNOTS, *last = fields + count - 2; /* each a size and a duration */
-    while (knot < last && knot[0] < size)
-        knot += 2;
-    double typical = size > knot[0]           ? knot[1] * size / knot[0]
-                     : knot == fields + KNOTS ? knot[1]
-                                             : knot[-1] + (size - knot[-2]) / (knot[0] - knot[-2]) * (knot[1] - knot[-1]);
-    double times = fields[work <= typical ? TIMES_IF_WAITING : TIMES];
-    return size <= fields[LARGEST] && duration <= Py_MAX(typical * times, typical + fields[MIN_NS]);
-}
-
-PyObject *is_within_limit(PyObject *Py_UNUSED(module), PyObject *args)
-{
-    PyObject *limits;
-    double size, duration, work;
-    if (!PyArg_ParseTuple(args, "Oddd", &limits, &size, &duration, &work))
-        return NULL;
-    return PyBool_FromLong(is_under_limit(limits, size, duration, work));
 }
 
 /* Counts the inputs' elements, as `input_shapes` does. */
@@ -349,10 +321,8 @@ static int is_ordinary(Run *self, PyObject *plan, double size)
     double duration = (double)(self->end_ns - self->start_ns);
     const int64_t *counters = ((RunCounters *)self->counters)->counters;
     double work = counters[CPU] == UNKNOWN ? duration : (double)(counters[CPU] + counters[GC]);
-    PyObject *limits = PyObject_GetAttr(PLAN(BASELINE), names.limits);
-    int is_quick = limits != NULL && is_under_limit(limits, size, duration, work)
+    int is_quick = is_within_limit((Baseline *)PLAN(BASELINE), size, duration, work)
                    && duration <= budget_of(PLAN(BUDGET))[SLOW_NS];
-    Py_XDECREF(limits);
     if (IS_SET(self->in_stage) && self->detailed)
         return 0; /* Its jobs take their part of the trace's cap before later runs do. */
     if (!is_quick || self->is_notable || PyObject_Size(PLAN(RING)) >= read_count(PLAN(WORKER), names.room))
@@ -372,16 +342,15 @@ static int is_ordinary(Run *self, PyObject *plan, double size)
 /* Does what `Baseline.note_ordinary` does. The jobs of a few runs are enough for their shares. */
 static void update_baseline(Run *self, PyObject *plan, PyObject *shapes, double size)
 {
-    PyObject *gap = PyLong_FromLongLong(Py_MAX(0, self->start_ns - read_count(PLAN(MODEL), names.ended_ns)));
+    Baseline *model = (Baseline *)PLAN(MODEL);
+    PyObject *gap = PyLong_FromLongLong(Py_MAX(0, self->start_ns - model->ended_ns));
+    model->ended_ns = self->end_ns;
     PyObject *inputs = self->size ? PyLong_FromLongLong(self->size) : Py_NewRef(shapes);
     PyObject *sample = gap && inputs ? PyTuple_Pack(3, inputs, self->counters, gap) : NULL;
-    PyObject *end = PyLong_FromLongLong(self->end_ns);
-    int done = sample && end && PyObject_SetAttr(PLAN(MODEL), names.ended_ns, end) == 0
-               && succeeded(PyObject_CallOneArg(PLAN(NOTE_RUN), sample));
+    int done = sample && succeeded(PyObject_CallOneArg(PLAN(NOTE_RUN), sample));
     Py_XDECREF(gap);
     Py_XDECREF(inputs);
     Py_XDECREF(sample);
-    Py_XDECREF(end);
     PyObject *jobs = IS_SET(self->buffer) ? self->buffer : self->recorder;
     if (!done || !IS_SET(jobs))
         return;
@@ -391,7 +360,7 @@ static void update_baseline(Run *self, PyObject *plan, PyObject *shapes, double 
     PyObject *key = PyLong_FromLong(octave), *shares = key ? PyObject_GetItem(PLAN(JOB_SHARES), key) : NULL;
     /* A wait for a core falls in one job or another, so such a run says less. */
     int has_waited = 10 * ((RunCounters *)self->counters)->counters[QUEUE_WAIT] > self->end_ns - self->start_ns;
-    unsigned one_in = (has_waited ? 4 : 1) * (read_flag(PLAN(BASELINE), names.is_slower) ? 1 : RUNS_PER_FOLD);
+    unsigned one_in = (has_waited ? 4 : 1) * (((Baseline *)PLAN(BASELINE))->is_slower ? 1 : RUNS_PER_FOLD);
     int is_chosen = PyLong_AsUnsignedLongLongMask(self->span_id) % one_in == 0;
     if (shares != NULL && Py_IS_TYPE(shares, &JobSharesType))
         learn_shares(shares, jobs, self->start_ns, self->end_ns, is_chosen);

@@ -20,7 +20,7 @@ typedef struct {
     PyObject_HEAD
     vectorcallfunc call;
     FUNCTION_OBJECTS(DECLARE)
-    PyObject *dict;
+    PyObject *dict, *latest_shapes;
     Py_ssize_t feed_position;
     int takes_buffer;
 } TracedFunction;
@@ -75,10 +75,32 @@ static void note_mask(TracedFunction *self, PyObject *feed)
     Py_XDECREF(note);
 }
 
+/* Says whether an input has this name and shape. */
+static int matches(PyObject *named, PyObject *name, const NumpyArray *array)
+{
+    PyObject *shape = PyTuple_GET_ITEM(named, 1);
+    int is_same = PyTuple_GET_ITEM(named, 0) == name && PyTuple_GET_SIZE(shape) == array->rank;
+    for (int axis = 0; is_same && axis < array->rank; axis++)
+        is_same = PyLong_AsSsize_t(PyTuple_GET_ITEM(shape, axis)) == array->lengths[axis];
+    return is_same;
+}
+
+/* Most models get the same shapes again and again. Sharing them spares the garbage collector. */
+static int has_shapes(PyObject *feed, PyObject *shapes)
+{
+    PyObject *name, *array;
+    for (Py_ssize_t at = 0, found = 0; PyDict_Next(feed, &at, &name, &array); found++)
+        if (!is_contiguous_array(array) || !matches(PyTuple_GET_ITEM(shapes, found), name, (NumpyArray *)array))
+            return 0;
+    return 1;
+}
+
 /* Reads the shapes in a plain dict that has a contiguous array for each input. Otherwise NULL, with no error. */
 static PyObject *shapes_of_feed(TracedFunction *self, PyObject *feed)
 {
     int is_whole = feed != NULL && PyDict_CheckExact(feed) && PyDict_GET_SIZE(feed) == PySet_GET_SIZE(self->inputs);
+    if (is_whole && self->latest_shapes != NULL && has_shapes(feed, self->latest_shapes))
+        return Py_NewRef(self->latest_shapes);
     PyObject *shapes = is_whole ? PyTuple_New(PyDict_GET_SIZE(feed)) : NULL;
     PyObject *name, *array;
     Py_ssize_t found = 0;
@@ -96,6 +118,8 @@ static PyObject *shapes_of_feed(TracedFunction *self, PyObject *feed)
     }
     if (shapes != NULL && found < PyTuple_GET_SIZE(shapes))
         Py_CLEAR(shapes);
+    if (shapes != NULL)
+        Py_XSETREF(self->latest_shapes, Py_NewRef(shapes));
     PyErr_Clear();
     return shapes;
 }
@@ -182,6 +206,7 @@ static void TracedFunction_dealloc(TracedFunction *self)
     PyObject_GC_UnTrack(self);
     FUNCTION_OBJECTS(CLEAR)
     Py_CLEAR(self->dict);
+    Py_CLEAR(self->latest_shapes);
     Py_TYPE(self)->tp_free(self);
 }
 

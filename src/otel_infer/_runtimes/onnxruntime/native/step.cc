@@ -1,5 +1,6 @@
 // Stands in for onnxruntime::LaunchKernelStep::Execute, which every node goes through.
 #include <cstring>
+#include <iterator>
 #include <utility>
 
 #include "../../clock.h"
@@ -15,32 +16,22 @@ ort::Offsets offsets;
 class EndedNodes {
 public:
     void add(otel_infer_buffer buffer, uint32_t id, int64_t start_ns, int64_t end_ns, std::string_view note) {
-        if (used_ + sizeof(Header) + note.size() > sizeof bytes_) write(buffer);
-        Header header{start_ns, end_ns, id, static_cast<uint32_t>(note.size())};
-        std::memcpy(bytes_ + used_, &header, sizeof header);
-        std::memcpy(bytes_ + used_ + sizeof header, note.data(), note.size());
-        used_ += sizeof header + note.size();
+        if (count_ == std::size(nodes_) || notes_size_ + note.size() > sizeof notes_) write(buffer);
+        nodes_[count_++] = {start_ns, end_ns, id, static_cast<uint32_t>(note.size())};
+        std::memcpy(notes_ + notes_size_, note.data(), note.size());
+        notes_size_ += note.size();
     }
 
     void write(otel_infer_buffer buffer) {
-        Header node;
-        for (size_t at = 0; at < used_; at += sizeof node + node.note_size) {
-            std::memcpy(&node, bytes_ + at, sizeof node);
-            otel_infer_mark mark = otel_infer_begin_at(buffer, node.id, OTEL_INFER_OUTERMOST, node.start_ns);
-            if (node.note_size) otel_infer_note(buffer, mark, bytes_ + at + sizeof node, node.note_size);
-            otel_infer_end_at(mark, node.end_ns);
-        }
-        used_ = 0;
+        otel_infer_add(buffer, nodes_, std::exchange(count_, 0), notes_);
+        notes_size_ = 0;
     }
 
 private:
-    struct Header {
-        int64_t start_ns, end_ns;
-        uint32_t id, note_size;
-    };
-    size_t used_;
-    char bytes_[4096];
-    static_assert(sizeof(Header) + OTEL_INFER_LONGEST_NOTE <= sizeof bytes_);
+    uint32_t count_;
+    size_t notes_size_;
+    otel_infer_ended_job nodes_[96];
+    char notes_[OTEL_INFER_LONGEST_NOTE];
 };
 
 // What a thread's steps share. It is one variable, since each look-up costs a call.
