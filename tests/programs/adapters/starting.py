@@ -12,7 +12,7 @@ scenario, runtime, path = sys.argv[1:]
 if scenario.startswith("gevent"):
     importlib.import_module("gevent.monkey").patch_all()
 np, testing = map(importlib.import_module, ("numpy", "otel_infer.testing"))
-trials, in_trial = [], queue.SimpleQueue()
+trials, in_trial, one_at_a_time = [], queue.SimpleQueue(), threading.Lock()
 
 
 def note_trial(event, arguments):
@@ -34,7 +34,10 @@ def serve():
         interpreter.set_tensor(interpreter.get_input_details()[1]["index"], np.zeros(2, "i"))
         telemetry.instrument(interpreter).invoke()
     else:
-        telemetry.instrument(importlib.import_module(runtime).Core().compile_model(path, "CPU"))()
+        core = importlib.import_module(runtime).Core()
+        model = telemetry.instrument(core.compile_model(path, "CPU"))
+        with one_at_a_time:  # Even untraced, OpenVINO can deadlock if its first calls overlap.
+            model()
 
 
 def report():
