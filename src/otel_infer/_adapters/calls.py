@@ -279,6 +279,7 @@ class NativeCall:
         self._context = contextvars.copy_context()
         self._context.run(self.run.__enter__)
         if poll is not None and self.run._is_open and (worker := self.run._route.worker):
+            worker.keep_ticking()
             self._polls = worker.polls
             self._polls[self] = poll
 

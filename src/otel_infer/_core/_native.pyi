@@ -165,7 +165,8 @@ def catch_sigterm(finish: Callable[[], object] | None, /) -> int:
     """Catch SIGTERM if it has its default action, or with None stop. `signal` sees nothing.
 
     Once it has come, this returns when the process will die, by `time.monotonic_ns()`, and until
-    then 0. If the process signals itself, its main thread calls `finish`.
+    then 0. A thread of its own calls `finish`, and so does the main one if the process has
+    signalled itself.
     """
 
 def make_current(handle: int, /) -> int:

@@ -64,7 +64,7 @@ class Worker:
         self.ticks_per_round = 5
         self.round_callbacks: list[Callable[[bool], None]] = []  # told if somebody waits
         self.tick_callbacks: list[Callable[[], None]] = []
-        self._is_closed = self._is_paused = False
+        self._is_closed = self._is_paused = self._keeps_ticking = False
         self._after_fork()
         forks.call_in_child(self._after_fork)
 
@@ -76,7 +76,7 @@ class Worker:
         self.polls: dict[object, Callable[[], None]] = {}
         self.engines: weakref.WeakSet[Any] = weakref.WeakSet()  # that may have requests open
         self.deferred = DeferredEnds()
-        self.room = self._jobs_waiting = 0
+        self.room = self._jobs_waiting = self._taken = 0
         self._jobs_made_before = Job._instance_count  # when the ring was last emptied
         self._lock = new_lock()
         self._wake_calls: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -111,8 +111,15 @@ class Worker:
         else:
             _deliver(ended)
 
+    def keep_ticking(self) -> None:
+        """Stop sleeping through the ticks of a quiet round, since something is to be polled."""
+        if not self._keeps_ticking:
+            self._keeps_ticking = True
+            self.wake()
+
     def defer(self, deferred: Deferred) -> None:
         """Have a run or a stage ended at the first tick at which it can be."""
+        self.keep_ticking()
         self.deferred.add(deferred)
         if len(self.deferred) == _URGENT_RUNS:
             self.wake()
@@ -157,16 +164,20 @@ class Worker:
             if self._has_thread:
                 return  # A signal cut the first one's start short, so a second was started.
             self._has_thread, self._thread = True, threading.current_thread()
-        ticks = 0
+        ticks, is_busy = 0, True
         while not self._is_closed:
-            self._skips_rests = self._sleep(_TICK_SECONDS)
+            # Waking costs as much as delivering dozens of runs. gevent's queues may wake nobody.
+            needs_ticks = is_busy or self._keeps_ticking or process.patched_gevent()
+            due = 1 if needs_ticks else max(1, self.ticks_per_round - ticks)
+            self._skips_rests = self._sleep(due * _TICK_SECONDS)
             threads.begin_work(self._rest)
             _call_each([*self.tick_callbacks, *self.polls.copy().values(), self.deferred.poll])
-            ticks += 1
+            ticks += due
             if (self._skips_rests or ticks >= self.ticks_per_round) and not self._is_paused:
                 ticks = 0
                 _call_each(self.round_callbacks, self._skips_rests)
                 self._deliver_all()
+                is_busy, self._taken = self._taken >= _BACKLOG_RUNS, 0
             elif len(self.ring) >= _BACKLOG_RUNS and not self._is_paused:
                 self._deliver_all()
             threads.end_work()
@@ -188,6 +199,7 @@ class Worker:
         """Deliver only what is in the ring now, so that traffic cannot starve the callbacks."""
         open_groups: dict[Hashable, list[Deliverable]] = {}
         self._jobs_waiting, self._jobs_made_before = 0, Job._instance_count
+        self._taken += len(self.ring)
         with suppress(IndexError):  # Another thread may take the last one.
             for _ in range(len(self.ring)):
                 ended = self.ring.popleft()

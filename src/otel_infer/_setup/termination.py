@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any, Final
 
 from otel_infer._core import native
-from otel_infer._util import process
 from otel_infer._util.log import warn
 
 LastFlush = Callable[[float], object]  # takes a deadline
@@ -19,17 +18,13 @@ _SERVER_SECONDS: Final = 5.0
 _catch_sigterm: Final[Callable[[Any], int]] = getattr(native, "catch_sigterm", lambda _: 0)
 _flushes: Final[dict[LastFlush, None]] = {}
 _patched_servers: Final[set[type]] = set()
-_is_ending = False
 
 
 def watch(flush: LastFlush) -> None:
-    """Have `flush` called before the process dies. Call it again at each of a worker's ticks."""
-    global _is_ending
+    """Have `flush` called before the process dies. Call it again whenever a worker wakes."""
     _flushes[flush] = None
     _patch_uvicorn()
-    if _catch_sigterm(_flush_and_die) and not _is_ending:
-        _is_ending = True
-        process.start_worker("last flush", _flush_and_die)  # A flush waits for the worker.
+    _catch_sigterm(_flush_and_die)
 
 
 def forget(flush: LastFlush) -> None:
