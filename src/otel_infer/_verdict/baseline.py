@@ -31,6 +31,10 @@ _MAX_KNOT_WIDTH: Final = 1.5  # its largest size over its smallest
 MIN_LIMIT: Final = 1.75
 MIN_EXCESS_NS: Final = 1_000_000  # of a slow run
 _MAX_SHAPES: Final = 512
+_STEADY_RUNS: Final = 40  # the latest that a steady model learns from, of however many are noted
+_MIN_RUNS_TO_BE_STEADY: Final = 512
+_RUNS_GLANCED_AT: Final = 7
+_MAX_STEADY_RATIO: Final = 1.15
 LARGE_INPUT_RATIO: Final = 1.5  # times the largest usual inputs
 _RARE_RUNS: Final = 4  # of a window. With more, a large input is usual.
 _MIN_IDLE_NS: Final = 500_000_000
@@ -38,6 +42,9 @@ _IDLE_GAPS: Final = 10  # times a long one among the usual gaps between runs
 # With no baseline yet, a run is slow only if it is this far over each of the few before it.
 _EARLY_LIMIT: Final = 5
 _MIN_EARLY_EXCESS_NS: Final = 20_000_000
+
+# An ordinary run's shapes, or its size if they do not give it, its counters and the gap before it.
+_Noted = tuple[NamedShapes | int | None, core.RunCounters, int]
 
 
 class Fit(NamedTuple):
@@ -216,6 +223,7 @@ class Baseline(core.BaselineBase):
         self.runs = 0
         self.is_cold = True
         self.is_short_of_cores = False  # by its finding
+        self.is_quiet = False  # whether its model shows no sign of any finding
         self.plain = DurationWindow()
         self.slowed = DurationWindow()  # of the runs that we slowed in order to time their jobs
         self.new_shape, self.after_idle = SlowRunTally(), SlowRunTally()
@@ -227,9 +235,7 @@ class Baseline(core.BaselineBase):
         self.steps: dict[str, Baseline] = {}
         self.step_fit = StepFit()  # which gives an engine's steps their sizes
         self._shapes: dict[int, int] = {}  # the first duration of each, until it comes again
-        # Each ordinary run's shapes, or its size if they do not give it, its counters and its gap.
-        self.unlearned: deque[tuple[NamedShapes | int | None, core.RunCounters, int]]
-        self.unlearned = deque(maxlen=RECENT_RUNS)
+        self.unlearned: deque[_Noted] = deque(maxlen=RECENT_RUNS)
         # Shares change slowly with the size, so one table serves until that doubles.
         self.job_shares: dict[int, native.JobShares] = defaultdict(
             getattr(native, "JobShares", None)
@@ -263,18 +269,36 @@ class Baseline(core.BaselineBase):
 
     def learn_noted(self) -> None:
         with suppress(IndexError):  # Another thread may take the last one.
+            self._skip_steady_runs()
             while self.unlearned:
-                inputs, counters, gap_ns = self.unlearned.popleft()
-                if isinstance(inputs, int):
-                    shapes, size = None, inputs
-                else:
-                    shapes = input_shapes(inputs or ())
-                    size = shapes.size if shapes else 1
-                duration_ns = counters.end_ns - counters.start_ns
-                self.learn(size, gap_ns, False, False, self.note_shapes(shapes, duration_ns))
-                sample = Sample(size, duration_ns, counters, shapes, step=self.step)
+                noted = self.unlearned.popleft()
+                sample = self._as_sample(noted)
+                is_new = self.note_shapes(sample.shapes, sample.duration_ns)
+                self.learn(sample.size, noted[2], False, False, is_new)
                 self.plain.add(sample)
                 self.recent.append(sample)
+
+    def _as_sample(self, noted: _Noted) -> Sample:
+        inputs, counters, _ = noted
+        shapes = None if isinstance(inputs, int) else input_shapes(inputs or ())
+        size = inputs if isinstance(inputs, int) else shapes.size if shapes else 1
+        duration_ns = counters.end_ns - counters.start_ns
+        return Sample(size, duration_ns, counters, shapes, False, False, self.step)
+
+    def _skip_steady_runs(self) -> None:
+        """Drop all but the latest noted runs, if nothing that lasts can have begun among them.
+
+        Whatever takes more runs than those to show would have made the very latest slower.
+        """
+        noted, fit = self.unlearned, self.plain.fit
+        skipped = len(noted) - _STEADY_RUNS
+        if skipped > 0 and fit and self.is_quiet and self.runs >= _MIN_RUNS_TO_BE_STEADY:
+            latest = [self._as_sample(noted[-1 - back]) for back in range(_RUNS_GLANCED_AT)]
+            ratio = median_low(one.duration_ns / fit.typical(one.size) for one in latest)
+            if ratio < _MAX_STEADY_RATIO:
+                self.runs += skipped
+                for _ in range(skipped):
+                    noted.popleft()
 
     @property
     def can_wait(self) -> bool:

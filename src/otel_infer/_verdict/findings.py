@@ -35,6 +35,7 @@ _MAX_WANDERING: Final = 1.5
 _MAX_WANDERING_NS: Final = 60 * 10**9
 _MIN_CONTEXT: Final = 32
 _MAX_JOBS_NAMED: Final = 3
+_NEIGHBOURS: Final = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -139,12 +140,14 @@ def slower(traffic: Traffic, holds: bool) -> Advice | None:
         if not (before and fit) or len(reference.ratios) < _MIN_LONG_WINDOW:
             continue
         levels = medians_by_part(reference.ratios)
-        is_slower = max(levels[1:]) >= (1 + SLOWER) / 2 if holds else min(levels) >= SLOWER
+        # Once most of the slowdown has gone, what is left must be enough to begin the finding.
+        lasts = holds and max(levels[1:]) >= max((1 + SLOWER) / 2, (3 + reference.peak) / 4)
+        is_slower = lasts or min(levels) >= SLOWER
         if not (is_slower and (runs := [run for run in traffic.runs if run.sample.step == step])):
             continue
         size = sorted(run.sample.size for run in runs)[len(runs) // 2]
         ratio, reference_ns = levels[-1], fit.typical(size)
-        if not holds and (ratio - 1) * reference_ns < _MIN_COST_NS:
+        if not lasts and (ratio - 1) * reference_ns < _MIN_COST_NS:
             continue
         ratio = ratio if ratio >= SLOWER else max(levels)
         now = traffic.circumstances(step)
@@ -154,7 +157,7 @@ def slower(traffic: Traffic, holds: bool) -> Advice | None:
             new = None
         clauses = _moved_jobs(old, new, ratio, reference_ns) if old and new else []
         changes = list(_changes(before, now))
-        if not (clauses or changes) and _may_be_no_fault(reference, now, min(levels), holds):
+        if not (clauses or changes) and _may_be_no_fault(reference, now, min(levels), lasts):
             continue
         remedies = ["compare traces from before and after with `otel-infer diff`"]
         if clauses:
@@ -349,6 +352,14 @@ def denormals(traffic: Traffic, holds: bool) -> Advice | None:
     )
 
 
+def _time_if_new(runs: list[Observed], at: int) -> float:
+    """Estimate what a run would have taken with a new shape, from those that soon followed it."""
+    size = runs[at].sample.size
+    later = [run for run in runs[at:][:_NEIGHBOURS] if run.is_new_shape]
+    nearest = min(later, key=lambda run: abs(run.sample.size - size), default=None)
+    return nearest.unqueued_ns * max(1, size / nearest.sample.size) if nearest else 0
+
+
 def new_shapes(traffic: Traffic, holds: bool) -> Advice | None:
     if not (holds or traffic.share(attrgetter("is_new_shape"))):
         return None
@@ -358,10 +369,12 @@ def new_shapes(traffic: Traffic, holds: bool) -> Advice | None:
     if len(traffic.runs) < _MIN_LONG_WINDOW or share < (0.3 if holds else 0.5):
         return None
     first_times = {run.sample.shapes: run.unqueued_ns for run in runs if run.is_new_shape}
+    # Anything that has sped the model up since a shape was new has sped up the new ones too.
     pairs = [
-        (first_times[run.sample.shapes], run.unqueued_ns)
-        for run in runs
+        (min(first_times[run.sample.shapes], if_new_ns), run.unqueued_ns)
+        for at, run in enumerate(runs)
         if not run.is_new_shape and run.sample.shapes in first_times
+        if (if_new_ns := _time_if_new(runs, at))
     ]
     first_ns = median(first_times.values())
     ratios = [first / again for first, again in pairs] if len(pairs) >= 4 else [1.0, 1.0]

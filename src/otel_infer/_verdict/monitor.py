@@ -142,7 +142,9 @@ class Monitor:
             own = [run for run in new if run.sample.step == step]
             reference.compare([run.sample if self._shows_speed(run) else None for run in own])
         for step, reference in self._references.items():
-            baseline.of_step(step).is_slower = reference.level(3 * SHORT_WINDOW // 2) >= SLOWER
+            level = reference.level(3 * SHORT_WINDOW // 2)
+            baseline.of_step(step).is_slower = level >= SLOWER
+            reference.peak = max(reference.peak, level) if "slower" in self.kinds else SLOWER
             if self._observed and reference.wants_snapshot(has_new_jobs):
                 reference.circumstances = self._circumstances(baseline, step)
         if len(self._observed) >= _MIN_RUNS:
@@ -157,6 +159,7 @@ class Monitor:
     def _update_limits(self, baseline: Baseline) -> None:
         for step in self._references:
             baseline.of_step(step).set_short_of_cores("short_of_cores" in self.kinds)
+            baseline.of_step(step).is_quiet = self._is_quiet
 
     def _shows_speed(self, run: Observed) -> bool:
         """Say whether a run's time is the model's own, and not a launch's or on a shared core."""

@@ -107,6 +107,30 @@ def test_slower_names_the_job_that_moved_and_ends_when_it_is_back(service, caplo
     assert {record.levelno for record in caplog.records} == {logging.WARNING}
 
 
+@pytest.mark.parametrize(("peak", "kinds"), [(5, set()), (2.6, {"slower"})])
+def test_slower_ends_once_most_of_it_has_gone(service, clock, peak, kinds):
+    service.serve(300)
+    clock.advance(60)
+    assert "slower" in service.serve(200, (2, 2, 4 * peak - 6, 2))
+    assert service.serve(200, [2.4] * 4).keys() == kinds
+
+
+@pytest.mark.parametrize("healthy", [0, 30, 60, 90])
+def test_a_steady_model_learns_from_few_runs_and_still_finds_a_slowdown_in_time(service, healthy):
+    service.serve(600)
+    judge, calls = service.telemetry._route.judge, [(2, 2, 2, 2)] * (100 + healthy)
+    with service.telemetry._destinations.worker.paused():
+        for number, times in enumerate([*calls, *[(2, 2, 6, 2)] * 200], 1):
+            service.call(times)
+            if number % 100 == 0:
+                judge.maintain()
+            if number == 100:
+                seen = [run.sample.counters.start_ns for run in judge.monitor("m")._observed]
+                assert seen[-40] - seen[-41] == 61 * (seen[-1] - seen[-2])
+        judge.maintain()
+    assert [finding.kind for finding in judge.findings()] == ["slower"]
+
+
 def test_slower_names_the_job_though_the_runs_before_were_never_steady(service):
     with service.telemetry._destinations.worker.paused():
         for _ in range(100):
@@ -348,6 +372,14 @@ def test_new_shapes_holds_only_if_they_are_slower(service, first_time, kinds):
         calls.insert(at, {"tokens": lengths[at - 1]})
     assert service.serve(200, vary=iter(calls).__next__).keys() == kinds
     assert not service.serve(100, tokens=512)
+
+
+def test_shapes_that_repeat_after_a_speed_up_were_not_slow_for_being_new(service):
+    lengths = random.Random(0).sample(range(500, 900), 180)
+    calls = [{"tokens": tokens, "times": [8] * 4} for tokens in lengths[:100]]
+    for at in range(80):
+        calls += [{"tokens": lengths[100 + at]}, *[{"tokens": lengths[at]}] * (at % 4 == 0)]
+    assert not service.serve(200, vary=iter(calls).__next__)
 
 
 @pytest.mark.parametrize(
