@@ -34,8 +34,14 @@ class BaselineBase:
     ended_ns: int  # when the latest run did
     is_slower: bool  # than its reference. The jobs' shares must then follow quickly.
 
-    def is_within_limit(self, size: int, duration_ns: int, work_ns: float, /) -> bool:
-        """Say whether a run is surely not slow, by the limits that have been published."""
+    def is_within_limit(
+        self, size: int, duration_ns: int, work_ns: float, pause_ns: float, /
+    ) -> bool:
+        """Say whether a run is surely not slow, by the limits that have been published.
+
+        `work_ns` is its time on a core and in garbage collections. `pause_ns` is the most for
+        which it may have been held up.
+        """
 
 class RunBase:
     """Starts and ends a run by its spec's plan, or else by the subclass's `_start` and `_end`."""

@@ -46,6 +46,7 @@ class Plan(NamedTuple):
     keeps_unsampled: bool
     always_records: bool  # even a run that will not be detailed, for the jobs' baseline
     throttles_jobs: bool
+    may_compile: bool  # without saying so
     is_step: bool  # of an engine, which gets a span only if it is detailed
     steps: dict[str, Any]  # a plan for each kind of step that a stage has made of its runs
     recorder: tuple[Any, ...]  # the arguments for one
@@ -116,6 +117,7 @@ def make_plan(spec: RunSpec, route: Route) -> Plan | None:
         keeps_unsampled=route.keeps_unsampled,
         always_records=spec.jobs_are_cheap,
         throttles_jobs=route.throttles_jobs,
+        may_compile=spec.compile_ns is not None,
         is_step=spec.step is not None,
         steps={},
         recorder=recorder_arguments(route),

@@ -144,6 +144,7 @@ class Run(core.RunBase, JobOwner):
         """Say that the run spent so long compiling, so that its verdict can name that."""
         if isinstance(duration_ns, Real) and 0 < duration_ns < 2**62:
             self._compile_ns += int(duration_ns)
+            self._is_notable = True
 
     @property
     def buffer(self) -> int:

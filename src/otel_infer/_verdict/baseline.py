@@ -318,9 +318,8 @@ class Baseline(core.BaselineBase):
         """Tell the C core up to which size, and under which duration, a run is surely ordinary."""
         if (fit := self.plain.fit) is not None and self.usual_sizes:
             knots = chain.from_iterable(zip(fit.sizes, fit.durations, strict=True))
-            # While cores are short, a wait for one is part of the usual spread, and no pause.
-            if_waiting = fit.limit if self.is_short_of_cores else MIN_LIMIT
-            fields = MIN_LIMIT, if_waiting, MIN_EXCESS_NS, self._largest_usual_size(), *knots
+            limits = MIN_LIMIT, fit.limit, self.is_short_of_cores, MIN_EXCESS_NS
+            fields = *limits, self._largest_usual_size(), *knots
             self.limits = array("d", fields).tobytes()
 
     def set_short_of_cores(self, is_short: bool) -> None:

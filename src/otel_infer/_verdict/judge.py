@@ -321,7 +321,7 @@ class Judge:
             whole.is_cold = run.failed
             if size and not run.failed:
                 model.note_shapes(shapes, 0)
-                model.first = Sample(size, end_ns - start_ns, counters, shapes, True, step=run.step)
+                model.first = Sample(size, run.duration_ns, counters, shapes, True, step=run.step)
                 model.recent.append(model.first)
             if not run.failed:
                 return _start_evidence(run, gap_ns).first_run(run.slowed)
@@ -330,8 +330,9 @@ class Judge:
 
         verdict = None
         is_plain = not (run.failed or run.slowed)
-        work_ns = run.work_ns if model.is_short_of_cores else end_ns - start_ns
-        if is_plain and model.is_within_limit(size, end_ns - start_ns, work_ns):
+        duration_ns = end_ns - start_ns
+        work_ns = run.work_ns if model.is_short_of_cores else duration_ns
+        if is_plain and model.is_within_limit(size, duration_ns, work_ns, duration_ns):
             model.note_ordinary(shapes.named if shapes else size, counters, gap_ns)
         else:
             verdict = self._compare(run, model, gap_ns)

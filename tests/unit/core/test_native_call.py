@@ -286,17 +286,37 @@ def test_a_slow_run_gets_its_verdict_and_keeps_its_jobs(http, configure, monkeyp
     assert http.spans[-2].attributes["infer.slow.excess_ns"] > 4e8
 
 
+@pytest.mark.parametrize("pause", [None, "sleep", "compile"])
+def test_a_wide_limit_spares_python_unless_the_run_was_held_up(http, configure, pause):
+    telemetry = configure(**http.settings, detail=oi.Detail(ratio=0))
+    warm(telemetry)
+    with telemetry._destinations.worker.paused():
+        # Up to 1,000 times the typical 1 ms is ordinary, with a pause of at most 99 ms.
+        limits = array("d", [100, 1000, False, 0, 10, 1, 1e6])
+        telemetry._route.judge.baseline("m").limits = limits.tobytes()
+        with telemetry.run("m") as run:
+            until = time.thread_time() + 0.11
+            while pause != "sleep" and time.thread_time() < until:
+                pass
+            time.sleep(0.11 * (pause == "sleep"))
+            run.note_compilation(10**8 * (pause == "compile"))
+    off_core_ns = run.end_ns - run.start_ns - run._counters.figures()[0]
+    assert run._is_judged == (pause is not None or off_core_ns > 99e6)
+
+
 @given(st.lists(st.tuples(st.integers(1, 999), st.integers(1, 10**7)), min_size=1), st.data())
 def test_its_limit_is_that_of_the_fit(native, knots, data):
     sizes, durations = map(list, zip(*sorted(dict(knots).items()), strict=True))
-    limits = array("d", [2, 3, 1000, 1500, *chain(*sorted(dict(knots).items()))])
+    is_short = data.draw(st.booleans())
+    limits = array("d", [2, 3, is_short, 1000, 1500, *chain(*sorted(dict(knots).items()))])
     size = data.draw(st.integers(1, 2000))
     typical = Fit(sizes, durations).typical(size)
-    times, work = data.draw(st.sampled_from([(2, typical + 1), (3, typical - 1)]))
+    work, pause = (typical + data.draw(st.sampled_from([-1, 1])) for _ in range(2))
+    times = 3 if pause < typical or (is_short and work < typical) else 2
     most = max(times * typical, typical + 1000)
     baseline = native.BaselineBase()
     baseline.limits = limits.tobytes()
-    answers = [baseline.is_within_limit(size, most + n, work) for n in (-1, 1)]
+    answers = [baseline.is_within_limit(size, most + n, work, pause) for n in (-1, 1)]
     assert answers == [size <= 1500, False]
 
 

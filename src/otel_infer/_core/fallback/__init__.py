@@ -137,7 +137,9 @@ def guards_hold(guards: tuple[Guard, ...], /) -> bool:
 class BaselineBase:
     ended_ns, is_slower = 0, False
 
-    def is_within_limit(self, size: int, duration_ns: int, work_ns: float, /) -> bool:
+    def is_within_limit(
+        self, size: int, duration_ns: int, work_ns: float, pause_ns: float, /
+    ) -> bool:
         return False
 
 

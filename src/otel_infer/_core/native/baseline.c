@@ -3,10 +3,10 @@
 
 #include <structmember.h>
 
-enum { TIMES, TIMES_IF_WAITING, MIN_NS, LARGEST, KNOTS }; /* as `publish_limits` lays them out */
+enum { TIMES, WIDE_TIMES, IS_SHORT_OF_CORES, MIN_NS, LARGEST, KNOTS }; /* as `publish_limits` lays them out */
 
 /* Finds the typical duration for a size, as `Fit.typical` does, and checks the limit for that. */
-int is_within_limit(const Baseline *self, double size, double duration, double work)
+int is_within_limit(const Baseline *self, double size, double duration, double work, double pause)
 {
     PyObject *limits = self->limits;
     Py_ssize_t count = limits != NULL && PyBytes_Check(limits) ? PyBytes_GET_SIZE(limits) / (Py_ssize_t)sizeof(double) : 0;
@@ -19,16 +19,18 @@ int is_within_limit(const Baseline *self, double size, double duration, double w
     double typical = size > knot[0]           ? knot[1] * size / knot[0]
                      : knot == fields + KNOTS ? knot[1]
                                              : knot[-1] + (size - knot[-2]) / (knot[0] - knot[-2]) * (knot[1] - knot[-1]);
-    double times = fields[work <= typical ? TIMES_IF_WAITING : TIMES];
+    /* A model's own time may vary widely, but that must not hide a pause. While cores are short, a wait is none. */
+    int is_unpaused = pause <= typical * (fields[TIMES] - 1) || (fields[IS_SHORT_OF_CORES] && work <= typical);
+    double times = fields[is_unpaused ? WIDE_TIMES : TIMES];
     return size <= fields[LARGEST] && duration <= Py_MAX(typical * times, typical + fields[MIN_NS]);
 }
 
 static PyObject *Baseline_is_within_limit(Baseline *self, PyObject *args)
 {
-    double size, duration, work;
-    if (!PyArg_ParseTuple(args, "ddd", &size, &duration, &work))
+    double size, duration, work, pause;
+    if (!PyArg_ParseTuple(args, "dddd", &size, &duration, &work, &pause))
         return NULL;
-    return PyBool_FromLong(is_within_limit(self, size, duration, work));
+    return PyBool_FromLong(is_within_limit(self, size, duration, work, pause));
 }
 
 static void Baseline_dealloc(Baseline *self)

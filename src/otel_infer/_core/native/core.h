@@ -68,8 +68,8 @@ void stop_counters(RunCounters *counters);
 int64_t cpu_in_runs(unsigned long id, int64_t cpu);
 /* Reads the calling thread's times on a core and in the run queue. The text is empty if it cannot. */
 void read_own_schedstat(char *text, size_t room);
-/* Says whether a run is surely not slow. `work` is its time on a core and in garbage collections. */
-int is_within_limit(const Baseline *baseline, double size, double duration, double work);
+/* Says whether a run is surely not slow. _native.pyi explains `work` and `pause`. */
+int is_within_limit(const Baseline *baseline, double size, double duration, double work, double pause);
 /* Folds a run into a JobShares. Once that has learned from enough runs, it does so only if the run `is_chosen`. */
 int learn_shares(PyObject *shares, PyObject *source, int64_t start, int64_t end, int is_chosen);
 int intern_function_names(void);

@@ -159,13 +159,13 @@ static int64_t nanoseconds(struct timeval time)
 }
 #endif
 
-static void read_all(int64_t *counters)
+static void read_all(int64_t *counters, int with_thread)
 {
     for (int at = 0; at < COUNTERS; at++)
         counters[at] = UNKNOWN;
 #ifdef CLOCK_THREAD_CPUTIME_ID
     struct timespec time;
-    if (clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time) == 0)
+    if (with_thread && clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time) == 0)
         counters[CPU] = (int64_t)time.tv_sec * 1000000000 + time.tv_nsec;
 #endif
     /* Another callback, or a finalizer, can hand the GIL over before a collection has ended. */
@@ -174,7 +174,7 @@ static void read_all(int64_t *counters)
 #ifdef __linux__
     struct rusage usage;
     /* Some sandboxes answer with zeros, and no real thread has yet to fault or switch. */
-    if (getrusage(RUSAGE_THREAD, &usage) == 0 && usage.ru_minflt + usage.ru_nvcsw + usage.ru_nivcsw) {
+    if (with_thread && getrusage(RUSAGE_THREAD, &usage) == 0 && usage.ru_minflt + usage.ru_nvcsw + usage.ru_nivcsw) {
         counters[SYSTEM] = nanoseconds(usage.ru_stime);
         counters[VOLUNTARY] = usage.ru_nvcsw;
         counters[INVOLUNTARY] = usage.ru_nivcsw;
@@ -202,7 +202,7 @@ PyObject *start_counters(int kind)
     if (kind != DETACHED_RUN && (self->outer_flags = _mm_getcsr() & _MM_EXCEPT_DENORM))
         _mm_setcsr(_mm_getcsr() & ~self->outer_flags);
 #endif
-    read_all(self->counters);
+    read_all(self->counters, 1);
     count_runs(self->kind = kind, 1, self->start_ns = now_ns());
     self->concurrency = under_way.all;
     self->run_ns = under_way.run_ns;
@@ -240,8 +240,8 @@ void stop_counters(RunCounters *self)
     if (!self->end_ns) {
         int64_t now[COUNTERS];
         self->end_ns = now_ns();
-        read_all(now);
         int moved = self->thread != PyThread_get_thread_ident();
+        read_all(now, !moved);
         for (int at = 0; at < COUNTERS; at++) {
             int64_t before = self->counters[at];
             int known = before != UNKNOWN && now[at] >= before && !(moved && at < FIRST_OF_PROCESS);

@@ -20,7 +20,7 @@
 enum {
     GUARDS, ROUTE, MODEL, BASELINE, NOTE_RUN, JOB_SHARES, SAMPLER, BUDGET, UNSAMPLED_BUDGET, WORKER, RING,
     PUT_IN_RING, SAMPLING, EXPORTS_RUNS, EXPORTS_JOBS, STORES_JOBS, NEEDS_EVERY_RUN, HAS_TAIL_RULES,
-    KEEPS_UNSAMPLED, ALWAYS_RECORDS, THROTTLES_JOBS, IS_STEP, STEPS, RECORDER, PROCESS,
+    KEEPS_UNSAMPLED, ALWAYS_RECORDS, THROTTLES_JOBS, MAY_COMPILE, IS_STEP, STEPS, RECORDER, PROCESS,
     CONTEXT, CONTEXT_TYPE, SPAN_KEY, SUPPRESS_KEY, PARENT_TYPES, PARENT_FIELD, START_FIELD, RUN_SPAN_TYPE,
     CURRENT_RUN, CURRENT_STAGE, GETRANDBITS, CURRENT_THREAD, PLAN_FIELDS
 };
@@ -321,7 +321,9 @@ static int is_ordinary(Run *self, PyObject *plan, double size)
     double duration = (double)(self->end_ns - self->start_ns);
     const int64_t *counters = ((RunCounters *)self->counters)->counters;
     double work = counters[CPU] == UNKNOWN ? duration : (double)(counters[CPU] + counters[GC]);
-    int is_quick = is_within_limit((Baseline *)PLAN(BASELINE), size, duration, work)
+    double off_core = counters[CPU] == UNKNOWN ? 0 : duration - (double)(counters[CPU] - counters[OWN_GC]);
+    double pause = PLAN(MAY_COMPILE) == Py_True ? duration : off_core;
+    int is_quick = is_within_limit((Baseline *)PLAN(BASELINE), size, duration, work, pause)
                    && duration <= budget_of(PLAN(BUDGET))[SLOW_NS];
     if (IS_SET(self->in_stage) && self->detailed)
         return 0; /* Its jobs take their part of the trace's cap before later runs do. */
