@@ -267,6 +267,7 @@ class Step:
             shapes = ("prompt", (prompt,)), ("decodes", (total - prompt,)), ("context", (context,))
             run = Run(spec, shapes, self._source)
             run._size, run._is_notable, run._is_blocking = size, not size, self._variables is None
+            run._is_remote = engine._is_remote
             # A step that serves one request belongs in its trace. Any other is a trace of its own.
             if len(tokens) == 1 and (sole := engine._requests.get(next(iter(tokens)))):
                 self._sole, run._outer_context = sole, sole.step_context
@@ -327,8 +328,6 @@ class Step:
 
     def _stop(self, run: Run, error: BaseException | None) -> None:
         engine, ledger = self._engine, self._engine._ledger
-        if engine._is_remote and run._counters is not None:
-            run._counters.stop_elsewhere(0)
         run.__exit__(None, error, None)
         ledger.busy_ns += max(0, run.end_ns - ledger.step_began_ns)
         ledger.step_began_ns, self._has_ended = 0, True

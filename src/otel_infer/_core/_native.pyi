@@ -56,6 +56,7 @@ class RunBase:
     _is_open: bool
     _is_notable: bool  # whether Python must end it, however long it takes
     _is_blocking: bool  # whether its thread waits for it
+    _is_remote: bool  # whether another process does its work
     _target_id: int  # the id of what is run, by which a generation knows its steps
     _size: int  # of an engine's step, in place of the one that its shapes would give
     _spec: RunSpec

@@ -20,7 +20,7 @@ from opentelemetry.context import Context
 from opentelemetry.trace import INVALID_SPAN_CONTEXT, SpanContext
 
 from otel_infer._core import core, native
-from otel_infer._core.fallback import DETACHED_RUN, NESTED_RUN, NO_RUN, OUTERMOST_RUN
+from otel_infer._core.fallback import DETACHED_RUN, NESTED_RUN, NO_RUN, OUTERMOST_RUN, REMOTE_RUN
 from otel_infer._delivery import caps
 from otel_infer._delivery.caps import SpanQuota
 from otel_infer._delivery.route import Route
@@ -214,8 +214,10 @@ class Run(core.RunBase, JobOwner):
 
     def _kind(self) -> int:
         """Say how the run counts among those under way."""
-        if self._spec.is_load or not self._is_blocking:
-            return NO_RUN if self._spec.is_load else DETACHED_RUN
+        if self._spec.is_load:
+            return NO_RUN
+        if self._is_remote or not self._is_blocking:
+            return REMOTE_RUN if self._is_remote else DETACHED_RUN
         is_nested = self._outer_run is not None and self._outer_run._is_open
         return NESTED_RUN if is_nested else OUTERMOST_RUN
 

@@ -49,8 +49,8 @@ class Vitals(NamedTuple):
 
 
 # What a `RunCounters` times. A nested run needs no core beside that of the run around it, and a
-# detached one goes on while its thread does other work.
-NO_RUN, NESTED_RUN, OUTERMOST_RUN, DETACHED_RUN = range(4)
+# detached one goes on while its thread does other work. A remote one's work is another process's.
+NO_RUN, NESTED_RUN, OUTERMOST_RUN, DETACHED_RUN, REMOTE_RUN = range(5)
 _under_way: Final[set[int]] = set()
 forks.register(after_in_child=_under_way.clear)
 
@@ -161,7 +161,7 @@ class RunBase:
     _plan = _route = _outer_context = _parent = _parent_start = _span = _counters = None
     _buffer = _outer_buffer = _recorder = _in_stage = describe_jobs = None
     start_ns = end_ns = wall_offset_ns = _target_id = _size = _trace_flags = _entered = 0
-    detailed = takes_jobs = _detail_undecided = _is_open = False
+    detailed = takes_jobs = _detail_undecided = _is_open = _is_remote = False
     _is_blocking = True
 
     def __init__(self, spec: object, shapes: object = None, source: object = None, /) -> None:

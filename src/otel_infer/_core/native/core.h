@@ -30,7 +30,7 @@ enum {
 };
 enum { TRACE_ID, SPAN_ID, IS_REMOTE, TRACE_FLAGS, TRACE_STATE, IS_VALID, SPAN_CONTEXT_FIELDS };
 #define UNKNOWN (-1) /* a count that could not be read */
-enum { NO_RUN, NESTED_RUN, OUTERMOST_RUN, DETACHED_RUN }; /* what is being timed, as in _core/fallback */
+enum { NO_RUN, NESTED_RUN, OUTERMOST_RUN, DETACHED_RUN, REMOTE_RUN }; /* what is being timed, as in _core/fallback */
 
 typedef struct {
     PyObject_HEAD

@@ -194,15 +194,15 @@ PyObject *start_counters(int kind)
     RunCounters *self = (RunCounters *)RunCountersType.tp_alloc(&RunCountersType, 0);
     if (self == NULL)
         return NULL;
-    self->thread = PyThread_get_thread_ident();
-    self->is_in_loop = (char)has_running_loop();
+    self->thread = kind == REMOTE_RUN ? 0 : PyThread_get_thread_ident();
+    self->is_in_loop = (char)(kind < DETACHED_RUN && has_running_loop());
     self->context_version = context_version();
 #ifdef HAS_DENORMAL_FLAG
     /* The flag is sticky. The program gets its own back at the end. */
-    if (kind != DETACHED_RUN && (self->outer_flags = _mm_getcsr() & _MM_EXCEPT_DENORM))
+    if (kind < DETACHED_RUN && (self->outer_flags = _mm_getcsr() & _MM_EXCEPT_DENORM))
         _mm_setcsr(_mm_getcsr() & ~self->outer_flags);
 #endif
-    read_all(self->counters, 1);
+    read_all(self->counters, kind != REMOTE_RUN);
     count_runs(self->kind = kind, 1, self->start_ns = now_ns());
     self->concurrency = under_way.all;
     self->run_ns = under_way.run_ns;

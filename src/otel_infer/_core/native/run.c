@@ -299,9 +299,10 @@ static int start_by_plan(Run *self, PyObject *plan, PyObject *outer_context)
     self->takes_jobs = self->detailed || self->detail_undecided || PLAN(ALWAYS_RECORDS) == Py_True;
     if (!IS_SET(self->in_stage))
         self->wall_offset_ns = wall_offset();
+    int kind = self->is_remote ? REMOTE_RUN : self->is_blocking ? OUTERMOST_RUN : DETACHED_RUN;
     if (!open_buffer(self, plan) || !set_member(&self->context_token, PyContextVar_Set(PLAN(CONTEXT), self->inner_context))
         || !set_member(&self->run_token, PyContextVar_Set(PLAN(CURRENT_RUN), (PyObject *)self))
-        || !set_member(&self->counters, start_counters(self->is_blocking ? OUTERMOST_RUN : DETACHED_RUN))) {
+        || !set_member(&self->counters, start_counters(kind))) {
         PyErr_Clear();
         restore_context(self, plan);
         UNSET(self->buffer);
@@ -614,6 +615,7 @@ static PyMemberDef run_members[] = {
     MEMBER("_is_open", T_BOOL, is_open)
     MEMBER("_is_notable", T_BOOL, is_notable)
     MEMBER("_is_blocking", T_BOOL, is_blocking)
+    MEMBER("_is_remote", T_BOOL, is_remote)
     {NULL, 0, 0, 0, NULL},
 };
 

@@ -25,7 +25,7 @@ typedef struct {
     long long start_ns, end_ns, wall_offset_ns, size;
     unsigned long long target_id;
     int entered, trace_flags;
-    char detailed, detail_undecided, takes_jobs, is_open, is_notable, is_blocking;
+    char detailed, detail_undecided, takes_jobs, is_open, is_notable, is_blocking, is_remote;
 } Run;
 
 Run *new_run(PyTypeObject *type, PyObject *spec, PyObject *shapes, PyObject *source);
