@@ -34,6 +34,7 @@ from otel_infer._verdict.evidence import UNKNOWN, Part, Sample
 
 # What no run is given, so that only a call's verdict can count it.
 CALL_CAUSES: Final = ("output_length", "processing", "queue")
+_ALIKE: Final = 1.5  # Two slowdowns that differ by less may both be the machine's.
 _MANY_RUNS: Final = 8  # A pause that holds up so many would have held up any more too.
 
 
@@ -87,6 +88,7 @@ class CallTotals:
     size: int = 0
     runs_ns: int = 0
     cpu_ns: float = 0
+    typical_runs_ns: float = 0
     gc_ns: float = 0
     queue_wait_ns: float = 0
     preprocessing_ns: int = 0
@@ -115,6 +117,7 @@ class CallTotals:
         # A slowdown that lasts soon moves the runs' baseline, but not the fit that the call keeps.
         fit = self._fits.setdefault(run.kind, run.fit) if run.fit else None
         typical_ns = fit.typical(run.size) if fit else duration_ns
+        self.typical_runs_ns += typical_ns
         excess_ns = max(duration_ns - typical_ns, run.verdict.get(names.SLOW_EXCESS_NS, 0))
         is_still_slow = duration_ns > MIN_LIMIT * typical_ns
         self._latest = run.verdict.get(names.SLOW_CAUSE, self._latest * is_still_slow)
@@ -217,7 +220,10 @@ def _between_runs(
     waited = min(left - collected, max(0, (vitals.queue_wait or 0) - totals.queue_wait_ns))
     left -= collected + waited
     times = f"{duration(between_ns)} against {duration(usual_ns)}"
-    if 2 * totals.preprocessing_ns > between_ns:
+    slowdown = totals.cpu_ns / (totals.typical_runs_ns or 1)
+    if slowdown > _ALIKE and usual_ns + left < _ALIKE * slowdown * usual_ns:
+        cause, clause = UNKNOWN, f"the time outside its runs was {times}, and they slowed alike"
+    elif 2 * totals.preprocessing_ns > between_ns:
         cause, clause = "processing", f"preparing its input took most of {times} outside its runs"
     elif totals.is_on_device:
         cause, clause = "device", f"it waited for its device outside its runs, for {times}"

@@ -57,9 +57,11 @@ def most_time_without_core(vitals: Vitals) -> float:
 def _helper_wait(run: Evidence, blocked: float) -> float:
     """Estimate for how long the run was held up by helper threads that had no core.
 
-    A thread that waits for a helper spins or sleeps, so its own run queue shows nothing.
+    A thread that waits for a helper spins or sleeps, so its own run queue shows nothing. While
+    it takes page faults, it waits for none.
     """
-    spun = min(run.extra("cpu"), _most_lost_by_helpers(run.vitals))
+    worked = sum(part.ns for part in faults(run))
+    spun = min(max(0, run.extra("cpu") - worked), _most_lost_by_helpers(run.vitals))
     return max(0, min(run.pool_wait_ns, spun + blocked)) if run.helpers else 0
 
 

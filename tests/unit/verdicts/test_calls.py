@@ -23,8 +23,8 @@ class Service:
 
     def run(self, milliseconds=2, on_device=False, **counts):
         with self.model.run(lambda: {"input_ids": (1, 1)}, target=self) as run:
-            run.record(JOB, self.clock.now, self.clock.now + milliseconds * MS)
-            self.clock.now += milliseconds * MS
+            run.record(JOB, self.clock.now, self.clock.now + round(milliseconds * MS))
+            self.clock.now += round(milliseconds * MS)
             self.clock.counts = counts
             if on_device:
                 run.set_attribute("infer.time.kind", "launch")
@@ -40,14 +40,14 @@ class Service:
             whole.end_decoding()
         return self.captured.span("generate m").attributes
 
-    def encode(self, tokenising=1, runs=1, **counts):
+    def encode(self, tokenising=1, runs=1, each=2, **counts):
         self.captured.clear()
         with Stage("encode m", self._host.route, None, "m"):
             start = self.clock.now
             self.clock.now += tokenising * MS
             Stage("preprocess m", self._host.route).record(start, self.clock.now, prepares=True)
             for _ in range(runs):
-                self.run()
+                self.run(each)
             self.clock.counts = counts
         return self.captured.span("encode m").attributes
 
@@ -131,6 +131,13 @@ def test_slow_tokenising_is_processing(service, earlier):
     whole = service.encode(tokenising=60)
     assert cause(whole) == "processing"
     assert whole["infer.slow.excess_ns"] == 59 * MS
+
+
+@pytest.mark.parametrize(("tokenising", "expected"), [(13, "unknown"), (60, "processing")])
+def test_tokenising_is_not_blamed_for_slowing_as_the_model_did(service, tokenising, expected):
+    for _ in range(40):
+        service.encode(tokenising=6)
+    assert cause(service.encode(tokenising=tokenising, each=3.2)) == expected
 
 
 def test_a_collection_while_tokenising_is_not_processing(service):

@@ -263,6 +263,14 @@ def test_no_job_is_blamed_for_a_helper_whose_core_another_pool_took(service):
     assert_cause(service.call(12_000_000, **spinning), "cpu_wait", "threads lost their cores")
 
 
+def test_helpers_that_lose_their_cores_meanwhile_do_not_hide_page_faults(service):
+    for _ in range(130):
+        service.call(process_cpu=12e6)
+    service.reading = Reading({}, 0, {7: (0, EXTRA_NS)})
+    faults = {"minor_faults": 20_000, "system": EXTRA_NS}
+    assert_cause(service.call(EXTRA_NS, process_involuntary=30, **faults), "page_faults")
+
+
 def test_no_job_is_blamed_for_a_sleep_until_a_helper_has_a_core(service):
     for _ in range(130):
         service.call(process_cpu=12e6)
