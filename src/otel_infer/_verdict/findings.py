@@ -140,8 +140,7 @@ def slower(traffic: Traffic, holds: bool) -> Advice | None:
         if not (before and fit) or len(reference.ratios) < _MIN_LONG_WINDOW:
             continue
         levels = medians_by_part(reference.ratios)
-        # Once most of the slowdown has gone, what is left must be enough to begin the finding.
-        lasts = holds and max(levels[1:]) >= max((1 + SLOWER) / 2, (3 + reference.peak) / 4)
+        lasts = holds and traffic.still_costs("slower", step, max(levels[1:]) - 1, (SLOWER - 1) / 2)
         is_slower = lasts or min(levels) >= SLOWER
         if not (is_slower and (runs := [run for run in traffic.runs if run.sample.step == step])):
             continue
@@ -219,12 +218,11 @@ def short_of_cores(traffic: Traffic, holds: bool) -> Advice | None:
         levels = [
             max(own, pool_share * is_so) for own, is_so in zip(levels, preempted, strict=True)
         ]
-    is_short = max(levels[1:]) >= 0.2 if holds else min(levels) >= 0.25
-    if not is_short or (not holds and levels[-1] * traffic.typical_ns < _MIN_COST_NS):
+    share = max(levels[1:])
+    lasts = holds and traffic.still_costs("short_of_cores", None, share / (1.001 - share), 0.25)
+    if not lasts and (min(levels) < 0.25 or levels[-1] * traffic.typical_ns < _MIN_COST_NS):
         return None
-    said = (
-        f"Runs spend {max(levels[1:]):.0%} of their {duration(traffic.typical_ns)} without a core"
-    )
+    said = f"Runs spend {share:.0%} of their {duration(traffic.typical_ns)} without a core"
     used = sum(run.vitals.process_cpu or 0 for run in last) / sum(run.duration_ns for run in last)
     return _who_has_the_cores(traffic, said, others, used)
 

@@ -76,6 +76,7 @@ class Monitor:
         self.runs.clear()
         self._observed: deque[Observed] = deque(maxlen=RECENT_RUNS)
         self._states: dict[str, _State] = {}
+        self._peaks: dict[tuple[str, str | None], float] = {}
         self.findings: tuple[Finding, ...] = ()
         self.kinds: tuple[str, ...] = ()
         self._reviewed_at, self._has_new_jobs = 0.0, False
@@ -142,9 +143,7 @@ class Monitor:
             own = [run for run in new if run.sample.step == step]
             reference.compare([run.sample if self._shows_speed(run) else None for run in own])
         for step, reference in self._references.items():
-            level = reference.level(3 * SHORT_WINDOW // 2)
-            baseline.of_step(step).is_slower = level >= SLOWER
-            reference.peak = max(reference.peak, level) if "slower" in self.kinds else SLOWER
+            baseline.of_step(step).is_slower = reference.level(3 * SHORT_WINDOW // 2) >= SLOWER
             if self._observed and reference.wants_snapshot(has_new_jobs):
                 reference.circumstances = self._circumstances(baseline, step)
         if len(self._observed) >= _MIN_RUNS:
@@ -230,6 +229,7 @@ class Monitor:
             sampler.growth_since(runs[-len(runs) // 2].sample.counters.start_ns),
             sampler.cores(),
             sampler.quota,
+            self._peaks,
         )
 
     def _circumstances(self, baseline: Baseline, step: str | None) -> Circumstances:
@@ -275,6 +275,7 @@ class Monitor:
         self.kinds = tuple(finding.kind for finding in self.findings)
         if changed:
             self._events_due = {}
+            self._peaks = {key: peak for key, peak in self._peaks.items() if key[0] in self.kinds}
         for kind in changed:
             self._log(kind, states[kind].finding)
 

@@ -48,7 +48,6 @@ class Reference:
         self.ratios = deque[float | None](maxlen=RECENT_RUNS)  # of the latest runs to the reference
         self.circumstances: Circumstances | None = None
         self.fit: Fit | None = None
-        self.peak = SLOWER  # the highest level while the model has had the finding
         self._samples: deque[Sample] = deque(maxlen=_MAX_RUNS)
         self._bands = Counter[int]()
         self._learned_ns = self._snapshot_ns = self._steady_ns = self._unfitted = 0

@@ -85,6 +85,7 @@ class Traffic:
     process: Totals  # their growth during these runs
     cores: float
     quota: float  # in cores
+    peaks: dict[tuple[str, str | None], float]  # of the findings that hold, by kind and step
 
     @cached_property
     def latest(self) -> Sequence[Observed]:
@@ -97,6 +98,14 @@ class Traffic:
     def share(self, is_so: Callable[[Observed], object]) -> float:
         """Return the share of the latest runs of which something is true."""
         return sum(map(bool, map(is_so, self.latest))) / len(self.latest)
+
+    def still_costs(self, kind: str, step: str | None, extra: float, least: float) -> bool:
+        """Say whether a finding that holds still adds the `least` to each unit of the model's work.
+
+        It does not once most of its cost has gone. What is left must then begin it anew.
+        """
+        peak = self.peaks[kind, step] = max(extra, self.peaks.get((kind, step), 0))
+        return extra >= max(least, peak / 4)
 
     def symptom_share(self, kind: str) -> float:
         """Return for what share of the latest runs a symptom was noted."""

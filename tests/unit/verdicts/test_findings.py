@@ -131,6 +131,12 @@ def test_a_steady_model_learns_from_few_runs_and_still_finds_a_slowdown_in_time(
     assert [finding.kind for finding in judge.findings()] == ["slower"]
 
 
+@pytest.mark.parametrize(("peak", "kinds"), [(0.8, set()), (0.3, {"short_of_cores"})])
+def test_short_of_cores_ends_once_most_of_it_has_gone(service, peak, kinds):
+    assert "short_of_cores" in service.serve(280, cpu=1 - peak, queue_wait=peak)
+    assert service.serve(200, cpu=0.78, queue_wait=0.22).keys() == kinds
+
+
 def test_slower_names_the_job_though_the_runs_before_were_never_steady(service):
     with service.telemetry._destinations.worker.paused():
         for _ in range(100):
