@@ -13,6 +13,7 @@ from otel_infer._model import attributes as names
 from otel_infer._util.text import encodable, truncate_attribute
 
 _JOB_BYTES, _OPERATION_BYTES, _VALUE_BYTES = 250, 80, 64  # rough, in memory
+_TYPE, _SIZE, _QUANTIZED = map(operator.attrgetter, ("type", "size", "quantized"))
 _MAX_SIZE = 2**63 - 1  # OTLP's integers
 _SHAPE_KEYS = names.INPUT_SHAPES, names.OUTPUT_SHAPES, names.PACKED_SHAPES
 
@@ -119,12 +120,12 @@ class Job:
     @property
     def operation_type(self) -> str:
         """The types of its operations, joined: `Conv2D+ReLU`."""
-        return "+".join(operation.type for operation in self.operations)
+        return "+".join(map(_TYPE, self.operations))
 
     @property
     def size(self) -> int:
         """The sum of its operations' sizes."""
-        return sum(operation.size for operation in self.operations)
+        return sum(map(_SIZE, self.operations))
 
     @property
     def flops(self) -> int | None:
@@ -135,7 +136,7 @@ class Job:
     @property
     def quantized(self) -> bool:
         """Whether any of its operations is quantized."""
-        return any(operation.quantized for operation in self.operations)
+        return any(map(_QUANTIZED, self.operations))
 
 
 def with_shapes(
@@ -147,7 +148,7 @@ def with_shapes(
     """
     (unsized,) = job.operations
     sized, operation = object.__new__(Job), object.__new__(Operation)
-    attributes = dict(job.attributes.items())
+    attributes = job.attributes.copy()  # type: ignore[attr-defined]
     if size is not None:
         attributes.pop(names.SIZE_UNKNOWN, None)
     for key, text in zip(_SHAPE_KEYS, (inputs, outputs, packed), strict=True):

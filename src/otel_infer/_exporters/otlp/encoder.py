@@ -24,7 +24,7 @@ from otel_infer._delivery.caps import kept_entries
 from otel_infer._exporters.otlp.settings import MAX_REQUEST_BYTES
 from otel_infer._model import attributes as names
 from otel_infer._model.job_cache import JobCache, encode_annotated
-from otel_infer._model.jobs import span_attributes
+from otel_infer._model.jobs import Job, span_attributes
 from otel_infer._model.limits import Limits
 from otel_infer._model.records import Annotations, GroupedRun, Record
 from otel_infer._model.shapes import NamedShapes, input_shapes
@@ -83,9 +83,14 @@ class OtlpEncoder:
         self._buffer = mmap.mmap(-1, max_request_bytes, access=mmap.ACCESS_COPY)  # lazily paged in
         self._limits = limits or Limits()
         self._grouped_fields = lru_cache(maxsize=1024)(self._make_grouped_fields)
-        self._job_cache = JobCache(
-            lambda job: self._limited_job_fields(job.name, span_attributes(job), Annotations())
-        )
+        self._job_cache = JobCache(self._plain_job_fields)
+
+    def _plain_job_fields(self, job: Job) -> bytes:
+        plain = Annotations(span_attributes(job))
+        limited = self._limits.apply(plain, plain.attributes, _ADDED_TO_EACH_JOB)
+        if limited is not plain or len(job.name) >= _MAX_CACHED_CHARACTERS:
+            return _encode_span(Span(), job.name, limited)
+        return _named_job_fields(job.name) + _attribute_fields(plain)
 
     def _limited_job_fields(
         self, name: str, attributes: dict[str, Any], annotations: Annotations
@@ -329,6 +334,11 @@ def _encode_span(span: Span, name: str, annotations: Annotations) -> bytes:
 
 def _attribute_fields(annotations: Annotations) -> bytes:
     return b"".join(starmap(_attribute_field, annotations.attributes.items()))
+
+
+@lru_cache(maxsize=4096)  # A job is made again for each shape of its input.
+def _named_job_fields(name: str) -> bytes:
+    return _encode_span(Span(), name, Annotations())
 
 
 @lru_cache(maxsize=256)
