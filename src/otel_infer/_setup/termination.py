@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, Final
 
 from otel_infer._core import native
+from otel_infer._util import process
 from otel_infer._util.log import warn
 
 LastFlush = Callable[[float], object]  # takes a deadline
@@ -42,6 +43,9 @@ def _flush_all(deadline: float) -> None:
 
 
 def _flush_and_die() -> None:
+    if process.is_on_foreign_hub():  # From here, gevent would wake no worker.
+        process.start_worker("last flush", _flush_and_die)
+        return
     _flush_all(_catch_sigterm(None) / 1e9 - _MARGIN_SECONDS)
     os.kill(os.getpid(), signal.SIGTERM)
 

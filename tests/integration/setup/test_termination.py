@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from support.needs import need
+from support.needs import need, need_module
 from support.processes import run_program, start_program
 
 pytestmark = pytest.mark.usefixtures("native")
@@ -41,6 +41,15 @@ def test_the_spans_arrive(http, route):
         assert process.returncode == -15
         assert process.stderr.read() == ""
         assert len(http.spans) == 100
+
+
+@pytest.mark.alone
+def test_under_gevent_the_providers_spans_arrive_too(http):
+    need_module("gevent", "gevent")
+    steps = "under_gevent", "serve", "end_a_span_of_its_own", "wait"
+    with terminated(http, *steps, route="stock") as process:
+        assert process.returncode == -15
+        assert len(http.spans) == 101
 
 
 @pytest.mark.alone

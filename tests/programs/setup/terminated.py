@@ -1,10 +1,15 @@
 """A service that meets SIGTERM. After its endpoint and route, each argument names a step."""
 
+import sys
+
+if "under_gevent" in sys.argv:
+    sys.argv.remove("under_gevent")
+    __import__("gevent.monkey").monkey.patch_all()
+
 import faulthandler
 import multiprocessing
 import os
 import signal
-import sys
 import time
 from pathlib import Path
 
@@ -30,6 +35,10 @@ def serve(runs=100):
     for _ in range(runs):
         with telemetry.run("m"):
             pass
+
+
+def end_a_span_of_its_own():
+    telemetry._provider.get_tracer("app").start_span("own").end()
 
 
 def serve_in_a_pool():

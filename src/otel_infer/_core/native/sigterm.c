@@ -32,10 +32,13 @@ static void *watch(void *Py_UNUSED(none))
     while (sem_wait(&wakes_watcher) < 0) {
     }
     if (deadline_ns && Py_IsInitialized()) {
-        PyGILState_STATE state = PyGILState_Ensure();
+        (void)PyGILState_Ensure();
         if (finish_here(NULL) < 0)
             PyErr_Clear();
-        PyGILState_Release(state);
+        /* The process is about to die, and freeing this thread's state would crash gevent. */
+        (void)PyEval_SaveThread();
+        for (;;)
+            pause();
     }
     return NULL;
 }
