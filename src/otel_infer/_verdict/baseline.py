@@ -269,14 +269,18 @@ class Baseline(core.BaselineBase):
 
     def learn_noted(self) -> None:
         with suppress(IndexError):  # Another thread may take the last one.
-            self._skip_steady_runs()
+            spare, previous = self._count_spare_runs(), object()
             while self.unlearned:
-                noted = self.unlearned.popleft()
-                sample = self._as_sample(noted)
+                inputs, _, gap_ns = noted = self.unlearned.popleft()
+                if (spare := spare - 1) >= 0 and inputs is previous and gap_ns < _MIN_IDLE_NS:
+                    self.runs += 1
+                    continue
+                sample, previous = self._as_sample(noted), inputs
                 is_new = self.note_shapes(sample.shapes, sample.duration_ns)
-                self.learn(sample.size, noted[2], False, False, is_new)
-                self.plain.add(sample)
-                self.recent.append(sample)
+                self.learn(sample.size, gap_ns, False, False, is_new)
+                if spare < 0:
+                    self.plain.add(sample)
+                    self.recent.append(sample)
 
     def _as_sample(self, noted: _Noted) -> Sample:
         inputs, counters, _ = noted
@@ -285,20 +289,18 @@ class Baseline(core.BaselineBase):
         duration_ns = counters.end_ns - counters.start_ns
         return Sample(size, duration_ns, counters, shapes, False, False, self.step)
 
-    def _skip_steady_runs(self) -> None:
-        """Drop all but the latest noted runs, if nothing that lasts can have begun among them.
+    def _count_spare_runs(self) -> int:
+        """Return how many of the oldest noted runs have times that a steady model can do without.
 
-        Whatever takes more runs than those to show would have made the very latest slower.
+        Whatever takes more runs than the rest to show would have made the very latest slower.
         """
         noted, fit = self.unlearned, self.plain.fit
-        skipped = len(noted) - _STEADY_RUNS
-        if skipped > 0 and fit and self.is_quiet and self.runs >= _MIN_RUNS_TO_BE_STEADY:
-            latest = [self._as_sample(noted[-1 - back]) for back in range(_RUNS_GLANCED_AT)]
-            ratio = median_low(one.duration_ns / fit.typical(one.size) for one in latest)
-            if ratio < _MAX_STEADY_RATIO:
-                self.runs += skipped
-                for _ in range(skipped):
-                    noted.popleft()
+        spare = len(noted) - _STEADY_RUNS
+        if spare <= 0 or not (fit and self.is_quiet) or self.runs < _MIN_RUNS_TO_BE_STEADY:
+            return 0
+        latest = [self._as_sample(noted[-1 - back]) for back in range(_RUNS_GLANCED_AT)]
+        ratio = median_low(one.duration_ns / fit.typical(one.size) for one in latest)
+        return spare if ratio < _MAX_STEADY_RATIO else 0
 
     @property
     def can_wait(self) -> bool:

@@ -9,6 +9,7 @@ import pytest
 import otel_infer as oi
 from otel_infer import testing
 from otel_infer._model import symptoms
+from otel_infer._model.shapes import input_shapes
 from otel_infer._verdict import judge, monitor
 from otel_infer._verdict.baseline import DurationWindow
 from otel_infer._verdict.sampler import ProcessSampler, Totals
@@ -135,6 +136,19 @@ def test_a_steady_model_learns_from_few_runs_and_still_finds_a_slowdown_in_time(
 def test_short_of_cores_ends_once_most_of_it_has_gone(service, peak, kinds):
     assert "short_of_cores" in service.serve(280, cpu=1 - peak, queue_wait=peak)
     assert service.serve(200, cpu=0.78, queue_wait=0.22).keys() == kinds
+
+
+def test_a_steady_model_still_learns_each_shape_and_each_pause(service, clock):
+    service.serve(600)
+    judge = service.telemetry._route.judge
+    with service.telemetry._destinations.worker.paused():
+        clock.advance(5)
+        for tokens in (16, 15, *[16] * 98):
+            service.call(tokens=tokens)
+        judge.maintain()
+    baseline = judge.baseline("m")
+    assert baseline.after_idle.ordinary_runs == 1
+    assert not baseline.note_shapes(input_shapes((("ids", (1, 15)),)), 0)
 
 
 def test_slower_names_the_job_though_the_runs_before_were_never_steady(service):
