@@ -24,6 +24,7 @@ class DeferredEnds:
     def __init__(self) -> None:
         self._deadlines: dict[Deferred, float] = {}
         self._polling = threading.Lock()
+        self._poller: int | None = None  # the thread that holds that
         self._is_closed = False
 
     def __len__(self) -> int:
@@ -43,7 +44,7 @@ class DeferredEnds:
         if not (self._deadlines and self._polling.acquire(blocking=False)):
             return
         try:
-            overdue = set(overdue)
+            overdue, self._poller = set(overdue), threading.get_ident()
             for deferred, deadline in self._deadlines.copy().items():
                 rest_if_due()
                 try:
@@ -54,6 +55,7 @@ class DeferredEnds:
                     warn("a run that waited for its device could not be traced", traceback=True)
                 del self._deadlines[deferred]
         finally:
+            self._poller = None
             self._polling.release()
 
     def settle(self, deadline: float, wake_worker: Callable[[], None]) -> bool:
@@ -61,6 +63,8 @@ class DeferredEnds:
 
         The devices get half of the time, so that the rest is left for delivering.
         """
+        if self._poller == threading.get_ident():
+            return True  # A span processor is flushing as one of them ends.
         waiting, patience = list(self._deadlines.copy()), (time.monotonic() + deadline) / 2
         if waiting:
             wake_worker()  # It may be resting in the middle of a poll.

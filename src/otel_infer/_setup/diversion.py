@@ -5,10 +5,11 @@ requests meanwhile. Our workers encode in short slices.
 """
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Final
 
 from opentelemetry import trace
 from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor, SynchronousMultiSpanProcessor
+from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
 from otel_infer._delivery.channel import Channel
 from otel_infer._delivery.worker import Deliverable, Worker
@@ -17,51 +18,62 @@ from otel_infer._model.records import Record, annotations_of_span
 from otel_infer._util import otel_compat
 from otel_infer._util.text import encodable
 from otel_infer._util.threads import current_thread
+from otel_infer._version import __version__
 
-
-class _EndedSpan(Deliverable):
-    """A span that is read only on the worker, since a later processor may yet redact it."""
-
-    def __init__(self, span: ReadableSpan, replaced: SpanProcessor, channel: Channel) -> None:
-        self._span: Any = span
-        self._replaced, self._channel = replaced, channel
-
-    def _deliver(self, *others: Any) -> None:
-        span, annotations = self._span, annotations_of_span(self._span)
-        is_as_made = (
-            span.kind is trace.SpanKind.INTERNAL
-            and span.instrumentation_scope.name == names.SCOPE_NAME
-            and not span.events
-        )
-        if annotations is None or not is_as_made or self._channel.abandoned:
-            self._replaced.on_end(span)
-            return
-        ids, times = (span.context, span.parent), (span.start_time, span.end_time, 0)
-        name = encodable(str(span.name))
-        self._channel.put(
-            Record(name, "", *ids, span.resource, current_thread(), *times, annotations)
-        )
+_SCOPE: Final = InstrumentationScope(names.SCOPE_NAME, __version__)
 
 
 class _StandIn(SpanProcessor):
-    def __init__(self, replaced: SpanProcessor, channel: Channel, worker: Worker) -> None:
-        self._replaced, self._channel, self._worker = replaced, channel, worker
+    """Sends spans through a channel, and leaves any that a record cannot hold to the processor."""
+
+    def __init__(
+        self, provider: Any, replaced: SpanProcessor, channel: Channel, worker: Worker
+    ) -> None:
+        self._provider, self._replaced = provider, replaced
+        self._channel, self._worker = channel, worker
 
     def on_end(self, span: ReadableSpan) -> None:
         if span.context and span.context.trace_flags.sampled:
-            self._worker.put(_EndedSpan(span, self._replaced, self._channel))
+            self._worker.put(_EndedSpan(span, self))
+
+    def send(self, span: Any) -> None:
+        # A resource of its own would make each span a request.
+        is_plain = (
+            span.resource is self._provider.resource
+            and span.instrumentation_scope is not None
+            and span.instrumentation_scope == _SCOPE
+            and span.kind is trace.SpanKind.INTERNAL
+            and not span.events
+        )
+        if is_plain and not self._channel.abandoned and (annotations := annotations_of_span(span)):
+            ids, times = (span.context, span.parent), (span.start_time, span.end_time, 0)
+            described = encodable(str(span.name)), "", *ids, span.resource, current_thread()
+            self._channel.put(Record(*described, *times, annotations))
+        else:
+            self._replaced.on_end(span)
+
+
+class _EndedSpan(Deliverable):
+    def __init__(self, span: ReadableSpan, stand_in: _StandIn) -> None:
+        self._span, self._stand_in = span, stand_in
+
+    def _deliver(self, *others: Any) -> None:
+        self._stand_in.send(self._span)
 
 
 class Diversion:
     """Has spans end in a provider's processors, with a channel in place of each stock one."""
 
-    def __init__(self, holder: object, channels: Mapping[int, Channel], worker: Worker) -> None:
-        """`channels` is keyed by the ids of the processors that they replace."""
+    def __init__(
+        self, provider: object, holder: object, channels: Mapping[int, Channel], worker: Worker
+    ) -> None:
+        """`holder` has the processors. `channels` is keyed by the ids of those to replace."""
         self._holder = holder
         self._substitute = SynchronousMultiSpanProcessor()  # type: ignore[no-untyped-call]
-        for processor in otel_compat.processors_in(holder):
+        # The stock ones go last, since one that was added after them may yet redact the span.
+        for processor in sorted(otel_compat.processors_in(holder), key=lambda p: id(p) in channels):
             if (channel := channels.get(id(processor))) is not None:
-                processor = _StandIn(processor, channel, worker)
+                processor = _StandIn(provider, processor, channel, worker)
             self._substitute.add_span_processor(processor)
 
     def __call__(self, span: trace.Span) -> None:

@@ -102,7 +102,9 @@ def route_through(
                 sampler, run_channels = OwnSampler(sdk_tracer.sampler), list(channels.values())
             else:
                 replaced = {key: channels[exporter] for key, exporter in stock.exporters.items()}
-                divert = Diversion(sdk_tracer.span_processor, replaced, destinations.worker)
+                divert = Diversion(
+                    provider, sdk_tracer.span_processor, replaced, destinations.worker
+                )
 
     # Jobs go to an endpoint of ours, else where a stock provider sends, else through its tracer.
     detail, is_default_replay = settings.default_detail, False

@@ -9,6 +9,7 @@ import pytest
 from opentelemetry import trace
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+from opentelemetry.sdk.trace import SpanProcessor
 
 import otel_infer as oi
 from otel_infer import testing
@@ -18,6 +19,7 @@ from otel_infer._run import batch, generation, spans, stage
 from otel_infer._verdict.sampler import ProcessSampler, Reading, ThreadTime
 from support.batches import ticket_of
 from support.needs import need_module
+from support.providers import stock_provider
 
 torch = pytest.importorskip("torch")
 
@@ -70,6 +72,17 @@ def test_a_run_and_its_modules_get_the_devices_times_on_every_route(traced, gpu,
     found = sorted((s.name, s.attributes[KIND], s.attributes[DEVICE_NS]) for s in traced.spans())
     hours = {"0": 1, "1": 2, "infer m": 3}
     assert found == sorted([(name, "device", n * HOUR * MS) for name, n in hours.items()] * 3)
+
+
+def test_a_processor_may_flush_as_a_run_ends_on_the_worker(configure, http, gpu, net):
+    with stock_provider(http) as provider:
+        flushes, flushing = [], SpanProcessor()
+        flushing.on_end = lambda span: flushes.append(provider.force_flush(5000))
+        provider.add_span_processor(flushing)
+        telemetry = configure(tracer_provider=provider, detail=oi.Detail(ratio=0))
+        telemetry.instrument(net, name="m", device_time=True)(X)
+        assert telemetry.flush()
+    assert flushes == [True]
 
 
 def test_the_spans_lie_as_the_work_did(captured, timed):

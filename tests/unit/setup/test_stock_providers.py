@@ -96,6 +96,7 @@ CHANGES = {
     "fails": lambda span: setattr(span, "_status", Status(StatusCode.ERROR, "why")),
     "kind": lambda span: setattr(span, "_kind", SpanKind.CLIENT),
     "scope": lambda span: setattr(span, "_instrumentation_scope", InstrumentationScope("mine")),
+    "no scope": lambda span: setattr(span, "_instrumentation_scope", None),
     "resource": lambda span: setattr(span, "_resource", Resource({"service.name": "other"})),
 }
 
@@ -126,8 +127,18 @@ def test_what_a_processor_does_to_a_run_arrives_as_from_the_sdk(configure, http,
 
     by_the_sdk, count = received(exporter_to(http, subclass_of(exporter_class(http))))
     assert count == 0
-    is_ours = change not in ("kind", "scope") and not (change == "drops" and is_first)
+    is_ours = change not in ("kind", "scope", "no scope", "resource", "drops")
+    by_the_sdk = by_the_sdk[-1:] if change == "drops" else by_the_sdk  # even if it comes second
     assert received(exporter_to(http)) == (by_the_sdk, is_ours)
+
+
+def test_a_later_processor_redacts_even_a_run_that_finds_the_ring_full(configure, http):
+    with stock_provider(http) as provider:
+        provider.add_span_processor(Changing(CHANGES["redacts"]))
+        telemetry = configure(tracer_provider=provider, detail=oi.Detail(ratio=0))
+        with telemetry.run("m", attributes={"secret": 1}):
+            telemetry._destinations.worker.room = 0
+    assert [list(span.attributes) for span in http.spans] == [["kept"]]
 
 
 def test_a_run_that_outlasts_our_shutdown_goes_to_the_provider(configure, http):
