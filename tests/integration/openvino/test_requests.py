@@ -328,6 +328,17 @@ def test_a_failure_on_a_worker_marks_the_run_and_its_node(captured, has_callback
     assert captured.tree() == "infer m !RuntimeError\n  softmax\n  scatter !RuntimeError"
 
 
+def test_a_poll_that_comes_before_a_failures_exception_leaves_its_run_open(ov, captured):
+    request = captured.telemetry.instrument(compiled(models.scattering())).create_infer_request()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ov.InferRequest, "wait_for", lambda *_: False)
+        request.start_async(turns(5))
+        with pytest.raises(RuntimeError, match="scatter"):
+            ov.InferRequest.wait(request)
+        assert captured.spans == []
+    assert captured.tree() == "infer m !RuntimeError\n  softmax\n  scatter !RuntimeError"
+
+
 @pytest.mark.parametrize("then", ["wait_all", "start_async"])
 def test_a_failure_in_a_queue_marks_its_run(ov, captured, then):
     queue = ov.AsyncInferQueue(captured.telemetry.instrument(compiled(models.scattering())), 1)

@@ -190,6 +190,12 @@ class _RequestCall:
         inferences, ended_ns = self._collector.outcome(claim)
         return bool(ended_ns) if inferences == 1 else None
 
+    @property
+    def has_succeeded(self) -> bool:
+        """Whether its inference is known to have ended well. An exception takes a while to show."""
+        claim = self._claim
+        return bool(self.has_ended) and not self._collector.has_failed(claim)
+
     def _release(self, error: BaseException | None) -> None:
         """Give up the claim, and discard the jobs unless they are surely this call's."""
         if (claim := self._claim) is None:
@@ -269,7 +275,7 @@ def _end_if_over(slot: RequestSlot, request: Any) -> None:
         if openvino.InferRequest.wait_for(request, 0):
             _end_calls(slot, calls, is_late=True)
         else:  # Until the callback returns, only the collector knows that the inference is over.
-            _end_before_callback(slot, [call for call in calls if call.has_ended])
+            _end_before_callback(slot, [call for call in calls if call.has_succeeded])
     except Exception as error:
         reraise_signal_exception()
         _end_calls(slot, calls, error, is_late=True)

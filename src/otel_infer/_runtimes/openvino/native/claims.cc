@@ -54,8 +54,9 @@ Lease lease_claim(Handle request) {
     return {};
 }
 
-void end_lease(Lease lease) {
+void end_lease(Lease lease, bool failed) {
     if (lease.claim == nullptr) return;
+    if (failed) lease.claim->failed = lease.generation;
     int64_t expected = -lease.generation;
     lease.claim->ended.compare_exchange_strong(expected, now_ns());
 }

@@ -56,6 +56,7 @@ struct Claim {
     std::atomic<Handle> request;
     std::atomic<otel_infer_buffer> buffer;
     std::atomic<int64_t> ended;  // the time, or until then minus its generation
+    std::atomic<int64_t> failed;  // the latest generation whose inference threw
     unsigned holders;
     bool is_contested;  // Two calls wanted the request at once, so either may have run first.
 
@@ -72,4 +73,4 @@ struct Lease {
 Claim *claim(Handle request, otel_infer_buffer buffer);  // null if there is no room
 void release(Claim *claim);
 Lease lease_claim(Handle request);  // as an inference begins; empty unless it is the claim's first
-void end_lease(Lease lease);
+void end_lease(Lease lease, bool failed);

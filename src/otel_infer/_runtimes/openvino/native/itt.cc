@@ -52,6 +52,7 @@ struct Inference {
     Lease lease;
     Handle type;  // of the node whose name comes next
     unsigned depth;
+    int exceptions;  // as in a `Node`
     Node open[kMaxNodeDepth];
 };
 
@@ -87,6 +88,7 @@ void task_begin(const Domain *domain, Id, Id, Handle handle) {
     if (domain == &inferences) {
         if (unsigned at = thread_state.depth++; at < kMaxInferenceDepth) {
             thread_state.open[at].depth = 0;
+            thread_state.open[at].exceptions = std::uncaught_exceptions();
             thread_state.open[at].lease = lease_claim(handle);
         }
     } else if (Inference *inference = recorded_inference()) {
@@ -102,7 +104,7 @@ void task_end(const Domain *domain) {
         Inference &inference = thread_state.open[thread_state.depth];
         // The ends of nodes go unreported if the claim was released in mid-run.
         while (inference.depth != 0) end_node(inference);
-        end_lease(inference.lease);
+        end_lease(inference.lease, std::uncaught_exceptions() > inference.exceptions);
     }
 }
 

@@ -83,6 +83,11 @@ PyObject *py_outcome(PyObject *, PyObject *capsule) {
     return Py_BuildValue("IL", claimed->is_contested ? 2 : claimed->inferences(), ended > 0 ? ended : 0);
 }
 
+PyObject *py_has_failed(PyObject *, PyObject *capsule) {
+    Claim *claimed = claim_in(capsule);
+    return claimed == nullptr ? nullptr : PyBool_FromLong(uint64_t(claimed->failed) == claimed->begun >> 8);
+}
+
 PyMethodDef functions[] = {
     {"attach", py_attach, METH_VARARGS, "attach(plugin, table): load the CPU plugin as our client, for good."},
     {"capture_requests", py_capture_requests, METH_O,
@@ -93,6 +98,7 @@ PyMethodDef functions[] = {
     {"types", py_types, METH_NOARGS, "The text of each type of node so far."},
     {"claim", py_claim, METH_VARARGS,
      "claim(request, buffer): record its next inference, until the result is freed. None if there is no room."},
+    {"has_failed", py_has_failed, METH_O, "has_failed(claim): whether its inference threw."},
     {"outcome", py_outcome, METH_O,
      "outcome(claim): how many inferences began (2 for more, or if contested), and when the first ended, or 0."},
     {nullptr, nullptr, 0, nullptr},
