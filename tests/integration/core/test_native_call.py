@@ -40,6 +40,7 @@ def test_an_onnx_runtime_run_executes_none_of_our_python(
         assert telemetry.flush()
     spans = http.spans
     runs = [span for span in spans if span.name == "infer tiny" and span.parent_id]
+    runs.sort(key=lambda run: run.start)  # Detailed runs travel apart from the others.
     assert [run.attributes["infer.input.shapes"] for run in runs] == [
         f"x[{size}], shape[1]" for size in range(1, 101)
     ]
