@@ -87,16 +87,16 @@ def find_stock_processors(
             guards += processor_guards
             hook = vars(processor).get(_HOOK_ATTRIBUTE) or _FlushHook(processor)
             hook.flushes.add(weakref.WeakMethod(flush, hook.flushes.discard))
-    is_plain = len(exporters) == len(processors) and otel_compat.sampling_bounds(tracer.sampler)
-    id_guards = (
-        is_plain
-        and type(tracer.id_generator) is RandomIdGenerator
-        and (
-            otel_compat.guard_methods(tracer.id_generator, "generate_trace_id", "generate_span_id")
-        )
+    ids = tracer.id_generator
+    id_guards = otel_compat.guard_methods(ids, "generate_trace_id", "generate_span_id")
+    is_stock = bool(
+        len(exporters) == len(processors)
+        and otel_compat.sampling_bounds(tracer.sampler)
+        and type(ids) is RandomIdGenerator
+        and id_guards
     )
-    guards += id_guards or []
-    return StockProcessors(targets, exporters, bool(id_guards), tuple(guards)) if targets else None
+    guards += id_guards if is_stock else []
+    return StockProcessors(targets, exporters, is_stock, tuple(guards)) if targets else None
 
 
 def _settings_of(exporter: Any) -> OtlpSettings | None:

@@ -353,7 +353,7 @@ def denormals(traffic: Traffic, holds: bool) -> Advice | None:
 def _time_if_new(runs: list[Observed], at: int) -> float:
     """Estimate what a run would have taken with a new shape, from those that soon followed it."""
     size = runs[at].sample.size
-    later = [run for run in runs[at:][:_NEIGHBOURS] if run.is_new_shape]
+    later = [run for run in runs[at : at + _NEIGHBOURS] if run.is_new_shape]
     nearest = min(later, key=lambda run: abs(run.sample.size - size), default=None)
     return nearest.unqueued_ns * max(1, size / nearest.sample.size) if nearest else 0
 

@@ -315,13 +315,14 @@ class Judge:
         whole, counters, shapes = self.baseline(run.model), run.counters, run.shapes
         model, size = whole.of_step(run.step), run.size
         start_ns, end_ns = counters.start_ns, counters.end_ns
+        duration_ns = end_ns - start_ns
         gap_ns = max(0, start_ns - whole.ended_ns) if whole.ended_ns else 0
         whole.ended_ns = end_ns
         if run.is_first:
             whole.is_cold = run.failed
             if size and not run.failed:
                 model.note_shapes(shapes, 0)
-                model.first = Sample(size, run.duration_ns, counters, shapes, True, step=run.step)
+                model.first = Sample(size, duration_ns, counters, shapes, True, step=run.step)
                 model.recent.append(model.first)
             if not run.failed:
                 return _start_evidence(run, gap_ns).first_run(run.slowed)
@@ -330,7 +331,6 @@ class Judge:
 
         verdict = None
         is_plain = not (run.failed or run.slowed)
-        duration_ns = end_ns - start_ns
         work_ns = run.work_ns if model.is_short_of_cores else duration_ns
         if is_plain and model.is_within_limit(size, duration_ns, work_ns, duration_ns):
             model.note_ordinary(shapes.named if shapes else size, counters, gap_ns)

@@ -60,9 +60,11 @@ def _helper_wait(run: Evidence, blocked: float) -> float:
     A thread that waits for a helper spins or sleeps, so its own run queue shows nothing. While
     it takes page faults, it waits for none.
     """
+    if not run.helpers:
+        return 0
     worked = sum(part.ns for part in faults(run))
     spun = min(max(0, run.extra("cpu") - worked), _most_lost_by_helpers(run.vitals))
-    return max(0, min(run.pool_wait_ns, spun + blocked)) if run.helpers else 0
+    return max(0, min(run.pool_wait_ns, spun + blocked))
 
 
 def _overload(run: Evidence, blocked: float, waited: float, for_helpers: float) -> Part:

@@ -87,16 +87,13 @@ class OtlpEncoder:
 
     def _plain_job_fields(self, job: Job) -> bytes:
         plain = Annotations(span_attributes(job))
-        limited = self._limits.apply(plain, plain.attributes, _ADDED_TO_EACH_JOB)
-        if limited is not plain or len(job.name) >= _MAX_CACHED_CHARACTERS:
-            return _encode_span(Span(), job.name, limited)
-        return _named_job_fields(job.name) + _attribute_fields(plain)
+        return self._limited_job_fields(job.name, plain.attributes, plain)
 
     def _limited_job_fields(
         self, name: str, attributes: dict[str, Any], annotations: Annotations
     ) -> bytes:
         limited = self._limits.apply(annotations, attributes, _ADDED_TO_EACH_JOB)
-        return _encode_span(Span(), name, limited)
+        return _span_fields(name, limited)
 
     def requests(self, records: Iterable[Record]) -> Iterator[Encoded]:
         for request in self.borrowed_requests(records):
@@ -336,11 +333,6 @@ def _attribute_fields(annotations: Annotations) -> bytes:
     return b"".join(starmap(_attribute_field, annotations.attributes.items()))
 
 
-@lru_cache(maxsize=4096)  # A job is made again for each shape of its input.
-def _named_job_fields(name: str) -> bytes:
-    return _encode_span(Span(), name, Annotations())
-
-
 @lru_cache(maxsize=256)
 def _cached_job_fields(state: str, flags: int, model: str) -> bytes:
     span = Span(trace_state=state, flags=flags, kind=Span.SPAN_KIND_INTERNAL)
@@ -352,15 +344,19 @@ def _thread_fields(thread: Thread) -> bytes:
     return _encode_attribute(names.THREAD_ID, thread.id)
 
 
-def _run_fields(name: str, annotations: Annotations) -> bytes:
+def _span_fields(name: str, annotations: Annotations, kind: Any = None) -> bytes:
     if len(name) < _MAX_CACHED_CHARACTERS and annotations == Annotations(annotations.attributes):
-        return _plain_run_fields(name) + _attribute_fields(annotations)
-    return _encode_span(Span(kind=Span.SPAN_KIND_INTERNAL), name, annotations)
+        return _plain_fields(name, kind) + _attribute_fields(annotations)
+    return _encode_span(Span(kind=kind), name, annotations)
 
 
-@lru_cache(maxsize=256)
-def _plain_run_fields(name: str) -> bytes:
-    return _encode_span(Span(kind=Span.SPAN_KIND_INTERNAL), name, Annotations())
+@lru_cache(maxsize=4096)  # A job is made again for each shape of its input.
+def _plain_fields(name: str, kind: Any) -> bytes:
+    return _encode_span(Span(kind=kind), name, Annotations())
+
+
+def _run_fields(name: str, annotations: Annotations) -> bytes:
+    return _span_fields(name, annotations, Span.SPAN_KIND_INTERNAL)
 
 
 def _ids_and_times(
