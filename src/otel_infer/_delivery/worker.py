@@ -4,7 +4,6 @@ import queue
 import sys
 import threading
 import time
-import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
@@ -17,7 +16,7 @@ from otel_infer._model.jobs import Job
 from otel_infer._util import forks, process, threads
 from otel_infer._util.interrupts import new_lock
 from otel_infer._util.log import warn
-from otel_infer._util.threads import Wakeups
+from otel_infer._util.threads import Wakeups, WeakMembers
 
 _MAX_RUNS: Final = 4096
 _MAX_JOBS: Final = 500_000
@@ -74,7 +73,7 @@ class Worker:
         self._groups: deque[list[Deliverable]] = deque()  # out of the ring, and not yet delivered
         # By call: a function that ends the call if its work is over, which nobody may report.
         self.polls: dict[object, Callable[[], None]] = {}
-        self.engines: weakref.WeakSet[Any] = weakref.WeakSet()  # that may have requests open
+        self.engines = WeakMembers[Any]()  # that may have requests open
         self.deferred = DeferredEnds()
         self.room = self._jobs_waiting = self._taken = 0
         self._jobs_made_before = Job._instance_count  # when the ring was last emptied
@@ -148,7 +147,7 @@ class Worker:
 
     def end_open_requests(self) -> None:
         """End the engines' requests that nobody else will end in time for the last flush."""
-        _call_each([engine.end_open_requests for engine in self.engines.copy()])
+        _call_each([engine.end_open_requests for engine in self.engines])
 
     def close(self) -> None:
         """Stop. Call it once the channels are closed, which then count the rest as dropped."""

@@ -15,7 +15,7 @@ from otel_infer._model.jobs import Job
 from otel_infer._model.records import Record, RunSpec, self_times
 from otel_infer._util import forks
 from otel_infer._util.interrupts import new_lock
-from otel_infer._util.threads import rest_if_due
+from otel_infer._util.threads import WeakMembers, rest_if_due
 from otel_infer._verdict.judge import Judge
 from otel_infer._version import __version__
 
@@ -150,7 +150,7 @@ class Instruments:
             "How long successful generations took for each token after the first.",
             explicit_bucket_boundaries_advisory=_TOKEN_BUCKETS,
         )
-        self.judges: weakref.WeakSet[Judge] = weakref.WeakSet()
+        self.judges = WeakMembers[Judge]()
         self._finding_series = _AttributeSets(names.MODEL_NAME, names.FINDING_KIND)
         self._findings = meter.create_observable_gauge(
             "infer.finding.active",
@@ -214,7 +214,7 @@ class Instruments:
     def _observe_findings(self, _: object) -> Iterator[metrics.Observation]:
         """Yield 0 for a finding that has ended, since a backend would go on showing its last 1."""
         active: dict[tuple[str, ...], bool] = {}
-        for judge in list(self.judges):
+        for judge in self.judges:
             for model, monitor in list(judge.monitors.items()):
                 for kind in monitor.kinds_seen:
                     series = tuple(self._finding_series.of(model, kind).values())

@@ -1,17 +1,20 @@
-"""Names the calling thread, paces a worker so that it does not hold the GIL, and wakes waiters."""
+"""Names the calling thread, paces a worker, and has what threads share without a lock."""
 
 import functools
 import math
 import queue
 import threading
 import time
+import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Final, NamedTuple
+from typing import Final, Generic, NamedTuple, TypeVar
 
 from otel_infer._util import forks
 from otel_infer._util.process import is_on_foreign_hub
+
+Member = TypeVar("Member")
 
 _WORK_SECONDS: Final = 0.0008
 _REST_SECONDS: Final = 0.01
@@ -66,6 +69,20 @@ def end_work() -> None:
 def cpu_used_before(moment_ns: int) -> dict[int, int]:
     """Return CPU time that each worker is known to have used by then, by its thread's id."""
     return {thread: cpu_ns for at_ns, thread, cpu_ns in _slices.copy() if at_ns <= moment_ns}
+
+
+class WeakMembers(Generic[Member]):
+    """A weak set that one thread can go through while another adds to it, as `WeakSet` cannot."""
+
+    def __init__(self) -> None:
+        self._by_id = weakref.WeakValueDictionary[int, Member]()
+
+    def add(self, member: Member) -> None:
+        if id(member) not in self._by_id:
+            self._by_id[id(member)] = member
+
+    def __iter__(self) -> Iterator[Member]:
+        return (member for ref in self._by_id.valuerefs() if (member := ref()) is not None)
 
 
 class Wakeups:
