@@ -1,8 +1,6 @@
 """`TracedEngine`, to which an adapter reports a serving engine's requests and its steps."""
 
-import contextvars
 import time
-from collections import deque
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from types import MappingProxyType, TracebackType
@@ -16,6 +14,7 @@ from otel_infer._core import core
 from otel_infer._model import attributes as names
 from otel_infer._model.jobs import checked_name
 from otel_infer._model.records import Annotations, RunSpec
+from otel_infer._model.shapes import NamedShapes
 from otel_infer._run.engine import EngineRequest, Ledger, SlowStep
 from otel_infer._run.failures import as_failure
 from otel_infer._run.generation import DECODE, PREFILL
@@ -29,8 +28,7 @@ from otel_infer._verdict.steps import Work
 
 _MAX_REQUESTS: Final = 65_536
 _ABANDONED_NS: Final = 3600 * 10**9  # An older request may give up its place to a new one.
-_MAX_STEPS_IN_FLIGHT: Final = 64
-_DECODES_PER_ESTIMATE: Final = 8  # One decode is much like the last.
+_DECODES_PER_ESTIMATE: Final = 32  # One decode is much like the last.
 _NONE_ADMITTED: Final[Mapping[Any, tuple[int, int]]] = MappingProxyType({})
 _NO_PARENT: Final = Context()
 _SUPPRESSED: Final = Context({SUPPRESS_KEY: True})
@@ -39,8 +37,20 @@ _UNTRACED: Final = "a step or a request of %r could not be traced"
 
 class _Estimate(NamedTuple):
     work: Work
-    size: int
     baseline: Baseline | None
+
+
+class _Steady(NamedTuple):
+    """A decode's estimate, which serves those that follow it. step.c lists the same fields."""
+
+    run_type: type[Run]
+    spec: RunSpec
+    size: int
+    decodes: int
+    least_context: int
+    most_context: int
+    is_remote: bool
+    shapes: NamedShapes  # but for the context
 
 
 class TracedEngine:
@@ -72,8 +82,8 @@ class TracedEngine:
         self._ledger = Ledger()
         self._requests: dict[Hashable, EngineRequest] = {}
         self._prefilling: dict[Hashable, EngineRequest] = {}
-        self._in_flight: deque[Step] = deque()
-        self._last: _Estimate | None = None  # if it was of a decode
+        self._in_flight: list[Step] = []
+        self._steady: _Steady | None = None
 
     def add_request(
         self,
@@ -168,28 +178,16 @@ def _step_spec(spec: RunSpec, kind: str) -> RunSpec:
     return replace(spec, initial_annotations=described, step=f"engine {kind}", plan=None)
 
 
-class Step:
+class Step(core.StepBase):
     """One step of an engine, which is a run. Use `with` if it blocks, or else `begin` and `end`."""
 
-    run: Run | None = None  # once it has begun, unless it computes nothing
-    _variables: contextvars.Context | None = None
+    run: Run | None  # once it has begun, unless it computes nothing
+    _engine: TracedEngine
     _own: _Estimate | None = None  # unless it takes that of the decode before it
     _prefills: Sequence[tuple[EngineRequest, int, bool]] = ()  # their tokens, and if the last
     _untraced: Sequence[Hashable] = ()  # of those that it admits
     _sole: EngineRequest | None = None
     _has_ended = False
-
-    def __init__(
-        self,
-        engine: TracedEngine,
-        tokens: Mapping[Any, int],
-        context_tokens: int,
-        admitted: Mapping[Any, tuple[int, int]],
-        preempted: Collection[Any],
-        source: JobSource | None,
-    ) -> None:
-        self._engine, self._tokens, self._context_tokens = engine, tokens, context_tokens
-        self._admitted, self._preempted, self._source = admitted, preempted, source
 
     @property
     def buffer(self) -> int:
@@ -214,32 +212,10 @@ class Step:
         if self.run is not None and not self._has_ended:
             self._stop(self.run, error)
 
-    def begin(self) -> None:
-        """Start it now, or if other steps are in flight, as soon as those have ended."""
-        in_flight = self._engine._in_flight
-        if len(in_flight) >= _MAX_STEPS_IN_FLIGHT:
-            warn("the steps of %r begin, but do not end", self._engine._name)
-            in_flight[0].end()
-        self._variables = contextvars.Context()
-        if in_flight:
-            in_flight.append(self)
-        else:
-            self._variables.run(self._start)
-            if self.run is not None:  # One that computes nothing need not be ended.
-                in_flight.append(self)
-
-    def end(self, error: BaseException | None = None) -> None:
-        """End it, and any that began before it. Only the first call counts."""
-        in_flight = self._engine._in_flight
-        while self in in_flight:
-            step = in_flight.popleft()
-            if step._variables is not None and step.run is not None:
-                step._variables.run(step._stop, step.run, error)
-            while in_flight and (variables := in_flight[0]._variables) is not None:
-                variables.run(in_flight[0]._start)
-                if in_flight[0].run is not None:
-                    break
-                in_flight.popleft()
+    def _end_oldest(self) -> None:
+        """Called by the core when too many are in flight."""
+        warn("the steps of %r begin, but do not end", self._engine._name)
+        self._engine._in_flight[0].end()
 
     def _start(self) -> None:
         engine, tokens = self._engine, self._tokens
@@ -249,22 +225,17 @@ class Step:
                 self._admit(now_ns)
             if not tokens:
                 return
-            total, context, last = (
-                int(sum(tokens.values())),
-                int(self._context_tokens),
-                engine._last,
-            )
+            total, context = int(sum(tokens.values())), int(self._context_tokens)
             # A model leaves the caches cold, so every call that a decode is spared counts.
             if (
-                last is not None
-                and total == last.work.decodes
-                and 0 <= context - last.work.context < _DECODES_PER_ESTIMATE * total
-                and not engine._prefilling
+                (steady := engine._steady) is not None
+                and total == steady.decodes
+                and steady.least_context <= context <= steady.most_context
             ):
-                spec, size, prompt = engine._decode_spec, last.size, 0
+                spec, size, counts = steady.spec, steady.size, steady.shapes
             else:
-                spec, size, prompt = self._estimate(total, context)
-            shapes = ("prompt", (prompt,)), ("decodes", (total - prompt,)), ("context", (context,))
+                spec, size, counts = self._estimate(total, context)
+            shapes = *counts, ("context", (context,))
             run = Run(spec, shapes, self._source)
             run._size, run._is_notable, run._is_blocking = size, not size, self._variables is None
             run._is_remote = engine._is_remote
@@ -280,15 +251,19 @@ class Step:
             return
         run.__enter__()
 
-    def _estimate(self, total: int, context: int) -> tuple[RunSpec, int, int]:
-        """Return the step's spec, its size, and how many of its tokens are of prompts."""
+    def _estimate(self, total: int, context: int) -> tuple[RunSpec, int, NamedShapes]:
+        """Return the step's spec, its size, and its counts of prompt tokens and decodes."""
         engine = self._engine
         work = self._measure_work(total, context)
         spec = engine._prefill_spec if work.prompt else engine._decode_spec
         baseline = engine._baseline(spec.step)
-        self._own = own = _Estimate(work, baseline.step_fit.size(work) if baseline else 0, baseline)
-        engine._last = own if own.size and not work.prompt else None
-        return spec, own.size, work.prompt
+        size = baseline.step_fit.size(work) if baseline else 0
+        counts = ("prompt", (work.prompt,)), ("decodes", (work.decodes,))
+        self._own, engine._steady = _Estimate(work, baseline), None
+        if size and not (work.prompt or engine._prefilling):
+            contexts = context, context + _DECODES_PER_ESTIMATE * total - 1
+            engine._steady = _Steady(Run, spec, size, total, *contexts, engine._is_remote, counts)
+        return spec, size, counts
 
     def _admit(self, now_ns: int) -> None:
         requests, prefilling = self._engine._requests, self._engine._prefilling
@@ -297,6 +272,7 @@ class Step:
                 request.preempt(now_ns)
                 prefilling.pop(id, None)
         self._untraced = untraced = list[Hashable]()
+        self._engine._steady = None
         for id, (cached, length) in self._admitted.items():
             if request := requests.get(id):
                 request.admit(now_ns, int(cached), int(length))
@@ -327,18 +303,22 @@ class Step:
         return Work(prompt, attended, total - prompt, context)
 
     def _stop(self, run: Run, error: BaseException | None) -> None:
-        engine, ledger = self._engine, self._engine._ledger
+        ledger = self._engine._ledger
         run.__exit__(None, error, None)
         ledger.busy_ns += max(0, run.end_ns - ledger.step_began_ns)
         ledger.step_began_ns, self._has_ended = 0, True
         if run.detailed and self._sole is not None:
             self._sole.detailed = True
+        self._report(run, error)
+
+    def _report(self, run: Run, error: BaseException | None) -> None:
+        """Give the ledger and the fit what they need of a step that has ended."""
         try:
             excess_ns = 0 if run._verdict is None else self._note_slow(run._verdict.summary, run)
             if self._own is not None:
                 self._learn(self._own, run, excess_ns, failed=error is not None)
         except Exception:
-            warn(_UNTRACED, engine._name, traceback=True)
+            warn(_UNTRACED, self._engine._name, traceback=True)
 
     def _note_slow(self, verdict: Mapping[str, Any], run: Run) -> int:
         """Add a slow step to the ledger, and return its excess."""
@@ -352,7 +332,7 @@ class Step:
 
     def _learn(self, estimate: _Estimate, run: Run, excess_ns: int, failed: bool) -> None:
         """Teach the fit, and share the time of the step's prompts out among their requests."""
-        work, _, baseline = estimate
+        work, baseline = estimate
         duration_ns = run.end_ns - run.start_ns
         if baseline and not (failed or run._is_cold or run._is_end_unknown):
             is_usual = run._verdict is None and not baseline.is_slower

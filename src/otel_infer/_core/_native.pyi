@@ -1,6 +1,6 @@
 """The C core, as Python sees it. The fallback has only what comes before `JobShares`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, Self, TypeVar
 
@@ -110,6 +110,27 @@ class TracedFunction:
         /,
     ) -> Self: ...
     def __call__(self, *arguments: Any, **keywords: Any) -> Any: ...
+
+class StepBase:
+    """A step's place among those of its engine that are in flight. `Step` has the rest."""
+
+    run: Any
+    _engine: Any
+    _tokens: Mapping[Any, int]
+    _context_tokens: int
+    _admitted: Mapping[Any, tuple[int, int]]
+    _preempted: Collection[Any]
+    _source: Any
+    _variables: object  # if it does not block
+
+    def __new__(cls, *members: object) -> Self:
+        """Take the members from `_engine` to `_source`."""
+
+    def begin(self) -> None:
+        """Start it now, or if other steps are in flight, as soon as those have ended."""
+
+    def end(self, error: BaseException | None = None) -> None:
+        """End it, and any that began before it. Only the first call counts."""
 
 class JobShares:
     """The share of an ordinary run that is each job's own time."""

@@ -26,7 +26,7 @@ from otel_infer._run.stage import Stage
 from otel_infer._util.interrupts import ENTERING_IS_EXPOSED
 from otel_infer._verdict import baseline, calls
 from otel_infer._verdict.baseline import Fit
-from otel_infer.adapters import TracedModel
+from otel_infer.adapters import TracedEngine, TracedModel
 from support.native_calls import our_calls_in, warm
 from support.providers import stock_provider
 from support.spans import tree, unchanging
@@ -152,6 +152,37 @@ def test_a_generations_steps_are_those_of_the_python_path(
     assert (step._plan is not None, step._is_judged) == (True, bool(ratio))
     monkeypatch.setattr(run_module, "make_plan", lambda spec, route: None)
     assert natively == [*serve()[1:]]
+
+
+@pytest.mark.parametrize("in_flight", [1, 2])
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_a_decode_like_the_last_takes_no_python_and_is_like_any_other(
+    http, configure, in_flight, is_remote
+):
+    def decode(context, tokens=2):
+        steps.append(engine.step({"a": tokens - 1, "b": 1}, context))
+        steps[-1].begin()
+        if len(steps) >= in_flight:
+            steps[-in_flight].end()
+
+    telemetry, steps = configure(**http.settings, detail=oi.Detail(ratio=0)), []
+    model = TracedModel(telemetry._host, "m", "toy")
+    engine = TracedEngine(model, "toy", why_no_jobs="none", is_remote=is_remote)
+    warm(telemetry, lambda: decode(1000))
+    decode(1000), decode(1000)
+    busy_ns, ended = engine._ledger.busy_ns, len(steps) - in_flight + 1
+    called = set(our_calls_in(lambda: [decode(1001), decode(1002)]))
+    assert called == {"TracedEngine.step"}
+    assert not trace.get_current_span().get_span_context().is_valid
+    runs = [step.run for step in steps[ended : ended + 2]]
+    assert engine._ledger.busy_ns - busy_ns == sum(run.end_ns - run.start_ns for run in runs)
+    assert bool(engine._ledger.step_began_ns) == (in_flight > 1)
+    with engine.step({"a": 1, "b": 1}, runs[-1]._shapes[-1][1][0]) as in_python:
+        pass
+    for name in ("_spec", "_shapes", "_size", "_is_remote"):
+        assert getattr(runs[-1], name) == getattr(in_python.run, name)
+    for unlike in ((999,), (2000,), (2000, 3)):
+        assert "Step._estimate" in our_calls_in(lambda given=unlike: [decode(*given) for _ in "12"])
 
 
 @pytest.mark.parametrize("is_remote", [False, True])

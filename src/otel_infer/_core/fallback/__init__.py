@@ -7,7 +7,7 @@ It keeps runs, the jobs that Python times, and every exporter. Every run takes t
 import functools
 import time
 from collections.abc import Callable
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from time import monotonic_ns
 from types import MethodType
 from typing import Any, Final, NamedTuple, Self
@@ -21,6 +21,7 @@ from otel_infer._util import forks
 # Tasks and workers that were started within it share it.
 OpenTiming = list[Any]
 _MAX_DEPTH: Final = 4096  # so that starts that never end cannot pile up
+_MAX_STEPS_IN_FLIGHT: Final = 64
 NAME: Final = "pure-Python core"
 
 # An object or a dict, the name of a member, and what that or its function must still be.
@@ -195,6 +196,39 @@ class RunBase:
     def end(self: Any, job: object, /) -> None:
         if self.takes_jobs:
             self._get_recording().end(job)
+
+
+class StepBase:
+    run = _variables = None
+
+    def __init__(self, *members: Any) -> None:
+        self._engine, self._tokens, self._context_tokens = members[:3]
+        self._admitted, self._preempted, self._source = members[3:]
+
+    def begin(self: Any) -> None:
+        if self._variables is None:
+            if len(in_flight := self._engine._in_flight) >= _MAX_STEPS_IN_FLIGHT:
+                self._end_oldest()
+            self._variables = Context()
+            in_flight.append(self)
+            if len(in_flight) == 1:
+                _start_first(in_flight)
+
+    def end(self, error: BaseException | None = None) -> None:
+        in_flight = self._engine._in_flight
+        while self in in_flight:
+            if (first := in_flight.pop(0)).run is not None:
+                first._variables.run(first._stop, first.run, error)
+            _start_first(in_flight)
+
+
+def _start_first(in_flight: list[Any]) -> None:
+    """Start the first step that computes anything. Those before it need not be ended."""
+    while in_flight:
+        in_flight[0]._variables.run(in_flight[0]._start)
+        if in_flight[0].run is not None:
+            return
+        del in_flight[0]
 
 
 class TracedFunction:

@@ -1,4 +1,4 @@
-/* A run, as run.c shares it with traced_function.c. */
+/* A run, as run.c shares it with step.c and traced_function.c. */
 #ifndef OTEL_INFER_RUN_H
 #define OTEL_INFER_RUN_H
 
@@ -8,6 +8,7 @@
 #define DECLARE(name) PyObject *name;
 #define VISIT(name) Py_VISIT(self->name);
 #define CLEAR(name) Py_CLEAR(self->name);
+#define COPY(name) self->name = Py_NewRef(parsed.name);
 #define INTERN(name) (names.name = PyUnicode_InternFromString(#name)) &&
 
 #define IS_SET(member) ((member) != NULL && (member) != Py_None)

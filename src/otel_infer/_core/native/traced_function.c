@@ -179,7 +179,6 @@ static PyObject *TracedFunction_new(PyTypeObject *type, PyObject *args, PyObject
         return PyErr_Format(PyExc_TypeError, "expected a subclass of Run");
     TracedFunction *self = (TracedFunction *)type->tp_alloc(type, 0);
     if (self != NULL) {
-#define COPY(name) self->name = Py_NewRef(parsed.name);
         FUNCTION_OBJECTS(COPY)
         self->feed_position = parsed.feed_position;
         self->takes_buffer = parsed.takes_buffer;

@@ -39,8 +39,8 @@ class TracedScheduler:
         add, schedule, update, free = (getattr(scheduler, n) for n in compat.SCHEDULER_METHODS)
         wrappers: tuple[object, ...] = (
             self._before(add, self._add_request),
-            self._after(schedule, self._begin_step),
-            self._before(update, self._end_step),
+            self._beginning_step(schedule),
+            self._ending_step(update),
             self._before(free, self._end_request),
         )
         self._members = dict(zip(compat.SCHEDULER_METHODS, wrappers, strict=True))
@@ -88,17 +88,35 @@ class TracedScheduler:
 
         return wrapper
 
-    def _after(self, call: Any, report: Callable[[Any], None]) -> Callable[..., Any]:
-        """Return a wrapper that makes the call, and then reports its result."""
-
+    def _beginning_step(self, schedule: Any) -> Callable[..., Any]:
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            result = call(*args, **kwargs)
+            output = schedule(*args, **kwargs)
             try:
-                if self._is_attached:
-                    report(result)
+                if not self._is_attached:
+                    return output
+                tokens, cached, admitted, preempted = compat.read_step(self._scheduler, output)
+                if tokens or preempted:
+                    step = self._engine.step(tokens, cached, admitted=admitted, preempted=preempted)
+                    self._in_flight.append((output, step))
+                    if len(self._in_flight) > _MAX_STEPS_IN_FLIGHT:
+                        raise LookupError("its steps do not end in the order in which they began")
+                    step.begin()
             except Exception:
                 self._give_up()
-            return result
+            return output
+
+        return wrapper
+
+    def _ending_step(self, update: Any) -> Callable[..., Any]:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            in_flight = self._in_flight
+            try:
+                # One that computes nothing is not among them.
+                if in_flight and in_flight[0][0] is (args or (*kwargs.values(),))[0]:
+                    in_flight.popleft()[1].end()
+            except Exception:
+                self._give_up()
+            return update(*args, **kwargs)
 
         return wrapper
 
@@ -113,17 +131,3 @@ class TracedScheduler:
 
     def _end_request(self, request: Any) -> None:
         self._engine.end_request(*compat.read_end(request))
-
-    def _begin_step(self, output: Any) -> None:
-        tokens, context, admitted, preempted = compat.read_step(self._scheduler, output)
-        if tokens or preempted:
-            step = self._engine.step(tokens, context, admitted=admitted, preempted=preempted)
-            self._in_flight.append((output, step))
-            if len(self._in_flight) > _MAX_STEPS_IN_FLIGHT:
-                raise LookupError("its steps do not end in the order in which they began")
-            step.begin()
-
-    def _end_step(self, output: Any) -> None:
-        in_flight = self._in_flight
-        if in_flight and in_flight[0][0] is output:  # One that computes nothing is not among them.
-            in_flight.popleft()[1].end()
