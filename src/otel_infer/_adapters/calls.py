@@ -78,7 +78,7 @@ def _read_string(packed: bytes, offset: int) -> tuple[str, int]:
 _REGISTERED_JOBS: Final = _RegisteredJobs()
 _NO_JOBS: Final = NoJobs()
 _NO_CORE_REASON: Final = None if c_table() else "native jobs need otel-infer's C core, on Linux"
-_cached_shapes: Final = functools.lru_cache(maxsize=1024)(checked_shapes)
+cached_shapes: Final = functools.lru_cache(maxsize=1024)(checked_shapes)
 
 
 def _find_shapes(find: FindShapes | None, /, *args: Any, **kwargs: Any) -> NamedShapes | None:
@@ -87,7 +87,7 @@ def _find_shapes(find: FindShapes | None, /, *args: Any, **kwargs: Any) -> Named
         shapes = None if find is None else find(*args, **kwargs)
         if type(shapes) is tuple:
             try:
-                return _cached_shapes(shapes)
+                return cached_shapes(shapes)
             except TypeError:
                 pass  # It holds a list, and so cannot be a key.
         return None if shapes is None else checked_shapes(shapes)

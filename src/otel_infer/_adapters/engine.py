@@ -14,7 +14,7 @@ from otel_infer._core import core
 from otel_infer._model import attributes as names
 from otel_infer._model.jobs import checked_name
 from otel_infer._model.records import Annotations, RunSpec
-from otel_infer._model.shapes import NamedShapes
+from otel_infer._model.shapes import NamedShapes, Shape
 from otel_infer._run.engine import EngineRequest, Ledger, SlowStep
 from otel_infer._run.failures import as_failure
 from otel_infer._run.generation import DECODE, PREFILL
@@ -50,7 +50,8 @@ class _Steady(NamedTuple):
     least_context: int
     most_context: int
     is_remote: bool
-    shapes: NamedShapes  # but for the context
+    no_prompt: tuple[str, Shape]  # These two are of its shapes.
+    all_decodes: tuple[str, Shape]
 
 
 class TracedEngine:
@@ -232,7 +233,8 @@ class Step(core.StepBase):
                 and total == steady.decodes
                 and steady.least_context <= context <= steady.most_context
             ):
-                spec, size, counts = steady.spec, steady.size, steady.shapes
+                counts: NamedShapes
+                spec, size, counts = steady.spec, steady.size, steady[-2:]
             else:
                 spec, size, counts = self._estimate(total, context)
             shapes = *counts, ("context", (context,))
@@ -262,7 +264,7 @@ class Step(core.StepBase):
         self._own, engine._steady = _Estimate(work, baseline), None
         if size and not (work.prompt or engine._prefilling):
             contexts = context, context + _DECODES_PER_ESTIMATE * total - 1
-            engine._steady = _Steady(Run, spec, size, total, *contexts, engine._is_remote, counts)
+            engine._steady = _Steady(Run, spec, size, total, *contexts, engine._is_remote, *counts)
         return spec, size, counts
 
     def _admit(self, now_ns: int) -> None:

@@ -9,7 +9,7 @@
 #define MAX_STEPS_IN_FLIGHT 64 /* as in _core/fallback */
 
 /* The fields of `_Steady`, in _adapters/engine.py. */
-enum { RUN_TYPE, SPEC, SIZE, DECODES, LEAST_CONTEXT, MOST_CONTEXT, RUNS_ELSEWHERE, SHAPES, STEADY_FIELDS };
+enum { RUN_TYPE, SPEC, SIZE, DECODES, LEAST_CONTEXT, MOST_CONTEXT, RUNS_ELSEWHERE, NO_PROMPT, ALL_DECODES, STEADY_FIELDS };
 
 #define NAMES(X)                                                                                   \
     X(_start) X(_stop) X(_report) X(_end_oldest) X(_in_flight) X(_steady) X(_ledger) X(_verdict)    \
@@ -42,8 +42,8 @@ static long long plain_count(PyObject *count)
 
 static int is_like(Step *self, PyObject *steady)
 {
-    if (!PyTuple_Check(steady) || PyTuple_GET_SIZE(steady) != STEADY_FIELDS || PyObject_Size(self->admitted)
-        || PyObject_Size(self->preempted) || !PyDict_CheckExact(self->tokens) || PyDict_GET_SIZE(self->tokens) < 2)
+    if (!PyTuple_Check(steady) || PyTuple_GET_SIZE(steady) != STEADY_FIELDS || PyObject_IsTrue(self->admitted)
+        || PyObject_IsTrue(self->preempted) || !PyDict_CheckExact(self->tokens) || PyDict_GET_SIZE(self->tokens) < 2)
         return 0;
     long long total = 0, context = plain_count(self->context_tokens);
     PyObject *count;
@@ -57,16 +57,18 @@ static int is_like(Step *self, PyObject *steady)
 /* Returns the run of a decode that is like the one before it. Otherwise NULL, perhaps with an error. */
 static Run *new_steady_run(Step *self)
 {
-    PyObject *steady = PyObject_GetAttr(self->engine, names._steady), *shapes = NULL;
-    if (steady != NULL && is_like(self, steady))
-        shapes = Py_BuildValue("OO(O(O))", PyTuple_GetItem(STEADY(SHAPES), 0), PyTuple_GetItem(STEADY(SHAPES), 1),
-                               names.context, self->context_tokens);
+    PyObject *steady = PyObject_GetAttr(self->engine, names._steady);
+    PyObject *length = steady != NULL && is_like(self, steady) ? PyTuple_Pack(1, self->context_tokens) : NULL;
+    PyObject *context = length == NULL ? NULL : PyTuple_Pack(2, names.context, length);
+    PyObject *shapes = context == NULL ? NULL : PyTuple_Pack(3, STEADY(NO_PROMPT), STEADY(ALL_DECODES), context);
     Run *run = shapes == NULL ? NULL : new_run((PyTypeObject *)STEADY(RUN_TYPE), STEADY(SPEC), shapes, self->source);
     if (run != NULL) {
         run->size = plain_count(STEADY(SIZE));
         run->is_blocking = 0;
         run->is_remote = STEADY(RUNS_ELSEWHERE) == Py_True;
     }
+    Py_XDECREF(length);
+    Py_XDECREF(context);
     Py_XDECREF(shapes);
     Py_XDECREF(steady);
     return run;

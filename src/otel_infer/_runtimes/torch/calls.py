@@ -12,11 +12,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 import torch
 
 from otel_infer._adapters import DeviceRun, Host, Options, Run, TracedModel, native
+from otel_infer._adapters.calls import cached_shapes
 from otel_infer._model import attributes as names
 from otel_infer._model.jobs import Job
 from otel_infer._model.symptoms import MASK_NAME, MIN_MASK_TOKENS
@@ -43,7 +44,8 @@ Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
 # The last items of `OutermostCall.fast_path`, by which the C code needs no import of PyTorch.
-_C_GLOBALS: Final = current_callback, may_have_mode, torch.Tensor, torch.nn.Parameter, UserDict
+_OF_TORCH: Final = current_callback, may_have_mode, torch.Tensor, torch.nn.Parameter, UserDict
+_UNTRACED: Final = "a call of %s could not be traced"
 _MAX_DEPTH: Final = 24  # Each call that Python intercepts uses up the program's recursion limit.
 _has_warned_of_training = False
 
@@ -81,6 +83,13 @@ class CallSite:
 class InstrumentedModel:
     """The settings and jobs of one instrumented module. It keeps no module alive."""
 
+    # native/outermost.c reads several by their offsets.
+    __slots__ = (
+        *("__weakref__", "_gpus", "_weight_owner", "automatic", "device_time", "fast_sites"),
+        *("fast_sites_of_step", "host", "input_names", "job_table", "mode_dependent", "name"),
+        *("parts", "sites", "sizer", "synchronize", "traced"),
+    )
+
     def __init__(self, host: Host, name: str, module: Any, options: Options, hook: Any) -> None:
         """`hook` is the operator hook's native module, or None to record only modules."""
         self.host, self.name = host, name
@@ -107,7 +116,7 @@ class InstrumentedModel:
         self.parts: list[InstrumentedModel] = []  # submodules that are also called directly
         self.sizer = JobSizer(module)
         self.job_table = None if hook is None else JobTable(hook, self.sizer)
-        self._weight_owner: Callable[[], Any] = lambda: None
+        self._weight_owner: Callable[[], Any] = type(None)
 
     def first_weight(self, module: Any) -> Any:
         """Return the model's first parameter, or None. The submodule that has it is cached."""
@@ -141,7 +150,7 @@ class InstrumentedModel:
 class OutermostCall:
     """The state of the outermost call, which those within it share. With no model, it is no run."""
 
-    # native/bypass.c reads `fast_path`, `skips_jobs` and `too_deep` by their offsets.
+    # The C code copies a blank one, and reads and sets members by their offsets.
     __slots__ = (
         "call_indexes",
         "depth",
@@ -236,7 +245,7 @@ def is_within_a_call() -> bool:
 
 
 @never_compiled
-def call_outermost(
+def _call_outermost(
     module: Any, model: InstrumentedModel | None, call: Call, args: Args, kwargs: Kwargs
 ) -> Any:
     """Make a call that is no job of another, as a run if the module is a model doing inference.
@@ -329,7 +338,7 @@ def _prepare_jobs(outer: OutermostCall, model: InstrumentedModel) -> None:
             timing = sites, sink.begin, sink.end, partial(_fail, sink)
             noting = notes, outer.call_indexes, is_picked
             checks_devices = is_picked or may_use_accelerator()
-            outer.fast_path = *timing, *noting, checks_devices, *_C_GLOBALS
+            outer.fast_path = *timing, *noting, checks_devices, *_OF_TORCH
     except Exception:
         warn("a run of %r may lack its sizes or operators", model.name, traceback=True)
         outer.sink = run
@@ -381,7 +390,7 @@ def _prepare(
                 outer.run = model.traced.run(lambda: shapes, jobs=operators, target=module)
                 outer.sink = operators or outer.run
     except Exception:
-        warn("a call of %s could not be traced", type(module).__name__, traceback=True)
+        warn(_UNTRACED, type(module).__name__, traceback=True)
         return OutermostCall(None)
     return outer
 
@@ -494,3 +503,35 @@ def call_as_job(
     if notes is not None and inputs is not None:
         notes[index] = job, (inputs, tensors_in(output), tensors_in(module._parameters))
     return output
+
+
+def _report_fault(module: Any, error: BaseException) -> None:
+    """Log what the C code has caught, unless a signal handler raised it."""
+    try:
+        raise error
+    except Exception:
+        warn(_UNTRACED, type(module).__name__, traceback=True)
+
+
+class _Parts(NamedTuple):
+    """What native/outermost.c uses. It lists the same fields, in order."""
+
+    general: Call = _call_outermost
+    of_torch: tuple[object, ...] = _OF_TORCH
+    is_inference: Call = is_inference
+    may_use_accelerator: Call = may_use_accelerator
+    count_threads: Call = torch.get_num_threads
+    has_gradients: Call = torch.is_grad_enabled
+    check_shapes: Call = cached_shapes
+    note_mask: Call = inspection.note_mask
+    run_type: Call = Run
+    blank_call: OutermostCall = OutermostCall(None)
+    outermost: object = outermost
+    counter_type: Call = itertools.count
+    fail_job: Call = _fail
+    source_type: Call = OperatorSource
+    prepare_jobs: Call = _prepare_jobs
+    report_fault: Call = _report_fault
+
+
+call_outermost: Final[Call] = bypass.outermost_caller(_Parts()) if bypass else _call_outermost

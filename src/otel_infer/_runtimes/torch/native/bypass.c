@@ -172,7 +172,8 @@ static PyTypeObject SlotType = {
     .tp_dealloc = Slot_dealloc,
 };
 
-static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_bypass", .m_size = -1};
+static PyMethodDef functions[] = {{"outermost_caller", outermost_caller, METH_O, NULL}, {NULL, NULL, 0, NULL}};
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_bypass", .m_size = -1, .m_methods = functions};
 
 PyMODINIT_FUNC PyInit__bypass(void)
 {

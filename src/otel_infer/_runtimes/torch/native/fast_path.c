@@ -8,12 +8,7 @@
 #include <stdint.h>
 #include <time.h>
 
-/* The items of the `state` tuple, which `_prepare_jobs` in calls.py makes for each run. */
-enum {
-    SITES, BEGIN, END, FAIL, NOTES, CALL_INDEXES, IS_PICKED, CHECKS_DEVICES, CURRENT_CALLBACK,
-    HAS_MODE, TENSOR, PARAMETER, USER_DICT, STATE_SIZE
-};
-enum { MAX_WORDS = 1024, MAX_ITEMS = 256, MAX_LEVELS = 4 }; /* The last two are as in shapes.py. */
+#define MAX_WORDS 1024
 #define MAX_NOTES (1 << 18) /* as many jobs as a run can hold */
 #define LONG_CALL_NS 1e6 /* A run is slow only by at least this much. */
 
@@ -34,32 +29,23 @@ typedef struct {
 
 static PyObject *parameters_name, *is_cpu_name, *call_impl_name, *dtype_name, *shape_name;
 
-/* Says whether `value` is `expected`, and releases it. It and the next two return -1 on an error. */
-static int is_same(PyObject *value, PyObject *expected)
-{
-    int result = value == NULL ? -1 : value == expected;
-    Py_XDECREF(value);
-    return result;
-}
-
 /* Says whether this is a plain tensor on the CPU. It asks no subclass, and nothing under a mode,
- * since the program's own code would then run. */
-static int is_plainly_on_cpu(PyObject *state, PyObject *tensor)
+ * since the program's own code would then run. It returns -1 on an error. */
+static int is_plainly_on_cpu(PyObject *const *of_torch, PyObject *tensor)
 {
     PyObject *type = (PyObject *)Py_TYPE(tensor);
-    if (type != PyTuple_GET_ITEM(state, TENSOR) && type != PyTuple_GET_ITEM(state, PARAMETER))
+    if (type != of_torch[TENSOR - CURRENT_CALLBACK] && type != of_torch[PARAMETER - CURRENT_CALLBACK])
         return 0;
     Py_INCREF(tensor);
-    int result = is_same(PyObject_CallNoArgs(PyTuple_GET_ITEM(state, HAS_MODE)), Py_False);
+    int result = is_same(PyObject_CallNoArgs(of_torch[HAS_MODE - CURRENT_CALLBACK]), Py_False);
     if (result == 1)
         result = is_same(PyObject_GetAttr(tensor, is_cpu_name), Py_True);
     Py_DECREF(tensor);
     return result;
 }
 
-/* Says whether a module's first weight, or if it declares none its first argument, is on the CPU.
- * Anything but None may be a proxy for a tensor, so only None is passed over. */
-static int runs_on_cpu(PyObject *state, PyObject *module, PyObject *const *args, Py_ssize_t count)
+/* Anything but None may be a proxy for a tensor, so only None is passed over. */
+int runs_on_cpu(PyObject *const *of_torch, PyObject *module, PyObject *const *args, Py_ssize_t count)
 {
     PyObject *dict = PyObject_GenericGetDict(module, NULL), *value;
     PyObject *weights = dict == NULL ? NULL : PyDict_GetItemWithError(dict, parameters_name);
@@ -68,10 +54,10 @@ static int runs_on_cpu(PyObject *state, PyObject *module, PyObject *const *args,
         return PyErr_Occurred() ? -1 : 0;
     for (Py_ssize_t at = 0; PyDict_Next(weights, &at, NULL, &value);)
         if (value != Py_None)
-            return is_plainly_on_cpu(state, value);
+            return is_plainly_on_cpu(of_torch, value);
     for (Py_ssize_t at = 0; at < count && PyDict_GET_SIZE(weights) == 0; at++)
         if (args[at] != Py_None)
-            return is_plainly_on_cpu(state, args[at]);
+            return is_plainly_on_cpu(of_torch, args[at]);
     return 1;
 }
 
@@ -227,7 +213,7 @@ static PyObject *FastCall_call(PyObject *bound, PyObject *const *args, size_t co
     PyObject *state = self->state, *module = self->module, *stored = self->stored;
     int is_fast = is_same(PyObject_CallNoArgs(PyTuple_GET_ITEM(state, CURRENT_CALLBACK)), Py_None);
     if (is_fast == 1 && PyTuple_GET_ITEM(state, CHECKS_DEVICES) == Py_True)
-        is_fast = runs_on_cpu(state, module, args, PyVectorcall_NARGS(count));
+        is_fast = runs_on_cpu(&PyTuple_GET_ITEM(state, CURRENT_CALLBACK), module, args, PyVectorcall_NARGS(count));
     if (is_fast < 0)
         return NULL;
     PyObject *call = !is_fast            ? PyMethod_New(self->site->interceptor, module)
