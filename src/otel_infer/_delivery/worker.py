@@ -97,13 +97,16 @@ class Worker:
                     _call_each(self.tick_callbacks)
                     _call_each(self.round_callbacks, True)
 
-    def put(self, ended: Deliverable, jobs: int = 0) -> None:
-        """Add a run that holds so many jobs to the ring, or deliver it now if there is no room."""
+    def has_room(self, jobs: int) -> bool:
+        """Count the jobs of a run that has ended, and say whether it can wait in the ring."""
         self._jobs_waiting += jobs
         has_many_new = Job._instance_count - self._jobs_made_before > _MAX_NEW_JOBS
         is_heavy = self._jobs_waiting > _MAX_JOBS or has_many_new or _are_buffers_scarce()
-        has_room = len(self.ring) < self.room and not (jobs and is_heavy and self.ring)
-        if has_room or self._is_paused:
+        return len(self.ring) < self.room and not (jobs and is_heavy and self.ring)
+
+    def put(self, ended: Deliverable, jobs: int = 0) -> None:
+        """Add a run that holds so many jobs to the ring, or deliver it now if there is no room."""
+        if self.has_room(jobs) or self._is_paused:
             self.ring.append(ended)
             if len(self.ring) == _URGENT_RUNS:
                 self.wake()

@@ -4,9 +4,9 @@ A run goes through three steps, which this file gives in order. `_start` makes i
 starts its clock. `_end` stops the clock, judges the run, restores the context and puts the run in
 the ring. `_deliver`, on the worker, makes its record and its metrics.
 
-The C core starts and ends an ordinary run by itself, so that only `_deliver` is executed, and
-within a stage `_join_stage` and `_leave_stage`. If a signal handler's exception cuts a start or an
-end short, the core calls `_end` with it. The order of the statements therefore matters.
+The C core starts and ends an ordinary run by itself. It calls only `_keep_jobs` for a detailed one,
+and `_join_stage` and `_leave_stage` within a stage. If a signal handler's exception cuts a start or
+an end short, the core calls `_end` with it. The order of the statements therefore matters.
 """
 
 import operator
@@ -567,6 +567,22 @@ class Run(core.RunBase, JobOwner):
         """Called by the C core if it could not restore the caller's context."""
         if self._inner_context is not None:
             repair_context(self._inner_context, self._outer_context)
+
+    def _keep_jobs(self) -> bool:
+        """Take a detailed run's jobs for the C core, and say whether it can end the run."""
+        try:
+            recorder, worker = self._recorder, self._route.worker
+            if self._recording or self._source or recorder is None or worker is None:
+                return False
+            timed = TimedJobs(*recorder.finish(self.start_ns, self.end_ns))
+            if self.describe_jobs is not None:
+                timed.jobs = self.describe_jobs(timed.jobs)
+            self._timed_jobs = timed
+            return worker.has_room(len(timed.jobs))
+        except Exception:
+            reraise_signal_exception()
+            warn(_UNTRACED, self.model, traceback=True)
+            return False
 
     def _collect_jobs(self, error: BaseException | None) -> None:
         """Take the jobs from the recorder, and from a source that cannot wait for the worker."""

@@ -29,7 +29,7 @@ enum { RATIO, EMPTY_AT, INTERVAL, CAPACITY, SLOW_NS, BUDGET_FIELDS }; /* in _del
 /* The attributes of Python objects that this file uses by name. */
 #define NAMES(X)                                                                                   \
     X(_start) X(_end) X(_get_recording) X(_repair_context) X(_warn_of_reentry) X(_run) X(plan)       \
-    X(_join_stage) X(_leave_stage) X(reading) X(room) X(wake) X(has_buffer) X(registered) X(late)
+    X(_join_stage) X(_leave_stage) X(_keep_jobs) X(reading) X(room) X(wake) X(has_buffer) X(registered) X(late)
 
 static struct {
     NAMES(DECLARE)
@@ -332,8 +332,7 @@ static int is_ordinary(Run *self, PyObject *plan, double size)
         return 0;
     if (IS_SET(self->recorder)) {
         Recorder *recorder = (Recorder *)self->recorder;
-        return Py_IS_TYPE(self->recorder, &RecorderType) && !self->detailed && !recorder->open_count
-               && !PyList_GET_SIZE(recorder->events);
+        return Py_IS_TYPE(self->recorder, &RecorderType) && !recorder->open_count && !PyList_GET_SIZE(recorder->events);
     }
 #ifdef __linux__
     if (self->detailed && IS_SET(self->buffer))
@@ -405,12 +404,18 @@ static int end_if_ordinary(Run *self, PyObject *plan)
     PyObject *shapes = judged_shapes(self);
     double size = self->size || shapes == NULL ? (double)self->size : count_elements(shapes);
     int is_ending = shapes != NULL && is_ordinary(self, plan, size);
-    if (is_ending)
-        update_baseline(self, plan, shapes, size);
-    Py_XDECREF(shapes);
     PyErr_Clear();
-    if (!is_ending)
-        return 0;
+    if (is_ending && self->detailed && IS_SET(self->recorder)) {
+        PyObject *can_wait = PyObject_CallMethodNoArgs((PyObject *)self, names._keep_jobs);
+        is_ending = succeeded(can_wait) ? can_wait == Py_True : -1;
+    }
+    if (is_ending > 0) {
+        update_baseline(self, plan, shapes, size);
+        PyErr_Clear();
+    }
+    Py_XDECREF(shapes);
+    if (is_ending <= 0)
+        return is_ending;
     if (IS_SET(self->in_stage) && !succeeded(leave_stage(self, size)))
         return -1;
     if (PLAN(IS_STEP) == Py_True && !self->detailed)
@@ -420,7 +425,7 @@ static int end_if_ordinary(Run *self, PyObject *plan)
     if (is_wanted && !succeeded(PyObject_CallOneArg(PLAN(PUT_IN_RING), (PyObject *)self)))
         return 0;
     self->is_open = 0;
-    if (IS_SET(self->recorder))
+    if (IS_SET(self->recorder) && !self->detailed)
         discard_jobs((Recorder *)self->recorder);
     if (!self->detailed)
         UNSET(self->buffer);

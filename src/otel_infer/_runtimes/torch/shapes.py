@@ -195,16 +195,16 @@ def sized_job(
 
 
 def _decode(note: bytes) -> tuple[Tensors, Tensors]:
-    """Unpack the inputs and outputs of a note that C made. A 0 ends each of the two.
+    """Unpack the inputs and outputs of a note that C made. A 0 ends each, and the weight before.
 
     Each tensor is the address of its dtype, its rank, and then its lengths.
     """
     words = iter(memoryview(note).cast("q"))
-    sides: tuple[list[Any], list[Any]] = [], []
+    sides: list[list[Any]] = [[], [], []]
     for side in sides:
         while address := next(words):
             side.append((_DTYPES[address], tuple(islice(words, next(words)))))
-    return tuple(sides[0]), tuple(sides[1])
+    return tuple(sides[1]), tuple(sides[2])
 
 
 def _bytes_of_weights(module: Any) -> int | None:

@@ -8,7 +8,7 @@
 #include <stdint.h>
 #include <time.h>
 
-#define MAX_WORDS 1024
+#define MAX_WORDS 2048
 #define MAX_NOTES (1 << 18) /* as many jobs as a run can hold */
 #define LONG_CALL_NS 1e6 /* A run is slow only by at least this much. */
 
@@ -112,33 +112,46 @@ static int add_value(Note *note, PyObject *state, PyObject *value, int levels)
     return ok;
 }
 
-/* Returns the bytes of one side of a call, or NULL with no error set. It is not inlined, so that a
- * deep recursion of modules does not hold its array on the stack. */
-static Py_NO_INLINE PyObject *note_of(PyObject *state, PyObject *const *values, Py_ssize_t count, int levels,
-                                      int is_late)
+static PyObject *bytes_of(Note *note, int ok)
 {
-    int64_t words[MAX_WORDS];
-    Note note = {words, 0, is_late};
-    int ok = is_same(PyObject_CallNoArgs(PyTuple_GET_ITEM(state, HAS_MODE)), Py_False) == 1;
-    for (Py_ssize_t at = 0; ok && at < count; at++)
-        ok = add_value(&note, state, values[at], levels);
-    ok = ok && !PyErr_Occurred() && add_word(&note, 0);
-    PyObject *bytes = ok ? PyBytes_FromStringAndSize((char *)words, note.count * 8) : NULL;
+    ok = ok && !PyErr_Occurred() && add_word(note, 0);
+    PyObject *bytes = ok ? PyBytes_FromStringAndSize((char *)note->words, note->count * 8) : NULL;
     PyErr_Clear(); /* A nested tensor has no shape. */
     return bytes;
 }
 
-/* Returns the bytes of a module's first weight, so that a call's note changes if they are replaced. */
-static PyObject *note_of_weight(PyObject *state, PyObject *module)
+/* Adds a module's first weight, so that a call's note changes if they are replaced. */
+static int add_weight(Note *note, PyObject *state, PyObject *module)
 {
     PyObject *dict = PyObject_GenericGetDict(module, NULL), *first = Py_None;
     PyObject *weights = dict == NULL ? NULL : PyDict_GetItem(dict, parameters_name);
     Py_ssize_t at = 0;
-    PyErr_Clear();
-    int has_one = weights != NULL && PyDict_Check(weights) && PyDict_Next(weights, &at, NULL, &first);
-    PyObject *note = has_one ? note_of(state, &first, 1, 0, 0) : PyBytes_FromStringAndSize("", 0);
+    if (weights != NULL && PyDict_Check(weights))
+        PyDict_Next(weights, &at, NULL, &first);
+    int ok = dict != NULL && add_value(note, state, first, 0) && add_word(note, 0);
     Py_XDECREF(dict);
-    return note;
+    return ok;
+}
+
+/* These two return bytes, or NULL with no error set. They are not inlined, so that a deep recursion of
+ * modules does not hold their arrays on the stack. */
+static Py_NO_INLINE PyObject *note_inputs(PyObject *state, PyObject *module, PyObject *const *values, Py_ssize_t count,
+                                          int is_late)
+{
+    int64_t words[MAX_WORDS];
+    Note note = {words, 0, is_late};
+    int ok = is_same(PyObject_CallNoArgs(PyTuple_GET_ITEM(state, HAS_MODE)), Py_False) == 1 && add_weight(&note, state, module);
+    for (Py_ssize_t at = 0; ok && at < count; at++)
+        ok = add_value(&note, state, values[at], MAX_LEVELS - 2);
+    return bytes_of(&note, ok);
+}
+
+static Py_NO_INLINE PyObject *note_with_output(PyObject *state, PyObject *of_inputs, PyObject *output)
+{
+    int64_t words[MAX_WORDS];
+    Note note = {memcpy(words, PyBytes_AS_STRING(of_inputs), (size_t)Py_SIZE(of_inputs)), Py_SIZE(of_inputs) / 8, 0};
+    int ok = is_same(PyObject_CallNoArgs(PyTuple_GET_ITEM(state, HAS_MODE)), Py_False) == 1;
+    return bytes_of(&note, ok && add_value(&note, state, output, MAX_LEVELS));
 }
 
 static int64_t now_ns(void)
@@ -179,24 +192,26 @@ static PyObject *call_as_job(PyObject *state, Site *site, PyObject *module, PyOb
 {
     PyObject *notes = PyTuple_GET_ITEM(state, NOTES), *job = site->job, *output = NULL;
     enter_site(PyTuple_GET_ITEM(state, SITES), site);
+    const Site *next = site->next;
+    const PyObject *next_job = site->next_job;
+    prefetch_site(next, next_job);
     Py_ssize_t total = PyVectorcall_NARGS(count) + (keywords == NULL ? 0 : PyTuple_GET_SIZE(keywords));
     int is_picked = PyTuple_GET_ITEM(state, IS_PICKED) == Py_True;
-    PyObject *note = is_picked ? note_of(state, args, total, MAX_LEVELS - 2, 0) : NULL;
+    PyObject *note = is_picked ? note_inputs(state, module, args, total, 0) : NULL;
     PyObject *index = PyIter_Next(PyTuple_GET_ITEM(state, CALL_INDEXES));
     PyErr_Clear();
     int64_t start_ns = now_ns();
     if (notify(state, BEGIN, job))
         output = PyObject_Vectorcall(call, args, count, keywords);
+    prefetch_site(next, next_job); /* The call's operators may have pushed it out again. */
     if (output == NULL)
         fail(state, job);
     else if (!notify(state, END, job))
         Py_CLEAR(output);
     if (output != NULL && !is_picked && is_slow(site, (double)(now_ns() - start_ns)))
-        note = note_of(state, args, total, MAX_LEVELS - 2, 1);
+        note = note_inputs(state, module, args, total, 1);
     if (output != NULL && note != NULL && index != NULL && PyDict_GET_SIZE(notes) < MAX_NOTES) {
-        PyBytes_ConcatAndDel(&note, note_of(state, &output, 1, MAX_LEVELS, 0));
-        if (note != NULL)
-            PyBytes_ConcatAndDel(&note, note_of_weight(state, module));
+        Py_SETREF(note, note_with_output(state, note, output));
         PyObject *pair = note == NULL ? NULL : PyTuple_Pack(2, job, note);
         if (pair == NULL || PyDict_SetItem(notes, index, pair) < 0)
             PyErr_Clear();

@@ -1,17 +1,11 @@
-/* `Sites`, a hash table that is made from a tuple of (weak reference, interceptor, job) and never changes. */
+/* `Sites`, a hash table that is made from a tuple of (weak reference, interceptor, job). */
 #include "sites.h"
-
-#ifdef __GNUC__
-#define PREFETCH __builtin_prefetch
-#else
-#define PREFETCH (void)
-#endif
 
 typedef struct {
     PyObject_HEAD
-    PyObject *owned; /* that tuple, from which the sites borrow */
+    PyObject *owned, *references; /* that tuple, and a list, from which the sites borrow */
     Site *sites, *latest;
-    size_t mask;
+    size_t mask, deaths; /* that it has allowed for */
 } Sites;
 
 static PyObject *referent(PyObject *reference)
@@ -28,23 +22,48 @@ static Site *place_of(Sites *self, PyObject *module)
     return &self->sites[at & self->mask];
 }
 
+/* How many modules of any table have died. It spares each call a look at its weak reference. */
+static size_t deaths;
+
+static PyObject *count_death(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(reference))
+{
+    deaths++;
+    Py_RETURN_NONE;
+}
+
+static void forget_the_dead(Sites *self)
+{
+    self->deaths = deaths;
+    for (Site *site = self->sites; site <= self->sites + self->mask; site++)
+        if (site->module != NULL && referent(site->reference) != site->module)
+            site->module = Py_None; /* It keeps its place, since others may lie beyond it. */
+}
+
 Site *find_site(PyObject *sites, PyObject *module)
 {
+    if (((Sites *)sites)->deaths != deaths)
+        forget_the_dead((Sites *)sites);
     Site *site = place_of((Sites *)sites, module);
-    return site->module != NULL && referent(site->reference) == module ? site : NULL;
+    return site->module != NULL ? site : NULL;
 }
 
 void enter_site(PyObject *sites, Site *site)
 {
     Sites *self = (Sites *)sites;
     self->latest->next = site;
+    self->latest->next_job = site->job;
     self->latest = site;
-    if (site->next != NULL) {
-        PREFETCH(site->next->module);
-        PREFETCH(site->next->reference);
-        PREFETCH(site->next->job);
-        PREFETCH(site->next->next);
-    }
+}
+
+/* Adds a site for a module that is alive, with a weak reference of its own. */
+static void add_site(Sites *self, PyObject *item, PyObject *on_death)
+{
+    PyObject *module = Py_NewRef(referent(PyTuple_GET_ITEM(item, 0)));
+    PyObject *reference = module == Py_None ? NULL : PyWeakref_NewRef(module, on_death);
+    if (reference != NULL && PyList_Append(self->references, reference) == 0)
+        *place_of(self, module) = (Site){module, reference, PyTuple_GET_ITEM(item, 1), PyTuple_GET_ITEM(item, 2)};
+    Py_XDECREF(reference);
+    Py_DECREF(module);
 }
 
 static PyObject *Sites_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords))
@@ -58,16 +77,16 @@ static PyObject *Sites_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUS
         self->mask = 2 * self->mask + 1;
     if ((self->latest = self->sites = PyMem_Calloc(self->mask + 1, sizeof(Site))) == NULL)
         PyErr_NoMemory();
+    static PyMethodDef definition = {"count_death", count_death, METH_O, NULL};
+    PyObject *on_death = PyErr_Occurred() || !(self->references = PyList_New(0)) ? NULL : PyCFunction_New(&definition, NULL);
     for (Py_ssize_t at = 0; !PyErr_Occurred() && at < PyTuple_GET_SIZE(owned); at++) {
-        Site site = {0};
         PyObject *item = PyTuple_GET_ITEM(owned, at);
-        if (!PyTuple_Check(item) || PyTuple_GET_SIZE(item) != 3 || !PyWeakref_CheckRef(PyTuple_GET_ITEM(item, 0))) {
+        if (!PyTuple_Check(item) || PyTuple_GET_SIZE(item) != 3 || !PyWeakref_CheckRef(PyTuple_GET_ITEM(item, 0)))
             PyErr_SetString(PyExc_TypeError, "expected a weak reference, an interceptor and a job");
-        } else if ((site.module = referent(site.reference = PyTuple_GET_ITEM(item, 0))) != Py_None) {
-            site.interceptor = PyTuple_GET_ITEM(item, 1), site.job = PyTuple_GET_ITEM(item, 2);
-            *place_of(self, site.module) = site;
-        }
+        else
+            add_site(self, item, on_death);
     }
+    Py_XDECREF(on_death);
     if (PyErr_Occurred())
         Py_CLEAR(self);
     return (PyObject *)self;
@@ -77,6 +96,7 @@ static PyObject *Sites_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUS
 static int Sites_traverse(Sites *self, visitproc visit, void *arg)
 {
     Py_VISIT(self->owned);
+    Py_VISIT(self->references);
     return 0;
 }
 
@@ -84,6 +104,7 @@ static void Sites_dealloc(Sites *self)
 {
     PyObject_GC_UnTrack(self);
     Py_XDECREF(self->owned);
+    Py_XDECREF(self->references);
     PyMem_Free(self->sites);
     Py_TYPE(self)->tp_free(self);
 }

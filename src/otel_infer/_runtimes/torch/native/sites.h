@@ -4,9 +4,10 @@
 #include <Python.h>
 
 typedef struct Site {
-    PyObject *module; /* only an address, which another object may have taken since */
+    PyObject *module; /* only an address, which is no module's once its own has died */
     PyObject *reference, *interceptor, *job;
     struct Site *next; /* the one that was called after it the last time */
+    PyObject *next_job; /* that one's, to be loaded along with it */
     double typical_ns; /* of its long calls */
 } Site;
 
@@ -14,5 +15,16 @@ extern PyTypeObject SitesType;
 
 /* Returns a module's site in a `Sites`, or NULL. It lasts as long as that does. */
 Site *find_site(PyObject *sites, PyObject *module);
-/* Notes that a site is being called, and starts to load the one that is likely to come next. */
+/* Notes that a site is being called. */
 void enter_site(PyObject *sites, Site *site);
+
+/* Starts to load what the next call is likely to need. */
+static inline void prefetch_site(const Site *site, const PyObject *job)
+{
+#ifdef __GNUC__
+    __builtin_prefetch(site);
+    __builtin_prefetch(job);
+#else
+    (void)site, (void)job;
+#endif
+}
