@@ -119,6 +119,9 @@ class DeviceRun(Run):
             if self._in_stage:
                 self._in_stage[0].awaited.discard(self)
 
+    def _judging_ns(self) -> int:
+        return 0  # A worker judges it.
+
     def _find_verdict(self, shapes: InputShapes | None, failed: bool) -> None:
         if self._has_reading:
             super()._find_verdict(shapes, failed)

@@ -543,8 +543,13 @@ class Run(core.RunBase, JobOwner):
                 else judge.baseline(self.model).of_step(role.step).plain.fit,
                 self._unreported.summary if self._unreported else verdict,
                 self._time_kind == names.LAUNCH_TIME,
+                self._judging_ns() if verdict or self._unreported else 0,
             )
             stage.add_run(summary)
+
+    def _judging_ns(self) -> int:
+        """Return for how long its caller has been kept waiting since it ended."""
+        return core.RunCounters(NO_RUN).start_ns - self.end_ns if self._is_blocking else 0
 
     def _as_child(self, role: RunRole, verdict: dict[str, Any], failed: bool) -> ChildOutcome:
         context = None if self._is_withheld else self._span_context

@@ -25,6 +25,7 @@ from otel_infer._verdict.baseline import (
 )
 from otel_infer._verdict.causes import (
     FIRST_RUN,
+    MIN_REPORTED_SHARE,
     PAUSES,
     is_routine,
     name_cause,
@@ -48,6 +49,7 @@ class RunSummary(NamedTuple):
     fit: Fit | None  # its baseline's, as it ended
     verdict: dict[str, Any]  # its `infer.slow.` attributes
     is_on_device: bool
+    judging_ns: int  # that we then took, if it was slow
 
     @property
     def label(self) -> str:
@@ -92,6 +94,7 @@ class CallTotals:
     gc_ns: float = 0
     queue_wait_ns: float = 0
     preprocessing_ns: int = 0
+    judging_ns: int = 0
     is_on_device: bool = False
     generates: bool = False  # whether its runs are steps, so that more of them mean more tokens
     unjudged: RunSummary | None = None  # a slow run with no typical time, such as a model's first
@@ -106,6 +109,7 @@ class CallTotals:
         self.runs += 1
         self.size += run.size
         self.runs_ns += duration_ns
+        self.judging_ns += run.judging_ns
         self.cpu_ns += vitals.cpu or 0
         self.gc_ns += vitals.gc or 0
         self.queue_wait_ns += vitals.queue_wait or 0
@@ -159,17 +163,18 @@ class CallBaseline:
                 return {**run.verdict, names.SLOW_EXPLANATION: truncate_attribute(said)}
         # A generation works between every two steps, and any other call works on its inputs.
         size = max(1, totals.runs if totals.generates else totals.size)
-        between_ns = max(0, duration_ns - totals.runs_ns)
+        between_ns = max(0, duration_ns - totals.runs_ns - totals.judging_ns)
         parts = [slowness.part() for slowness in totals.slowness.values()]
         usual_ns, limit = self._between_runs.expect(size, between_ns)
         between, *pauses = _between_runs(counters, totals, between_ns, usual_ns)
         parts += between, *pauses
-        typical_ns = max(1.0, duration_ns - sum(part.ns for part in parts))
+        unjudged_ns = duration_ns - totals.judging_ns  # Our own work makes no call slow.
+        typical_ns = max(1.0, unjudged_ns - sum(part.ns for part in parts))
         if is_rare := self._counts.is_larger_than_usual(totals.runs) and len(self._typical_ns) > 8:
             parts.append(more := self._more_runs(totals, typical_ns))
             typical_ns -= more.ns
-        is_slow = duration_ns > max(typical_ns * MIN_LIMIT, typical_ns + MIN_EXCESS_NS)
-        reported = name_cause(parts, duration_ns - typical_ns, typical_ns) if is_slow else []
+        is_slow = unjudged_ns > max(typical_ns * MIN_LIMIT, typical_ns + MIN_EXCESS_NS)
+        reported = name_cause(parts, unjudged_ns - typical_ns, typical_ns) if is_slow else []
         # The time between runs may vary widely, as with texts that are cut to one length.
         if reported and reported[0] is between and between_ns <= usual_ns * limit:
             reported = []
@@ -178,6 +183,9 @@ class CallBaseline:
             self._typical_ns.append(typical_ns)
             is_slow_between = bool(reported) and between_ns > usual_ns * limit
             self._between_runs.learn(Sample(size, between_ns, counters, None, is_slow_between))
+        if reported and totals.judging_ns >= MIN_REPORTED_SHARE * (duration_ns - typical_ns):
+            clause = f"otel-infer took {duration(totals.judging_ns)} to judge its slow runs"
+            reported.append(Part(UNKNOWN, totals.judging_ns, clause, is_ours=True))
         verdict = verdict_attributes(duration_ns, typical_ns, reported) if reported else {}
         return {} if not verdict or is_routine(verdict) else verdict
 
@@ -227,7 +235,7 @@ def _between_runs(
         cause, clause = "processing", f"preparing its input took most of {times} outside its runs"
     elif totals.is_on_device:
         cause, clause = "device", f"it waited for its device outside its runs, for {times}"
-    elif vitals.cpu is None or vitals.cpu - totals.cpu_ns < usual_ns + left / 2:
+    elif vitals.cpu is None or vitals.cpu - totals.cpu_ns - totals.judging_ns < usual_ns + left / 2:
         cause, clause = UNKNOWN, f"the time outside its runs was {times}, and not seen to be work"
     else:
         cause, clause = "processing", f"the work between and after its runs took {times}"

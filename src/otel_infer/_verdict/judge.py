@@ -150,7 +150,7 @@ class EvidenceBuilder:
 
         The new reading also keeps what slowed this run from being held against the next.
         """
-        vitals, now = self._vitals, sampler.refresh()
+        vitals, now = self._vitals, sampler.refresh(run.helpers > 0)
         run.stolen_ns = sampler.unusual_steal_ns(now, before)
         run.pool_wait_ns = sampler.pool_wait_ns(now, before, self._counters.start_ns)
         if vitals.process_involuntary or vitals.overlap:

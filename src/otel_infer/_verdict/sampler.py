@@ -184,19 +184,19 @@ class ProcessSampler:
         self._wait_rates: dict[int, float] = {}  # of the pools' threads, between two surveys
         self._due_ns = 0
 
-    def refresh(self) -> Reading:
-        """Read again what a slow run needs."""
+    def refresh(self, has_helpers: bool) -> Reading:
+        """Read again what a slow run needs. Only one that has helpers needs the pools."""
         if _IS_READABLE:
-            threads, known = _cpu_of_threads(), self._native_threads
-            # OpenMP starts a pool for each thread that first calls it.
-            new = [
-                id
-                for id in native.thread_ids()[:_MAX_THREADS]
-                if id not in known and id not in threads
-            ]
-            pool = _times_of({*self._surveyed.pool, *new[:_MAX_POOL_THREADS]})
+            threads = _cpu_of_threads()
+            pool = self._read_pools(threads) if has_helpers else self.reading.pool
             self.reading = self._read(threads, pool)
         return self.reading
+
+    def _read_pools(self, threads: dict[int, ThreadTime]) -> dict[int, tuple[int, int]]:
+        # OpenMP starts a pool for each thread that first calls it.
+        known, ids = self._native_threads, native.thread_ids()[:_MAX_THREADS]
+        new = [id for id in ids if id not in known and id not in threads]
+        return _times_of({*self._surveyed.pool, *new[:_MAX_POOL_THREADS]})
 
     def survey_if_due(self) -> None:
         """Read every thread, to learn which belong to busy pools and how those are faring."""
@@ -225,7 +225,7 @@ class ProcessSampler:
         self._steal_rate += (now.stolen_ns(before) / elapsed_ns - self._steal_rate) / 8
         self._due_ns = now.at_ns + _INTERVAL_NS + _INTERVAL_NS_PER_THREAD * len(threads | times)
 
-    def _read(self, threads: dict[int, ThreadTime], pool: dict[int, tuple[int, int]]) -> Reading:
+    def _read(self, threads: dict[int, ThreadTime], pool: Mapping[int, tuple[int, int]]) -> Reading:
         throttled_ns = sum(map(_throttled_ns, self._files)) if self._files else None
         stolen = tuple(map(int, _STEAL.findall(_read(MACHINE_COUNTERS))))
         shares = self._surveyed.busy_shares

@@ -9,6 +9,7 @@ import otel_infer as oi
 from otel_infer import testing
 from otel_infer._adapters import Generation, Stage
 from otel_infer._run import batch, generation, spans, stage
+from otel_infer._verdict import causes
 from otel_infer.adapters import TracedModel
 from support.batches import ticket_of
 
@@ -86,8 +87,8 @@ def test_a_long_output_is_not_blamed_on_one_hiccup(service):
 
 def test_outputs_of_mixed_lengths_are_ordinary(service):
     chance = random.Random(0)
-    causes = [cause(service.generate(chance.randint(2, 30))) for _ in range(60)]
-    assert not any(causes[20:])
+    found = [cause(service.generate(chance.randint(2, 30))) for _ in range(60)]
+    assert not any(found[20:])
 
 
 def test_a_hiccup_that_leaves_the_whole_ordinary_is_not_inherited(service):
@@ -102,6 +103,21 @@ def test_a_step_that_holds_most_of_the_excess_gives_its_cause(service):
     assert (
         "step 5 (decode) took 202 ms against a typical 2.00 ms" in whole["infer.slow.explanation"]
     )
+
+
+def test_the_time_that_judging_takes_is_not_the_programs_processing(service, monkeypatch):
+    def slowly(evidence):
+        service.clock.now += 10 * MS
+        return explain(evidence)
+
+    assert {cause(service.generate()) for _ in range(20)} == {None}
+    explain, collecting = causes.explain, {"milliseconds": 8, "gc": 6e6, "own_gc": 6e6}
+    monkeypatch.setattr(causes, "explain", slowly)
+    assert cause(service.generate(10, dict.fromkeys((3, 6), collecting))) is None
+    whole = service.generate(10, dict.fromkeys((2, 4, 6, 8), collecting))
+    assert (cause(whole), whole["infer.slow.own_work"]) == ("gc", True)
+    assert whole["infer.slow.typical_ns"] == 21 * MS
+    assert "otel-infer took 40.0 ms to judge" in whole["infer.slow.explanation"]
 
 
 def test_a_slowdown_that_outlasts_the_steps_baseline_still_counts(service):

@@ -60,7 +60,7 @@ def service(native, clock, monkeypatch):
     with testing.capture(oi.Detail(keep_if_slow="auto")) as captured:
         made = Service(captured, clock)
         sampler = captured.telemetry._route.judge.sampler
-        monkeypatch.setattr(ProcessSampler, "refresh", lambda self: made.reading)
+        monkeypatch.setattr(ProcessSampler, "refresh", lambda self, pools: made.reading)
         monkeypatch.setattr(ProcessSampler, "survey_if_due", lambda self: None)
         monkeypatch.setattr(ProcessSampler, "cores", lambda self: math.inf)
         sampler.reading = made.reading
