@@ -74,6 +74,14 @@ def time_jobs(run, tracer):
         tracer.start_span("inside").end()
 
 
+def time_jobs_in_a_loop(run, tracer):
+    for _ in range(3):
+        run.begin(JOB)
+        run.begin(JOB)
+        run.end(JOB)
+        run.end(JOB)
+
+
 def count_events(run, tracer):
     oi.register_event("tokens").add(3)
 
@@ -90,7 +98,10 @@ def fail(run, tracer):
 @pytest.mark.parametrize("ratio", [0, 1])
 @pytest.mark.parametrize(
     "inside",
-    [lambda *_: None, annotate, start_a_span, time_jobs, count_events, leave_a_job_open, fail],
+    [
+        *(lambda *_: None, annotate, start_a_span, time_jobs, time_jobs_in_a_loop),
+        *(count_events, leave_a_job_open, fail),
+    ],
 )
 def test_its_spans_are_those_of_the_python_path(http, configure, inside, ratio, monkeypatch):
     def serve(is_native):
@@ -152,6 +163,29 @@ def test_a_generations_steps_are_those_of_the_python_path(
     assert (step._plan is not None, step._is_judged) == (True, bool(ratio))
     monkeypatch.setattr(run_module, "make_plan", lambda spec, route: None)
     assert natively == [*serve()[1:]]
+
+
+@pytest.mark.parametrize("most_jobs", [10**6, 8], ids=["with room", "in a full ring"])
+def test_detailed_runs_that_share_a_record_keep_their_own_jobs(
+    http, configure, monkeypatch, most_jobs
+):
+    monkeypatch.setattr(worker, "_MAX_JOBS", most_jobs)
+    telemetry, runs = configure(**http.settings, detail=oi.Detail()), []
+    warm(telemetry)
+    http.bodies.clear()
+    for count in range(8):
+        with telemetry.run("m") as run:
+            for _ in range(count):
+                run.begin(job := oi.Job(f"of {count}"))
+                run.end(job)
+        run.begin(JOB)  # It is too late.
+        run.record(JOB, 0, 1)
+        runs.append(run)
+    assert telemetry.flush()
+    assert any(run._is_judged for run in runs) == (most_jobs == 8)
+    for count, run in enumerate(runs):
+        jobs = [span.name for span in http.spans if span.parent_id == f"{run._span_id:016x}"]
+        assert jobs == [f"of {count}"] * count
 
 
 @pytest.mark.parametrize("in_flight", [1, 2])
