@@ -119,6 +119,7 @@ class Generation(GenerationSpan):
         if role.step == DECODE:  # It is given one token, and attends to all before it.
             self._context_length += 1
             role.implicit_shapes = (("context", (self._sequences, self._context_length)),)
+            role.can_wait = self._steps > _STEPS_CHECKED and self._first_token_ns > 0
         role.attributes = {names.STEP_KIND: role.step, names.STEP_INDEX: self._steps}
         self._steps += 1
         return role

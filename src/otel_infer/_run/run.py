@@ -519,7 +519,12 @@ class Run(core.RunBase, JobOwner):
     def _leave_stage(self, size: int) -> None:
         """Called by the C core as it ends an ordinary run in a stage."""
         try:
-            self._report_to_stage(size, failed=False)
+            stage, role = self._in_stage  # type: ignore[misc]
+            if role.can_wait and self._modified is None:
+                self._is_reported = True
+                stage.note_run((self._spec.model, role, size, self._counters))
+            else:
+                self._report_to_stage(size, failed=False)
         except Exception:
             reraise_signal_exception()
             warn(_UNTRACED, self.model, traceback=True)

@@ -32,6 +32,7 @@ from otel_infer._verdict.evidence import extended_to
 _FIRST_RUNS: Final = 3  # The caps favour so many of a stage's first runs,
 _SLOWEST_RUNS: Final = 3  # and any that is far slower than so many of its slowest.
 _MAX_EARLY_STAGES: Final = 64
+_MAX_NOTED_RUNS: Final = 64
 _UNTRACED: Final = "%r could not be traced"
 
 
@@ -45,6 +46,7 @@ class RunRole:
     step: str | None = None
     implicit_shapes: NamedShapes = ()  # what its time depends on, beside the shapes of its inputs
     shapes: NamedShapes | None = None  # of its inputs, once it has ended
+    can_wait: bool = False  # whether, if it is ordinary, its stage needs it only for the totals
 
 
 class ChildOutcome(NamedTuple):
@@ -97,6 +99,7 @@ class Stage(SpanOwner):
         self._model, self._totals = model, CallTotals() if model else None
         self._counters: core.RunCounters | None = None
         self._verdict: dict[str, Any] = {}
+        self._noted_runs: list[tuple[str, RunRole, int, Any]] = []
         self._inner_causes: frozenset[str] = frozenset()
         self._name, self._find_route, self._parent_context = name, find_route, context
         self._initial_annotations = self._modified = Annotations()
@@ -152,6 +155,7 @@ class Stage(SpanOwner):
     def _defer(self) -> None:
         if self._counters is not None:
             self._counters.stop()
+        self._add_noted_runs()
         if self._outer is not None:
             self._outer.awaited.add(self)
             self._outer.detailed |= self.detailed
@@ -237,6 +241,7 @@ class Stage(SpanOwner):
         counters, totals, judge = self._counters, self._totals, self._route.judge
         if counters is not None:
             counters.stop()
+        self._add_noted_runs()
         if counters and totals and totals.runs and judge:
             self._set_verdict(judge.call_baseline(self._name).verdict(counters, totals, failed))
             # Each of its steps may be too short to matter.
@@ -295,8 +300,27 @@ class Stage(SpanOwner):
             child = child._replace(context=child.context or self._span_context)
             self._outer.on_child_judged(child, False)
 
+    def note_run(self, run: tuple[str, RunRole, int, Any]) -> None:
+        """Take an ordinary run's model, role, size and counters, to be added up with others.
+
+        A model leaves the caches cold, so adding up many costs little more than one does.
+        """
+        self._noted_runs.append(run)
+        if len(self._noted_runs) >= _MAX_NOTED_RUNS:
+            self._add_noted_runs()
+
+    def _add_noted_runs(self) -> None:
+        noted, self._noted_runs = self._noted_runs, []
+        if noted and (judge := self._route.judge):
+            for model, role, size, counters in noted:
+                fit = judge.baseline(model).of_step(role.step).plain.fit
+                index = role.attributes.get(names.STEP_INDEX)
+                self.add_run(RunSummary((model, role.step), index, size, counters, fit, {}))
+
     def add_run(self, run: RunSummary) -> None:
         """Add a run to the totals of each call that it is in."""
+        if self._noted_runs:
+            self._add_noted_runs()
         if self._totals is not None:
             self._totals.add(run)
         if self._outer is not None:

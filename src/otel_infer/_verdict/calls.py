@@ -48,8 +48,8 @@ class RunSummary(NamedTuple):
     counters: core.RunCounters
     fit: Fit | None  # its baseline's, as it ended
     verdict: dict[str, Any]  # its `infer.slow.` attributes
-    is_on_device: bool
-    judging_ns: int  # that we then took, if it was slow
+    is_on_device: bool = False
+    judging_ns: int = 0  # that we then took, if it was slow
 
     @property
     def label(self) -> str:

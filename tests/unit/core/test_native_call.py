@@ -165,6 +165,26 @@ def test_a_generations_steps_are_those_of_the_python_path(
     assert natively == [*serve()[1:]]
 
 
+def test_each_of_many_steps_is_in_the_totals_of_its_generation_and_its_call(http, configure):
+    def generate():
+        with Stage("call m", route, None, "m") as call:
+            with Generation("m", "toy", route, None, [], [id(model)]) as whole:
+                whole.begin_decoding(1)
+                for _ in range(150):
+                    with model.run(lambda: {"ids": (1, 1)}, target=model) as run:
+                        pass
+                    runs.append(run)
+                assert len(whole._noted_runs) <= 64
+            stages[:] = call, whole
+
+    telemetry, runs, stages = configure(**http.settings, detail=oi.Detail(ratio=0)), [], []
+    model, route = TracedModel(telemetry._host, "m", "toy"), telemetry._host.route
+    warm(telemetry, generate)
+    assert our_calls_in(generate).count("Stage.note_run") > 100
+    runs_ns = sum(run.end_ns - run.start_ns for run in runs[-150:])
+    assert [(one._totals.runs, one._totals.runs_ns) for one in stages] == [(150, runs_ns)] * 2
+
+
 @pytest.mark.parametrize("most_jobs", [10**6, 8], ids=["with room", "in a full ring"])
 def test_detailed_runs_that_share_a_record_keep_their_own_jobs(
     http, configure, monkeypatch, most_jobs
