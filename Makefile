@@ -23,7 +23,7 @@ CORE_TESTS := $(addprefix tests/unit/,core runs delivery verdicts pytorch \
     exporters/test_otlp_encoding.py setup/test_stock_providers.py) \
   $(addprefix tests/integration/,onnxruntime openvino litert onert delivery runs/test_signals.py \
     core/test_buffer.py core/test_header.py core/test_native_call.py setup/test_termination.py \
-    pytorch/test_sizes.py pytorch/test_operators.py)
+    pytorch/test_sizes.py pytorch/test_operators.py pytorch/test_outermost.py)
 SANITIZE := -g -O1 -Wall -Wextra -Werror -fsanitize=address,undefined -fno-sanitize-recover=all
 # Unoptimised, since compiling these takes far longer than their tests do.
 GO_BUILD = GOGC=400 go build -C $1 -gcflags='all=-N -l -dwarf=false' -ldflags='-s -w' -o '$(abspath $@)'
@@ -63,7 +63,7 @@ test-vllm: $(VLLM)/.installed
 test-sanitized: $(VENV)/.test
 	rm -rf $(SANITIZED) && mkdir -p $(SANITIZED) && cp -r src/otel_infer $(SANITIZED)
 	find $(SANITIZED) -name '*.so' -delete
-	CFLAGS='$(SANITIZE)' CXXFLAGS='$(SANITIZE)' $(BIN)/python setup.py --quiet build_ext \
+	OTEL_INFER_REQUIRE_NATIVE=1 CFLAGS='$(SANITIZE)' CXXFLAGS='$(SANITIZE)' $(BIN)/python setup.py --quiet build_ext \
 	  --build-lib $(SANITIZED) --build-temp $(SANITIZED)/objects
 	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
 	  LD_LIBRARY_PATH=$(wildcard $(abspath $(VENV))/lib/*/site-packages/onert/native/nnfw/backend) \

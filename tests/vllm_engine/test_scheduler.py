@@ -1,5 +1,7 @@
 """vLLM's real schedulers, on a clock that the stand-in worker moves."""
 
+import signal
+
 import pytest
 from opentelemetry import context as context_api
 
@@ -133,6 +135,20 @@ def test_a_scheduler_that_cannot_be_read_is_left_with_one_warning(traffic, monke
     assert len(generate(traffic)) == 4
     assert caplog.text.count("stopped tracing vLLM") == 1
     assert [span.attributes["infer.time.unfinished"] for span in traffic.captured.spans] == [True]
+
+
+def test_a_signal_handlers_exception_is_not_taken_for_a_new_scheduler(traffic, monkeypatch, caplog):
+    def time_out(number, frame):
+        raise TimeoutError
+
+    previous = signal.signal(signal.SIGUSR1, time_out)
+    monkeypatch.setattr(compat, "read_arrival", lambda _: signal.raise_signal(signal.SIGUSR1))
+    try:
+        with pytest.raises(TimeoutError):
+            scheduler_of(traffic.engine).add_request(None)
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    assert "stopped tracing vLLM" not in caplog.text
 
 
 def test_a_failure_reaches_the_caller_and_marks_the_step_and_its_request(tmp_path, captured):

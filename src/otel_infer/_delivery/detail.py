@@ -5,6 +5,7 @@ Each of the two ways has a token bucket for each model.
 """
 
 import math
+import sys
 import time
 from array import array
 from dataclasses import dataclass, replace
@@ -141,6 +142,8 @@ class DetailPolicy:
         self.keeps_unsampled = bool(detail.keep_unsampled)
         self.learns_durations = detail.keep_if_slow == "p99"
         self.picks_every_run = self._ratio >= 1 and detail.per_second is None
+        # A run with more jobs than this costs more than one token.
+        self.jobs_per_token = sys.maxsize if detail.per_second is None else spans_per_run
         self._after_fork()
         forks.call_in_child(self._after_fork)
 

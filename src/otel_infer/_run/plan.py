@@ -34,6 +34,7 @@ class Plan(NamedTuple):
     sampler: object  # of the process's counters
     budget: object  # the array of the token bucket by which runs are picked
     unsampled_budget: object
+    jobs_per_token: int  # A detailed run with more must pay for them as it ends.
     worker: object
     ring: object
     put_in_ring: object
@@ -105,6 +106,7 @@ def make_plan(spec: RunSpec, route: Route) -> Plan | None:
         sampler=judge.sampler,
         budget=route.policy.budget(spec.model).picked.fields,
         unsampled_budget=route.policy.budget(spec.model, sampled=False).picked.fields,
+        jobs_per_token=route.policy.jobs_per_token,
         worker=worker,
         ring=worker.ring,
         put_in_ring=worker.ring.append,

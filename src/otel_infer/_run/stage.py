@@ -155,7 +155,6 @@ class Stage(SpanOwner):
     def _defer(self) -> None:
         if self._counters is not None:
             self._counters.stop()
-        self._add_noted_runs()
         if self._outer is not None:
             self._outer.awaited.add(self)
             self._outer.detailed |= self.detailed

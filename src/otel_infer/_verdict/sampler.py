@@ -106,6 +106,7 @@ class Reading(NamedTuple):
     stolen_ticks: tuple[int, ...] = ()  # of each core
     at_ns: int = 0
     busy_shares: Mapping[int, float] = MappingProxyType({})  # of each thread's time, outside runs
+    pool_at_ns: int = 0
 
     def busy_threads(
         self, before: "Reading", start_ns: int, others_ns: float, own_id: int
@@ -187,9 +188,9 @@ class ProcessSampler:
     def refresh(self, has_helpers: bool) -> Reading:
         """Read again what a slow run needs. Only one that has helpers needs the pools."""
         if _IS_READABLE:
-            threads = _cpu_of_threads()
-            pool = self._read_pools(threads) if has_helpers else self.reading.pool
-            self.reading = self._read(threads, pool)
+            threads, earlier = _cpu_of_threads(), self.reading
+            now = self._read(threads, self._read_pools(threads) if has_helpers else earlier.pool)
+            self.reading = now if has_helpers else now._replace(pool_at_ns=earlier.pool_at_ns)
         return self.reading
 
     def _read_pools(self, threads: dict[int, ThreadTime]) -> dict[int, tuple[int, int]]:
@@ -228,15 +229,15 @@ class ProcessSampler:
     def _read(self, threads: dict[int, ThreadTime], pool: Mapping[int, tuple[int, int]]) -> Reading:
         throttled_ns = sum(map(_throttled_ns, self._files)) if self._files else None
         stolen = tuple(map(int, _STEAL.findall(_read(MACHINE_COUNTERS))))
-        shares = self._surveyed.busy_shares
-        return Reading(threads, throttled_ns, pool, stolen, time.monotonic_ns(), shares)
+        shares, now_ns = self._surveyed.busy_shares, time.monotonic_ns()
+        return Reading(threads, throttled_ns, pool, stolen, now_ns, shares, now_ns)
 
     def pool_wait_ns(self, now: Reading, before: Reading, start_ns: int) -> float:
         """Estimate the longest that any of the pools' threads has had no core since that time."""
         waits = now.pool_waits(before)
         for id in now.pool.keys() - waits.keys() - self._native_threads.keys():
             waits[id] = now.pool[id][1]  # It has started since.
-        earlier_ns, rates = max(0, start_ns - before.at_ns), self._wait_rates
+        earlier_ns, rates = max(0, start_ns - before.pool_at_ns), self._wait_rates
         return max((ns - rates.get(id, 0) * earlier_ns for id, ns in waits.items()), default=0)
 
     def unusual_steal_ns(self, now: Reading, before: Reading) -> float:

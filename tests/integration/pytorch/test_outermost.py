@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import weakref
 from collections import OrderedDict, UserDict
 from contextlib import nullcontext
 from functools import partial
@@ -9,6 +10,7 @@ from functools import partial
 import pytest
 
 import otel_infer as oi
+from otel_infer._util import log
 from otel_infer._verdict import baseline
 from support.native_calls import our_calls_in, warm
 from support.spans import unchanging
@@ -93,6 +95,23 @@ def test_python_sees_whatever_has_changed(captured, model, change, request):
     mode = torch.device("cpu") if change == "mode" else nullcontext()
     with torch.set_grad_enabled(change == "gradients"), mode:
         assert described(captured, model)[0]
+
+
+def test_a_model_that_is_to_wait_for_its_devices_is_left_to_python(captured):
+    model = captured.telemetry.instrument(Anything().eval(), synchronize=True)
+    assert [described(captured, model)[0] for _ in range(3)] == [True] * 3
+
+
+def test_a_tracing_fault_keeps_no_input_alive(model, monkeypatch):
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: 1 / 0)
+    monkeypatch.setattr(log.logger, "disabled", True)  # A captured record would hold it.
+    gc.disable()
+    try:
+        model(given := torch.ones(1))
+        watch, given = weakref.ref(given), None
+        assert watch() is None
+    finally:
+        gc.enable()
 
 
 def test_a_failure_reaches_the_caller_and_nothing_leaks(captured, model, calls):

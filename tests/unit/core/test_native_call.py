@@ -185,6 +185,22 @@ def test_each_of_many_steps_is_in_the_totals_of_its_generation_and_its_call(http
     assert [(one._totals.runs, one._totals.runs_ns) for one in stages] == [(150, runs_ns)] * 2
 
 
+def test_a_large_run_pays_for_its_jobs_before_the_next_is_picked(http, configure):
+    def infer(jobs):
+        with telemetry.run("m") as run:
+            for _ in range(jobs):
+                run.begin(JOB)
+                run.end(JOB)
+        return run
+
+    telemetry = configure(**http.settings, detail=oi.Detail(per_second=0.001))
+    warm(telemetry)
+    telemetry._route.policy.budget("m").picked.fields[1] = -1e12  # a full bucket
+    runs = [infer(5000) for _ in range(5)]
+    assert all(run._plan is not None for run in runs)
+    assert [run.detailed for run in runs] == [True, False, False, False, False]
+
+
 @pytest.mark.parametrize("most_jobs", [10**6, 8], ids=["with room", "in a full ring"])
 def test_detailed_runs_that_share_a_record_keep_their_own_jobs(
     http, configure, monkeypatch, most_jobs

@@ -99,11 +99,10 @@ def test_at_every_point_of_an_engines_step_the_context_is_restored(configure):
 
 
 @pytest.mark.usefixtures("clock")
-def test_a_step_whose_beginning_is_interrupted_can_still_be_ended(configure):
+def test_a_step_whose_beginning_is_interrupted_holds_up_no_other(configure):
     host = configure(detail=oi.Detail(ratio=0))._host
     engine, count = TracedEngine(TracedModel(host, "m", "toy"), "toy"), 1
     while interrupted_at(count, (step := engine.step({"a": 1, "b": 1}, 8)).begin):
-        step.end()
         assert step.run is None or not step.run._is_open, count
         assert (engine._ledger.step_began_ns, engine._in_flight) == (0, []), count
         count += 1

@@ -263,6 +263,15 @@ def test_no_job_is_blamed_for_a_helper_whose_core_another_pool_took(service):
     assert_cause(service.call(12_000_000, **spinning), "cpu_wait", "threads lost their cores")
 
 
+@pytest.mark.usefixtures("native")
+def test_a_pools_usual_wait_is_allowed_for_since_the_pool_was_last_read():
+    sampler, read_ns = ProcessSampler(), time.monotonic_ns() - 10**9
+    sampler.reading = Reading({}, 0, {7: (0, 0)}, at_ns=read_ns, pool_at_ns=read_ns)
+    sampler._wait_rates = {7: 0.1}
+    before = sampler.refresh(has_helpers=False)
+    assert sampler.pool_wait_ns(Reading({}, 0, {7: (0, 10**8)}), before, before.at_ns) <= 0
+
+
 def test_helpers_that_lose_their_cores_meanwhile_do_not_hide_page_faults(service):
     for _ in range(130):
         service.call(process_cpu=12e6)

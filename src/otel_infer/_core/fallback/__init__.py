@@ -210,9 +210,13 @@ class StepBase:
             if len(in_flight := self._engine._in_flight) >= _MAX_STEPS_IN_FLIGHT:
                 self._end_oldest()
             self._variables = Context()
-            in_flight.append(self)
-            if len(in_flight) == 1:
-                _start_first(in_flight)
+            try:
+                in_flight.append(self)
+                if len(in_flight) == 1:
+                    _start_first(in_flight)
+            except BaseException as error:
+                self.end(error)  # Its caller may never end it, and the next would wait for it.
+                raise
 
     def end(self, error: BaseException | None = None) -> None:
         in_flight = self._engine._in_flight

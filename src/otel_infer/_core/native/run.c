@@ -18,8 +18,8 @@
 
 /* The fields of `Plan`, in _run/plan.py. */
 enum {
-    GUARDS, ROUTE, MODEL, BASELINE, NOTE_RUN, JOB_SHARES, SAMPLER, BUDGET, UNSAMPLED_BUDGET, WORKER, RING,
-    PUT_IN_RING, SAMPLING, EXPORTS_RUNS, EXPORTS_JOBS, STORES_JOBS, NEEDS_EVERY_RUN, HAS_TAIL_RULES,
+    GUARDS, ROUTE, MODEL, BASELINE, NOTE_RUN, JOB_SHARES, SAMPLER, BUDGET, UNSAMPLED_BUDGET, JOBS_PER_TOKEN,
+    WORKER, RING, PUT_IN_RING, SAMPLING, EXPORTS_RUNS, EXPORTS_JOBS, STORES_JOBS, NEEDS_EVERY_RUN, HAS_TAIL_RULES,
     KEEPS_UNSAMPLED, ALWAYS_RECORDS, THROTTLES_JOBS, MAY_COMPILE, IS_STEP, STEPS, RECORDER, PROCESS,
     CONTEXT, CONTEXT_TYPE, SPAN_KEY, SUPPRESS_KEY, PARENT_TYPES, PARENT_FIELD, START_FIELD, RUN_SPAN_TYPE,
     CURRENT_RUN, CURRENT_STAGE, GETRANDBITS, CURRENT_THREAD, PLAN_FIELDS
@@ -330,13 +330,16 @@ static int is_ordinary(Run *self, PyObject *plan, double size)
         return 0; /* Its jobs take their part of the trace's cap before later runs do. */
     if (!is_quick || self->is_notable || PyObject_Size(PLAN(RING)) >= read_count(PLAN(WORKER), names.room))
         return 0;
+    Py_ssize_t most_jobs = self->detailed ? PyLong_AsSsize_t(PLAN(JOBS_PER_TOKEN)) : PY_SSIZE_T_MAX;
     if (IS_SET(self->recorder)) {
         Recorder *recorder = (Recorder *)self->recorder;
-        return Py_IS_TYPE(self->recorder, &RecorderType) && !recorder->open_count && !PyList_GET_SIZE(recorder->events);
+        return Py_IS_TYPE(self->recorder, &RecorderType) && !recorder->open_count && !PyList_GET_SIZE(recorder->events)
+               && recorder->count <= most_jobs;
     }
 #ifdef __linux__
     if (self->detailed && IS_SET(self->buffer))
-        return read_flag(self->source, names.late) && !buffers_are_scarce();
+        return read_flag(self->source, names.late) && !buffers_are_scarce()
+               && (Py_ssize_t)buffer_contents(self->buffer).count <= most_jobs;
 #endif
     return 1;
 }

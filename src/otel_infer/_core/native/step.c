@@ -2,6 +2,7 @@
  *
  * `Step` in _adapters/engine.py is the whole life cycle. Its `_start` and `_stop` take any other step.
  */
+#include "exceptions.h"
 #include "run.h"
 
 #include <structmember.h>
@@ -147,19 +148,38 @@ static PyObject *steps_in_flight(Step *self)
     return steps;
 }
 
+/* Ends the steps up to this one, and starts the next. */
+static int end_through(Step *self, PyObject *in_flight, PyObject *error)
+{
+    int is_done = 1;
+    while (is_done && PySequence_Contains(in_flight, (PyObject *)self) == 1) {
+        Step *first = (Step *)Py_NewRef(PyList_GET_ITEM(in_flight, 0));
+        is_done = PyList_SetSlice(in_flight, 0, 1, NULL) == 0 && (!IS_SET(first->run) || in_own_context(stop, first, error))
+                  && start_first(in_flight);
+        Py_DECREF(first);
+    }
+    return is_done;
+}
+
+static int enqueue(Step *self, PyObject *in_flight)
+{
+    if (PyList_GET_SIZE(in_flight) >= MAX_STEPS_IN_FLIGHT && !succeeded(PyObject_CallMethodNoArgs((PyObject *)self, names._end_oldest)))
+        return 0;
+    PyObject *variables = PyContext_New();
+    if (variables == NULL)
+        return 0;
+    Py_XSETREF(self->variables, variables);
+    if (PyList_Append(in_flight, (PyObject *)self) == 0 && (PyList_GET_SIZE(in_flight) > 1 || start_first(in_flight)))
+        return 1;
+    PyObject *interruption = caught(); /* Its caller may never end it, and the next would wait for it. */
+    end_through(self, in_flight, interruption);
+    return raise_again(interruption) != NULL;
+}
+
 static PyObject *Step_begin(Step *self, PyObject *Py_UNUSED(none))
 {
-    if (IS_SET(self->variables))
-        Py_RETURN_NONE;
-    PyObject *in_flight = steps_in_flight(self), *variables = NULL;
-    int is_done = in_flight != NULL
-                  && (PyList_GET_SIZE(in_flight) < MAX_STEPS_IN_FLIGHT
-                      || succeeded(PyObject_CallMethodNoArgs((PyObject *)self, names._end_oldest)))
-                  && (variables = PyContext_New()) != NULL;
-    if (is_done) {
-        Py_XSETREF(self->variables, variables);
-        is_done = PyList_Append(in_flight, (PyObject *)self) == 0 && (PyList_GET_SIZE(in_flight) > 1 || start_first(in_flight));
-    }
+    PyObject *in_flight = steps_in_flight(self);
+    int is_done = in_flight != NULL && (IS_SET(self->variables) || enqueue(self, in_flight));
     Py_XDECREF(in_flight);
     return is_done ? Py_NewRef(Py_None) : NULL;
 }
@@ -171,13 +191,7 @@ static PyObject *Step_end(Step *self, PyObject *args, PyObject *keywords)
         && !PyArg_ParseTupleAndKeywords(args, keywords, "|O:end", (char *[]){"error", NULL}, &error))
         return NULL;
     PyObject *in_flight = steps_in_flight(self);
-    int is_done = in_flight != NULL;
-    while (is_done && PySequence_Contains(in_flight, (PyObject *)self) == 1) {
-        Step *first = (Step *)Py_NewRef(PyList_GET_ITEM(in_flight, 0));
-        is_done = PyList_SetSlice(in_flight, 0, 1, NULL) == 0 && (!IS_SET(first->run) || in_own_context(stop, first, error))
-                  && start_first(in_flight);
-        Py_DECREF(first);
-    }
+    int is_done = in_flight != NULL && end_through(self, in_flight, error);
     Py_XDECREF(in_flight);
     return is_done ? Py_NewRef(Py_None) : NULL;
 }

@@ -511,6 +511,8 @@ def _report_fault(module: Any, error: BaseException) -> None:
         raise error
     except Exception:
         warn(_UNTRACED, type(module).__name__, traceback=True)
+    finally:
+        del error  # Its traceback holds this frame, and the caller's tensors.
 
 
 class _Parts(NamedTuple):

@@ -9,6 +9,7 @@ from otel_infer._adapters import Host, Step, TracedEngine, TracedModel
 from otel_infer._adapters.interface import model_id
 from otel_infer._runtimes.vllm import compat
 from otel_infer._runtimes.vllm.propagation import context_of
+from otel_infer._util.interrupts import reraise_signal_exception
 from otel_infer._util.log import logger
 
 _ATTRIBUTE: Final = "_otel_infer"
@@ -71,6 +72,7 @@ class TracedScheduler:
             self._in_flight.popleft()[1].end(error)
 
     def _give_up(self) -> None:
+        reraise_signal_exception()
         message = "otel-infer has stopped tracing vLLM %s, whose scheduler it does not recognise"
         logger.warning(message, compat.version(), exc_info=True)
         self.detach()

@@ -29,8 +29,9 @@ static struct {
 
 /* The slots of `InstrumentedModel`, and then those of `OutermostCall`. */
 #define FIELDS(X)                                                                                  \
-    X(automatic) X(traced) X(input_names) X(mode_dependent) X(_weight_owner) X(job_table) X(fast_sites) X(sizer) \
-    X(model) X(run) X(sink) X(device) X(notes) X(call_indexes) X(skips_jobs) X(fast_path) X(ended)
+    X(automatic) X(synchronize) X(traced) X(input_names) X(mode_dependent) X(_weight_owner) X(job_table) \
+    X(fast_sites) X(sizer) X(model) X(run) X(sink) X(device) X(notes) X(call_indexes) \
+    X(skips_jobs) X(fast_path) X(ended)
 #define DEFINE(member) static Field member##_field = {.name = #member};
 FIELDS(DEFINE)
 
@@ -76,6 +77,7 @@ static int is_usual_model(PyObject *parts, PyObject *module, PyObject *model, Py
     int is_usual = (layer = referent_of(model, &mode_dependent_field)) && (owner = referent_of(model, &_weight_owner_field))
                    && (known = PyObject_GetAttr(traced, names.threads)) && (threads = PyObject_CallNoArgs(PART(COUNT_THREADS)))
                    && owner != Py_None && PyObject_RichCompareBool(known, threads, Py_EQ) == 1
+                   && is_same(field_of(model, &synchronize_field), Py_False) == 1
                    && (layer == Py_None || is_in_eval_mode(layer))
                    && (is_same(field_of(model, &automatic_field), Py_False) == 1 || is_in_eval_mode(module))
                    && runs_on_cpu(&OF(CURRENT_CALLBACK), owner, NULL, 0) == 1;

@@ -61,7 +61,8 @@ static void add_site(Sites *self, PyObject *item, PyObject *on_death)
     PyObject *module = Py_NewRef(referent(PyTuple_GET_ITEM(item, 0)));
     PyObject *reference = module == Py_None ? NULL : PyWeakref_NewRef(module, on_death);
     if (reference != NULL && PyList_Append(self->references, reference) == 0)
-        *place_of(self, module) = (Site){module, reference, PyTuple_GET_ITEM(item, 1), PyTuple_GET_ITEM(item, 2)};
+        *place_of(self, module) = (Site){.module = module, .reference = reference,
+                                         .interceptor = PyTuple_GET_ITEM(item, 1), .job = PyTuple_GET_ITEM(item, 2)};
     Py_XDECREF(reference);
     Py_DECREF(module);
 }
