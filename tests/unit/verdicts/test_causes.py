@@ -2,6 +2,7 @@
 
 import gc
 import math
+import time
 
 import pytest
 

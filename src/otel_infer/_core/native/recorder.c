@@ -350,9 +350,11 @@ static PyObject *Recorder_new(PyTypeObject *type, PyObject *args, PyObject *Py_U
     self->earliest_start = INT64_MAX;
     self->latest_end = INT64_MIN;
     self->is_nested = 1;
-    if ((self->jobs = PyList_New(0)) == NULL || (self->events = PyList_New(0)) == NULL
+    if ((self->jobs = PyList_New(FIRST_ROOM)) == NULL || (self->events = PyList_New(0)) == NULL
         || (self->threads = PyDict_New()) == NULL || (self->scope = PyContextVar_New("otel_infer.job", NULL)) == NULL)
         Py_CLEAR(self);
+    else
+        Py_SET_SIZE(self->jobs, 0); /* From nothing, a list would grow to this in a dozen steps. */
     return (PyObject *)self;
 }
 

@@ -10,6 +10,7 @@
 
 #define STILL_OPEN INT64_MIN
 #define MERGED INT64_MIN
+#define FIRST_ROOM 128 /* items, in an array that grows */
 #define NOT_RECORDED (-1)
 #define FAILED (-2) /* with a Python exception set */
 
@@ -67,7 +68,7 @@ static inline void *grow_if_full(void *items, Py_ssize_t used, Py_ssize_t *alloc
 {
     if (used < *allocated)
         return items;
-    Py_ssize_t larger = *allocated ? *allocated * 2 : 64;
+    Py_ssize_t larger = *allocated ? *allocated * 2 : FIRST_ROOM;
     void *moved = PyMem_Realloc(items, (size_t)larger * item_size);
     if (moved != NULL)
         *allocated = larger;
