@@ -362,7 +362,7 @@ def test_a_generation_holds_nothing_for_each_step(tiny, clock):
     held, steps = {}, itertools.count()
 
     def clear_caches():
-        for cache in (input_shapes, InputShapes.lengths, calls._cached_shapes):
+        for cache in (input_shapes, InputShapes.lengths, calls.cached_shapes):
             cache.cache_clear()
 
     def note(*_):

@@ -405,6 +405,7 @@ def test_the_steps_of_a_real_generation(captured, gpu, monkeypatch):
     )
     model = transformers.GPT2LMHeadModel(config).eval()
     monkeypatch.setattr(calls, "first_device", lambda *_: X.device)
+    monkeypatch.setattr(calls, "call_outermost", calls._call_outermost)  # C sees the true device.
     captured.telemetry.instrument(model, name="m", depth=1, device_time=True)
     gpu.streams[0].is_busy = True
     model.generate(torch.ones(1, 4, dtype=torch.long), max_new_tokens=3)

@@ -25,7 +25,7 @@ class Anything(torch.nn.Module):
         self.layer, self.dropout = torch.nn.Linear(4, 4), torch.nn.Dropout()
 
     def forward(self, *args, ids=None, attention_mask=None, error=None, **kwargs):
-        output = self.layer(torch.ones(1, 4))
+        output = self.layer(torch.ones(1, 4, device=self.layer.weight.device))
         if error:
             raise error
         return output
@@ -83,7 +83,7 @@ def test_the_spans_are_those_that_python_makes(
     assert found == (is_in_python, described(captured, lambda: model(*args, **kwargs))[1])
 
 
-@pytest.mark.parametrize("change", ["gradients", "training", "threads", "mode", "weights"])
+@pytest.mark.parametrize("change", ["gradients", "training", "threads", "mode", "weights", "meta"])
 def test_python_sees_whatever_has_changed(captured, model, change, request):
     assert not described(captured, model)[0]
     if change == "threads":
@@ -91,7 +91,7 @@ def test_python_sees_whatever_has_changed(captured, model, change, request):
         torch.set_num_threads(torch.get_num_threads() + 1)
     elif change == "weights":
         model.layer = torch.nn.Linear(4, 4)
-    model.train(change == "training")
+    model.to("meta" if change == "meta" else "cpu").train(change == "training")
     mode = torch.device("cpu") if change == "mode" else nullcontext()
     with torch.set_grad_enabled(change == "gradients"), mode:
         assert described(captured, model)[0]
