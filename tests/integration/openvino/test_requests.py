@@ -269,7 +269,9 @@ def test_a_start_that_is_refused_as_busy_takes_nothing_from_the_run_under_way(ca
     assert "two calls at once" in first.attributes[MISSING]
 
 
-def test_an_inference_behind_our_back_is_not_taken_for_ours(ov, captured):
+def test_an_inference_behind_our_back_is_not_taken_for_ours(ov, captured, monkeypatch):
+    # Or the worker could rightly end the run before the second inference.
+    monkeypatch.setattr("otel_infer._runtimes.openvino.requests._poll", lambda *_: None)
     request = captured.telemetry.instrument(compiled(looping())).create_infer_request()
     request.start_async(turns(1))
     ov.InferRequest.wait(request)
