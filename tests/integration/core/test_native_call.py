@@ -54,6 +54,26 @@ def test_an_onnx_runtime_run_executes_none_of_our_python(
         assert shapes[20:] == [f"float[{size}]" for size in range(1, 101)]
 
 
+def test_a_run_with_many_nodes_pays_for_them_before_the_next_is_picked(
+    http, configure, tmp_path, step_hook, monkeypatch
+):
+    from support.sessions import feeds, open_session
+
+    monkeypatch.setattr(baseline, "MIN_EXCESS_NS", 10**12)
+    telemetry = configure(**http.settings, detail=oi.Detail(per_second=0.001))
+    policy = telemetry._route.policy
+    policy._spans_per_run = policy.jobs_per_token = 1  # so that a tiny model counts as large
+    session = telemetry.instrument(open_session(reshape_model(tmp_path / "tiny.onnx")))
+    warm(telemetry, lambda: session.run(None, feeds(4)))
+    policy.budget("tiny").picked.fields[1] = -1e12  # a full bucket
+    http.bodies.clear()
+    with telemetry._route.worker.paused():
+        for _ in range(20):
+            session.run(None, feeds(4))
+    assert telemetry.flush()
+    assert 1 <= sum(span.name == "ok" for span in http.spans) <= 5
+
+
 def test_forks_among_threads_repeat_no_span_and_no_id(http):
     run_program("core/fork_among_threads.py", http.endpoint)
     ids = [span.span_id for span in http.spans]
