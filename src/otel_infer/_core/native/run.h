@@ -2,14 +2,8 @@
 #ifndef OTEL_INFER_RUN_H
 #define OTEL_INFER_RUN_H
 
+#include "names.h"
 #include "recorder.h"
-
-/* For the lists of members and names, each of which applies a macro to all of them. */
-#define DECLARE(name) PyObject *name;
-#define VISIT(name) Py_VISIT(self->name);
-#define CLEAR(name) Py_CLEAR(self->name);
-#define COPY(name) self->name = Py_NewRef(parsed.name);
-#define INTERN(name) (names.name = PyUnicode_InternFromString(#name)) &&
 
 #define IS_SET(member) ((member) != NULL && (member) != Py_None)
 

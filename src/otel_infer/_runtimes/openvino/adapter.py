@@ -79,7 +79,7 @@ def _model_of(target: Any) -> Any:
 
 def _children_of(model: Any) -> list[Any]:
     """Return a model's requests and queues."""
-    children = model_state_of(model).living_children()
+    children = list(model_state_of(model).children)
     # The request that serves `model(...)` may be older than our patches.
     if (request := getattr(model, "_infer_request", None)) is not None:
         children.append(request)

@@ -7,7 +7,6 @@ is traced here.
 import functools
 import inspect
 import os
-import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,6 +18,7 @@ import wrapt
 from otel_infer._adapters import c_table, native
 from otel_infer._runtimes.hooks import Args, Kwargs, Method, NativeHook, mapped_files, run_trial
 from otel_infer._util.log import warn
+from otel_infer._util.threads import WeakMembers
 
 TRIAL: Final = Path(__file__).with_name("trial.py")
 _PLUGIN: Final = "libopenvino_intel_cpu_plugin.so"
@@ -78,14 +78,9 @@ class CompiledModelState:
 
     path: str | None = None
     texts: Sequence[bytes] = ()  # among which are the names of the nodes in the bodies of loops
-    children: weakref.WeakValueDictionary[int, Any] = field(
-        default_factory=weakref.WeakValueDictionary
-    )
+    children: WeakMembers[Any] = field(default_factory=WeakMembers)
     on_child: Callable[[Any], None] | None = None  # traces a new child
     on_variant: Callable[[Any], None] | None = None  # traces another compilation as this model
-
-    def living_children(self) -> list[Any]:
-        return [child for ref in self.children.valuerefs() if (child := ref()) is not None]
 
 
 @dataclass(eq=False, slots=True)
@@ -230,7 +225,7 @@ def _register_child(source: Any, child: Any, handles: Sequence[int]) -> None:
     try:
         slots_of(child, handles)
         state = vars(child)[_MODEL_STATE] = model_state_of(source)
-        state.children[id(child)] = child
+        state.children.add(child)
         if (on_child := state.on_child) is not None:
             on_child(child)
     except Exception:

@@ -147,11 +147,7 @@ def _infer_with_claim(collector: Any, buffer: int, request: Any, *args: Any, **k
         failure = error
         raise
     finally:
-        outcome, why = None if claim is None else collector.outcome(claim), ""
-        if outcome is None:
-            why = _NO_ROOM
-        elif failure is not None or outcome[0] != 1 or not outcome[1]:  # The usual call is spared.
-            why = _why_not_its_jobs(outcome, failure)
+        why = _NO_ROOM if claim is None else _why_not_its_jobs(collector.outcome(claim), failure)
         claim = failure = None  # A traceback keeps this frame.
         if why and (run := open_run()) is not None:
             run.discard_jobs(why)
@@ -326,8 +322,7 @@ class _TracedRequest:
 
     def infer(self: Any, inputs: Any = None, *args: Any, **kwargs: Any) -> Any:
         (slot,) = self._otel_infer_slots
-        if slot.pending:
-            _end_if_over(slot, self)
+        _end_if_over(slot, self)
         if (tracer := self._otel_infer_tracing.tracer) is None:
             return _Request.infer(self, inputs, *args, **kwargs)
         infer = tracer.infer if slot.handle else tracer.infer_without_jobs

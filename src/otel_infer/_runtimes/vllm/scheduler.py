@@ -41,7 +41,7 @@ class TracedScheduler:
         wrappers: tuple[object, ...] = (
             self._before(add, self._add_request),
             self._beginning_step(schedule),
-            self._ending_step(update),
+            self._before(update, self._end_step),
             self._before(free, self._end_request),
         )
         self._members = dict(zip(compat.SCHEDULER_METHODS, wrappers, strict=True))
@@ -109,19 +109,6 @@ class TracedScheduler:
 
         return wrapper
 
-    def _ending_step(self, update: Any) -> Callable[..., Any]:
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            in_flight = self._in_flight
-            try:
-                # One that computes nothing is not among them.
-                if in_flight and in_flight[0][0] is (args or (*kwargs.values(),))[0]:
-                    in_flight.popleft()[1].end()
-            except Exception:
-                self._give_up()
-            return update(*args, **kwargs)
-
-        return wrapper
-
     def _add_request(self, request: Any) -> None:
         if (arrival := compat.read_arrival(request)) is not None:
             id, prompt_tokens, arrived_at, headers = arrival
@@ -133,3 +120,8 @@ class TracedScheduler:
 
     def _end_request(self, request: Any) -> None:
         self._engine.end_request(*compat.read_end(request))
+
+    def _end_step(self, output: Any) -> None:
+        in_flight = self._in_flight
+        if in_flight and in_flight[0][0] is output:  # One that computes nothing is not among them.
+            in_flight.popleft()[1].end()

@@ -3,8 +3,7 @@
 #include "exceptions.h"
 #include "fast_path.h"
 #include "field.h"
-
-#include <stddef.h>
+#include "names.h"
 
 #define MIN_MASK_TOKENS 64 /* as in _model/symptoms.py */
 
@@ -20,8 +19,6 @@ enum {
     X(training) X(_is_replica) X(threads) X(_spec) X(symptoms) X(attention_mask) X(data) X(shape) X(is_cpu)  \
     X(_target_id) X(__enter__) X(__exit__) X(takes_jobs) X(detailed) X(begin) X(end) X(describe)    \
     X(describe_jobs) X(close) X(clear_errors)
-#define DECLARE(name) PyObject *name;
-#define INTERN(name) (names.name = PyUnicode_InternFromString(#name)) &&
 static struct {
     NAMES(DECLARE)
     PyObject *none; /* the name of a positional input */
