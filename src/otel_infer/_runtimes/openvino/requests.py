@@ -322,7 +322,8 @@ class _TracedRequest:
 
     def infer(self: Any, inputs: Any = None, *args: Any, **kwargs: Any) -> Any:
         (slot,) = self._otel_infer_slots
-        _end_if_over(slot, self)
+        if slot.pending:
+            _end_if_over(slot, self)
         if (tracer := self._otel_infer_tracing.tracer) is None:
             return _Request.infer(self, inputs, *args, **kwargs)
         infer = tracer.infer if slot.handle else tracer.infer_without_jobs
