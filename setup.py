@@ -15,10 +15,19 @@ HOOKS = Path("src/otel_infer/_runtimes")
 INCLUDE = Path("src/otel_infer/include")
 HAS_HOOKS = sys.platform == "linux"
 HAS_GIL = not sysconfig.get_config_var("Py_GIL_DISABLED")
+# Hidden, so that no name of ours can be confused with one of a runtime's. A call through the PLT
+# would miss the caches once more.
+LINUX_FLAGS = ["-fvisibility=hidden", "-fno-plt"]
 ALL_ARE_REQUIRED = os.environ.get("OTEL_INFER_REQUIRE_NATIVE") == "1"
 
 if ALL_ARE_REQUIRED and not (HAS_HOOKS and HAS_GIL):
     sys.exit("OTEL_INFER_REQUIRE_NATIVE is set, but the hooks need Linux and a Python with the GIL")
+
+
+def optimisation(variable: str) -> list[str]:
+    """Flags in this variable replace Python's own, and may have been set for some other purpose."""
+    flags = os.environ.get(variable, "-O").split()
+    return [] if any(flag.startswith("-O") for flag in flags) else ["-O3", "-DNDEBUG"]
 
 
 def extension(name: str, *flags: str) -> Extension:
@@ -35,15 +44,14 @@ def extension(name: str, *flags: str) -> Extension:
             )
         ),
         include_dirs=[CORE.as_posix(), INCLUDE.as_posix()],
-        # Hidden, so that no name of ours can be confused with one of a runtime's.
-        extra_compile_args=[*flags, "-fvisibility=hidden"] if HAS_HOOKS else [],
+        extra_compile_args=[*flags, *LINUX_FLAGS] if HAS_HOOKS else list(flags),
         optional=not ALL_ARE_REQUIRED,
     )
 
 
 extensions = [
-    extension("otel_infer._core._native"),
-    extension("otel_infer._runtimes.torch._bypass"),
+    extension("otel_infer._core._native", *optimisation("CFLAGS")),
+    extension("otel_infer._runtimes.torch._bypass", *optimisation("CFLAGS")),
 ]
 if HAS_HOOKS:
     hooks = (
@@ -54,7 +62,8 @@ if HAS_HOOKS:
         "openvino._collector",
         "torch.operators._operator_hook",
     )
-    extensions += [extension(f"otel_infer._runtimes.{hook}", "-std=c++17") for hook in hooks]
+    flags = "-std=c++17", *optimisation("CXXFLAGS")
+    extensions += [extension(f"otel_infer._runtimes.{hook}", *flags) for hook in hooks]
 
 setup(
     # The recorder relies on the GIL, and loading it would turn that back on.
