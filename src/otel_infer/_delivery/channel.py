@@ -44,7 +44,8 @@ class Exporter(ABC):
 
     queue_bytes = 32 * 2**20
     queue_spans = sys.maxsize
-    linger_seconds = 0.5  # how long a batch that is not full waits for more
+    # How long after a run's end its batch may wait for more. A batch costs far more than a run.
+    linger_seconds = 5.0
 
     @abstractmethod
     def span_count(self, record: Record) -> int:
@@ -272,7 +273,7 @@ class Channel:
         """Wait for the next batch, which is empty only once the channel is closed."""
         records: list[Record] = []
         self._wakeups.wait_for(lambda: self._queue or self._closed)
-        self._wakeups.wait_for(self._batch_is_due, self._exporter.linger_seconds)
+        self._wakeups.wait_for(self._batch_is_due, self._seconds_to_linger())
         with self._lock:
             while self._queue and self._sending_bytes < _BATCH_BYTES:
                 record, spans, size = self._queue.popleft()
@@ -281,6 +282,11 @@ class Channel:
                 self._sending_bytes += size
                 self._sending_spans += spans
         return records
+
+    def _seconds_to_linger(self) -> float:
+        with self._lock:
+            age_ns = time.monotonic_ns() - self._queue[0][0].end_ns if self._queue else 0
+        return self._exporter.linger_seconds - max(0, age_ns) / 1e9
 
     def _batch_is_due(self) -> bool:
         hurried = self._closed or self._flush_target > self._processed

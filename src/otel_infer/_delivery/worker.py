@@ -21,9 +21,14 @@ from otel_infer._util.threads import Wakeups, WeakMembers
 _MAX_RUNS: Final = 4096
 _MAX_JOBS: Final = 500_000
 _MAX_NEW_JOBS: Final = 32_768  # An entry is 24 bytes, but a `Job` that is not reused has hundreds.
-_BACKLOG_RUNS: Final = 128  # So many are delivered at the next tick, with shorter rests.
+_BACKLOG_RUNS: Final = 320  # So many are delivered at the next tick, with shorter rests.
+_BACKLOG_RECORDS: Final = 128  # So many, or as many deferred ends, shorten the rests too.
 _URGENT_RUNS: Final = 512  # So many wake the worker, which then takes no rest.
 _TICK_SECONDS: Final = 0.2
+_ROUND_SECONDS: Final = 1.0
+_TICKS_PER_ROUND: Final = round(_ROUND_SECONDS / _TICK_SECONDS)
+_MAX_WAIT_SECONDS: Final = 5.0
+_DELIVERY_SECONDS: Final = 0.5  # that are allowed for a delivery and its rests
 _MAX_GROUP_SIZE: Final = 128
 
 _are_buffers_scarce: Final[Callable[[], bool]] = getattr(native, "are_buffers_scarce", bool)
@@ -52,15 +57,17 @@ class _Barrier(Deliverable):
 
 
 class Worker:
-    """Delivers the ring once a round, and calls the periodic callbacks, on a thread of its own.
+    """Calls the periodic callbacks, and delivers the ring, on a thread of its own.
+
+    Inference leaves the caches cold, so the cost of a delivery depends little on how many runs it
+    has. They therefore wait for as long as the destinations allow.
 
     The C core appends to `ring` while that is shorter than `room`, and calls `wake` as it fills. A
     run that finds no room is delivered by its own thread, so only a channel ever drops one.
     """
 
     def __init__(self) -> None:
-        # Inference leaves the caches cold, so a round's cost depends little on how much it does.
-        self.ticks_per_round = 5
+        self._wait_seconds = _MAX_WAIT_SECONDS
         self.round_callbacks: list[Callable[[bool], None]] = []  # told if somebody waits
         self.tick_callbacks: list[Callable[[], None]] = []
         self._is_closed = self._is_paused = self._keeps_ticking = False
@@ -75,7 +82,7 @@ class Worker:
         self.polls: dict[object, Callable[[], None]] = {}
         self.engines = WeakMembers[Any]()  # that may have requests open
         self.deferred = DeferredEnds()
-        self.room = self._jobs_waiting = self._taken = 0
+        self.room = self._jobs_waiting = 0
         self._jobs_made_before = Job._instance_count  # when the ring was last emptied
         self._lock = new_lock()
         self._wake_calls: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -97,6 +104,10 @@ class Worker:
                     _call_each(self.tick_callbacks)
                     _call_each(self.round_callbacks, True)
 
+    def deliver_within(self, seconds: float) -> None:
+        """Have runs reach their channels within so many seconds, or else at each tick."""
+        self._wait_seconds = min(seconds, self._wait_seconds)
+
     def has_room(self, jobs: int) -> bool:
         """Count the jobs of a run that has ended, and say whether it can wait in the ring."""
         self._jobs_waiting += jobs
@@ -111,6 +122,7 @@ class Worker:
             if len(self.ring) == _URGENT_RUNS:
                 self.wake()
         else:
+            self.deliver_within(_ROUND_SECONDS)  # The ring cannot hold several rounds of these.
             _deliver(ended)
 
     def keep_ticking(self) -> None:
@@ -166,27 +178,34 @@ class Worker:
             if self._has_thread:
                 return  # A signal cut the first one's start short, so a second was started.
             self._has_thread, self._thread = True, threading.current_thread()
-        ticks, is_busy = 0, True
+        since_round, waiting, delivered_at, is_busy = 0, 0, time.monotonic(), True
         while not self._is_closed:
             # Waking costs as much as delivering dozens of runs. gevent's queues may wake nobody.
             needs_ticks = is_busy or self._keeps_ticking or process.patched_gevent()
-            due = 1 if needs_ticks else max(1, self.ticks_per_round - ticks)
-            self._skips_rests = self._sleep(due * _TICK_SECONDS)
+            ticks_per_round = _TICKS_PER_ROUND if self._wait_seconds >= _ROUND_SECONDS else 1
+            ticks = 1 if needs_ticks else max(1, ticks_per_round - since_round)
+            self._skips_rests = self._sleep(ticks * _TICK_SECONDS)
+            # At this rate, a whole round could take a ring that is short of a backlog to urgency.
+            per_round = (len(self.ring) - waiting) * _TICKS_PER_ROUND / ticks
+            is_busy = per_round >= _URGENT_RUNS - _BACKLOG_RUNS
             threads.begin_work(self._rest)
             _call_each([*self.tick_callbacks, *self.polls.copy().values(), self.deferred.poll])
-            ticks += due
-            if (self._skips_rests or ticks >= self.ticks_per_round) and not self._is_paused:
-                ticks = 0
+            since_round, is_due = since_round + ticks, len(self.ring) >= _BACKLOG_RUNS
+            if (self._skips_rests or since_round >= ticks_per_round) and not self._is_paused:
+                since_round = 0
                 _call_each(self.round_callbacks, self._skips_rests)
+                if_put_off = time.monotonic() - delivered_at + _ROUND_SECONDS + _DELIVERY_SECONDS
+                is_due |= self._skips_rests or if_put_off > self._wait_seconds
+            if is_due and not self._is_paused:
+                delivered_at = time.monotonic()
                 self._deliver_all()
-                is_busy, self._taken = self._taken >= _BACKLOG_RUNS, 0
-            elif len(self.ring) >= _BACKLOG_RUNS and not self._is_paused:
-                self._deliver_all()
+            waiting = len(self.ring)
             threads.end_work()
 
     def _rest(self, seconds: float) -> None:
         if not self._skips_rests:
-            is_behind = len(self.ring) + len(self._groups) + len(self.deferred) >= _BACKLOG_RUNS
+            has_many = len(self._groups) + len(self.deferred) >= _BACKLOG_RECORDS
+            is_behind = has_many or len(self.ring) >= _BACKLOG_RUNS
             self._skips_rests = self._sleep(seconds / 10 if is_behind else seconds)
 
     def _sleep(self, seconds: float) -> bool:
@@ -201,7 +220,6 @@ class Worker:
         """Deliver only what is in the ring now, so that traffic cannot starve the callbacks."""
         open_groups: dict[Hashable, list[Deliverable]] = {}
         self._jobs_waiting, self._jobs_made_before = 0, Job._instance_count
-        self._taken += len(self.ring)
         with suppress(IndexError):  # Another thread may take the last one.
             for _ in range(len(self.ring)):
                 ended = self.ring.popleft()

@@ -170,6 +170,7 @@ class ReplayExporter(Exporter):
     """Hands jobs to a provider, and counts them as exported. Raises TypeError if it cannot."""
 
     queue_spans = 30_000  # The SDK needs seconds for these. More would only be stale.
+    linger_seconds = 1.5  # The provider's processors add their own delay.
 
     def __init__(self, provider: trace.TracerProvider) -> None:
         self._job_tracer = JobTracer(provider)

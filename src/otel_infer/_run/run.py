@@ -51,7 +51,7 @@ from otel_infer._util.threads import rest_if_due
 from otel_infer._verdict.calls import RunSummary
 from otel_infer._verdict.causes import Verdict, is_routine
 from otel_infer._verdict.judge import KEEPS_JOB_BASELINES, EndedRun, RecordedJobs
-from otel_infer._verdict.monitor import Monitor
+from otel_infer._verdict.monitor import JOB_SAMPLES, Monitor
 from otel_infer._verdict.traffic import JobSample
 
 _UNTRACED: Final = "a run of %r could not be traced"
@@ -721,7 +721,10 @@ class Run(core.RunBase, JobOwner):
             lacks_jobs = (
                 names.JOBS_MISSING in self._mutable_annotations().attributes and self.detailed
             )
-            grouped = [None if lacks_jobs else run._share_record() for run in others]
+            grouped = [
+                None if lacks_jobs else run._share_record(len(others) - at <= JOB_SAMPLES)
+                for at, run in enumerate(others)
+            ]
             fields["grouped"], self._timed_jobs = list(filter(None, grouped)), None
             record = self._as_record(spec.model, spec.is_load, **fields)
             if (monitor := self._monitor) is not None:
@@ -743,7 +746,7 @@ class Run(core.RunBase, JobOwner):
         if self.detailed and self._timed_jobs is None and self._source is not None:
             self._timed_jobs, self._buffer = self._read_source(self._source), None
 
-    def _share_record(self) -> GroupedRun | None:
+    def _share_record(self, is_recent: bool) -> GroupedRun | None:
         """Return the run's part of a shared record, or None if it needs a record of its own."""
         if not self.detailed:
             step_index = self._role.attributes.get(names.STEP_INDEX) if self._role else None
@@ -759,7 +762,8 @@ class Run(core.RunBase, JobOwner):
         if is_unusual or not timed.is_nested or self._quota.granted < count:
             return None
         route.policy.charge(self._spec.model, True, count, kept=False)
-        self._sample_jobs(timed)
+        if is_recent:
+            self._sample_jobs(timed)
         self._timed_jobs = None
         return self._as_grouped(None, (timed.jobs, timed.entries, timed.threads))
 

@@ -23,8 +23,6 @@ if TYPE_CHECKING:
 
 MAX_WAIT_SECONDS: Final = 1e6  # locks refuse an infinite timeout
 _STATS_SECONDS: Final = 1.0
-_MAX_LINGER_SECONDS: Final = 4.0
-_ROUND_SECONDS: Final = 1.0  # for which a run may wait for the worker
 
 
 class Destinations:
@@ -74,7 +72,6 @@ class Destinations:
             limits = settings.chrome_trace_max_bytes, settings.chrome_trace_max_files
             self._chrome = ChromeExporter(settings.chrome_trace, *limits)
             self.add_local("chrome_trace", self._chrome)
-            self.worker.ticks_per_round = 1  # Somebody may be watching the file.
 
     @property
     def written(self) -> list[Path]:
@@ -86,6 +83,7 @@ class Destinations:
         if self._lossless:
             exporter.queue_bytes = exporter.queue_spans = sys.maxsize
         channel = Channel(name, exporter)
+        self.worker.deliver_within(exporter.linger_seconds)
         # Replaced, not changed: another thread may be going through it.
         self.channels = (*self.channels, channel)
         if self.closed:
@@ -108,10 +106,8 @@ class Destinations:
         from otel_infer._exporters.otlp.exporter import OtlpExporter
 
         def make(target: OtlpSettings, delay: float) -> Exporter:
-            if delay < _ROUND_SECONDS:
-                self.worker.ticks_per_round = 1
             max_bytes = min(target.max_request_bytes, self._max_request_bytes)
-            linger = min(max(0.0, delay - _ROUND_SECONDS), _MAX_LINGER_SECONDS)
+            linger = min(delay, Exporter.linger_seconds)
             return OtlpExporter(replace(target, max_request_bytes=max_bytes), limits, linger)
 
         return {key: self.provider_channel(key, partial(make, *targets[key])) for key in targets}
@@ -132,6 +128,12 @@ class Destinations:
                 stats.dropped + earlier.dropped,
             )
         return totals
+
+    def hurry(self, name: str) -> None:
+        """Have the channels of this name export what they hold, and wait a little for that."""
+        for channel in self.channels:
+            if channel.name == name:
+                channel.wait_for(channel.start_flush().mark, time.monotonic() + _STATS_SECONDS)
 
     def drain(self, deadline: float) -> bool:
         """Wait for the queues to empty, without writing the tables or reporting drops."""

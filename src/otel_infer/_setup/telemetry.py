@@ -343,7 +343,7 @@ class Telemetry:
 
         instruments = instruments_of(provider)
         self._span_totals = instruments.span_totals
-        self._span_totals.follow(self.stats)
+        self._span_totals.follow(self._stats_for_collection)
         if self._route.judge is not None:
             instruments.judges.add(self._route.judge)
         if self._metrics_exporter is None:
@@ -352,6 +352,12 @@ class Telemetry:
         self._metrics_exporter.instruments = instruments
         self._change_route(meters=instruments)
         self._register_exit_handlers()
+
+    def _stats_for_collection(self) -> dict[str, Stats]:
+        """Bring our metrics up to date, since a meter provider asks for these as it collects."""
+        stats = self.stats()
+        self._destinations.hurry("metrics")
+        return stats
 
     def _stop_sending_metrics(self) -> None:
         sender, self._metrics_sender = self._metrics_sender, None
@@ -395,7 +401,7 @@ class Telemetry:
         return {**self._destinations.stats(), "recorder": Stats(dropped=self._route.misuse.count)}
 
     def findings(self) -> list[Finding]:
-        """Return the findings that hold, as of the last `flush` or of a few seconds ago."""
+        """Return the findings that hold, as of the last `flush` or of at most ten seconds ago."""
         return [] if self._route.judge is None else self._route.judge.findings()
 
     def flush(self, timeout: float | None = _FLUSH_SECONDS) -> bool:

@@ -38,9 +38,9 @@ logger: Final = logging.getLogger("otel_infer.findings")
 _MIN_RUNS: Final = 16
 _MAX_SHAPES: Final = 1024  # about as many as a runtime keeps kernels for
 _DECODES_PER_PREFILL: Final = 3
-_JOB_SAMPLES: Final = 3
+JOB_SAMPLES: Final = 3
 _MAX_SAMPLED_JOBS: Final = 5000
-_SECONDS_BETWEEN_REVIEWS: Final = 2.5  # of a quiet model
+_SECONDS_BETWEEN_REVIEWS: Final = 10.0  # of a quiet model
 _IDLE_SECONDS: Final = 3600.0  # without a run, after which a model has no findings
 # A finding that comes back soon must stay away for longer each time before it ends again.
 _FIRST_HOLD_SECONDS: Final = 30.0
@@ -66,7 +66,7 @@ class Monitor:
         self.symptoms = Symptoms()
         self._deployment, self._pool_process = Deployment(), 0
         self._references: dict[str | None, Reference] = {}
-        self._job_samples: deque[JobSample] = deque(maxlen=_JOB_SAMPLES)
+        self._job_samples: deque[JobSample] = deque(maxlen=JOB_SAMPLES)
         self._shapes: dict[int, None] = {}
         self._decodes_wanted = 0
         self._began_alone: deque[bool] = deque(maxlen=2 * SHORT_WINDOW)

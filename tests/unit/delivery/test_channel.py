@@ -46,3 +46,18 @@ def test_a_full_batch_behind_it_ends_the_rest(resting):
     infer(telemetry, 20_000)
     telemetry.stats()  # It hurries the run as far as its queue.
     assert exported.get(timeout=60).model == "first"
+
+
+def test_a_batch_lingers_from_the_end_of_its_oldest_run(configure):
+    records, exported = [], queue.SimpleQueue()
+    telemetry = configure()
+    telemetry._destinations.add_local("mine", CallbackExporter(records.append))
+    infer(telemetry)
+    assert telemetry.flush(60)
+    exporter = CallbackExporter(exported.put)
+    exporter.linger_seconds = 1000
+    fresh, overdue = (telemetry._destinations.add(name, exporter) for name in ("fresh", "overdue"))
+    fresh.put(records[0])
+    overdue.put(records[0]._replace(model="old", end_ns=records[0].end_ns - 1000 * 10**9))
+    assert exported.get(timeout=60).model == "old"
+    assert fresh.stats().pending == 2

@@ -86,6 +86,14 @@ def test_operators_get_their_count_and_self_time(configure, meters, reader):
     assert values(reader, "infer.operation.time") == pytest.approx({loop: 6e-6, matmul: 12e-6})
 
 
+def test_a_collection_has_the_latest_operators_with_no_flush(
+    configure, meters, reader, monkeypatch
+):
+    monkeypatch.setattr("otel_infer._setup.destinations._STATS_SECONDS", 60)
+    infer(configure(meter_provider=meters), jobs=3)
+    assert list(values(reader, "infer.operation.count").values()) == [3]
+
+
 def test_our_own_counts_add_up_over_telemetry_objects(configure, meters, reader, http):
     for _ in range(2):
         telemetry = configure(meter_provider=meters, **http.settings, max_spans_per_run=1)

@@ -85,6 +85,8 @@ class _NestingCheck:
 
 
 class ChromeExporter(Exporter):
+    linger_seconds = 0.5  # Somebody may be watching the file.
+
     def __init__(self, path: Path, max_bytes: int, max_files: int) -> None:
         self._path = path
         self._writer = TraceWriter.join(self, path, max_bytes, max_files)

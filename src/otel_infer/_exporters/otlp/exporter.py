@@ -66,8 +66,8 @@ class Connection:
 
 
 class OtlpExporter(Exporter):
-    def __init__(self, settings: OtlpSettings, limits: Limits, linger_seconds: float = 2.0) -> None:
-        self.linger_seconds = linger_seconds  # A request costs as much CPU as thousands of spans.
+    def __init__(self, settings: OtlpSettings, limits: Limits, linger_seconds: float = 3.0) -> None:
+        self.linger_seconds = linger_seconds
         self._settings = settings
         growth = _JSON_GROWTH if settings.protocol == HTTP_JSON else 1
         self._max_bytes = settings.max_request_bytes // growth
