@@ -27,6 +27,6 @@ class ShapeCache(dict[Key, Value]):
             ShapeCache._entries = 0
             for held in self._all.valuerefs():
                 (held() or {}).clear()
-        ShapeCache._entries += weight
+        ShapeCache._entries += 0 if key in self else weight
         self[key] = value
         return value

@@ -106,6 +106,17 @@ def test_the_cache_of_sized_jobs_is_bounded_over_all_models(captured, monkeypatc
     assert 0 < sum(map(len, caches.ShapeCache._all.values())) <= 51
 
 
+@pytest.mark.parametrize("under_a_mode", [False, True])
+def test_shapes_that_come_again_use_up_no_more_of_that_cache(captured, mlp, under_a_mode):
+    captured.telemetry.instrument(mlp)
+    inputs, used = [torch.ones([1] * 6 * under_a_mode + [rows, 4]) for rows in (1, 5)], []
+    for x in inputs * 4:
+        with torch.device("cpu") if under_a_mode else nullcontext():
+            mlp(x)
+        used.append(caches.ShapeCache._entries)
+    assert used[1:] == [used[1]] * 7
+
+
 def test_the_exec_time_table_has_them(mlp, tmp_path):
     with oi.configure(exec_time=tmp_path / "times.json") as telemetry:
         telemetry.instrument(mlp)

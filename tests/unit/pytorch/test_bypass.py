@@ -1,7 +1,6 @@
 """The slot in C answers a module's call by itself, and leaves other readers to Python."""
 
 import gc
-import itertools
 import sys
 import weakref
 from collections import UserDict
@@ -144,7 +143,7 @@ class Tensor:
 @pytest.mark.parametrize("fault", [None, "begin", "call", "end", "fail", "mode", "callback"])
 @pytest.mark.parametrize("is_picked", [False, True])
 def test_the_fast_path_times_a_call_and_leaks_nothing_whatever_fails(rig, fault, is_picked):
-    steps_taken, notes, job, output, x = [], {}, object(), object(), Tensor(True)
+    steps_taken, job, output, x = [], object(), object(), Tensor(True)
 
     def step(name, result=None):
         def act(*_, **__):
@@ -155,10 +154,9 @@ def test_the_fast_path_times_a_call_and_leaks_nothing_whatever_fails(rig, fault,
 
         return act
 
-    sites = sys.modules[rig.slot_class.__module__].Sites(
-        ((weakref.ref(rig.module), rig.interceptor, job),)
-    )
-    steps = (step("begin"), step("end"), step("fail"), notes, itertools.count(), is_picked, True)
+    bypass = sys.modules[rig.slot_class.__module__]
+    sites = bypass.Sites(((weakref.ref(rig.module), rig.interceptor, job),))
+    steps = (step("begin"), step("end"), step("fail"), bypass.NoteLog(sites), is_picked, True)
     of_torch = (step("callback"), step("mode", False), Tensor, Tensor, UserDict)
     fast_path = (sites, *steps, *of_torch)
     rig.outermost.set(SimpleNamespace(skips_jobs=False, fast_path=fast_path))
@@ -172,7 +170,6 @@ def test_the_fast_path_times_a_call_and_leaks_nothing_whatever_fails(rig, fault,
             return str(error)
 
     def counts():
-        notes.clear()
         gc.collect()
         return [sys.getrefcount(item) for item in (job, output, x, rig.module, rig.interceptor)]
 
@@ -192,9 +189,9 @@ def test_the_fast_path_times_a_call_and_leaks_nothing_whatever_fails(rig, fault,
 
 def test_a_module_at_the_address_of_a_dead_one_does_not_get_its_job(rig):
     dead = type(rig.module)()
-    address, table = id(dead), sys.modules[rig.slot_class.__module__].Sites
-    sites = table(((weakref.ref(dead), rig.interceptor, object()),))
-    fast_path = sites, *[None] * 3, {}, itertools.count(), *[None] * 7
+    address, bypass = id(dead), sys.modules[rig.slot_class.__module__]
+    sites = bypass.Sites(((weakref.ref(dead), rig.interceptor, object()),))
+    fast_path = sites, *[None] * 3, bypass.NoteLog(sites), *[None] * 7
     rig.outermost.set(SimpleNamespace(skips_jobs=False, fast_path=fast_path))
     assert type(module_call(dead)).__name__ == "FastCall"
     del dead

@@ -6,6 +6,7 @@
 #ifndef OTEL_INFER_RECORDER_H
 #define OTEL_INFER_RECORDER_H
 
+#include "clock.h"
 #include "core.h"
 
 #define STILL_OPEN INT64_MIN
@@ -46,22 +47,6 @@ typedef struct {
     Py_ssize_t last_thread;
     int any_scoped, is_nested, finished;
 } Recorder;
-
-/* The clock of time.monotonic_ns(). */
-static inline int64_t now_ns(void)
-{
-#if defined(__linux__)
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
-#elif PY_VERSION_HEX >= 0x030D0000
-    PyTime_t now;
-    (void)PyTime_MonotonicRaw(&now);
-    return now;
-#else
-    return _PyTime_GetMonotonicClock();
-#endif
-}
 
 /* Returns the array with room for one more item, or NULL. */
 static inline void *grow_if_full(void *items, Py_ssize_t used, Py_ssize_t *allocated, size_t item_size)

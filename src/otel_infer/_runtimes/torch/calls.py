@@ -33,6 +33,7 @@ from otel_infer._runtimes.torch.compat import (
     swap_callback,
 )
 from otel_infer._runtimes.torch.devices import CPU, first_device, first_tensor
+from otel_infer._runtimes.torch.layout import find_layout
 from otel_infer._runtimes.torch.operators.hook import JobTable, OperatorSource
 from otel_infer._runtimes.torch.shapes import JobSizer, Notes, declared_names, shapes_of, tensors_in
 from otel_infer._util.log import logger, warn
@@ -117,6 +118,8 @@ class InstrumentedModel:
         self.sizer = JobSizer(module)
         self.job_table = None if hook is None else JobTable(hook, self.sizer)
         self._weight_owner: Callable[[], Any] = type(None)
+        if bypass is not None and (layout := find_layout(module)):
+            bypass.set_tensor_layout(layout)
 
     def first_weight(self, module: Any) -> Any:
         """Return the model's first parameter, or None. The submodule that has it is cached."""
@@ -328,17 +331,18 @@ def _prepare_jobs(outer: OutermostCall, model: InstrumentedModel) -> None:
     """Set up the notes, the operator hook and the fast path, for a run that takes jobs."""
     run, notes = outer.run, Notes()
     try:
-        outer.notes, run.describe_jobs = notes, partial(model.sizer.describe, notes)
+        sites = model.fast_sites if outer.root is None else model.fast_sites_of_step
+        log = bypass and bypass.NoteLog(sites)
+        outer.call_indexes = log or outer.call_indexes
+        outer.notes, run.describe_jobs = notes, partial(model.sizer.describe, notes, log)
         if isinstance(outer.sink, OperatorSource) and not outer.sink.open(run.buffer):
             outer.sink = run
         if outer.device is CPU:
             sink, is_picked = outer.sink, run.detailed
-            # In the order of the enum in native/fast_path.c.
-            sites = model.fast_sites if outer.root is None else model.fast_sites_of_step
             timing = sites, sink.begin, sink.end, partial(_fail, sink)
-            noting = notes, outer.call_indexes, is_picked
             checks_devices = is_picked or may_use_accelerator()
-            outer.fast_path = *timing, *noting, checks_devices, *_OF_TORCH
+            # In the order of the enum in native/fast_path.h.
+            outer.fast_path = *timing, log, is_picked, checks_devices, *_OF_TORCH
     except Exception:
         warn("a run of %r may lack its sizes or operators", model.name, traceback=True)
         outer.sink = run
@@ -529,7 +533,6 @@ class _Parts(NamedTuple):
     run_type: Call = Run
     blank_call: OutermostCall = OutermostCall(None)
     outermost: object = outermost
-    counter_type: Call = itertools.count
     fail_job: Call = _fail
     source_type: Call = OperatorSource
     prepare_jobs: Call = _prepare_jobs

@@ -23,7 +23,7 @@ _SAMPLES: Final = 8
 _SAMPLE_BYTES: Final = 64
 
 
-def _storage_of(tensor: Any) -> Any:
+def storage_of(tensor: Any) -> Any:
     """Return a tensor's storage, if its values lie in one block of the host's memory, or None."""
     is_plain = type(tensor) in _PLAIN_TENSORS and tensor.layout is torch.strided
     if not (is_plain and tensor.is_cpu and not tensor.is_nested and tensor.is_contiguous()):
@@ -39,7 +39,7 @@ def _read(tensor: Any, storage: Any, at: int, size: int) -> bytes:
 
 
 def _sample(tensor: Any) -> Iterator[bytes]:
-    size = 0 if (storage := _storage_of(tensor)) is None else tensor.nbytes
+    size = 0 if (storage := storage_of(tensor)) is None else tensor.nbytes
     for at in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
         yield _read(tensor, storage, at, min(_SAMPLE_BYTES, size - at))
     is_dense = type(tensor) in _PLAIN_TENSORS and tensor.layout is torch.strided
@@ -115,5 +115,5 @@ def note_mask(symptoms: Symptoms, args: tuple[Any, ...], kwargs: Mapping[str, An
     with disable_torch_function():
         # A decode's mask covers the tokens that are in the cache, and those cost little.
         is_whole = type(tokens) is not torch.Tensor or tokens.shape == mask.shape
-        if is_whole and mask.dtype in _MASK_TYPES and (storage := _storage_of(mask)) is not None:
+        if is_whole and mask.dtype in _MASK_TYPES and (storage := storage_of(mask)) is not None:
             symptoms.note_mask(mask.shape, lambda: _read(mask, storage, 0, mask.nbytes).count(1))

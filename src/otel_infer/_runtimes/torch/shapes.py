@@ -23,10 +23,11 @@ from otel_infer._util.log import warn
 _MAX_ITEMS: Final = 256  # of one list or dict
 _SEQUENCES: Final = (list, tuple)
 _MAX_LEVELS: Final = 4  # of containers within containers
+_BYTES_PER_CACHE_ENTRY: Final = 512
 _STATIC_LENGTH_TYPES: Final = frozenset([int])
 
 Tensors = tuple[tuple[Any, tuple[int, ...]], ...]  # the type and the shape of each
-# A call's inputs, outputs and own weights, as Python or as native/fast_path.c gives them.
+# A call's inputs, outputs and own weights, as Python or as native/notes.c gives them.
 Note = tuple[Tensors | None, ...] | bytes | None
 # The job and note of some calls, by their index among all the modules' calls of their run.
 Notes = dict[int, tuple[Job, Note]]
@@ -126,23 +127,33 @@ class JobSizer:
         self._counts_layers = True
         self._weight_bytes: dict[Job, int | None] = {}
         self._tensor_bytes: list[int] = []  # of every weight, to show when one is replaced
-        self._latest: tuple[Any, Sequence[Job]] = None, ()  # the arguments and result of `describe`
+        # The other arguments and the result of `describe`, by the key of its log.
+        self._described = ShapeCache[bytes, tuple[object, Sequence[Job]]]()
 
     def count_layers(self, counts: bool) -> None:
         """Set whether layers get their flops. They must not while their operators have them."""
         if counts != self._counts_layers:
-            self._counts_layers, self._latest = counts, (None, ())
-            self._sized_jobs.clear()
+            self._counts_layers = counts
+            self._clear()
 
-    def describe(self, notes: Notes, jobs: Sequence[Job]) -> Sequence[Job]:
-        """Return the jobs, with sizes for the calls that have notes. It never raises."""
-        if not notes:
-            return jobs
+    def _clear(self) -> None:
+        self._sized_jobs.clear()
+        self._described.clear()
+
+    def describe(self, notes: Notes, log: Any, jobs: Sequence[Job]) -> Sequence[Job]:
+        """Return the jobs, with sizes for the calls that have notes. It never raises.
+
+        Python's notes are in `notes`, and the C code's in `log`, which is a `NoteLog` or None.
+        """
         try:
-            arguments, result = self._latest
+            key = b"" if log is None else log.key()
+            if not (notes or key):
+                return jobs
+            arguments, result = self._described.get(key, (None, ()))
             if arguments != (notes, jobs):
-                result = self._with_sizes(notes, jobs)
-                self._latest = (notes, jobs), result
+                result = self._with_sizes(notes | dict(log.notes() if key else ()), jobs)
+                weight = 1 + len(notes) + (len(key) + 16 * len(jobs)) // _BYTES_PER_CACHE_ENTRY
+                self._described.put(key, ((notes, jobs), result), weight)
         except Exception:
             warn("the sizes of a run's modules could not be worked out", traceback=True)
             return jobs
@@ -168,8 +179,8 @@ class JobSizer:
                 if tensor is not None
             ]
         if tensor_bytes != self._tensor_bytes:
-            self._tensor_bytes, self._weight_bytes, self._latest = tensor_bytes, {}, (None, ())
-            self._sized_jobs.clear()
+            self._tensor_bytes, self._weight_bytes = tensor_bytes, {}
+            self._clear()
 
     def _sized_job(self, job: Job, note: Any) -> Job:
         if cached := self._sized_jobs.get(key := (job, note)):

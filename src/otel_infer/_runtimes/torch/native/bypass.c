@@ -1,7 +1,8 @@
 /* A property that gives the usual answers of `_read` in slot.py without entering Python.
  * It is a subclass of `property`, whose Python getter is all that Dynamo can see through. */
 #include "field.h"
-#include "fast_path.h"
+#include "notes.h"
+#include "tensors.h"
 
 typedef struct {
     PyObject *name, *interceptors, *outermost, *module_call;
@@ -172,18 +173,23 @@ static PyTypeObject SlotType = {
     .tp_dealloc = Slot_dealloc,
 };
 
-static PyMethodDef functions[] = {{"outermost_caller", outermost_caller, METH_O, NULL}, {NULL, NULL, 0, NULL}};
+static PyMethodDef functions[] = {
+    {"outermost_caller", outermost_caller, METH_O, NULL},
+    {"set_tensor_layout", set_tensor_layout, METH_O, NULL},
+    {NULL, NULL, 0, NULL},
+};
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_bypass", .m_size = -1, .m_methods = functions};
 
 PyMODINIT_FUNC PyInit__bypass(void)
 {
     SlotType.tp_base = &PyProperty_Type;
     SlotType.tp_basicsize = PyProperty_Type.tp_basicsize + (Py_ssize_t)sizeof(State);
-    if (!init_fast_path() || !(default_key = PyLong_FromLong(0)) ||
+    if (!init_fast_path() || !init_notes() || !(default_key = PyLong_FromLong(0)) ||
         !(call_impl_name = PyUnicode_InternFromString("_call_impl")))
         return NULL;
     PyObject *module = PyModule_Create(&definition);
-    if (module != NULL && (PyModule_AddType(module, &SlotType) < 0 || PyModule_AddType(module, &SitesType) < 0))
+    if (module != NULL && (PyModule_AddType(module, &SlotType) < 0 || PyModule_AddType(module, &SitesType) < 0
+                           || PyModule_AddType(module, &NoteLogType) < 0))
         Py_CLEAR(module);
     return module;
 }

@@ -4,7 +4,7 @@
 
 /* The items of the `state` tuple, which `_prepare_jobs` in calls.py makes for each run. The last are `_OF_TORCH`. */
 enum {
-    SITES, BEGIN, END, FAIL, NOTES, CALL_INDEXES, IS_PICKED, CHECKS_DEVICES, CURRENT_CALLBACK,
+    SITES, BEGIN, END, FAIL, NOTE_LOG, IS_PICKED, CHECKS_DEVICES, CURRENT_CALLBACK,
     HAS_MODE, TENSOR, PARAMETER, USER_DICT, STATE_SIZE
 };
 enum { MAX_ITEMS = 256, MAX_LEVELS = 4 }; /* as in shapes.py */

@@ -1,16 +1,16 @@
 /* Makes the usual outermost call, which is an eager inference on the CPU, as `_call_outermost` in
  * calls.py would. It leaves any other call to that. */
 #include "exceptions.h"
-#include "fast_path.h"
 #include "field.h"
 #include "names.h"
+#include "notes.h"
 
 #define MIN_MASK_TOKENS 64 /* as in _model/symptoms.py */
 
 /* The fields of `_Parts`, in calls.py. */
 enum {
     GENERAL, OF_TORCH, IS_INFERENCE, MAY_USE_ACCELERATOR, COUNT_THREADS, HAS_GRADIENTS, CHECK_SHAPES, NOTE_MASK,
-    RUN_TYPE, BLANK_CALL, OUTERMOST, COUNTER_TYPE, FAIL_JOB, SOURCE_TYPE, PREPARE_JOBS, REPORT_FAULT, PARTS
+    RUN_TYPE, BLANK_CALL, OUTERMOST, FAIL_JOB, SOURCE_TYPE, PREPARE_JOBS, REPORT_FAULT, PARTS
 };
 #define PART(field) PyTuple_GET_ITEM(parts, field)
 #define OF(field) PyTuple_GET_ITEM(PART(OF_TORCH), field - CURRENT_CALLBACK)
@@ -199,8 +199,7 @@ static int make_run(PyObject *parts, Call *call, PyObject *module, PyObject *mod
                   && PyObject_SetAttr(call->run, names._target_id, id) == 0 && (call->outer = copy_of(PART(BLANK_CALL)))
                   && set_field(call->outer, &model_field, Py_NewRef(model))
                   && set_field(call->outer, &run_field, Py_NewRef(call->run))
-                  && set_field(call->outer, &sink_field, Py_NewRef(table == Py_None ? call->run : call->operators))
-                  && set_field(call->outer, &call_indexes_field, PyObject_CallNoArgs(PART(COUNTER_TYPE)));
+                  && set_field(call->outer, &sink_field, Py_NewRef(table == Py_None ? call->run : call->operators));
     Py_XDECREF(table);
     Py_XDECREF(device);
     Py_XDECREF(spec);
@@ -228,21 +227,29 @@ static int is_swallowed(PyObject *parts, PyObject *module)
     return is_logged;
 }
 
+/* Replaces a function with one that has been given its next argument. */
+static int bind(PyObject **function, PyObject *argument)
+{
+    Py_SETREF(*function, PyMethod_New(*function, argument));
+    return *function != NULL;
+}
+
 /* Does what `_prepare_jobs` does for a run that records no operators. */
 static void open_fast_path(PyObject *parts, Call *call, PyObject *model)
 {
-    PyObject *state = PyTuple_New(STATE_SIZE), *sizer = field_of(model, &sizer_field), *describe = NULL, *bound = NULL;
+    PyObject *state = PyTuple_New(STATE_SIZE), *sizer = field_of(model, &sizer_field), *notes = PyDict_New();
+    PyObject *describe = NULL;
 #define PUT(field, value) (PyTuple_GET_ITEM(state, field) = (value))
-    if (state != NULL && sizer != NULL && PUT(SITES, field_of(model, &fast_sites_field))
+#define GET(field) PyTuple_GET_ITEM(state, field)
+    if (state != NULL && sizer != NULL && notes != NULL && PUT(SITES, field_of(model, &fast_sites_field))
         && PUT(BEGIN, PyObject_GetAttr(call->run, names.begin)) && PUT(END, PyObject_GetAttr(call->run, names.end))
-        && PUT(FAIL, PyMethod_New(PART(FAIL_JOB), call->run)) && PUT(NOTES, PyDict_New())
-        && PUT(CALL_INDEXES, field_of(call->outer, &call_indexes_field))
+        && PUT(FAIL, PyMethod_New(PART(FAIL_JOB), call->run)) && PUT(NOTE_LOG, new_note_log(GET(SITES)))
         && PUT(IS_PICKED, PyObject_GetAttr(call->run, names.detailed))
-        && PUT(CHECKS_DEVICES, PyTuple_GET_ITEM(state, IS_PICKED) == Py_True ? Py_NewRef(Py_True)
-                                                                             : PyObject_CallNoArgs(PART(MAY_USE_ACCELERATOR)))
-        && (describe = PyObject_GetAttr(sizer, names.describe)) && (bound = PyMethod_New(describe, PyTuple_GET_ITEM(state, NOTES)))
-        && PyObject_SetAttr(call->run, names.describe_jobs, bound) == 0
-        && set_field(call->outer, &notes_field, Py_NewRef(PyTuple_GET_ITEM(state, NOTES)))) {
+        && PUT(CHECKS_DEVICES, GET(IS_PICKED) == Py_True ? Py_NewRef(Py_True) : PyObject_CallNoArgs(PART(MAY_USE_ACCELERATOR)))
+        && (describe = PyObject_GetAttr(sizer, names.describe)) && bind(&describe, notes) && bind(&describe, GET(NOTE_LOG))
+        && PyObject_SetAttr(call->run, names.describe_jobs, describe) == 0
+        && set_field(call->outer, &call_indexes_field, Py_NewRef(GET(NOTE_LOG)))
+        && set_field(call->outer, &notes_field, Py_NewRef(notes))) {
         for (int field = CURRENT_CALLBACK; field < STATE_SIZE; field++)
             PyTuple_SET_ITEM(state, field, Py_NewRef(OF(field)));
         set_field(call->outer, &fast_path_field, Py_NewRef(state));
@@ -250,7 +257,7 @@ static void open_fast_path(PyObject *parts, Call *call, PyObject *model)
     Py_XDECREF(state);
     Py_XDECREF(sizer);
     Py_XDECREF(describe);
-    Py_XDECREF(bound);
+    Py_XDECREF(notes);
 }
 
 /* Makes the call itself, within its run, and with its state current. */

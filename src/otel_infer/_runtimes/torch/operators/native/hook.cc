@@ -38,18 +38,29 @@ const char *(*name_of)(const void *function);
 // An operator's id is its slot in `names`, with the top bit set. A module's id is its place in a list.
 constexpr uint32_t kOperator = 1u << 31, kMaxNames = 8192, kMaxProbes = 64;
 std::atomic<const char *> names[kMaxNames];
+std::atomic<uint64_t> hashes[kMaxNames];  // of those, each set after its name
+constexpr uint32_t kRegion = 0;
+
+// A region, such as "Torch-Compiled Region", has no namespace. We look through those.
+bool is_operator(const char *name) {
+    const char *end = name + strcspn(name, ": ");
+    return end[0] == ':' && end[1] == ':' && strncmp(name, "profiler::", 10) != 0;
+}
 
 // Interns a name with no lock, since operators run without the GIL. Names with no slot share `kMaxNames`.
 uint32_t id_of_operator(const char *name) {
-    uint32_t hash = 2166136261u;
-    for (const char *at = name; *at; at++) hash = (hash ^ static_cast<unsigned char>(*at)) * 16777619u;
+    uint64_t hash = 14695981039346656037u;
+    for (const char *at = name; *at; at++) hash = (hash ^ static_cast<unsigned char>(*at)) * 1099511628211u;
     for (uint32_t probe = 0; probe < kMaxProbes; probe++) {
         uint32_t slot = (hash + probe) % kMaxNames;
+        // The hash alone will do, and spares a known name two cold calls and a look at its copy.
+        if (hashes[slot].load(std::memory_order_acquire) == hash) return kOperator | slot;
+        if (probe == 0 && !is_operator(name)) return kRegion;
         const char *existing = names[slot].load(std::memory_order_acquire);
         if (existing == nullptr) {
             char *copy = strdup(name);
             if (copy == nullptr) break;
-            if (names[slot].compare_exchange_strong(existing, copy)) return kOperator | slot;
+            if (names[slot].compare_exchange_strong(existing, copy)) return hashes[slot] = hash, kOperator | slot;
             free(copy);
         }
         if (strcmp(existing, name) == 0) return kOperator | slot;
@@ -73,19 +84,14 @@ struct ThreadState {
 
 thread_local ThreadState this_thread;
 
-// A region, such as "Torch-Compiled Region", has no namespace. We look through those.
-bool is_operator(const char *name) {
-    const char *end = name + strcspn(name, ": ");
-    return end[0] == ':' && end[1] == ':' && strncmp(name, "profiler::", 10) != 0;
-}
-
 Context on_start(const void *function) {
     ThreadState &state = this_thread;
     if (state.function == nullptr && state.target.buffer != 0) {
-        if (const char *name = name_of(function); name != nullptr && is_operator(name)) {
+        const char *name = name_of(function);
+        if (uint32_t id = name == nullptr ? kRegion : id_of_operator(name); id != kRegion) {
             state.function = function;
             state.exceptions = std::uncaught_exceptions();
-            state.mark = otel_infer_begin(state.target.buffer, id_of_operator(name), state.target.parent);
+            state.mark = otel_infer_begin(state.target.buffer, id, state.target.parent);
         }
     }
     return {};

@@ -1,0 +1,19 @@
+#pragma once
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+/* The clock of time.monotonic_ns(). */
+static inline int64_t now_ns(void)
+{
+#if defined(__linux__)
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
+#elif PY_VERSION_HEX >= 0x030D0000
+    PyTime_t now;
+    (void)PyTime_MonotonicRaw(&now);
+    return now;
+#else
+    return _PyTime_GetMonotonicClock();
+#endif
+}
