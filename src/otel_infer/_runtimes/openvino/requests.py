@@ -69,7 +69,7 @@ class CompiledModelTracer:
             has_pool=True,
         )
         self.inputs = InputShapeReader(model, self.traced.symptoms)
-        self.collector = status.module
+        self.collector: Any = status.module
         self.why_no_jobs = HOOK.why_no_jobs(status)
         self.jobs: CollectorJobs | None = None
         if self.collector is not None:
@@ -90,7 +90,7 @@ class CompiledModelTracer:
         )
         self.infer = self.infer_without_jobs = wrap(why_no_jobs=self.why_no_jobs or _NO_HANDLE)
         if self.jobs is not None:
-            claimed = functools.partial(_infer_with_claim, self.collector)
+            claimed = functools.partial(self.collector.record, _Request.infer, _discard_jobs)
             self.infer = wrap(call=claimed, jobs=self.jobs)
 
 
@@ -137,20 +137,11 @@ def _why_not_its_jobs(
     return _NOT_SEEN if error is None else _NOT_BEGUN
 
 
-def _infer_with_claim(collector: Any, buffer: int, request: Any, *args: Any, **kwargs: Any) -> Any:
-    """Make a blocking inference. It is claimed even with no buffer, lest another call take it."""
-    claim = failure = None
-    try:
-        claim = collector.claim(request._otel_infer_slots[0].handle, buffer)
-        return _Request.infer(request, *args, **kwargs)
-    except BaseException as error:
-        failure = error
-        raise
-    finally:
-        why = _NO_ROOM if claim is None else _why_not_its_jobs(collector.outcome(claim), failure)
-        claim = failure = None  # A traceback keeps this frame.
-        if why and (run := open_run()) is not None:
-            run.discard_jobs(why)
+def _discard_jobs(outcome: tuple[int, int] | None, error: BaseException | None) -> None:
+    """Discard a blocking call's jobs, unless they are surely its own."""
+    why = _NO_ROOM if outcome is None else _why_not_its_jobs(outcome, error)
+    if why and (run := open_run()) is not None:
+        run.discard_jobs(why)
 
 
 class _RequestCall:

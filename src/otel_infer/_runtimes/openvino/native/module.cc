@@ -3,10 +3,12 @@
 #include <Python.h>
 
 #include "collector.h"
+#include "exceptions.h"
 
 namespace {
 
 constexpr char kClaim[] = "otel_infer.openvino.claim";
+PyObject *slots_name, *handle_name;
 
 template <typename Items, typename Convert> PyObject *list_of(const Items &items, Convert convert) {
     PyObject *list = PyList_New(0);
@@ -76,11 +78,42 @@ PyObject *py_claim(PyObject *, PyObject *args) {
     return capsule;
 }
 
-PyObject *py_outcome(PyObject *, PyObject *capsule) {
-    Claim *claimed = claim_in(capsule);
-    if (claimed == nullptr) return nullptr;
+PyObject *outcome_of(const Claim *claimed) {
     long long ended = claimed->ended;
     return Py_BuildValue("IL", claimed->is_contested ? 2 : claimed->inferences(), ended > 0 ? ended : 0);
+}
+
+PyObject *py_outcome(PyObject *, PyObject *capsule) {
+    Claim *claimed = claim_in(capsule);
+    return claimed == nullptr ? nullptr : outcome_of(claimed);
+}
+
+// Reads `request._otel_infer_slots[0].handle`, or sets an error.
+Handle handle_of(PyObject *request) {
+    PyObject *slots = PyObject_GetAttr(request, slots_name), *slot = slots ? PyList_GetItem(slots, 0) : nullptr;
+    PyObject *number = slot ? PyObject_GetAttr(slot, handle_name) : nullptr;
+    Handle handle = number ? PyLong_AsUnsignedLongLong(number) : 0;
+    Py_XDECREF(slots);
+    Py_XDECREF(number);
+    return handle;
+}
+
+PyObject *py_record(PyObject *, PyObject *const *arguments, Py_ssize_t count, PyObject *keywords) {
+    if (count < 4) return PyErr_Format(PyExc_TypeError, "expected a method, a function, a buffer and a request");
+    otel_infer_buffer buffer = PyLong_AsUnsignedLongLong(arguments[2]);
+    Handle request = PyErr_Occurred() ? 0 : handle_of(arguments[3]);
+    if (PyErr_Occurred()) return nullptr;
+    Claim *claimed = claim(request, buffer);  // even with no buffer, lest another call take it
+    PyObject *result = PyObject_Vectorcall(arguments[0], arguments + 3, count - 3, keywords);
+    if (result != nullptr && claimed != nullptr && !claimed->is_contested && claimed->inferences() == 1 && claimed->ended > 0)
+        return release(claimed), result;
+    PyObject *error = result == nullptr ? caught() : nullptr;
+    PyObject *outcome = claimed == nullptr ? Py_NewRef(Py_None) : outcome_of(claimed);
+    if (claimed != nullptr) release(claimed);
+    PyObject *done = PyObject_CallFunction(arguments[1], "NO", outcome, error == nullptr ? Py_None : error);
+    if (done == nullptr) Py_CLEAR(result);
+    Py_XDECREF(done);
+    return error == nullptr ? result : raise_again(error);
 }
 
 PyObject *py_has_failed(PyObject *, PyObject *capsule) {
@@ -98,6 +131,9 @@ PyMethodDef functions[] = {
     {"types", py_types, METH_NOARGS, "The text of each type of node so far."},
     {"claim", py_claim, METH_VARARGS,
      "claim(request, buffer): record its next inference, until the result is freed. None if there is no room."},
+    {"record", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(py_record)), METH_FASTCALL | METH_KEYWORDS,
+     "record(method, on_doubt, buffer, request, ...): call a blocking method under a claim.\n"
+     "Unless that saw just its inference, `on_doubt` gets the outcome, or None for no room, and any exception."},
     {"has_failed", py_has_failed, METH_O, "has_failed(claim): whether its inference threw."},
     {"outcome", py_outcome, METH_O,
      "outcome(claim): how many inferences began (2 for more, or if contested), and when the first ended, or 0."},
@@ -108,4 +144,8 @@ PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_collector", nullptr, -1, func
 
 }  // namespace
 
-PyMODINIT_FUNC PyInit__collector() { return PyModule_Create(&definition); }
+PyMODINIT_FUNC PyInit__collector() {
+    bool has_names = (slots_name = PyUnicode_InternFromString("_otel_infer_slots")) &&
+                     (handle_name = PyUnicode_InternFromString("handle"));
+    return has_names ? PyModule_Create(&definition) : nullptr;
+}
