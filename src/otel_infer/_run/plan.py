@@ -32,8 +32,8 @@ class Plan(NamedTuple):
     note_run: object  # appends to that baseline's `unlearned`
     job_shares: object
     sampler: object  # of the process's counters
-    budget: object  # the array of the token bucket by which runs are picked
-    unsampled_budget: object
+    budget: memoryview  # of the array of the token bucket by which runs are picked
+    unsampled_budget: memoryview
     jobs_per_token: int  # A detailed run with more must pay for them as it ends.
     worker: object
     ring: object
@@ -104,8 +104,8 @@ def make_plan(spec: RunSpec, route: Route) -> Plan | None:
         note_run=own.unlearned.append,
         job_shares=own.job_shares,
         sampler=judge.sampler,
-        budget=route.policy.budget(spec.model).picked.fields,
-        unsampled_budget=route.policy.budget(spec.model, sampled=False).picked.fields,
+        budget=memoryview(route.policy.budget(spec.model).picked.fields),
+        unsampled_budget=memoryview(route.policy.budget(spec.model, sampled=False).picked.fields),
         jobs_per_token=route.policy.jobs_per_token,
         worker=worker,
         ring=worker.ring,

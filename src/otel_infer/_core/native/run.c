@@ -182,16 +182,11 @@ static int place_in_trace(Run *self, PyObject *plan, PyObject *context)
     return !PyErr_Occurred() && PyObject_IsTrue(self->span_id);
 }
 
-/* Returns a pointer into the budget's array, which is never resized. */
-static double *budget_of(PyObject *array)
+static double *budget_of(PyObject *view)
 {
     static double nothing[BUDGET_FIELDS];
-    Py_buffer view;
-    if (PyObject_GetBuffer(array, &view, PyBUF_WRITABLE) < 0)
-        return PyErr_Clear(), nothing;
-    double *budget = view.len == sizeof nothing ? view.buf : nothing;
-    PyBuffer_Release(&view);
-    return budget;
+    int is_budget = PyMemoryView_Check(view) && PyMemoryView_GET_BUFFER(view)->len == sizeof nothing;
+    return is_budget ? PyMemoryView_GET_BUFFER(view)->buf : nothing;
 }
 
 /* Does what `_TokenBucket.take` does, to the same array. */

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain, groupby, repeat, starmap
-from typing import Any, Final
+from typing import Any, Final, cast
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, InstrumentationScope, KeyValue
@@ -26,7 +26,7 @@ from otel_infer._model import attributes as names
 from otel_infer._model.job_cache import JobCache, encode_annotated
 from otel_infer._model.jobs import Job, span_attributes
 from otel_infer._model.limits import Limits
-from otel_infer._model.records import Annotations, GroupedRun, Record
+from otel_infer._model.records import Annotations, GroupedJobs, GroupedRun, Record
 from otel_infer._model.shapes import NamedShapes, input_shapes
 from otel_infer._util.text import encodable
 from otel_infer._util.threads import Thread, rest_if_due
@@ -131,27 +131,26 @@ class OtlpEncoder:
 
     def _grouped_pieces(self, record: Record, room: int) -> Iterator[Encoded]:
         shared = [item for item in record.run.attributes.items() if item[0] not in _PER_RUN_KEYS]
-        described, spans = (record.name, tuple(shared)), list[bytes]()
-        for (shapes, state), alike in groupby(record.grouped, _shapes_and_state):
-            fields = self._grouped_fields(described, shapes, state)
-            spans += map(native.encode_run, alike, repeat(fields))
-        if len(body := b"".join(spans)) <= room:
-            yield Encoded(body, len(spans))
-        else:
-            yield from map(Encoded, spans, repeat(1))
-        for trace_id, span_id, flags, parent, _, _, offset, _, _, jobs in record.grouped:
-            if jobs is not None:
+        described = record.name, tuple(shared)
+        for (shapes, state, flags, jobs, threads), group in groupby(record.grouped, _what_is_alike):
+            alike, fields = list(group), self._grouped_fields(described, shapes, state)
+            spans = list(map(native.encode_run, alike, repeat(fields)))
+            if len(body := b"".join(spans)) <= room:
+                yield Encoded(body, len(spans))
+            else:
+                yield from map(Encoded, spans, repeat(1))
+            if not jobs:
+                continue
+            prepared, per_thread = self._job_cache.of(jobs), tuple(map(_thread_fields, threads))
+            rest = self._shared_job_fields(record.model, flags, state)
+            for trace_id, span_id, _, _, _, _, offset, _, _, timed in alike:
                 rest_if_due()
-                common = self._common_to_jobs(
-                    record.model, trace_id, flags, parent and parent.trace_state
-                )
-                prepared = self._job_cache.of(jobs[0])
-                yield from _job_pieces(prepared, *jobs[1:], common, span_id, offset, room)
+                entries, common = cast(GroupedJobs, timed)[1], _trace_field(trace_id) + rest
+                yield from _job_pieces(prepared, entries, per_thread, common, span_id, offset, room)
 
-    def _common_to_jobs(self, model: str, trace_id: int, flags: int, state: Any) -> bytes:
+    def _shared_job_fields(self, model: str, flags: int, state: str) -> bytes:
         model = model[: self._limits.span_value_length]
-        rest = _cached_job_fields(_state_header(state), _flags(flags, None), model)
-        return b"\x0a\x10" + trace_id.to_bytes(16) + rest
+        return _cached_job_fields(state, _flags(flags, None), model)
 
     def _make_grouped_fields(
         self, described: Any, shapes: NamedShapes | None, state: str
@@ -193,37 +192,44 @@ class OtlpEncoder:
         if (kept := kept_entries(record)) is not None:
             prepared = tuple(part if i in kept else None for i, part in enumerate(prepared))
         run, offset = record.span_context, record.wall_offset_ns
-        common = self._common_to_jobs(record.model, run.trace_id, run.trace_flags, run.trace_state)
-        timed, has_gaps = (record.entries, record.threads), kept is not None
+        state = _state_header(run.trace_state)
+        rest = self._shared_job_fields(record.model, run.trace_flags, state)
+        timed = record.entries, tuple(map(_thread_fields, record.threads))
+        common, has_gaps = _trace_field(run.trace_id) + rest, kept is not None
         yield from _job_pieces(prepared, *timed, common, run.span_id, offset, room, has_gaps)
 
 
-def _shapes_and_state(run: GroupedRun) -> tuple[NamedShapes | None, str]:
-    return run[-2], "" if run[3] is None else _state_header(run[3].trace_state)
+def _what_is_alike(run: GroupedRun) -> tuple[Any, ...]:
+    """Return a run's shapes, trace state, flags, jobs and threads."""
+    _, _, flags, parent, _, _, _, _, shapes, timed = run
+    state = "" if parent is None else _state_header(parent.trace_state)
+    return (shapes, state, flags, timed[0], timed[2]) if timed else (shapes, state, 0, (), ())
+
+
+def _trace_field(trace_id: int) -> bytes:
+    return b"\x0a\x10" + trace_id.to_bytes(16)
 
 
 def _job_pieces(
     prepared: tuple[bytes | None, ...],
     entries: bytes,
-    threads: Sequence[Thread],
+    per_thread: tuple[bytes, ...],
     common: bytes,
     span_id: int,
     offset_ns: int,
     room: int,
     has_gaps: bool = False,
+    first: int = 0,
 ) -> Iterator[Encoded]:
     """Encode the jobs whose `prepared` fields are not None, halving any piece that is too large."""
-    per_thread = tuple(map(_thread_fields, threads))
-    waiting = [(at, _JOBS_PER_PIECE) for at in reversed(range(0, len(prepared), _JOBS_PER_PIECE))]
-    while waiting:
-        first, count = waiting.pop()
-        parts = prepared[first : first + count]
-        body = core.encode_otlp(entries, first, parts, per_thread, common, span_id, offset_ns)
-        if len(body) <= room or len(parts) == 1:
-            yield Encoded(body, len(parts) - parts.count(None) if has_gaps else len(parts))
-        else:
-            half = len(parts) // 2
-            waiting += (first + half, len(parts) - half), (first, half)
+    if len(prepared) <= _JOBS_PER_PIECE:
+        body = core.encode_otlp(entries, first, prepared, per_thread, common, span_id, offset_ns)
+        if len(body) <= room or len(prepared) == 1:
+            yield Encoded(body, len(prepared) - (prepared.count(None) if has_gaps else 0))
+            return
+    half, rest = len(prepared) // 2, (per_thread, common, span_id, offset_ns, room, has_gaps)
+    yield from _job_pieces(prepared[:half], entries, *rest, first)
+    yield from _job_pieces(prepared[half:], entries, *rest, first + half)
 
 
 def _request_header(resource: bytes, size: int) -> bytes:
