@@ -1,43 +1,104 @@
 """The cost of tracing `generate`, and whether a long one grows."""
 
+import os
+import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import psutil
 import torch
 from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel
 
-from benchmarks.measuring import Result
+from benchmarks.measuring import Result, thread_ns
 from benchmarks.pytorch import twin
 from benchmarks.receiver import Receiver
-from benchmarks.service import HAND_WRITTEN, Service, alternate
+from benchmarks.service import HAND_WRITTEN, Service, block_costs
 
-_TOKENS = 50
+_TOKENS, _ROUNDS = 50, 11
 
 
-def _generate(model: Any, tokens: int) -> Any:
+def _generate(model: Any, tokens: int, streamer: object = None) -> Any:
     ids = torch.arange(16)[None]
     settings = {"min_new_tokens": tokens, "max_new_tokens": tokens, "do_sample": False}
-    return model.generate(ids, attention_mask=torch.ones_like(ids), pad_token_id=0, **settings)
+    mask = torch.ones_like(ids)
+    return model.generate(ids, attention_mask=mask, pad_token_id=0, streamer=streamer, **settings)
+
+
+class _Turn:
+    """A streamer by which two generations, each on its own thread, take turns token by token.
+
+    The machine's speed changes within the time of a whole one, by more than tracing costs.
+    """
+
+    other: "_Turn"
+
+    def __init__(self) -> None:
+        self.has_come, self._is_over = threading.Semaphore(0), False
+
+    def put(self, _: object) -> None:
+        if not self.other._is_over:
+            self.other.has_come.release()
+            self.has_come.acquire()
+
+    def end(self) -> None:
+        pass
+
+    def __enter__(self) -> None:
+        self.has_come.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        self._is_over = True
+        self.other.has_come.release()
 
 
 def _cost(receiver: Receiver) -> Result:
     model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").eval()
     expected = _generate(model, _TOKENS)
 
-    def call(own: Any) -> None:
-        if not torch.equal(_generate(own, _TOKENS), expected):
+    def call(own: Any, turn: _Turn) -> None:
+        if not torch.equal(_generate(own, _TOKENS, turn), expected):
             raise SystemExit("tracing changed an output: the measurement is void")
 
-    with Service(receiver, {}) as ours, Service(receiver) as theirs:
+    def serve(service: Service, own: Any, turn: _Turn, requests: int) -> int:
+        service.call = partial(call, own, turn)
+        with turn:
+            return thread_ns(lambda: [service.request() for _ in range(requests)])
+
+    # One core for both, as a single thread would have: two differ in what their neighbours do.
+    pin = partial(os.sched_setaffinity, 0, {min(os.sched_getaffinity(0))})
+    with (
+        Service(receiver, {}) as ours,
+        Service(receiver) as theirs,
+        ThreadPoolExecutor(1, initializer=pin) as one,
+        ThreadPoolExecutor(1, initializer=pin) as two,
+    ):
         traced, bare = ours.telemetry.instrument(twin(model)), twin(model)
-        ours.call, theirs.call = lambda: call(traced), lambda: call(bare)
-        costs = alternate(ours, theirs, 9, 4, warm_up=10)
+        ours.call = partial(_generate, traced, _TOKENS)
+        ours.request()  # It starts our workers, which would otherwise inherit that core.
+        ours.flush()
+
+        def serve_both(requests: int) -> int:
+            """Each side has each thread for half, since their memory lies differently."""
+            spent_ns = 0
+            for our_thread, their_thread in ((one, two), (two, one)):
+                our_turn, their_turn = _Turn(), _Turn()
+                our_turn.other, their_turn.other = their_turn, our_turn
+                our_turn.has_come.release()
+                served = our_thread.submit(serve, ours, traced, our_turn, requests // 2)
+                rivals = their_thread.submit(serve, theirs, bare, their_turn, requests // 2)
+                spent_ns += rivals.result()
+                served.result()
+            return spent_ns
+
+        blocks = [block_costs(ours, theirs, serve_both, n) for n in [10, *[4] * _ROUNDS]][1:]
     receiver.expect(ours.spans + theirs.spans)
     if ours.job_spans < ours.requests * _TOKENS:
         raise SystemExit("not every step has its span: the measurement is void")
     measure = f"{_TOKENS} tokens of distilgpt2, the default"
-    return Result(measure, costs[0], HAND_WRITTEN, costs[1], 1.015)
+    our_costs, rival_costs = map(list, zip(*blocks, strict=True))
+    return Result(measure, our_costs, HAND_WRITTEN, rival_costs, 1.015)
 
 
 def _growth(receiver: Receiver) -> Result:

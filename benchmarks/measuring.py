@@ -17,6 +17,13 @@ def cpu_ns(work: Callable[[], object], units: int = 1) -> float:
     return (time.process_time_ns() - started) / units
 
 
+def thread_ns(work: Callable[[], object]) -> int:
+    """The calling thread's CPU time."""
+    started = time.thread_time_ns()
+    work()
+    return time.thread_time_ns() - started
+
+
 def interleave(rivals: Mapping[str, Round], rounds: int) -> dict[str, list[float]]:
     """The first round warms up and is not kept. The order rotates."""
     names = list(rivals)

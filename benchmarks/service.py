@@ -13,7 +13,7 @@ from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
 from opentelemetry.sdk.trace import SpanProcessor
 
 import otel_infer as oi
-from benchmarks.measuring import Result
+from benchmarks.measuring import Result, thread_ns
 from benchmarks.receiver import Receiver
 from benchmarks.spans import stock_provider
 
@@ -100,6 +100,22 @@ class Service:
         return self.spans - 2 * self.requests
 
 
+def block_costs(
+    ours: Service, rival: Service, serve: Callable[[int], int], requests: int
+) -> tuple[float, float]:
+    """The mean CPU time of a request in one block: ours, then the rival's.
+
+    `serve` makes so many requests to each, and returns the CPU time of the rival's. The rival pays
+    for those and for its export, and we for all else. Means, because a median would leave out the
+    few runs that are detailed.
+    """
+    rival_ns, started = -rival.worker_ns(), time.process_time_ns()
+    rival_ns += serve(requests)
+    ours.flush()
+    rival_ns += thread_ns(rival.flush) + rival.worker_ns()
+    return (time.process_time_ns() - started - rival_ns) / requests, rival_ns / requests
+
+
 def alternate(
     ours: Service,
     rival: Service,
@@ -108,33 +124,20 @@ def alternate(
     threads: int = 1,
     warm_up: int = _WARM_UP_REQUESTS,
 ) -> tuple[list[float], list[float]]:
-    """The mean CPU time of a request in each block: ours, then the rival's.
+    """Our `block_costs`, then the rival's. Each thread alternates them, request by request."""
 
-    Each thread alternates between them, request by request. Means, because a median would leave
-    out the few runs that are detailed. The rival pays for its requests and its export, and we for
-    all else.
-    """
+    def rivals_ns(each: int) -> int:
+        sides = ([rival, ours, ours, rival] * each)[: 2 * each]
+        return sum([thread_ns(side.request) * (side is rival) for side in sides])
 
-    def rivals_ns(steps: list[Any]) -> int:
-        spent = 0
-        for step in steps:
-            before = time.thread_time_ns()
-            step()
-            if step.__self__ is rival:
-                spent += time.thread_time_ns() - before
-        return spent
-
-    our_costs, rival_costs = [], []
     with ThreadPoolExecutor(threads) as pool:
-        for wanted in [warm_up, *[runs] * blocks]:
-            each = max(1, wanted // threads)
-            steps = ([rival.request, ours.request, ours.request, rival.request] * each)[: 2 * each]
-            rival_ns, started = -rival.worker_ns(), time.process_time_ns()
-            rival_ns += sum(pool.map(rivals_ns, [steps] * threads))
-            rival_ns += rivals_ns([ours.flush, rival.flush]) + rival.worker_ns()
-            our_costs.append((time.process_time_ns() - started - rival_ns) / (each * threads))
-            rival_costs.append(rival_ns / (each * threads))
-    return our_costs[1:], rival_costs[1:]
+
+        def serve(requests: int) -> int:
+            return sum(pool.map(rivals_ns, [requests // threads] * threads))
+
+        counts = [max(1, wanted // threads) * threads for wanted in [warm_up, *[runs] * blocks]]
+        costs = [block_costs(ours, rival, serve, count) for count in counts][1:]
+    return [own for own, _ in costs], [other for _, other in costs]
 
 
 # From our settings, and whether both sides have a meter provider: our service and the rival, whose
