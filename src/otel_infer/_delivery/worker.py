@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, Final
 
 from otel_infer._core import native
+from otel_infer._delivery.channel import Exporter
 from otel_infer._delivery.deferred import Deferred, DeferredEnds
 from otel_infer._model.jobs import Job
 from otel_infer._util import forks, process, threads
@@ -27,7 +28,6 @@ _URGENT_RUNS: Final = 512  # So many wake the worker, which then takes no rest.
 _TICK_SECONDS: Final = 0.2
 _ROUND_SECONDS: Final = 1.0
 _TICKS_PER_ROUND: Final = round(_ROUND_SECONDS / _TICK_SECONDS)
-_MAX_WAIT_SECONDS: Final = 5.0
 _DELIVERY_SECONDS: Final = 0.5  # that are allowed for a delivery and its rests
 _MAX_GROUP_SIZE: Final = 128
 
@@ -67,7 +67,7 @@ class Worker:
     """
 
     def __init__(self) -> None:
-        self._wait_seconds = _MAX_WAIT_SECONDS
+        self._wait_seconds = Exporter.linger_seconds
         self.round_callbacks: list[Callable[[bool], None]] = []  # told if somebody waits
         self.tick_callbacks: list[Callable[[], None]] = []
         self._is_closed = self._is_paused = self._keeps_ticking = False

@@ -135,7 +135,10 @@ static Py_ssize_t append(Note *note, int is_whole, Header header)
     return at;
 }
 
-Py_ssize_t note_inputs(PyObject *state, PyObject *module, PyObject *const *values, Py_ssize_t count, int is_late)
+/* These two are not inlined, even as they are linked, so that a deep recursion of modules does not hold their
+ * arrays on the stack. */
+Py_NO_INLINE Py_ssize_t note_inputs(PyObject *state, PyObject *module, PyObject *const *values, Py_ssize_t count,
+                                    int is_late)
 {
     int64_t words[MAX_WORDS];
     Note note = {state, words, 0, is_late};
@@ -145,7 +148,7 @@ Py_ssize_t note_inputs(PyObject *state, PyObject *module, PyObject *const *value
     return append(&note, ok, (Header){0});
 }
 
-void note_output(PyObject *state, Py_ssize_t inputs, Py_ssize_t index, PyObject *job, PyObject *output)
+Py_NO_INLINE void note_output(PyObject *state, Py_ssize_t inputs, Py_ssize_t index, PyObject *job, PyObject *output)
 {
     int64_t words[MAX_WORDS];
     Note note = {state, words, 0, 0};
