@@ -436,6 +436,15 @@ def test_subclasses_of_a_model_and_a_request_are_traced_beneath_their_methods(
     assert captured.spans == []
 
 
+def test_a_later_patch_of_the_class_is_called(ov, captured, monkeypatch):
+    request = captured.telemetry.instrument(compiled(looping())).create_infer_request()
+    request.infer(turns(1))
+    if MISSING in captured.span("infer m").attributes:
+        pytest.skip("only a request with jobs looks the method up at each call")
+    monkeypatch.setattr(ov.InferRequest, "infer", lambda self, inputs: "patched")
+    assert request.infer(turns(1)) == "patched"
+
+
 def test_an_override_that_goes_round_super_is_warned_of(ov, captured, caplog):
     class Direct(ov.InferRequest):
         def infer(self, inputs):

@@ -117,6 +117,13 @@ def test_shapes_that_come_again_use_up_no_more_of_that_cache(captured, mlp, unde
     assert used[1:] == [used[1]] * 7
 
 
+def test_a_tensor_of_many_axes_has_its_shape_under_a_mode(captured, mlp):
+    model, x = captured.telemetry.instrument(mlp), torch.ones(1, 1, 1, 1, 1, 4)
+    with torch.device("cpu"):
+        model(x)
+    assert described(captured, "0") == [("float32[1,1,1,1,1,4]", "float32[1,1,1,1,1,8]", 208)]
+
+
 def test_the_exec_time_table_has_them(mlp, tmp_path):
     with oi.configure(exec_time=tmp_path / "times.json") as telemetry:
         telemetry.instrument(mlp)

@@ -90,7 +90,7 @@ class CompiledModelTracer:
         )
         self.infer = self.infer_without_jobs = wrap(why_no_jobs=self.why_no_jobs or _NO_HANDLE)
         if self.jobs is not None:
-            claimed = functools.partial(self.collector.record, _Request.infer, _discard_jobs)
+            claimed = functools.partial(self.collector.record, _Request, _discard_jobs)
             self.infer = wrap(call=claimed, jobs=self.jobs)
 
 

@@ -8,7 +8,7 @@
 namespace {
 
 constexpr char kClaim[] = "otel_infer.openvino.claim";
-PyObject *slots_name, *handle_name;
+PyObject *slots_name, *handle_name, *infer_name;
 
 template <typename Items, typename Convert> PyObject *list_of(const Items &items, Convert convert) {
     PyObject *list = PyList_New(0);
@@ -99,12 +99,15 @@ Handle handle_of(PyObject *request) {
 }
 
 PyObject *py_record(PyObject *, PyObject *const *arguments, Py_ssize_t count, PyObject *keywords) {
-    if (count < 4) return PyErr_Format(PyExc_TypeError, "expected a method, a function, a buffer and a request");
+    if (count < 4) return PyErr_Format(PyExc_TypeError, "expected a class, a function, a buffer and a request");
     otel_infer_buffer buffer = PyLong_AsUnsignedLongLong(arguments[2]);
     Handle request = PyErr_Occurred() ? 0 : handle_of(arguments[3]);
-    if (PyErr_Occurred()) return nullptr;
+    // At each call, since the class may be patched later.
+    PyObject *infer = PyErr_Occurred() ? nullptr : PyObject_GetAttr(arguments[0], infer_name);
+    if (infer == nullptr) return nullptr;
     Claim *claimed = claim(request, buffer);  // even with no buffer, lest another call take it
-    PyObject *result = PyObject_Vectorcall(arguments[0], arguments + 3, count - 3, keywords);
+    PyObject *result = PyObject_Vectorcall(infer, arguments + 3, count - 3, keywords);
+    Py_DECREF(infer);
     if (result != nullptr && claimed != nullptr && !claimed->is_contested && claimed->inferences() == 1 && claimed->ended > 0)
         return release(claimed), result;
     PyObject *error = result == nullptr ? caught() : nullptr;
@@ -132,7 +135,7 @@ PyMethodDef functions[] = {
     {"claim", py_claim, METH_VARARGS,
      "claim(request, buffer): record its next inference, until the result is freed. None if there is no room."},
     {"record", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(py_record)), METH_FASTCALL | METH_KEYWORDS,
-     "record(method, on_doubt, buffer, request, ...): call a blocking method under a claim.\n"
+     "record(cls, on_doubt, buffer, request, ...): call the class's `infer` under a claim.\n"
      "Unless that saw just its inference, `on_doubt` gets the outcome, or None for no room, and any exception."},
     {"has_failed", py_has_failed, METH_O, "has_failed(claim): whether its inference threw."},
     {"outcome", py_outcome, METH_O,
@@ -146,6 +149,7 @@ PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_collector", nullptr, -1, func
 
 PyMODINIT_FUNC PyInit__collector() {
     bool has_names = (slots_name = PyUnicode_InternFromString("_otel_infer_slots")) &&
-                     (handle_name = PyUnicode_InternFromString("handle"));
+                     (handle_name = PyUnicode_InternFromString("handle")) &&
+                     (infer_name = PyUnicode_InternFromString("infer"));
     return has_names ? PyModule_Create(&definition) : nullptr;
 }

@@ -29,11 +29,9 @@ static int is_plainly_on_cpu(PyObject *const *of_torch, PyObject *tensor)
     PyObject *type = (PyObject *)Py_TYPE(tensor), *dtype;
     if (type != of_torch[TENSOR - CURRENT_CALLBACK] && type != of_torch[PARAMETER - CURRENT_CALLBACK])
         return 0;
-    if (sizes_on_cpu(tensor, &dtype) != NULL)
-        return 1;
     Py_INCREF(tensor);
     int result = is_same(PyObject_CallNoArgs(of_torch[HAS_MODE - CURRENT_CALLBACK]), Py_False);
-    if (result == 1)
+    if (result == 1 && sizes_on_cpu(tensor, &dtype) == NULL)
         result = is_same(PyObject_GetAttr(tensor, is_cpu_name), Py_True);
     Py_DECREF(tensor);
     return result;
