@@ -11,7 +11,7 @@ from opentelemetry.context import Context
 from otel_infer._delivery.channel import Delivery, Exporter, Stats
 from otel_infer._model import attributes as names
 from otel_infer._model.job_cache import JobCache
-from otel_infer._model.jobs import Job
+from otel_infer._model.jobs import Job, SizedJob
 from otel_infer._model.records import Record, RunSpec, self_times
 from otel_infer._util import forks
 from otel_infer._util.interrupts import new_lock
@@ -245,6 +245,7 @@ def instruments_of(provider: metrics.MeterProvider) -> Instruments:
 
 
 def _operation_of(job: Job) -> _Operation:
+    job = job.unsized if isinstance(job, SizedJob) else job
     return job.backend, job.operation_type, _unless_host(job.attributes.get(names.TIME_KIND))
 
 

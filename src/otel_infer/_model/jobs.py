@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from opentelemetry.attributes import BoundedAttributes
 
@@ -16,6 +16,7 @@ _JOB_BYTES, _OPERATION_BYTES, _VALUE_BYTES = 250, 80, 64  # rough, in memory
 _TYPE, _SIZE, _QUANTIZED = map(operator.attrgetter, ("type", "size", "quantized"))
 _MAX_SIZE = 2**63 - 1  # OTLP's integers
 _SHAPE_KEYS = names.INPUT_SHAPES, names.OUTPUT_SHAPES, names.PACKED_SHAPES
+SIZING_KEYS = *_SHAPE_KEYS, names.SIZE_UNKNOWN, names.OPERATION_SIZE, names.OPERATION_FLOPS
 
 
 def size_of_values(values: Iterable[object]) -> int:
@@ -139,33 +140,80 @@ class Job:
         return any(map(_QUANTIZED, self.operations))
 
 
-def with_shapes(
-    job: Job, size: int | None, inputs: str, outputs: str, flops: int | None, packed: str = ""
-) -> Job:
-    """Return a copy of an unsized job of one operation, with these shapes and what they imply.
+class Sizing(NamedTuple):
+    """The shapes of one execution of an operation, and what they imply. Like layers can share it."""
 
-    A model needs hundreds for each new input, so this skips the checks that `job` has passed.
+    size: int | None
+    flops: int | None
+    inputs: str = ""
+    outputs: str = ""
+    packed: str = ""
+
+    def job_attributes(self) -> dict[str, Any]:
+        shapes = zip(_SHAPE_KEYS, (self.inputs, self.outputs, self.packed), strict=True)
+        attributes = {key: truncate_attribute(text) for key, text in shapes if text}
+        return {names.SIZE_UNKNOWN: True, **attributes} if self.size is None else attributes
+
+    def span_attributes(self) -> dict[str, Any]:
+        """Return those of the `SIZING_KEYS` that a span gets."""
+        size = self.size and min(self.size, _MAX_SIZE)
+        counts = {names.OPERATION_SIZE: size, names.OPERATION_FLOPS: self.flops}
+        return self.job_attributes() | {key: one for key, one in counts.items() if one is not None}
+
+
+class SizedJob(Job):
+    """A job of one operation, with the sizing that an input has given it.
+
+    A model needs hundreds for each new input, and keeps them. Each is therefore a single object,
+    or they would bring on a full garbage collection.
     """
-    (unsized,) = job.operations
-    sized, operation = object.__new__(Job), object.__new__(Operation)
-    attributes = job.attributes.copy()  # type: ignore[attr-defined]
-    if size is not None:
-        attributes.pop(names.SIZE_UNKNOWN, None)
-    for key, text in zip(_SHAPE_KEYS, (inputs, outputs, packed), strict=True):
-        if text:
-            attributes[key] = truncate_attribute(text)
-    assign = object.__setattr__
-    assign(operation, "type", unsized.type)
-    assign(operation, "size", min(size or 0, _MAX_SIZE))
-    assign(operation, "flops", flops)
-    assign(operation, "quantized", unsized.quantized)
-    assign(sized, "name", job.name)
-    assign(sized, "backend", job.backend)
-    assign(sized, "operations", (operation,))
-    assign(sized, "attributes", MappingProxyType(attributes))
-    assign(sized, "_size_in_memory", job._size_in_memory + _VALUE_BYTES + len(inputs + outputs))
-    Job._instance_count += 1
-    return sized
+
+    __slots__ = ("sizing", "unsized")
+    unsized: Job
+    sizing: Sizing
+
+    def __init__(self, unsized: Job, sizing: Sizing) -> None:
+        object.__setattr__(self, "unsized", unsized)
+        object.__setattr__(self, "sizing", sizing)
+        Job._instance_count += 1
+
+    @property
+    def name(self) -> str:
+        return self.unsized.name
+
+    @property
+    def backend(self) -> str:
+        return self.unsized.backend
+
+    @property
+    def operations(self) -> tuple[Operation, ...]:
+        return (Operation(self.operation_type, self.size, self.quantized, self.flops),)
+
+    @property
+    def attributes(self) -> Mapping[str, Any]:
+        own = {key: one for key, one in self.unsized.attributes.items() if key not in SIZING_KEYS}
+        return MappingProxyType(own | self.sizing.job_attributes())
+
+    @property
+    def _size_in_memory(self) -> int:
+        texts = len(self.sizing.inputs) + len(self.sizing.outputs)
+        return self.unsized._size_in_memory + _VALUE_BYTES + texts
+
+    @property
+    def operation_type(self) -> str:
+        return self.unsized.operations[0].type
+
+    @property
+    def size(self) -> int:
+        return min(self.sizing.size or 0, _MAX_SIZE)
+
+    @property
+    def flops(self) -> int | None:
+        return self.sizing.flops
+
+    @property
+    def quantized(self) -> bool:
+        return self.unsized.quantized
 
 
 def span_attributes(job: Job, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:

@@ -24,7 +24,7 @@ from otel_infer._delivery.caps import kept_entries
 from otel_infer._exporters.otlp.settings import MAX_REQUEST_BYTES
 from otel_infer._model import attributes as names
 from otel_infer._model.job_cache import JobCache, encode_annotated
-from otel_infer._model.jobs import Job, span_attributes
+from otel_infer._model.jobs import SIZING_KEYS, Job, SizedJob, Sizing, span_attributes
 from otel_infer._model.limits import Limits
 from otel_infer._model.records import Annotations, GroupedJobs, GroupedRun, Record
 from otel_infer._model.shapes import NamedShapes, input_shapes
@@ -37,6 +37,7 @@ _ADDED_TO_EACH_JOB: Final = 2  # attributes: the model and the thread
 _FIGURES: Final = (*names.RUN_FIGURES, names.STEP_INDEX)
 _PER_RUN_KEYS: Final = (*_FIGURES, names.INPUT_SHAPES, names.JOBS_DROPPED)
 _JOBS_PER_PIECE: Final = 4096
+_MAX_UNSIZED_JOBS: Final = 16384
 _REMOTENESS_KNOWN: Final = 0x100
 _REMOTE: Final = 0x200
 _MAX_CACHED_CHARACTERS: Final = 256
@@ -84,8 +85,18 @@ class OtlpEncoder:
         self._limits = limits or Limits()
         self._grouped_fields = lru_cache(maxsize=1024)(self._make_grouped_fields)
         self._job_cache = JobCache(self._plain_job_fields)
+        self._unsized_fields = lru_cache(maxsize=_MAX_UNSIZED_JOBS)(self._make_unsized_fields)
+
+    def _make_unsized_fields(self, job: Job) -> bytes | None:
+        """Encode what no sizing changes, or return None if the limits must see the two together."""
+        own = {key: one for key, one in span_attributes(job).items() if key not in SIZING_KEYS}
+        plain = Annotations(own)
+        is_whole = self._limits.apply(plain, own, _ADDED_TO_EACH_JOB + len(SIZING_KEYS)) is plain
+        return _span_fields(job.name, plain) if is_whole else None
 
     def _plain_job_fields(self, job: Job) -> bytes:
+        if isinstance(job, SizedJob) and (fields := self._unsized_fields(job.unsized)):
+            return fields + _sizing_fields(job.sizing)
         plain = Annotations(span_attributes(job))
         return self._limited_job_fields(job.name, plain.attributes, plain)
 
@@ -345,6 +356,11 @@ def _cached_job_fields(state: str, flags: int, model: str) -> bytes:
     return span.SerializeToString() + _encode_attribute(names.MODEL_NAME, model)
 
 
+@lru_cache(maxsize=256)
+def _sizing_fields(sizing: Sizing) -> bytes:
+    return _attribute_fields(Annotations(sizing.span_attributes()))
+
+
 @lru_cache(maxsize=1024)
 def _thread_fields(thread: Thread) -> bytes:
     return _encode_attribute(names.THREAD_ID, thread.id)
@@ -356,7 +372,7 @@ def _span_fields(name: str, annotations: Annotations, kind: Any = None) -> bytes
     return _encode_span(Span(kind=kind), name, annotations)
 
 
-@lru_cache(maxsize=4096)  # A job is made again for each shape of its input.
+@lru_cache(maxsize=4096)  # Some runtimes make a job again for each shape of its input.
 def _plain_fields(name: str, kind: Any) -> bytes:
     return _encode_span(Span(kind=kind), name, Annotations())
 

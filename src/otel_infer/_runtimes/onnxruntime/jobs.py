@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, Final
 
 from otel_infer._adapters import JobSource, open_run
 from otel_infer._model import attributes as names
-from otel_infer._model.jobs import Job, Operation, with_shapes
+from otel_infer._model.jobs import Job, Operation, SizedJob, Sizing
 from otel_infer._runtimes.onnxruntime.flops import FORMULAS, count_node
 from otel_infer._util.caches import ShapeCache
 from otel_infer._util.threads import rest_if_due
@@ -34,6 +35,12 @@ def node_job(
     return Job(name, provider, [operation], attributes)
 
 
+@lru_cache(maxsize=256)  # A model's layers repeat them.
+def _sizing(size: int, inputs: str, outputs: str, counted: tuple[str, str] | None) -> Sizing:
+    flops, packed = count_node(counted[0], inputs, outputs, counted[1]) if counted else (None, "")
+    return Sizing(size, flops, inputs, outputs, packed)
+
+
 def _discard_jobs(why: str) -> None:
     if (run := open_run()) is not None:
         run.discard_jobs(why)
@@ -48,7 +55,7 @@ class StepJobs(JobSource):
         self._hook = hook
         self.session = hook.new_session(_discard_jobs)
         self._unsized: dict[int, Job] = {}
-        self._declared: dict[int, str] = {}  # the inputs of each node that has a formula
+        self._counted: dict[int, tuple[str, str]] = {}  # a type with a formula, and declared inputs
         self._by_note = ShapeCache[bytes | None, Job]()
 
     def jobs(self, ids: Sequence[int], notes: Sequence[bytes | None]) -> Sequence[Job]:
@@ -63,11 +70,9 @@ class StepJobs(JobSource):
         if (job := self._by_note.get(note)) is None:
             rest_if_due()
             _, size, inputs, outputs = self._hook.read_note(note)
-            unsized, flops, packed = self._job(id, None), None, ""
-            if (declared := self._declared.get(id)) is not None:
-                flops, packed = count_node(unsized.operations[0].type, inputs, outputs, declared)
-            job = with_shapes(unsized, size, inputs, outputs, flops, packed)
-            self._by_note.put(note, job)
+            unsized = self._job(id, None)
+            sizing = _sizing(size, inputs, outputs, self._counted.get(id))
+            job = self._by_note.put(note, SizedJob(unsized, sizing))
         return job
 
     def _new_unsized_job(self, id: int) -> Job:
@@ -76,7 +81,7 @@ class StepJobs(JobSource):
         name, op_type, provider = (text.decode(errors="replace") for text in texts)
         name = name or f"{op_type}_{index}"
         if op_type in FORMULAS:
-            self._declared[id] = declared
+            self._counted[id] = op_type, declared
         attributes: dict[str, object] = {names.SIZE_UNKNOWN: True}
         job = node_job(name, op_type or "unknown", provider or "unknown", 0, attributes)
         return self._unsized.setdefault(id, job)

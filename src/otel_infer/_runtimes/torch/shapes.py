@@ -6,13 +6,14 @@ import weakref
 from collections import UserDict
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from itertools import islice, repeat
 from typing import Any, Final
 
 import torch
 
 from otel_infer._model.flops import count, format_tensors
-from otel_infer._model.jobs import Job, with_shapes
+from otel_infer._model.jobs import Job, SizedJob, Sizing
 from otel_infer._model.shapes import NamedShapes
 from otel_infer._runtimes.torch.compat import disable_torch_function
 from otel_infer._runtimes.torch.flops import layer_formula
@@ -200,11 +201,17 @@ def sized_job(
 ) -> Job:
     """Return a job with these tensors. If its weights are hidden, it has no size."""
     if weight_bytes is None:
-        return job if flops is None else with_shapes(job, None, "", "", flops)
+        return job if flops is None else SizedJob(job, Sizing(None, flops))
+    return SizedJob(job, _sizing(inputs, outputs, weight_bytes, flops))
+
+
+@lru_cache(maxsize=256)  # A model's layers repeat them.
+def _sizing(inputs: Tensors, outputs: Tensors, weight_bytes: int, flops: int | None) -> Sizing:
     size = weight_bytes + sum(type.itemsize * math.prod(shape) for type, shape in inputs + outputs)
-    return with_shapes(job, size, _format(inputs), _format(outputs), flops)
+    return Sizing(size, flops, _format(inputs), _format(outputs))
 
 
+@lru_cache(maxsize=256)
 def _decode(note: bytes) -> tuple[Tensors, Tensors]:
     """Unpack the inputs and outputs of a note that C made. A 0 ends each, and the weight before.
 
