@@ -123,7 +123,7 @@ class Channel:
         self._queued_bytes = self._sending_bytes = self._sending_spans = 0
         self._exported = self._pending = self._dropped = self._dropped_at_last_flush = 0
         # Running totals of records, by which a flush knows that its own have gone.
-        self._accepted = self._processed = self._flush_target = 0
+        self._accepted = self._processed = self._flush_target = self._due_target = 0
         self._flushes: weakref.WeakSet[Flush] = weakref.WeakSet()
         self._has_worker = False
         self._worker: threading.Thread | None = None
@@ -174,6 +174,12 @@ class Channel:
         if self._worker is None:
             self._worker = process.start_worker(self.name, self._work)
         return None if self._worker else "no thread could be started"
+
+    def stop_lingering(self) -> int:
+        """Have what is queued now exported, with the usual rests. Return a mark for `wait_for`."""
+        self._due_target = mark = self._accepted
+        self._wakeups.notify()
+        return mark
 
     def start_flush(self) -> Flush:
         """Have what is queued now exported at once."""
@@ -264,7 +270,7 @@ class Channel:
 
     def _paced(self, records: list[Record]) -> Iterator[Record]:
         """Yield records with rests in between, except during a flush or when falling behind."""
-        threads.begin_work(lambda seconds: self._wakeups.wait_for(self._batch_is_due, seconds))
+        threads.begin_work(lambda seconds: self._wakeups.wait_for(self._must_hurry, seconds))
         for record in records:
             threads.rest_if_due()
             yield record
@@ -289,6 +295,9 @@ class Channel:
         return self._exporter.linger_seconds - max(0, age_ns) / 1e9
 
     def _batch_is_due(self) -> bool:
+        return self._due_target > self._processed or self._must_hurry()
+
+    def _must_hurry(self) -> bool:
         hurried = self._closed or self._flush_target > self._processed
         is_behind = self._pending > self._exporter.queue_spans // 4
         return hurried or is_behind or self._queued_bytes >= _BATCH_BYTES

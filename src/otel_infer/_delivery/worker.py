@@ -85,10 +85,10 @@ class Worker:
         self.room = self._jobs_waiting = 0
         self._jobs_made_before = Job._instance_count  # when the ring was last emptied
         self._lock = new_lock()
-        self._wake_calls: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self.wake = partial(self._wake_calls.put, None)
+        self._wake_calls: queue.SimpleQueue[bool] = queue.SimpleQueue()  # whether each is urgent
+        self.wake = partial(self._wake_calls.put, True)
         self._thread: threading.Thread | None = None
-        self._has_thread = self._skips_rests = False
+        self._has_thread = self._is_called = self._skips_rests = False
 
     @property
     def has_started(self) -> bool:
@@ -138,14 +138,17 @@ class Worker:
         if len(self.deferred) == _URGENT_RUNS:
             self.wake()
 
-    def wait(self, deadline: float) -> bool:
-        """Wait until the runs that have ended so far are with their channels."""
+    def wait(self, deadline: float, is_urgent: bool = True) -> bool:
+        """Wait until the runs that have ended so far are with their channels.
+
+        Unless it `is_urgent`, the worker still takes its rests.
+        """
         _call_each([*self.polls.copy().values()])
         if self._is_paused or self._is_closed or self._thread in (None, threading.current_thread()):
             return True
         barrier = _Barrier()
         self.ring.append(barrier)
-        self.wake()
+        self._wake_calls.put(is_urgent)
         return barrier.changed.wait_for(lambda: barrier.is_reached, deadline - time.monotonic())
 
     @contextmanager
@@ -184,18 +187,19 @@ class Worker:
             needs_ticks = is_busy or self._keeps_ticking or process.patched_gevent()
             ticks_per_round = _TICKS_PER_ROUND if self._wait_seconds >= _ROUND_SECONDS else 1
             ticks = 1 if needs_ticks else max(1, ticks_per_round - since_round)
-            self._skips_rests = self._sleep(ticks * _TICK_SECONDS)
+            self._is_called = self._skips_rests = False
+            self._sleep(ticks * _TICK_SECONDS)
             # At this rate, a whole round could take a ring that is short of a backlog to urgency.
             per_round = (len(self.ring) - waiting) * _TICKS_PER_ROUND / ticks
             is_busy = per_round >= _URGENT_RUNS - _BACKLOG_RUNS
             threads.begin_work(self._rest)
             _call_each([*self.tick_callbacks, *self.polls.copy().values(), self.deferred.poll])
             since_round, is_due = since_round + ticks, len(self.ring) >= _BACKLOG_RUNS
-            if (self._skips_rests or since_round >= ticks_per_round) and not self._is_paused:
+            if (self._is_called or since_round >= ticks_per_round) and not self._is_paused:
                 since_round = 0
-                _call_each(self.round_callbacks, self._skips_rests)
+                _call_each(self.round_callbacks, self._is_called)
                 if_put_off = time.monotonic() - delivered_at + _ROUND_SECONDS + _DELIVERY_SECONDS
-                is_due |= self._skips_rests or if_put_off > self._wait_seconds
+                is_due |= self._is_called or if_put_off > self._wait_seconds
             if is_due and not self._is_paused:
                 delivered_at = time.monotonic()
                 self._deliver_all()
@@ -206,15 +210,12 @@ class Worker:
         if not self._skips_rests:
             has_many = len(self._groups) + len(self.deferred) >= _BACKLOG_RECORDS
             is_behind = has_many or len(self.ring) >= _BACKLOG_RUNS
-            self._skips_rests = self._sleep(seconds / 10 if is_behind else seconds)
+            self._sleep(seconds / 10 if is_behind else seconds)
 
-    def _sleep(self, seconds: float) -> bool:
-        """Sleep, and return whether `wake` cut that short."""
-        try:
-            self._wake_calls.get(timeout=seconds)
-        except queue.Empty:
-            return False
-        return True
+    def _sleep(self, seconds: float) -> None:
+        """Sleep, unless somebody calls for a delivery."""
+        with suppress(queue.Empty):
+            self._skips_rests, self._is_called = self._wake_calls.get(timeout=seconds), True
 
     def _deliver_all(self) -> None:
         """Deliver only what is in the ring now, so that traffic cannot starve the callbacks."""
@@ -236,8 +237,11 @@ class Worker:
             while self._groups:
                 threads.rest_if_due()
                 _deliver(*self._groups.popleft())
-        if self.ring and self._skips_rests:
-            self.wake()  # A rest may have used up the call of a waiter that came meanwhile.
+        # A rest may have used up a call that came meanwhile.
+        if self._skips_rests and self.ring:
+            self.wake()
+        elif self._is_called and any(isinstance(ended, _Barrier) for ended in self.ring.copy()):
+            self._wake_calls.put(False)
 
 
 def _call_each(functions: list[Any], *arguments: object) -> None:

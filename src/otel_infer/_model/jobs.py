@@ -141,7 +141,7 @@ class Job:
 
 
 class Sizing(NamedTuple):
-    """The shapes of one execution of an operation, and what they imply. Like layers can share it."""
+    """The shapes of one execution of an operation, and what they imply. Like layers share it."""
 
     size: int | None
     flops: int | None

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from otel_infer._exporters.summary import SummaryExporter
 
 MAX_WAIT_SECONDS: Final = 1e6  # locks refuse an infinite timeout
-_STATS_SECONDS: Final = 1.0
+STATS_SECONDS: Final = 1.0
 
 
 class Destinations:
@@ -118,7 +118,7 @@ class Destinations:
         return channel is None or self._wait_for([channel], deadline)
 
     def stats(self) -> dict[str, Stats]:
-        self.worker.wait(time.monotonic() + _STATS_SECONDS)
+        """Add up the channels' stats, which leave out the runs that are still in the ring."""
         totals: dict[str, Stats] = {}
         for channel in self.channels:
             stats, earlier = channel.stats(), totals.get(channel.name, Stats())
@@ -129,11 +129,18 @@ class Destinations:
             )
         return totals
 
-    def hurry(self, name: str) -> None:
-        """Have the channels of this name export what they hold, and wait a little for that."""
-        for channel in self.channels:
-            if channel.name == name:
-                channel.wait_for(channel.start_flush().mark, time.monotonic() + _STATS_SECONDS)
+    def catch_up(self, name: str) -> None:
+        """Bring the channels of this name up to date. The workers rest unless that takes long."""
+        channels = [channel for channel in self.channels if channel.name == name]
+        deadline = time.monotonic() + STATS_SECONDS
+        if not (
+            self.worker.wait(deadline, is_urgent=False)
+            and all(channel.wait_for(channel.stop_lingering(), deadline) for channel in channels)
+        ):
+            deadline = time.monotonic() + STATS_SECONDS
+            self.worker.wait(deadline)
+            for channel in channels:
+                channel.wait_for(channel.start_flush().mark, deadline)
 
     def drain(self, deadline: float) -> bool:
         """Wait for the queues to empty, without writing the tables or reporting drops."""

@@ -29,7 +29,7 @@ from otel_infer._run.backends import Backend
 from otel_infer._run.batch import Batch, Ticket, new_ticket
 from otel_infer._run.run import ExecutionObserver, Run
 from otel_infer._setup import termination
-from otel_infer._setup.destinations import MAX_WAIT_SECONDS, Destinations
+from otel_infer._setup.destinations import MAX_WAIT_SECONDS, STATS_SECONDS, Destinations
 from otel_infer._setup.routing import global_meters, global_provider, route_through
 from otel_infer._setup.settings import Settings, read_settings
 from otel_infer._util import forks, otel_compat, process
@@ -355,9 +355,8 @@ class Telemetry:
 
     def _stats_for_collection(self) -> dict[str, Stats]:
         """Bring our metrics up to date, since a meter provider asks for these as it collects."""
-        stats = self.stats()
-        self._destinations.hurry("metrics")
-        return stats
+        self._destinations.catch_up("metrics")
+        return self._stats()
 
     def _stop_sending_metrics(self) -> None:
         sender, self._metrics_sender = self._metrics_sender, None
@@ -398,6 +397,10 @@ class Telemetry:
 
     def stats(self) -> dict[str, Stats]:
         """Count spans by destination. For `"recorder"`, `dropped` is calls that made no span."""
+        self._destinations.worker.wait(time.monotonic() + STATS_SECONDS)
+        return self._stats()
+
+    def _stats(self) -> dict[str, Stats]:
         return {**self._destinations.stats(), "recorder": Stats(dropped=self._route.misuse.count)}
 
     def findings(self) -> list[Finding]:

@@ -28,7 +28,6 @@ def waits_of(worker, monkeypatch, runs_per_second, seconds=30, seconds_per_run=0
             worker.ring.append(Ended(made / runs_per_second))
             made += 1
         worker._is_closed = now >= seconds
-        return False
 
     monkeypatch.setattr(worker, "_sleep", sleep)
     monkeypatch.setattr("otel_infer._util.threads.begin_work", lambda rest: None)

@@ -1,6 +1,7 @@
 """The metrics of runs, jobs and our own spans."""
 
 import gc
+import threading
 import time
 import weakref
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
 import otel_infer as oi
+from otel_infer._util import threads as pacing
 from support.inference import infer
 
 
@@ -89,7 +91,44 @@ def test_operators_get_their_count_and_self_time(configure, meters, reader):
 def test_a_collection_has_the_latest_operators_with_no_flush(
     configure, meters, reader, monkeypatch
 ):
-    monkeypatch.setattr("otel_infer._setup.destinations._STATS_SECONDS", 60)
+    monkeypatch.setattr("otel_infer._setup.destinations.STATS_SECONDS", 60)
+    infer(configure(meter_provider=meters), jobs=3)
+    assert list(values(reader, "infer.operation.count").values()) == [3]
+
+
+@pytest.fixture
+def rests(monkeypatch):
+    """The threads that have really rested, each time that they might have."""
+    rested = []
+    monkeypatch.setattr(pacing, "_WORK_SECONDS", -1)
+    monkeypatch.setattr(pacing, "_REST_SECONDS", 0.002)
+
+    def begin_work(rest, begin=pacing.begin_work):
+        def timed(seconds):
+            began = time.monotonic()
+            rest(seconds)
+            if time.monotonic() - began >= seconds:
+                rested.append(threading.current_thread().name.split()[-1])
+
+        begin(timed)
+
+    monkeypatch.setattr(pacing, "begin_work", begin_work)
+    return rested
+
+
+def test_the_workers_rest_while_a_collection_waits(configure, meters, reader, monkeypatch, rests):
+    monkeypatch.setattr("otel_infer._setup.destinations.STATS_SECONDS", 60)
+    telemetry = configure(meter_provider=meters)
+    for _ in range(5):
+        infer(telemetry, jobs=3)
+    assert list(values(reader, "infer.operation.count").values()) == [15]
+    assert {"runs", "metrics"} <= set(rests)
+
+
+def test_a_collection_that_has_waited_long_ends_the_rests(configure, meters, reader, monkeypatch):
+    monkeypatch.setattr(pacing, "_WORK_SECONDS", -1)
+    monkeypatch.setattr(pacing, "_REST_SECONDS", 1000)
+    monkeypatch.setattr("otel_infer._setup.destinations.STATS_SECONDS", 2)
     infer(configure(meter_provider=meters), jobs=3)
     assert list(values(reader, "infer.operation.count").values()) == [3]
 
