@@ -23,7 +23,7 @@ CORE_TESTS := $(addprefix tests/unit/,core runs delivery verdicts pytorch \
     exporters/test_otlp_encoding.py setup/test_stock_providers.py) \
   $(addprefix tests/integration/,onnxruntime openvino litert onert delivery runs/test_signals.py \
     core/test_buffer.py core/test_header.py core/test_native_call.py setup/test_termination.py \
-    pytorch/test_sizes.py pytorch/test_operators.py pytorch/test_outermost.py)
+    pytorch/test_layout.py pytorch/test_sizes.py pytorch/test_operators.py pytorch/test_outermost.py)
 SANITIZE := -g -O1 -Wall -Wextra -Werror -fsanitize=address,undefined -fno-sanitize-recover=all
 # Unoptimised, since compiling these takes far longer than their tests do.
 GO_BUILD = GOGC=400 go build -C $1 -gcflags='all=-N -l -dwarf=false' -ldflags='-s -w' -o '$(abspath $@)'

@@ -2,7 +2,7 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
-/* The clock of time.monotonic_ns(). */
+/* The clock of time.monotonic_ns(), on which the core and the hooks time every job. */
 static inline int64_t now_ns(void)
 {
 #if defined(__linux__)

@@ -1,6 +1,6 @@
 /* Starts and ends an ordinary run without executing any Python.
  *
- * _run/run.py is the whole life cycle. This does the same for the common case, from a plan that
+ * _run/run.py starts and ends any run. This does the same for the common case, from a plan that
  * _run/plan.py has made, and calls the subclass's `_start` or `_end` for any other.
  */
 #include "run.h"
@@ -534,7 +534,7 @@ static PyObject *Run_end(Run *self, PyObject *job)
     return recorder != NULL ? Recorder_end(recorder, job) : PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
-/* Makes a `GroupedRun`, with the figures that `Run._measured_attributes` would give. */
+/* Makes a `GroupedRun`, with the figures that `_measured_attributes` would give. */
 static PyObject *Run_as_grouped(Run *self, PyObject *const *arguments, Py_ssize_t count)
 {
     if (count != 2 || !IS_SET(self->counters) || !Py_IS_TYPE(self->counters, &RunCountersType))

@@ -5,7 +5,7 @@
 #include <cstring>
 #include <string_view>
 
-#include "../../clock.h"
+#include "clock.h"
 
 namespace {
 

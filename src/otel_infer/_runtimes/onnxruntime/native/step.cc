@@ -3,7 +3,7 @@
 #include <iterator>
 #include <utility>
 
-#include "../../clock.h"
+#include "clock.h"
 #include "hook.h"
 
 namespace {

@@ -1,5 +1,5 @@
 // Hands a run's buffer from the thread that starts a request to the thread that runs it.
-#include "../../clock.h"
+#include "clock.h"
 #include "collector.h"
 
 namespace {
