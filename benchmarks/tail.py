@@ -1,6 +1,8 @@
 """The slowest requests to MiniLM, with default threads and mixed lengths, in a loop and in FastAPI.
 
-Each side has the machine to itself in turn, so that no export of one's can delay the other.
+Each side has the machine to itself in turn, so that no export of one's can delay the other. A
+shared machine's speed can move by a third meanwhile. Each side therefore also serves a control,
+which is the same untraced request on both, and its times are scaled by that.
 """
 
 import multiprocessing
@@ -10,7 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from opentelemetry import trace
 from opentelemetry.sdk.trace import SpanProcessor
@@ -20,13 +22,24 @@ from benchmarks.receiver import Receiver
 from benchmarks.server import App, running
 from benchmarks.service import HAND_WRITTEN, Service
 
-_WARM_UP, _ROUNDS = 200, 5
+_WARM_UP, _ROUNDS = 200, 9
 _SHARE = 0.02
+_REQUESTS_PER_CONTROL, _CONTROL_LENGTH = 10, 17
 
-Load = Callable[[], tuple[Any, Callable[[int], object]]]  # gives a model, and a call by length
+
+class _Loaded(NamedTuple):
+    model: Any
+    call: Callable[[int], object]  # by the input's length
+    control: Callable[[], object]  # which instrumenting the model leaves untraced
 
 
-def _onnxruntime() -> tuple[Any, Callable[[int], object]]:
+class _Tails(NamedTuple):
+    slowest: float  # their mean time
+    slowest_for_length: float  # the same, once lengths are evened out
+    control: float  # its median time
+
+
+def _onnxruntime() -> _Loaded:
     import onnxruntime
     from huggingface_hub import hf_hub_download
 
@@ -34,23 +47,27 @@ def _onnxruntime() -> tuple[Any, Callable[[int], object]]:
 
     path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
     session = onnxruntime.InferenceSession(path)
-    return session, lambda length: session.run(None, feeds_of(length))
+    control = partial(session.run, None, feeds_of(_CONTROL_LENGTH))
+    return _Loaded(session, lambda length: session.run(None, feeds_of(length)), control)
 
 
-def _sentence_transformers() -> tuple[Any, Callable[[int], object]]:
+def _sentence_transformers() -> _Loaded:
     from sentence_transformers import SentenceTransformer
 
+    from benchmarks.pytorch import twin
+
     model = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
-    return model, lambda length: model.encode("word " * (length - 2))
+    control = partial(twin(model).encode, "word " * (_CONTROL_LENGTH - 2))
+    return _Loaded(model, lambda length: model.encode("word " * (length - 2)), control)
 
 
 class _Embedding(App):
-    def __init__(self, load: Load, is_stock: bool, telemetry: Any) -> None:
+    def __init__(self, load: Callable[[], _Loaded], is_stock: bool, telemetry: Any) -> None:
         super().__init__(telemetry)
         if not is_stock:
             trace.get_tracer_provider().add_span_processor(SpanProcessor())
         self._tracer = trace.get_tracer("service")
-        model, self._call = load()
+        model, self._call, self._control = load()
         if telemetry is not None:
             telemetry.instrument(model)
 
@@ -61,32 +78,46 @@ class _Embedding(App):
         with self._tracer.start_as_current_span("infer model"):
             self._call(length)
 
+    def on_control(self) -> None:
+        self._control()
 
-def _tails(serve: Callable[[int], object], requests: int) -> tuple[float, float]:
-    """Return the mean time of the slowest, and the same once lengths are evened out."""
-    chance, times = random.Random(1), list[tuple[int, int]]()
-    for _ in range(_WARM_UP + requests):
+
+def _wall_ns(work: Callable[[], object]) -> int:
+    started = time.perf_counter_ns()
+    work()
+    return time.perf_counter_ns() - started
+
+
+def _tails(
+    serve: Callable[[int], object], control: Callable[[], object], requests: int, seed: int
+) -> _Tails:
+    chance, times, controls = random.Random(seed), list[tuple[int, int]](), list[int]()
+    for number in range(-_WARM_UP, requests):
         length = min(60, 3 + int(chance.lognormvariate(0, 0.7) * 14))
-        started = time.perf_counter_ns()
-        serve(length)
-        times.append((length, time.perf_counter_ns() - started))
-    times = times[_WARM_UP:]
+        times.append((length, _wall_ns(partial(serve, length))))
+        if number % _REQUESTS_PER_CONTROL == 0:
+            controls.append(_wall_ns(control))
+    times, controls = times[_WARM_UP:], controls[_WARM_UP // _REQUESTS_PER_CONTROL :]
     usual = {n: statistics.median(ns for m, ns in times if m == n) for n in {n for n, _ in times}}
     typical = statistics.median(ns for _, ns in times)
     plain, scaled = [ns for _, ns in times], [typical * ns / usual[n] for n, ns in times]
-    return tuple(statistics.mean(sorted(one)[-int(_SHARE * len(one)) :]) for one in (plain, scaled))
+    means = (statistics.mean(sorted(one)[-int(_SHARE * len(one)) :]) for one in (plain, scaled))
+    return _Tails(*means, statistics.median(controls))
 
 
-def _in_fastapi(load: Load, is_stock: bool, requests: int, is_traced: bool) -> tuple[float, float]:
+def _in_fastapi(
+    load: Callable[[], _Loaded], is_stock: bool, requests: int, is_traced: bool, seed: int
+) -> _Tails:
     with running(partial(_Embedding, load, is_stock), is_traced) as service:
-        tails = _tails(lambda length: service.get("embed", length=length), requests)
-        if is_traced and len(service.traces()) < requests * 0.9:
-            raise SystemExit("requests lack their runs: the measurement is void")
+        control = partial(service.get, "control")
+        tails = _tails(lambda length: service.get("embed", length=length), control, requests, seed)
+        if is_traced and not 0.9 * requests < len(service.traces()) <= _WARM_UP + requests:
+            raise SystemExit("requests lack runs, or controls have them: the measurement is void")
     return tails
 
 
-def _loop(receiver: Receiver, is_stock: bool, is_traced: bool) -> tuple[float, float]:
-    session, call = _onnxruntime()
+def _loop(receiver: Receiver, is_stock: bool, is_traced: bool, seed: int) -> _Tails:
+    session, call, control = _onnxruntime()
     with Service(receiver, {} if is_traced else None, is_stock=is_stock) as service:
         if is_traced:
             service.telemetry.instrument(session)
@@ -95,15 +126,15 @@ def _loop(receiver: Receiver, is_stock: bool, is_traced: bool) -> tuple[float, f
             service.call = partial(call, length)
             service.request()
 
-        tails = _tails(serve, 3000)
+        tails = _tails(serve, control, 3000, seed)
         service.flush()
     receiver.expect(service.spans)
     return tails
 
 
-def _in_a_loop(receiver: Receiver, is_stock: bool, is_traced: bool) -> tuple[float, float]:
+def _in_a_loop(receiver: Receiver, is_stock: bool, is_traced: bool, seed: int) -> _Tails:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_loop, receiver, is_stock, is_traced).result()
+        return pool.submit(_loop, receiver, is_stock, is_traced, seed).result()
 
 
 def results(receiver: Receiver) -> Iterator[Result]:
@@ -119,9 +150,18 @@ def results(receiver: Receiver) -> Iterator[Result]:
         ),
         (f"FastAPI on {custom}", partial(_in_fastapi, _onnxruntime, False, 1500), 1.15),
     ):
-        found: dict[bool, list[tuple[float, float]]] = {True: [], False: []}
-        for is_traced in ([True, False, False, True] * _ROUNDS)[: 2 * _ROUNDS]:
-            found[is_traced].append(measure(is_traced))
+        found: dict[bool, list[_Tails]] = {True: [], False: []}
+        for seed in range(_ROUNDS):
+            for is_traced in (False, True) if seed % 2 else (True, False):
+                found[is_traced].append(measure(is_traced, seed))
+        control = statistics.median(one.control for one in found[True] + found[False])
         for place, which in enumerate(("the slowest 2%", "the 2% slowest for their length")):
-            ours, rival = ([one[place] for one in found[side]] for side in (True, False))
+            ours, rival = (
+                [one[place] * control / one.control for one in found[side]]
+                for side in (True, False)
+            )
             yield Result(f"{name}, {which}", ours, HAND_WRITTEN, rival, at_most)
+        ours, rival = ([one.slowest for one in found[side]] for side in (True, False))
+        yield Result(
+            f"{name}, the slowest 2%, not scaled by the control", ours, HAND_WRITTEN, rival
+        )

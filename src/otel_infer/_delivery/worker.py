@@ -210,7 +210,7 @@ class Worker:
         if not self._skips_rests:
             has_many = len(self._groups) + len(self.deferred) >= _BACKLOG_RECORDS
             is_behind = has_many or len(self.ring) >= _BACKLOG_RUNS
-            self._sleep(seconds / 10 if is_behind else seconds)
+            self._sleep(threads.REST_SECONDS / 10 if is_behind else seconds)
 
     def _sleep(self, seconds: float) -> None:
         """Sleep, unless somebody calls for a delivery."""

@@ -11,7 +11,7 @@ from opentelemetry.context import Context
 from otel_infer._delivery.channel import Delivery, Exporter, Stats
 from otel_infer._model import attributes as names
 from otel_infer._model.job_cache import JobCache
-from otel_infer._model.jobs import Job, SizedJob
+from otel_infer._model.jobs import Job, unsized_jobs
 from otel_infer._model.records import Record, RunSpec, self_times
 from otel_infer._util import forks
 from otel_infer._util.interrupts import new_lock
@@ -245,7 +245,6 @@ def instruments_of(provider: metrics.MeterProvider) -> Instruments:
 
 
 def _operation_of(job: Job) -> _Operation:
-    job = job.unsized if isinstance(job, SizedJob) else job
     return job.backend, job.operation_type, _unless_host(job.attributes.get(names.TIME_KIND))
 
 
@@ -263,7 +262,7 @@ class MetricsExporter(Exporter):
         totals: dict[str, dict[_Operation, list[int]]] = {}
         for record in records:
             of_model = totals.setdefault(record.model, {})
-            operations = list(self._operations.of(record.jobs))
+            operations = list(self._operations.of(unsized_jobs(record.jobs)))
             for index, annotations in record.annotations.items():
                 if time_kind := annotations.attributes.get(names.TIME_KIND):
                     operations[index] = *operations[index][:2], _unless_host(str(time_kind))

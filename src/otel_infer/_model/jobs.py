@@ -14,6 +14,7 @@ from otel_infer._util.text import encodable, truncate_attribute
 
 _JOB_BYTES, _OPERATION_BYTES, _VALUE_BYTES = 250, 80, 64  # rough, in memory
 _TYPE, _SIZE, _QUANTIZED = map(operator.attrgetter, ("type", "size", "quantized"))
+_UNSIZED = operator.attrgetter("_unsized")
 _MAX_SIZE = 2**63 - 1  # OTLP's integers
 _SHAPE_KEYS = names.INPUT_SHAPES, names.OUTPUT_SHAPES, names.PACKED_SHAPES
 SIZING_KEYS = *_SHAPE_KEYS, names.SIZE_UNKNOWN, names.OPERATION_SIZE, names.OPERATION_FLOPS
@@ -112,6 +113,10 @@ class Job:
     def __reduce__(self) -> tuple[type["Job"], tuple[object, ...]]:
         return Job, (self.name, self.backend, self.operations, dict(self.attributes))
 
+    @property
+    def _unsized(self) -> "Job":
+        return self
+
     @staticmethod
     def transfer(source: str, destination: str, size: int, quantized: bool = False) -> "Job":
         """Make a copy between backends, which the exec-time table stores as onert does."""
@@ -168,22 +173,22 @@ class SizedJob(Job):
     or they would bring on a full garbage collection.
     """
 
-    __slots__ = ("sizing", "unsized")
-    unsized: Job
+    __slots__ = ("_unsized", "sizing")
+    _unsized: Job
     sizing: Sizing
 
     def __init__(self, unsized: Job, sizing: Sizing) -> None:
-        object.__setattr__(self, "unsized", unsized)
+        object.__setattr__(self, "_unsized", unsized)
         object.__setattr__(self, "sizing", sizing)
         Job._instance_count += 1
 
     @property
     def name(self) -> str:
-        return self.unsized.name
+        return self._unsized.name
 
     @property
     def backend(self) -> str:
-        return self.unsized.backend
+        return self._unsized.backend
 
     @property
     def operations(self) -> tuple[Operation, ...]:
@@ -191,17 +196,17 @@ class SizedJob(Job):
 
     @property
     def attributes(self) -> Mapping[str, Any]:
-        own = {key: one for key, one in self.unsized.attributes.items() if key not in SIZING_KEYS}
+        own = {key: one for key, one in self._unsized.attributes.items() if key not in SIZING_KEYS}
         return MappingProxyType(own | self.sizing.job_attributes())
 
     @property
     def _size_in_memory(self) -> int:
         texts = len(self.sizing.inputs) + len(self.sizing.outputs)
-        return self.unsized._size_in_memory + _VALUE_BYTES + texts
+        return self._unsized._size_in_memory + _VALUE_BYTES + texts
 
     @property
     def operation_type(self) -> str:
-        return self.unsized.operations[0].type
+        return self._unsized.operations[0].type
 
     @property
     def size(self) -> int:
@@ -213,7 +218,12 @@ class SizedJob(Job):
 
     @property
     def quantized(self) -> bool:
-        return self.unsized.quantized
+        return self._unsized.quantized
+
+
+def unsized_jobs(jobs: Iterable[Job]) -> tuple[Job, ...]:
+    """Return the jobs without their sizings, which are then the same for every input."""
+    return tuple(map(_UNSIZED, jobs))
 
 
 def span_attributes(job: Job, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:

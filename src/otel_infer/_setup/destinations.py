@@ -1,6 +1,7 @@
 """Makes the exporters of one `Telemetry`, and flushes and closes their channels."""
 
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
@@ -130,17 +131,19 @@ class Destinations:
         return totals
 
     def catch_up(self, name: str) -> None:
-        """Bring the channels of this name up to date. The workers rest unless that takes long."""
+        """Bring the channels of this name up to date, or wait a little for that.
+
+        A daemon, such as a periodic reader, keeps nobody waiting, so the workers rest at first.
+        """
         channels = [channel for channel in self.channels if channel.name == name]
-        deadline = time.monotonic() + STATS_SECONDS
-        if not (
-            self.worker.wait(deadline, is_urgent=False)
-            and all(channel.wait_for(channel.stop_lingering(), deadline) for channel in channels)
-        ):
+        for is_urgent in (False, True) if threading.current_thread().daemon else (True,):
             deadline = time.monotonic() + STATS_SECONDS
-            self.worker.wait(deadline)
+            waits = [self.worker.wait(deadline, is_urgent)]
             for channel in channels:
-                channel.wait_for(channel.start_flush().mark, deadline)
+                mark = channel.start_flush().mark if is_urgent else channel.stop_lingering()
+                waits.append(channel.wait_for(mark, deadline))
+            if all(waits):
+                return
 
     def drain(self, deadline: float) -> bool:
         """Wait for the queues to empty, without writing the tables or reporting drops."""

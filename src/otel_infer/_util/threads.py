@@ -17,7 +17,10 @@ from otel_infer._util.process import is_on_foreign_hub
 Member = TypeVar("Member")
 
 _WORK_SECONDS: Final = 0.0008
-_REST_SECONDS: Final = 0.01
+REST_SECONDS: Final = 0.01
+# The first rests are longer, so that a short task takes only a slice or two from any one request.
+_FIRST_REST: Final = 4  # times the usual
+_LONGER_RESTS: Final = 20
 _POLL_SECONDS: Final = 0.01  # gevent's queues wake nobody on another thread.
 
 
@@ -41,6 +44,7 @@ forks.register(after_in_child=lambda: _Local.__init__(_local))
 class _Throttle(threading.local):
     rest_at = math.inf  # Any other thread never rests.
     rest: Callable[[float], object]
+    longer_rests: int  # that are left
 
 
 _throttle: Final = _Throttle()
@@ -49,7 +53,8 @@ _slices: Final[deque[tuple[int, int, int]]] = deque(maxlen=256)
 
 
 def begin_work(rest: Callable[[float], object]) -> None:
-    """Begin a slice of work on this thread. `rest` waits so many seconds, unless it must hurry."""
+    """Begin a task on this thread. `rest` waits so many seconds, unless it must hurry."""
+    _throttle.longer_rests = _LONGER_RESTS
     _throttle.rest, _throttle.rest_at = rest, time.monotonic() + _WORK_SECONDS
 
 
@@ -57,7 +62,9 @@ def rest_if_due() -> None:
     """On a worker, give up the GIL once the slice is over. Call it often in any long work."""
     if time.monotonic() > _throttle.rest_at:
         end_work()
-        _throttle.rest(_REST_SECONDS)
+        left = _throttle.longer_rests
+        _throttle.longer_rests = max(0, left - 1)
+        _throttle.rest(REST_SECONDS * (1 + (_FIRST_REST - 1) * left / _LONGER_RESTS))
         _throttle.rest_at = time.monotonic() + _WORK_SECONDS
 
 

@@ -15,7 +15,7 @@ from support.inference import infer
 def resting(configure, monkeypatch):
     """Telemetry whose worker has taken one run and begun an endless rest, and what it exports."""
     monkeypatch.setattr(pacing, "_WORK_SECONDS", -1)
-    monkeypatch.setattr(pacing, "_REST_SECONDS", 1000)
+    monkeypatch.setattr(pacing, "REST_SECONDS", 1000)
     exported, exporting = queue.SimpleQueue(), threading.Event()
 
     class Announcing(CallbackExporter):

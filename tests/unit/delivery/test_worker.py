@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from otel_infer._delivery.worker import Deliverable, Worker
+from otel_infer._util import threads
 
 
 def waits_of(worker, monkeypatch, runs_per_second, seconds=30, seconds_per_run=0):
@@ -71,3 +72,15 @@ def test_once_a_run_has_found_no_room_the_ring_is_delivered_in_each_round(monkey
     worker = Worker()
     worker.put(Deliverable())
     assert max(waits_of(worker, monkeypatch, 20)[0]) == pytest.approx(1)
+
+
+def test_a_task_begins_with_longer_rests_which_delay_it_by_a_third_of_a_second(monkeypatch):
+    monkeypatch.setattr(threads, "_WORK_SECONDS", -1)
+    monkeypatch.setattr(threads, "_throttle", threads._Throttle())
+    for _ in range(2):
+        rests = []
+        threads.begin_work(rests.append)
+        for _ in range(100):
+            threads.rest_if_due()
+        assert rests == sorted(rests, reverse=True)
+        assert (rests[0], rests[-1], sum(rests)) == pytest.approx((0.04, 0.01, 1.315))

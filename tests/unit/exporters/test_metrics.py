@@ -101,7 +101,7 @@ def rests(monkeypatch):
     """The threads that have really rested, each time that they might have."""
     rested = []
     monkeypatch.setattr(pacing, "_WORK_SECONDS", -1)
-    monkeypatch.setattr(pacing, "_REST_SECONDS", 0.002)
+    monkeypatch.setattr(pacing, "REST_SECONDS", 0.002)
 
     def begin_work(rest, begin=pacing.begin_work):
         def timed(seconds):
@@ -116,21 +116,37 @@ def rests(monkeypatch):
     return rested
 
 
-def test_the_workers_rest_while_a_collection_waits(configure, meters, reader, monkeypatch, rests):
+def counts_read_by_a_daemon(reader):
+    found = []
+    thread = threading.Thread(
+        target=lambda: found.extend(values(reader, "infer.operation.count").values()), daemon=True
+    )
+    thread.start()
+    thread.join()
+    return found
+
+
+def test_the_workers_rest_while_a_daemon_collects(configure, meters, reader, monkeypatch, rests):
     monkeypatch.setattr("otel_infer._setup.destinations.STATS_SECONDS", 60)
     telemetry = configure(meter_provider=meters)
     for _ in range(5):
         infer(telemetry, jobs=3)
-    assert list(values(reader, "infer.operation.count").values()) == [15]
+    assert counts_read_by_a_daemon(reader) == [15]
     assert {"runs", "metrics"} <= set(rests)
 
 
-def test_a_collection_that_has_waited_long_ends_the_rests(configure, meters, reader, monkeypatch):
+@pytest.mark.parametrize("is_daemon", [True, False])
+def test_the_rests_end_for_a_daemon_that_has_waited_long_and_at_once_for_another_thread(
+    configure, meters, reader, monkeypatch, is_daemon
+):
     monkeypatch.setattr(pacing, "_WORK_SECONDS", -1)
-    monkeypatch.setattr(pacing, "_REST_SECONDS", 1000)
-    monkeypatch.setattr("otel_infer._setup.destinations.STATS_SECONDS", 2)
+    monkeypatch.setattr(pacing, "REST_SECONDS", 1000)
+    monkeypatch.setattr("otel_infer._setup.destinations.STATS_SECONDS", 2 if is_daemon else 1000)
     infer(configure(meter_provider=meters), jobs=3)
-    assert list(values(reader, "infer.operation.count").values()) == [3]
+    if is_daemon:
+        assert counts_read_by_a_daemon(reader) == [3]
+    else:
+        assert list(values(reader, "infer.operation.count").values()) == [3]
 
 
 def test_our_own_counts_add_up_over_telemetry_objects(configure, meters, reader, http):

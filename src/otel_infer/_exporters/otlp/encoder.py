@@ -95,7 +95,7 @@ class OtlpEncoder:
         return _span_fields(job.name, plain) if is_whole else None
 
     def _plain_job_fields(self, job: Job) -> bytes:
-        if isinstance(job, SizedJob) and (fields := self._unsized_fields(job.unsized)):
+        if isinstance(job, SizedJob) and (fields := self._unsized_fields(job._unsized)):
             return fields + _sizing_fields(job.sizing)
         plain = Annotations(span_attributes(job))
         return self._limited_job_fields(job.name, plain.attributes, plain)

@@ -70,7 +70,7 @@ class StepJobs(JobSource):
         if (job := self._by_note.get(note)) is None:
             rest_if_due()
             _, size, inputs, outputs = self._hook.read_note(note)
-            unsized = self._job(id, None)
+            unsized = self._unsized.get(id) or self._new_unsized_job(id)
             sizing = _sizing(size, inputs, outputs, self._counted.get(id))
             job = self._by_note.put(note, SizedJob(unsized, sizing))
         return job
