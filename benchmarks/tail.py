@@ -1,8 +1,8 @@
 """The slowest requests to MiniLM, with default threads and mixed lengths, in a loop and in FastAPI.
 
 Each side has the machine to itself in turn, so that no export of one's can delay the other. A
-shared machine's speed can move by a third meanwhile. Each side therefore also serves a control,
-which is the same untraced request on both, and its times are scaled by that.
+shared machine's speed can move by a third meanwhile. So the client now and then times a control,
+which is a fixed inference of its own, in CPU time, and each side's times are scaled by that.
 """
 
 import multiprocessing
@@ -11,35 +11,31 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from opentelemetry import trace
 from opentelemetry.sdk.trace import SpanProcessor
 
-from benchmarks.measuring import Result
+from benchmarks.measuring import Result, thread_ns
 from benchmarks.receiver import Receiver
 from benchmarks.server import App, running
 from benchmarks.service import HAND_WRITTEN, Service
 
 _WARM_UP, _ROUNDS = 200, 9
 _SHARE = 0.02
-_REQUESTS_PER_CONTROL, _CONTROL_LENGTH = 10, 17
+_REQUESTS_PER_CONTROL = 20
 
-
-class _Loaded(NamedTuple):
-    model: Any
-    call: Callable[[int], object]  # by the input's length
-    control: Callable[[], object]  # which instrumenting the model leaves untraced
+Load = Callable[[], tuple[Any, Callable[[int], object]]]  # gives a model, and a call by length
 
 
 class _Tails(NamedTuple):
     slowest: float  # their mean time
     slowest_for_length: float  # the same, once lengths are evened out
-    control: float  # its median time
+    control: float  # its mean time
 
 
-def _onnxruntime() -> _Loaded:
+def _onnxruntime() -> tuple[Any, Callable[[int], object]]:
     import onnxruntime
     from huggingface_hub import hf_hub_download
 
@@ -47,27 +43,30 @@ def _onnxruntime() -> _Loaded:
 
     path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
     session = onnxruntime.InferenceSession(path)
-    control = partial(session.run, None, feeds_of(_CONTROL_LENGTH))
-    return _Loaded(session, lambda length: session.run(None, feeds_of(length)), control)
+    return session, lambda length: session.run(None, feeds_of(length))
 
 
-def _sentence_transformers() -> _Loaded:
+def _sentence_transformers() -> tuple[Any, Callable[[int], object]]:
     from sentence_transformers import SentenceTransformer
 
-    from benchmarks.pytorch import twin
-
     model = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
-    control = partial(twin(model).encode, "word " * (_CONTROL_LENGTH - 2))
-    return _Loaded(model, lambda length: model.encode("word " * (length - 2)), control)
+    return model, lambda length: model.encode("word " * (length - 2))
+
+
+@cache
+def _control() -> Callable[[], object]:
+    from benchmarks.onnx import feeds_of, load_session
+
+    return partial(load_session().run, None, feeds_of(8))
 
 
 class _Embedding(App):
-    def __init__(self, load: Callable[[], _Loaded], is_stock: bool, telemetry: Any) -> None:
+    def __init__(self, load: Load, is_stock: bool, telemetry: Any) -> None:
         super().__init__(telemetry)
         if not is_stock:
             trace.get_tracer_provider().add_span_processor(SpanProcessor())
         self._tracer = trace.get_tracer("service")
-        model, self._call, self._control = load()
+        model, self._call = load()
         if telemetry is not None:
             telemetry.instrument(model)
 
@@ -78,46 +77,34 @@ class _Embedding(App):
         with self._tracer.start_as_current_span("infer model"):
             self._call(length)
 
-    def on_control(self) -> None:
-        self._control()
 
-
-def _wall_ns(work: Callable[[], object]) -> int:
-    started = time.perf_counter_ns()
-    work()
-    return time.perf_counter_ns() - started
-
-
-def _tails(
-    serve: Callable[[int], object], control: Callable[[], object], requests: int, seed: int
-) -> _Tails:
+def _tails(serve: Callable[[int], object], requests: int, seed: int) -> _Tails:
     chance, times, controls = random.Random(seed), list[tuple[int, int]](), list[int]()
     for number in range(-_WARM_UP, requests):
         length = min(60, 3 + int(chance.lognormvariate(0, 0.7) * 14))
-        times.append((length, _wall_ns(partial(serve, length))))
+        started = time.perf_counter_ns()
+        serve(length)
+        times.append((length, time.perf_counter_ns() - started))
         if number % _REQUESTS_PER_CONTROL == 0:
-            controls.append(_wall_ns(control))
+            controls.append(thread_ns(_control()))
     times, controls = times[_WARM_UP:], controls[_WARM_UP // _REQUESTS_PER_CONTROL :]
     usual = {n: statistics.median(ns for m, ns in times if m == n) for n in {n for n, _ in times}}
     typical = statistics.median(ns for _, ns in times)
     plain, scaled = [ns for _, ns in times], [typical * ns / usual[n] for n, ns in times]
     means = (statistics.mean(sorted(one)[-int(_SHARE * len(one)) :]) for one in (plain, scaled))
-    return _Tails(*means, statistics.median(controls))
+    return _Tails(*means, statistics.mean(controls))
 
 
-def _in_fastapi(
-    load: Callable[[], _Loaded], is_stock: bool, requests: int, is_traced: bool, seed: int
-) -> _Tails:
+def _in_fastapi(load: Load, is_stock: bool, requests: int, is_traced: bool, seed: int) -> _Tails:
     with running(partial(_Embedding, load, is_stock), is_traced) as service:
-        control = partial(service.get, "control")
-        tails = _tails(lambda length: service.get("embed", length=length), control, requests, seed)
-        if is_traced and not 0.9 * requests < len(service.traces()) <= _WARM_UP + requests:
-            raise SystemExit("requests lack runs, or controls have them: the measurement is void")
+        tails = _tails(lambda length: service.get("embed", length=length), requests, seed)
+        if is_traced and len(service.traces()) < requests * 0.9:
+            raise SystemExit("requests lack their runs: the measurement is void")
     return tails
 
 
 def _loop(receiver: Receiver, is_stock: bool, is_traced: bool, seed: int) -> _Tails:
-    session, call, control = _onnxruntime()
+    session, call = _onnxruntime()
     with Service(receiver, {} if is_traced else None, is_stock=is_stock) as service:
         if is_traced:
             service.telemetry.instrument(session)
@@ -126,7 +113,7 @@ def _loop(receiver: Receiver, is_stock: bool, is_traced: bool, seed: int) -> _Ta
             service.call = partial(call, length)
             service.request()
 
-        tails = _tails(serve, control, 3000, seed)
+        tails = _tails(serve, 3000, seed)
         service.flush()
     receiver.expect(service.spans)
     return tails

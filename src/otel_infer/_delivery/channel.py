@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from operator import attrgetter
 from typing import Final, Protocol
 
@@ -270,7 +271,7 @@ class Channel:
 
     def _paced(self, records: list[Record]) -> Iterator[Record]:
         """Yield records with rests in between, except during a flush or when falling behind."""
-        threads.begin_work(lambda seconds: self._wakeups.wait_for(self._must_hurry, seconds))
+        threads.begin_work(partial(self._wakeups.wait_for, self._must_hurry), self._is_leisurely)
         for record in records:
             threads.rest_if_due()
             yield record
@@ -292,7 +293,12 @@ class Channel:
     def _seconds_to_linger(self) -> float:
         with self._lock:
             age_ns = time.monotonic_ns() - self._queue[0][0].end_ns if self._queue else 0
-        return self._exporter.linger_seconds - max(0, age_ns) / 1e9
+        for_rests = threads.LONGER_RESTS_SECONDS if self._is_leisurely else 0
+        return self._exporter.linger_seconds - for_rests - max(0, age_ns) / 1e9
+
+    @property
+    def _is_leisurely(self) -> bool:
+        return self._exporter.linger_seconds >= threads.LEISURE_SECONDS
 
     def _batch_is_due(self) -> bool:
         return self._due_target > self._processed or self._must_hurry()

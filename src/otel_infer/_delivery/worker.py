@@ -28,7 +28,7 @@ _URGENT_RUNS: Final = 512  # So many wake the worker, which then takes no rest.
 _TICK_SECONDS: Final = 0.2
 _ROUND_SECONDS: Final = 1.0
 _TICKS_PER_ROUND: Final = round(_ROUND_SECONDS / _TICK_SECONDS)
-_DELIVERY_SECONDS: Final = 0.5  # that are allowed for a delivery and its rests
+_DELIVERY_SECONDS: Final = 0.8  # that are allowed for a delivery and its rests
 _MAX_GROUP_SIZE: Final = 128
 
 _are_buffers_scarce: Final[Callable[[], bool]] = getattr(native, "are_buffers_scarce", bool)
@@ -192,12 +192,12 @@ class Worker:
             # At this rate, a whole round could take a ring that is short of a backlog to urgency.
             per_round = (len(self.ring) - waiting) * _TICKS_PER_ROUND / ticks
             is_busy = per_round >= _URGENT_RUNS - _BACKLOG_RUNS
-            threads.begin_work(self._rest)
+            threads.begin_work(self._rest, self._wait_seconds >= threads.LEISURE_SECONDS)
             _call_each([*self.tick_callbacks, *self.polls.copy().values(), self.deferred.poll])
             since_round, is_due = since_round + ticks, len(self.ring) >= _BACKLOG_RUNS
             if (self._is_called or since_round >= ticks_per_round) and not self._is_paused:
                 since_round = 0
-                _call_each(self.round_callbacks, self._is_called)
+                _call_each(self.round_callbacks, self._skips_rests)
                 if_put_off = time.monotonic() - delivered_at + _ROUND_SECONDS + _DELIVERY_SECONDS
                 is_due |= self._is_called or if_put_off > self._wait_seconds
             if is_due and not self._is_paused:

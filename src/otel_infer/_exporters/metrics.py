@@ -63,7 +63,8 @@ def _context_of(exemplar: trace.SpanContext | None) -> Context:
 
 _Operation = tuple[str, str, str | None]  # its backend, its type and its kind of time
 _Counts = dict[tuple[str, str], int]  # by outcome and destination
-_StatsSource = Callable[[], Mapping[str, Stats]]
+# It is given the seconds that a collection has left, if it is to catch up first.
+_StatsSource = Callable[[float | None], Mapping[str, Stats]]
 
 
 def _counts_of(stats: Mapping[str, Stats]) -> _Counts:
@@ -92,11 +93,13 @@ class SpanTotals:
     def follow(self, method: _StatsSource) -> None:
         self._latest[weakref.WeakMethod(method)] = {}
 
-    def read(self) -> _Counts:
+    def read(self, seconds: float | None = None) -> _Counts:
         """Return the sums. A source that has been freed counts for what it last showed."""
         # Outside our lock, since these take the channels' locks.
         fresh = {
-            source: _counts_of(stats()) for source in list(self._latest) if (stats := source())
+            source: _counts_of(stats(seconds))
+            for source in list(self._latest)
+            if (stats := source())
         }
         with self._lock:
             for source, counts in list(self._latest.items()):
@@ -159,10 +162,12 @@ class Instruments:
             "1 while a finding holds.",
         )
         self._exported = meter.create_observable_counter(
-            "infer.spans.exported", [lambda _: self._observe("exported")], "{span}"
+            "infer.spans.exported",
+            [lambda options: self._observe("exported", options.timeout_millis / 1000)],
+            "{span}",
         )
         self._dropped = meter.create_observable_counter(
-            "infer.spans.dropped", [lambda _: self._observe("dropped")], "{span}"
+            "infer.spans.dropped", [lambda _: self._observe("dropped", None)], "{span}"
         )
 
     def measure_runs(
@@ -222,8 +227,8 @@ class Instruments:
         for series, holds in active.items():
             yield metrics.Observation(int(holds), self._finding_series.of(*series))
 
-    def _observe(self, outcome: str) -> Iterator[metrics.Observation]:
-        for (counted_as, name), total in self.span_totals.read().items():
+    def _observe(self, outcome: str, seconds: float | None) -> Iterator[metrics.Observation]:
+        for (counted_as, name), total in self.span_totals.read(seconds).items():
             if counted_as == outcome:
                 yield metrics.Observation(total, {names.DESTINATION: name})
 

@@ -3,7 +3,7 @@
 import operator
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import FrozenInstanceError, dataclass, field
 from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple
 
@@ -181,6 +181,9 @@ class SizedJob(Job):
         object.__setattr__(self, "_unsized", unsized)
         object.__setattr__(self, "sizing", sizing)
         Job._instance_count += 1
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise FrozenInstanceError(f"cannot assign to field {name!r}")
 
     @property
     def name(self) -> str:

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 MAX_WAIT_SECONDS: Final = 1e6  # locks refuse an infinite timeout
 STATS_SECONDS: Final = 1.0
+_AMPLE_SECONDS: Final = 8.0  # The SDK allows 10 by default.
 
 
 class Destinations:
@@ -130,20 +131,23 @@ class Destinations:
             )
         return totals
 
-    def catch_up(self, name: str) -> None:
-        """Bring the channels of this name up to date, or wait a little for that.
+    def catch_up(self, name: str, seconds: float) -> None:
+        """Bring the channels of this name up to date, for a caller that has so many seconds.
 
-        A daemon, such as a periodic reader, keeps nobody waiting, so the workers rest at first.
+        A daemon with time to spare is taken for a periodic reader, so the workers rest at first.
         """
         channels = [channel for channel in self.channels if channel.name == name]
-        for is_urgent in (False, True) if threading.current_thread().daemon else (True,):
+        if seconds >= _AMPLE_SECONDS and threading.current_thread().daemon:
             deadline = time.monotonic() + STATS_SECONDS
-            waits = [self.worker.wait(deadline, is_urgent)]
-            for channel in channels:
-                mark = channel.start_flush().mark if is_urgent else channel.stop_lingering()
-                waits.append(channel.wait_for(mark, deadline))
-            if all(waits):
+            if self.worker.wait(deadline, is_urgent=False) and all(
+                channel.wait_for(channel.stop_lingering(), deadline) for channel in channels
+            ):
                 return
+        # A collection that overruns is lost, with the program's own metrics.
+        each = min(STATS_SECONDS, seconds / 3)
+        self.worker.wait(time.monotonic() + each)
+        for channel in channels:
+            channel.wait_for(channel.start_flush().mark, time.monotonic() + each)
 
     def drain(self, deadline: float) -> bool:
         """Wait for the queues to empty, without writing the tables or reporting drops."""

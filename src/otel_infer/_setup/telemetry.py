@@ -353,9 +353,10 @@ class Telemetry:
         self._change_route(meters=instruments)
         self._register_exit_handlers()
 
-    def _stats_for_collection(self) -> dict[str, Stats]:
+    def _stats_for_collection(self, seconds: float | None) -> dict[str, Stats]:
         """Bring our metrics up to date, since a meter provider asks for these as it collects."""
-        self._destinations.catch_up("metrics")
+        if seconds is not None:
+            self._destinations.catch_up("metrics", seconds)
         return self._stats()
 
     def _stop_sending_metrics(self) -> None:

@@ -21,6 +21,8 @@ REST_SECONDS: Final = 0.01
 # The first rests are longer, so that a short task takes only a slice or two from any one request.
 _FIRST_REST: Final = 4  # times the usual
 _LONGER_RESTS: Final = 20
+LONGER_RESTS_SECONDS: Final = REST_SECONDS * _LONGER_RESTS * (1 + _FIRST_REST) / 2  # in all
+LEISURE_SECONDS: Final = 3.0  # A destination that cannot wait so long has no time for them.
 _POLL_SECONDS: Final = 0.01  # gevent's queues wake nobody on another thread.
 
 
@@ -52,9 +54,9 @@ _throttle: Final = _Throttle()
 _slices: Final[deque[tuple[int, int, int]]] = deque(maxlen=256)
 
 
-def begin_work(rest: Callable[[float], object]) -> None:
+def begin_work(rest: Callable[[float], object], is_leisurely: bool) -> None:
     """Begin a task on this thread. `rest` waits so many seconds, unless it must hurry."""
-    _throttle.longer_rests = _LONGER_RESTS
+    _throttle.longer_rests = _LONGER_RESTS if is_leisurely else 0
     _throttle.rest, _throttle.rest_at = rest, time.monotonic() + _WORK_SECONDS
 
 

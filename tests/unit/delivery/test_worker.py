@@ -1,11 +1,14 @@
 """The worker lets runs wait for as long as the destinations allow, on a clock of its own sleeps."""
 
+import threading
 from types import SimpleNamespace
 
 import pytest
 
 from otel_infer._delivery.worker import Deliverable, Worker
+from otel_infer._tools.telemetry import CallbackExporter
 from otel_infer._util import threads
+from support.inference import infer
 
 
 def waits_of(worker, monkeypatch, runs_per_second, seconds=30, seconds_per_run=0):
@@ -31,7 +34,7 @@ def waits_of(worker, monkeypatch, runs_per_second, seconds=30, seconds_per_run=0
         worker._is_closed = now >= seconds
 
     monkeypatch.setattr(worker, "_sleep", sleep)
-    monkeypatch.setattr("otel_infer._util.threads.begin_work", lambda rest: None)
+    monkeypatch.setattr("otel_infer._util.threads.begin_work", lambda *_: None)
     clock = SimpleNamespace(monotonic=lambda: now)
     monkeypatch.setattr("otel_infer._delivery.worker.time", clock)
     worker._work()
@@ -79,8 +82,27 @@ def test_a_task_begins_with_longer_rests_which_delay_it_by_a_third_of_a_second(m
     monkeypatch.setattr(threads, "_throttle", threads._Throttle())
     for _ in range(2):
         rests = []
-        threads.begin_work(rests.append)
+        threads.begin_work(rests.append, is_leisurely=True)
         for _ in range(100):
             threads.rest_if_due()
         assert rests == sorted(rests, reverse=True)
         assert (rests[0], rests[-1], sum(rests)) == pytest.approx((0.04, 0.01, 1.315))
+
+
+@pytest.mark.parametrize(("linger", "first_rest"), [(0.5, 0.01), (3, 0.04)])
+def test_a_destination_that_cannot_wait_has_only_short_rests(
+    configure, monkeypatch, linger, first_rest
+):
+    rests, begin_work = {}, threads.begin_work
+    monkeypatch.setattr(threads, "_WORK_SECONDS", -1)
+
+    def note(seconds):
+        rests.setdefault(threading.current_thread().name.split()[-1], seconds)
+
+    monkeypatch.setattr(threads, "begin_work", lambda _, *how: begin_work(note, *how))
+    telemetry, exporter = configure(), CallbackExporter(lambda record: None)
+    exporter.linger_seconds = linger
+    telemetry._destinations.add_local("mine", exporter)
+    infer(telemetry)
+    assert telemetry.flush(60)
+    assert (rests["runs"], rests["mine"]) == pytest.approx((first_rest, first_rest))

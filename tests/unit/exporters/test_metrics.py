@@ -103,14 +103,14 @@ def rests(monkeypatch):
     monkeypatch.setattr(pacing, "_WORK_SECONDS", -1)
     monkeypatch.setattr(pacing, "REST_SECONDS", 0.002)
 
-    def begin_work(rest, begin=pacing.begin_work):
+    def begin_work(rest, is_leisurely, begin=pacing.begin_work):
         def timed(seconds):
             began = time.monotonic()
             rest(seconds)
             if time.monotonic() - began >= seconds:
                 rested.append(threading.current_thread().name.split()[-1])
 
-        begin(timed)
+        begin(timed, is_leisurely)
 
     monkeypatch.setattr(pacing, "begin_work", begin_work)
     return rested
@@ -147,6 +147,27 @@ def test_the_rests_end_for_a_daemon_that_has_waited_long_and_at_once_for_another
         assert counts_read_by_a_daemon(reader) == [3]
     else:
         assert list(values(reader, "infer.operation.count").values()) == [3]
+
+
+@pytest.mark.parametrize("timeout_millis", [500, 10_000])
+def test_a_collection_is_waited_for_once_and_well_within_its_timeout(
+    configure, meters, reader, monkeypatch, timeout_millis
+):
+    telemetry, waits = configure(meter_provider=meters), []
+
+    def wait(deadline, is_urgent=True):
+        waits.append((is_urgent, deadline - time.monotonic()))
+        return True
+
+    with monkeypatch.context() as patch:
+        patch.setattr(telemetry._destinations.worker, "wait", wait)
+        (
+            thread := threading.Thread(target=reader.collect, args=[timeout_millis], daemon=True)
+        ).start()
+        thread.join()
+    ((is_urgent, seconds),) = waits
+    assert is_urgent == (timeout_millis == 500)
+    assert seconds <= timeout_millis / 3000
 
 
 def test_our_own_counts_add_up_over_telemetry_objects(configure, meters, reader, http):

@@ -14,9 +14,12 @@ from otel_infer._model import attributes as names
 from otel_infer._model.jobs import SizedJob, Sizing, span_attributes
 from otel_infer._model.limits import Limits
 from otel_infer._runtimes.onnxruntime.jobs import StepJobs
+from otel_infer._util.text import ATTRIBUTE_BYTES
 
+LONG = "int64[2], " * 500
+CUT = LONG[: ATTRIBUTE_BYTES - 3] + "..."
 counts = st.none() | st.integers(0, 2**63 - 1)
-shapes = st.sampled_from(["", "float[1,16]", "int64[2], " * 500])
+shapes = st.sampled_from(["", "float[1,16]", "bool[]", LONG])
 sizings = st.builds(Sizing, counts, counts, shapes, shapes, shapes)
 limits = st.builds(
     Limits, st.none() | st.integers(0, 16), span_value_length=st.none() | st.integers(0, 20)
@@ -28,8 +31,15 @@ def sized_and_whole(sizing, quantized=False):
     unsized = oi.Job(
         "a", "gpu", [oi.Operation("Conv", 0, quantized)], own | {names.SIZE_UNKNOWN: True}
     )
+    described = {
+        "infer.input.shapes": sizing.inputs,
+        "infer.output.shapes": sizing.outputs,
+        "infer.input.packed_shapes": sizing.packed,
+        "infer.operation.size_unknown": sizing.size is None,
+    }
+    described = {key: CUT if one == LONG else one for key, one in described.items() if one}
     operation = oi.Operation("Conv", sizing.size or 0, quantized, sizing.flops)
-    return SizedJob(unsized, sizing), oi.Job("a", "gpu", [operation], own | sizing.job_attributes())
+    return SizedJob(unsized, sizing), oi.Job("a", "gpu", [operation], own | described)
 
 
 def public_fields(job):
@@ -57,7 +67,7 @@ def test_nor_does_a_collector_under_any_limits(sizing, quantized, limits):
 
 def test_it_cannot_be_changed():
     with pytest.raises(AttributeError):
-        sized_and_whole(Sizing(1, 1))[0].name = "b"
+        sized_and_whole(Sizing(1, 1))[0].sizing = Sizing(2, 2)
 
 
 def test_a_new_shape_leaves_the_garbage_collector_about_one_object_for_each_node():
