@@ -1,8 +1,6 @@
 """The slowest requests to MiniLM, with default threads and mixed lengths, in a loop and in FastAPI.
 
-Each side has the machine to itself in turn, so that no export of one's can delay the other. A
-shared machine's speed can move by a third meanwhile. So the client now and then times a control,
-which is a fixed inference of its own, in CPU time, and each side's times are scaled by that.
+Each side has the machine to itself in turn, so that no export of one's can delay the other.
 """
 
 import multiprocessing
@@ -11,28 +9,21 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from functools import cache, partial
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 from opentelemetry import trace
 from opentelemetry.sdk.trace import SpanProcessor
 
-from benchmarks.measuring import Result, thread_ns
+from benchmarks.measuring import Result
 from benchmarks.receiver import Receiver
 from benchmarks.server import App, running
 from benchmarks.service import HAND_WRITTEN, Service
 
-_WARM_UP, _ROUNDS = 200, 9
+_WARM_UP, _ROUNDS = 200, 11
 _SHARE = 0.02
-_REQUESTS_PER_CONTROL = 20
 
 Load = Callable[[], tuple[Any, Callable[[int], object]]]  # gives a model, and a call by length
-
-
-class _Tails(NamedTuple):
-    slowest: float  # their mean time
-    slowest_for_length: float  # the same, once lengths are evened out
-    control: float  # its mean time
 
 
 def _onnxruntime() -> tuple[Any, Callable[[int], object]]:
@@ -53,13 +44,6 @@ def _sentence_transformers() -> tuple[Any, Callable[[int], object]]:
     return model, lambda length: model.encode("word " * (length - 2))
 
 
-@cache
-def _control() -> Callable[[], object]:
-    from benchmarks.onnx import feeds_of, load_session
-
-    return partial(load_session().run, None, feeds_of(8))
-
-
 class _Embedding(App):
     def __init__(self, load: Load, is_stock: bool, telemetry: Any) -> None:
         super().__init__(telemetry)
@@ -78,24 +62,24 @@ class _Embedding(App):
             self._call(length)
 
 
-def _tails(serve: Callable[[int], object], requests: int, seed: int) -> _Tails:
-    chance, times, controls = random.Random(seed), list[tuple[int, int]](), list[int]()
-    for number in range(-_WARM_UP, requests):
+def _tails(serve: Callable[[int], object], requests: int, seed: int) -> tuple[float, float]:
+    """Return the mean time of the slowest, and the same once lengths are evened out."""
+    chance, times = random.Random(seed), list[tuple[int, int]]()
+    for _ in range(_WARM_UP + requests):
         length = min(60, 3 + int(chance.lognormvariate(0, 0.7) * 14))
         started = time.perf_counter_ns()
         serve(length)
         times.append((length, time.perf_counter_ns() - started))
-        if number % _REQUESTS_PER_CONTROL == 0:
-            controls.append(thread_ns(_control()))
-    times, controls = times[_WARM_UP:], controls[_WARM_UP // _REQUESTS_PER_CONTROL :]
+    times = times[_WARM_UP:]
     usual = {n: statistics.median(ns for m, ns in times if m == n) for n in {n for n, _ in times}}
     typical = statistics.median(ns for _, ns in times)
     plain, scaled = [ns for _, ns in times], [typical * ns / usual[n] for n, ns in times]
-    means = (statistics.mean(sorted(one)[-int(_SHARE * len(one)) :]) for one in (plain, scaled))
-    return _Tails(*means, statistics.mean(controls))
+    return tuple(statistics.mean(sorted(one)[-int(_SHARE * len(one)) :]) for one in (plain, scaled))
 
 
-def _in_fastapi(load: Load, is_stock: bool, requests: int, is_traced: bool, seed: int) -> _Tails:
+def _in_fastapi(
+    load: Load, is_stock: bool, requests: int, is_traced: bool, seed: int
+) -> tuple[float, float]:
     with running(partial(_Embedding, load, is_stock), is_traced) as service:
         tails = _tails(lambda length: service.get("embed", length=length), requests, seed)
         if is_traced and len(service.traces()) < requests * 0.9:
@@ -103,7 +87,7 @@ def _in_fastapi(load: Load, is_stock: bool, requests: int, is_traced: bool, seed
     return tails
 
 
-def _loop(receiver: Receiver, is_stock: bool, is_traced: bool, seed: int) -> _Tails:
+def _loop(receiver: Receiver, is_stock: bool, is_traced: bool, seed: int) -> tuple[float, float]:
     session, call = _onnxruntime()
     with Service(receiver, {} if is_traced else None, is_stock=is_stock) as service:
         if is_traced:
@@ -113,13 +97,15 @@ def _loop(receiver: Receiver, is_stock: bool, is_traced: bool, seed: int) -> _Ta
             service.call = partial(call, length)
             service.request()
 
-        tails = _tails(serve, 3000, seed)
+        tails = _tails(serve, 1500, seed)
         service.flush()
     receiver.expect(service.spans)
     return tails
 
 
-def _in_a_loop(receiver: Receiver, is_stock: bool, is_traced: bool, seed: int) -> _Tails:
+def _in_a_loop(
+    receiver: Receiver, is_stock: bool, is_traced: bool, seed: int
+) -> tuple[float, float]:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(_loop, receiver, is_stock, is_traced, seed).result()
 
@@ -137,18 +123,11 @@ def results(receiver: Receiver) -> Iterator[Result]:
         ),
         (f"FastAPI on {custom}", partial(_in_fastapi, _onnxruntime, False, 1500), 1.15),
     ):
-        found: dict[bool, list[_Tails]] = {True: [], False: []}
+        found: dict[bool, list[tuple[float, float]]] = {True: [], False: []}
         for seed in range(_ROUNDS):
-            for is_traced in (False, True) if seed % 2 else (True, False):
+            # In a fixed order, one side can keep meeting a neighbour whose load comes and goes.
+            for is_traced in random.sample([True, False], 2):
                 found[is_traced].append(measure(is_traced, seed))
-        control = statistics.median(one.control for one in found[True] + found[False])
         for place, which in enumerate(("the slowest 2%", "the 2% slowest for their length")):
-            ours, rival = (
-                [one[place] * control / one.control for one in found[side]]
-                for side in (True, False)
-            )
+            ours, rival = ([one[place] for one in found[side]] for side in (True, False))
             yield Result(f"{name}, {which}", ours, HAND_WRITTEN, rival, at_most)
-        ours, rival = ([one.slowest for one in found[side]] for side in (True, False))
-        yield Result(
-            f"{name}, the slowest 2%, not scaled by the control", ours, HAND_WRITTEN, rival
-        )

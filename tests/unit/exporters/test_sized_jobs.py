@@ -32,10 +32,10 @@ def sized_and_whole(sizing, quantized=False):
         "a", "gpu", [oi.Operation("Conv", 0, quantized)], own | {names.SIZE_UNKNOWN: True}
     )
     described = {
+        "infer.operation.size_unknown": sizing.size is None,
         "infer.input.shapes": sizing.inputs,
         "infer.output.shapes": sizing.outputs,
         "infer.input.packed_shapes": sizing.packed,
-        "infer.operation.size_unknown": sizing.size is None,
     }
     described = {key: CUT if one == LONG else one for key, one in described.items() if one}
     operation = oi.Operation("Conv", sizing.size or 0, quantized, sizing.flops)
