@@ -37,7 +37,8 @@ def edit(file, old, new):
 
 
 def compile_with(package, *arguments, **options):
-    includes = f"-I{sysconfig.get_path('include')}", f"-I{package}/include"
+    folders = sysconfig.get_path("include"), package / "include", package / "_core/native"
+    includes = [f"-I{folder}" for folder in folders]
     run("c++", "-std=c++17", "-fPIC", "-fvisibility=hidden", *includes, *arguments, **options)
 
 
