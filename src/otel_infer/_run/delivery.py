@@ -15,11 +15,7 @@ from otel_infer._model.records import Annotations, GroupedRun
 from otel_infer._model.shapes import input_shapes
 from otel_infer._run.failures import mark_failed
 from otel_infer._run.job_sources import JobSource, TimedJobs
-from otel_infer._run.recording import (
-    JobOwner,
-    mark_unfinished,
-    nest,
-)
+from otel_infer._run.recording import JobOwner, mark_unfinished, nest
 from otel_infer._run.stage import RunRole
 from otel_infer._util.log import warn
 from otel_infer._util.threads import rest_if_due

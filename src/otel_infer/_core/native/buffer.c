@@ -6,13 +6,13 @@
  */
 #define _GNU_SOURCE
 #include "buffer.h"
+#include "clock.h"
 
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/syscall.h>
-#include <time.h>
 #include <unistd.h>
 
 #define MAX_BUFFERS 8192
@@ -154,20 +154,12 @@ static uint32_t current_chunk(const Writer *writer, otel_infer_buffer buffer, ui
     return 0;
 }
 
-/* The clock of Python's time.monotonic_ns(). */
-static int64_t now(void)
-{
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return (int64_t)time.tv_sec * 1000000000 + time.tv_nsec;
-}
-
 /* Counts a chunk that nested jobs have filled, and says whether they come too fast to get another. */
 static int is_over_rate(otel_infer_buffer buffer)
 {
     Buffer *state = &buffers[VALUE(buffer)];
     int64_t since = LOAD(state->throttled_since), filled = since ? atomic_fetch_add(&state->filled_chunks, 1) + 1 : 0;
-    return filled >= BURST_CHUNKS && now() - since < filled * SLOTS * MIN_MEAN_JOB_NS;
+    return filled >= BURST_CHUNKS && now_ns() - since < filled * SLOTS * MIN_MEAN_JOB_NS;
 }
 
 /* Adds a chunk to a buffer's list, and returns it pinned. 0 if there is no room. */
@@ -262,7 +254,7 @@ static otel_infer_mark begin_at(otel_infer_buffer buffer, uint32_t job, otel_inf
     slot->job = job;
     slot->parent = has_parent ? parent : OTEL_INFER_OUTERMOST;
     STORE(slot->ended, 0);
-    slot->start = start_ns ? start_ns : now();
+    slot->start = start_ns ? start_ns : now_ns();
     STORE(chunks[index].count, count + 1);
     return index << 8 | count;
 }
@@ -275,7 +267,7 @@ static otel_infer_mark begin(otel_infer_buffer buffer, uint32_t job, otel_infer_
 static void end_at(otel_infer_mark mark, int failed, int64_t end_ns)
 {
     if (CHUNK_OF(mark)) {
-        STORE(chunks[CHUNK_OF(mark)].slots[SLOT_OF(mark)].ended, (end_ns ? end_ns : now()) * 2 + (failed != 0));
+        STORE(chunks[CHUNK_OF(mark)].slots[SLOT_OF(mark)].ended, (end_ns ? end_ns : now_ns()) * 2 + (failed != 0));
         unpin(CHUNK_OF(mark));
     }
 }
@@ -380,7 +372,7 @@ otel_infer_buffer buffer_open(void)
 void buffer_throttle(otel_infer_buffer buffer)
 {
     STORE(buffers[VALUE(buffer)].filled_chunks, 0);
-    STORE(buffers[VALUE(buffer)].throttled_since, now());
+    STORE(buffers[VALUE(buffer)].throttled_since, now_ns());
 }
 
 Contents buffer_close(otel_infer_buffer buffer)
@@ -399,7 +391,7 @@ Contents buffer_close(otel_infer_buffer buffer)
     /* Newest first, so that no job is counted without a parent that its own thread began. */
     for (uint32_t at = contents.newest_chunk; at; at = LOAD(chunks[at].older))
         contents.count += chunks[at].count_at_close = LOAD(chunks[at].count);
-    contents.closed_at = now();
+    contents.closed_at = now_ns();
     return contents;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
+/* The buffer and the hooks are only for Linux, and need no Python. Elsewhere, include Python.h first. */
+#include <stdint.h>
+#include <time.h>
 
 /* The clock of time.monotonic_ns(), on which the core and the hooks time every job. */
 static inline int64_t now_ns(void)

@@ -6,6 +6,9 @@
 #ifndef OTEL_INFER_RECORDER_H
 #define OTEL_INFER_RECORDER_H
 
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
 #include "clock.h"
 #include "core.h"
 

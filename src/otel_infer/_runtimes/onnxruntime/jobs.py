@@ -65,12 +65,12 @@ class StepJobs(JobSource):
             return tuple(map(self._job, ids, notes))
 
     def _job(self, id: int, note: bytes | None) -> Job:
+        unsized = self._unsized.get(id) or self._new_unsized_job(id)
         if note is None:
-            return self._unsized.get(id) or self._new_unsized_job(id)
+            return unsized
         if (job := self._by_note.get(note)) is None:
             rest_if_due()
             _, size, inputs, outputs = self._hook.read_note(note)
-            unsized = self._unsized.get(id) or self._new_unsized_job(id)
             sizing = _sizing(size, inputs, outputs, self._counted.get(id))
             job = self._by_note.put(note, SizedJob(unsized, sizing))
         return job
