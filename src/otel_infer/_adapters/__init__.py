@@ -13,7 +13,7 @@ from otel_infer._run.failures import error_message
 from otel_infer._run.generation import Generation
 from otel_infer._run.job_sources import JobSource, RunTimes, TimedJobs
 from otel_infer._run.run import Run, open_run
-from otel_infer._run.stage import Stage
+from otel_infer._run.stage import Stage, record_stage
 
 __all__ = [
     "Adapter",
@@ -35,4 +35,5 @@ __all__ = [
     "error_message",
     "native",
     "open_run",
+    "record_stage",
 ]

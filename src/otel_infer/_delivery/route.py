@@ -55,6 +55,7 @@ class SpanSampler(Protocol):
     """Makes the ids and the sampling decision of a span that no provider makes."""
 
     bounds: tuple[int | None, ...] | None  # for the C core, as `sampling_bounds` gives them
+    children_follow: bool  # whether a child surely gets its local parent's flags and trace state
 
     def new_span_context(
         self, name: str, context: Context, parent: trace.SpanContext | None

@@ -3,7 +3,7 @@
 import heapq
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextvars import Token
 from dataclasses import dataclass, field
 from typing import Any, Final, NamedTuple, Self
@@ -18,21 +18,26 @@ from otel_infer._delivery.caps import ROUTINE_SPANS
 from otel_infer._delivery.route import FindRoute
 from otel_infer._model import attributes as names
 from otel_infer._model import ids
-from otel_infer._model.records import Annotations
+from otel_infer._model.records import Annotations, GroupedRun
 from otel_infer._model.shapes import NamedShapes
 from otel_infer._model.symptoms import BLOCKS_EVENT_LOOP
+from otel_infer._run import timed_stages
 from otel_infer._run.context import ContextAttachment, current_run, current_stage, reset_variable
 from otel_infer._run.failures import as_failure
 from otel_infer._run.spans import SpanOwner
+from otel_infer._run.timed_stages import NO_FIGURES, TimedStage
 from otel_infer._util.log import warn
 from otel_infer._util.otel_compat import SUPPRESS_KEY
+from otel_infer._util.threads import current_thread
 from otel_infer._verdict.calls import CALL_CAUSES, CallTotals, RunSummary
 from otel_infer._verdict.evidence import extended_to
 
 _FIRST_RUNS: Final = 3  # The caps favour so many of a stage's first runs,
 _SLOWEST_RUNS: Final = 3  # and any that is far slower than so many of its slowest.
 _MAX_EARLY_STAGES: Final = 64
+_MAX_TIMED_STAGES: Final = 16  # that wait for their call to end
 _MAX_NOTED_RUNS: Final = 64
+_NO_ANNOTATIONS: Final = Annotations()
 _UNTRACED: Final = "%r could not be traced"
 
 
@@ -76,6 +81,34 @@ def enclosing_stage() -> "Stage | None":
     return stage if stage._enclosing_run is current_run.get() else None
 
 
+def record_stage(
+    name: str,
+    find_route: FindRoute,
+    start_ns: int,
+    end_ns: int,
+    error: BaseException | None = None,
+    prepares: bool = False,
+) -> None:
+    """Make the span of work that has already been timed, and that has no runs in it.
+
+    `prepares` says that the work made the input for the runs of the call around it.
+    """
+    try:
+        if (outer := enclosing_stage()) is not None:
+            if prepares and outer._totals is not None:
+                outer._totals.preprocessing_ns += end_ns - start_ns
+            if not outer._route.take_span(parent := outer._span_context, ROUTINE_SPANS):
+                outer._dropped_children += 1
+                return
+            if error is None and outer._can_hold_stage(find_route):
+                times = start_ns, end_ns, outer.wall_offset_ns
+                outer._timed_stages.append((name, parent, *times, current_thread()))
+                return
+        Stage(name, find_route).record(start_ns, end_ns, error)
+    except Exception:
+        warn(_UNTRACED, name, traceback=True)
+
+
 class Stage(SpanOwner):
     """A context manager for a span around runs. No tracing fault is raised from its methods.
 
@@ -84,8 +117,15 @@ class Stage(SpanOwner):
     within it is still waiting for its device as the block ends, the worker ends both.
     """
 
+    start_ns = end_ns = last_run_end_ns = _run_count = _dropped_children = 0
+    detailed = _is_open = _has_ended = False
     _returned_ns = 0  # when its block ended, if it then had to wait
     _device_end_ns = 0  # of the last run that it waited for
+    _span: trace.Span | None = None
+    _counters: core.RunCounters | None = None
+    _attachment: ContextAttachment | None = None
+    _token: Token[Any] | None = None
+    _inner_causes: frozenset[str] = frozenset()
     # The latest that were recorded within it before it was detailed, which the files then lack.
     _early_stages: "deque[Stage] | None" = None
 
@@ -97,22 +137,15 @@ class Stage(SpanOwner):
         model: str | None = None,
     ) -> None:
         self._model, self._totals = model, CallTotals() if model else None
-        self._counters: core.RunCounters | None = None
         self._verdict: dict[str, Any] = {}
         self._noted_runs: list[tuple[str, RunRole, int, Any]] = []
-        self._inner_causes: frozenset[str] = frozenset()
+        self._timed_stages: list[TimedStage] = []
         self._name, self._find_route, self._parent_context = name, find_route, context
         self._initial_annotations = self._modified = Annotations()
-        self._span = None
-        self._is_open = self._has_ended = self.detailed = False
-        self.start_ns = self.end_ns = self.last_run_end_ns = 0
         self.awaited: set[SpanOwner] = set()  # what has returned within it, and has yet to end
-        self._run_count = self._dropped_children = 0
         self._largest_excesses = [0] * _SLOWEST_RUNS  # a heap
         self._enclosing_run: SpanOwner | None = current_run.get()
         self._outer = enclosing_stage()
-        self._attachment: ContextAttachment | None = None
-        self._token: Token[Any] | None = None
 
     def __enter__(self) -> Self:
         try:
@@ -181,21 +214,22 @@ class Stage(SpanOwner):
         """Whether it, or a stage around it, is judged whole."""
         return self._totals is not None or (self._outer is not None and self._outer.is_in_a_call)
 
-    def record(
-        self, start_ns: int, end_ns: int, error: BaseException | None = None, prepares: bool = False
-    ) -> None:
-        """Make the span of work that has already been timed, in place of a `with` block.
+    def _can_hold_stage(self, find_route: FindRoute) -> bool:
+        """Say whether a span begun now would be its child, with only a name and times to tell."""
+        sampler, attachment = self._route.sampler, self._attachment
+        return (
+            bool(self._model and sampler and sampler.children_follow and attachment)
+            and len(self._timed_stages) < _MAX_TIMED_STAGES
+            and context_api.get_current() is attachment._inner_context  # type: ignore[union-attr]
+            and find_route == self._find_route
+            and self._process is ids.process_token
+        )
 
-        `prepares` says that the work made the input for the runs of the call around it.
-        """
+    def record(self, start_ns: int, end_ns: int, error: BaseException | None = None) -> None:
+        """Make the span of work that has already been timed, in place of a `with` block."""
         try:
             if (outer := self._outer) is not None:
-                if prepares and outer._totals is not None:
-                    outer._totals.preprocessing_ns += end_ns - start_ns
                 self.detailed = outer.detailed
-                if not outer._route.take_span(outer._span_context, ROUTINE_SPANS):
-                    outer._dropped_children += 1
-                    return
             self._open(context_api.get_current(), start_ns)
             self._close(end_ns, as_failure(error))
             if outer is not None and not self.detailed and self._route.local_channels:
@@ -260,17 +294,45 @@ class Stage(SpanOwner):
         if self._outer is not None and cause is not None:
             self._outer._inner_causes |= {cause}
 
-    def _deliver(self, *others: Any) -> None:
-        if not self._is_delivered:
-            self._is_delivered = True
-            if self._logs_verdict:
-                self._log_verdict()
-            for early in (self._early_stages or ()) if self.detailed else ():
-                record = early._as_record("")._replace(detailed=True)
-                for channel in self._route.local_channels:
-                    channel.put(record)
-            # Having no model marks a span that the tables and the reports pass over.
-            self._route.submit(self._as_record(""), self._sampled)
+    def _group_key(self) -> Hashable:
+        """Group the sampled stages of one name that have nothing else to tell."""
+        route, parent = self._route, self._parent
+        is_plain = self._sampled and not self.detailed and self._modified == _NO_ANNOTATIONS
+        if not (is_plain and route.sampler and route.sampler.children_follow):
+            return None
+        if route.every_run_channels or not (parent is None or type(parent) is trace.SpanContext):
+            return None
+        return id(route), self._name
+
+    def _as_grouped(self) -> GroupedRun:
+        context, times = self._span_context, (self.start_ns, self.end_ns, self.wall_offset_ns)
+        span = context.trace_id, context.span_id, context.trace_flags, self._parent
+        return *span, *times, NO_FIGURES, None, None
+
+    def _deliver(self, *others: "Stage") -> None:
+        """Submit its record, with the `others` of its group in it, and those of what they hold."""
+        # A signal's exception can put one in the ring twice.
+        group = [stage for stage in dict.fromkeys((self, *others)) if not stage._is_delivered]
+        if not group:
+            return
+        for stage in group:
+            stage._is_delivered = True
+        first, route = group[0], self._route
+        if first._logs_verdict:
+            first._log_verdict()
+        for early in (first._early_stages or ()) if first.detailed else ():
+            record = early._as_record("")._replace(detailed=True)
+            for channel in route.local_channels:
+                channel.put(record)
+        timed = [one for stage in group for one in stage._timed_stages]
+        if others:
+            records = timed_stages.shared_records(timed, route)
+        else:
+            records = [timed_stages.as_record(one, route, first.detailed) for one in timed]
+        # Having no model marks a span that the tables and the reports pass over.
+        records.append(first._as_record("", grouped=[stage._as_grouped() for stage in group[1:]]))
+        for record in records:
+            route.submit(record, record.span_context.trace_flags.sampled)
 
     def _on_open(self) -> None:
         """Called once the span has begun, for a subclass."""
@@ -281,7 +343,9 @@ class Stage(SpanOwner):
     def assign_role(self, target: int) -> RunRole:
         """Label a run that is about to begin. `target` is the id of its module or session."""
         role = self._next_role()
-        if self._outer is not None:
+        if self._outer is None:
+            role.can_wait = True
+        else:
             outer_role = self._outer.assign_role(target)
             role.attributes, role.links = outer_role.attributes, outer_role.links
         return role
@@ -305,6 +369,7 @@ class Stage(SpanOwner):
         A model leaves the caches cold, so adding up many costs little more than one does.
         """
         self._noted_runs.append(run)
+        self.last_run_end_ns = run[3].end_ns
         if len(self._noted_runs) >= _MAX_NOTED_RUNS:
             self._add_noted_runs()
 

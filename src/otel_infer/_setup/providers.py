@@ -159,7 +159,11 @@ class OwnSampler:
     def __init__(self, sampler: sampling.Sampler) -> None:
         self._sampler = sampler
         self._follows_parent = sampler is sampling.DEFAULT_ON
-        self.bounds = otel_compat.sampling_bounds(sampler)
+        self.bounds = bounds = otel_compat.sampling_bounds(sampler)
+        # The last two are for a local parent that is sampled, and one that is not.
+        self.children_follow = bounds is not None and (
+            bounds[-2:] == (2**64 - 1, None) or len(set(bounds)) == 1
+        )
 
     def new_span_context(
         self, name: str, context: Context, parent: SpanContext | None

@@ -164,20 +164,23 @@ class CallBaseline:
         # A generation works between every two steps, and any other call works on its inputs.
         size = max(1, totals.runs if totals.generates else totals.size)
         between_ns = max(0, duration_ns - totals.runs_ns - totals.judging_ns)
-        parts = [slowness.part() for slowness in totals.slowness.values()]
         usual_ns, limit = self._between_runs.expect(size, between_ns)
-        between, *pauses = _between_runs(counters, totals, between_ns, usual_ns)
-        parts += between, *pauses
+        excess_ns = max(0, between_ns - usual_ns)
+        for slowness in totals.slowness.values():
+            excess_ns += slowness.excess_ns
         unjudged_ns = duration_ns - totals.judging_ns  # Our own work makes no call slow.
-        typical_ns = max(1.0, unjudged_ns - sum(part.ns for part in parts))
+        typical_ns, more = max(1.0, unjudged_ns - excess_ns), []
         if is_rare := self._counts.is_larger_than_usual(totals.runs) and len(self._typical_ns) > 8:
-            parts.append(more := self._more_runs(totals, typical_ns))
-            typical_ns -= more.ns
-        is_slow = unjudged_ns > max(typical_ns * MIN_LIMIT, typical_ns + MIN_EXCESS_NS)
-        reported = name_cause(parts, unjudged_ns - typical_ns, typical_ns) if is_slow else []
-        # The time between runs may vary widely, as with texts that are cut to one length.
-        if reported and reported[0] is between and between_ns <= usual_ns * limit:
-            reported = []
+            more = [self._more_runs(totals, typical_ns)]
+            typical_ns -= more[0].ns
+        reported: list[Part] = []
+        if unjudged_ns > max(typical_ns * MIN_LIMIT, typical_ns + MIN_EXCESS_NS):
+            between, *pauses = _between_runs(counters, totals, between_ns, usual_ns)
+            parts = [*(one.part() for one in totals.slowness.values()), between, *pauses, *more]
+            reported = name_cause(parts, unjudged_ns - typical_ns, typical_ns)
+            # The time between runs may vary widely, as with texts that are cut to one length.
+            if reported[0] is between and between_ns <= usual_ns * limit:
+                reported = []
         if not failed:
             self._counts.learn(totals.runs, 0, bool(reported), is_rare, False)
             self._typical_ns.append(typical_ns)

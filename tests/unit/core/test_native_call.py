@@ -308,7 +308,7 @@ def test_a_run_that_is_interrupted_as_it_leaves_its_stage_counts_once(http, conf
 
     telemetry = configure(**http.settings, detail=oi.Detail(ratio=0))
     warm(telemetry)
-    with Stage("whole", telemetry._host.route) as stage:
+    with Stage("whole", telemetry._host.route), Stage("part", telemetry._host.route) as stage:
         stage.on_child_end = (heard := []).append
         with pytest.raises(KeyboardInterrupt), on_calling("add_run", interrupt), telemetry.run("m"):
             pass

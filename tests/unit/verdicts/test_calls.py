@@ -7,7 +7,7 @@ import pytest
 
 import otel_infer as oi
 from otel_infer import testing
-from otel_infer._adapters import Generation, Stage
+from otel_infer._adapters import Generation, Stage, record_stage
 from otel_infer._run import batch, generation, spans, stage
 from otel_infer._verdict import causes
 from otel_infer.adapters import TracedModel
@@ -46,7 +46,7 @@ class Service:
         with Stage("encode m", self._host.route, None, "m"):
             start = self.clock.now
             self.clock.now += tokenising * MS
-            Stage("preprocess m", self._host.route).record(start, self.clock.now, prepares=True)
+            record_stage("preprocess m", self._host.route, start, self.clock.now, prepares=True)
             for _ in range(runs):
                 self.run(each)
             self.clock.counts = counts

@@ -142,7 +142,7 @@ class OtlpEncoder:
 
     def _grouped_pieces(self, record: Record, room: int) -> Iterator[Encoded]:
         shared = [item for item in record.run.attributes.items() if item[0] not in _PER_RUN_KEYS]
-        described = record.name, tuple(shared)
+        described = record.name, tuple(shared), not record.model
         for (shapes, state, flags, jobs, threads), group in groupby(record.grouped, _what_is_alike):
             alike, fields = list(group), self._grouped_fields(described, shapes, state)
             spans = list(map(native.encode_run, alike, repeat(fields)))
@@ -167,10 +167,10 @@ class OtlpEncoder:
         self, described: Any, shapes: NamedShapes | None, state: str
     ) -> tuple[bytes, tuple[bytes, ...]]:
         """Encode a run but for its ids, times and figures, and name those that the limits allow."""
-        name, attributes = described
+        name, attributes, is_stage = described
         attributes = dict(attributes)
         figures = _FIGURES if names.STEP_KIND in attributes else names.RUN_FIGURES
-        attributes |= dict.fromkeys(figures, 0)
+        attributes |= dict.fromkeys(() if is_stage else figures, 0)
         if measured := shapes and input_shapes(shapes):
             attributes[names.INPUT_SHAPES] = measured.text
         annotations = self._limits.apply(Annotations(attributes), attributes)

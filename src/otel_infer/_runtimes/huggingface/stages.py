@@ -14,7 +14,7 @@ from opentelemetry import context as context_api
 from opentelemetry import trace
 from opentelemetry.context import Context
 
-from otel_infer._adapters import Generation, Stage
+from otel_infer._adapters import Generation, Stage, record_stage
 from otel_infer._runtimes.huggingface import compat, introspection
 from otel_infer._runtimes.huggingface.patching import Args, Call, Kwargs, TracedObject, Wrapper
 from otel_infer._util.log import warn
@@ -51,7 +51,7 @@ def _streamer_context(kwargs: Kwargs) -> Context | None:
     streamer = kwargs.get("streamer", nested.get("streamer") if type(nested) is dict else None)
     # Only once, since a streamer that is used again may serve another request.
     saved, _ = _streamer_contexts.pop(id(streamer), (None, None))
-    return None if trace.get_current_span().get_span_context().is_valid else saved
+    return None if saved is None or trace.get_current_span().get_span_context().is_valid else saved
 
 
 def wrap_generate(traced: TracedObject, entry_class: type | None = None) -> None:
@@ -218,6 +218,5 @@ def _record(
     traced: TracedObject, verb: str, start_ns: int, error: BaseException | None = None
 ) -> None:
     end_ns = time.monotonic_ns()
-    Stage(f"{verb} {traced.name}", traced.host.route).record(
-        start_ns, end_ns, error, verb == "preprocess"
-    )
+    name = f"{verb} {traced.name}"
+    record_stage(name, traced.host.route, start_ns, end_ns, error, verb == "preprocess")
