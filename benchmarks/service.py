@@ -41,6 +41,7 @@ class Service:
         is_stock: bool = True,
     ) -> None:
         self._stack, self._requests = ExitStack(), list[None]()
+        self._health_checks = 0
         before = set(threading.enumerate())
         self._provider = stock_provider(receiver, self._stack)
         (self._worker,) = set(threading.enumerate()) - before
@@ -75,6 +76,10 @@ class Service:
             with self._tracer.start_as_current_span("infer model", attributes=attributes):
                 self.call()
 
+    def check_health(self) -> None:
+        self._health_checks += 1
+        self._tracer.start_span("GET /health").end()
+
     def flush(self) -> None:
         is_whole = self.telemetry is None or self.telemetry.flush(60)
         if not (is_whole and self._provider.force_flush()):
@@ -93,7 +98,7 @@ class Service:
         """How many must have arrived."""
         own = self.telemetry.stats() if self.telemetry else {}
         exported = sum(own[destination].exported for destination in own.keys() - {"metrics"})
-        return (2 if self.telemetry is None else 1) * self.requests + exported
+        return (2 if self.telemetry is None else 1) * self.requests + self._health_checks + exported
 
     @property
     def job_spans(self) -> int:

@@ -22,6 +22,7 @@ from benchmarks.service import HAND_WRITTEN, Service
 
 _WARM_UP, _ROUNDS = 200, 11
 _SHARE = 0.02
+_HEALTH_CHECKS = 0.01  # for each request
 
 Load = Callable[[], tuple[Any, Callable[[int], object]]]  # gives a model, and a call by length
 
@@ -62,10 +63,16 @@ class _Embedding(App):
             self._call(length)
 
 
-def _tails(serve: Callable[[int], object], requests: int, seed: int) -> tuple[float, float]:
+def _tails(
+    serve: Callable[[int], object], check_health: Callable[[], object], requests: int, seed: int
+) -> tuple[float, float]:
     """Return the mean time of the slowest, and the same once lengths are evened out."""
     chance, times = random.Random(seed), list[tuple[int, int]]()
     for _ in range(_WARM_UP + requests):
+        # The SDK exports at each 512th span. If every request had two or four, that would always
+        # be at the same point in one, and which point it is moves the tail by several percent.
+        if chance.random() < _HEALTH_CHECKS:
+            check_health()
         length = min(60, 3 + int(chance.lognormvariate(0, 0.7) * 14))
         started = time.perf_counter_ns()
         serve(length)
@@ -81,7 +88,8 @@ def _in_fastapi(
     load: Load, is_stock: bool, requests: int, is_traced: bool, seed: int
 ) -> tuple[float, float]:
     with running(partial(_Embedding, load, is_stock), is_traced) as service:
-        tails = _tails(lambda length: service.get("embed", length=length), requests, seed)
+        check_health = partial(service.get, "ping")
+        tails = _tails(lambda n: service.get("embed", length=n), check_health, requests, seed)
         if is_traced and len(service.traces()) < requests * 0.9:
             raise SystemExit("requests lack their runs: the measurement is void")
     return tails
@@ -97,7 +105,7 @@ def _loop(receiver: Receiver, is_stock: bool, is_traced: bool, seed: int) -> tup
             service.call = partial(call, length)
             service.request()
 
-        tails = _tails(serve, 1500, seed)
+        tails = _tails(serve, service.check_health, 1500, seed)
         service.flush()
     receiver.expect(service.spans)
     return tails
