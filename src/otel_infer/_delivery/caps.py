@@ -48,14 +48,18 @@ class SpanCaps:
     def grant(self, trace_id: int, quota: SpanQuota, wanted: int) -> None:
         """Raise a run's quota toward `wanted` job spans."""
         with self._lock:
-            used = self._used.pop(trace_id, 0)
-            room = int(self._per_trace * quota.share) - used
             missing = min(wanted, self._per_run, quota.limit) - quota.granted
-            more = max(0, min(missing, room))
-            quota.granted += more
-            self._used[trace_id] = used + more
+            quota.granted += self.take(trace_id, quota.share, missing)
+
+    def take(self, trace_id: int, share: float, wanted: int) -> int:
+        """Count as many of those spans as fit in a share of the trace's cap, and say how many."""
+        with self._lock:
+            used = self._used.pop(trace_id, 0)
+            taken = max(0, min(wanted, int(self._per_trace * share) - used))
+            self._used[trace_id] = used + taken
             if len(self._used) > _MAX_TRACES:
                 self._used.popitem(last=False)
+            return taken
 
 
 def _with_ancestors(indexes: Iterable[int], entries: list[Entry]) -> set[int]:

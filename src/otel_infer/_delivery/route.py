@@ -158,11 +158,8 @@ class Route:
 
     def take_span(self, parent: trace.SpanContext, share: float) -> bool:
         """Count one span within a stage, if the trace is less full than `share` of its cap."""
-        if not parent.trace_flags.sampled:
-            return True
-        quota = SpanQuota(share=share)
-        self.caps.grant(parent.trace_id, quota, 1)
-        return bool(quota.granted)
+        is_sampled = parent.trace_flags & trace.TraceFlags.SAMPLED
+        return not is_sampled or self.caps.take(parent.trace_id, share, 1) > 0
 
     def wants_record(self, detailed: bool, sampled: bool) -> bool:
         """Say whether `submit` would give a run's record to any channel."""
