@@ -31,6 +31,7 @@ class BaselineBase:
     """The part of a model's baseline that an ordinary run reads and writes."""
 
     limits: bytes | None
+    large_size: float  # A run with a larger input is likely to be among the slowest.
     ended_ns: int  # when the latest run did
     is_slower: bool  # than its reference. The jobs' shares must then follow quickly.
 
@@ -185,6 +186,9 @@ class Buffer:
 
 def encode_run(run: GroupedRun, fields: tuple[bytes, tuple[bytes, ...]], /) -> bytes:
     """Encode a run's span, given its shared fields and the key of each figure, or no bytes."""
+
+def is_large_run_open() -> bool:
+    """Say whether the latest run that a plan started is still open, and is over `large_size`."""
 
 def are_buffers_scarce() -> bool:
     """Say whether so much of the buffers' memory is in use that none should wait to be read."""

@@ -12,6 +12,7 @@ from functools import partial
 from operator import attrgetter
 from typing import Final, Protocol
 
+from otel_infer._core import core
 from otel_infer._model.jobs import Job
 from otel_infer._model.records import Record
 from otel_infer._util import forks, process, threads
@@ -23,6 +24,7 @@ from otel_infer._util.threads import Wakeups
 _SIZE: Final = attrgetter("_size_in_memory")
 _SAMPLE_SIZE: Final = 64
 _BATCH_BYTES: Final = 512 * 1024  # of records, which is about 3 MiB encoded
+_BACKLOG_BYTES: Final = 4 * _BATCH_BYTES  # One delivery of the ring can be more than a batch.
 _MIN_PAUSE_SECONDS: Final = 0.1
 
 
@@ -125,6 +127,7 @@ class Channel:
         self._exported = self._pending = self._dropped = self._dropped_at_last_flush = 0
         # Running totals of records, by which a flush knows that its own have gone.
         self._accepted = self._processed = self._flush_target = self._due_target = 0
+        self._batch_deadline = 0.0  # when the first record of the latest batch was due to be sent
         self._flushes: weakref.WeakSet[Flush] = weakref.WeakSet()
         self._has_worker = False
         self._worker: threading.Thread | None = None
@@ -155,8 +158,9 @@ class Channel:
                 self._accepted += 1
                 self._queued_bytes += size
                 self._queue.append((record, spans, size))
-                fills_batch = 0 <= self._queued_bytes - _BATCH_BYTES < size
-                if len(self._queue) == 1 or fills_batch:
+                after, before = self._queued_bytes, self._queued_bytes - size
+                has_filled = before < _BATCH_BYTES <= after or before < _BACKLOG_BYTES <= after
+                if len(self._queue) == 1 or has_filled:
                     self._wakeups.notify()
         if capped and not record.is_pruned:
             warn("%s: the span caps left out %d jobs of a run", self.name, capped, topic=self.name)
@@ -271,7 +275,9 @@ class Channel:
 
     def _paced(self, records: list[Record]) -> Iterator[Record]:
         """Yield records with rests in between, except during a flush or when falling behind."""
-        threads.begin_work(partial(self._wakeups.wait_for, self._must_hurry), self._is_leisurely)
+        rest = partial(self._wakeups.wait_for, self._must_hurry)
+        self._batch_deadline = records[0].end_ns / 1e9 + self._exporter.linger_seconds
+        threads.begin_work(rest, self._is_leisurely, core.is_large_run_open)
         for record in records:
             threads.rest_if_due()
             yield record
@@ -301,12 +307,15 @@ class Channel:
         return self._exporter.linger_seconds >= threads.LEISURE_SECONDS
 
     def _batch_is_due(self) -> bool:
-        return self._due_target > self._processed or self._must_hurry()
+        is_full = self._queued_bytes >= _BATCH_BYTES
+        return is_full or self._due_target > self._processed or self._must_hurry()
 
     def _must_hurry(self) -> bool:
         hurried = self._closed or self._flush_target > self._processed
         is_behind = self._pending > self._exporter.queue_spans // 4
-        return hurried or is_behind or self._queued_bytes >= _BATCH_BYTES
+        is_overdue = time.monotonic() > self._batch_deadline
+        backlog_bytes = _BATCH_BYTES if is_overdue else _BACKLOG_BYTES
+        return hurried or is_behind or self._queued_bytes >= backlog_bytes
 
     def _close_exporter(self) -> None:
         try:

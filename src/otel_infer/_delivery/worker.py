@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Final
 
-from otel_infer._core import native
+from otel_infer._core import core, native
 from otel_infer._delivery.channel import Exporter
 from otel_infer._delivery.deferred import Deferred, DeferredEnds
 from otel_infer._model.jobs import Job
@@ -192,7 +192,8 @@ class Worker:
             # At this rate, a whole round could take a ring that is short of a backlog to urgency.
             per_round = (len(self.ring) - waiting) * _TICKS_PER_ROUND / ticks
             is_busy = per_round >= _URGENT_RUNS - _BACKLOG_RUNS
-            threads.begin_work(self._rest, self._wait_seconds >= threads.LEISURE_SECONDS)
+            is_leisurely = self._wait_seconds >= threads.LEISURE_SECONDS
+            threads.begin_work(self._rest, is_leisurely, core.is_large_run_open)
             _call_each([*self.tick_callbacks, *self.polls.copy().values(), self.deferred.poll])
             since_round, is_due = since_round + ticks, len(self.ring) >= _BACKLOG_RUNS
             if (self._is_called or since_round >= ticks_per_round) and not self._is_paused:

@@ -21,7 +21,12 @@ REST_SECONDS: Final = 0.01
 # The first rests are longer, so that a short task takes only a slice or two from any one request.
 _FIRST_REST: Final = 4  # times the usual
 _LONGER_RESTS: Final = 20
-LONGER_RESTS_SECONDS: Final = REST_SECONDS * _LONGER_RESTS * (1 + _FIRST_REST) / 2  # in all
+# A slice is put off while it would fall on a request that is already among the slowest.
+_PATIENCE_SECONDS: Final = 0.2  # for that, in each task
+_LATE_SECONDS: Final = 0.002  # A rest that overruns by so much has waited for the GIL or a core.
+LONGER_RESTS_SECONDS: Final = (  # in all
+    REST_SECONDS * _LONGER_RESTS * (1 + _FIRST_REST) / 2 + _PATIENCE_SECONDS
+)
 LEISURE_SECONDS: Final = 3.0  # A destination that cannot wait so long has no time for them.
 _POLL_SECONDS: Final = 0.01  # gevent's queues wake nobody on another thread.
 
@@ -46,7 +51,9 @@ forks.register(after_in_child=lambda: _Local.__init__(_local))
 class _Throttle(threading.local):
     rest_at = math.inf  # Any other thread never rests.
     rest: Callable[[float], object]
+    is_bad_moment: Callable[[], bool]
     longer_rests: int  # that are left
+    patience: float  # likewise
 
 
 _throttle: Final = _Throttle()
@@ -54,10 +61,14 @@ _throttle: Final = _Throttle()
 _slices: Final[deque[tuple[int, int, int]]] = deque(maxlen=256)
 
 
-def begin_work(rest: Callable[[float], object], is_leisurely: bool) -> None:
+def begin_work(
+    rest: Callable[[float], object], is_leisurely: bool, is_bad_moment: Callable[[], bool]
+) -> None:
     """Begin a task on this thread. `rest` waits so many seconds, unless it must hurry."""
+    _throttle.rest, _throttle.is_bad_moment = rest, is_bad_moment
     _throttle.longer_rests = _LONGER_RESTS if is_leisurely else 0
-    _throttle.rest, _throttle.rest_at = rest, time.monotonic() + _WORK_SECONDS
+    _throttle.patience = _PATIENCE_SECONDS if is_leisurely else 0
+    _throttle.rest_at = time.monotonic() + _WORK_SECONDS * (not (is_leisurely and is_bad_moment()))
 
 
 def rest_if_due() -> None:
@@ -66,8 +77,18 @@ def rest_if_due() -> None:
         end_work()
         left = _throttle.longer_rests
         _throttle.longer_rests = max(0, left - 1)
-        _throttle.rest(REST_SECONDS * (1 + (_FIRST_REST - 1) * left / _LONGER_RESTS))
+        overrun = _rest(REST_SECONDS * (1 + (_FIRST_REST - 1) * left / _LONGER_RESTS))
+        while _throttle.patience > 0 and (overrun > _LATE_SECONDS or _throttle.is_bad_moment()):
+            overrun = _rest(REST_SECONDS)
+            _throttle.patience -= REST_SECONDS + max(0, overrun)
         _throttle.rest_at = time.monotonic() + _WORK_SECONDS
+
+
+def _rest(seconds: float) -> float:
+    """Rest, and return by how many seconds that overran."""
+    due = time.monotonic() + seconds
+    _throttle.rest(seconds)
+    return time.monotonic() - due
 
 
 def end_work() -> None:

@@ -36,6 +36,7 @@ _MIN_RUNS_TO_BE_STEADY: Final = 512
 _RUNS_GLANCED_AT: Final = 7
 _MAX_STEADY_RATIO: Final = 1.15
 LARGE_INPUT_RATIO: Final = 1.5  # times the largest usual inputs
+_LARGE_RUN_RATIO: Final = 2  # times the median input. The workers keep out of such a run's way.
 _RARE_RUNS: Final = 4  # of a window. With more, a large input is usual.
 _MIN_IDLE_NS: Final = 500_000_000
 _IDLE_GAPS: Final = 10  # times a long one among the usual gaps between runs
@@ -126,6 +127,11 @@ def typical_of(few: list[Sample], size: int) -> float:
     return median_low(one.duration_ns * max(1, size / one.size) for one in few)
 
 
+def _weight(sample: Sample) -> int:
+    """Return for how many runs a sample counts toward the next fit."""
+    return _SLOW_RUNS_BETWEEN_FITS if sample.slow else 1
+
+
 class DurationWindow:
     """A model's latest runs, and the fit through them.
 
@@ -137,10 +143,11 @@ class DurationWindow:
         self.usual = UsualRuns([])  # as of that fit
         self._samples: deque[Sample] = deque(maxlen=WINDOW)
         self._runs_to_fit, self._fits_to_skip = _MIN_RUNS, 0
+        self._judged_runs = 0  # the weight of those that `learn` was given since that fit
 
     def add(self, sample: Sample) -> None:
         self._samples.append(sample)
-        self._runs_to_fit -= _SLOW_RUNS_BETWEEN_FITS if sample.slow else 1
+        self._runs_to_fit -= _weight(sample)
 
     def learn(self, sample: Sample) -> bool:
         """Add a run. If the fit cannot wait for the worker, renew it and return True.
@@ -148,7 +155,10 @@ class DurationWindow:
         It cannot wait if there is none, or if slow runs keep coming.
         """
         self.add(sample)
-        if is_overdue := self._runs_to_fit <= (-_OVERDUE_RUNS if self.fit else 0):
+        self._judged_runs += _weight(sample)
+        # Ordinary runs that were only noted must not leave a lone slow one to pay for the fit.
+        is_late = self._runs_to_fit <= -_OVERDUE_RUNS and self._judged_runs >= _OVERDUE_RUNS
+        if is_overdue := is_late if self.fit else self.needs_fit:
             self.refit()
         return is_overdue
 
@@ -179,7 +189,7 @@ class DurationWindow:
 
     def refit(self) -> None:
         self._runs_to_fit = min(len(self._samples) // 2, _MAX_RUNS_BETWEEN_FITS)
-        samples = list(self._samples.copy())
+        samples, self._judged_runs = list(self._samples.copy()), 0
         # Runs that overlap slow one another. While enough do not, those show the model's own time.
         alone = [sample for sample in samples if not sample.is_shared]
         if len(alone) >= _MIN_RUNS_ALONE:
@@ -323,6 +333,7 @@ class Baseline(core.BaselineBase):
             limits = MIN_LIMIT, fit.limit, self.is_short_of_cores, MIN_EXCESS_NS
             fields = *limits, self._largest_usual_size(), *knots
             self.limits = array("d", fields).tobytes()
+            self.large_size = _LARGE_RUN_RATIO * median_low(self.usual_sizes.copy())
 
     def set_short_of_cores(self, is_short: bool) -> None:
         if is_short != self.is_short_of_cores:

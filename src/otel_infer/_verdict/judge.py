@@ -11,6 +11,7 @@ from otel_infer._model import attributes as names
 from otel_infer._model.shapes import InputShapes
 from otel_infer._util import forks
 from otel_infer._util.log import warn
+from otel_infer._util.threads import rest_if_due
 from otel_infer._verdict import causes
 from otel_infer._verdict.baseline import (
     LARGE_INPUT_RATIO,
@@ -287,10 +288,12 @@ class Judge:
             if not is_urgent and monitor and monitor.can_wait and all(k.can_wait for k in kinds):
                 continue
             for each in kinds:
+                rest_if_due()
                 each.catch_up()
             if monitor:
                 monitor.review(baseline, self.sampler)
         for call in list(self._calls.values()):
+            rest_if_due()
             call.catch_up()
         for requests in list(self._requests.values()):
             requests.catch_up()

@@ -130,6 +130,7 @@ class Monitor:
 
     def review(self, baseline: Baseline, sampler: ProcessSampler) -> None:
         """Take in the runs since the last time, and apply every rule."""
+        rest_if_due()
         now, new = time.monotonic(), self._observe()
         has_new_jobs, self._has_new_jobs = self._has_new_jobs, False
         if not (new or has_new_jobs):
@@ -139,10 +140,12 @@ class Monitor:
             return
         self._reviewed_at = now
         for step in {run.sample.step for run in new}:
+            rest_if_due()
             reference = self._references.setdefault(step, Reference())
             own = [run for run in new if run.sample.step == step]
             reference.compare([run.sample if self._shows_speed(run) else None for run in own])
         for step, reference in self._references.items():
+            rest_if_due()
             baseline.of_step(step).is_slower = reference.level(3 * SHORT_WINDOW // 2) >= SLOWER
             if self._observed and reference.wants_snapshot(has_new_jobs):
                 reference.circumstances = self._circumstances(baseline, step)

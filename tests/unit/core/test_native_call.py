@@ -586,3 +586,19 @@ def test_an_ordinary_run_that_is_not_detailed_lets_go_of_its_jobs(http, configur
     run.record(job, run.start_ns, run.start_ns, parent=handle)  # It is too late, and harmless.
     assert telemetry.flush()
     assert {span.name for span in http.spans} == {"infer m"}
+
+
+def test_the_workers_can_tell_when_a_large_run_is_open(http, configure, native):
+    def is_large(tokens):
+        with telemetry.run("m", input_shapes=[(1, tokens)]) as run:
+            runs.append(run)
+            return native.is_large_run_open()
+
+    telemetry, runs = configure(**http.settings), []
+    warm(telemetry, lambda: is_large(10))
+    assert list(map(is_large, (10, 20, 21))) == [False, False, True]
+    assert not native.is_large_run_open()
+    assert telemetry.flush()
+    runs.clear()
+    gc.collect()
+    assert not native.is_large_run_open()  # The sanitizers would see a read of a freed run.

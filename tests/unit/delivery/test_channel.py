@@ -12,14 +12,14 @@ from support.inference import infer
 
 
 @pytest.fixture
-def resting(configure, monkeypatch):
+def resting(configure, monkeypatch, request):
     """Telemetry whose worker has taken one run and begun an endless rest, and what it exports."""
     monkeypatch.setattr(pacing, "_WORK_SECONDS", -1)
     monkeypatch.setattr(pacing, "REST_SECONDS", 1000)
     exported, exporting = queue.SimpleQueue(), threading.Event()
 
     class Announcing(CallbackExporter):
-        linger_seconds = 0
+        linger_seconds = getattr(request, "param", 0)
 
         def export(self, records, delivery):
             exporting.set()
@@ -29,6 +29,7 @@ def resting(configure, monkeypatch):
     telemetry._destinations.add_local("mine", Announcing(exported.put))
     infer(telemetry, 1, "first")
     telemetry.stats()
+    telemetry._destinations.channels[-1].stop_lingering()
     assert exporting.wait(60)
     time.sleep(0.05)  # time enough to export it, were there no rest
     assert exported.empty()
@@ -41,7 +42,19 @@ def test_a_flush_ends_the_rest(resting):
     assert exported.get_nowait().model == "first"
 
 
-def test_a_full_batch_behind_it_ends_the_rest(resting):
+@pytest.mark.parametrize("resting", [1000], indirect=True)
+def test_one_that_is_in_time_rests_until_several_batches_are_behind_it(resting):
+    telemetry, exported = resting
+    channel = telemetry._destinations.channels[-1]
+    infer(telemetry, 20_000)
+    telemetry.stats()
+    assert not channel._must_hurry()
+    infer(telemetry, 60_000)
+    telemetry.stats()
+    assert exported.get(timeout=60).model == "first"
+
+
+def test_a_full_batch_behind_it_ends_the_rest_of_one_that_is_overdue(resting):
     telemetry, exported = resting
     infer(telemetry, 20_000)
     telemetry.stats()  # It hurries the run as far as its queue.

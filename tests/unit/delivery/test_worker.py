@@ -1,6 +1,7 @@
 """The worker lets runs wait for as long as the destinations allow, on a clock of its own sleeps."""
 
 import threading
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -77,16 +78,56 @@ def test_once_a_run_has_found_no_room_the_ring_is_delivered_in_each_round(monkey
     assert max(waits_of(worker, monkeypatch, 20)[0]) == pytest.approx(1)
 
 
-def test_a_task_begins_with_longer_rests_which_delay_it_by_a_third_of_a_second(monkeypatch):
-    monkeypatch.setattr(threads, "_WORK_SECONDS", -1)
+@pytest.fixture
+def task(monkeypatch):
+    """Does a task on this thread, by a made-up clock, and gives its rests."""
+    clock = SimpleNamespace(now=0.0, monotonic_ns=time.monotonic_ns, thread_time_ns=int)
+    clock.monotonic = lambda: clock.now
+    monkeypatch.setattr(threads, "time", clock)
     monkeypatch.setattr(threads, "_throttle", threads._Throttle())
-    for _ in range(2):
-        rests = []
-        threads.begin_work(rests.append, is_leisurely=True)
-        for _ in range(100):
+
+    def run(slices, is_leisurely=True, is_bad_moment=bool, overruns=(), work=0.001):
+        rests, left = [], iter(overruns)
+
+        def rest(seconds):
+            rests.append(seconds)
+            clock.now += seconds + next(left, 0)
+
+        threads.begin_work(rest, is_leisurely, is_bad_moment)
+        for _ in range(slices):
+            clock.now += work
             threads.rest_if_due()
+        return rests
+
+    return run
+
+
+def test_a_task_begins_with_longer_rests_which_delay_it_by_a_third_of_a_second(task):
+    for _ in range(2):
+        rests = task(100)
         assert rests == sorted(rests, reverse=True)
         assert (rests[0], rests[-1], sum(rests)) == pytest.approx((0.04, 0.01, 1.315))
+
+
+def test_a_slice_waits_for_a_large_run_to_end(task):
+    answers = iter([False, True, True, False])
+    assert task(1, is_bad_moment=lambda: next(answers)) == pytest.approx([0.04, 0.01, 0.01])
+
+
+def test_so_does_the_first_of_a_task(task):
+    answers = iter([True, False])
+    assert (task(1, work=1e-6), task(1, True, lambda: next(answers), work=1e-6)) == ([], [0.04])
+
+
+def test_a_slice_waits_while_the_gil_is_hard_to_get(task):
+    assert task(1, overruns=[0.005, 0.005, 0.001]) == pytest.approx([0.04, 0.01, 0.01])
+
+
+@pytest.mark.parametrize("is_leisurely", [True, False])
+def test_a_task_is_put_off_only_for_as_long_as_its_destination_allows(task, is_leisurely):
+    extra = sum(task(100, is_leisurely, lambda: True)) - sum(task(100, is_leisurely))
+    assert extra == pytest.approx(0.2 * is_leisurely, abs=0.011)
+    assert len(task(100, is_leisurely, overruns=[0.09] * 200)) - 100 <= 3 * is_leisurely
 
 
 @pytest.mark.parametrize(("linger", "first_rest"), [(0.5, 0.01), (3, 0.04)])

@@ -103,14 +103,14 @@ def rests(monkeypatch):
     monkeypatch.setattr(pacing, "_WORK_SECONDS", -1)
     monkeypatch.setattr(pacing, "REST_SECONDS", 0.002)
 
-    def begin_work(rest, is_leisurely, begin=pacing.begin_work):
+    def begin_work(rest, *how, begin=pacing.begin_work):
         def timed(seconds):
             began = time.monotonic()
             rest(seconds)
             if time.monotonic() - began >= seconds:
                 rested.append(threading.current_thread().name.split()[-1])
 
-        begin(timed, is_leisurely)
+        begin(timed, *how)
 
     monkeypatch.setattr(pacing, "begin_work", begin_work)
     return rested

@@ -380,3 +380,14 @@ def test_runs_that_always_overlap_become_the_baseline_in_the_end(serve):
     for _ in range(600):
         verdict = serve(100 * MS, overlap=10**9)
     assert not verdict
+
+
+def test_a_lone_slow_run_leaves_the_fit_to_the_worker_but_a_burst_renews_it(serve, native):
+    warm(serve, 200)
+    window = serve.telemetry._route.judge.baseline("m").plain
+    warm(serve, 150, is_a_round=False)
+    fit = window.fit
+    assert serve(80 * MS, is_a_round=False)
+    assert window.fit is fit
+    assert all(serve(80 * MS, is_a_round=False) for _ in range(4))
+    assert window.fit is not fit

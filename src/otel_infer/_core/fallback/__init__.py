@@ -136,12 +136,16 @@ def guards_hold(guards: tuple[Guard, ...], /) -> bool:
 
 
 class BaselineBase:
-    ended_ns, is_slower = 0, False
+    ended_ns, is_slower, large_size = 0, False, 0.0
 
     def is_within_limit(
         self, size: int, duration_ns: int, work_ns: float, pause_ns: float, /
     ) -> bool:
         return False
+
+
+def is_large_run_open() -> bool:
+    return False
 
 
 def retry_if_interrupted(method: Callable[..., Any], /) -> Callable[..., Any]:

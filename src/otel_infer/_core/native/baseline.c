@@ -46,6 +46,7 @@ static PyMethodDef methods[] = {
 
 static PyMemberDef members[] = {
     {"limits", T_OBJECT, offsetof(Baseline, limits), 0, NULL},
+    {"large_size", T_DOUBLE, offsetof(Baseline, large_size), 0, NULL},
     {"ended_ns", T_LONGLONG, offsetof(Baseline, ended_ns), 0, NULL},
     {"is_slower", T_BOOL, offsetof(Baseline, is_slower), 0, NULL},
     {NULL, 0, 0, 0, NULL},

@@ -19,6 +19,7 @@ typedef struct {
 typedef struct {
     PyObject_HEAD
     PyObject *limits;
+    double large_size;
     long long ended_ns;
     char is_slower;
 } Baseline;
@@ -78,6 +79,7 @@ int intern_step_names(void);
 int prepare_counters(void);
 
 PyObject *are_buffers_scarce(PyObject *module, PyObject *none);
+PyObject *is_large_run_open(PyObject *module, PyObject *none);
 PyObject *catch_sigterm(PyObject *module, PyObject *finish);
 PyObject *guards_hold(PyObject *module, PyObject *guards);
 PyObject *make_current(PyObject *module, PyObject *handle);

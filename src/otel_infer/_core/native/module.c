@@ -7,6 +7,7 @@ static PyMethodDef functions[] = {
     {"encode_chrome", encode_chrome, METH_VARARGS, NULL},
     {"retry_if_interrupted", retry_if_interrupted, METH_O, NULL},
     {"guards_hold", guards_hold, METH_O, NULL},
+    {"is_large_run_open", is_large_run_open, METH_NOARGS, NULL},
     {"on_collection", (PyCFunction)(void (*)(void))on_collection, METH_FASTCALL, NULL},
 #ifdef __linux__
     {"are_buffers_scarce", are_buffers_scarce, METH_NOARGS, NULL},

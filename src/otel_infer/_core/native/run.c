@@ -36,6 +36,8 @@ static struct {
     PyObject *no_arguments, *bits_of_a_span_id, *bits_of_a_trace_id;
 } names;
 
+static Run *latest_run; /* that a plan started. It is borrowed, and forgotten as it is cleared. */
+
 #define PLAN(field) PyTuple_GET_ITEM(plan, field)
 #define UNSET(member) Py_XSETREF(member, Py_NewRef(Py_None))
 
@@ -308,6 +310,7 @@ static int start_by_plan(Run *self, PyObject *plan, PyObject *outer_context)
     set_member(&self->route, Py_NewRef(PLAN(ROUTE)));
     set_member(&self->process, Py_NewRef(PLAN(PROCESS)));
     self->is_open = 1;
+    latest_run = self;
     return 1;
 }
 
@@ -385,6 +388,16 @@ static PyObject *judged_shapes(Run *self)
     if (!IS_SET(self->implicit_shapes))
         return Py_NewRef(self->shapes);
     return IS_SET(self->shapes) ? PySequence_Concat(self->shapes, self->implicit_shapes) : Py_NewRef(self->implicit_shapes);
+}
+
+PyObject *is_large_run_open(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none))
+{
+    Run *run = latest_run;
+    if (run == NULL || !run->is_open || !IS_SET(run->plan))
+        Py_RETURN_FALSE;
+    PyObject *plan = run->plan;
+    double large = ((Baseline *)PLAN(BASELINE))->large_size;
+    return PyBool_FromLong(large && (run->size ? (double)run->size : count_elements(run->shapes)) > large);
 }
 
 static PyObject *leave_stage(Run *self, double size)
@@ -581,6 +594,8 @@ static int Run_traverse(Run *self, visitproc visit, void *arg)
 
 static int Run_clear(Run *self)
 {
+    if (latest_run == self)
+        latest_run = NULL;
     RUN_OBJECTS(CLEAR)
     return 0;
 }

@@ -12,6 +12,7 @@ from otel_infer._model.limits import Limits
 from otel_infer._model.records import Record
 from otel_infer._util import forks
 from otel_infer._util.log import warn
+from otel_infer._util.threads import rest_if_due
 
 _FIRST_BACKOFF_SECONDS: Final = 0.25
 _MAX_BACKOFF_SECONDS: Final = 15.0
@@ -84,6 +85,7 @@ class OtlpExporter(Exporter):
 
     def export(self, records: Iterable[Record], delivery: Delivery) -> None:
         for request in self._encoder.borrowed_requests(records):
+            rest_if_due()  # Sending takes a whole slice.
             self._deliver(request, delivery)
 
     def close(self) -> None:
