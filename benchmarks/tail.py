@@ -20,7 +20,7 @@ from benchmarks.receiver import Receiver
 from benchmarks.server import App, running
 from benchmarks.service import HAND_WRITTEN, Service
 
-_WARM_UP, _ROUNDS = 200, 11
+_WARM_UP = 200
 _SHARE = 0.02
 _HEALTH_CHECKS = 0.01  # for each request
 
@@ -120,19 +120,17 @@ def _in_a_loop(
 
 def results(receiver: Receiver) -> Iterator[Result]:
     custom = "ONNX Runtime with a custom processor"
-    for name, measure, at_most in (
-        ("A loop on ONNX Runtime", partial(_in_a_loop, receiver, True), 1.05),
-        (f"A loop on {custom}", partial(_in_a_loop, receiver, False), 1.15),
-        ("FastAPI on ONNX Runtime", partial(_in_fastapi, _onnxruntime, True, 1500), 1.05),
-        (
-            "FastAPI on sentence-transformers",
-            partial(_in_fastapi, _sentence_transformers, True, 1000),
-            1.05,
-        ),
-        (f"FastAPI on {custom}", partial(_in_fastapi, _onnxruntime, False, 1500), 1.15),
+    in_fastapi = partial(_in_fastapi, _onnxruntime, True, 1500)
+    embedding = partial(_in_fastapi, _sentence_transformers, True, 1000)
+    for name, measure, rounds, at_most in (
+        ("FastAPI on ONNX Runtime", in_fastapi, 21, 1.05),
+        ("FastAPI on sentence-transformers", embedding, 21, 1.05),
+        (f"FastAPI on {custom}", partial(_in_fastapi, _onnxruntime, False, 1500), 11, 1.15),
+        ("A loop on ONNX Runtime", partial(_in_a_loop, receiver, True), 11, 1.05),
+        (f"A loop on {custom}", partial(_in_a_loop, receiver, False), 11, 1.15),
     ):
         found: dict[bool, list[tuple[float, float]]] = {True: [], False: []}
-        for seed in range(_ROUNDS):
+        for seed in range(rounds):
             # In a fixed order, one side can keep meeting a neighbour whose load comes and goes.
             for is_traced in random.sample([True, False], 2):
                 found[is_traced].append(measure(is_traced, seed))

@@ -188,7 +188,10 @@ def encode_run(run: GroupedRun, fields: tuple[bytes, tuple[bytes, ...]], /) -> b
     """Encode a run's span, given its shared fields and the key of each figure, or no bytes."""
 
 def is_large_run_open() -> bool:
-    """Say whether the latest run that a plan started is still open, and is over `large_size`."""
+    """Say whether the latest run that a plan started is still open, and is over `large_size`.
+
+    Only its own inputs count, so a decode is never large for its context.
+    """
 
 def are_buffers_scarce() -> bool:
     """Say whether so much of the buffers' memory is in use that none should wait to be read."""

@@ -25,6 +25,8 @@ _SIZE: Final = attrgetter("_size_in_memory")
 _SAMPLE_SIZE: Final = 64
 _BATCH_BYTES: Final = 512 * 1024  # of records, which is about 3 MiB encoded
 _BACKLOG_BYTES: Final = 4 * _BATCH_BYTES  # One delivery of the ring can be more than a batch.
+_LEISURELY_SECONDS: Final = 3.0  # A destination that cannot wait so long gets only the usual rests.
+_SENDING_SECONDS: Final = 0.4  # So do the last moments before a batch is due.
 _MIN_PAUSE_SECONDS: Final = 0.1
 
 
@@ -277,7 +279,8 @@ class Channel:
         """Yield records with rests in between, except during a flush or when falling behind."""
         rest = partial(self._wakeups.wait_for, self._must_hurry)
         self._batch_deadline = records[0].end_ns / 1e9 + self._exporter.linger_seconds
-        threads.begin_work(rest, self._is_leisurely, core.is_large_run_open)
+        leisure_ends = self._batch_deadline - _SENDING_SECONDS if self._is_leisurely else 0
+        threads.begin_work(rest, leisure_ends, core.is_large_run_open)
         for record in records:
             threads.rest_if_due()
             yield record
@@ -299,12 +302,12 @@ class Channel:
     def _seconds_to_linger(self) -> float:
         with self._lock:
             age_ns = time.monotonic_ns() - self._queue[0][0].end_ns if self._queue else 0
-        for_rests = threads.LONGER_RESTS_SECONDS if self._is_leisurely else 0
+        for_rests = threads.HANDOVER_SECONDS if self._is_leisurely else 0
         return self._exporter.linger_seconds - for_rests - max(0, age_ns) / 1e9
 
     @property
     def _is_leisurely(self) -> bool:
-        return self._exporter.linger_seconds >= threads.LEISURE_SECONDS
+        return self._exporter.linger_seconds >= _LEISURELY_SECONDS
 
     def _batch_is_due(self) -> bool:
         is_full = self._queued_bytes >= _BATCH_BYTES

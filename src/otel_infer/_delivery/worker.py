@@ -192,8 +192,8 @@ class Worker:
             # At this rate, a whole round could take a ring that is short of a backlog to urgency.
             per_round = (len(self.ring) - waiting) * _TICKS_PER_ROUND / ticks
             is_busy = per_round >= _URGENT_RUNS - _BACKLOG_RUNS
-            is_leisurely = self._wait_seconds >= threads.LEISURE_SECONDS
-            threads.begin_work(self._rest, is_leisurely, core.is_large_run_open)
+            leisure_ends = delivered_at + self._wait_seconds - threads.HANDOVER_SECONDS
+            threads.begin_work(self._rest, leisure_ends, core.is_large_run_open)
             _call_each([*self.tick_callbacks, *self.polls.copy().values(), self.deferred.poll])
             since_round, is_due = since_round + ticks, len(self.ring) >= _BACKLOG_RUNS
             if (self._is_called or since_round >= ticks_per_round) and not self._is_paused:

@@ -3,9 +3,10 @@
 import heapq
 import time
 from collections import deque
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import Token
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Final, NamedTuple, Self
 
 from opentelemetry import context as context_api
@@ -16,26 +17,24 @@ from otel_infer._core import core
 from otel_infer._core.fallback import NO_RUN, Vitals
 from otel_infer._delivery.caps import ROUTINE_SPANS
 from otel_infer._delivery.route import FindRoute
+from otel_infer._delivery.worker import Worker
 from otel_infer._model import attributes as names
 from otel_infer._model import ids
-from otel_infer._model.records import Annotations, GroupedRun
+from otel_infer._model.records import Annotations, GroupedRun, Record
 from otel_infer._model.shapes import NamedShapes
 from otel_infer._model.symptoms import BLOCKS_EVENT_LOOP
-from otel_infer._run import timed_stages
 from otel_infer._run.context import ContextAttachment, current_run, current_stage, reset_variable
 from otel_infer._run.failures import as_failure
 from otel_infer._run.spans import SpanOwner
-from otel_infer._run.timed_stages import NO_FIGURES, TimedStage
+from otel_infer._run.timed_stage import NO_FIGURES, TimedStage, can_share_record
 from otel_infer._util.log import warn
 from otel_infer._util.otel_compat import SUPPRESS_KEY
-from otel_infer._util.threads import current_thread
 from otel_infer._verdict.calls import CALL_CAUSES, CallTotals, RunSummary
 from otel_infer._verdict.evidence import extended_to
 
 _FIRST_RUNS: Final = 3  # The caps favour so many of a stage's first runs,
 _SLOWEST_RUNS: Final = 3  # and any that is far slower than so many of its slowest.
 _MAX_EARLY_STAGES: Final = 64
-_MAX_TIMED_STAGES: Final = 16  # that wait for their call to end
 _MAX_NOTED_RUNS: Final = 64
 _NO_ANNOTATIONS: Final = Annotations()
 _UNTRACED: Final = "%r could not be traced"
@@ -94,17 +93,13 @@ def record_stage(
     `prepares` says that the work made the input for the runs of the call around it.
     """
     try:
-        if (outer := enclosing_stage()) is not None:
-            if prepares and outer._totals is not None:
-                outer._totals.preprocessing_ns += end_ns - start_ns
-            if not outer._route.take_span(parent := outer._span_context, ROUTINE_SPANS):
-                outer._dropped_children += 1
-                return
-            if error is None and outer._can_hold_stage(find_route):
-                times = start_ns, end_ns, outer.wall_offset_ns
-                outer._timed_stages.append((name, parent, *times, current_thread()))
-                return
-        Stage(name, find_route).record(start_ns, end_ns, error)
+        outer = enclosing_stage()
+        if outer is not None and not outer.admit_stage(end_ns - start_ns if prepares else 0):
+            return
+        if outer is not None and error is None and (worker := outer.worker_for_child(find_route)):
+            worker.put(TimedStage(name, outer, start_ns, end_ns))
+        else:
+            Stage(name, find_route).record(start_ns, end_ns, error)
     except Exception:
         warn(_UNTRACED, name, traceback=True)
 
@@ -126,8 +121,8 @@ class Stage(SpanOwner):
     _attachment: ContextAttachment | None = None
     _token: Token[Any] | None = None
     _inner_causes: frozenset[str] = frozenset()
-    # The latest that were recorded within it before it was detailed, which the files then lack.
-    _early_stages: "deque[Stage] | None" = None
+    # These give the records of the latest stages within it that the files lack.
+    _early_stages: deque[Callable[[], Record]] | None = None
 
     def __init__(
         self,
@@ -139,7 +134,6 @@ class Stage(SpanOwner):
         self._model, self._totals = model, CallTotals() if model else None
         self._verdict: dict[str, Any] = {}
         self._noted_runs: list[tuple[str, RunRole, int, Any]] = []
-        self._timed_stages: list[TimedStage] = []
         self._name, self._find_route, self._parent_context = name, find_route, context
         self._initial_annotations = self._modified = Annotations()
         self.awaited: set[SpanOwner] = set()  # what has returned within it, and has yet to end
@@ -214,16 +208,28 @@ class Stage(SpanOwner):
         """Whether it, or a stage around it, is judged whole."""
         return self._totals is not None or (self._outer is not None and self._outer.is_in_a_call)
 
-    def _can_hold_stage(self, find_route: FindRoute) -> bool:
-        """Say whether a span begun now would be its child, with only a name and times to tell."""
+    def admit_stage(self, preprocessing_ns: int) -> bool:
+        """Count a stage that was timed within it, and say whether the caps leave that a span."""
+        if self._totals is not None:
+            self._totals.preprocessing_ns += preprocessing_ns
+        has_span = self._route.take_span(self._span_context, ROUTINE_SPANS)
+        self._dropped_children += not has_span
+        return has_span
+
+    def worker_for_child(self, find_route: FindRoute) -> Worker | None:
+        """Return the worker if a span begun now would be its child, and sampled just as it is."""
         sampler, attachment = self._route.sampler, self._attachment
-        return (
-            bool(self._model and sampler and sampler.children_follow and attachment)
-            and len(self._timed_stages) < _MAX_TIMED_STAGES
-            and context_api.get_current() is attachment._inner_context  # type: ignore[union-attr]
-            and find_route == self._find_route
-            and self._process is ids.process_token
-        )
+        if sampler is None or attachment is None or not sampler.children_follow:
+            return None
+        is_direct = context_api.get_current() is attachment._inner_context
+        is_alike = find_route == self._find_route and self._process is ids.process_token
+        return self._route.worker if is_direct and is_alike else None
+
+    def keep_for_files(self, as_record: Callable[[], Record]) -> None:
+        """Keep a stage within it, which the files get if it is detailed in the end."""
+        if self._route.local_channels:
+            self._early_stages = self._early_stages or deque(maxlen=_MAX_EARLY_STAGES)
+            self._early_stages.append(as_record)
 
     def record(self, start_ns: int, end_ns: int, error: BaseException | None = None) -> None:
         """Make the span of work that has already been timed, in place of a `with` block."""
@@ -232,9 +238,8 @@ class Stage(SpanOwner):
                 self.detailed = outer.detailed
             self._open(context_api.get_current(), start_ns)
             self._close(end_ns, as_failure(error))
-            if outer is not None and not self.detailed and self._route.local_channels:
-                outer._early_stages = outer._early_stages or deque(maxlen=_MAX_EARLY_STAGES)
-                outer._early_stages.append(self)
+            if outer is not None and not self.detailed:
+                outer.keep_for_files(partial(self._as_record, ""))
                 self._outer = None  # Or the two would wait for the garbage collector.
         except Exception:
             warn(_UNTRACED, self._name, traceback=True)
@@ -296,13 +301,11 @@ class Stage(SpanOwner):
 
     def _group_key(self) -> Hashable:
         """Group the sampled stages of one name that have nothing else to tell."""
-        route, parent = self._route, self._parent
-        is_plain = self._sampled and not self.detailed and self._modified == _NO_ANNOTATIONS
-        if not (is_plain and route.sampler and route.sampler.children_follow):
-            return None
-        if route.every_run_channels or not (parent is None or type(parent) is trace.SpanContext):
-            return None
-        return id(route), self._name
+        is_plain = not self.detailed and self._modified == _NO_ANNOTATIONS
+        has_plain_parent = self._parent is None or type(self._parent) is trace.SpanContext
+        if is_plain and has_plain_parent and can_share_record(self._route, self._trace_flags):
+            return Stage, id(self._route), self._name
+        return None
 
     def _as_grouped(self) -> GroupedRun:
         context, times = self._span_context, (self.start_ns, self.end_ns, self.wall_offset_ns)
@@ -310,29 +313,24 @@ class Stage(SpanOwner):
         return *span, *times, NO_FIGURES, None, None
 
     def _deliver(self, *others: "Stage") -> None:
-        """Submit its record, with the `others` of its group in it, and those of what they hold."""
+        """Submit its record, with the `others` of its group in it."""
         # A signal's exception can put one in the ring twice.
         group = [stage for stage in dict.fromkeys((self, *others)) if not stage._is_delivered]
         if not group:
             return
         for stage in group:
             stage._is_delivered = True
-        first, route = group[0], self._route
+        first, *rest = group
         if first._logs_verdict:
             first._log_verdict()
-        for early in (first._early_stages or ()) if first.detailed else ():
-            record = early._as_record("")._replace(detailed=True)
-            for channel in route.local_channels:
-                channel.put(record)
-        timed = [one for stage in group for one in stage._timed_stages]
-        if others:
-            records = timed_stages.shared_records(timed, route)
-        else:
-            records = [timed_stages.as_record(one, route, first.detailed) for one in timed]
         # Having no model marks a span that the tables and the reports pass over.
-        records.append(first._as_record("", grouped=[stage._as_grouped() for stage in group[1:]]))
-        for record in records:
-            route.submit(record, record.span_context.trace_flags.sampled)
+        record = first._as_record("")
+        if rest:
+            record = record._replace(grouped=[one._as_grouped() for one in rest], detailed=False)
+        for as_record in [*(first._early_stages or ())] if record.detailed else ():
+            for channel in self._route.local_channels:
+                channel.put(as_record()._replace(detailed=True))
+        self._route.submit(record, first._sampled)
 
     def _on_open(self) -> None:
         """Called once the span has begun, for a subclass."""

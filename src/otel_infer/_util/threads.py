@@ -24,10 +24,9 @@ _LONGER_RESTS: Final = 20
 # A slice is put off while it would fall on a request that is already among the slowest.
 _PATIENCE_SECONDS: Final = 0.2  # for that, in each task
 _LATE_SECONDS: Final = 0.002  # A rest that overruns by so much has waited for the GIL or a core.
-LONGER_RESTS_SECONDS: Final = (  # in all
-    REST_SECONDS * _LONGER_RESTS * (1 + _FIRST_REST) / 2 + _PATIENCE_SECONDS
-)
-LEISURE_SECONDS: Final = 3.0  # A destination that cannot wait so long has no time for them.
+# So long before a run is due at its destination, the ring's worker stops taking its time, and the
+# channel's thread begins.
+HANDOVER_SECONDS: Final = 0.7
 _POLL_SECONDS: Final = 0.01  # gevent's queues wake nobody on another thread.
 
 
@@ -52,6 +51,7 @@ class _Throttle(threading.local):
     rest_at = math.inf  # Any other thread never rests.
     rest: Callable[[float], object]
     is_bad_moment: Callable[[], bool]
+    leisure_ends: float
     longer_rests: int  # that are left
     patience: float  # likewise
 
@@ -62,26 +62,33 @@ _slices: Final[deque[tuple[int, int, int]]] = deque(maxlen=256)
 
 
 def begin_work(
-    rest: Callable[[float], object], is_leisurely: bool, is_bad_moment: Callable[[], bool]
+    rest: Callable[[float], object], leisure_ends: float, is_bad_moment: Callable[[], bool]
 ) -> None:
-    """Begin a task on this thread. `rest` waits so many seconds, unless it must hurry."""
+    """Begin a task on this thread. `rest` waits so many seconds, unless it must hurry.
+
+    From `leisure_ends`, by `time.monotonic`, it takes only the usual rests.
+    """
     _throttle.rest, _throttle.is_bad_moment = rest, is_bad_moment
-    _throttle.longer_rests = _LONGER_RESTS if is_leisurely else 0
-    _throttle.patience = _PATIENCE_SECONDS if is_leisurely else 0
-    _throttle.rest_at = time.monotonic() + _WORK_SECONDS * (not (is_leisurely and is_bad_moment()))
+    _throttle.leisure_ends, now = leisure_ends, time.monotonic()
+    _throttle.longer_rests, _throttle.patience = _LONGER_RESTS, _PATIENCE_SECONDS
+    _throttle.rest_at = now if now < leisure_ends and is_bad_moment() else now + _WORK_SECONDS
 
 
 def rest_if_due() -> None:
     """On a worker, give up the GIL once the slice is over. Call it often in any long work."""
-    if time.monotonic() > _throttle.rest_at:
+    if (now := time.monotonic()) > _throttle.rest_at:
         end_work()
-        left = _throttle.longer_rests
+        left = _throttle.longer_rests if now < _throttle.leisure_ends else 0
         _throttle.longer_rests = max(0, left - 1)
         overrun = _rest(REST_SECONDS * (1 + (_FIRST_REST - 1) * left / _LONGER_RESTS))
-        while _throttle.patience > 0 and (overrun > _LATE_SECONDS or _throttle.is_bad_moment()):
+        while _can_wait() and (overrun > _LATE_SECONDS or _throttle.is_bad_moment()):
             overrun = _rest(REST_SECONDS)
             _throttle.patience -= REST_SECONDS + max(0, overrun)
         _throttle.rest_at = time.monotonic() + _WORK_SECONDS
+
+
+def _can_wait() -> bool:
+    return _throttle.patience > 0 and time.monotonic() < _throttle.leisure_ends
 
 
 def _rest(seconds: float) -> float:

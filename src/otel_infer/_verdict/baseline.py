@@ -158,7 +158,8 @@ class DurationWindow:
         self._judged_runs += _weight(sample)
         # Ordinary runs that were only noted must not leave a lone slow one to pay for the fit.
         is_late = self._runs_to_fit <= -_OVERDUE_RUNS and self._judged_runs >= _OVERDUE_RUNS
-        if is_overdue := is_late if self.fit else self.needs_fit:
+        is_overdue = is_late if self.fit else self.needs_fit
+        if is_overdue:
             self.refit()
         return is_overdue
 

@@ -86,14 +86,14 @@ def task(monkeypatch):
     monkeypatch.setattr(threads, "time", clock)
     monkeypatch.setattr(threads, "_throttle", threads._Throttle())
 
-    def run(slices, is_leisurely=True, is_bad_moment=bool, overruns=(), work=0.001):
+    def run(slices, leisure=1000, is_bad_moment=bool, overruns=(), work=0.001):
         rests, left = [], iter(overruns)
 
         def rest(seconds):
             rests.append(seconds)
             clock.now += seconds + next(left, 0)
 
-        threads.begin_work(rest, is_leisurely, is_bad_moment)
+        threads.begin_work(rest, clock.now + leisure, is_bad_moment)
         for _ in range(slices):
             clock.now += work
             threads.rest_if_due()
@@ -116,18 +116,36 @@ def test_a_slice_waits_for_a_large_run_to_end(task):
 
 def test_so_does_the_first_of_a_task(task):
     answers = iter([True, False])
-    assert (task(1, work=1e-6), task(1, True, lambda: next(answers), work=1e-6)) == ([], [0.04])
+    assert (task(1, work=1e-6), task(1, 1000, lambda: next(answers), work=1e-6)) == ([], [0.04])
 
 
 def test_a_slice_waits_while_the_gil_is_hard_to_get(task):
     assert task(1, overruns=[0.005, 0.005, 0.001]) == pytest.approx([0.04, 0.01, 0.01])
 
 
-@pytest.mark.parametrize("is_leisurely", [True, False])
-def test_a_task_is_put_off_only_for_as_long_as_its_destination_allows(task, is_leisurely):
-    extra = sum(task(100, is_leisurely, lambda: True)) - sum(task(100, is_leisurely))
-    assert extra == pytest.approx(0.2 * is_leisurely, abs=0.011)
-    assert len(task(100, is_leisurely, overruns=[0.09] * 200)) - 100 <= 3 * is_leisurely
+def test_a_task_is_put_off_for_a_fifth_of_a_second_at_most(task):
+    assert sum(task(100, 1000, lambda: True)) - sum(task(100)) == pytest.approx(0.2, abs=0.011)
+    assert len(task(100, overruns=[0.09] * 200)) <= 103
+
+
+@pytest.mark.parametrize("leisure", [0, 0.1, 0.3])
+def test_once_its_leisure_has_ended_a_task_takes_only_the_usual_rests(task, leisure):
+    assert sum(task(100, leisure, lambda: True)) == pytest.approx(1 + leisure * 0.85, abs=0.05)
+
+
+def test_each_worker_stops_taking_its_time_before_a_run_is_due(http, configure, monkeypatch):
+    ends, begin_work = {}, threads.begin_work
+
+    def note(rest, leisure_ends, is_bad_moment):
+        ends.setdefault(threading.current_thread().name.split()[-1], leisure_ends)
+        begin_work(rest, leisure_ends, is_bad_moment)
+
+    monkeypatch.setattr(threads, "begin_work", note)
+    telemetry, before = configure(**http.settings), time.monotonic()
+    infer(telemetry)
+    assert telemetry.flush(60)
+    assert before + 2.3 <= ends["runs"] <= time.monotonic() + 2.3
+    assert before + 2.6 <= ends["otlp"] <= time.monotonic() + 2.6
 
 
 @pytest.mark.parametrize(("linger", "first_rest"), [(0.5, 0.01), (3, 0.04)])

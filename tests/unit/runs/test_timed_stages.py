@@ -1,4 +1,4 @@
-"""Stages that wait in their call, or share a record, give the spans that they would give alone."""
+"""Stages that the worker makes, or that share a record, give the same spans as any other."""
 
 import contextlib
 import json
@@ -15,11 +15,9 @@ from otel_infer._model import ids
 from otel_infer._setup import providers
 from otel_infer._util.otel_compat import SUPPRESS_KEY
 from otel_infer._verdict import baseline, calls
-from support.native_calls import our_calls_in
+from support.native_calls import our_calls_in, warm
 from support.providers import stock_provider
 from support.spans import tree, unchanging
-
-pytestmark = pytest.mark.usefixtures("native")
 
 STATE = trace.TraceState([("vendor", "value")])
 
@@ -115,7 +113,7 @@ def test_their_spans_are_those_of_stages_that_are_made_one_by_one(
     assert together == serve()
 
 
-def test_they_keep_their_times_and_share_three_records(http, configure, monkeypatch):
+def test_they_keep_their_times_and_share_three_records(http, configure, monkeypatch, native):
     telemetry, records = configure(**http.settings, detail=oi.Detail(ratio=0)), []
     put = (channel := telemetry._destinations.otlp).put
     monkeypatch.setattr(channel, "put", lambda record: (records.append(record), put(record)))
@@ -137,19 +135,57 @@ def test_the_request_makes_no_span_for_them(http, configure):
     assert our_calls_in(lambda: encode(telemetry)).count("Stage.__init__") == 1
 
 
-def test_a_chrome_trace_has_those_of_a_detailed_call_once(http, configure, tmp_path):
+@pytest.mark.parametrize("is_flushed_within", [False, True])
+def test_a_chrome_trace_has_those_of_each_detailed_call_once(
+    http, configure, tmp_path, is_flushed_within
+):
+    def call(fails):
+        with Stage("encode m", telemetry._host.route, None, "m"):
+            timed(telemetry, "preprocess m")
+            assert not is_flushed_within or telemetry.flush()
+            with contextlib.suppress(KeyError), telemetry.run("m"):
+                if fails:
+                    raise KeyError
+
     settings = {"chrome_trace": tmp_path / "t.json", "detail": oi.Detail(0, keep_if_failed=True)}
     with configure(**http.settings, **settings) as telemetry:
-        encode(telemetry)
-        with contextlib.suppress(KeyError), Stage("encode m", telemetry._host.route, None, "m"):
-            timed(telemetry, "preprocess m")
-            with telemetry.run("m"):
-                raise KeyError
+        telemetry._destinations.worker.start()
+        for fails in (False, False, True, True, False):
+            call(fails)
     events = json.loads((tmp_path / "t.json").read_text())
     events = events["traceEvents"] if isinstance(events, dict) else events
     slices = Counter(event["name"] for event in events if event["ph"] == "X")
-    assert slices == {"encode m": 1, "preprocess m": 1, "infer m": 1}
-    assert tree(http.spans).count("  preprocess m") == 2
+    assert slices == {"encode m": 2, "preprocess m": 2, "infer m": 2}
+    assert tree(http.spans).count("  preprocess m") == 5
+
+
+def test_a_flush_within_the_call_delivers_them(http, configure):
+    telemetry = configure(**http.settings)
+    with Stage("encode m", telemetry._host.route, None, "m"):
+        timed(telemetry, "preprocess m")
+        assert telemetry.flush()
+        assert [span.name for span in http.spans] == ["preprocess m"]
+
+
+def test_one_of_another_telemetry_goes_where_that_sends(http, grpc_receiver, configure):
+    telemetry, other = configure(**http.settings), configure(**grpc_receiver.settings)
+    with Stage("encode m", telemetry._host.route, None, "m"):
+        timed(other, "preprocess n")
+    assert telemetry.flush()
+    assert other.flush()
+    assert [span.name for span in grpc_receiver.spans] == ["preprocess n"]
+
+
+def test_a_call_knows_when_its_ordinary_run_ended(http, configure, native):
+    def call():
+        with Stage("encode m", telemetry._host.route, None, "m") as stage:
+            with telemetry.run("m") as run:
+                pass
+            assert stage.last_run_end_ns == run.end_ns
+
+    telemetry = configure(**http.settings, detail=oi.Detail(ratio=0))
+    warm(telemetry, call)
+    assert "Stage.note_run" in our_calls_in(call)
 
 
 def test_a_forked_child_exports_its_own_though_its_parent_has_the_call(
