@@ -2,8 +2,7 @@
 
 import heapq
 import time
-from collections import deque
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextvars import Token
 from dataclasses import dataclass, field
 from functools import partial
@@ -20,13 +19,13 @@ from otel_infer._delivery.route import FindRoute
 from otel_infer._delivery.worker import Worker
 from otel_infer._model import attributes as names
 from otel_infer._model import ids
-from otel_infer._model.records import Annotations, GroupedRun, Record
+from otel_infer._model.records import Annotations, GroupedRun
 from otel_infer._model.shapes import NamedShapes
 from otel_infer._model.symptoms import BLOCKS_EVENT_LOOP
 from otel_infer._run.context import ContextAttachment, current_run, current_stage, reset_variable
 from otel_infer._run.failures import as_failure
 from otel_infer._run.spans import SpanOwner
-from otel_infer._run.timed_stage import NO_FIGURES, TimedStage, can_share_record
+from otel_infer._run.timed_stage import NO_FIGURES, OuterStage, TimedStage, can_share_record
 from otel_infer._util.log import warn
 from otel_infer._util.otel_compat import SUPPRESS_KEY
 from otel_infer._verdict.calls import CALL_CAUSES, CallTotals, RunSummary
@@ -34,7 +33,6 @@ from otel_infer._verdict.evidence import extended_to
 
 _FIRST_RUNS: Final = 3  # The caps favour so many of a stage's first runs,
 _SLOWEST_RUNS: Final = 3  # and any that is far slower than so many of its slowest.
-_MAX_EARLY_STAGES: Final = 64
 _MAX_NOTED_RUNS: Final = 64
 _NO_ANNOTATIONS: Final = Annotations()
 _UNTRACED: Final = "%r could not be traced"
@@ -104,7 +102,7 @@ def record_stage(
         warn(_UNTRACED, name, traceback=True)
 
 
-class Stage(SpanOwner):
+class Stage(OuterStage):
     """A context manager for a span around runs. No tracing fault is raised from its methods.
 
     A run within it calls `assign_role` as it begins, and `on_child_end` and `add_run` as it ends.
@@ -121,8 +119,6 @@ class Stage(SpanOwner):
     _attachment: ContextAttachment | None = None
     _token: Token[Any] | None = None
     _inner_causes: frozenset[str] = frozenset()
-    # These give the records of the latest stages within it that the files lack.
-    _early_stages: deque[Callable[[], Record]] | None = None
 
     def __init__(
         self,
@@ -224,12 +220,6 @@ class Stage(SpanOwner):
         is_direct = context_api.get_current() is attachment._inner_context
         is_alike = find_route == self._find_route and self._process is ids.process_token
         return self._route.worker if is_direct and is_alike else None
-
-    def keep_for_files(self, as_record: Callable[[], Record]) -> None:
-        """Keep a stage within it, which the files get if it is detailed in the end."""
-        if self._route.local_channels:
-            self._early_stages = self._early_stages or deque(maxlen=_MAX_EARLY_STAGES)
-            self._early_stages.append(as_record)
 
     def record(self, start_ns: int, end_ns: int, error: BaseException | None = None) -> None:
         """Make the span of work that has already been timed, in place of a `with` block."""

@@ -1,7 +1,8 @@
 """A stage that was only timed, such as tokenising, and the grouping of stages into one record."""
 
-from collections.abc import Hashable
-from typing import TYPE_CHECKING, Final
+from collections import deque
+from collections.abc import Callable, Hashable
+from typing import Final
 
 from opentelemetry.trace import SpanContext, TraceFlags
 
@@ -10,12 +11,11 @@ from otel_infer._delivery.route import Route
 from otel_infer._delivery.worker import Deliverable
 from otel_infer._model import ids
 from otel_infer._model.records import Annotations, GroupedRun, Record
+from otel_infer._run.spans import SpanOwner
 from otel_infer._util.threads import current_thread
 
-if TYPE_CHECKING:
-    from otel_infer._run.stage import Stage
-
 NO_FIGURES: Final = (None,) * 5
+_MAX_EARLY_STAGES: Final = 64
 
 
 def can_share_record(route: Route, flags: int) -> bool:
@@ -24,10 +24,23 @@ def can_share_record(route: Route, flags: int) -> bool:
     return bool(native and is_ours and flags & TraceFlags.SAMPLED and not route.every_run_channels)
 
 
+class OuterStage(SpanOwner):
+    """The part of `Stage` that the timed stages within it use."""
+
+    # These give the records of the latest stages within it that the files lack.
+    _early_stages: deque[Callable[[], Record]] | None = None
+
+    def keep_for_files(self, as_record: Callable[[], Record]) -> None:
+        """Keep a stage within it, which the files get if it is detailed in the end."""
+        if self._route.local_channels:
+            self._early_stages = self._early_stages or deque(maxlen=_MAX_EARLY_STAGES)
+            self._early_stages.append(as_record)
+
+
 class TimedStage(Deliverable):
     """A name and two times, directly within another stage. The worker makes its span."""
 
-    def __init__(self, name: str, outer: "Stage", start_ns: int, end_ns: int) -> None:
+    def __init__(self, name: str, outer: OuterStage, start_ns: int, end_ns: int) -> None:
         self._name, self._outer, self._thread = name, outer, current_thread()
         self._parent = outer._span_context  # A slow call may yet move to a trace of its own.
         self._times = start_ns, end_ns, outer.wall_offset_ns
