@@ -318,8 +318,9 @@ class Stage(OuterStage):
         if rest:
             record = record._replace(grouped=[one._as_grouped() for one in rest], detailed=False)
         for as_record in [*(first._early_stages or ())] if record.detailed else ():
+            early = as_record()._replace(detailed=True)
             for channel in self._route.local_channels:
-                channel.put(as_record()._replace(detailed=True))
+                channel.put(early)
         self._route.submit(record, first._sampled)
 
     def _on_open(self) -> None:

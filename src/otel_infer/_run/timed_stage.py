@@ -9,12 +9,13 @@ from opentelemetry.trace import SpanContext, TraceFlags
 from otel_infer._core import native
 from otel_infer._delivery.route import Route
 from otel_infer._delivery.worker import Deliverable
+from otel_infer._model import attributes as names
 from otel_infer._model import ids
 from otel_infer._model.records import Annotations, GroupedRun, Record
 from otel_infer._run.spans import SpanOwner
 from otel_infer._util.threads import current_thread
 
-NO_FIGURES: Final = (None,) * 5
+NO_FIGURES: Final = (None,) * (len(names.RUN_FIGURES) + 1)  # and no index of a step
 _MAX_EARLY_STAGES: Final = 64
 
 

@@ -143,7 +143,7 @@ class DurationWindow:
         self.usual = UsualRuns([])  # as of that fit
         self._samples: deque[Sample] = deque(maxlen=WINDOW)
         self._runs_to_fit, self._fits_to_skip = _MIN_RUNS, 0
-        self._judged_runs = 0  # the weight of those that `learn` was given since that fit
+        self._judged_weight = 0  # of the runs that `learn` was given since that fit
 
     def add(self, sample: Sample) -> None:
         self._samples.append(sample)
@@ -155,9 +155,9 @@ class DurationWindow:
         It cannot wait if there is none, or if slow runs keep coming.
         """
         self.add(sample)
-        self._judged_runs += _weight(sample)
+        self._judged_weight += _weight(sample)
         # Ordinary runs that were only noted must not leave a lone slow one to pay for the fit.
-        is_late = self._runs_to_fit <= -_OVERDUE_RUNS and self._judged_runs >= _OVERDUE_RUNS
+        is_late = self._runs_to_fit <= -_OVERDUE_RUNS and self._judged_weight >= _OVERDUE_RUNS
         is_overdue = is_late if self.fit else self.needs_fit
         if is_overdue:
             self.refit()
@@ -190,7 +190,7 @@ class DurationWindow:
 
     def refit(self) -> None:
         self._runs_to_fit = min(len(self._samples) // 2, _MAX_RUNS_BETWEEN_FITS)
-        samples, self._judged_runs = list(self._samples.copy()), 0
+        samples, self._judged_weight = list(self._samples.copy()), 0
         # Runs that overlap slow one another. While enough do not, those show the model's own time.
         alone = [sample for sample in samples if not sample.is_shared]
         if len(alone) >= _MIN_RUNS_ALONE:
