@@ -6,6 +6,7 @@ import sysconfig
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -79,6 +80,42 @@ def test_they_are_the_profilers_even_beside_it_and_the_bits_are_the_same(capture
     for cls, operator in ((nn.Conv2d, "aten::conv2d"), (nn.Linear, "aten::linear")):
         count = sum(type(module) is cls for module in model.modules())
         assert pairs[cls.__name__, operator] == count
+
+
+def test_the_profiler_still_sees_within_operators_in_which_the_hook_is_off(captured, mlp, x):
+    with profiler() as alone:
+        mlp(x)
+    captured.telemetry.instrument(mlp, operators=True)(x)
+    with profiler() as beside:
+        mlp(x)
+    assert [event.name for event in beside.events()] == [event.name for event in alone.events()]
+    assert operators_of(captured) == 2 * ["aten::linear", "aten::relu"]
+
+
+def test_the_hook_comes_back_on_after_an_operator_that_raises(captured, x):
+    class Forgiving(nn.Module):
+        def forward(self, x):
+            for weight in (torch.ones(4, 4), torch.ones(4, 5)):
+                with suppress(RuntimeError):
+                    nn.functional.linear(x, weight, weight[:, 0])
+            return x.relu()
+
+    captured.telemetry.instrument(Forgiving().eval(), operators=True)(x)
+    wanted = [span for span in captured.spans if span.name in ("aten::linear", "aten::relu")]
+    assert [span.name for span in wanted] == ["aten::linear", "aten::linear", "aten::relu"]
+
+
+def test_modules_that_are_called_in_another_order_keep_their_names(captured, x):
+    class Picky(nn.ModuleDict):
+        def forward(self, x, order):
+            return [self[name](x) for name in order]
+
+    model = Picky({name: nn.Identity() for name in "abc"}).eval()
+    captured.telemetry.instrument(model, operators=True)
+    orders = "abc", "cba", "aac", "bcab"
+    for order in orders:
+        model(x, order)
+    assert "".join(span.name for span in captured.spans if len(span.name) == 1) == "".join(orders)
 
 
 def test_the_default_is_modules_only_and_a_variable_changes_that(

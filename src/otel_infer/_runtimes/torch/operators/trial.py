@@ -20,10 +20,11 @@ def main(torch: Any, core: Any, hook: Any) -> None:
     buffer = core.Buffer()
     writer = hook.Writer(buffer.handle(), {}, [])
     writer.open()
+    work()  # It shows the hook which operators to switch itself off in.
     output = work()
     writer.close()
     work()  # This must leave no trace.
     ids, _, _, _, failed, _ = buffer.read(0, 0)
     seen = [hook.operator_name(id) for id in memoryview(ids).cast("I")]
-    if seen != outermost or failed != b"\0\0\0\1" or not torch.equal(output, expected):
+    if seen != 2 * outermost or failed != 2 * b"\0\0\0\1" or not torch.equal(output, expected):
         raise RuntimeError("the hook and its profiler do not see the same operators")

@@ -11,6 +11,7 @@
 #include <cstring>
 #include <exception>
 #include <new>
+#include <utility>
 #include <vector>
 
 #include "otel_infer.h"
@@ -32,14 +33,24 @@ struct Callback {
 };
 
 uint64_t (*add_callback)(Callback);
-void (*remove_callback)(uint64_t);
+void (*remove_callback)(uint64_t), (*disable_callback)(uint64_t), (*reenable_callback)(uint64_t);
 const char *(*name_of)(const void *function);
 
-// An operator's id is its slot in `names`, with the top bit set. A module's id is its place in a list.
+struct Operator {
+    std::atomic<const char *> name;
+    std::atomic<uint64_t> hash;  // of that, and set after it
+    std::atomic<bool> is_composite;  // whether it has been seen to call several others
+};
+
+// An operator's id is its slot in `operators`, with the top bit set. A module's id is its place in a list.
 constexpr uint32_t kOperator = 1u << 31, kMaxNames = 8192, kMaxProbes = 64;
-std::atomic<const char *> names[kMaxNames];
-std::atomic<uint64_t> hashes[kMaxNames];  // of those, each set after its name
+// Each operator leaves the caches cold, so the first few probes are all in one page.
+constexpr uint32_t kNearSlots = 4096 / sizeof(Operator), kNearProbes = 4;
+alignas(4096) Operator operators[kMaxNames + 1];
 constexpr uint32_t kRegion = 0;
+// PyTorch takes a slower path for each operator that it reports, even one within another. From so
+// many of those, it is cheaper to switch our callback off meanwhile.
+constexpr unsigned kCompositeCalls = 4;
 
 // A region, such as "Torch-Compiled Region", has no namespace. We look through those.
 bool is_operator(const char *name) {
@@ -52,15 +63,16 @@ uint32_t id_of_operator(const char *name) {
     uint64_t hash = 14695981039346656037u;
     for (const char *at = name; *at; at++) hash = (hash ^ static_cast<unsigned char>(*at)) * 1099511628211u;
     for (uint32_t probe = 0; probe < kMaxProbes; probe++) {
-        uint32_t slot = (hash + probe) % kMaxNames;
+        uint32_t slot = (hash + probe) % (probe < kNearProbes ? kNearSlots : kMaxNames);
+        Operator &entry = operators[slot];
         // The hash alone will do, and spares a known name two cold calls and a look at its copy.
-        if (hashes[slot].load(std::memory_order_acquire) == hash) return kOperator | slot;
+        if (entry.hash.load(std::memory_order_acquire) == hash) return kOperator | slot;
         if (probe == 0 && !is_operator(name)) return kRegion;
-        const char *existing = names[slot].load(std::memory_order_acquire);
+        const char *existing = entry.name.load(std::memory_order_acquire);
         if (existing == nullptr) {
             char *copy = strdup(name);
             if (copy == nullptr) break;
-            if (names[slot].compare_exchange_strong(existing, copy)) return hashes[slot] = hash, kOperator | slot;
+            if (entry.name.compare_exchange_strong(existing, copy)) return entry.hash = hash, kOperator | slot;
             free(copy);
         }
         if (strcmp(existing, name) == 0) return kOperator | slot;
@@ -77,31 +89,40 @@ struct Target {
 struct ThreadState {
     Target target;
     const void *function;  // the outermost operator, while it runs
+    Operator *running;  // likewise
     otel_infer_mark mark;
+    unsigned inner_calls;
     int exceptions, open_writers;
-    uint64_t callback;
+    uint64_t callback, disabled_callback;
 };
 
 thread_local ThreadState this_thread;
 
 Context on_start(const void *function) {
     ThreadState &state = this_thread;
-    if (state.function == nullptr && state.target.buffer != 0) {
+    if (state.function != nullptr) {
+        if (++state.inner_calls == kCompositeCalls) state.running->is_composite = true;
+    } else if (state.target.buffer != 0) {
         const char *name = name_of(function);
         if (uint32_t id = name == nullptr ? kRegion : id_of_operator(name); id != kRegion) {
             state.function = function;
+            state.running = &operators[id & ~kOperator];
+            state.inner_calls = 0;
             state.exceptions = std::uncaught_exceptions();
+            if (state.running->is_composite) disable_callback(state.disabled_callback = state.callback);
             state.mark = otel_infer_begin(state.target.buffer, id, state.target.parent);
         }
     }
     return {};
 }
 
+// PyTorch calls this for each operator whose start it reported, even if the callback is now off.
 void on_end(const void *function, void *) {
     ThreadState &state = this_thread;
     if (function == state.function) {
         state.function = nullptr;
         (std::uncaught_exceptions() > state.exceptions ? otel_infer_fail : otel_infer_end)(state.mark);
+        if (uint64_t callback = std::exchange(state.disabled_callback, 0)) reenable_callback(callback);
     }
 }
 
@@ -115,6 +136,7 @@ struct OpenModule {
 struct Writer {
     PyObject_HEAD
     PyObject *ids, *jobs;
+    long next_id;  // Ids are given in the order of the first calls, which later runs mostly repeat.
     otel_infer_buffer buffer;
     pthread_t thread;
     bool is_open;
@@ -134,6 +156,8 @@ void update_target(Writer *self, pthread_t thread) {
 }
 
 long id_of_module(Writer *self, PyObject *job) {
+    if (self->next_id < PyList_GET_SIZE(self->jobs) && PyList_GET_ITEM(self->jobs, self->next_id) == job)
+        return self->next_id;
     if (PyObject *existing = PyDict_GetItemWithError(self->ids, job)) return PyLong_AsLong(existing);
     if (PyErr_Occurred() || PyList_Append(self->jobs, job) < 0) return -1;
     long id = PyList_GET_SIZE(self->jobs) - 1;
@@ -162,6 +186,7 @@ PyObject *Writer_open(Writer *self, PyObject *) {
 PyObject *Writer_begin(Writer *self, PyObject *job) {
     long id = id_of_module(self, job);
     if (id < 0) return nullptr;
+    self->next_id = id + 1;
     if (!self->is_open) Py_RETURN_NONE;
     pthread_t thread = pthread_self();
     otel_infer_mark mark = otel_infer_begin(self->buffer, static_cast<uint32_t>(id), innermost(self, thread));
@@ -201,6 +226,7 @@ PyObject *Writer_close(Writer *self, PyObject *) {
         this_thread.target = self->before;
         if (--this_thread.open_writers == 0) {
             this_thread.target = {};
+            this_thread.disabled_callback = 0;
             remove_callback(this_thread.callback);
         }
     }
@@ -246,6 +272,8 @@ PyObject *py_install(PyObject *, PyObject *address) {
     void *torch = dlopen("libtorch_cpu.so", RTLD_NOW | RTLD_NOLOAD);
     if (!find_symbol(torch, "_ZN2at22addThreadLocalCallbackENS_22RecordFunctionCallbackE", add_callback) ||
         !find_symbol(torch, "_ZN2at14removeCallbackEm", remove_callback) ||
+        !find_symbol(torch, "_ZN2at15disableCallbackEm", disable_callback) ||
+        !find_symbol(torch, "_ZN2at16reenableCallbackEm", reenable_callback) ||
         !find_symbol(torch, "_ZNK2at14RecordFunction4nameEv", name_of))
         return PyErr_Format(PyExc_RuntimeError, "its library lacks the RecordFunction callbacks");
     Py_RETURN_NONE;
@@ -254,7 +282,7 @@ PyObject *py_install(PyObject *, PyObject *address) {
 PyObject *py_operator_name(PyObject *, PyObject *id) {
     unsigned long slot = PyLong_AsUnsignedLong(id) & ~kOperator;
     if (PyErr_Occurred()) return nullptr;
-    const char *name = slot < kMaxNames ? names[slot].load() : nullptr;
+    const char *name = slot < kMaxNames ? operators[slot].name.load() : nullptr;
     name = name == nullptr ? "(another operator)" : name;
     return PyUnicode_DecodeUTF8(name, static_cast<Py_ssize_t>(strlen(name)), "replace");
 }
