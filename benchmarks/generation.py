@@ -80,19 +80,24 @@ def _cost(receiver: Receiver) -> Result:
         ours.flush()
 
         def serve_both(requests: int) -> int:
-            """Each side has each thread for half, since their memory lies differently."""
+            """Each side has each thread, and the first turn, for half. Neither is like the other:
+            the threads' memory lies differently, and the first turn warms the code for the second.
+            """
             spent_ns = 0
             for our_thread, their_thread in ((one, two), (two, one)):
                 our_turn, their_turn = _Turn(), _Turn()
                 our_turn.other, their_turn.other = their_turn, our_turn
-                our_turn.has_come.release()
+                (our_turn if our_thread is one else their_turn).has_come.release()
                 served = our_thread.submit(serve, ours, traced, our_turn, requests // 2)
                 rivals = their_thread.submit(serve, theirs, bare, their_turn, requests // 2)
                 spent_ns += rivals.result()
                 served.result()
             return spent_ns
 
-        blocks = [block_costs(ours, theirs, serve_both, n) for n in [10, *[4] * _ROUNDS]][1:]
+        blocks = [
+            block_costs(ours, theirs, partial(serve_both, requests), requests, number % 2 == 0)
+            for number, requests in enumerate([10, *[4] * _ROUNDS])
+        ][1:]
     receiver.expect(ours.spans + theirs.spans)
     if ours.job_spans < ours.requests * _TOKENS:
         raise SystemExit("not every step has its span: the measurement is void")

@@ -21,9 +21,11 @@ from benchmarks.service import (
     DEFAULT,
     EVERY_RUN,
     HAND_WRITTEN,
+    RUNS_PER_BLOCK,
     WITH_METERS,
     Service,
     alternate,
+    control_row,
     main_rows,
 )
 from otel_infer import testing
@@ -150,8 +152,10 @@ def _uncovered(session: Any) -> Result:
 def results(receiver: Receiver) -> Iterator[Result]:
     name, session = "ONNX Runtime MiniLM", load_session()
     pair = partial(_pair, receiver, session, [feeds_of(16)], MINILM_NODES)
-    yield from main_rows(name, pair, 256, {DEFAULT: 1, WITH_METERS: 1.01, EVERY_RUN: 1.02})
-    yield from main_rows(name, pair, 256, {DEFAULT: 1.02, EVERY_RUN: 1.03}, threads=8)
+    yield control_row(receiver, name, _checked(session, _BARE_RUN, [feeds_of(16)]))
+    targets = {DEFAULT: 1, WITH_METERS: 1.01, EVERY_RUN: 1.02}
+    yield from main_rows(name, pair, RUNS_PER_BLOCK, targets)
+    yield from main_rows(name, pair, RUNS_PER_BLOCK, {DEFAULT: 1.02, EVERY_RUN: 1.03}, threads=8)
     mixed = list(map(feeds_of, random.Random(0).sample(range(4, 68), 64)))
     for way, settings in ((DEFAULT, {}), (EVERY_RUN, {"detail": oi.Detail()})):
         with _pair(receiver, session, mixed, MINILM_NODES, settings) as services:

@@ -10,7 +10,7 @@ from huggingface_hub import hf_hub_download
 from benchmarks.measuring import Result
 from benchmarks.onnx import feeds_of
 from benchmarks.receiver import Receiver
-from benchmarks.service import DEFAULT, EVERY_RUN, WITH_METERS, Service, main_rows
+from benchmarks.service import DEFAULT, EVERY_RUN, RUNS_PER_BLOCK, WITH_METERS, Service, main_rows
 from otel_infer._runtimes.openvino import early
 
 _MINILM_NODES = 100  # or more, by the version's optimiser
@@ -57,4 +57,4 @@ def _pair(
 def results(receiver: Receiver) -> Iterator[Result]:
     pair = partial(_pair, receiver, _load_request())
     targets = {DEFAULT: 1, WITH_METERS: 1.01, EVERY_RUN: None}
-    yield from main_rows("OpenVINO MiniLM", pair, 256, targets)
+    yield from main_rows("OpenVINO MiniLM", pair, RUNS_PER_BLOCK, targets)

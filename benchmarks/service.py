@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack
+from functools import partial
 from typing import Any, Self
 
 from opentelemetry.exporter.otlp.proto.http.metric_exporter import OTLPMetricExporter
@@ -23,6 +24,8 @@ WITH_METERS = "the default, with a meter provider on both sides"
 LOOKING_BACK = {"detail": oi.Detail(keep_if_slow="auto", keep_if_failed=True, per_second=1)}
 # These use up the budget's first burst and fill the baseline, as a service's first seconds do.
 _WARM_UP_REQUESTS = 130
+# With 256, the rival's 512th span would start its export just as a block ends, beside our flush.
+RUNS_PER_BLOCK = 240
 _ROUNDS = 21  # A full garbage collection falls on one side in about one of ten.
 
 
@@ -106,18 +109,19 @@ class Service:
 
 
 def block_costs(
-    ours: Service, rival: Service, serve: Callable[[int], int], requests: int
+    ours: Service, rival: Service, serve: Callable[[], int], requests: int, we_lead: bool
 ) -> tuple[float, float]:
     """The mean CPU time of a request in one block: ours, then the rival's.
 
     `serve` makes so many requests to each, and returns the CPU time of the rival's. The rival pays
     for those and for its export, and we for all else. Means, because a median would leave out the
-    few runs that are detailed.
+    few runs that are detailed. The side that leads flushes first, which costs more.
     """
     rival_ns, started = -rival.worker_ns(), time.process_time_ns()
-    rival_ns += serve(requests)
-    ours.flush()
-    rival_ns += thread_ns(rival.flush) + rival.worker_ns()
+    rival_ns += serve()
+    for side in (ours, rival) if we_lead else (rival, ours):
+        rival_ns += thread_ns(side.flush) * (side is rival)
+    rival_ns += rival.worker_ns()
     return (time.process_time_ns() - started - rival_ns) / requests, rival_ns / requests
 
 
@@ -131,23 +135,39 @@ def alternate(
 ) -> tuple[list[float], list[float]]:
     """Our `block_costs`, then the rival's. Each thread alternates them, request by request."""
 
-    def rivals_ns(each: int) -> int:
-        sides = ([rival, ours, ours, rival] * each)[: 2 * each]
-        return sum([thread_ns(side.request) * (side is rival) for side in sides])
+    def rivals_ns(first: Service, second: Service, each: int) -> int:
+        sides, started = ([first, second, second, first] * each)[: 2 * each], time.thread_time_ns()
+        timed = [thread_ns(side.request) for side in sides]
+        of_the_timing = time.thread_time_ns() - started - sum(timed)
+        own = (ns for ns, side in zip(timed, sides, strict=True) if side is rival)
+        return sum(own) + of_the_timing // 2
 
     with ThreadPoolExecutor(threads) as pool:
 
-        def serve(requests: int) -> int:
-            return sum(pool.map(rivals_ns, [requests // threads] * threads))
+        def block(wanted: int, we_lead: bool) -> tuple[float, float]:
+            each = max(1, wanted // threads)
+            work = partial(rivals_ns, *((ours, rival) if we_lead else (rival, ours)))
+            return block_costs(
+                ours, rival, lambda: sum(pool.map(work, [each] * threads)), each * threads, we_lead
+            )
 
-        counts = [max(1, wanted // threads) * threads for wanted in [warm_up, *[runs] * blocks]]
-        costs = [block_costs(ours, rival, serve, count) for count in counts][1:]
+        block(warm_up, False)
+        costs = [block(runs, number % 2 == 0) for number in range(blocks)]
     return [own for own, _ in costs], [other for _, other in costs]
 
 
 # From our settings, and whether both sides have a meter provider: our service and the rival, whose
 # spans and outputs it checks afterwards.
 Pair = Callable[[dict[str, Any], bool], AbstractContextManager[tuple[Service, Service]]]
+
+
+def control_row(receiver: Receiver, name: str, call: Callable[[], object]) -> Result:
+    """Two sides that are the same, whose ratio shows the method's own bias and spread."""
+    with Service(receiver) as one, Service(receiver) as other:
+        one.call = other.call = call
+        costs = alternate(one, other, _ROUNDS, RUNS_PER_BLOCK)
+    receiver.expect(one.spans + other.spans)
+    return Result(f"{name}, {HAND_WRITTEN}, as a control", costs[0], HAND_WRITTEN, costs[1])
 
 
 def main_rows(
