@@ -2,6 +2,7 @@
 
 import time
 from email.utils import formatdate
+from functools import partial
 
 import grpc
 import pytest
@@ -48,6 +49,23 @@ def test_a_passing_refusal_is_retried(configure, receiver):
     assert telemetry.flush()
     assert receiver.attempts == 3
     assert len(receiver.spans) == 2
+
+
+def test_requests_share_a_connection_and_return_a_load_balancers_cookie(configure, http):
+    ports = set()
+
+    def answer(request, **headers):
+        ports.add(request.client_address[1])
+        request.reply(200, headers=headers)
+
+    cookies = "server=2", "server=2; Max-Age=0"
+    http.script += [*(partial(answer, **{"Set-Cookie": one}) for one in cookies), answer]
+    telemetry = configure(**http.settings)
+    for _ in range(3):
+        infer(telemetry)
+        assert telemetry.flush()
+    assert [headers.get("cookie") for headers in http.headers] == [None, "server=2", None]
+    assert len(ports) == 1
 
 
 def test_a_final_refusal_is_counted_and_reported_by_one_flush(configure, receiver, caplog):

@@ -7,6 +7,8 @@ from typing import Final, cast
 import requests
 import urllib3
 from google.rpc.status_pb2 import Status
+from requests.adapters import HTTPAdapter
+from requests.cookies import extract_cookies_to_jar
 
 from otel_infer._exporters.otlp import transport
 from otel_infer._exporters.otlp.as_json import as_json, metrics_as_json
@@ -32,10 +34,10 @@ def _root_cause(error: BaseException) -> BaseException:
     return error
 
 
-def _read_body(response: requests.Response, deadline: float) -> bytes:
+def _read_body(response: urllib3.BaseHTTPResponse, deadline: float) -> bytes:
     """Read a bounded part of the answer, so that an endless or trickling one does no harm."""
     body = b""
-    while part := response.raw.read1(_MAX_ANSWER_BYTES, decode_content=True):
+    while part := response.read1(_MAX_ANSWER_BYTES, decode_content=True):
         body += part
         if len(body) > _MAX_ANSWER_BYTES or time.monotonic() > deadline:
             break
@@ -43,6 +45,11 @@ def _read_body(response: requests.Response, deadline: float) -> bytes:
 
 
 class HttpTransport:
+    """Has `requests` work out the proxy, the TLS settings and the headers, and posts by urllib3.
+
+    That costs half as much as sending by `requests`, which works them out each time.
+    """
+
     def __init__(self, settings: OtlpSettings) -> None:
         self._settings = settings
         self._url = settings.url.geturl()
@@ -59,14 +66,35 @@ class HttpTransport:
         if certificate := settings.client_certificate:
             session.cert = (str(certificate), str(settings.client_key or certificate))
         self._blank: requests.PreparedRequest | None = None
+        self._pool: urllib3.HTTPConnectionPool | None = None
 
-    def _prepare(self, body: bytes | memoryview) -> requests.PreparedRequest:
-        """Copy a blank request, since preparing one is a quarter of the cost of sending it."""
+    def _connect(self, blank: requests.PreparedRequest) -> urllib3.HTTPConnectionPool:
+        session, adapter = self._session, cast(HTTPAdapter, self._session.get_adapter(self._url))
+        verify, proxies, cert = session.verify, session.proxies, session.cert
+        pool = adapter.get_connection_with_tls_context(blank, verify, proxies, cert)
+        adapter.cert_verify(pool, self._url, verify, cert)  # type: ignore[no-untyped-call]
+        self._target = adapter.request_url(blank, proxies)
+        return cast(urllib3.HTTPConnectionPool, pool)
+
+    def _post(self, body: bytes | memoryview, timeout: float) -> urllib3.BaseHTTPResponse:
         if self._blank is None or self._session.cookies or "Cookie" in self._blank.headers:
             self._blank = self._session.prepare_request(requests.Request("POST", self._url))
-        request = self._blank.copy()
-        request.prepare_body(cast(bytes, body), None)
-        return request
+        self._pool = self._pool or self._connect(self._blank)
+        self._blank.headers["Content-Length"] = str(len(body))
+        response = self._pool.urlopen(
+            "POST",
+            self._target,
+            cast(bytes, body),
+            self._blank.headers,
+            retries=False,
+            redirect=False,  # It could turn the POST into a GET, whose 200 would pass for success.
+            assert_same_host=False,
+            timeout=timeout,
+            preload_content=False,
+        )
+        if "Set-Cookie" in response.headers:
+            extract_cookies_to_jar(self._session.cookies, self._blank, response)  # type: ignore[no-untyped-call]
+        return response
 
     def send(self, body: bytes | memoryview, timeout: float) -> Accepted | Refused:
         if self._settings.protocol == HTTP_JSON:
@@ -74,22 +102,19 @@ class HttpTransport:
         if bits := _WINDOW_BITS.get(self._settings.compression):
             body = zlib.compress(body, level=1, wbits=bits)
         try:
-            # Following a redirect can turn the POST into a GET, whose 200 would pass for success.
-            with self._session.send(
-                self._prepare(body), timeout=timeout, allow_redirects=False, stream=True
-            ) as response:
+            with self._post(body, timeout) as response:
                 answer = _read_body(response, time.monotonic() + timeout)
         except (OSError, urllib3.exceptions.HTTPError) as error:
             cause = _root_cause(error)
             return Refused(one_line(cause), True, timed_out=isinstance(cause, TimeoutError))
         content_type = response.headers.get("Content-Type", "")
-        if 200 <= response.status_code < 300:
+        if 200 <= response.status < 300:
             return transport.read_response(answer, content_type)
         status = transport.decode(answer, content_type, Status)
         explanation = f": {status.message}" if status is not None and status.message else ""
         return Refused(
-            f"HTTP {response.status_code}{explanation}",
-            response.status_code in _RETRYABLE,
+            f"HTTP {response.status}{explanation}",
+            response.status in _RETRYABLE,
             _retry_after(response.headers.get("Retry-After")),
         )
 
