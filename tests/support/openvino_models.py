@@ -57,6 +57,20 @@ def looping():
     return ov.Model([op.cum_sum(last, 1, name="sum")], [x, turns], "m")
 
 
+def branching():
+    """Runs `turn` within `if`, unless its second input is 0."""
+    ov = need_openvino()
+    op, shape = ov.opset13, [2, 8]
+    x, n = op.parameter(shape, ov.Type.f32, name="x"), op.parameter([1], ov.Type.i32, name="n")
+    given = [op.parameter(shape, ov.Type.f32) for _ in range(2)]
+    results = [op.result(op.softmax(given[0], 1, name="turn")), op.result(op.relu(given[1]))]
+    branch = op.if_op(op.convert(n, ov.Type.boolean).output(0))
+    branch.set_then_body(ov.Model(results[:1], given[:1]))
+    branch.set_else_body(ov.Model(results[1:], given[1:]))
+    branch.set_input(x.output(0), *given)
+    return ov.Model([op.cum_sum(branch.set_output(*results), 1, name="sum")], [x, n], "m")
+
+
 def turns(count):
     return {"x": ones(), "n": ones(1).astype("int32") * count}
 

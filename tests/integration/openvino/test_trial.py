@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from support import openvino_models as models
 from support.processes import run_program
 
 WITH_JOBS = "infer ranker\n  dense\n  softmax\n" * 2
@@ -75,3 +76,10 @@ def test_without_the_collector_a_run_that_is_found_late_gets_no_verdict(file):
     attributes = json.loads(run_steps(file, "compile_model wait_late").stdout)
     assert attributes["infer.time.estimated_end"] is True
     assert "infer.slow.cause" not in attributes
+
+
+@pytest.mark.parametrize("make", [models.looping, models.branching])
+def test_each_kind_of_body_switches_on_the_types_of_nodes(ov, tmp_path, make):
+    ov.save_model(make(), tmp_path / "m.xml")
+    result = run_steps(tmp_path / "m.xml", "configure compile_model print_types")
+    assert "'turn': 'Softmax'" in result.stdout

@@ -45,6 +45,16 @@ def print_spans():
     print(captured.tree("infer.jobs.missing"))
 
 
+def print_types():
+    import numpy
+
+    from otel_infer import testing
+
+    with testing.capture() as captured:
+        captured.telemetry.instrument(model)({"n": numpy.int32([1])})
+    print({span.name: span.attributes.get("infer.operation.type") for span in captured.spans})
+
+
 def check_not_imported():
     assert "openvino" not in sys.modules
 

@@ -87,9 +87,9 @@ def _read_node(node: Any) -> _RuntimeNode | None:
 
 
 class CollectorJobs(dict[int, Job], JobSource):
-    """The jobs of one compiled model, by their ids. Each is made when it is first asked for.
+    """The jobs of one compiled model, by the ids that collector.h describes.
 
-    An id is the key of a node's name and that of its type, combined by XOR.
+    Each is made when it is first asked for.
     """
 
     late = True
@@ -106,37 +106,29 @@ class CollectorJobs(dict[int, Job], JobSource):
         return tuple(map(self.__getitem__, ids))
 
     def __missing__(self, id: int) -> Job:
-        # For each type that the node might have, the key that its name would then have.
-        keys = {
-            (id & ~_NESTED) ^ self._collector.key(text): _decoded(text.removesuffix(_TYPE_SUFFIX))
-            for text in self._collector.types()
-        }
-        job = self._nested_job(keys) if id & _NESTED else self._outermost_job(keys)
+        job = self._nested_job(id & ~_NESTED) if id & _NESTED else self._outermost_job(id)
         return self.setdefault(id, job or Job(_UNNAMED, attributes=_UNSIZED))
 
-    def _outermost_job(self, keys: dict[int, str]) -> Job | None:
-        matches = [
-            (node, op_type)
-            for key, op_type in keys.items()
-            for node in self._outermost.get(key, ())
-        ]
+    def _outermost_job(self, key: int) -> Job | None:
         # OpenVINO makes names unique, but two may still have one key.
-        nodes = [node for node, op_type in matches if len(matches) == 1 or node.type == op_type]
-        if len(nodes) == 1:
-            return nodes[0].job()
+        if len(nodes := self._outermost.get(key, ())) == 1:
+            return next(iter(nodes)).job()
         return _unsized_job({(node.name, node.type) for node in nodes})
 
-    def _nested_job(self, keys: dict[int, str]) -> Job | None:
+    def _nested_job(self, keys: int) -> Job | None:
         """Name a node in a Loop or an If by the collector's texts. The runtime model omits it."""
+        key_of = self._collector.key
         if (texts_by_key := self._texts_by_key) is None:
             texts_by_key = {}
             for text in self._texts:
-                texts_by_key.setdefault(self._collector.key(text), set()).add(text)
+                texts_by_key.setdefault(key_of(text), set()).add(text)
             self._texts_by_key = texts_by_key
+        # No types are reported in a kind of body that the collector does not know.
+        types = [(0, b""), *((key_of(text), text) for text in self._collector.types())]
         candidates = {
-            (_decoded(name), op_type)
-            for key, op_type in keys.items()
-            for name in texts_by_key.get(key, ())
+            (_decoded(name), _decoded(op_type.removesuffix(_TYPE_SUFFIX)))
+            for type_key, op_type in types
+            for name in texts_by_key.get(keys ^ type_key, ())
         }
         return _unsized_job(candidates)
 
@@ -146,7 +138,7 @@ def _unsized_job(candidates: set[tuple[str, str]]) -> Job | None:
     if len(candidates) != 1:
         return None
     ((name, op_type),) = candidates
-    return Job(name or _UNNAMED, "cpu", [Operation(op_type)], _UNSIZED)
+    return Job(name or _UNNAMED, "cpu", [Operation(op_type)] if op_type else [], _UNSIZED)
 
 
 def _decoded(text: bytes) -> str:

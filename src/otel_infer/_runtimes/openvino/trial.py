@@ -33,7 +33,6 @@ def _check_nodes(compiled: Any, core: Any, collector: Any) -> None:
         # Its profiler calls a node that took under a microsecond "not run".
         expected = [
             collector.key(node.node_name.encode())
-            ^ collector.key(f"{node.node_type}::execute".encode())
             for node in request.profiling_info
             if node.node_name in ("first", "last") or node.status == node.Status.EXECUTED
         ]

@@ -31,7 +31,8 @@ Claim *claim(Handle request, otel_infer_buffer buffer) {
     vacant->holders = 1;
     vacant->is_contested = false;
     vacant->request = request;
-    if (claims_in_use++ == 0) report_nodes(true);
+    claims_in_use++;
+    report_nodes(true);  // at each claim, since its model may be the first with a body
     return vacant;
 }
 

@@ -26,11 +26,13 @@ using Handle = uintptr_t;
 using Texts = std::vector<std::string>;
 
 Handle make_handle(const char *text) noexcept;
-// Returns an even hash. A job's id is the keys of its name and its type combined by XOR,
-// plus 1 if it is nested.
+// Returns an even hash. A job's id is the key of its name. That of a node in a body is the keys
+// of its name and its type combined by XOR, plus 1.
 uint32_t key_of(std::string_view text);
 inline uint32_t key_of(Handle handle) { return static_cast<uint32_t>(handle >> 32); }
 Texts node_types();
+// Whether any model has had a node with a body. Only the nodes in those need their types reported.
+extern std::atomic<bool> has_bodies;
 
 // Collects the handles of the requests that the calling thread makes while it lives.
 struct RequestCapture {

@@ -11,6 +11,7 @@ static_assert(sizeof(Handle) == 8, "a handle holds a key in its upper half");
 namespace {
 
 constexpr std::string_view kRequestPrefix = "SyncInferenceCPU::infer::", kTypeSuffix = "::execute";
+constexpr std::string_view kTypesWithBodies[] = {"TensorIterator", "Loop", "If", "LoRA", "SubModel"};
 constexpr size_t kMaxTypes = 1024, kMaxTexts = 1 << 20;
 
 std::atomic<Handle> request_count;
@@ -37,12 +38,16 @@ void register_text(std::string_view text) {
     if (registry.captures == 0 && !is_type(text)) return;
     std::lock_guard guard(registry.lock);
     Texts &types = registry.types;
+    for (std::string_view type : kTypesWithBodies)
+        if (is_type(text) && text.substr(0, text.size() - kTypeSuffix.size()) == type) has_bodies = true;
     if (is_type(text) && types.size() < kMaxTypes && !std::count(types.begin(), types.end(), text))
         types.emplace_back(text);
     if (registry.captures != 0 && registry.texts.size() < kMaxTexts) registry.texts.emplace_back(text);
 }
 
 }  // namespace
+
+std::atomic<bool> has_bodies;
 
 uint32_t key_of(std::string_view text) {
     return static_cast<uint32_t>(std::hash<std::string_view>()(text)) & ~1u;

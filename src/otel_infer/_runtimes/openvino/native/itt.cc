@@ -71,7 +71,7 @@ void begin_node(Inference &inference, Handle name) {
     unsigned depth = inference.depth++;
     if (depth >= kMaxNodeDepth) return;
     otel_infer_mark parent = depth == 0 ? OTEL_INFER_OUTERMOST : inference.open[depth - 1].mark;
-    uint32_t id = (key_of(name) ^ key_of(inference.type)) | (depth != 0);
+    uint32_t id = depth == 0 ? key_of(name) : (key_of(name) ^ key_of(inference.type)) | 1;
     Node &node = inference.open[depth];
     node.exceptions = std::uncaught_exceptions();
     node.mark = otel_infer_begin(inference.lease.buffer, id, parent);
@@ -151,4 +151,7 @@ const char *attach(const char *plugin) {
     return was_attached ? nullptr : "its CPU plugin did not ask for an ITT collector";
 }
 
-void report_nodes(bool wanted) { types.is_on = names.is_on = wanted; }
+void report_nodes(bool wanted) {
+    names.is_on = wanted;
+    types.is_on = wanted && has_bodies;
+}
