@@ -246,7 +246,7 @@ class Baseline(core.BaselineBase):
         self.steps: dict[str, Baseline] = {}
         self.step_fit = StepFit()  # which gives an engine's steps their sizes
         self._shapes: dict[int, int] = {}  # the first duration of each, until it comes again
-        self.unlearned: deque[_Noted] = deque(maxlen=RECENT_RUNS)
+        self.unlearned: deque[_Noted] = deque(maxlen=2 * RECENT_RUNS)
         # Shares change slowly with the size, so one table serves until that doubles.
         self.job_shares: dict[int, native.JobShares] = defaultdict(
             getattr(native, "JobShares", None)
@@ -315,8 +315,10 @@ class Baseline(core.BaselineBase):
 
     @property
     def can_wait(self) -> bool:
-        """Whether the runs that are only noted are few, beside those that it has learned from."""
-        return len(self.unlearned) <= min(self.runs, RECENT_RUNS // 2) and not self.plain.needs_fit
+        """Whether the runs that are only noted are few, or like those that it has learned from."""
+        if self.plain.needs_fit or (noted := len(self.unlearned)) > RECENT_RUNS:
+            return False
+        return noted <= min(self.runs, RECENT_RUNS // 2) or self._count_spare_runs() > 0
 
     def catch_up(self) -> None:
         """Learn from the runs that were only noted, and renew the fits that are due."""

@@ -20,6 +20,7 @@ _RUNS_PER_BAND: Final = 5  # of sizes, before runs in that band are compared
 _BANDS_PER_OCTAVE: Final = 3
 _LEARNING_INTERVAL_NS: Final = 10 * 10**9
 _SNAPSHOT_INTERVAL_NS: Final = 600 * 10**9
+_SNAPSHOT_GROWTH: Final = 1.5  # of the runs that it holds, after which one is due sooner
 _ACCEPTANCE_NS: Final = 24 * 3600 * 10**9  # after which a slowdown is the new normal
 
 
@@ -51,7 +52,7 @@ class Reference:
         self._samples: deque[Sample] = deque(maxlen=_MAX_RUNS)
         self._bands = Counter[int]()
         self._learned_ns = self._snapshot_ns = self._steady_ns = self._unfitted = 0
-        self._latest_ns = 0
+        self._latest_ns = self._snapshot_runs = 0
 
     def compare(self, runs: Sequence[Sample | None]) -> None:
         """Compare new runs with the reference, which learns from them unless they are slower.
@@ -111,10 +112,8 @@ class Reference:
             # Waiting for a steadier moment could leave a slowdown with no job to name.
             is_wanted = self.level() < SLOWER
         else:
-            is_wanted = noted is None or (
-                (is_due or len(self._samples) < _FULL_RUNS)
-                and max(self.level(), self.level(8)) <= _STEADY
-            )
+            is_due |= len(self._samples) >= _SNAPSHOT_GROWTH * self._snapshot_runs
+            is_wanted = noted is None or (is_due and max(self.level(), self.level(8)) <= _STEADY)
         if is_wanted:
-            self._snapshot_ns = self._steady_ns
+            self._snapshot_ns, self._snapshot_runs = self._steady_ns, max(1, len(self._samples))
         return is_wanted

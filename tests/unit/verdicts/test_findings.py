@@ -138,6 +138,20 @@ def test_short_of_cores_ends_once_most_of_it_has_gone(service, peak, kinds):
     assert service.serve(200, cpu=0.78, queue_wait=0.22).keys() == kinds
 
 
+@pytest.mark.parametrize(
+    ("runs", "times", "waits"),
+    [(150, [2] * 4, True), (150, [2.6] * 4, False), (200, [2] * 4, False)],
+)
+def test_a_review_waits_only_while_the_model_is_steady(service, runs, times, waits):
+    service.serve(600)
+    judge = service.telemetry._route.judge
+    with service.telemetry._destinations.worker.paused():
+        for _ in range(runs):
+            service.call(times)
+        judge.maintain(is_urgent=False)
+        assert len(judge.baseline("m").unlearned) == (runs if waits else 0)
+
+
 def test_a_steady_model_still_learns_each_shape_and_each_pause(service, clock):
     service.serve(600)
     judge = service.telemetry._route.judge
