@@ -61,6 +61,11 @@ class SpanCaps:
                 self._used.popitem(last=False)
             return taken
 
+    def give_back(self, trace_id: int, unused: int) -> None:
+        with self._lock:
+            if trace_id in self._used:
+                self._used[trace_id] -= unused
+
 
 def _with_ancestors(indexes: Iterable[int], entries: list[Entry]) -> set[int]:
     found: set[int] = set()

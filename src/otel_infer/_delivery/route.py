@@ -156,10 +156,14 @@ class Route:
         else:
             quota.granted = sys.maxsize
 
-    def take_span(self, parent: trace.SpanContext, share: float) -> bool:
-        """Count one span within a stage, if the trace is less full than `share` of its cap."""
+    def take_spans(self, parent: trace.SpanContext, share: float, wanted: int = 1) -> int:
+        """Count as many spans within a stage as fit in `share` of the trace's cap, and say so."""
         is_sampled = parent.trace_flags & trace.TraceFlags.SAMPLED
-        return not is_sampled or self.caps.take(parent.trace_id, share, 1) > 0
+        return self.caps.take(parent.trace_id, share, wanted) if is_sampled else wanted
+
+    def give_back_spans(self, parent: trace.SpanContext, unused: int) -> None:
+        if parent.trace_flags & trace.TraceFlags.SAMPLED:
+            self.caps.give_back(parent.trace_id, unused)
 
     def wants_record(self, detailed: bool, sampled: bool) -> bool:
         """Say whether `submit` would give a run's record to any channel."""

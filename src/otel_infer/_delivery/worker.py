@@ -66,6 +66,8 @@ class Worker:
     run that finds no room is delivered by its own thread, so only a channel ever drops one.
     """
 
+    __slots__ = ("__dict__", "__weakref__", "room")  # The C core reads that by its offset.
+
     def __init__(self) -> None:
         self._wait_seconds = Exporter.linger_seconds
         self.round_callbacks: list[Callable[[bool], None]] = []  # told if somebody waits

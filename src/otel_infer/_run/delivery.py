@@ -191,24 +191,23 @@ class DeliverableRun(core.RunBase, JobOwner):
 
     def _share_record(self, is_recent: bool) -> GroupedRun | None:
         """Return the run's part of a shared record, or None if it needs a record of its own."""
+        step_index = self._role.attributes.get(names.STEP_INDEX) if self._role else None
         if not self.detailed:
-            step_index = self._role.attributes.get(names.STEP_INDEX) if self._role else None
             return self._as_grouped(step_index, None)
         rest_if_due()
         self._read_deferred_jobs()
         if (timed := self._timed_jobs) is None:
-            return self._as_grouped(None, None)
-        count, route = len(timed.jobs), self._route
-        self._quota = SpanQuota()
-        route.caps.grant(self._trace_id, self._quota, count)
+            return self._as_grouped(step_index, None)
+        count, route, quota = len(timed.jobs), self._route, self._get_quota()
+        route.caps.grant(self._trace_id, quota, count)
         is_unusual = timed.failures or timed.unfinished or timed.dropped or self._modified
-        if is_unusual or not timed.is_nested or self._quota.granted < count:
+        if is_unusual or not timed.is_nested or quota.granted < count:
             return None
         route.policy.charge(self._spec.model, True, count, kept=False)
         if is_recent:
             self._sample_jobs(timed)
         self._timed_jobs = None
-        return self._as_grouped(None, (timed.jobs, timed.entries, timed.threads))
+        return self._as_grouped(step_index, (timed.jobs, timed.entries, timed.threads))
 
     def _measure(self, group: "list[DeliverableRun]") -> None:
         """Add a group, which it leads, to the metrics, and to the p99 unless `_judge` has."""

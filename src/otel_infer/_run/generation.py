@@ -6,16 +6,18 @@ from typing import Any, Final
 
 from opentelemetry.context import Context
 
+from otel_infer._delivery.caps import ROUTINE_JOBS, ROUTINE_SPANS, SpanQuota
 from otel_infer._delivery.route import FindRoute
 from otel_infer._model import attributes as names
 from otel_infer._model.shapes import Shape
 from otel_infer._model.symptoms import NO_KV_CACHE
-from otel_infer._run.stage import ChildOutcome, RunRole, Stage
+from otel_infer._run.plan import Plan
+from otel_infer._run.stage import ChildOutcome, Reservation, RunRole, Stage
 
 ENCODE: Final = "encode"
 PREFILL: Final = "prefill"
 DECODE: Final = "decode"
-_STEPS_CHECKED: Final = 8  # for a cache
+_STEPS_RESERVED: Final = 16
 
 
 class GenerationSpan(Stage):
@@ -62,9 +64,10 @@ class Generation(GenerationSpan):
         self._encoders, self._decoders = encoders, decoders
         self._own_role = RunRole(is_routine=False)
         self._prefills_left: int | None = None
-        self._steps = self._slow_steps = self._first_token_ns = 0
-        self._is_prefilled = False
-        self._tokens_per_sequence = self._decoded_length = 0
+        self._steps = self._slow_steps = self._first_token_ns = self._steps_reserved = 0
+        self._is_prefilled = self._has_checked_cache = False
+        self._tokens_per_sequence = 0
+        self._decoded_length: int | None = None
         self._sequences, self._context_length = 1, 0
         self.prefill_shapes: dict[str, Shape] = {}  # the inputs of the latest prefill
         self._token_counts: dict[str, int] = {}
@@ -78,6 +81,7 @@ class Generation(GenerationSpan):
         self._prefills_left = prefills
 
     def end_decoding(self) -> None:
+        self._settle_reservations()
         self._prefills_left = None
         self._note_first_token(time.monotonic_ns())
 
@@ -108,47 +112,73 @@ class Generation(GenerationSpan):
                 self.span.add_link(link)
 
     def assign_role(self, target: int) -> RunRole:
+        self._settle_reservations()
         role = self._next_role()
         if target in self._decoders and self._prefills_left is not None:
-            role.step = PREFILL if self._prefills_left else DECODE
+            step = PREFILL if self._prefills_left else DECODE
             self._prefills_left = max(0, self._prefills_left - 1)
         elif target in self._encoders or target in self._decoders:
-            role.step = ENCODE  # Whisper runs the whole model first, to tell the language.
+            step = ENCODE  # Whisper runs the whole model first, to tell the language.
         else:
             return role
-        if role.step == DECODE:  # It is given one token, and attends to all before it.
-            self._context_length += 1
-            role.implicit_shapes = (("context", (self._sequences, self._context_length)),)
-            role.can_wait = self._steps > _STEPS_CHECKED and self._first_token_ns > 0
-        role.attributes = {names.STEP_KIND: role.step, names.STEP_INDEX: self._steps}
+        self._label(role, step, ahead=0)
         self._steps += 1
+        self._context_length += step == DECODE
         return role
+
+    def _label(self, role: RunRole, step: str, ahead: int) -> RunRole:
+        """Label the next step, or the one that comes so many decodes after it."""
+        role.step = step
+        role.attributes = {names.STEP_KIND: step, names.STEP_INDEX: self._steps + ahead}
+        if step == DECODE:  # It is given one token, and attends to all before it.
+            length = self._context_length + ahead + 1
+            role.implicit_shapes = (("context", (self._sequences, length)),)
+            role.can_wait = self._has_checked_cache and self._first_token_ns > 0
+        return role
+
+    def reserve_after(self, role: RunRole, target: int, plan: Plan) -> None:
+        """Make the next decodes' places together, since each step leaves the caches cold."""
+        if role.step == DECODE and role.can_wait:
+            count = self._route.take_spans(self._span_context, ROUTINE_SPANS, _STEPS_RESERVED)
+            roles = [self._label(RunRole(True), DECODE, at) for at in reversed(range(count))]
+            alike = target, plan, plan.of_step(DECODE)
+            made = [Reservation(*alike, one, SpanQuota(share=ROUTINE_JOBS)) for one in roles]
+            self.reservations, self._steps_reserved = made, count
+
+    def _settle_reservations(self) -> None:
+        """Count the decodes that have taken their places, and cancel the rest."""
+        if self.reservations is not None:
+            unused, self.reservations = len(self.reservations), None
+            self._steps += self._steps_reserved - unused
+            self._context_length += self._steps_reserved - unused
+            self._route.give_back_spans(self._span_context, unused)
 
     def on_child_end(self, child: ChildOutcome) -> None:
         self._count_child(child)
         self._note_first_token(child.start_ns)
         if child.role.step == PREFILL and not (child.failed or self._prefills_left):
             self.prefill_shapes, self._is_prefilled = dict(child.role.shapes or ()), True
-        elif child.role.step == DECODE and self._steps <= _STEPS_CHECKED and self._route.judge:
-            self._route.judge.monitor(child.model).symptoms.note(
-                NO_KV_CACHE, self._recomputed(child)
-            )
+        elif child.role.step == DECODE and not self._has_checked_cache:
+            self._check_cache(child)
         self._slow_steps += bool(child.verdict and child.role.step is not None)
 
     def on_child_judged(self, child: ChildOutcome, has_gained_span: bool) -> None:
         self._recount_child(child, has_gained_span)
         self._slow_steps += bool(child.verdict and child.role.step is not None)
 
-    def _recomputed(self, step: ChildOutcome) -> int:
-        """Return how many tokens a decode was given, if that was all that came before it, or 0."""
+    def _check_cache(self, step: ChildOutcome) -> None:
+        """Note how many tokens the second decode was given, if that was all before it, or 0."""
         shapes = dict(step.role.shapes or ())
         name = "decoder_input_ids" if "decoder_input_ids" in shapes else "input_ids"
         length, before = (shapes.get(name) or (0,))[-1], self._decoded_length
-        self._decoded_length = length
-        # With a cache the length stays at 1, or at the few tokens that an assistant proposes.
-        return length if before and length == before + 1 else 0
+        self._decoded_length, self._has_checked_cache = length, before is not None
+        if before is not None and (judge := self._route.judge):
+            # With a cache the length stays at 1, or at the few tokens that an assistant proposes.
+            recomputed = length if length == before + 1 else 0
+            judge.monitor(step.model).symptoms.note(NO_KV_CACHE, recomputed)
 
     def _on_close(self, error: BaseException | None) -> None:
+        self._settle_reservations()
         attributes: dict[str, Any] = {names.STEPS: self._steps}
         if self._slow_steps:
             attributes[names.SLOW_STEPS] = self._slow_steps

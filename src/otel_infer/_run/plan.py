@@ -16,7 +16,7 @@ from otel_infer._run.events import FORWARD
 from otel_infer._run.recording import recorder_arguments
 from otel_infer._run.spans import RunSpan
 from otel_infer._util.otel_compat import SUPPRESS_KEY, Guard, context_layout
-from otel_infer._util.threads import Thread, current_thread
+from otel_infer._util.threads import this_thread
 from otel_infer._verdict.baseline import Baseline
 
 _context_layout = functools.cache(context_layout)
@@ -64,7 +64,7 @@ class Plan(NamedTuple):
     current_run: ContextVar[Any]
     current_stage: ContextVar[Any]
     getrandbits: Callable[[int], int]
-    current_thread: Callable[[], Thread]
+    this_thread: object
 
     def of_step(self, kind: str | None) -> "Plan":
         """Return the plan for the runs that a stage has made steps of this kind."""
@@ -135,5 +135,5 @@ def make_plan(spec: RunSpec, route: Route) -> Plan | None:
         current_run=current_run,
         current_stage=current_stage,
         getrandbits=ids.generator.getrandbits,
-        current_thread=current_thread,
+        this_thread=this_thread,
     )

@@ -214,7 +214,7 @@ class Run(DeliverableRun):
         role = stage.assign_role(self._target_id)
         span_share = caps.ROUTINE_SPANS if role.is_routine else 1.0
         job_share = caps.ROUTINE_JOBS if role.is_routine else caps.NOTABLE_JOBS
-        is_full = parent is not None and not route.take_span(parent, span_share)
+        is_full = parent is not None and not route.take_spans(parent, span_share)
         self._quota = SpanQuota(share=0 if is_full and role.is_routine else job_share)
         self._in_stage = stage, role
         return role
@@ -231,10 +231,18 @@ class Run(DeliverableRun):
                 return None
             self._parent, self.wall_offset_ns = stage._span_context, stage.wall_offset_ns
             self._parent_start = stage.start_ns + stage.wall_offset_ns
-            self._role = role = self._take_role(stage, plan.route, self._parent)
+            ready = stage.reservations
+            if ready and ready[-1].target == self._target_id and ready[-1].plan is plan:
+                _, _, step_plan, role, self._quota = ready.pop()
+                self._in_stage, self._role = (stage, role), role
+            else:
+                self._role = role = self._take_role(stage, plan.route, self._parent)
+                if role.links or not self._get_quota().share:
+                    return None
+                step_plan = plan.of_step(role.step)
+                stage.reserve_after(role, self._target_id, plan)
             self._implicit_shapes = role.implicit_shapes or None
-            is_plain = not role.links and self._get_quota().share
-            return plan.of_step(role.step) if is_plain else None
+            return step_plan
         except Exception:
             reraise_signal_exception()
             warn(_UNTRACED, self.model, traceback=True)
@@ -468,7 +476,7 @@ class Run(DeliverableRun):
         is_worst = failed or stage.is_outlier(verdict.get(names.SLOW_EXCESS_NS, 0))
         span_share = 1.0 if is_worst else caps.SLOW_SPANS
         job_share = caps.NOTABLE_JOBS if is_worst else caps.SLOW_JOBS
-        if self._is_withheld and self._parent and self._route.take_span(self._parent, span_share):
+        if self._is_withheld and self._parent and self._route.take_spans(self._parent, span_share):
             self._release_span()
             self.set_attribute(names.KEPT, names.KEPT_SPAN)
         if self._quota is not None and not self._is_withheld:
@@ -490,6 +498,7 @@ class Run(DeliverableRun):
             stage, role = self._in_stage  # type: ignore[misc]
             if role.can_wait and self._modified is None:
                 self._is_reported = True
+                stage.detailed |= self.detailed
                 stage.note_run((self._spec.model, role, size, self._counters))
             else:
                 self._report_to_stage(size, failed=False)
@@ -556,6 +565,8 @@ class Run(DeliverableRun):
             if self.describe_jobs is not None:
                 timed.jobs = self.describe_jobs(timed.jobs)
             self._timed_jobs = timed
+            if self._in_stage:  # Its jobs take their part of the trace's cap before later runs do.
+                self._route.grant_spans(self._span_context, self._get_quota(), len(timed.jobs))
             return worker.has_room(len(timed.jobs))
         except Exception:
             reraise_signal_exception()

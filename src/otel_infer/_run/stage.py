@@ -14,7 +14,7 @@ from opentelemetry.context import Context
 
 from otel_infer._core import core
 from otel_infer._core.fallback import NO_RUN, Vitals
-from otel_infer._delivery.caps import ROUTINE_SPANS
+from otel_infer._delivery.caps import ROUTINE_SPANS, SpanQuota
 from otel_infer._delivery.route import FindRoute
 from otel_infer._delivery.worker import Worker
 from otel_infer._model import attributes as names
@@ -24,6 +24,7 @@ from otel_infer._model.shapes import NamedShapes
 from otel_infer._model.symptoms import BLOCKS_EVENT_LOOP
 from otel_infer._run.context import ContextAttachment, current_run, current_stage, reset_variable
 from otel_infer._run.failures import as_failure
+from otel_infer._run.plan import Plan
 from otel_infer._run.spans import SpanOwner
 from otel_infer._run.timed_stage import NO_FIGURES, OuterStage, TimedStage, can_share_record
 from otel_infer._util.log import warn
@@ -49,6 +50,16 @@ class RunRole:
     implicit_shapes: NamedShapes = ()  # what its time depends on, beside the shapes of its inputs
     shapes: NamedShapes | None = None  # of its inputs, once it has ended
     can_wait: bool = False  # whether, if it is ordinary, its stage needs it only for the totals
+
+
+class Reservation(NamedTuple):
+    """A place that a stage has made ready for one of its next runs."""
+
+    target: int  # It is only for a run of this module or session,
+    plan: Plan  # by this plan.
+    step_plan: Plan
+    role: RunRole
+    quota: SpanQuota
 
 
 class ChildOutcome(NamedTuple):
@@ -119,6 +130,7 @@ class Stage(OuterStage):
     _attachment: ContextAttachment | None = None
     _token: Token[Any] | None = None
     _inner_causes: frozenset[str] = frozenset()
+    reservations: list[Reservation] | None = None  # The next run takes the last.
 
     def __init__(
         self,
@@ -208,7 +220,7 @@ class Stage(OuterStage):
         """Count a stage that was timed within it, and say whether the caps leave that a span."""
         if self._totals is not None:
             self._totals.preprocessing_ns += preprocessing_ns
-        has_span = self._route.take_span(self._span_context, ROUTINE_SPANS)
+        has_span = self._route.take_spans(self._span_context, ROUTINE_SPANS) > 0
         self._dropped_children += not has_span
         return has_span
 
@@ -338,6 +350,9 @@ class Stage(OuterStage):
             outer_role = self._outer.assign_role(target)
             role.attributes, role.links = outer_role.attributes, outer_role.links
         return role
+
+    def reserve_after(self, role: RunRole, target: int, plan: Plan) -> None:
+        """Make `reservations` for the runs after this one, if those can be foreseen."""
 
     def on_child_end(self, child: ChildOutcome) -> None:
         """Take note of a run or a generation that has ended, and pass that outward."""

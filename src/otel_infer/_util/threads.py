@@ -35,16 +35,16 @@ class Thread(NamedTuple):
     name: str
 
 
-class _Local(threading.local):
+class _ThisThread(threading.local):
     def __init__(self) -> None:
         self.thread = Thread(threading.get_native_id(), threading.current_thread().name)
 
 
-_local: Final = _Local()
+this_thread: Final = _ThisThread()
 # After a thread's first call, this executes no Python.
-current_thread: Final[Callable[[], Thread]] = functools.partial(getattr, _local, "thread")
+current_thread: Final[Callable[[], Thread]] = functools.partial(getattr, this_thread, "thread")
 
-forks.register(after_in_child=lambda: _Local.__init__(_local))
+forks.register(after_in_child=lambda: _ThisThread.__init__(this_thread))
 
 
 class _Throttle(threading.local):

@@ -400,9 +400,8 @@ def new_shapes(traffic: Traffic, holds: bool) -> Advice | None:
 def no_kv_cache(traffic: Traffic, holds: bool) -> Advice | None:
     contexts = traffic.symptoms.get(symptoms.NO_KV_CACHE, [])
     recomputed = list(filter(None, contexts))
-    if len(contexts) < (1 if holds else 8) or len(recomputed) < len(contexts) * (
-        0.1 if holds else 0.5
-    ):
+    least, share = (1, 0.1) if holds else (2, 0.5)
+    if len(contexts) < least or len(recomputed) < len(contexts) * share:
         return None
     if not holds and median(recomputed) < _MIN_CONTEXT:
         return None

@@ -175,6 +175,8 @@ class Totals(NamedTuple):
 
 
 class ProcessSampler:
+    __slots__ = ("__dict__", "reading")  # The C core reads that by its offset.
+
     def __init__(self) -> None:
         self._files, self.quota = _find_quota() if _IS_READABLE else ([], math.inf)
         self.reading = Reading({}, None)  # the latest, which each run notes as it begins

@@ -16,8 +16,9 @@ from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
 import otel_infer as oi
 from otel_infer import testing
-from otel_infer._adapters import calls
+from otel_infer._adapters import calls, open_run
 from otel_infer._model.shapes import InputShapes, input_shapes
+from otel_infer._run.generation import Generation
 from otel_infer._runtimes.huggingface import adapter
 from support.generations import check_generation, steps_of, tiny_gpt2
 from support.needs import need_module
@@ -301,6 +302,53 @@ def time_steps(model, clock, seconds_by_step):
     clock.advance(3600)  # Jobs keep real time, which must not overtake the runs' on a busy machine.
     steps = itertools.count()
     model.register_forward_hook(lambda *_: clock.advance(seconds_by_step.get(next(steps), 0.01)))
+
+
+@pytest.mark.parametrize("tokens", [4, 5, 20, 21, 45])
+def test_a_decode_that_was_reserved_has_its_own_index_context_and_jobs(
+    native, configure, http, tiny, monkeypatch, tokens
+):
+    telemetry = configure(**http.settings, detail=oi.Detail())
+    telemetry.instrument(tiny, name="m", depth=1)
+    generate(tiny, min_new_tokens=40, max_new_tokens=40)  # It gives the decodes a baseline.
+    assert telemetry.flush()
+    http.bodies.clear()
+    contexts, assigned, assign = [], [], Generation.assign_role
+    tiny.register_forward_hook(lambda *_: contexts.append(open_run()._implicit_shapes))
+    monkeypatch.setattr(Generation, "assign_role", lambda *a: assigned.append(a) or assign(*a))
+    generate(tiny, min_new_tokens=tokens, max_new_tokens=tokens)
+    assert telemetry.flush()
+    assert len(assigned) == 4 + (tokens - 4) // 17
+    assert contexts[1:] == [(("context", (1, 4 + index)),) for index in range(1, tokens)]
+    steps = steps_of(http.spans)
+    assert sorted(steps, key=lambda index: steps[index].start) == list(range(tokens))
+    assert named(http.spans, "generate m").attributes["infer.generation.steps"] == tokens
+    parents = [span.parent_id for span in http.spans]
+    assert {parents.count(step.span_id) for step in steps.values()} == {2}
+
+
+def test_spans_that_a_generation_reserved_are_left_for_the_next(configure, http, app, tiny):
+    telemetry = configure(**http.settings, detail=oi.Detail(ratio=0), max_spans_per_trace=100)
+    telemetry.instrument(tiny, name="m")
+    with app.provider.get_tracer("test").start_as_current_span("request"):
+        for _ in range(16):
+            generate(tiny)
+    assert telemetry.flush()
+    assert sum(span.name == "infer m" for span in http.spans) == 80
+
+
+def test_the_jobs_of_the_earliest_steps_fill_the_cap_when_all_are_picked(configure, http, tiny):
+    telemetry = configure(**http.settings, detail=oi.Detail(), max_spans_per_trace=200)
+    telemetry.instrument(tiny, name="m", depth=1)
+    for _ in range(2):
+        http.bodies.clear()
+        generate(tiny, min_new_tokens=300, max_new_tokens=300)
+        telemetry.flush()
+    steps, whole = steps_of(http.spans), named(http.spans, "generate m").attributes
+    assert len(http.spans) <= 201
+    assert whole["infer.children.dropped"] == 300 - len(steps)
+    parents = {span.parent_id for span in http.spans}
+    assert all(steps[index].span_id in parents for index in range(15))
 
 
 def roots_of(spans):

@@ -6,8 +6,7 @@
 #include "run.h"
 
 #include "exceptions.h"
-
-#include <structmember.h>
+#include "field.h"
 
 #define SAMPLED 1 /* W3C's flags */
 #define RANDOM_TRACE_ID 2
@@ -22,19 +21,21 @@ enum {
     WORKER, RING, PUT_IN_RING, SAMPLING, EXPORTS_RUNS, EXPORTS_JOBS, STORES_JOBS, NEEDS_EVERY_RUN, HAS_TAIL_RULES,
     KEEPS_UNSAMPLED, ALWAYS_RECORDS, THROTTLES_JOBS, MAY_COMPILE, IS_STEP, STEPS, RECORDER, PROCESS,
     CONTEXT, CONTEXT_TYPE, SPAN_KEY, SUPPRESS_KEY, PARENT_TYPES, PARENT_FIELD, START_FIELD, RUN_SPAN_TYPE,
-    CURRENT_RUN, CURRENT_STAGE, GETRANDBITS, CURRENT_THREAD, PLAN_FIELDS
+    CURRENT_RUN, CURRENT_STAGE, GETRANDBITS, THIS_THREAD, PLAN_FIELDS
 };
 enum { RATIO, EMPTY_AT, INTERVAL, CAPACITY, SLOW_NS, BUDGET_FIELDS }; /* in _delivery/detail.py */
 
 /* The attributes of Python objects that this file uses by name. */
 #define NAMES(X)                                                                                   \
-    X(_start) X(_end) X(_get_recording) X(_repair_context) X(_warn_of_reentry) X(_run) X(plan)       \
-    X(_join_stage) X(_leave_stage) X(_keep_jobs) X(reading) X(room) X(wake) X(has_buffer) X(registered) X(late)
+    X(_start) X(_end) X(_get_recording) X(_repair_context) X(_warn_of_reentry) X(_run)               \
+    X(_join_stage) X(_leave_stage) X(_keep_jobs) X(thread) X(wake) X(has_buffer) X(registered) X(late)
 
 static struct {
     NAMES(DECLARE)
     PyObject *no_arguments, *bits_of_a_span_id, *bits_of_a_trace_id;
 } names;
+
+static Field plan_field = {.name = "plan"}, reading_field = {.name = "reading"}, room_field = {.name = "room"};
 
 static Run *latest_run; /* that a plan started. It is borrowed, and forgotten as it is cleared. */
 
@@ -66,9 +67,9 @@ static int read_flag(PyObject *owner, PyObject *name)
     return value == Py_True;
 }
 
-static long long read_count(PyObject *owner, PyObject *name)
+static long long read_count(PyObject *owner, Field *field)
 {
-    PyObject *value = PyObject_GetAttr(owner, name);
+    PyObject *value = field_of(owner, field);
     long long number = value == NULL ? -1 : PyLong_AsLongLong(value);
     Py_XDECREF(value);
     PyErr_Clear();
@@ -259,7 +260,7 @@ static int restore_context(Run *self, PyObject *plan)
  * That and any `outer_context` are new references. */
 static PyObject *find_plan(Run *self, PyObject **outer_context)
 {
-    PyObject *plan = PyObject_GetAttr(self->spec, names.plan);
+    PyObject *plan = field_of(self->spec, &plan_field);
     if (plan == NULL || !PyTuple_Check(plan) || PyTuple_GET_SIZE(plan) != PLAN_FIELDS) {
         Py_XDECREF(plan);
         return PyErr_Clear(), Py_NewRef(Py_None);
@@ -284,8 +285,8 @@ static int start_by_plan(Run *self, PyObject *plan, PyObject *outer_context)
 {
     set_member(&self->outer_context, Py_NewRef(outer_context));
     if (!place_in_trace(self, plan, outer_context) || !make_context(self, plan, outer_context)
-        || !set_member(&self->thread, PyObject_CallNoArgs(PLAN(CURRENT_THREAD)))
-        || !set_member(&self->reading, PyObject_GetAttr(PLAN(SAMPLER), names.reading)))
+        || !set_member(&self->thread, PyObject_GetAttr(PLAN(THIS_THREAD), names.thread))
+        || !set_member(&self->reading, field_of(PLAN(SAMPLER), &reading_field)))
         return 0;
     if (PLAN(STORES_JOBS) == Py_True || (PLAN(EXPORTS_JOBS) == Py_True && self->trace_flags & SAMPLED)) {
         PyObject *budget = self->trace_flags & SAMPLED ? PLAN(BUDGET) : PLAN(UNSAMPLED_BUDGET);
@@ -324,9 +325,9 @@ static int is_ordinary(Run *self, PyObject *plan, double size)
     double pause = PLAN(MAY_COMPILE) == Py_True ? duration : off_core;
     int is_quick = is_within_limit((Baseline *)PLAN(BASELINE), size, duration, work, pause)
                    && duration <= budget_of(PLAN(BUDGET))[SLOW_NS];
-    if (IS_SET(self->in_stage) && self->detailed)
-        return 0; /* Its jobs take their part of the trace's cap before later runs do. */
-    if (!is_quick || self->is_notable || PyObject_Size(PLAN(RING)) >= read_count(PLAN(WORKER), names.room))
+    if (IS_SET(self->in_stage) && self->detailed && !IS_SET(self->recorder))
+        return 0; /* Its jobs must take their part of the trace's cap now, as `_keep_jobs` does for a recorder's. */
+    if (!is_quick || self->is_notable || PyObject_Size(PLAN(RING)) >= read_count(PLAN(WORKER), &room_field))
         return 0;
     Py_ssize_t most_jobs = self->detailed ? PyLong_AsSsize_t(PLAN(JOBS_PER_TOKEN)) : PY_SSIZE_T_MAX;
     if (IS_SET(self->recorder)) {
