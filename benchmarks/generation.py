@@ -16,7 +16,7 @@ from benchmarks.pytorch import twin
 from benchmarks.receiver import Receiver
 from benchmarks.service import HAND_WRITTEN, Service, block_costs
 
-_TOKENS, _ROUNDS = 50, 11
+_TOKENS, _ROUNDS = 50, 12
 
 
 def _generate(model: Any, tokens: int, streamer: object = None) -> Any:

@@ -9,7 +9,7 @@ from typing import Any, Final
 # Each kind of symptom is named after the finding that it is evidence for.
 BLOCKS_EVENT_LOOP: Final = "blocks_event_loop"  # for how long a whole call did
 INPUT_COPIES: Final = "input_copies"  # The value describes the input.
-NO_KV_CACHE: Final = "no_kv_cache"  # the context's length, or 0 for a step that used a cache
+NO_KV_CACHE: Final = "no_kv_cache"  # the context's length, or 0 for a generation that used a cache
 PADDING: Final = "padding"  # a mask's real tokens, and all its tokens
 RELOADING: Final = "reloading"  # how many earlier copies of the model were freed
 TRAINING_MODE: Final = "training_mode"  # whether it is in that mode, and whether it keeps a graph

@@ -116,7 +116,8 @@ def record_stage(
 class Stage(OuterStage):
     """A context manager for a span around runs. No tracing fault is raised from its methods.
 
-    A run within it calls `assign_role` as it begins, and `on_child_end` and `add_run` as it ends.
+    A run within it takes a reservation or calls `assign_role` as it begins. As it ends, it calls
+    `note_run`, or else `on_child_end` and `add_run`.
     A stage that is given a `model` is a whole call of that, and gets a verdict of its own. If a run
     within it is still waiting for its device as the block ends, the worker ends both.
     """

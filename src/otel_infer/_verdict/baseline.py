@@ -318,7 +318,9 @@ class Baseline(core.BaselineBase):
         """Whether the runs that are only noted are few, or like those that it has learned from."""
         if self.plain.needs_fit or (noted := len(self.unlearned)) > RECENT_RUNS:
             return False
-        return noted <= min(self.runs, RECENT_RUNS // 2) or self._count_spare_runs() > 0
+        with suppress(IndexError):  # A slow run's thread may take them meanwhile.
+            return noted <= min(self.runs, RECENT_RUNS // 2) or self._count_spare_runs() > 0
+        return False
 
     def catch_up(self) -> None:
         """Learn from the runs that were only noted, and renew the fits that are due."""

@@ -120,3 +120,5 @@ class HttpTransport:
 
     def close(self) -> None:
         self._session.close()
+        if self._pool is not None:
+            self._pool.close()

@@ -11,7 +11,7 @@ static_assert(sizeof(Handle) == 8, "a handle holds a key in its upper half");
 namespace {
 
 constexpr std::string_view kRequestPrefix = "SyncInferenceCPU::infer::", kTypeSuffix = "::execute";
-constexpr std::string_view kTypesWithBodies[] = {"TensorIterator", "Loop", "If", "LoRA", "SubModel"};
+constexpr std::string_view kTypesWithBodies[] = {"TensorIterator", "Loop", "If", "LoRA", "SubModel", "MemoryInput"};
 constexpr size_t kMaxTypes = 1024, kMaxTexts = 1 << 20;
 
 std::atomic<Handle> request_count;
