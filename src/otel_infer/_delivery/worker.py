@@ -188,7 +188,9 @@ class Worker:
             # Waking costs as much as delivering dozens of runs. gevent's queues may wake nobody.
             needs_ticks = is_busy or self._keeps_ticking or process.patched_gevent()
             ticks_per_round = _TICKS_PER_ROUND if self._wait_seconds >= _ROUND_SECONDS else 1
-            ticks = 1 if needs_ticks else max(1, ticks_per_round - since_round)
+            spare_seconds = delivered_at + self._wait_seconds - _DELIVERY_SECONDS - time.monotonic()
+            rounds = 2 if spare_seconds >= 2 * _ROUND_SECONDS else 1
+            ticks = 1 if needs_ticks else max(1, rounds * ticks_per_round - since_round)
             self._is_called = self._skips_rests = False
             self._sleep(ticks * _TICK_SECONDS)
             # At this rate, a whole round could take a ring that is short of a backlog to urgency.

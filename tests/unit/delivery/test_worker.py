@@ -60,11 +60,11 @@ def test_a_steady_stream_is_delivered_before_it_would_have_to_be_without_rests(
     assert max(waits) * runs_per_second <= 512
 
 
-def test_the_callbacks_are_called_each_second_even_so(monkeypatch):
+def test_the_callbacks_are_called_every_two_seconds_even_so(monkeypatch):
     worker, rounds = Worker(), []
     worker.round_callbacks.append(rounds.append)
     _, deliveries = waits_of(worker, monkeypatch, 20, seconds=11.9)
-    assert (len(rounds), deliveries) == (12, [4, 8, 12])
+    assert (len(rounds), deliveries) == (6, [4, 8, 12])
 
 
 def test_the_time_that_a_delivery_takes_is_not_added_to_the_next_wait(monkeypatch):
