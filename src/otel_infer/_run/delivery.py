@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from typing import Any, Final
 
 from otel_infer._core import core
-from otel_infer._delivery.caps import SpanQuota
+from otel_infer._delivery.caps import ROUTINE_JOBS, SpanQuota
 from otel_infer._delivery.route import Route
 from otel_infer._model import attributes as names
 from otel_infer._model import ids
@@ -16,7 +16,7 @@ from otel_infer._model.shapes import input_shapes
 from otel_infer._run.failures import mark_failed
 from otel_infer._run.job_sources import JobSource, TimedJobs
 from otel_infer._run.recording import JobOwner, mark_unfinished, nest
-from otel_infer._run.stage import RunRole
+from otel_infer._run.stage import RunRole, Stage
 from otel_infer._util.log import warn
 from otel_infer._util.threads import rest_if_due
 from otel_infer._verdict.causes import Verdict
@@ -32,8 +32,9 @@ class DeliverableRun(core.RunBase, JobOwner):
 
     _route: Route
     _source: JobSource | None
+    _in_stage: tuple[Stage, RunRole] | None
+    _role: RunRole | None  # if the C core started it in a stage, until its span shows that
     # The core holds what every run has. These are set only for those that need them.
-    _role: RunRole | None = None  # if the C core started it in a stage, until its span shows that
     _quota: SpanQuota | None = None
     _verdict: Verdict | None = None
     _timed_jobs: TimedJobs | None = None
@@ -282,5 +283,6 @@ class DeliverableRun(core.RunBase, JobOwner):
 
     def _get_quota(self) -> SpanQuota:
         """Return the quota, which is made when first needed, perhaps by two threads at once."""
-        quota: SpanQuota = self._quota or vars(self).setdefault("_quota", SpanQuota())
+        share = ROUTINE_JOBS if self._in_stage else 1.0  # In a stage, only a reserved run has none.
+        quota: SpanQuota = self._quota or vars(self).setdefault("_quota", SpanQuota(share=share))
         return quota

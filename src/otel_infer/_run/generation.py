@@ -6,7 +6,7 @@ from typing import Any, Final
 
 from opentelemetry.context import Context
 
-from otel_infer._delivery.caps import ROUTINE_JOBS, ROUTINE_SPANS, SpanQuota
+from otel_infer._delivery.caps import ROUTINE_SPANS
 from otel_infer._delivery.route import FindRoute
 from otel_infer._model import attributes as names
 from otel_infer._model.shapes import Shape
@@ -136,13 +136,15 @@ class Generation(GenerationSpan):
             role.can_wait = self._has_checked_cache and self._first_token_ns > 0
         return role
 
-    def reserve_after(self, role: RunRole, target: int, plan: Plan) -> None:
+    def reserve_after(self, role: RunRole, model: str, target: int, plan: Plan) -> None:
         """Make the next decodes' places together, since each step leaves the caches cold."""
         if role.step == DECODE and role.can_wait:
             count = self._route.take_spans(self._span_context, ROUTINE_SPANS, _STEPS_RESERVED)
             roles = [self._label(RunRole(True), DECODE, at) for at in reversed(range(count))]
-            alike = target, plan, plan.of_step(DECODE)
-            made = [Reservation(*alike, one, SpanQuota(share=ROUTINE_JOBS)) for one in roles]
+            offset = self.wall_offset_ns
+            place = self._span, self._span_context, self.start_ns + offset, offset
+            alike = target, plan, plan.of_step(DECODE), *place, model, self._noted_runs.append
+            made = [Reservation(*alike, one, one.implicit_shapes) for one in roles]
             self.reservations, self._steps_reserved = made, count
 
     def _settle_reservations(self) -> None:

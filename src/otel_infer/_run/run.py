@@ -4,8 +4,9 @@
 restores the context and puts the run in the ring, from where delivery.py takes over.
 
 The C core starts and ends an ordinary run by itself. It calls only `_keep_jobs` for a detailed one,
-and `_join_stage` and `_leave_stage` within a stage. If a signal handler's exception cuts a start or
-an end short, the core calls `_end` with it. The order of the statements therefore matters.
+and `_join_stage` and `_leave_stage` in a stage that has reserved it no place. If a signal handler's
+exception cuts a start or an end short, the core calls `_end` with it. The order of the statements
+therefore matters.
 """
 
 import operator
@@ -15,7 +16,6 @@ from numbers import Real
 from typing import Any, Final, Self, cast
 
 from opentelemetry import context as context_api
-from opentelemetry.context import Context
 from opentelemetry.trace import INVALID_SPAN_CONTEXT, SpanContext
 
 from otel_infer._core import core, native
@@ -60,7 +60,6 @@ class Run(DeliverableRun):
     current span, as it does under `job()`.
     """
 
-    _in_stage: tuple[Stage, RunRole] | None
     # The core holds what every run has. These are set only for those that need them.
     _attachment: ContextAttachment | None = None
     _token: Token[Any] | None = None
@@ -219,30 +218,23 @@ class Run(DeliverableRun):
         self._in_stage = stage, role
         return role
 
-    def _join_stage(self, plan: Plan, stage: Stage, context: Context | None) -> Plan | None:
+    def _join_stage(self, plan: Plan, stage: Stage, span: object) -> Plan | None:
         """Return the plan by which the C core can start a run in a stage, or None if it cannot.
 
         It may have taken its role even so, which `_start` then keeps.
         """
         try:
-            span = None if context is None else context.get(plan.span_key)
             is_direct = span is stage._span and stage is enclosing_stage()
             if not is_direct or stage._route is not plan.route or plan.is_step:
                 return None
             self._parent, self.wall_offset_ns = stage._span_context, stage.wall_offset_ns
             self._parent_start = stage.start_ns + stage.wall_offset_ns
-            ready = stage.reservations
-            if ready and ready[-1].target == self._target_id and ready[-1].plan is plan:
-                _, _, step_plan, role, self._quota = ready.pop()
-                self._in_stage, self._role = (stage, role), role
-            else:
-                self._role = role = self._take_role(stage, plan.route, self._parent)
-                if role.links or not self._get_quota().share:
-                    return None
-                step_plan = plan.of_step(role.step)
-                stage.reserve_after(role, self._target_id, plan)
+            self._role = role = self._take_role(stage, plan.route, self._parent)
             self._implicit_shapes = role.implicit_shapes or None
-            return step_plan
+            if role.links or not self._get_quota().share:
+                return None
+            stage.reserve_after(role, self._spec.model, self._target_id, plan)
+            return plan.of_step(role.step)
         except Exception:
             reraise_signal_exception()
             warn(_UNTRACED, self.model, traceback=True)
@@ -479,8 +471,9 @@ class Run(DeliverableRun):
         if self._is_withheld and self._parent and self._route.take_spans(self._parent, span_share):
             self._release_span()
             self.set_attribute(names.KEPT, names.KEPT_SPAN)
-        if self._quota is not None and not self._is_withheld:
-            self._quota.share = max(self._quota.share, job_share)
+        if not self._is_withheld:
+            quota = self._get_quota()
+            quota.share = max(quota.share, job_share)
 
     def _choose_step_span(self, failed: bool) -> None:
         """Leave an engine's step without a span unless it is worth a look. It makes very many."""

@@ -2,7 +2,9 @@
 
 import heapq
 import time
-from collections.abc import Hashable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
 from contextvars import Token
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,7 +16,7 @@ from opentelemetry.context import Context
 
 from otel_infer._core import core
 from otel_infer._core.fallback import NO_RUN, Vitals
-from otel_infer._delivery.caps import ROUTINE_SPANS, SpanQuota
+from otel_infer._delivery.caps import ROUTINE_SPANS
 from otel_infer._delivery.route import FindRoute
 from otel_infer._delivery.worker import Worker
 from otel_infer._model import attributes as names
@@ -52,14 +54,23 @@ class RunRole:
     can_wait: bool = False  # whether, if it is ordinary, its stage needs it only for the totals
 
 
+NotedRun = tuple[str, RunRole, int, Any]  # its model, its role, its size and its counters
+
+
 class Reservation(NamedTuple):
-    """A place that a stage has made ready for one of its next runs."""
+    """A place that a stage has made ready for a routine run. stage.c lists the same fields."""
 
     target: int  # It is only for a run of this module or session,
     plan: Plan  # by this plan.
     step_plan: Plan
+    span: trace.Span | None  # the stage's, as are the next three
+    span_context: trace.SpanContext
+    start_unix_ns: int
+    wall_offset_ns: int
+    model: str
+    note_run: Callable[[NotedRun], None]
     role: RunRole
-    quota: SpanQuota
+    implicit_shapes: NamedShapes
 
 
 class ChildOutcome(NamedTuple):
@@ -142,7 +153,7 @@ class Stage(OuterStage):
     ) -> None:
         self._model, self._totals = model, CallTotals() if model else None
         self._verdict: dict[str, Any] = {}
-        self._noted_runs: list[tuple[str, RunRole, int, Any]] = []
+        self._noted_runs = deque[NotedRun]()
         self._name, self._find_route, self._parent_context = name, find_route, context
         self._initial_annotations = self._modified = Annotations()
         self.awaited: set[SpanOwner] = set()  # what has returned within it, and has yet to end
@@ -352,7 +363,7 @@ class Stage(OuterStage):
             role.attributes, role.links = outer_role.attributes, outer_role.links
         return role
 
-    def reserve_after(self, role: RunRole, target: int, plan: Plan) -> None:
+    def reserve_after(self, role: RunRole, model: str, target: int, plan: Plan) -> None:
         """Make `reservations` for the runs after this one, if those can be foreseen."""
 
     def on_child_end(self, child: ChildOutcome) -> None:
@@ -368,8 +379,8 @@ class Stage(OuterStage):
             child = child._replace(context=child.context or self._span_context)
             self._outer.on_child_judged(child, False)
 
-    def note_run(self, run: tuple[str, RunRole, int, Any]) -> None:
-        """Take an ordinary run's model, role, size and counters, to be added up with others.
+    def note_run(self, run: NotedRun) -> None:
+        """Take an ordinary run, to be added up with others.
 
         A model leaves the caches cold, so adding up many costs little more than one does.
         """
@@ -379,17 +390,21 @@ class Stage(OuterStage):
             self._add_noted_runs()
 
     def _add_noted_runs(self) -> None:
-        noted, self._noted_runs = self._noted_runs, []
-        if noted and (judge := self._route.judge):
-            for model, role, size, counters in noted:
+        judge = self._route.judge
+        with suppress(IndexError):  # Another thread may take the last one.
+            while judge and self._noted_runs:
+                model, role, size, counters = self._noted_runs.popleft()
                 fit = judge.baseline(model).of_step(role.step).plain.fit
                 index = role.attributes.get(names.STEP_INDEX)
-                self.add_run(RunSummary((model, role.step), index, size, counters, fit, {}))
+                self._add_to_totals(RunSummary((model, role.step), index, size, counters, fit, {}))
 
     def add_run(self, run: RunSummary) -> None:
         """Add a run to the totals of each call that it is in."""
         if self._noted_runs:
             self._add_noted_runs()
+        self._add_to_totals(run)
+
+    def _add_to_totals(self, run: RunSummary) -> None:
         if self._totals is not None:
             self._totals.add(run)
         if self._outer is not None:

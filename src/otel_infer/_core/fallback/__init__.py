@@ -164,7 +164,7 @@ def retry_if_interrupted(method: Callable[..., Any], /) -> Callable[..., Any]:
 
 class RunBase:
     _plan = _route = _outer_context = _parent = _parent_start = _span = _counters = None
-    _buffer = _outer_buffer = _recorder = _in_stage = describe_jobs = None
+    _buffer = _outer_buffer = _recorder = _in_stage = _role = describe_jobs = None
     start_ns = end_ns = wall_offset_ns = _target_id = _size = _trace_flags = _entered = 0
     detailed = takes_jobs = _detail_undecided = _is_open = _is_remote = False
     _is_blocking = True

@@ -75,6 +75,7 @@ int is_within_limit(const Baseline *baseline, double size, double duration, doub
 int learn_shares(PyObject *shares, PyObject *source, int64_t start, int64_t end, int is_chosen);
 int intern_function_names(void);
 int intern_run_names(void);
+int intern_stage_names(void);
 int intern_step_names(void);
 int prepare_counters(void);
 

@@ -51,8 +51,8 @@ PyMODINIT_FUNC PyInit__native(void)
         || PyModule_AddType(module, &RunCountersType) < 0 || PyModule_AddType(module, &JobSharesType) < 0
         || PyModule_AddType(module, &RunBaseType) < 0 || PyModule_AddType(module, &TracedFunctionType) < 0
         || PyModule_AddType(module, &BaselineBaseType) < 0 || PyModule_AddType(module, &StepBaseType) < 0
-        || intern_run_names() < 0 || intern_function_names() < 0 || intern_step_names() < 0 || prepare_counters() < 0
-        || add_buffer(module) < 0 || PyModule_AddStringConstant(module, "NAME", "C core") < 0)
+        || intern_run_names() < 0 || intern_function_names() < 0 || intern_step_names() < 0 || intern_stage_names() < 0
+        || prepare_counters() < 0 || add_buffer(module) < 0 || PyModule_AddStringConstant(module, "NAME", "C core") < 0)
         Py_CLEAR(module);
     return module;
 }

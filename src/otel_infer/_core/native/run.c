@@ -28,7 +28,7 @@ enum { RATIO, EMPTY_AT, INTERVAL, CAPACITY, SLOW_NS, BUDGET_FIELDS }; /* in _del
 /* The attributes of Python objects that this file uses by name. */
 #define NAMES(X)                                                                                   \
     X(_start) X(_end) X(_get_recording) X(_repair_context) X(_warn_of_reentry) X(_run)               \
-    X(_join_stage) X(_leave_stage) X(_keep_jobs) X(thread) X(wake) X(has_buffer) X(registered) X(late)
+    X(_keep_jobs) X(thread) X(wake) X(has_buffer) X(registered) X(late)
 
 static struct {
     NAMES(DECLARE)
@@ -154,17 +154,23 @@ static long long wall_offset(void)
     }
 }
 
+static PyObject *span_in(PyObject *context, PyObject *plan)
+{
+    PyObject *span = context == Py_None ? NULL : PyDict_GetItem(context, PLAN(SPAN_KEY));
+    return span == NULL ? Py_None : span;
+}
+
 /* Finds the parent, makes the ids and samples. 0 if the current span is of a kind that is not known. */
 static int place_in_trace(Run *self, PyObject *plan, PyObject *context)
 {
-    PyObject *span = context == Py_None ? NULL : PyDict_GetItem(context, PLAN(SPAN_KEY));
-    if (span != NULL && !IS_SET(self->in_stage) /* Joining a stage has found the parent. */
+    PyObject *span = span_in(context, plan);
+    if (IS_SET(span) && !IS_SET(self->in_stage) /* Joining a stage has found the parent. */
         && (PySequence_Contains(PLAN(PARENT_TYPES), (PyObject *)Py_TYPE(span)) != 1
             || !set_member(&self->parent, PyObject_GetAttr(span, PLAN(PARENT_FIELD))) || !PyTuple_Check(self->parent)
             || PyTuple_GET_SIZE(self->parent) != SPAN_CONTEXT_FIELDS))
         return 0;
     long flags = RANDOM_TRACE_ID, rule = 0; /* of the five that a ParentBased sampler has */
-    if (span != NULL && PyTuple_GET_ITEM(self->parent, IS_VALID) == Py_True) {
+    if (IS_SET(span) && PyTuple_GET_ITEM(self->parent, IS_VALID) == Py_True) {
         flags = PyLong_AsLong(PyTuple_GET_ITEM(self->parent, TRACE_FLAGS));
         rule = (PyTuple_GET_ITEM(self->parent, IS_REMOTE) == Py_True ? 1 : 3) + !(flags & SAMPLED);
         set_member(&self->trace_id, Py_NewRef(PyTuple_GET_ITEM(self->parent, TRACE_ID)));
@@ -274,7 +280,7 @@ static PyObject *find_plan(Run *self, PyObject **outer_context)
     if (!is_plain || context_value(PLAN(CURRENT_RUN)) != Py_None || !all_guards_hold(PLAN(GUARDS)))
         Py_SETREF(plan, Py_NewRef(Py_None));
     else if (stage != Py_None)
-        Py_SETREF(plan, PyObject_CallMethodObjArgs((PyObject *)self, names._join_stage, plan, stage, context, NULL));
+        Py_SETREF(plan, join_stage(self, plan, stage, span_in(context, plan)));
     Py_DECREF(stage);
     *outer_context = context;
     return plan;
@@ -401,14 +407,6 @@ PyObject *is_large_run_open(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(non
     return PyBool_FromLong(large && (run->size ? (double)run->size : count_elements(run->shapes)) > large);
 }
 
-static PyObject *leave_stage(Run *self, double size)
-{
-    PyObject *number = PyLong_FromDouble(size);
-    PyObject *result = number == NULL ? NULL : PyObject_CallMethodOneArg((PyObject *)self, names._leave_stage, number);
-    Py_XDECREF(number);
-    return result;
-}
-
 /* Ends an ordinary run, and puts it in the ring. 0 if the run is left for Python to end, and -1 if a signal
  * handler has raised. */
 static int end_if_ordinary(Run *self, PyObject *plan)
@@ -428,7 +426,7 @@ static int end_if_ordinary(Run *self, PyObject *plan)
     Py_XDECREF(shapes);
     if (is_ending <= 0)
         return is_ending;
-    if (IS_SET(self->in_stage) && !succeeded(leave_stage(self, size)))
+    if (IS_SET(self->in_stage) && !leave_stage(self, size))
         return -1;
     if (PLAN(IS_STEP) == Py_True && !self->detailed)
         self->trace_flags = 0;

@@ -1,4 +1,4 @@
-/* A run, as run.c shares it with step.c and traced_function.c. */
+/* A run, as run.c shares it with stage.c, step.c and traced_function.c. */
 #ifndef OTEL_INFER_RUN_H
 #define OTEL_INFER_RUN_H
 
@@ -12,7 +12,7 @@
     X(spec) X(shapes) X(source) X(plan) X(route) X(process) X(thread) X(outer_context)             \
     X(inner_context) X(parent) X(trace_id) X(span_id) X(span) X(counters) X(reading) X(buffer)     \
     X(outer_buffer) X(recorder) X(context_token) X(run_token) X(describe_jobs)             \
-    X(parent_start) X(in_stage) X(implicit_shapes)
+    X(parent_start) X(in_stage) X(role) X(reservation) X(implicit_shapes)
 
 typedef struct {
     PyObject_HEAD
@@ -27,6 +27,11 @@ Run *new_run(PyTypeObject *type, PyObject *spec, PyObject *shapes, PyObject *sou
 /* These two return 0 if a signal handler has raised. `error` is the run's own, or None. */
 int start_run(Run *self);
 int end_run(Run *self, PyObject *error);
+/* Returns the plan by which to start a run in a stage, or else None, or NULL if a signal handler has raised.
+ * `span` is the current one, or None. */
+PyObject *join_stage(Run *self, PyObject *plan, PyObject *stage, PyObject *span);
+/* Tells its stage of an ordinary run that has ended. 0 if a signal handler has raised. */
+int leave_stage(Run *self, double elements);
 
 /* Drops a call's result, and returns whether it had one. */
 static inline int succeeded(PyObject *result)
