@@ -1,5 +1,6 @@
 """What becomes of spans when a receiver accepts, refuses, throttles or stalls."""
 
+import threading
 import time
 from email.utils import formatdate
 from functools import partial
@@ -66,6 +67,22 @@ def test_requests_share_a_connection_and_return_a_load_balancers_cookie(configur
         assert telemetry.flush()
     assert [headers.get("cookie") for headers in http.headers] == [None, "server=2", None]
     assert len(ports) == 1
+
+
+def test_shutdown_closes_the_connection(configure, http):
+    closed = threading.Event()
+
+    def answer_and_wait(request):
+        request.reply(200)
+        if not request.rfile.read(1):
+            closed.set()
+
+    http.script.append(answer_and_wait)
+    telemetry = configure(**http.settings)
+    infer(telemetry)
+    assert telemetry.flush()
+    telemetry.shutdown()
+    assert closed.wait(20)
 
 
 def test_a_final_refusal_is_counted_and_reported_by_one_flush(configure, receiver, caplog):

@@ -152,6 +152,18 @@ def test_a_review_waits_only_while_the_model_is_steady(service, runs, times, wai
         assert len(judge.baseline("m").unlearned) == (runs if waits else 0)
 
 
+def test_a_review_survives_a_slow_run_that_takes_the_noted_runs_meanwhile(service, monkeypatch):
+    service.serve(600)
+    baseline = service.telemetry._route.judge.baseline("m")
+    as_sample = baseline._as_sample
+    with service.telemetry._destinations.worker.paused():
+        for _ in range(150):
+            service.call()
+        take_all = baseline.unlearned.clear
+        monkeypatch.setattr(baseline, "_as_sample", lambda noted: take_all() or as_sample(noted))
+        assert not baseline.can_wait
+
+
 def test_a_steady_model_still_learns_each_shape_and_each_pause(service, clock):
     service.serve(600)
     judge = service.telemetry._route.judge
