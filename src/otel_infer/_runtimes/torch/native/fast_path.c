@@ -65,13 +65,17 @@ static int is_slow(Site *site, double duration_ns)
     return duration_ns > typical_ns * 1.25;
 }
 
-/* A function in C is spared the interpreter's cold code. */
+/* Calls a function with one argument, or with NULL for none. One in C is spared the interpreter's cold code. */
+static PyObject *call_directly(PyObject *function, PyObject *argument)
+{
+    if (PyCFunction_CheckExact(function) && PyCFunction_GET_FLAGS(function) == (argument == NULL ? METH_NOARGS : METH_O))
+        return PyCFunction_GET_FUNCTION(function)(PyCFunction_GET_SELF(function), argument);
+    return argument == NULL ? PyObject_CallNoArgs(function) : PyObject_CallOneArg(function, argument);
+}
+
 static int notify(PyObject *state, int field, PyObject *job)
 {
-    PyObject *function = PyTuple_GET_ITEM(state, field);
-    int is_in_c = PyCFunction_CheckExact(function) && PyCFunction_GET_FLAGS(function) == METH_O;
-    return is_same(is_in_c ? PyCFunction_GET_FUNCTION(function)(PyCFunction_GET_SELF(function), job)
-                           : PyObject_CallOneArg(function, job), Py_None) >= 0;
+    return is_same(call_directly(PyTuple_GET_ITEM(state, field), job), Py_None) >= 0;
 }
 
 /* Marks the job with the exception that is set, which stays so, or is the context of a later one. */
@@ -111,22 +115,11 @@ static PyObject *call_as_job(PyObject *state, Site *site, PyObject *module, PyOb
     return output;
 }
 
-/* Says whether Dynamo leaves this thread's frames alone, or -1 on an error. It can see none without replacing
- * the interpreter's function for them, and that costs far less to ask about. */
-static int is_eager(PyObject *state)
-{
-#if PY_VERSION_HEX < 0x030F0000
-    if (_PyInterpreterState_GetEvalFrameFunc(PyInterpreterState_Get()) == _PyEval_EvalFrameDefault)
-        return 1;
-#endif
-    return is_same(PyObject_CallNoArgs(PyTuple_GET_ITEM(state, CURRENT_CALLBACK)), Py_None);
-}
-
 static PyObject *FastCall_call(PyObject *bound, PyObject *const *args, size_t count, PyObject *keywords)
 {
     FastCall *self = (FastCall *)bound;
     PyObject *state = self->state, *module = self->module, *stored = self->stored;
-    int is_fast = is_eager(state);
+    int is_fast = is_same(call_directly(PyTuple_GET_ITEM(state, CURRENT_CALLBACK), NULL), Py_None);
     if (is_fast == 1 && PyTuple_GET_ITEM(state, CHECKS_DEVICES) == Py_True)
         is_fast = runs_on_cpu(&PyTuple_GET_ITEM(state, CURRENT_CALLBACK), module, args, PyVectorcall_NARGS(count));
     if (is_fast < 0)
