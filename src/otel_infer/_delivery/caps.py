@@ -38,6 +38,8 @@ class SpanCaps:
     def __init__(self, per_run: int, per_trace: int) -> None:
         self._per_run = per_run
         self._per_trace = per_trace
+        # More spans than this, if taken ahead of their runs, could cost a failed run its jobs.
+        self.reservable = per_trace // 100
         self._after_fork()
         forks.call_in_child(self._after_fork)
 

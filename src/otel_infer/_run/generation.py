@@ -139,7 +139,8 @@ class Generation(GenerationSpan):
     def reserve_after(self, role: RunRole, model: str, target: int, plan: Plan) -> None:
         """Make the next decodes' places together, since each step leaves the caches cold."""
         if role.step == DECODE and role.can_wait:
-            count = self._route.take_spans(self._span_context, ROUTINE_SPANS, _STEPS_RESERVED)
+            wanted = min(_STEPS_RESERVED, self._route.caps.reservable)
+            count = self._route.take_spans(self._span_context, ROUTINE_SPANS, wanted)
             roles = [self._label(RunRole(True), DECODE, at) for at in reversed(range(count))]
             offset = self.wall_offset_ns
             place = self._span, self._span_context, self.start_ns + offset, offset

@@ -331,8 +331,8 @@ def test_spans_that_a_generation_reserved_are_left_for_the_next(configure, http,
     telemetry = configure(**http.settings, detail=oi.Detail(ratio=0), max_spans_per_trace=100)
     telemetry.instrument(tiny, name="m")
     with app.provider.get_tracer("test").start_as_current_span("request"):
-        for _ in range(16):
-            generate(tiny)
+        for _ in range(20):
+            generate(tiny, min_new_tokens=4, max_new_tokens=4)
     assert telemetry.flush()
     assert sum(span.name == "infer m" for span in http.spans) == 80
 

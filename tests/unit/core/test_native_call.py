@@ -174,13 +174,13 @@ def test_each_of_many_steps_is_in_the_totals_of_its_generation_and_its_call(http
                     with model.run(lambda: {"ids": (1, 1)}, target=model) as run:
                         pass
                     runs.append(run)
-                assert len(whole._noted_runs) <= 64
+                assert len(whole._noted_runs) <= 80
             stages[:] = call, whole
 
     telemetry, runs, stages = configure(**http.settings, detail=oi.Detail(ratio=0)), [], []
     model, route = TracedModel(telemetry._host, "m", "toy"), telemetry._host.route
     warm(telemetry, generate)
-    assert our_calls_in(generate).count("Stage.note_run") > 100
+    assert our_calls_in(generate).count("Run._leave_stage") < 50
     runs_ns = sum(run.end_ns - run.start_ns for run in runs[-150:])
     assert [(one._totals.runs, one._totals.runs_ns) for one in stages] == [(150, runs_ns)] * 2
 
