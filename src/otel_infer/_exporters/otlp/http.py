@@ -47,7 +47,7 @@ def _read_body(response: urllib3.BaseHTTPResponse, deadline: float) -> bytes:
 class HttpTransport:
     """Has `requests` work out the proxy, the TLS settings and the headers, and posts by urllib3.
 
-    That costs half as much as sending by `requests`, which works them out each time.
+    That costs a quarter less than sending by `requests`, which works them out each time.
     """
 
     def __init__(self, settings: OtlpSettings) -> None:
