@@ -141,6 +141,7 @@ class Generation(GenerationSpan):
         if role.step == DECODE and role.can_wait:
             wanted = min(_STEPS_RESERVED, self._route.caps.reservable)
             count = self._route.take_spans(self._span_context, ROUTINE_SPANS, wanted)
+            self._make_room_for_notes(count)  # The C core adds them without counting.
             roles = [self._label(RunRole(True), DECODE, at) for at in reversed(range(count))]
             offset = self.wall_offset_ns
             place = self._span, self._span_context, self.start_ns + offset, offset

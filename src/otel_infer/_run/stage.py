@@ -386,7 +386,10 @@ class Stage(OuterStage):
         """
         self._noted_runs.append(run)
         self.last_run_end_ns = run[3].end_ns
-        if len(self._noted_runs) >= _MAX_NOTED_RUNS:
+        self._make_room_for_notes(0)
+
+    def _make_room_for_notes(self, coming: int) -> None:
+        if len(self._noted_runs) + coming >= _MAX_NOTED_RUNS:
             self._add_noted_runs()
 
     def _add_noted_runs(self) -> None:

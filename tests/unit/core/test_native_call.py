@@ -174,7 +174,7 @@ def test_each_of_many_steps_is_in_the_totals_of_its_generation_and_its_call(http
                     with model.run(lambda: {"ids": (1, 1)}, target=model) as run:
                         pass
                     runs.append(run)
-                assert len(whole._noted_runs) <= 80
+                    assert len(whole._noted_runs) <= 64
             stages[:] = call, whole
 
     telemetry, runs, stages = configure(**http.settings, detail=oi.Detail(ratio=0)), [], []
