@@ -80,6 +80,25 @@ class Sample(NamedTuple):
         return 10 * (self.counters.counts()[_OVERLAP] or 0) > self.duration_ns
 
 
+class Observed(NamedTuple):
+    """One run, with its counters read out for the findings."""
+
+    sample: Sample
+    vitals: Vitals
+    concurrency: int
+    shape_age: float  # how many runs ago its shape last came. Infinite if it is not remembered.
+    met_by_chance: bool  # whether it overlapped others, though runs often begin with none under way
+
+    @property
+    def duration_ns(self) -> int:
+        return self.sample.duration_ns or 1
+
+    @property
+    def unqueued_ns(self) -> float:
+        """Its duration, less its wait for a core."""
+        return max(1, self.duration_ns - (self.vitals.queue_wait or 0))
+
+
 class JobTime(NamedTuple):
     """A job's time in the slow run, or with no `entry` the time outside all jobs.
 

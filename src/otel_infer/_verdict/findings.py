@@ -7,8 +7,7 @@ its finding holds already. It then asks for less, so that a model near a thresho
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from operator import attrgetter
-from statistics import fmean, median, quantiles
+from statistics import fmean, median
 from typing import Final, NamedTuple
 
 from otel_infer._core.fallback import Vitals
@@ -16,13 +15,13 @@ from otel_infer._model import symptoms
 from otel_infer._model.jobs import Job
 from otel_infer._util.text import counted, duration
 from otel_infer._verdict.baseline import RECENT_RUNS
-from otel_infer._verdict.evidence import cpu_of_others, fills_cores
+from otel_infer._verdict.evidence import Observed, cpu_of_others, fills_cores
 from otel_infer._verdict.pauses import most_time_without_core
 from otel_infer._verdict.reference import SLOWER, Circumstances, Reference
+from otel_infer._verdict.repeats import Repeats
 from otel_infer._verdict.traffic import (
     MIN_BEGUN_ALONE,
     JobSample,
-    Observed,
     Traffic,
     medians_by_part,
 )
@@ -35,7 +34,6 @@ _MAX_WANDERING: Final = 1.5
 _MAX_WANDERING_NS: Final = 60 * 10**9
 _MIN_CONTEXT: Final = 32
 _MAX_JOBS_NAMED: Final = 3
-_NEIGHBOURS: Final = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -350,51 +348,45 @@ def denormals(traffic: Traffic, holds: bool) -> Advice | None:
     )
 
 
-def _time_if_new(runs: list[Observed], at: int) -> float:
-    """Estimate what a run would have taken with a new shape, from those that soon followed it."""
-    size = runs[at].sample.size
-    later = [run for run in runs[at : at + _NEIGHBOURS] if run.is_new_shape]
-    nearest = min(later, key=lambda run: abs(run.sample.size - size), default=None)
-    return nearest.unqueued_ns * max(1, size / nearest.sample.size) if nearest else 0
-
-
-def new_shapes(traffic: Traffic, holds: bool) -> Advice | None:
-    if not (holds or traffic.share(attrgetter("is_new_shape"))):
-        return None
-    runs = [run for run in traffic.runs if run.sample.shapes and not run.sample.is_decode]
-    # Every shape is new while a process warms up, so it must still be so in the latest runs.
-    share = fmean(run.is_new_shape for run in runs[-len(runs) // 3 :]) if runs else 0
-    if len(traffic.runs) < _MIN_LONG_WINDOW or share < (0.3 if holds else 0.5):
-        return None
-    first_times = {run.sample.shapes: run.unqueued_ns for run in runs if run.is_new_shape}
-    # Anything that has sped the model up since a shape was new has sped up the new ones too.
-    pairs = [
-        (min(first_times[run.sample.shapes], if_new_ns), run.unqueued_ns)
-        for at, run in enumerate(runs)
-        if not run.is_new_shape and run.sample.shapes in first_times
-        if (if_new_ns := _time_if_new(runs, at))
-    ]
-    first_ns = median(first_times.values())
-    ratios = [first / again for first, again in pairs] if len(pairs) >= 4 else [1.0, 1.0]
-    _, middle, upper = quantiles(ratios)
-    # Some runtimes keep their kernels for each thread, and then only some repeats are quick.
-    ratio = upper if middle < 1.3 and upper >= 1.6 else middle
-    # So few shapes repeat that the ratio is rough. It begins the finding, but does not end it.
-    if not holds and (ratio < 1.3 or first_ns * (1 - 1 / ratio) < _MIN_COST_NS):
-        return None
-    again = f" against {duration(first_ns / ratio)} when that shape comes again" * (ratio > 1)
+def _how_to_pad(runs: list[Observed]) -> str:
     lengths: dict[tuple[int, str, int], set[int]] = {}
-    for shapes in filter(None, first_times):
+    for shapes in filter(None, (run.sample.shapes for run in runs)):
         for key, length in shapes.lengths().items():
             lengths.setdefault(key, set()).add(length)
     (_, name, axis), seen = max(lengths.items(), key=lambda item: len(item[1]))
     multiple = 2 ** max(3, round(math.log2((max(seen) - min(seen)) / 8 + 1)))
-    return Advice(
-        f"{share:.0%} of its runs have an input shape that is new, and take"
-        f" {duration(first_ns)}{again}.",
+    return (
         f"Pad axis {axis} of {_quoted(name) if name else 'the input'}, which is from {min(seen)} to"
-        f" {max(seen)} long, to a multiple of {multiple}, so that shapes repeat.",
+        f" {max(seen)} long, to a multiple of {multiple}, so that shapes repeat."
     )
+
+
+def _new_within_horizon(traffic: Traffic, repeats: Repeats, holds: bool) -> Advice | None:
+    if not holds and traffic.share(repeats.is_new) < 0.25:
+        return None
+    runs = [run for run in traffic.runs if run.sample.shapes and not run.sample.is_decode]
+    # Every shape is new while a process warms up, so it must still be so in the latest runs.
+    share = fmean(map(repeats.is_new, runs[-len(runs) // 3 :])) if runs else 0
+    if share < (0.3 if holds else 0.5):
+        return None
+    repeats.compare(runs)
+    if len(traffic.runs) < _MIN_LONG_WINDOW or not (speedup := repeats.speedup(holds)):
+        return None
+    new = list(filter(repeats.is_new, runs))
+    new_ns = median(run.unqueued_ns for run in new)
+    if not holds and new_ns * (1 - 1 / speedup) < _MIN_COST_NS:
+        return None
+    return Advice(
+        f"{share:.0%} of its runs have an input shape that is new to the last"
+        f" {counted(repeats.horizon)}, and take {duration(new_ns)} against"
+        f" {duration(new_ns / speedup)} when a shape comes again.",
+        _how_to_pad(new),
+    )
+
+
+def new_shapes(traffic: Traffic, holds: bool) -> Advice | None:
+    found = [_new_within_horizon(traffic, repeats, holds) for repeats in traffic.repeats]
+    return next(filter(None, found), None)
 
 
 def no_kv_cache(traffic: Traffic, holds: bool) -> Advice | None:
@@ -477,7 +469,7 @@ def forked_session(traffic: Traffic, holds: bool) -> Advice | None:
 def may_be_building(traffic: Traffic) -> bool:
     """Say whether the latest runs could lead to one of the findings that need a long window."""
     is_slower = any(reference.level() >= SLOWER for reference in traffic.references.values())
-    has_new_shapes = traffic.share(attrgetter("is_new_shape")) >= 0.25
+    has_new_shapes = traffic.share(traffic.repeats[0].is_new) >= 0.25
     return is_slower or has_new_shapes or _may_lack_cores(traffic)
 
 

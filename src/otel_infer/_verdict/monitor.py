@@ -20,23 +20,26 @@ from otel_infer._model.symptoms import Symptoms
 from otel_infer._util.text import printable, truncate_attribute
 from otel_infer._util.threads import rest_if_due
 from otel_infer._verdict.baseline import RECENT_RUNS, Baseline
-from otel_infer._verdict.evidence import Sample
+from otel_infer._verdict.evidence import Observed, Sample
 from otel_infer._verdict.findings import RULES, Advice, Finding, may_be_building
 from otel_infer._verdict.reference import SLOWER, Circumstances, Reference
+from otel_infer._verdict.repeats import Repeats
 from otel_infer._verdict.sampler import ProcessSampler
 from otel_infer._verdict.traffic import (
     MIN_BEGUN_ALONE,
     SHORT_WINDOW,
     Deployment,
     JobSample,
-    Observed,
     Traffic,
 )
 
 logger: Final = logging.getLogger("otel_infer.findings")
 
 _MIN_RUNS: Final = 16
-_MAX_SHAPES: Final = 1024  # about as many as a runtime keeps kernels for
+# For how many runs a runtime may keep a shape's kernels. oneDNN keeps 1,024 kernels, which for a
+# model of eight convolutions last about 60 runs.
+_MAX_SHAPES: Final = 1024
+_SHAPE_HORIZONS: Final = _MAX_SHAPES, 48
 _DECODES_PER_PREFILL: Final = 3
 JOB_SAMPLES: Final = 3
 _MAX_SAMPLED_JOBS: Final = 5000
@@ -67,7 +70,8 @@ class Monitor:
         self._deployment, self._pool_process = Deployment(), 0
         self._references: dict[str | None, Reference] = {}
         self._job_samples: deque[JobSample] = deque(maxlen=JOB_SAMPLES)
-        self._shapes: dict[int, None] = {}
+        self._shapes: dict[int, int] = {}  # the number of the last run that had each
+        self._shaped_runs = 0
         self._decodes_wanted = 0
         self._began_alone: deque[bool] = deque(maxlen=2 * SHORT_WINDOW)
         self.forget_runs()
@@ -75,6 +79,7 @@ class Monitor:
     def forget_runs(self) -> None:
         self.runs.clear()
         self._observed: deque[Observed] = deque(maxlen=RECENT_RUNS)
+        self._repeats = [Repeats(horizon) for horizon in _SHAPE_HORIZONS]
         self._states: dict[str, _State] = {}
         self._peaks: dict[tuple[str, str | None], float] = {}
         self.findings: tuple[Finding, ...] = ()
@@ -183,12 +188,12 @@ class Monitor:
         observed = []
         for sample in list(filter(self._is_wanted, new))[-2 * RECENT_RUNS :]:
             # Each decode's context is one longer, which no runtime takes for a new shape.
-            is_new = not sample.is_decode and self._is_new(sample.shapes)
+            age = 0 if sample.is_decode else self._age_of(sample.shapes)
             counters = sample.counters
             vitals, concurrency = Vitals(*counters.counts()), counters.figures()[2]
             self._began_alone.append(concurrency == 1)
             by_chance = bool(vitals.overlap) and sample.is_shared and self._has_room()
-            observed.append(Observed(sample, vitals, concurrency, is_new, by_chance))
+            observed.append(Observed(sample, vitals, concurrency, age, by_chance))
         self._observed.extend(observed)
         return observed
 
@@ -205,13 +210,14 @@ class Monitor:
             self._decodes_wanted = _DECODES_PER_PREFILL
         return True
 
-    def _is_new(self, shapes: InputShapes | None) -> bool:
+    def _age_of(self, shapes: InputShapes | None) -> float:
         recent, key = self._shapes, hash(shapes and shapes.text)
-        is_new = key not in recent
-        recent[key] = recent.pop(key, None)
+        self._shaped_runs += 1
+        age = self._shaped_runs - recent.pop(key, -math.inf)
+        recent[key] = self._shaped_runs
         if len(recent) > _MAX_SHAPES:
             del recent[next(iter(recent))]
-        return is_new
+        return age
 
     def _traffic(self, baseline: Baseline, sampler: ProcessSampler) -> Traffic:
         runs = list(self._observed)
@@ -228,6 +234,7 @@ class Monitor:
             list(self._job_samples),
             shares.largest()[1] if shares else None,
             self._references,
+            self._repeats,
             lambda step: self._circumstances(baseline, step),
             sampler.growth_since(runs[-len(runs) // 2].sample.counters.start_ns),
             sampler.cores(),

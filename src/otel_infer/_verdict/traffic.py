@@ -8,11 +8,11 @@ from statistics import median
 from typing import Any, Final, NamedTuple
 
 from otel_infer._core import core
-from otel_infer._core.fallback import Vitals
 from otel_infer._model.jobs import Job
 from otel_infer._model.records import ENTRY
-from otel_infer._verdict.evidence import Sample
+from otel_infer._verdict.evidence import Observed
 from otel_infer._verdict.reference import Circumstances, Reference
+from otel_infer._verdict.repeats import Repeats
 from otel_infer._verdict.sampler import Totals
 
 SHORT_WINDOW: Final = 32  # runs, enough for what either is so in a run or is not
@@ -20,25 +20,6 @@ MIN_BEGUN_ALONE: Final = 0.2  # of the runs. With fewer, the process is all but 
 _PARTS: Final = 3
 _MIN_RUNS_PER_PART: Final = 5
 _KEY_MASK: Final = 2**63 - 1
-
-
-class Observed(NamedTuple):
-    """One run, with its counters read out."""
-
-    sample: Sample
-    vitals: Vitals
-    concurrency: int
-    is_new_shape: bool  # whether none of the latest shapes was the same
-    met_by_chance: bool  # whether it overlapped others, though runs often begin with none under way
-
-    @property
-    def duration_ns(self) -> int:
-        return self.sample.duration_ns or 1
-
-    @property
-    def unqueued_ns(self) -> float:
-        """Its duration, less its wait for a core."""
-        return max(1, self.duration_ns - (self.vitals.queue_wait or 0))
 
 
 class JobSample(NamedTuple):
@@ -81,6 +62,7 @@ class Traffic:
     job_samples: Sequence[JobSample]
     lead_share: float | None  # of a run, before its first job
     references: Mapping[str | None, Reference]  # by the kind of step
+    repeats: Sequence[Repeats]  # the longest horizon first
     circumstances: Callable[[str | None], Circumstances]
     process: Totals  # their growth during these runs
     cores: float

@@ -420,6 +420,58 @@ def test_new_shapes_holds_only_if_they_are_slower(service, first_time, kinds):
     assert not service.serve(100, tokens=512)
 
 
+def with_kernel_cache(capacity, first_time=1.7, lengths=(450, 1200), seed=0):
+    chance, cache = random.Random(seed), {}
+
+    def vary():
+        tokens = chance.randint(*lengths)
+        cost = (1 if cache.pop(tokens, None) else first_time) * chance.lognormvariate(0, 0.1)
+        cache[tokens] = True
+        if len(cache) > capacity:
+            del cache[next(iter(cache))]
+        return {"tokens": tokens, "times": [cost * (1 + tokens / 800)] * 4}
+
+    return vary
+
+
+@pytest.mark.parametrize("capacity", [24, 60])
+def test_new_shapes_lasts_when_all_have_come_before_but_the_runtime_keeps_few(service, capacity):
+    vary = with_kernel_cache(capacity)
+    assert "new_shapes" in service.serve(400, vary=vary)
+    assert "new to the last 48 runs" in service.serve(2000, vary=vary)["new_shapes"].explanation
+
+
+def test_new_shapes_ends_once_the_runtime_has_kept_them_all(service):
+    vary = with_kernel_cache(1000)
+    assert "new_shapes" in service.serve(240, vary=vary)
+    assert not service.serve(1500, vary=vary)
+
+
+def test_new_shapes_ends_when_they_are_no_longer_slower(service):
+    assert "new_shapes" in service.serve(400, vary=with_kernel_cache(60))
+    assert not service.serve(1200, vary=with_kernel_cache(60, first_time=1, seed=1))
+
+
+def test_noise_does_not_make_new_shapes_slow(service, caplog):
+    chance, level = random.Random(0), [1]
+
+    def vary():
+        level[0] = chance.choice((1, 1.6)) if chance.random() < 0.1 else level[0]
+        tokens, noise = chance.randint(500, 3000), chance.lognormvariate(0, 0.2)
+        return {"tokens": tokens, "times": [tokens / 1000 * level[0] * noise] * 4}
+
+    service.serve(4000, vary=vary)
+    assert "new_shapes" not in caplog.text
+
+
+def test_a_second_call_that_finds_the_processor_warm_is_no_sign_of_new_shapes(service, clock):
+    for tokens in random.Random(0).sample(range(500, 900), 200):
+        clock.advance(0.1)
+        service.call((3,) * 4, tokens)
+        found = service.serve(1, tokens=tokens)
+        assert "new_shapes" not in found
+
+
 def test_shapes_that_repeat_after_a_speed_up_were_not_slow_for_being_new(service):
     lengths = random.Random(0).sample(range(500, 900), 180)
     calls = [{"tokens": tokens, "times": [8] * 4} for tokens in lengths[:100]]

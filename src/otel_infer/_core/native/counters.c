@@ -247,9 +247,10 @@ void stop_counters(RunCounters *self)
             int known = before != UNKNOWN && now[at] >= before && !(moved && at < FIRST_OF_PROCESS);
             self->counters[at] = known ? now[at] - before : UNKNOWN;
         }
-        /* The readings lie just outside the run. */
-        self->counters[CPU] = Py_MIN(self->counters[CPU], self->end_ns - self->start_ns);
-        self->counters[QUEUE_WAIT] = Py_MIN(self->counters[QUEUE_WAIT], self->end_ns - self->start_ns);
+        /* The readings lie just outside the run, and a thread whose slice is used up is preempted as it makes them. */
+        int64_t duration = self->end_ns - self->start_ns, cpu = Py_MIN(self->counters[CPU], duration);
+        self->counters[CPU] = cpu;
+        self->counters[QUEUE_WAIT] = Py_MIN(self->counters[QUEUE_WAIT], duration - Py_MAX(cpu, 0));
         self->counters[OVERLAP] = leave_runs(self, self->end_ns);
         if (moved || self->kind == DETACHED_RUN)
             return;
