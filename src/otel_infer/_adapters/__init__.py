@@ -8,6 +8,7 @@ from otel_infer._adapters.calls import NativeCall, TracedModel, c_table
 from otel_infer._adapters.engine import Step, TracedEngine
 from otel_infer._adapters.interface import Adapter, Host, Options
 from otel_infer._core import native
+from otel_infer._run.context import current_stage
 from otel_infer._run.device import DeviceReading, DeviceRun
 from otel_infer._run.failures import error_message
 from otel_infer._run.generation import Generation
@@ -32,6 +33,7 @@ __all__ = [
     "TracedEngine",
     "TracedModel",
     "c_table",
+    "current_stage",
     "error_message",
     "native",
     "open_run",

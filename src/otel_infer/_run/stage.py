@@ -58,7 +58,10 @@ NotedRun = tuple[str, RunRole, int, Any]  # its model, its role, its size and it
 
 
 class Reservation(NamedTuple):
-    """A place that a stage has made ready for a routine run. stage.c lists the same fields."""
+    """A place that a stage has made ready for a routine run.
+
+    stage.c lists the same fields, and PyTorch's outermost.c reads the first.
+    """
 
     target: int  # It is only for a run of this module or session,
     plan: Plan  # by this plan.

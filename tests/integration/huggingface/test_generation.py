@@ -20,7 +20,9 @@ from otel_infer._adapters import calls, open_run
 from otel_infer._model.shapes import InputShapes, input_shapes
 from otel_infer._run.generation import Generation
 from otel_infer._runtimes.huggingface import adapter
+from otel_infer._verdict import baseline
 from support.generations import check_generation, steps_of, tiny_gpt2
+from support.native_calls import our_calls_in, warm
 from support.needs import need_module
 from support.pretrained import GPT2, T5, WHISPER, downloaded, pretrained
 from support.spans import named, tree
@@ -325,6 +327,33 @@ def test_a_decode_that_was_reserved_has_its_own_index_context_and_jobs(
     assert named(http.spans, "generate m").attributes["infer.generation.steps"] == tokens
     parents = [span.parent_id for span in http.spans]
     assert {parents.count(step.span_id) for step in steps.values()} == {2}
+
+
+def test_a_reserved_decode_executes_no_python_but_any_other_call_is_checked(
+    native, configure, http, tiny, monkeypatch
+):
+    def generate_with(*processors):
+        generate(tiny, min_new_tokens=40, max_new_tokens=40, logits_processor=list(processors))
+
+    def capture_a_graph(_, scores):
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.compiler, "is_compiling", lambda: True)
+            other(torch.ones(1))
+        return scores
+
+    monkeypatch.setattr(baseline, "MIN_EXCESS_NS", 10**12)
+    telemetry = configure(**http.settings, detail=oi.Detail(ratio=0, keep_if_failed=True))
+    telemetry.instrument(tiny, name="m")
+    other = telemetry.instrument(torch.nn.Linear(1, 1).eval(), name="other")
+    with torch.no_grad():
+        other(torch.ones(1))
+    warm(telemetry, generate_with)
+    called = our_calls_in(generate_with)
+    assert called.count("is_inference") == called.count("Generation.assign_role") == 6
+    assert max(map(called.count, ("may_use_accelerator", "Interceptor.__call__"))) == 6
+    generate_with(capture_a_graph)
+    assert telemetry.flush()
+    assert [span.name for span in http.spans].count("infer other") == 1
 
 
 def test_spans_that_a_generation_reserved_are_left_for_the_next(configure, http, app, tiny):

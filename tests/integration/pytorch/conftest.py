@@ -12,6 +12,20 @@ def _torch():
         yield
 
 
+@pytest.fixture
+def leave_calls_to_python(monkeypatch):
+    """Return a function after which the C code makes no outermost call."""
+    from otel_infer._runtimes.torch import calls
+
+    def leave():
+        monkeypatch.setattr(calls, "call_outermost", calls._call_outermost)
+        (earlier := calls.OutermostCall(None)).ended, earlier.skips_jobs = True, False
+        calls.outermost.set(earlier)
+
+    yield leave
+    calls.outermost.set(None)
+
+
 @pytest.fixture(scope="session")
 def minilm():
     """It is shared, so a test that instruments it has to undo that."""

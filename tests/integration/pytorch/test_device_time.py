@@ -398,14 +398,14 @@ def test_a_run_that_the_worker_judges_is_not_its_own_rival():
 
 
 @pytest.mark.once
-def test_the_steps_of_a_real_generation(captured, gpu, monkeypatch):
+def test_the_steps_of_a_real_generation(captured, gpu, monkeypatch, leave_calls_to_python):
     transformers = need_module("transformers", "transformers")
     config = transformers.GPT2Config(
         n_layer=1, n_embd=8, n_head=1, vocab_size=16, eos_token_id=None, bos_token_id=None
     )
     model = transformers.GPT2LMHeadModel(config).eval()
     monkeypatch.setattr(calls, "first_device", lambda *_: X.device)
-    monkeypatch.setattr(calls, "call_outermost", calls._call_outermost)  # C sees the true device.
+    leave_calls_to_python()  # C sees the true device.
     captured.telemetry.instrument(model, name="m", depth=1, device_time=True)
     gpu.streams[0].is_busy = True
     model.generate(torch.ones(1, 4, dtype=torch.long), max_new_tokens=3)

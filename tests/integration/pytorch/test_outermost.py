@@ -74,13 +74,14 @@ X = torch.ones(2, 3)
     ],
 )
 def test_the_spans_are_those_that_python_makes(
-    captured, model, calls, monkeypatch, args, kwargs, shapes, is_in_python
+    captured, model, leave_calls_to_python, monkeypatch, args, kwargs, shapes, is_in_python
 ):
     monkeypatch.setattr(baseline.DurationWindow, "early_basis", lambda *_: [])
     found = described(captured, lambda: model(*args, **kwargs))
     assert captured.span("infer Anything").attributes["infer.input.shapes"] == shapes
-    monkeypatch.setattr(calls, "call_outermost", calls._call_outermost)
-    assert found == (is_in_python, described(captured, lambda: model(*args, **kwargs))[1])
+    assert found[0] == is_in_python
+    leave_calls_to_python()
+    assert described(captured, lambda: model(*args, **kwargs)) == (True, found[1])
 
 
 @pytest.mark.parametrize("change", ["gradients", "training", "threads", "mode", "weights", "meta"])
@@ -146,3 +147,16 @@ def test_an_ordinary_detailed_run_keeps_its_sizes_without_pythons_end(http, conf
     assert (ends, first["infer.input.shapes"]) == ({"Run._end"}, "float32[1,4]")
     warm(telemetry, model)
     assert jobs_of(lambda: [model() for _ in range(3)]) == ({"Run._keep_jobs"}, [first] * 3)
+
+
+def test_an_observer_that_comes_later_hears_of_each_job(http, configure):
+    class Observer(oi.ExecutionObserver):
+        def on_job_end(self, run, job, *_):
+            heard.append(job.name)
+
+    heard, telemetry = [], configure(**http.settings)
+    model = telemetry.instrument(Anything().eval())
+    warm(telemetry, model)
+    telemetry.add_observer(Observer())
+    model()
+    assert heard == ["layer"]

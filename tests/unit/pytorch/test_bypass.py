@@ -140,7 +140,7 @@ class Tensor:
         self.is_cpu, self.dtype, self.shape = is_cpu, float, (2, 3)
 
 
-@pytest.mark.parametrize("fault", [None, "begin", "call", "end", "fail", "mode", "callback"])
+@pytest.mark.parametrize("fault", [None, "begin", "call", "end", "fail", "mode"])
 @pytest.mark.parametrize("is_picked", [False, True])
 def test_the_fast_path_times_a_call_and_leaks_nothing_whatever_fails(rig, fault, is_picked):
     steps_taken, job, output, x = [], object(), object(), Tensor(True)
@@ -158,7 +158,7 @@ def test_the_fast_path_times_a_call_and_leaks_nothing_whatever_fails(rig, fault,
     sites = bypass.Sites(((weakref.ref(rig.module), rig.interceptor, job),))
     steps = (step("begin"), step("end"), step("fail"), bypass.NoteLog(sites), is_picked, True)
     of_torch = (step("callback"), step("mode", False), Tensor, Tensor, UserDict)
-    fast_path = (sites, *steps, *of_torch)
+    fast_path = (sites, None, *steps, *of_torch)
     rig.outermost.set(SimpleNamespace(skips_jobs=False, fast_path=fast_path))
     vars(rig.module).update(_parameters={}, _call_impl=step("call", output))
 
@@ -174,12 +174,11 @@ def test_the_fast_path_times_a_call_and_leaks_nothing_whatever_fails(rig, fault,
         return [sys.getrefcount(item) for item in (job, output, x, rig.module, rig.interceptor)]
 
     assert call() == (fault or output)
-    assert [name for name in steps_taken[2:] if name != "mode"] == {
+    assert [name for name in steps_taken if name not in ("mode", "callback")] == {
         "begin": ["begin", "fail"],
         "call": ["begin", "call", "fail"],
         "fail": ["begin", "call", "fail"],
         "mode": [],
-        "callback": [],
     }.get(fault, ["begin", "call", "end"])
     before = counts()
     for _ in range(100):
@@ -191,7 +190,7 @@ def test_a_module_at_the_address_of_a_dead_one_does_not_get_its_job(rig):
     dead = type(rig.module)()
     address, bypass = id(dead), sys.modules[rig.slot_class.__module__]
     sites = bypass.Sites(((weakref.ref(dead), rig.interceptor, object()),))
-    fast_path = sites, *[None] * 3, bypass.NoteLog(sites), *[None] * 7
+    fast_path = sites, *[None] * 4, bypass.NoteLog(sites), *[None] * 7
     rig.outermost.set(SimpleNamespace(skips_jobs=False, fast_path=fast_path))
     assert type(module_call(dead)).__name__ == "FastCall"
     del dead

@@ -3,68 +3,6 @@
 
 #include <structmember.h>
 
-static Py_ssize_t misuse(Recorder *self, const char *kind, PyObject *job)
-{
-    PyObject *result = PyObject_CallFunction(self->on_misuse, "sO", kind, job);
-    if (result == NULL)
-        return FAILED;
-    Py_DECREF(result);
-    return NOT_RECORDED;
-}
-
-/* Returns 0 if the job can be recorded, and otherwise reports the misuse. */
-static inline Py_ssize_t check_recordable(Recorder *self, PyObject *job)
-{
-    if (!PyObject_TypeCheck(job, self->job_type))
-        return misuse(self, "type", job);
-    return self->finished ? misuse(self, "late", job) : 0;
-}
-
-/* Adds an entry, or counts a drop and returns NULL. Lack of memory is a drop: it must not fail the run. */
-static inline Entry *append(Recorder *self, PyObject *job, int32_t parent, Py_ssize_t thread)
-{
-    if (self->count < self->capacity) {
-        Entry *entries = grow_if_full(self->entries, self->count, &self->entries_allocated, sizeof(Entry));
-        if (entries != NULL) {
-            self->entries = entries;
-            if (PyList_Append(self->jobs, job) == 0) {
-                Entry *entry = &entries[self->count++];
-                entry->parent = parent;
-                entry->thread = (uint32_t)thread;
-                return entry;
-            }
-            PyErr_Clear();
-        }
-    }
-    self->dropped++;
-    return NULL;
-}
-
-static inline Py_ssize_t open_entry(Recorder *self, PyObject *job, int scoped)
-{
-    Py_ssize_t thread = calling_thread(self);
-    Py_ssize_t problem = thread < 0 ? FAILED : check_recordable(self, job);
-    if (problem)
-        return problem;
-    Entry *entry = NULL;
-    OpenEntry *open = grow_if_full(self->open, self->open_count, &self->open_allocated, sizeof(OpenEntry));
-    if (open == NULL) {
-        self->dropped++;
-    } else {
-        self->open = open;
-        entry = append(self, job, innermost(self, thread), thread);
-    }
-    if (entry == NULL) {
-        self->dropped_open += !scoped;
-        return NOT_RECORDED;
-    }
-    self->any_scoped |= scoped;
-    open[self->open_count++] = (OpenEntry){(int32_t)(self->count - 1), scoped ? SCOPED : STACKED};
-    entry->end = STILL_OPEN;
-    entry->start = now_ns();
-    return self->count - 1;
-}
-
 /* Finds the entry that `end(job)` closes, and returns its position in self->open. */
 static inline Py_ssize_t find_open(Recorder *self, PyObject *job)
 {
@@ -91,30 +29,6 @@ static inline Py_ssize_t find_open(Recorder *self, PyObject *job)
         return misuse(self, "unmatched", job);
     self->dropped_open--;
     return NOT_RECORDED;
-}
-
-static inline int is_stacked_within(Recorder *self, OpenEntry inner, int32_t outer)
-{
-    const Entry *entry = &self->entries[inner.index];
-    return inner.kind == STACKED && entry->parent >= outer
-           && entry->thread == self->entries[outer].thread;
-}
-
-static inline void close_at(Recorder *self, Py_ssize_t at)
-{
-    int32_t index = self->open[at].index;
-    Entry *entry = &self->entries[index];
-    entry->end = now_ns();
-    if (entry->end > self->latest_end)
-        self->latest_end = entry->end;
-    for (self->open_count--; at < self->open_count; at++) {
-        OpenEntry later = self->open[at + 1];
-        if (self->entries[later.index].parent == index)
-            self->is_nested = 0;
-        if (is_stacked_within(self, later, index))
-            later.kind = DETACHED;
-        self->open[at] = later;
-    }
 }
 
 static PyObject *index_or_error(Py_ssize_t index)

@@ -546,6 +546,13 @@ static PyObject *Run_end(Run *self, PyObject *job)
     return recorder != NULL ? Recorder_end(recorder, job) : PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
+/* A run with no plan may have observers or backends, which must see each job. */
+static PyObject *Run_native_recorder(Run *self, PyObject *Py_UNUSED(none))
+{
+    Recorder *recorder = IS_SET(self->plan) ? recorder_of(self) : NULL;
+    return recorder != NULL ? Py_NewRef(recorder) : PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
 /* Makes a `GroupedRun`, with the figures that `_measured_attributes` would give. */
 static PyObject *Run_as_grouped(Run *self, PyObject *const *arguments, Py_ssize_t count)
 {
@@ -611,6 +618,7 @@ static PyMethodDef run_methods[] = {
     {"__exit__", (PyCFunction)(void (*)(void))Run_exit, METH_FASTCALL, NULL},
     {"begin", (PyCFunction)Run_begin, METH_O, NULL},
     {"end", (PyCFunction)Run_end, METH_O, NULL},
+    {"_native_recorder", (PyCFunction)Run_native_recorder, METH_NOARGS, NULL},
     {"_as_grouped", (PyCFunction)(void (*)(void))Run_as_grouped, METH_FASTCALL, NULL},
     {NULL, NULL, 0, NULL},
 };

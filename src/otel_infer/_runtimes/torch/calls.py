@@ -16,7 +16,7 @@ from typing import Any, Final, NamedTuple
 
 import torch
 
-from otel_infer._adapters import DeviceRun, Host, Options, Run, TracedModel, native
+from otel_infer._adapters import DeviceRun, Host, Options, Run, TracedModel, current_stage, native
 from otel_infer._adapters.calls import cached_shapes
 from otel_infer._model import attributes as names
 from otel_infer._model.jobs import Job
@@ -339,7 +339,8 @@ def _prepare_jobs(outer: OutermostCall, model: InstrumentedModel) -> None:
             outer.sink = run
         if outer.device is CPU:
             sink, is_picked = outer.sink, run.detailed
-            timing = sites, sink.begin, sink.end, partial(_fail, sink)
+            recorder = run._native_recorder() if bypass and sink is run else None
+            timing = sites, recorder, sink.begin, sink.end, partial(_fail, sink)
             checks_devices = is_picked or may_use_accelerator()
             # In the order of the enum in native/fast_path.h.
             outer.fast_path = *timing, log, is_picked, checks_devices, *_OF_TORCH
@@ -537,6 +538,10 @@ class _Parts(NamedTuple):
     source_type: Call = OperatorSource
     prepare_jobs: Call = _prepare_jobs
     report_fault: Call = _report_fault
+    slot_name: str = SLOT
+    current_stage: object = current_stage
 
 
-call_outermost: Final[Call] = bypass.outermost_caller(_Parts()) if bypass else _call_outermost
+_CALLERS: Final = bypass.outermost_callers(_Parts()) if bypass else (_call_outermost, None)
+call_outermost: Final[Call] = _CALLERS[0]
+intercept_outermost: Final = _CALLERS[1]  # for native/bypass.c

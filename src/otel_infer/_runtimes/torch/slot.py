@@ -20,7 +20,7 @@ from typing import Any, Final
 import torch
 
 from otel_infer._runtimes.torch import compat
-from otel_infer._runtimes.torch.calls import Interceptor, bypass, outermost
+from otel_infer._runtimes.torch.calls import Interceptor, bypass, intercept_outermost, outermost
 from otel_infer._runtimes.torch.compat import MODULE_CALL, SLOT, instance_dict, is_inlining
 
 _DEFAULT_KEY: Final = 0  # of the interceptor for modules that have none. No object has this id.
@@ -99,4 +99,6 @@ def _delete(module: Any) -> None:
 
 _property = property(_read, _write, _delete)
 if bypass is not None:
-    _property = bypass.Slot(_read, _write, _delete, SLOT, interceptors, outermost, MODULE_CALL)
+    _property = bypass.Slot(
+        _read, _write, _delete, SLOT, interceptors, outermost, MODULE_CALL, intercept_outermost
+    )

@@ -4,8 +4,12 @@
 #include "notes.h"
 #include "tensors.h"
 
+#if PY_VERSION_HEX < 0x030C0000
+#include <internal/pycore_frame.h>
+#endif
+
 typedef struct {
-    PyObject *name, *interceptors, *outermost, *module_call;
+    PyObject *name, *interceptors, *outermost, *module_call, *intercept;
 } State;
 
 static PyObject *default_key, *call_impl_name;
@@ -21,9 +25,9 @@ static State *state_of(PyObject *self)
 
 static int Slot_init(PyObject *self, PyObject *args, PyObject *Py_UNUSED(keywords))
 {
-    PyObject *read, *write, *delete, *name, *interceptors, *outermost, *module_call;
-    if (!PyArg_ParseTuple(args, "OOOUO!O!O!", &read, &write, &delete, &name, &PyDict_Type,
-                          &interceptors, &PyContextVar_Type, &outermost, &PyCode_Type, &module_call))
+    PyObject *read, *write, *delete, *name, *interceptors, *outermost, *module_call, *intercept = Py_None;
+    if (!PyArg_ParseTuple(args, "OOOUO!O!O!|O", &read, &write, &delete, &name, &PyDict_Type,
+                          &interceptors, &PyContextVar_Type, &outermost, &PyCode_Type, &module_call, &intercept))
         return -1;
     State *state = state_of(self);
     if (state->name != NULL) {
@@ -37,7 +41,7 @@ static int Slot_init(PyObject *self, PyObject *args, PyObject *Py_UNUSED(keyword
     if (failed)
         return -1;
     *state = (State){Py_NewRef(name), Py_NewRef(interceptors), Py_NewRef(outermost),
-                     Py_NewRef(module_call)};
+                     Py_NewRef(module_call), Py_NewRef(intercept)};
     return 0;
 }
 
@@ -57,15 +61,24 @@ static int is_bypassed(PyObject *outer, PyObject *interceptor)
     return skips_jobs == 1 && bypassed == 0 ? read_flag(outer, &too_deep_field) : bypassed;
 }
 
+/* Returns the running frame's code, or NULL. PyEval_GetFrame would make an object of each module's frame. */
+static PyObject *running_code(void)
+{
+#if PY_VERSION_HEX < 0x030C0000
+    _PyInterpreterFrame *frame = PyThreadState_Get()->cframe->current_frame;
+    return frame == NULL ? NULL : Py_NewRef(frame->f_code);
+#elif PY_VERSION_HEX < 0x030D0000
+    struct _PyInterpreterFrame *frame = PyThreadState_Get()->cframe->current_frame;
+    return frame == NULL ? NULL : PyUnstable_InterpreterFrame_GetCode(frame);
+#else
+    struct _PyInterpreterFrame *frame = PyThreadState_Get()->current_frame;
+    return frame == NULL ? NULL : PyUnstable_InterpreterFrame_GetCode(frame);
+#endif
+}
+
 static int is_read_by_module_call(State *state)
 {
-    PyFrameObject *reader = PyEval_GetFrame();
-    if (reader == NULL)
-        return 0;
-    PyObject *code = (PyObject *)PyFrame_GetCode(reader);
-    int result = code == state->module_call;
-    Py_DECREF(code);
-    return result;
+    return is_same(running_code(), state->module_call) == 1;
 }
 
 /* Returns a new reference to the value or to None, or NULL on an error. */
@@ -109,6 +122,16 @@ static PyObject *fast_call_of(State *state, PyObject *module, PyObject *outer)
     return call;
 }
 
+/* An outermost call goes to `intercept`, which spares it the interceptor's Python. */
+static PyObject *bind_interceptor(State *state, PyObject *interceptor, PyObject *module, PyObject *outer)
+{
+    int is_outermost = outer == Py_None && state->intercept != Py_None;
+    PyObject *function = is_outermost ? PyMethod_New(state->intercept, interceptor) : Py_NewRef(interceptor);
+    PyObject *bound = function == NULL ? NULL : PyMethod_New(function, module);
+    Py_XDECREF(function);
+    return bound;
+}
+
 /* Returns what is in the slot, and leaves any reader but `Module.__call__` to the Python getter. */
 static PyObject *read_slot(PyObject *self, PyObject *module, PyObject *interceptor, PyObject *outer)
 {
@@ -120,7 +143,7 @@ static PyObject *read_slot(PyObject *self, PyObject *module, PyObject *intercept
         return PyProperty_Type.tp_descr_get(self, module, NULL);
     int idle = read_flag(interceptor, &idle_field);
     if (idle != 1)
-        return idle < 0 ? NULL : PyMethod_New(interceptor, module);
+        return idle < 0 ? NULL : bind_interceptor(state, interceptor, module, outer);
     PyObject *stored = stored_in(state, module);
     if (stored != Py_None)
         return stored;
@@ -150,6 +173,7 @@ static int Slot_traverse(PyObject *self, visitproc visit, void *arg)
 {
     Py_VISIT(state_of(self)->interceptors);
     Py_VISIT(state_of(self)->outermost);
+    Py_VISIT(state_of(self)->intercept);
     return PyProperty_Type.tp_traverse(self, visit, arg);
 }
 
@@ -161,6 +185,7 @@ static void Slot_dealloc(PyObject *self)
     Py_XDECREF(state.interceptors);
     Py_XDECREF(state.outermost);
     Py_XDECREF(state.module_call);
+    Py_XDECREF(state.intercept);
 }
 
 static PyTypeObject SlotType = {
@@ -174,7 +199,7 @@ static PyTypeObject SlotType = {
 };
 
 static PyMethodDef functions[] = {
-    {"outermost_caller", outermost_caller, METH_O, NULL},
+    {"outermost_callers", outermost_callers, METH_O, NULL},
     {"set_tensor_layout", set_tensor_layout, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };

@@ -2,15 +2,15 @@
  * call as `Interceptor.__call__` in calls.py would, and leaves any other call to that. After each
  * operator the caches are cold, and Python takes 6 us over it. */
 #include "fast_path.h"
-#include "clock.h"
 #include "exceptions.h"
 #include "notes.h"
+#include "recorder.h"
 #include "tensors.h"
 
 #include <stddef.h>
 #include <stdint.h>
 
-#define LONG_CALL_NS 1e6 /* A run is slow only by at least this much. */
+#define LONG_CALL_NS 1000000 /* A run is slow only by at least this much. */
 
 /* The callable for one call of a module. It lives no longer, so it is in no cycle to collect. */
 typedef struct {
@@ -56,13 +56,23 @@ int runs_on_cpu(PyObject *const *of_torch, PyObject *module, PyObject *const *ar
 
 /* Says whether a call is long, and longer than its module's typical one. That estimate falls at once
  * and rises slowly, so that slow calls do not become typical. */
-static int is_slow(Site *site, double duration_ns)
+static int is_slow(Site *site, int64_t duration_ns)
 {
     if (duration_ns < LONG_CALL_NS)
         return 0;
-    double typical_ns = site->typical_ns ? site->typical_ns : LONG_CALL_NS / 2;
-    site->typical_ns = Py_MIN(duration_ns, typical_ns * 1.1);
-    return duration_ns > typical_ns * 1.25;
+    int64_t typical_ns = site->typical_ns ? site->typical_ns : LONG_CALL_NS / 2;
+    site->typical_ns = Py_MIN(duration_ns, typical_ns + typical_ns / 10);
+    return duration_ns > typical_ns + typical_ns / 4;
+}
+
+static void prefetch_two(const void *one, const void *other)
+{
+#ifdef __GNUC__
+    __builtin_prefetch(one);
+    __builtin_prefetch(other);
+#else
+    (void)one, (void)other;
+#endif
 }
 
 /* Calls a function with one argument, or with NULL for none. One in C is spared the interpreter's cold code. */
@@ -71,6 +81,14 @@ static PyObject *call_directly(PyObject *function, PyObject *argument)
     if (PyCFunction_CheckExact(function) && PyCFunction_GET_FLAGS(function) == (argument == NULL ? METH_NOARGS : METH_O))
         return PyCFunction_GET_FUNCTION(function)(PyCFunction_GET_SELF(function), argument);
     return argument == NULL ? PyObject_CallNoArgs(function) : PyObject_CallOneArg(function, argument);
+}
+
+/* Says whether this thread has no callback of Dynamo's. While no thread has one, frames are evaluated as usual. */
+static int is_eager(PyObject *current_callback)
+{
+    if (_PyInterpreterState_GetEvalFrameFunc(PyThreadState_Get()->interp) == _PyEval_EvalFrameDefault)
+        return 1;
+    return is_same(call_directly(current_callback, NULL), Py_None);
 }
 
 static int notify(PyObject *state, int field, PyObject *job)
@@ -86,6 +104,15 @@ static void fail(PyObject *state, PyObject *job)
     raise_again(error);
 }
 
+/* Ends the entry if it is the latest that is open, as it nearly always is, and returns the time. Otherwise 0. */
+static int64_t close_latest(Recorder *recorder, Py_ssize_t entry)
+{
+    if (entry < 0 || !recorder->open_count || recorder->open[recorder->open_count - 1].index != entry)
+        return 0;
+    close_at(recorder, recorder->open_count - 1);
+    return recorder->entries[entry].end;
+}
+
 /* Makes the call as a job. A picked run notes the shapes of every call. Any other may yet be kept
  * for being slow, and notes those of its slow calls, as they return. */
 static PyObject *call_as_job(PyObject *state, Site *site, PyObject *module, PyObject *call, PyObject *const *args,
@@ -95,20 +122,27 @@ static PyObject *call_as_job(PyObject *state, Site *site, PyObject *module, PyOb
     enter_site(PyTuple_GET_ITEM(state, SITES), site);
     const Site *next = site->next;
     const PyObject *next_job = site->next_job;
-    prefetch_site(next, next_job);
+    prefetch_two(next, next_job);
     Py_ssize_t total = PyVectorcall_NARGS(count) + (keywords == NULL ? 0 : PyTuple_GET_SIZE(keywords));
     int is_picked = PyTuple_GET_ITEM(state, IS_PICKED) == Py_True;
     Py_ssize_t inputs = is_picked ? note_inputs(state, module, args, total, 0) : NOT_NOTED;
     Py_ssize_t index = next_call_index(PyTuple_GET_ITEM(state, NOTE_LOG));
-    int64_t start_ns = is_picked ? 0 : now_ns();
-    if (notify(state, BEGIN, job))
+    /* The way through `begin` and `end` crosses a dozen pages, each of which the last operator has left cold. */
+    Recorder *recorder = PyTuple_GET_ITEM(state, RECORDER) == Py_None ? NULL : (Recorder *)PyTuple_GET_ITEM(state, RECORDER);
+    Py_ssize_t entry = recorder != NULL ? open_entry(recorder, job, 0) : notify(state, BEGIN, job) ? NOT_RECORDED : FAILED;
+    const Entry *opened = entry < 0 ? NULL : &recorder->entries[entry]; /* It may move during the call. */
+    const OpenEntry *stack = entry < 0 ? NULL : recorder->open;
+    int64_t start_ns = opened != NULL ? opened->start : now_ns(), end_ns = 0;
+    if (entry != FAILED)
         output = PyObject_Vectorcall(call, args, count, keywords);
-    prefetch_site(next, next_job); /* The call's operators may have pushed it out again. */
+    prefetch_two(opened, stack);
+    prefetch_two(recorder, state);
+    prefetch_two(next, next_job); /* The call's operators may have pushed them out again. */
     if (output == NULL)
         fail(state, job);
-    else if (!notify(state, END, job))
+    else if (!(end_ns = close_latest(recorder, entry)) && !notify(state, END, job))
         Py_CLEAR(output);
-    if (output != NULL && !is_picked && is_slow(site, (double)(now_ns() - start_ns)))
+    if (output != NULL && !is_picked && is_slow(site, (end_ns ? end_ns : now_ns()) - start_ns))
         inputs = note_inputs(state, module, args, total, 1);
     if (output != NULL && inputs != NOT_NOTED)
         note_output(state, inputs, index, job, output);
@@ -119,7 +153,7 @@ static PyObject *FastCall_call(PyObject *bound, PyObject *const *args, size_t co
 {
     FastCall *self = (FastCall *)bound;
     PyObject *state = self->state, *module = self->module, *stored = self->stored;
-    int is_fast = is_same(call_directly(PyTuple_GET_ITEM(state, CURRENT_CALLBACK), NULL), Py_None);
+    int is_fast = is_eager(PyTuple_GET_ITEM(state, CURRENT_CALLBACK));
     if (is_fast == 1 && PyTuple_GET_ITEM(state, CHECKS_DEVICES) == Py_True)
         is_fast = runs_on_cpu(&PyTuple_GET_ITEM(state, CURRENT_CALLBACK), module, args, PyVectorcall_NARGS(count));
     if (is_fast < 0)

@@ -4,7 +4,7 @@
 
 /* The items of the `state` tuple, which `_prepare_jobs` in calls.py makes for each run. The last are `_OF_TORCH`. */
 enum {
-    SITES, BEGIN, END, FAIL, NOTE_LOG, IS_PICKED, CHECKS_DEVICES, CURRENT_CALLBACK,
+    SITES, RECORDER, BEGIN, END, FAIL, NOTE_LOG, IS_PICKED, CHECKS_DEVICES, CURRENT_CALLBACK,
     HAS_MODE, TENSOR, PARAMETER, USER_DICT, STATE_SIZE
 };
 enum { MAX_ITEMS = 256, MAX_LEVELS = 4 }; /* as in shapes.py */
@@ -18,8 +18,8 @@ static inline int is_same(PyObject *value, PyObject *expected)
 }
 
 int init_fast_path(void);
-/* Returns the C version of `call_outermost`, given its parts. */
-PyObject *outermost_caller(PyObject *module, PyObject *parts);
+/* Given the parts, returns the C versions of `_call_outermost`, and of `Interceptor.__call__` for an outermost call. */
+PyObject *outermost_callers(PyObject *module, PyObject *parts);
 /* Says whether a module's first weight, or if it declares none its first argument, is on the CPU. -1 on an error. */
 int runs_on_cpu(PyObject *const *of_torch, PyObject *module, PyObject *const *args, Py_ssize_t count);
 

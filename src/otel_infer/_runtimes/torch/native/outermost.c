@@ -10,7 +10,8 @@
 /* The fields of `_Parts`, in calls.py. */
 enum {
     GENERAL, OF_TORCH, IS_INFERENCE, MAY_USE_ACCELERATOR, COUNT_THREADS, HAS_GRADIENTS, CHECK_SHAPES, NOTE_MASK,
-    RUN_TYPE, BLANK_CALL, OUTERMOST, FAIL_JOB, SOURCE_TYPE, PREPARE_JOBS, REPORT_FAULT, PARTS
+    RUN_TYPE, BLANK_CALL, OUTERMOST, FAIL_JOB, SOURCE_TYPE, PREPARE_JOBS, REPORT_FAULT,
+    SLOT_NAME, CURRENT_STAGE, PARTS
 };
 #define PART(field) PyTuple_GET_ITEM(parts, field)
 #define OF(field) PyTuple_GET_ITEM(PART(OF_TORCH), field - CURRENT_CALLBACK)
@@ -18,7 +19,7 @@ enum {
 #define NAMES(X)                                                                                   \
     X(training) X(_is_replica) X(threads) X(_spec) X(symptoms) X(attention_mask) X(data) X(shape) X(is_cpu)  \
     X(_target_id) X(__enter__) X(__exit__) X(takes_jobs) X(detailed) X(begin) X(end) X(describe)    \
-    X(describe_jobs) X(close) X(clear_errors)
+    X(describe_jobs) X(_native_recorder) X(close) X(clear_errors) X(reservations) X(_call_impl)
 static struct {
     NAMES(DECLARE)
     PyObject *none; /* the name of a positional input */
@@ -31,12 +32,13 @@ static struct {
     X(skips_jobs) X(fast_path) X(ended)
 #define DEFINE(member) static Field member##_field = {.name = #member};
 FIELDS(DEFINE)
+static Field interceptors_model_field = {.name = "model"};
 
 /* What one call has found out and made, in references that `release` drops. */
 #define HELD(X) X(traced) X(input_names) X(inputs) X(shapes) X(operators) X(run) X(outer)
 typedef struct {
     HELD(DECLARE)
-    int has_device, has_large_mask;
+    int has_device, has_large_mask, is_reserved;
 } Call;
 
 static void release(Call *call)
@@ -207,10 +209,39 @@ static int make_run(PyObject *parts, Call *call, PyObject *module, PyObject *mod
     return is_made;
 }
 
+/* Says whether a generation has reserved this module's next decode. Its earlier steps have then put the questions
+ * that take Python to answer, and the answers hold until it ends. */
+static int is_reserved(PyObject *parts, PyObject *module)
+{
+    PyObject *stage = NULL, *ready = NULL;
+    if (PyContextVar_Get(PART(CURRENT_STAGE), Py_None, &stage) == 0 && stage != Py_None)
+        ready = PyObject_GetAttr(stage, names.reservations);
+    int has_any = ready != NULL && PyList_CheckExact(ready) && PyList_GET_SIZE(ready);
+    PyObject *target = has_any ? PyTuple_GetItem(PyList_GET_ITEM(ready, PyList_GET_SIZE(ready) - 1), 0) : NULL;
+    int is_so = target != NULL && PyLong_AsVoidPtr(target) == module;
+    PyErr_Clear();
+    Py_XDECREF(stage);
+    Py_XDECREF(ready);
+    return is_so;
+}
+
+static PyObject *checks_devices(PyObject *parts, const Call *call, PyObject *is_picked)
+{
+    static int may_use_accelerator = 1; /* as of the last time that it was asked */
+    if (!call->is_reserved) {
+        int may_not = is_same(PyObject_CallNoArgs(PART(MAY_USE_ACCELERATOR)), Py_False);
+        may_use_accelerator = may_not != 1;
+        if (may_not < 0)
+            return NULL;
+    }
+    return PyBool_FromLong(may_use_accelerator || is_picked == Py_True);
+}
+
 static int prepare(PyObject *parts, Call *call, PyObject *module, PyObject *model, PyObject *args, PyObject *kwargs)
 {
     return model != Py_None && PyTuple_CheckExact(args) && PyDict_CheckExact(kwargs) && answers(OF(CURRENT_CALLBACK), Py_None)
-           && answers(OF(HAS_MODE), Py_False) && answers(PART(HAS_GRADIENTS), Py_False) && answers(PART(IS_INFERENCE), Py_True)
+           && answers(OF(HAS_MODE), Py_False) && answers(PART(HAS_GRADIENTS), Py_False)
+           && ((call->is_reserved = is_reserved(parts, module)) || answers(PART(IS_INFERENCE), Py_True))
            && (call->traced = field_of(model, &traced_field)) && is_usual_model(parts, module, model, call->traced)
            && (call->input_names = field_of(model, &input_names_field)) && read_shapes(parts, call, args, kwargs)
            && make_run(parts, call, module, model) && (!call->has_large_mask || note_mask(parts, call->traced, args, kwargs));
@@ -242,10 +273,11 @@ static void open_fast_path(PyObject *parts, Call *call, PyObject *model)
 #define PUT(field, value) (PyTuple_GET_ITEM(state, field) = (value))
 #define GET(field) PyTuple_GET_ITEM(state, field)
     if (state != NULL && sizer != NULL && notes != NULL && PUT(SITES, field_of(model, &fast_sites_field))
+        && PUT(RECORDER, PyObject_CallMethodNoArgs(call->run, names._native_recorder))
         && PUT(BEGIN, PyObject_GetAttr(call->run, names.begin)) && PUT(END, PyObject_GetAttr(call->run, names.end))
         && PUT(FAIL, PyMethod_New(PART(FAIL_JOB), call->run)) && PUT(NOTE_LOG, new_note_log(GET(SITES)))
         && PUT(IS_PICKED, PyObject_GetAttr(call->run, names.detailed))
-        && PUT(CHECKS_DEVICES, GET(IS_PICKED) == Py_True ? Py_NewRef(Py_True) : PyObject_CallNoArgs(PART(MAY_USE_ACCELERATOR)))
+        && PUT(CHECKS_DEVICES, checks_devices(parts, call, GET(IS_PICKED)))
         && (describe = PyObject_GetAttr(sizer, names.describe)) && bind(&describe, notes) && bind(&describe, GET(NOTE_LOG))
         && PyObject_SetAttr(call->run, names.describe_jobs, describe) == 0
         && set_field(call->outer, &call_indexes_field, Py_NewRef(GET(NOTE_LOG)))
@@ -316,10 +348,33 @@ static PyObject *call_outermost(PyObject *parts, PyObject *const *arguments, Py_
     return output;
 }
 
-PyObject *outermost_caller(PyObject *Py_UNUSED(module), PyObject *parts)
+/* The arguments are an interceptor, its module, and those of the call. */
+static PyObject *intercept(PyObject *parts, PyObject *arguments, PyObject *keywords)
 {
-    static PyMethodDef definition = {"call_outermost", (PyCFunction)(void (*)(void))call_outermost, METH_FASTCALL, NULL};
+    PyObject *module = PyTuple_GetItem(arguments, 1), *dict = module == NULL ? NULL : PyObject_GenericGetDict(module, NULL);
+    PyObject *call = NULL, *model = NULL, *args = NULL, *kwargs = NULL, *output = NULL;
+    if (dict != NULL && !((call = Py_XNewRef(PyDict_GetItem(dict, PART(SLOT_NAME)))) && call != Py_None))
+        Py_XSETREF(call, PyObject_GetAttr(module, names._call_impl));
+    if (call != NULL && (model = field_of(PyTuple_GET_ITEM(arguments, 0), &interceptors_model_field))
+        && (args = PyTuple_GetSlice(arguments, 2, PY_SSIZE_T_MAX)) && (kwargs = keywords ? Py_NewRef(keywords) : PyDict_New()))
+        output = call_outermost(parts, (PyObject *[]){module, model, call, args, kwargs}, 5);
+    Py_XDECREF(dict);
+    Py_XDECREF(call);
+    Py_XDECREF(model);
+    Py_XDECREF(args);
+    Py_XDECREF(kwargs);
+    return output;
+}
+
+PyObject *outermost_callers(PyObject *Py_UNUSED(module), PyObject *parts)
+{
+    static PyMethodDef callers[] = {
+        {"call_outermost", (PyCFunction)(void (*)(void))call_outermost, METH_FASTCALL, NULL},
+        {"intercept", (PyCFunction)(void (*)(void))intercept, METH_VARARGS | METH_KEYWORDS, NULL},
+    };
     if (!PyTuple_Check(parts) || PyTuple_GET_SIZE(parts) != PARTS || PyTuple_Size(PART(OF_TORCH)) != STATE_SIZE - CURRENT_CALLBACK)
         return PyErr_Format(PyExc_TypeError, "expected the parts that calls.py lists");
-    return NAMES(INTERN) (names.none = PyUnicode_InternFromString("")) ? PyCFunction_New(&definition, parts) : NULL;
+    if (!(NAMES(INTERN) (names.none = PyUnicode_InternFromString(""))))
+        return NULL;
+    return Py_BuildValue("NN", PyCFunction_New(&callers[0], parts), PyCFunction_New(&callers[1], parts));
 }

@@ -3,12 +3,14 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
+#include <stdint.h>
+
 typedef struct Site {
     PyObject *module; /* only an address, which is no module's once its own has died */
     PyObject *reference, *interceptor, *job;
     struct Site *next; /* the one that was called after it the last time */
     PyObject *next_job; /* that one's, to be loaded along with it */
-    double typical_ns; /* of its long calls */
+    int64_t typical_ns; /* of its long calls */
 } Site;
 
 extern PyTypeObject SitesType;
@@ -17,14 +19,3 @@ extern PyTypeObject SitesType;
 Site *find_site(PyObject *sites, PyObject *module);
 /* Notes that a site is being called. */
 void enter_site(PyObject *sites, Site *site);
-
-/* Starts to load what the next call is likely to need. */
-static inline void prefetch_site(const Site *site, const PyObject *job)
-{
-#ifdef __GNUC__
-    __builtin_prefetch(site);
-    __builtin_prefetch(job);
-#else
-    (void)site, (void)job;
-#endif
-}
