@@ -362,15 +362,17 @@ def _how_to_pad(runs: list[Observed]) -> str:
 
 
 def _new_within_horizon(traffic: Traffic, repeats: Repeats, holds: bool) -> Advice | None:
-    if not holds and traffic.share(repeats.is_new) < 0.25:
-        return None
-    runs = [run for run in traffic.runs if run.sample.shapes and not run.sample.is_decode]
+    # A generation's decodes are three quarters of its runs here.
+    candidates = traffic.runs if holds or traffic.share(repeats.is_new) >= 0.1 else ()
+    runs = [run for run in candidates if run.sample.shapes and not run.sample.is_decode]
     # Every shape is new while a process warms up, so it must still be so in the latest runs.
-    share = fmean(map(repeats.is_new, runs[-len(runs) // 3 :])) if runs else 0
-    if share < (0.3 if holds else 0.5):
+    if not runs or (share := fmean(map(repeats.is_new, runs[-len(runs) // 3 :]))) < 0.3:
+        repeats.forget()
         return None
     repeats.compare(runs)
-    if len(traffic.runs) < _MIN_LONG_WINDOW or not (speedup := repeats.speedup(holds)):
+    if not (speedup := repeats.speedup()):
+        return None
+    if not holds and (share < 0.5 or len(traffic.runs) < _MIN_LONG_WINDOW):
         return None
     new = list(filter(repeats.is_new, runs))
     new_ns = median(run.unqueued_ns for run in new)

@@ -296,6 +296,7 @@ class Judge:
             rest_if_due()
             call.catch_up()
         for requests in list(self._requests.values()):
+            rest_if_due()
             requests.catch_up()
 
     def _new_baseline(self, model: str) -> Baseline:

@@ -17,6 +17,7 @@ from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 import otel_infer as oi
 from otel_infer import testing
 from otel_infer._adapters import calls, open_run
+from otel_infer._model import symptoms
 from otel_infer._model.shapes import InputShapes, input_shapes
 from otel_infer._run.generation import Generation
 from otel_infer._runtimes.huggingface import adapter
@@ -333,7 +334,14 @@ def test_a_reserved_decode_executes_no_python_but_any_other_call_is_checked(
     native, configure, http, tiny, monkeypatch
 ):
     def generate_with(*processors):
-        generate(tiny, min_new_tokens=40, max_new_tokens=40, logits_processor=list(processors))
+        tokens = torch.tensor([[1, 2, 3, 4]] * 4)
+        mask = (tokens > 1).long()
+        settings = GREEDY | {"min_new_tokens": 40, "max_new_tokens": 40}
+        tiny.generate(tokens, attention_mask=mask, logits_processor=list(processors), **settings)
+
+    def mark_a_step(_, scores):
+        symptoms.Symptoms()
+        return scores
 
     def capture_a_graph(_, scores):
         with monkeypatch.context() as patch:
@@ -348,9 +356,8 @@ def test_a_reserved_decode_executes_no_python_but_any_other_call_is_checked(
     with torch.no_grad():
         other(torch.ones(1))
     warm(telemetry, generate_with)
-    called = our_calls_in(generate_with)
-    assert called.count("is_inference") == called.count("Generation.assign_role") == 6
-    assert max(map(called.count, ("may_use_accelerator", "Interceptor.__call__"))) == 6
+    steps = " ".join(our_calls_in(lambda: generate_with(mark_a_step))).split("Symptoms.__init__")
+    assert [at for at, calls in enumerate(steps[:40]) if calls.strip()] == [0, 1, 2, 3, 20, 37]
     generate_with(capture_a_graph)
     assert telemetry.flush()
     assert [span.name for span in http.spans].count("infer other") == 1

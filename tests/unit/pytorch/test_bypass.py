@@ -186,6 +186,29 @@ def test_the_fast_path_times_a_call_and_leaks_nothing_whatever_fails(rig, fault,
     assert counts() == before
 
 
+@pytest.mark.parametrize("within", ["nothing", "begins another", "finishes", "is full"])
+def test_the_fast_path_writes_to_a_recorder_and_leaves_the_unusual_to_end(rig, native, within):
+    def forward():
+        if within == "begins another":
+            recorder.begin(other)
+        elif within == "finishes":
+            recorder.finish(0, 2**62)
+
+    job, other, ended = Interceptor(), Interceptor(), []
+    recorder = native.Recorder(Interceptor, 0 if within == "is full" else 8, 0, int, print)
+    bypass = sys.modules[rig.slot_class.__module__]
+    sites = bypass.Sites(((weakref.ref(rig.module), rig.interceptor, job),))
+    steps = None, ended.append, None, bypass.NoteLog(sites), False, False
+    fast_path = sites, recorder, *steps, type(None), *[None] * 4
+    rig.outermost.set(SimpleNamespace(skips_jobs=False, fast_path=fast_path))
+    rig.module._call_impl, references = forward, sys.getrefcount(job)
+    module_call(rig.module)()
+    assert ended == ([] if within == "nothing" else [job])
+    assert recorder.jobs() == {"is full": (), "begins another": (job, other)}.get(within, (job,))
+    assert recorder.open_entries() == ([0, 1] if within == "begins another" else [])
+    assert sys.getrefcount(job) == references + len(ended) + (within != "is full")
+
+
 def test_a_module_at_the_address_of_a_dead_one_does_not_get_its_job(rig):
     dead = type(rig.module)()
     address, bypass = id(dead), sys.modules[rig.slot_class.__module__]

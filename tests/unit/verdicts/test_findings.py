@@ -1,5 +1,6 @@
 """When each finding begins and ends, and what it says, on a clock that the tests move."""
 
+import itertools
 import logging
 import random
 from types import SimpleNamespace
@@ -450,6 +451,27 @@ def test_new_shapes_ends_once_the_runtime_has_kept_them_all(service):
 def test_new_shapes_ends_when_they_are_no_longer_slower(service):
     assert "new_shapes" in service.serve(400, vary=with_kernel_cache(60))
     assert not service.serve(1200, vary=with_kernel_cache(60, first_time=1, seed=1))
+
+
+def test_new_shapes_ends_when_kept_shapes_come_in_turn_and_none_soon_repeats(service):
+    assert "new_shapes" in service.serve(400, vary=with_kernel_cache(1000))
+    lengths = itertools.cycle(range(500, 800))
+    assert not service.serve(1400, vary=lambda: {"tokens": next(lengths)})
+
+
+def test_new_shapes_does_not_begin_again_on_old_evidence(service):
+    assert "new_shapes" in service.serve(400, vary=with_kernel_cache(60))
+    assert not service.serve(200, tokens=512)
+    assert not service.serve(160, vary=with_kernel_cache(60, first_time=1, seed=1))
+
+
+def test_probes_that_are_simply_cheap_are_no_sign_of_new_shapes(service, caplog):
+    lengths = random.Random(0).sample(range(700, 1300), 600)
+    calls = [{"tokens": tokens, "times": [4] * 4} for tokens in lengths]
+    for at in range(595, 0, -5):
+        calls.insert(at, {"tokens": 1300 + at % 6})
+    service.serve(len(calls), vary=iter(calls).__next__)
+    assert "new_shapes" not in caplog.text
 
 
 def test_noise_does_not_make_new_shapes_slow(service, caplog):

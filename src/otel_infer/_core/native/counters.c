@@ -159,34 +159,55 @@ static int64_t nanoseconds(struct timeval time)
 }
 #endif
 
-static void read_all(int64_t *counters, int with_thread)
+static void read_thread_clock(int64_t *counters)
 {
-    for (int at = 0; at < COUNTERS; at++)
-        counters[at] = UNKNOWN;
 #ifdef CLOCK_THREAD_CPUTIME_ID
     struct timespec time;
-    if (with_thread && clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time) == 0)
+    if (clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time) == 0)
         counters[CPU] = (int64_t)time.tv_sec * 1000000000 + time.tv_nsec;
+#else
+    (void)counters;
 #endif
-    /* Another callback, or a finalizer, can hand the GIL over before a collection has ended. */
-    counters[GC] = all_gc_ns + (collection_began ? now_ns() - collection_began : 0);
-    counters[OWN_GC] = own_gc_ns;
+}
+
+static void read_thread_usage(int64_t *counters)
+{
 #ifdef __linux__
     struct rusage usage;
     /* Some sandboxes answer with zeros, and no real thread has yet to fault or switch. */
-    if (with_thread && getrusage(RUSAGE_THREAD, &usage) == 0 && usage.ru_minflt + usage.ru_nvcsw + usage.ru_nivcsw) {
+    if (getrusage(RUSAGE_THREAD, &usage) == 0 && usage.ru_minflt + usage.ru_nvcsw + usage.ru_nivcsw) {
         counters[SYSTEM] = nanoseconds(usage.ru_stime);
         counters[VOLUNTARY] = usage.ru_nvcsw;
         counters[INVOLUNTARY] = usage.ru_nivcsw;
         counters[MINOR_FAULTS] = usage.ru_minflt;
         counters[MAJOR_FAULTS] = usage.ru_majflt;
-        counters[QUEUE_WAIT] = queue_wait(usage.ru_nvcsw + usage.ru_nivcsw, counters[CPU]);
+        counters[QUEUE_WAIT] = queue_wait(usage.ru_nvcsw + usage.ru_nivcsw, nanoseconds(usage.ru_utime) + counters[SYSTEM]);
     }
+#else
+    (void)counters;
+#endif
+}
+
+/* Asking for CPU time makes the kernel see that a slice is used up, and preempt the thread. So that is done
+ * furthest from the run, whose switches and waits are then its own. */
+static void read_all(int64_t *counters, int with_thread, int is_start)
+{
+    for (int at = 0; at < COUNTERS; at++)
+        counters[at] = UNKNOWN;
+    if (with_thread)
+        (is_start ? read_thread_clock : read_thread_usage)(counters);
+    /* Another callback, or a finalizer, can hand the GIL over before a collection has ended. */
+    counters[GC] = all_gc_ns + (collection_began ? now_ns() - collection_began : 0);
+    counters[OWN_GC] = own_gc_ns;
+#ifdef __linux__
+    struct rusage usage;
     if (getrusage(RUSAGE_SELF, &usage) == 0) {
         counters[PROCESS_CPU] = nanoseconds(usage.ru_utime) + nanoseconds(usage.ru_stime);
         counters[PROCESS_INVOLUNTARY] = usage.ru_nivcsw;
     }
 #endif
+    if (with_thread)
+        (is_start ? read_thread_usage : read_thread_clock)(counters);
 }
 
 PyObject *start_counters(int kind)
@@ -202,7 +223,7 @@ PyObject *start_counters(int kind)
     if (kind < DETACHED_RUN && (self->outer_flags = _mm_getcsr() & _MM_EXCEPT_DENORM))
         _mm_setcsr(_mm_getcsr() & ~self->outer_flags);
 #endif
-    read_all(self->counters, kind != REMOTE_RUN);
+    read_all(self->counters, kind != REMOTE_RUN, 1);
     count_runs(self->kind = kind, 1, self->start_ns = now_ns());
     self->concurrency = under_way.all;
     self->run_ns = under_way.run_ns;
@@ -241,13 +262,13 @@ void stop_counters(RunCounters *self)
         int64_t now[COUNTERS];
         self->end_ns = now_ns();
         int moved = self->thread != PyThread_get_thread_ident();
-        read_all(now, !moved);
+        read_all(now, !moved, 0);
         for (int at = 0; at < COUNTERS; at++) {
             int64_t before = self->counters[at];
             int known = before != UNKNOWN && now[at] >= before && !(moved && at < FIRST_OF_PROCESS);
             self->counters[at] = known ? now[at] - before : UNKNOWN;
         }
-        /* The readings lie just outside the run, and a thread whose slice is used up is preempted as it makes them. */
+        /* The readings lie just outside the run. */
         int64_t duration = self->end_ns - self->start_ns, cpu = Py_MIN(self->counters[CPU], duration);
         self->counters[CPU] = cpu;
         self->counters[QUEUE_WAIT] = Py_MIN(self->counters[QUEUE_WAIT], duration - Py_MAX(cpu, 0));

@@ -244,7 +244,8 @@ static int prepare(PyObject *parts, Call *call, PyObject *module, PyObject *mode
            && ((call->is_reserved = is_reserved(parts, module)) || answers(PART(IS_INFERENCE), Py_True))
            && (call->traced = field_of(model, &traced_field)) && is_usual_model(parts, module, model, call->traced)
            && (call->input_names = field_of(model, &input_names_field)) && read_shapes(parts, call, args, kwargs)
-           && make_run(parts, call, module, model) && (!call->has_large_mask || note_mask(parts, call->traced, args, kwargs));
+           && make_run(parts, call, module, model)
+           && (!call->has_large_mask || call->is_reserved || note_mask(parts, call->traced, args, kwargs));
 }
 
 /* Logs the error that is set, if any. Returns 0 if a signal handler raised it, and so it is set again. */
