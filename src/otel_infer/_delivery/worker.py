@@ -1,5 +1,6 @@
 """The ring of runs that have ended, and the thread that turns them into records."""
 
+import math
 import queue
 import sys
 import threading
@@ -25,6 +26,7 @@ _MAX_NEW_JOBS: Final = 32_768  # An entry is 24 bytes, but a `Job` that is not r
 _BACKLOG_RUNS: Final = 320  # So many are delivered at the next tick, with shorter rests.
 _BACKLOG_RECORDS: Final = 128  # So many, or as many deferred ends, shorten the rests too.
 _URGENT_RUNS: Final = 512  # So many wake the worker, which then takes no rest.
+_PLANNED_RUNS: Final = (_BACKLOG_RUNS + _URGENT_RUNS) // 2
 _TICK_SECONDS: Final = 0.2
 _ROUND_SECONDS: Final = 1.0
 _TICKS_PER_ROUND: Final = round(_ROUND_SECONDS / _TICK_SECONDS)
@@ -183,19 +185,21 @@ class Worker:
             if self._has_thread:
                 return  # A signal cut the first one's start short, so a second was started.
             self._has_thread, self._thread = True, threading.current_thread()
-        since_round, waiting, delivered_at, is_busy = 0, 0, time.monotonic(), True
+        since_round, waiting, per_tick = 0, 0, math.inf
+        delivered_at = time.monotonic()
         while not self._is_closed:
             # Waking costs as much as delivering dozens of runs. gevent's queues may wake nobody.
-            needs_ticks = is_busy or self._keeps_ticking or process.patched_gevent()
+            needs_ticks = self._keeps_ticking or process.patched_gevent()
             ticks_per_round = _TICKS_PER_ROUND if self._wait_seconds >= _ROUND_SECONDS else 1
             spare_seconds = delivered_at + self._wait_seconds - _DELIVERY_SECONDS - time.monotonic()
             rounds = 2 if spare_seconds >= 2 * _ROUND_SECONDS else 1
-            ticks = 1 if needs_ticks else max(1, rounds * ticks_per_round - since_round)
+            # At the latest rate it wakes before the ring is urgent, and so can take its rests.
+            until_full = (_PLANNED_RUNS - waiting) / per_tick if per_tick > 0 else math.inf
+            wanted = min(rounds * ticks_per_round - since_round, until_full)
+            ticks = 1 if needs_ticks else max(1, int(wanted))
             self._is_called = self._skips_rests = False
             self._sleep(ticks * _TICK_SECONDS)
-            # At this rate, a whole round could take a ring that is short of a backlog to urgency.
-            per_round = (len(self.ring) - waiting) * _TICKS_PER_ROUND / ticks
-            is_busy = per_round >= _URGENT_RUNS - _BACKLOG_RUNS
+            per_tick = math.inf if self._skips_rests else (len(self.ring) - waiting) / ticks
             leisure_ends = delivered_at + self._wait_seconds - threads.HANDOVER_SECONDS
             threads.begin_work(self._rest, leisure_ends, core.is_large_run_open)
             _call_each([*self.tick_callbacks, *self.polls.copy().values(), self.deferred.poll])

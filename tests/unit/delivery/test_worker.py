@@ -52,7 +52,7 @@ def test_runs_wait_for_the_most_whole_rounds_that_leave_time_to_export(
     assert max(waits_of(worker, monkeypatch, 20)[0]) == pytest.approx(longest)
 
 
-@pytest.mark.parametrize("runs_per_second", [100, 190, 250, 900])
+@pytest.mark.parametrize("runs_per_second", [*range(100, 300, 15), 900, 2000])
 def test_a_steady_stream_is_delivered_before_it_would_have_to_be_without_rests(
     monkeypatch, runs_per_second
 ):
