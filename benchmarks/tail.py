@@ -3,6 +3,7 @@
 Each side has the machine to itself in turn, so that no export of one's can delay the other.
 """
 
+import gc
 import multiprocessing
 import random
 import statistics
@@ -54,6 +55,9 @@ class _Embedding(App):
         model, self._call = load()
         if telemetry is not None:
             telemetry.instrument(model)
+        # Start-up leaves a full collection owing, at a time that depends on each side's imports.
+        # With PyTorch, it alone adds a fifth to the tail of the side whose timed requests meet it.
+        gc.collect()
 
     def on_embed(self, length: int) -> None:
         if self.telemetry is not None:
