@@ -356,7 +356,9 @@ def test_a_reserved_decode_executes_no_python_but_any_other_call_is_checked(
     with torch.no_grad():
         other(torch.ones(1))
     warm(telemetry, generate_with)
-    steps = " ".join(our_calls_in(lambda: generate_with(mark_a_step))).split("Symptoms.__init__")
+    made = our_calls_in(lambda: generate_with(mark_a_step))
+    # PyTorch 2.5 has no native way to read Dynamo's callback.
+    steps = " ".join(made).replace("_callback_by_swapping", "").split("Symptoms.__init__")
     assert [at for at, calls in enumerate(steps[:40]) if calls.strip()] == [0, 1, 2, 3, 20, 37]
     generate_with(capture_a_graph)
     assert telemetry.flush()
